@@ -1,0 +1,40 @@
+"""A PyTorch DataLoader that keeps its place, splits the data once and tells the truth."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from seekloader.core.errors import StateError
+    from seekloader.loading.loader import DataLoader
+    from seekloader.samplers.basic import RandomSampler, SequentialSampler, SubsetRandomSampler
+    from seekloader.topology import Topology
+
+__all__ = [
+    "DataLoader",
+    "RandomSampler",
+    "SequentialSampler",
+    "StateError",
+    "SubsetRandomSampler",
+    "Topology",
+]
+
+# Names are imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "DataLoader": "loading.loader",
+    "RandomSampler": "samplers.basic",
+    "SequentialSampler": "samplers.basic",
+    "StateError": "core.errors",
+    "SubsetRandomSampler": "samplers.basic",
+    "Topology": "topology",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'seekloader' has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(f"seekloader.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Orders, dealing, progress and the state format. Pure functions on NumPy: no torch, no I/O."""

@@ -1,0 +1,101 @@
+"""Orders: pure functions from (seed, epoch, position) to a dataset index."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+
+from seekloader.core.keys import Indices, derive_key, digest, draw_below
+from seekloader.core.permutation import permute
+
+
+class Order(ABC):
+    """An immutable sequence of dataset indices for each epoch. It knows nothing of ranks."""
+
+    kind: ClassVar[str]
+    """The order's name in a state."""
+
+    batched: ClassVar[bool] = False
+    """Whether the order also decides where batches end. See `batch_ends`."""
+
+    def __init__(self, size: int, length: int | None = None) -> None:
+        self.size = size
+        """Rows that the order draws from."""
+        self.length = size if length is None else length
+        """Samples in each epoch."""
+
+    @abstractmethod
+    def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
+        """The dataset indices at `positions`, which lie in `range(self.length)`."""
+
+    def batch_ends(self, seed: int, epoch: int) -> Indices:
+        """For a batched order, the rising positions at which the epoch's batches end."""
+        raise NotImplementedError
+
+    def params(self) -> dict[str, Any]:
+        """JSON values that, with `kind` and `size`, must match for a state to load."""
+        return {}
+
+    def extra(self) -> Any:
+        """JSON values that a state carries and `restored` adopts, such as changes of weight."""
+        return None
+
+    def restored(self, extra: Any, epoch: int, position: int) -> "Order":
+        """The order to go on with after loading a state saved at (epoch, position)."""
+        return self
+
+
+class SequentialOrder(Order):
+    kind = "sequential"
+
+    def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
+        return positions
+
+
+class RandomOrder(Order):
+    """A shuffle of all rows, or uniform draws. A longer epoch chains several shuffles."""
+
+    kind = "random"
+
+    def __init__(self, size: int, length: int | None = None, replacement: bool = False) -> None:
+        super().__init__(size, length)
+        self.replacement = replacement
+
+    def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
+        if self.replacement:
+            return draw_below(positions, self.size, derive_key(seed, epoch, "draw"))
+        if self.length <= self.size:
+            return permute(positions, self.size, derive_key(seed, epoch, "shuffle", 0))
+        return chained_shuffles(positions, self.size, seed, epoch, "shuffle")
+
+    def params(self) -> dict[str, Any]:
+        return {"num_samples": self.length, "replacement": self.replacement}
+
+
+class SubsetOrder(Order):
+    """A shuffle of the given indices."""
+
+    kind = "subset"
+
+    def __init__(self, subset: Indices) -> None:
+        super().__init__(len(subset))
+        self.subset = subset
+        self._digest = digest(subset)
+
+    def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
+        return self.subset[permute(positions, self.size, derive_key(seed, epoch, "shuffle", 0))]
+
+    def params(self) -> dict[str, Any]:
+        return {"indices": self._digest}
+
+
+def chained_shuffles(positions: Indices, size: int, *key_parts: int | str) -> Indices:
+    """Look up `positions` in an endless chain of shuffles of `range(size)`, each a new one."""
+    laps, offsets = np.divmod(positions, size)
+    values = np.empty_like(positions)
+    by_lap = np.argsort(laps, kind="stable")
+    for members in np.split(by_lap, np.flatnonzero(np.diff(laps[by_lap])) + 1):
+        if members.size:
+            key = derive_key(*key_parts, int(laps[members[0]]))
+            values[members] = permute(offsets[members], size, key)
+    return values

@@ -1,0 +1,199 @@
+"""The saved state: plain JSON values under a fixed set of keys. See docs/state.md.
+
+Whatever varies in shape is held as JSON text, because torch.distributed.checkpoint loads only the
+keys that a fresh loader's state already has.
+"""
+
+import json
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, get_args
+
+from seekloader.core.dealing import Layout, Split, Tail
+from seekloader.core.errors import MAX_COUNT, StateError
+from seekloader.core.history import MAX_RECORDS, Place, Record
+from seekloader.core.keys import MAX_SEED, MIN_SEED
+
+FORMAT, VERSION = "seekloader", 1
+KEYS = (
+    *("format", "version", "order", "size", "params", "seed"),
+    *("epoch", "position", "step", "history", "extra", "borrowed", "ranks"),
+)
+START_OVER = "To go on without the saved place, leave the state out and call loader.seek(epoch)."
+
+_MAX_WORLD, _MAX_BATCH = 2**24, 2**36
+
+
+class Identity(NamedTuple):
+    """What a state and a loader must agree on."""
+
+    kind: str
+    size: int
+    params: dict[str, Any]
+
+
+class State(NamedTuple):
+    identity: Identity
+    seed: int
+    place: Place
+    extra: Any = None
+    """What the order or the sampler needs to go on, equal on all ranks."""
+    borrowed: Any = None
+    """An epoch that was begun by another library and runs in that library's order."""
+    ranks: tuple[dict[str, Any], ...] = ()
+    """What differs by rank. Each entry has "rank" and "world_size"; see `merge`."""
+
+    def of_rank(self, rank: int) -> dict[str, Any] | None:
+        return next((entry for entry in self.ranks if entry["rank"] == rank), None)
+
+
+def encode(state: State) -> dict[str, Any]:
+    identity, place = state.identity, state.place
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "order": identity.kind,
+        "size": identity.size,
+        "params": _dumps(identity.params),
+        "seed": state.seed,
+        "epoch": place.epoch,
+        "position": place.position,
+        "step": place.step,
+        "history": _dumps([[*record[:3], *record.layout] for record in place.history]),
+        "extra": _dumps(state.extra),
+        "borrowed": _dumps(state.borrowed),
+        "ranks": _dumps(state.ranks),
+    }
+
+
+def is_state(value: object) -> bool:
+    """Whether `value` claims to be one of our states, sound or not."""
+    marker = value.get("format") if isinstance(value, Mapping) else None
+    return isinstance(marker, str) and marker == FORMAT
+
+
+def decode(saved: Any) -> State:
+    """Check a saved state in full, and return it."""
+    if not is_state(saved):
+        found = f"keys {_show(list(saved))}" if isinstance(saved, Mapping) else _show(saved)
+        raise StateError(
+            f"This is not a seekloader state: it has no format key of {FORMAT!r} (got {found}). "
+            "Pass what loader.state_dict() returned, not the checkpoint that holds it."
+        )
+    version = _number("version", saved.get("version"), 1)
+    if version > VERSION:
+        raise StateError(
+            f"This state has format version {version}, but this seekloader reads versions up to "
+            f"{VERSION}. Upgrade seekloader."
+        )
+    if odd := set(saved) ^ set(KEYS):
+        raise damaged(f"the keys {_show(sorted(map(str, odd)))} are missing or unknown")
+    if not isinstance(saved["order"], str):
+        raise damaged(f"order is {_show(saved['order'])}")
+    identity = Identity(
+        saved["order"], _number("size", saved["size"]), _loads(saved, "params", dict)
+    )
+    epoch, position, step = (_number(key, saved[key]) for key in ("epoch", "position", "step"))
+    return State(
+        identity,
+        _number("seed", saved["seed"], MIN_SEED, MAX_SEED),
+        Place(epoch, position, step, _history(_loads(saved, "history", list), step)),
+        _loads(saved, "extra", object),
+        _loads(saved, "borrowed", object),
+        _ranks(_loads(saved, "ranks", list)),
+    )
+
+
+def merge(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Join the states of all ranks into one that each of them can load."""
+    entries = {entry["rank"]: entry for state in states for entry in decode(state).ranks}
+    return {**states[0], "ranks": _dumps([entries[rank] for rank in sorted(entries)])}
+
+
+def check_identity(saved: Identity, here: Identity) -> None:
+    """Raise if a state names other data than the loader has."""
+    if saved.kind != here.kind:
+        difference = f"a {_show(saved.kind)} order, but this one is {here.kind!r}"
+    elif saved.size != here.size:
+        difference = f"a dataset of length {saved.size}, but this one has length {here.size}"
+    elif saved.params != here.params:
+        names = sorted(saved.params.keys() | here.params.keys())
+        name = next((n for n in names if saved.params.get(n) != here.params.get(n)), names[0])
+        difference = (
+            f"other data or settings: {_show(name)} was {_show(saved.params.get(name))} and is "
+            f"now {_show(here.params.get(name))}"
+        )
+    else:
+        return
+    raise StateError(
+        f"This state was saved for {difference}. Build the loader over the data and sampler of "
+        f"the saved run. {START_OVER}"
+    )
+
+
+def damaged(what: str) -> StateError:
+    return StateError(f"This state is damaged: {what}. Load an earlier checkpoint. {START_OVER}")
+
+
+def _history(rows: list[Any], step: int) -> tuple[Record, ...]:
+    if len(rows) > MAX_RECORDS:
+        raise damaged(f"history has {len(rows)} records")
+    records: list[Record] = []
+    for row in rows:
+        if not isinstance(row, list) or len(row) != 8:
+            raise damaged(f"history holds {_show(row)}")
+        tail, drop_last, split = row[5:]
+        if (
+            tail not in get_args(Tail)
+            or split not in get_args(Split)
+            or type(drop_last) is not bool
+        ):
+            raise damaged(f"history holds {_show(row)}")
+        batch_size = _number("a batch size in history", row[3], int(split != "whole"), _MAX_BATCH)
+        world_size = _number("a world size in history", row[4], 1, _MAX_WORLD)
+        records.append(
+            Record(
+                _number("a step in history", row[0], records[-1].step + 1 if records else 0, step),
+                _number("an epoch in history", row[1]),
+                _number("a position in history", row[2]),
+                Layout(batch_size, world_size, tail, drop_last, split),
+            )
+        )
+    return tuple(records)
+
+
+def _ranks(entries: list[Any]) -> tuple[dict[str, Any], ...]:
+    for entry in entries:
+        if not isinstance(entry, dict):
+            raise damaged(f"ranks holds {_show(entry)}")
+        world_size = _number("a world size in ranks", entry.get("world_size"), 1, _MAX_WORLD)
+        _number("a rank in ranks", entry.get("rank"), 0, world_size - 1)
+    return tuple(entries)
+
+
+def _number(name: str, value: Any, low: int = 0, high: int = MAX_COUNT) -> int:
+    if type(value) is not int or not low <= value <= high:
+        raise damaged(f"{name} is {_show(value)}, not an integer from {low} to {high}")
+    return value
+
+
+def _loads(saved: Mapping[str, Any], key: str, expected: type) -> Any:
+    try:
+        value = json.loads(saved[key])
+    except (TypeError, ValueError, RecursionError):
+        raise damaged(f"{key} is {_show(saved[key])}, not JSON text") from None
+    if not isinstance(value, expected):
+        raise damaged(f"{key} is {_show(value)}")
+    return value
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _show(value: Any) -> str:
+    """A short repr: a damaged state may hold anything."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # an integer with too many digits to print
+        return "a huge number"
