@@ -1,0 +1,1 @@
+"""Tools that look at any loader, ours or not."""

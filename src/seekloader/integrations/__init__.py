@@ -1,0 +1,1 @@
+"""All that seekloader knows about frameworks, one module for each."""

@@ -1,0 +1,1 @@
+"""The DataLoader and the fetching beneath it."""

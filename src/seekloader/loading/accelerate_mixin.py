@@ -1,0 +1,5 @@
+"""The few attributes that Accelerate looks for on a loader."""
+
+
+class AccelerateMixin:
+    pass

@@ -1,0 +1,188 @@
+"""The DataLoader: torch's arguments and the public members, over a feed that does the work."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch.utils import data
+
+from seekloader import hooks
+from seekloader.core.errors import whole_number
+from seekloader.core.keys import MAX_SEED, MIN_SEED
+from seekloader.loading import collectives
+from seekloader.loading.accelerate_mixin import AccelerateMixin
+from seekloader.loading.feed import LastBatch
+from seekloader.loading.feeds import make_feed
+from seekloader.loading.options import Options, Rng
+from seekloader.samplers.basic import RandomSampler, SequentialSampler
+from seekloader.topology import Topology, TopologyLike, as_topology
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
+    """Torch's DataLoader, which also splits the data over the ranks and keeps its place.
+
+        loader.load_state_dict(state)                 # if resuming, on any layout
+        for epoch in range(loader.epoch, epochs):
+            for batch in loader:
+                ...
+                state = loader.state_dict()
+
+    Torch's arguments mean what they do in torch. The others:
+
+    Args:
+        seed: Seeds the order and the fetch RNG. By default a native sampler's seed, else
+            `generator.initial_seed()`, else the framework's seed, else 0.
+        topology: The data-parallel ranks, as a `Topology`, process group or 1-D `DeviceMesh`. By
+            default the framework's, else the default process group, else one process.
+        shard: Whether the loader splits the data. By default it does, unless the sampler is a
+            `DistributedSampler`; where that cannot be told, it raises.
+        tail: "pad" gives all ranks equal batches by repeating fewer than `world_size` samples.
+            "exact" repeats none, so ranks may differ by one step.
+        rng: Seeds `random`, NumPy and torch around fetching, for each "batch" or each "sample".
+            None leaves them to torch's rules.
+        max_errors: How many unreadable samples an epoch may replace, on each rank.
+        snapshot_every_n_steps: Accepted for code written for torchdata. Every step can be saved.
+    """
+
+    def __init__(
+        self,
+        dataset: data.Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: data.Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        topology: "TopologyLike | None" = None,
+        shard: bool | None = None,
+        tail: Literal["pad", "exact"] = "pad",
+        rng: Rng = "batch",
+        max_errors: int = 0,
+        snapshot_every_n_steps: int | None = 1,
+    ) -> None:
+        _check_choice("shard", shard, (None, True, False))
+        _check_choice("tail", tail, ("pad", "exact"))
+        _check_choice("rng", rng, ("batch", "sample", None))
+        if seed is not None:
+            seed = whole_number("seed", seed, MIN_SEED, MAX_SEED)
+        if prefetch_factor is not None:
+            whole_number("prefetch_factor", prefetch_factor, 1)
+        ranks = as_topology(topology)
+        self.shard, self.tail, self.rng = shard, tail, rng
+        self.max_errors = whole_number("max_errors", max_errors)
+        # Frameworks rebuild a loader from vars(loader), and must find the arguments as given.
+        self.__dict__.update(seed=seed, topology=ranks)
+
+        indexed = not isinstance(dataset, data.IterableDataset)
+        own_sampler = indexed and sampler is None and batch_sampler is None
+        if own_sampler:
+            sampler = (RandomSampler if shuffle else SequentialSampler)(dataset)  # type: ignore[arg-type]
+            shuffle = None
+        super().__init__(
+            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
+            *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        if batch_sampler is not None:
+            # Torch puts a SequentialSampler here, which has no say in the order.
+            self.__dict__["sampler"] = getattr(batch_sampler, "sampler", batch_sampler)
+        self._feed = make_feed(self, seed, ranks, batch_sampler, own_sampler)
+        self._pass_wrapper: Callable[[DataLoader[T_co], Iterator[Any]], Iterator[Any]] | None = None
+        hooks.notify("loader_built", self)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        batches = self._feed.batches(Options.of(self))
+        return batches if self._pass_wrapper is None else self._pass_wrapper(self, batches)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return self._feed.length()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("shard", "tail") and "_feed" in self.__dict__:
+            raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
+        super().__setattr__(name, value)
+
+    @property
+    def seed(self) -> int:
+        """The seed in effect."""
+        return self._feed.seed
+
+    @property
+    def topology(self) -> Topology:
+        """The data-parallel ranks in effect."""
+        return self._feed.topology
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch comes from."""
+        return self._feed.place().epoch
+
+    @property
+    def position(self) -> int:
+        """Samples of this epoch that all ranks together have been handed."""
+        return self._feed.place().position
+
+    @property
+    def remaining(self) -> int:
+        """This rank's batches left in this epoch."""
+        return self._feed.remaining()
+
+    @property
+    def last_batch(self) -> LastBatch | None:
+        """The `epoch`, `step`, `indices` and `padding` of the latest batch, if there was one."""
+        return self._feed.last_batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the latest batch, as plain JSON values."""
+        return self._feed.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved place, or raise `StateError` and change nothing."""
+        self._feed.load_state_dict(state)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass epoch `epoch`. A place that was just restored or sought is kept."""
+        self._feed.set_epoch(epoch)
+
+    def seek(self, epoch: int, position: int = 0) -> None:
+        """Move the cursor. Call it on all ranks alike."""
+        self._feed.seek(epoch, position)
+
+    def skip(self, samples: int) -> None:
+        """Pass over the next `samples` samples of all ranks together, without reading them."""
+        self._feed.skip(samples)
+
+    def indices_at(self, step: int) -> list[Any]:
+        """The samples of all ranks at a past or future step, in order and without padding."""
+        return self._feed.indices_at(step)
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Collective: the last batch's per-sample values from all ranks, without padding."""
+        return collectives.gather(tensor, self._feed.share())
+
+    def verify(self) -> None:
+        """Collective: raise on all ranks if they disagree on the order, batch size or cursor."""
+        collectives.verify(self._feed.topology, self._feed.facts)
+
+
+def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(f"{name} must be one of {choices}, but got {value!r}.")

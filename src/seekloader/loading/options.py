@@ -1,0 +1,40 @@
+"""A loader's settings for fetching, as they stand when a pass begins."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+import torch
+
+Rng = Literal["batch", "sample"] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """Torch lets these be changed between passes, so they are read from the loader each time."""
+
+    dataset: Any
+    batching: bool
+    """Whether `collate_fn` gets a list of samples, not a single one."""
+    collate_fn: Callable[[Any], Any]
+    num_workers: int
+    prefetch_factor: int | None
+    persistent_workers: bool
+    worker_init_fn: Callable[[int], None] | None
+    multiprocessing_context: Any
+    generator: torch.Generator | None
+    timeout: float
+    pin_memory: bool
+    in_order: bool
+    rng: Rng
+    max_errors: int
+
+    @classmethod
+    def of(cls, loader: Any) -> "Options":
+        names = (field.name for field in fields(cls) if field.name != "batching")
+        batching = loader.batch_sampler is not None
+        return cls(batching=batching, **{name: getattr(loader, name) for name in names})
+
+    def same_as(self, other: "Options") -> bool:
+        pairs = ((getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
+        return all(a is b or (isinstance(a, int | float | str) and a == b) for a, b in pairs)

@@ -1,0 +1,140 @@
+"""Turn whatever sampler a loader was given into a tracker and a way of dealing."""
+
+from collections.abc import Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils import data
+
+from seekloader.core.dealing import Layout, Split, Tail
+from seekloader.core.orders import SequentialOrder
+from seekloader.samplers.chain import chain_of, listen, rank_attribute, tell_epoch
+from seekloader.samplers.native import LOAN, Loan, NativeSampler
+from seekloader.samplers.replay import ReplaySource
+from seekloader.samplers.source import OrderSource
+from seekloader.samplers.stock import DistributedSource, is_stock_distributed
+from seekloader.samplers.tracker import Tracker
+from seekloader.topology import Topology
+
+
+@dataclass
+class Adopted:
+    """A loader's sampler, ready to be dealt."""
+
+    tracker: Tracker
+    batch_size: int
+    tail: Tail
+    drop_last: bool
+    split: Split = "stride"
+    atomic: bool = False
+    """Each "sample" is a whole batch. A batch sampler that shards itself is counted this way,
+    because its batches, and so its positions in samples, differ by rank."""
+    chain: list[Any] = field(default_factory=list)
+    """The foreign samplers that have a say in the order."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        listen(self.chain, self.tracker)
+
+    def layout(self, world_size: int) -> Layout:
+        return Layout(self.batch_size, world_size, self.tail, self.drop_last, self.split)
+
+    def announce(self, epoch: int) -> None:
+        """Tell samplers that are never run which epoch it is."""
+        if self.tracker.source.pure:
+            token = LOAN.set(Loan(epoch, 0, False))
+            try:
+                tell_epoch(self.chain, epoch)
+            finally:
+                LOAN.reset(token)
+
+
+def adopt(
+    dataset: Any, sampler: Any, batch_sampler: Any, shard: bool | None, tail: Tail
+) -> Adopted:
+    """`batch_sampler` is one that the user gave. Otherwise the caller sets the batch size."""
+    batch_size, drop_last, batched = 1, False, batch_sampler is not None
+    split: Split = "whole" if batched else "stride"
+    if type(batch_sampler) is data.BatchSampler:
+        batch_size, drop_last = batch_sampler.batch_size, batch_sampler.drop_last
+        sampler, batched = batch_sampler.sampler, False
+    elif batched:
+        sampler, batch_size = batch_sampler, 0
+
+    if isinstance(sampler, NativeSampler) and sampler._source.batched != batched:
+        right = "sampler" if batched else "batch_sampler"
+        raise ValueError(f"Pass a {type(sampler).__name__} as {right}=.")
+    if isinstance(sampler, NativeSampler):
+        tracker = sampler._settled()
+        sampler._in_loader = True
+        tracker.splits = shard is not False or tracker.binding.given_topology is not None
+        return Adopted(tracker, batch_size, tail, drop_last, "whole" if batched else "stride")
+
+    chain = chain_of(sampler)
+    splitter = _splitter(chain, shard)
+    splits = shard is not False and splitter is None
+    epoch = next((s.epoch for s in chain if _knows_epoch(s)), 0)
+    atomic = False
+    if is_stock_distributed(sampler) and not batched:
+        tracker, splits, split = Tracker(DistributedSource(sampler), epoch), True, "stride"
+        tail = "trim" if sampler.drop_last else tail
+    elif type(sampler) is data.SequentialSampler and not batched:
+        tracker = Tracker(_SequentialSource(sampler.data_source))
+    else:
+        if atomic := batched and not splits:
+            batch_size, batched, split = 1, False, "stride"
+        rows = len(dataset) if isinstance(dataset, Sized) else 0
+        unit = "batch" if atomic else "sample"
+        tracker = Tracker(ReplaySource(sampler, rows, batched, unit, whole=splits), epoch)
+    tracker.splits = splits
+    if splitter is not None:
+        tracker.sampler_topology = Topology(splitter.rank, splitter.num_replicas)
+    elif shard is None:
+        tracker.doubt = _doubt(chain)
+    if (native := next((s for s in chain if isinstance(s, NativeSampler)), None)) is not None:
+        tracker.binding.default_seed = native.seed
+        tracker.binding.given_topology = native._tracker.binding.given_topology
+    listen(chain, tracker)
+    return Adopted(tracker, batch_size, tail, drop_last, split, atomic, chain)
+
+
+class _SequentialSource(OrderSource):
+    def __init__(self, rows: Sized) -> None:
+        self._rows = rows
+        super().__init__(self._order(), rows, self._order)
+
+    def _order(self) -> SequentialOrder:
+        return SequentialOrder(len(self._rows))
+
+
+def _splitter(chain: list[Any], shard: bool | None) -> Any:
+    """The DistributedSampler, not ours, that splits the data."""
+    for sampler in chain:
+        if not isinstance(sampler, data.DistributedSampler) or isinstance(sampler, NativeSampler):
+            continue
+        if not shard:
+            return sampler
+        if sampler.num_replicas > 1:
+            raise ValueError(
+                f"shard=True would split the data twice: {type(sampler).__name__} already splits "
+                f"it over {sampler.num_replicas} ranks. Leave shard out, or drop that sampler and "
+                "pass shuffle=True."
+            )
+    return None
+
+
+def _doubt(chain: list[Any]) -> str | None:
+    for sampler in chain:
+        if not isinstance(sampler, NativeSampler) and (name := rank_attribute(sampler)):
+            return (
+                f"{type(sampler).__name__} has an attribute {name!r}, so it may already split the "
+                "data over the ranks. Say which is true: pass shard=False if it gives only this "
+                "rank's part, or shard=True if it gives the same, whole order on every rank."
+            )
+    return None
+
+
+def _knows_epoch(sampler: Any) -> bool:
+    """Whether set_epoch may have been called before the loader was built."""
+    epoch = getattr(sampler, "epoch", None)
+    return hasattr(sampler, "set_epoch") and type(epoch) is int and epoch >= 0

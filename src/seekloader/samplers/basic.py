@@ -1,0 +1,94 @@
+"""The native counterparts of torch's plain samplers."""
+
+from collections.abc import Sequence, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from seekloader.core.errors import whole_number
+from seekloader.core.orders import Order, RandomOrder, SequentialOrder, SubsetOrder
+from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
+from seekloader.samplers.source import OrderSource
+from seekloader.topology import TopologyLike
+
+
+class SequentialSampler(NativeSampler[int]):
+    """The rows in order."""
+
+    shuffle = False
+
+    def __init__(
+        self,
+        data_source: Sized,
+        *,
+        seed: int = DEFAULT_SEED,
+        topology: "TopologyLike | None" = None,
+    ) -> None:
+        self.data_source = data_source
+        super().__init__(OrderSource(self._order(), data_source, self._order), seed, topology)
+
+    def _order(self) -> Order:
+        return SequentialOrder(count_rows(self.data_source))
+
+
+class RandomSampler(NativeSampler[int]):
+    """A new shuffle each epoch, or uniform draws with `replacement`.
+
+    `num_samples` is the length of an epoch on all ranks together. Without replacement, an epoch
+    longer than the data goes through one whole shuffle after another.
+    """
+
+    def __init__(
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        *,
+        seed: int = DEFAULT_SEED,
+        topology: "TopologyLike | None" = None,
+    ) -> None:
+        if not isinstance(replacement, bool):
+            raise TypeError(f"replacement must be True or False, but got {replacement!r}.")
+        self.data_source, self.replacement = data_source, replacement
+        self._num_samples = num_samples
+        super().__init__(OrderSource(self._order(), data_source, self._order), seed, topology)
+
+    def _order(self) -> Order:
+        size = count_rows(self.data_source)
+        if self._num_samples is None:
+            return RandomOrder(size, size, self.replacement)
+        length = whole_number("num_samples", self._num_samples, 1)
+        if not size:
+            raise ValueError(f"Cannot draw num_samples={length} from an empty data_source.")
+        return RandomOrder(size, length, self.replacement)
+
+
+class SubsetRandomSampler(NativeSampler[int]):
+    """A new shuffle of the given indices each epoch. They are read once, here."""
+
+    def __init__(
+        self,
+        indices: Sequence[int] | NDArray[Any] | torch.Tensor,
+        *,
+        seed: int = DEFAULT_SEED,
+        topology: "TopologyLike | None" = None,
+    ) -> None:
+        array = np.array(indices.tolist() if isinstance(indices, torch.Tensor) else indices)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise TypeError(
+                "indices must be a flat sequence of integers, but got values of type "
+                f"{array.dtype} in shape {array.shape}. For a mask, pass its nonzero positions."
+            )
+        self.indices = indices
+        super().__init__(OrderSource(SubsetOrder(array.astype(np.int64))), seed, topology)
+
+
+def count_rows(data_source: Sized) -> int:
+    if not isinstance(data_source, Sized):
+        raise TypeError(
+            f"{type(data_source).__name__} has no __len__, so its rows cannot be counted. Give it "
+            "one, or pass the loader a sampler of its keys."
+        )
+    return whole_number("len(data_source)", len(data_source))

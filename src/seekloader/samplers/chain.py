@@ -1,0 +1,90 @@
+"""Looking into other people's samplers: what they wrap, and what they are told."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from torch.utils.data import Dataset, Sampler
+
+from seekloader import hooks
+from seekloader.samplers.native import LOAN, NativeSampler
+
+_WRAPPED_NAMES = ("sampler", "_sampler", "batch_sampler", "base_sampler")
+_RANK_NAMES = (
+    *("rank", "global_rank", "dp_rank", "data_parallel_rank", "process_index", "shard_id"),
+    *("world_size", "num_replicas", "dp_size", "data_parallel_size", "num_processes", "num_shards"),
+)
+
+
+def chain_of(sampler: Any) -> list[Any]:
+    """The sampler and every sampler that it wraps, outermost first."""
+    found = [sampler]
+    for outer in found:  # grows as it goes
+        if isinstance(outer, NativeSampler):
+            continue
+        for name, value in getattr(outer, "__dict__", {}).items():
+            held = value.values() if isinstance(value, dict) else value
+            several = isinstance(value, list | tuple | dict) and isinstance(
+                next(iter(held), None), Sampler
+            )
+            for inner in held if several else [value]:
+                if _is_sampler(name, inner) and all(inner is not known for known in found):
+                    found.append(inner)
+    return found
+
+
+def _is_sampler(name: str, value: Any) -> bool:
+    if isinstance(value, Dataset) or not isinstance(value, Iterable):
+        return False
+    return isinstance(value, Sampler) or name in _WRAPPED_NAMES or hasattr(value, "set_epoch")
+
+
+def rank_attribute(sampler: Any) -> str | None:
+    """The name of an attribute that suggests the sampler splits the data itself."""
+    names = (prefix + name for name in _RANK_NAMES for prefix in ("", "_"))
+    return next((name for name in names if isinstance(getattr(sampler, name, None), int)), None)
+
+
+def tell_epoch(chain: list[Any], epoch: int) -> None:
+    """Call every `set_epoch`, outermost last, since a wrapper may pass on another number."""
+    for sampler in reversed(chain):
+        if callable(getattr(sampler, "set_epoch", None)):
+            sampler.set_epoch(epoch)
+
+
+class Listener(Protocol):
+    def set_epoch(self, epoch: int) -> None: ...
+
+
+def listen(chain: list[Any], listener: Listener) -> None:
+    """Pass the user's calls of `sampler.set_epoch` on to `listener`.
+
+    The loader sets the epoch before each pass. Unless it heard those calls, it would silently
+    undo them.
+    """
+    for sampler in chain:
+        if callable(getattr(sampler, "set_epoch", None)) and hasattr(sampler, "__dict__"):
+            if not isinstance(sampler.set_epoch, _Relay):
+                sampler.__dict__["set_epoch"] = _Relay(sampler, sampler.__dict__.get("set_epoch"))
+            sampler.set_epoch.listeners.add(listener)
+
+
+class _Relay:
+    """Stands in for one sampler object's `set_epoch`. Copies of it have no listeners."""
+
+    def __init__(self, sampler: Any, own: Any) -> None:
+        self._sampler, self._own = sampler, own
+        self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+
+    def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
+        if LOAN.get() is None:  # Otherwise the call is the loader's own.
+            if hooks.notify("epoch_set", hooks.callers(), epoch):
+                return None
+            for listener in self.listeners:
+                listener.set_epoch(epoch)
+        if self._own is not None:
+            return self._own(epoch, *args, **kwargs)
+        return type(self._sampler).set_epoch(self._sampler, epoch, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Relay, (self._sampler, self._own)

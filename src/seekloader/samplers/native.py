@@ -1,0 +1,163 @@
+"""The base of all native samplers."""
+
+import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
+
+from torch.utils.data import DistributedSampler
+
+from seekloader import hooks
+from seekloader.core import state as format_
+from seekloader.core.dealing import Layout
+from seekloader.core.history import Place
+from seekloader.core.orders import Order
+from seekloader.samplers.source import OrderSource
+from seekloader.samplers.standalone import Puller, Walk, identify_puller, runs
+from seekloader.samplers.tracker import Tracker
+from seekloader.topology import ALONE, Topology, TopologyLike
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Unspoken(int):
+    """A default that can be told from the same number given on purpose."""
+
+
+DEFAULT_SEED: int = _Unspoken(0)
+
+
+class Loan(NamedTuple):
+    """Set while a loader replays somebody's wrapper around a native sampler."""
+
+    epoch: int
+    seed_shift: int
+    whole: bool  # The loader splits the wrapper's output, so the sampler must not.
+
+
+LOAN: ContextVar[Loan | None] = ContextVar("seekloader_loan", default=None)
+
+
+class NativeSampler(DistributedSampler[T_co]):
+    """A sampler that shards itself and keeps its place. Subclasses supply the order.
+
+    It is a `DistributedSampler` because that is how frameworks learn not to shard it again.
+    """
+
+    def __init__(self, source: OrderSource, seed: int, topology: "TopologyLike | None") -> None:
+        # DistributedSampler.__init__ needs the process group now; here it is looked up on use.
+        self._source = source
+        self._tracker = Tracker(source)
+        self._tracker.binding.default_seed = 0
+        self._tracker.binding.give(None if isinstance(seed, _Unspoken) else seed, topology)
+        self._in_loader = False
+        self._walk: Walk | None = None
+        self._puller = Puller()
+
+    # DistributedSampler's attributes, as read-only views of the truth.
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return self._ranks().rank
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return self._ranks().world_size
+
+    @property
+    def seed(self) -> int:  # type: ignore[override]
+        return self._tracker.binding.seed
+
+    @property
+    def epoch(self) -> int:  # type: ignore[override]
+        """The epoch that the next index comes from."""
+        return self._settled().progress.reported.epoch
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        """Samples in an epoch, on all ranks together."""
+        self._settled().refresh()
+        return self._source.order.length
+
+    shuffle = True
+    drop_last = False
+
+    def __len__(self) -> int:
+        """This rank's part of a whole epoch."""
+        tracker, loan = self._settled(), LOAN.get()
+        tracker.refresh()
+        seed = self.seed + (loan.seed_shift if loan else 0)
+        epoch = loan.epoch if loan else tracker.progress.reported.epoch
+        return self._source.count(seed, epoch, 0, self._layout(), self.rank)
+
+    def __iter__(self) -> Iterator[T_co]:
+        return chain.from_iterable(self._runs())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass epoch `epoch`. A place that was just restored is kept."""
+        if LOAN.get() is None and not hooks.notify("epoch_set", hooks.callers(), epoch):
+            self._settled().set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place, as plain JSON values. It is equal on all ranks and loads on any layout."""
+        if self._puller.reads_ahead and self._walk is not None and not self._walk.received:
+            warnings.warn(
+                "This sampler is inside torch's DataLoader with workers, which pulls indices ahead "
+                "of training. In mid-epoch the saved position is therefore ahead, and a resume "
+                "would skip samples. Use seekloader.DataLoader, or num_workers=0.",
+                stacklevel=2,
+            )
+        return format_.encode(self._settled().state())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved place, or raise `StateError` and change nothing."""
+        self._settled().restore(format_.decode(state))
+        self._puller = Puller()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settled()
+        return {**self.__dict__, "_walk": None}
+
+    def _settled(self) -> Tracker:
+        """The tracker, brought up to date with a running pass. Call this before using it."""
+        if self._walk is not None:
+            self._walk.settle()
+        return self._tracker
+
+    def _change_order(self, order: Order) -> None:
+        """Go on in `order`, which must agree with the old one on all that was handed over."""
+        self._settled().progress.version += 1
+        self._source.order = order
+
+    def _ranks(self) -> Topology:
+        loan = LOAN.get()
+        return ALONE if loan and loan.whole else self._tracker.dealt_to()
+
+    def _layout(self) -> Layout:
+        if self._source.batched:
+            return Layout(0, self.num_replicas, split="whole")
+        return Layout(1, self.num_replicas)
+
+    def _runs(self) -> Iterator[Iterator[Any]]:
+        tracker, loan = self._settled(), LOAN.get()
+        if loan is not None:
+            tracker.refresh()
+            yield from self._view(self.seed + loan.seed_shift, Place(loan.epoch))
+            return
+        callers = hooks.callers()
+        hooks.notify("sampler_iterated", self, callers)
+        puller = identify_puller(callers)
+        if self._in_loader and not puller.is_loader:
+            # Only the loader's hand-over moves its cursor. Looking at its sampler does not.
+            tracker.refresh()
+            if not tracker.progress.empty:
+                yield from self._view(self.seed, tracker.progress.upcoming)
+            return
+        self._puller = puller
+        self._walk = Walk(tracker, self._source, self._layout(), self.rank, puller)
+        yield from self._walk.runs()
+
+    def _view(self, seed: int, place: Place) -> Iterator[Iterator[Any]]:
+        epoch = self._source.open(seed, place.epoch)
+        return (iter(run.items) for run in runs(epoch, place.position, self._layout(), self.rank))

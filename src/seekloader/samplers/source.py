@@ -1,0 +1,108 @@
+"""Sources: where the epochs of a run come from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sized
+from typing import Any
+
+from seekloader.core.dealing import Layout, Step, steps_left
+from seekloader.core.epochs import Epoch, PureEpoch
+from seekloader.core.history import Place
+from seekloader.core.orders import Order
+from seekloader.core.state import Identity, State, damaged
+
+
+class Source(ABC):
+    """A native order, or somebody's sampler made to behave like one."""
+
+    resume: str
+    """The guarantee that holds, as `describe` names it."""
+    batched: bool
+    """Whether the source makes its own batches."""
+    pure: bool
+    """Whether any epoch may be read at any time, with no effect on anything."""
+
+    @abstractmethod
+    def identity(self) -> Identity: ...
+
+    @abstractmethod
+    def length(self) -> int | None:
+        """Samples in an epoch, if that is known without running anything."""
+
+    @abstractmethod
+    def open(self, seed: int, epoch: int, position: int) -> Epoch:
+        """The epoch to train on, readable from `position` on."""
+
+    @abstractmethod
+    def look(self, seed: int, epoch: int) -> Epoch:
+        """A whole epoch, with no effect on training."""
+
+    @abstractmethod
+    def count(self, seed: int, epoch: int, position: int, layout: Layout, rank: int) -> int:
+        """The steps that `rank` takes from `position` to the epoch's end."""
+
+    @abstractmethod
+    def save(self, place: Place) -> Any:
+        """JSON values that `restore` needs beside the place."""
+
+    @abstractmethod
+    def restore(self, state: State, saved: Any, own: bool) -> None:
+        """Take what `save` returned, on this rank if `own`; or raise, and change nothing."""
+
+    def refresh(self) -> bool:
+        """Follow a change in the dataset's length, and say whether there was one."""
+        return False
+
+    def handed(self, step: Step) -> None:  # noqa: B027
+        """The loop has received `step`. Pure sources are not told."""
+
+    def forget(self, sought: bool) -> None:  # noqa: B027
+        """The next epoch is to be read afresh. If `sought`, it need not match a saved run."""
+
+
+class OrderSource(Source):
+    """An `Order`. If `rebuild` is given, the order is made again when `data` changes its length."""
+
+    resume = "constant-time"
+    pure = True
+
+    def __init__(
+        self, order: Order, data: Sized | None = None, rebuild: Callable[[], Order] | None = None
+    ) -> None:
+        self.order, self.batched = order, order.batched
+        self._data, self._rebuild = data, rebuild
+        self._epochs: list[PureEpoch] = []
+
+    def identity(self) -> Identity:
+        return Identity(self.order.kind, self.order.size, self.order.params())
+
+    def length(self) -> int:
+        return self.order.length
+
+    def open(self, seed: int, epoch: int, position: int = 0) -> PureEpoch:
+        for held in self._epochs:
+            if held.order is self.order and (held.seed, held.epoch) == (seed, epoch):
+                return held
+        # Two are kept, because fetching runs ahead into the next epoch.
+        self._epochs = [*self._epochs[-1:], PureEpoch(self.order, seed, epoch)]
+        return self._epochs[-1]
+
+    def look(self, seed: int, epoch: int) -> PureEpoch:
+        return self.open(seed, epoch)
+
+    def count(self, seed: int, epoch: int, position: int, layout: Layout, rank: int) -> int:
+        return steps_left(self.open(seed, epoch), position, layout, rank)
+
+    def save(self, place: Place) -> Any:
+        return self.order.extra()
+
+    def restore(self, state: State, saved: Any, own: bool) -> None:
+        epoch, position = state.place[:2]
+        if position and position >= self.order.length:
+            raise damaged(f"position {position} is not inside an epoch of {self.order.length}")
+        self.order = self.order.restored(saved, epoch, position)
+
+    def refresh(self) -> bool:
+        if self._data is None or self._rebuild is None or len(self._data) == self.order.size:
+            return False
+        self.order = self._rebuild()
+        return True

@@ -1,0 +1,132 @@
+"""A native sampler's own passes, for use alone or inside another library's loader."""
+
+import weakref
+from collections.abc import Iterator
+from operator import length_hint
+from typing import Any, NamedTuple
+
+from torch.utils.data import BatchSampler
+
+from seekloader.core.dealing import Layout, deal, next_step
+from seekloader.core.epochs import PureEpoch
+from seekloader.samplers.source import OrderSource
+from seekloader.samplers.tracker import Tracker
+
+_FIRST_RUN, _LONGEST_RUN = 64, 16384
+
+SUPERSEDED = (
+    "This iterator cannot go on, because a later pass over the same loader or sampler has begun, "
+    "and the two would share one cursor. Build a second loader for the other pass."
+)
+
+
+class Puller(NamedTuple):
+    """What is known of the loader that iterates a sampler."""
+
+    is_loader: bool = False
+    reads_ahead: bool = False
+    """It pulls indices ahead of training, and does not make up for that when saving."""
+    peek: int = 1
+    """How many items it pulls to hand over one batch."""
+    iterator: "weakref.ref[Any] | None" = None
+
+
+def identify_puller(callers: list[Any]) -> Puller:
+    batch_size = next((c.batch_size for c in callers if isinstance(c, BatchSampler)), None)
+    for caller in callers:
+        bases = {base.__name__ for base in type(caller).__mro__}
+        if type(caller).__name__ == "_BatchSamplerIterator":  # torchdata's
+            batch_size = caller.batch_size
+        if "_BaseDataLoaderIter" in bases:
+            ahead = getattr(caller, "_num_workers", 0) * getattr(caller, "_prefetch_factor", 0)
+            reads_ahead = "_MultiProcessingDataLoaderIter" in bases
+            return Puller(True, reads_ahead, (batch_size or 1) * (1 + ahead), weakref.ref(caller))
+    return Puller(peek=batch_size or 1)
+
+
+class Run(NamedTuple):
+    """The items of several steps in a row, one item a step."""
+
+    items: list[Any]
+    start: int
+    stop: int
+    last: bool
+
+
+def runs(epoch: PureEpoch, position: int, layout: Layout, rank: int) -> Iterator[Run]:
+    """This rank's items from `position` on. Many steps of one index are dealt as one large step."""
+    size = _FIRST_RUN if layout.batch_size else 0
+    while (
+        step := next_step(epoch, position, wide := layout._replace(batch_size=size))
+    ) is not None:
+        hand = deal(epoch, step, wide, rank)
+        assert hand is not None  # Samplers always pad.
+        yield Run(hand.indices if size else [hand.indices], *step[:3])
+        position, size = step.stop, min(2 * size, _LONGEST_RUN)
+
+
+class Walk:
+    """One pass. Items leave through list iterators, at C speed, and are counted when asked."""
+
+    def __init__(
+        self, tracker: Tracker, source: OrderSource, layout: Layout, rank: int, puller: Puller
+    ) -> None:
+        self._tracker, self._source, self._layout, self._rank = tracker, source, layout, rank
+        self._puller = puller
+        self._out: tuple[Run, Iterator[Any]] | None = None
+        self._ended = False
+
+    @property
+    def received(self) -> bool:
+        """Whether the training loop is known to have received every index that was pulled."""
+        iterator = self._puller.iterator and self._puller.iterator()
+        if iterator is None:
+            return self._ended
+        return self._ended and getattr(iterator, "_rcvd_idx", 0) >= getattr(
+            iterator, "_send_idx", 1
+        )
+
+    def settle(self) -> None:
+        """Count what has been taken of the current run, and take the rest of it back."""
+        if self._out is None:
+            return
+        (run, iterator), self._out = self._out, None
+        left = length_hint(iterator)
+        taken = len(run.items) - left
+        run.items.clear()
+        if taken:
+            stop = run.start + taken * self._layout.world_size if left else run.stop
+            self._ended = run.last and not left
+            self._tracker.progress.hand_over(stop, self._ended, self._layout, taken)
+
+    def runs(self) -> Iterator[Iterator[Any]]:
+        tracker, progress = self._tracker, self._tracker.progress
+        if not tracker.begin(self._puller.peek):
+            self._ended = True
+            return
+        number = progress.passes
+        try:
+            tracker.leave_spent_epoch(self._layout)
+            first_epoch = progress.place.epoch
+            while not self._ended and progress.place.epoch <= first_epoch:
+                if progress.passes != number:
+                    raise RuntimeError(SUPERSEDED)
+                yield from self._until_disturbed()
+        finally:
+            self.settle()
+            if progress.passes == number:
+                progress.close(finished=self._ended)
+
+    def _until_disturbed(self) -> Iterator[Iterator[Any]]:
+        progress = self._tracker.progress
+        number, position = progress.place[:2]
+        epoch = self._source.open(self._tracker.binding.seed, number)
+        for run in runs(epoch, position, self._layout, self._rank):
+            self._out = (run, iter(run.items))
+            yield self._out[1]
+            if self._out is None:  # Somebody has asked for the place, and may have moved it.
+                return
+            self.settle()
+        if not self._ended:
+            self._ended = True
+            progress.roll_over()

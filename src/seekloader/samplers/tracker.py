@@ -1,0 +1,185 @@
+"""A source, the progress through it, and the ranks that share it: all that a state describes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from seekloader.core import state as format_
+from seekloader.core.dealing import Hand, Layout, Step, deal, next_step
+from seekloader.core.errors import StateError, whole_number
+from seekloader.core.history import Place, indices_at
+from seekloader.core.progress import Progress
+from seekloader.core.state import START_OVER, State
+from seekloader.samplers.binding import Binding
+from seekloader.samplers.source import Source
+from seekloader.topology import ALONE, Topology
+
+
+class Tracker:
+    """A native sampler and the loader around it share one tracker, and so one state."""
+
+    def __init__(self, source: Source, epoch: int = 0) -> None:
+        self.source = source
+        self.progress = Progress(epoch)
+        self.binding = Binding()
+        self.splits = True
+        """Whether the source's epochs are dealt to the ranks. If not, each rank has its own."""
+        self.sampler_topology: Topology | None = None
+        """The ranks of a DistributedSampler that is not ours. They win over all others."""
+        self.doubt: str | None = None
+        """The error to raise on several ranks, if it is unclear who splits the data."""
+
+    @property
+    def topology(self) -> Topology:
+        """The data-parallel ranks, whoever splits the data."""
+        return self.sampler_topology or self.binding.topology
+
+    def dealt_to(self) -> Topology:
+        """The ranks that the source's epochs are dealt to."""
+        if not self.splits:
+            return ALONE
+        topology = self.topology
+        if self.doubt is not None and topology.world_size > 1:
+            raise ValueError(self.doubt)
+        return topology
+
+    @property
+    def per_rank(self) -> bool:
+        """Whether each rank runs an order of its own, so that states differ by rank."""
+        return not (self.splits or self.source.pure) and self.topology.world_size > 1
+
+    def supply(self, seed: int | None, topology: Topology | None) -> None:
+        """Take a framework's seed and ranks. A run that has begun keeps its seed."""
+        self.binding.supply(None if self.progress.settled.step else seed, topology)
+
+    def begin(self, peek_steps: int = 1) -> bool:
+        """Start a pass, and say whether it may have batches."""
+        if self.splits and self.sampler_topology is None:
+            self.binding.check_launch()
+        peeked = self.progress.peeking
+        has_batches = self.progress.begin(peek_steps)
+        if self.progress.place.position == 0 and not peeked:
+            self.source.forget(sought=False)
+        self.refresh()
+        return has_batches
+
+    def refresh(self) -> None:
+        """Between epochs, follow a dataset that has changed its length."""
+        if self.progress.settled.position == 0 and self.source.refresh():
+            self.progress.forget_history()
+
+    def leave_spent_epoch(self, layout: Layout) -> None:
+        """Roll over if the rest of the epoch makes no step, as after a change of batch size."""
+        epoch, position = self.progress.place[:2]
+        if position and self.step_at(epoch, position, layout) is None:
+            self.progress.roll_over()
+
+    def shown(self, layout: Layout) -> Place:
+        """The place that the next batch comes from."""
+        place = self.progress.reported
+        if place.position and layout.batch_size and self.source.length() is not None:
+            seed = self.binding.seed
+            if not self.source.count(seed, place.epoch, place.position, layout, 0):
+                return place.moved(place.epoch + 1)
+        return place
+
+    def plan(
+        self, layout: Layout, rank: int, epoch: int, position: int
+    ) -> Iterator[tuple[Step, Hand | None]]:
+        """The steps from a position to its epoch's end, with this rank's part of each."""
+        order = self.source.open(self.binding.seed, epoch, position)
+        while (step := next_step(order, position, layout)) is not None:
+            yield step, deal(order, step, layout, rank)
+            if step.last:
+                return
+            position = step.stop
+
+    def hand_over(self, step: Step, layout: Layout) -> None:
+        self.progress.hand_over(step.stop, step.last, layout)
+        if not self.source.pure:
+            self.source.handed(step)
+
+    def count(self, layout: Layout, rank: int, place: Place) -> int:
+        """The steps that `rank` takes from `place` to its epoch's end."""
+        return self.source.count(self.binding.seed, place.epoch, place.position, layout, rank)
+
+    def indices_at(self, step: int, layout: Layout) -> list[Any]:
+        place, seed = self.progress.settled.dealt_in(layout), self.binding.seed
+        step = whole_number("step", step)
+        return indices_at(place, step, lambda epoch: self.source.look(seed, epoch))
+
+    def set_epoch(self, epoch: int) -> None:
+        self.progress.set_epoch(whole_number("epoch", epoch))
+
+    def seek(self, epoch: int, position: int) -> None:
+        epoch, position = whole_number("epoch", epoch), whole_number("position", position)
+        self.refresh()
+        length = self.source.length()
+        if position and length is not None and position >= length:
+            if position > length:
+                raise ValueError(
+                    f"position {position} is past the end of an epoch of {length} samples. Name "
+                    "a later epoch, or use skip(), which runs on into the next one."
+                )
+            epoch, position = epoch + 1, 0
+        self.source.forget(sought=True)
+        self.progress.seek(epoch, position)
+
+    def skip(self, samples: int) -> None:
+        if not whole_number("samples", samples):
+            return
+        self.refresh()
+        epoch, start = self.progress.origin()[:2]
+        position = start + int(samples)
+        if self.source.pure and (length := self.source.length()):
+            epoch, position = epoch + position // length, position % length
+        else:
+            while (end := self._reach(epoch, start, position + 1)) <= position:
+                if end == 0:
+                    raise ValueError(f"Cannot skip {samples} samples: epoch {epoch} has none.")
+                epoch, start, position = epoch + 1, 0, position - end
+        self.progress.seek(whole_number("the epoch after the skip", epoch), position)
+
+    def state(self) -> State:
+        self.refresh()
+        place = self.progress.visible
+        state = State(self.source.identity(), self.binding.seed, place)
+        saved = self.source.save(place)
+        if not self.per_rank:
+            return state._replace(extra=saved)
+        topology = self.topology
+        entry = {"rank": topology.rank, "world_size": topology.world_size, "sampler": saved}
+        return state._replace(ranks=(entry,))
+
+    def restore(self, state: State) -> None:
+        if self.source.refresh():
+            self.progress.forget_history()
+        format_.check_identity(state.identity, self.source.identity())
+        saved, own = self._saved_for_this_rank(state)
+        self.binding.check_seed(state.seed)
+        self.source.restore(state, saved, own)
+        self.binding.restored_seed = state.seed
+        self.progress.restore(state.place)
+
+    def _saved_for_this_rank(self, state: State) -> tuple[Any, bool]:
+        entries = [entry for entry in state.ranks if "sampler" in entry]
+        then = entries[0]["world_size"] if entries else 1
+        now = self.topology.world_size if self.per_rank else 1
+        if then == now and not entries:
+            return state.extra, True
+        if then == now:
+            entry = state.of_rank(self.topology.rank)
+            return (entry or entries[0]).get("sampler"), entry is not None
+        if state.place.position:
+            raise StateError(
+                f"This state was saved in mid-epoch, with the sampler's order in {then} part(s), "
+                f"and here it is in {now}. A sampler that splits the data itself can only resume "
+                "on the ranks that it was saved on. Finish the epoch on those, and let the loader "
+                f"split the data (shard=True) to be free of this limit. {START_OVER}"
+            )
+        return (entries[0].get("sampler") if entries else state.extra), False
+
+    def step_at(self, epoch: int, position: int, layout: Layout) -> Step | None:
+        return next_step(self.source.open(self.binding.seed, epoch, position), position, layout)
+
+    def _reach(self, epoch: int, start: int, position: int) -> int:
+        return self.source.open(self.binding.seed, epoch, start).reach(position)

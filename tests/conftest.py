@@ -1,0 +1,17 @@
+import os
+
+# Ranks are forked from the test process, which is safe only while it has no thread pools.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")

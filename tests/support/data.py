@@ -1,0 +1,72 @@
+"""Datasets and loops that many tests share."""
+
+import json
+import random
+from itertools import islice, zip_longest
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from seekloader import DataLoader, Topology
+
+
+class Rows(Dataset):
+    """Each row is its own index."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return index
+
+
+class Noisy(Rows):
+    """Each row is its index and a draw from each of the three global generators."""
+
+    def __getitem__(self, index):
+        noise = [random.random(), np.random.standard_normal(), torch.rand(()).item()]
+        return torch.tensor([index, *noise], dtype=torch.float64)
+
+
+def take(loader, steps=None):
+    """The next `steps` batches of one pass, or all of them, as lists."""
+    return [batch.tolist() for batch in islice(loader, steps)]
+
+
+def flat(batches):
+    return [row for batch in batches for row in batch]
+
+
+def through_json(state):
+    return json.loads(json.dumps(state))
+
+
+def interleave(parts):
+    """Undo strided dealing: the ranks' batches of one step, as the global batch."""
+    return [row for turn in zip_longest(*parts) for row in turn if row is not None]
+
+
+def loaders_of(world_size, dataset, make_arguments=dict, **arguments):
+    """One loader for each rank, all in this process."""
+    return [
+        DataLoader(dataset, topology=Topology(rank, world_size), **make_arguments(), **arguments)
+        for rank in range(world_size)
+    ]
+
+
+def global_steps(loaders, steps=None, join=interleave):
+    """Run the ranks' loaders side by side for one pass. Returns each step's rows, less padding."""
+    iterators, found = [iter(loader) for loader in loaders], []
+    while steps is None or len(found) < steps:
+        parts = []
+        for loader, iterator in zip(loaders, iterators, strict=True):
+            if (batch := next(iterator, None)) is not None:
+                parts.append(batch.tolist()[: len(batch) - loader.last_batch.padding])
+        if not parts:
+            break
+        found.append(join(parts))
+    return found
