@@ -150,6 +150,13 @@ class Tracker:
         entry = {"rank": topology.rank, "world_size": topology.world_size, "sampler": saved}
         return state._replace(ranks=(entry,))
 
+    def load(self, saved: Any, **lacking: Any) -> None:
+        """Go on from what `state_dict` returned, or raise `StateError` and change nothing.
+
+        `lacking` holds what the user says of a state from another library.
+        """
+        self.restore(format_.decode(saved))
+
     def restore(self, state: State) -> None:
         if self.source.refresh():
             self.progress.forget_history()
