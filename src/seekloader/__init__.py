@@ -4,28 +4,48 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from seekloader.audit.check import check_loader
+    from seekloader.audit.describe import describe
     from seekloader.core.errors import StateError
     from seekloader.loading.loader import DataLoader
     from seekloader.samplers.basic import RandomSampler, SequentialSampler, SubsetRandomSampler
+    from seekloader.samplers.blocks import BlockShuffleSampler
+    from seekloader.samplers.lengths import LengthGroupedSampler, TokenBudgetBatchSampler
+    from seekloader.samplers.mixture import MixtureSampler
+    from seekloader.samplers.weighted import WeightedRandomSampler
     from seekloader.topology import Topology
 
 __all__ = [
+    "BlockShuffleSampler",
     "DataLoader",
+    "LengthGroupedSampler",
+    "MixtureSampler",
     "RandomSampler",
     "SequentialSampler",
     "StateError",
     "SubsetRandomSampler",
+    "TokenBudgetBatchSampler",
     "Topology",
+    "WeightedRandomSampler",
+    "check_loader",
+    "describe",
 ]
 
 # Names are imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "BlockShuffleSampler": "samplers.blocks",
     "DataLoader": "loading.loader",
+    "LengthGroupedSampler": "samplers.lengths",
+    "MixtureSampler": "samplers.mixture",
     "RandomSampler": "samplers.basic",
     "SequentialSampler": "samplers.basic",
     "StateError": "core.errors",
     "SubsetRandomSampler": "samplers.basic",
+    "TokenBudgetBatchSampler": "samplers.lengths",
     "Topology": "topology",
+    "WeightedRandomSampler": "samplers.weighted",
+    "check_loader": "audit.check",
+    "describe": "audit.describe",
 }
 
 if not TYPE_CHECKING:
