@@ -154,9 +154,21 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         """The place after the latest batch, as plain JSON values."""
         return self._feed.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a saved place, or raise `StateError` and change nothing."""
-        self._feed.load_state_dict(state)
+    def load_state_dict(
+        self,
+        state: dict[str, Any],
+        *,
+        epoch: int | None = None,
+        world_size: int | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        """Go on from a saved place, or raise `StateError` and change nothing.
+
+        A state of torchdata's StatefulDataLoader opens too. The keywords are for what such a state
+        does not hold: the `epoch` it was saved in, and that run's `world_size` and `batch_size`.
+        """
+        given = {"epoch": epoch, "world_size": world_size, "batch_size": batch_size}
+        self._feed.load_state_dict(state, **{k: v for k, v in given.items() if v is not None})
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`. A place that was just restored or sought is kept."""

@@ -112,7 +112,7 @@ class NativeSampler(DistributedSampler[T_co]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved place, or raise `StateError` and change nothing."""
-        self._settled().restore(format_.decode(state))
+        self._settled().load(state)
         self._puller = Puller()
 
     def __getstate__(self) -> dict[str, Any]:
