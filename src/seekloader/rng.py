@@ -4,7 +4,9 @@ Datasets and samplers draw from those generators. They get them seeded, and the 
 its own streams back as they were.
 """
 
+import ctypes
 import random
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +16,11 @@ from seekloader.core.keys import derive_key
 
 _MASK = 2**32 - 1  # NumPy's and torch's generators use only 32 bits of a seed.
 _SPREAD = 0x9E3779B1  # odd, so that the positions of an epoch get distinct seeds
+_ANY_WORDS = {"bit_generator": "MT19937", "state": {"key": [1] * 624, "pos": 0}}
 
 
 class Streams(NamedTuple):
-    """The states of the three global generators."""
+    """The states of the three global generators, for this process alone."""
 
     python: Any
     numpy: Any
@@ -25,15 +28,63 @@ class Streams(NamedTuple):
 
 
 def get_streams() -> Streams:
-    return Streams(
-        random.getstate(), np.random.get_state(legacy=False), torch.default_generator.get_state()
-    )
+    streams = _take_streams()
+    _set_numpy(streams.numpy)
+    return streams
 
 
 def set_streams(streams: Streams) -> None:
     random.setstate(streams.python)
-    np.random.set_state(streams.numpy)
+    _set_numpy(streams.numpy)
     torch.default_generator.set_state(streams.torch)
+
+
+def _take_streams() -> Streams:
+    """Like `get_streams`, but NumPy's generator may be left anywhere."""
+    return Streams(random.getstate(), _take_numpy(), torch.default_generator.get_state())
+
+
+# NumPy's get_state and set_state convert 624 words one by one, which takes longer than a small
+# batch. The bit generator's `ctypes` interface lets them be copied at once.
+
+
+class _Twister(NamedTuple):
+    generator: Any
+    words: bytes
+    gaussian: float | None
+    """Normal draws are made in pairs. This is the second, if it is still waiting."""
+
+
+def _take_numpy() -> Any:
+    generator = np.random.get_bit_generator()  # type: ignore[no-untyped-call, unused-ignore]
+    memory = _memory_of(generator)
+    if memory is None:
+        return generator, np.random.get_state(legacy=False)
+    words = memory.raw
+    draw = np.random.standard_normal()  # It uses no words if it was waiting.
+    return _Twister(generator, words, draw if memory.raw == words else None)
+
+
+def _set_numpy(saved: Any) -> None:
+    np.random.set_bit_generator(saved[0])  # This also forgets a waiting Gaussian.
+    if not isinstance(saved, _Twister):
+        np.random.set_state(saved[1])
+        return
+    if saved.gaussian is not None:
+        state: Any = {**_ANY_WORDS, "has_gauss": 1, "gauss": saved.gaussian}
+        np.random.set_state(state)
+    _memory_of(saved.generator).raw = saved.words
+
+
+@lru_cache(maxsize=4)
+def _memory_of(generator: Any) -> Any:
+    """A Mersenne Twister's words and position, in place. None if they are not where we expect."""
+    if type(generator) is not np.random.MT19937:
+        return None
+    state = generator.state["state"]
+    expected = state["key"].tobytes() + bytes(ctypes.c_int(state["pos"]))
+    memory = (ctypes.c_char * len(expected)).from_address(generator.ctypes.state_address)
+    return memory if memory.raw == expected else None
 
 
 class Seeder:
@@ -70,9 +121,9 @@ class PrivateStreams(Borrowed):
             self._own = get_streams()
 
     def __enter__(self) -> None:
-        super().__enter__()
+        self._saved = _take_streams()
         set_streams(self._own)
 
     def __exit__(self, *error: object) -> None:
-        self._own = get_streams()
+        self._own = _take_streams()
         super().__exit__(*error)
