@@ -1,0 +1,201 @@
+"""What any loader will really do, read from its parts without running it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from seekloader.audit.wrappers import (
+    Anatomy,
+    Split,
+    dissect,
+    is_a,
+    is_ours,
+    is_torchdata,
+    iterates_as_stock,
+    state_holder,
+)
+from seekloader.samplers.native import NativeSampler
+from seekloader.topology import ALONE, Topology, has_process_group
+
+_GUARANTEES = {
+    "constant-time": "exact and at once, on any layout",
+    "exact": "exact in any epoch",
+    "sampler-state": "from the sampler's own state, as of the batch handed over",
+    "replay": "by running the order again up to the saved place",
+    "same-layout": "torchdata's state, for the same ranks and workers only",
+    "unknown": "it has a state of its own; check_loader can test it",
+    "none": "a restarted run starts its data over",
+}
+_OURS = "seekloader.DataLoader"
+_RANDOM = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
+
+
+@dataclass(frozen=True)
+class Description:
+    """What `describe` found. Print it, or read its fields."""
+
+    sampler: Any
+    """The sampler or batch sampler that decides the order. None for an iterable dataset."""
+    batch_size: int | None
+    """Samples in each of this rank's batches. None if that varies, or there is no batching."""
+    rank: int
+    world_size: int
+    """The data-parallel ranks: those that the data is split over, or else the job's."""
+    split_by: list[str]
+    """The name of each part that splits the data over several ranks."""
+    resume: str
+    problems: list[str]
+
+    def __str__(self) -> str:
+        sampler = "none: the dataset decides" if self.sampler is None else _name(self.sampler)
+        meaning = _GUARANTEES.get(self.resume)
+        rows = [
+            ("sampler", sampler),
+            ("batch size", self.batch_size or "not fixed"),
+            ("rank", f"{self.rank} of {self.world_size}"),
+            ("split by", ", ".join(self.split_by) or "nothing"),
+            ("resume", f"{self.resume} ({meaning})" if meaning else self.resume),
+            *([("problem", problem) for problem in self.problems] or [("problems", "none")]),
+        ]
+        return "\n".join(f"{label:<12}{value}" for label, value in rows)
+
+
+def describe(loader: Any) -> Description:
+    """Say which sampler drives `loader`, who splits its data, how it resumes, and what is wrong.
+
+    It takes seekloader's, torch's and torchdata's loaders, also inside Accelerate's, Fabric's and
+    Lightning's wrappers. It reads no data, talks to no other rank and changes nothing.
+    """
+    anatomy = dissect(loader)
+    if not anatomy.is_dataloader:
+        raise TypeError(
+            f"describe() takes a DataLoader, or a wrapper around a single one, but got "
+            f"{_name(loader)}. If it holds several loaders, describe each."
+        )
+    job, problems = _job(), list[str]()
+    splits, batch_size = anatomy.splits, anatomy.batch_size
+    if is_ours(anatomy):
+        ranks, splits, batch_size, resume = _read_ours(anatomy, job, problems)
+    else:
+        resume = _foreign_resume(anatomy, problems)
+        splits = [split for split in splits if (split.world_size or job.world_size) > 1]
+        ranks = _ranks_of(splits, job)
+        if not splits and job.world_size > 1 and not anatomy.on_mesh:
+            problems.append(_not_sharded(anatomy, job))
+    problems += _split_problems(splits, job)
+    if anatomy.reshuffled_by and not is_a(anatomy.sampler, *_RANDOM):
+        problems.append(
+            f"order lost: {anatomy.reshuffled_by} shuffles what {_name(anatomy.sampler)} yields. "
+            f"Use {_OURS}, which keeps the sampler's order."
+        )
+    names = [split.name for split in splits]
+    return Description(
+        anatomy.sampler, batch_size, ranks.rank, ranks.world_size, names, resume, problems
+    )
+
+
+def _read_ours(
+    anatomy: Anatomy, job: Topology, problems: list[str]
+) -> tuple[Topology, list[Split], int | None, str]:
+    loader, batch_size = anatomy.base, anatomy.batch_size
+    feed = loader._feed
+    ranks = feed.topology
+    splits = [split for split in anatomy.splits if (split.world_size or ranks.world_size) > 1]
+    own = Split(_OURS, ranks.rank, ranks.world_size)
+    if anatomy.is_stream:
+        resume = feed.resume
+        problems += feed.problems()
+        if ranks.world_size > 1 and not splits and not problems:
+            splits = [own._replace(name=_name(anatomy.dataset)) if loader.shard is False else own]
+        return ranks, splits, batch_size, resume if loader.in_order else "none"
+
+    tracker = feed.tracker
+    try:
+        layout, _ = feed.dealing()
+    except ValueError as error:  # The first pass would raise this.
+        problems.append(str(error))
+    else:
+        if loader.batch_sampler is not None and layout.batch_size and not feed.adopted.atomic:
+            batch_size = layout.batch_size
+        if layout.world_size > 1 and tracker.sampler_topology is None:
+            splits = [own]  # With shard=True, a sampler's `rank` is known to split nothing.
+    binding = tracker.binding
+    if not (binding.given_topology or binding.supplied_topology or splits):
+        ranks = job
+    # shard=False around a sampler of the user's own says that the sampler splits the data.
+    vouched = loader.shard is False and not iterates_as_stock(anatomy.sampler)
+    if ranks.world_size > 1 and not splits and not problems:
+        if vouched:
+            splits = [Split(_name(anatomy.sampler))]
+        else:
+            problems.append(_not_sharded(anatomy, ranks))
+    return ranks, splits, batch_size, tracker.source.resume if loader.in_order else "none"
+
+
+def _foreign_resume(anatomy: Anatomy, problems: list[str]) -> str:
+    holder = state_holder(anatomy)
+    if holder is None:
+        return "none"
+    if is_torchdata(anatomy):
+        return "same-layout"
+    if not any(holder is sampler for sampler in anatomy.samplers):
+        return "unknown"
+    prefetching = any(is_a(layer, "DataLoaderAdapter") for layer in anatomy.layers)
+    if anatomy.base.num_workers or prefetching:
+        problems.append(
+            f"state runs ahead: this loader pulls indices from {_name(holder)} before they are "
+            f"trained on, so resuming from the sampler's state would skip samples. Use {_OURS}."
+        )
+        return "none"
+    direct = isinstance(holder, NativeSampler) and holder is anatomy.sampler
+    return "constant-time" if direct else "unknown"
+
+
+def _job() -> Topology:
+    if has_process_group():
+        return Topology.from_group()
+    try:
+        return Topology.from_env()
+    except ValueError:
+        return ALONE
+
+
+def _ranks_of(splits: list[Split], job: Topology) -> Topology:
+    for _, rank, world_size, _ in splits:
+        if rank is not None and world_size is not None and 0 <= rank < world_size:
+            return Topology(rank, world_size)
+    return job
+
+
+def _not_sharded(anatomy: Anatomy, ranks: Topology) -> str:
+    if is_ours(anatomy) and anatomy.base.shard is False:
+        fix = "Leave shard=False out."
+    elif not has_process_group() and (is_ours(anatomy) or not anatomy.is_stream):
+        fix = (
+            f"There is no process group: make one, or give {_OURS} "
+            "topology=seekloader.Topology.from_env()."
+        )
+    else:
+        fix = f"Use {_OURS}, which splits the data."
+    return (
+        f"not sharded on {ranks.world_size} ranks: each reads all of {_name(anatomy.dataset)}, "
+        f"unless that holds only this rank's part. {fix}"
+    )
+
+
+def _split_problems(splits: list[Split], job: Topology) -> list[str]:
+    if len(splits) > 1:
+        return [
+            f"sharded twice: by {splits[-1].name} and then by {splits[0].name}, so most samples "
+            f"reach no rank. Leave one of them out, or use {_OURS}."
+        ]
+    parts = splits[0].world_size if splits else None
+    if parts and has_process_group() and job.world_size % parts:
+        return [
+            f"sharded for {parts} ranks, but the job has {job.world_size}: {splits[0].name} will "
+            "lose or repeat samples. Give it the real number of data-parallel ranks."
+        ]
+    return []
+
+
+def _name(value: Any) -> str:
+    return type(value).__name__
