@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 Words = NDArray[np.uint64]
+Floats = NDArray[np.float64]
 
 MIN_SEED, MAX_SEED = -(2**63), 2**64 - 1  # what torch.Generator accepts
 
@@ -49,6 +50,12 @@ def draw_below(counters: Indices, bound: int, key: int) -> Indices:
         key = derive_key(key, "again")
         words[unfair] = hash_counters(counters[unfair], key)
     return (words % np.uint64(bound)).astype(np.int64)
+
+
+def draw_fractions(counters: Indices, key: int) -> Floats:
+    """Give each counter a uniform draw from between 0 and 1, which is never either of them."""
+    odd = hash_counters(counters, key) >> np.uint64(11) | np.uint64(1)
+    return odd.astype(np.int64) * 2.0**-53
 
 
 def digest(values: NDArray[Any]) -> str:

@@ -1,12 +1,15 @@
 """Orders: pure functions from (seed, epoch, position) to a dataset index."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from seekloader.core.keys import Indices, derive_key, digest, draw_below
 from seekloader.core.permutation import permute
+
+T = TypeVar("T")
 
 
 class Order(ABC):
@@ -17,6 +20,9 @@ class Order(ABC):
 
     batched: ClassVar[bool] = False
     """Whether the order also decides where batches end. See `batch_ends`."""
+
+    describes_rows: ClassVar[str | None] = None
+    """The argument, if any, that says something of every row and so must fit the dataset."""
 
     def __init__(self, size: int, length: int | None = None) -> None:
         self.size = size
@@ -93,9 +99,33 @@ def chained_shuffles(positions: Indices, size: int, *key_parts: int | str) -> In
     """Look up `positions` in an endless chain of shuffles of `range(size)`, each a new one."""
     laps, offsets = np.divmod(positions, size)
     values = np.empty_like(positions)
-    by_lap = np.argsort(laps, kind="stable")
-    for members in np.split(by_lap, np.flatnonzero(np.diff(laps[by_lap])) + 1):
-        if members.size:
-            key = derive_key(*key_parts, int(laps[members[0]]))
-            values[members] = permute(offsets[members], size, key)
+    for lap, members in grouped(laps):
+        values[members] = permute(offsets[members], size, derive_key(*key_parts, lap))
     return values
+
+
+def grouped(labels: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each distinct label, with the places where it stands."""
+    by_label = np.argsort(labels, kind="stable")
+    for members in np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1):
+        if members.size:
+            yield int(labels[members[0]]), members
+
+
+class Recent(Generic[T]):
+    """Remembers a costly function's last two results: fetching runs ahead into the next epoch.
+
+    Unlike `functools.lru_cache`, it is freed with its owner, and copies of it start empty.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[tuple[int, ...], T] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recent, ()
+
+    def get(self, compute: Callable[..., T], *arguments: int) -> T:
+        if arguments not in self._held:
+            self._held = dict(list(self._held.items())[-1:])
+            self._held[arguments] = compute(*arguments)
+        return self._held[arguments]

@@ -1,0 +1,191 @@
+"""A mixture of sources in exact ratios, whose weights may change as the run goes on.
+
+Epochs are stretches of one endless sequence, so a source's pass runs on from one into the next.
+A "turn" is a place in that sequence.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seekloader.core.errors import MAX_COUNT, whole_number
+from seekloader.core.interleave import Interleaving
+from seekloader.core.keys import Indices, derive_key
+from seekloader.core.orders import Order, Recent, chained_shuffles, grouped
+from seekloader.core.state import damaged
+
+MAX_CHANGES = 32
+
+Shares = tuple[float, ...]
+
+
+class Change(NamedTuple):
+    """From `turn` on, the sources are mixed in `shares`."""
+
+    turn: int
+    step: int
+    """The run's step when the change was made."""
+    shares: Shares
+    counts: tuple[int, ...]
+    """Samples that each source had given by then."""
+    owed: tuple[float, ...]
+    """How far each source was behind its due by then."""
+
+
+class MixtureOrder(Order):
+    """`sizes` are the rows of sources that lie end to end. None with a share may be empty."""
+
+    kind = "mixture"
+    describes_rows = "concat_dataset"
+
+    def __init__(
+        self, sizes: Sequence[int], length: int, built: Shares, changes: Sequence[Change] = ()
+    ) -> None:
+        super().__init__(sum(sizes), length)
+        self.sizes = tuple(sizes)
+        self.built = built
+        """The shares that the sampler was built with."""
+        self.changes = tuple(changes) or (_opening(built, 0),)
+        """The first is at turn 0. After it, only the latest are kept."""
+        self._starts = [0, *accumulate(sizes)]
+        self._interleavings: Recent[Interleaving] = Recent()
+
+    def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
+        turns = self.turn_at(epoch, 0) + positions
+        starts = [change.turn for change in self.changes]
+        indices = np.empty_like(positions)
+        for number, members in grouped(np.searchsorted(starts, turns, side="right") - 1):
+            change = self.changes[number]
+            interleaving = self._interleavings.get(self._interleave, number)
+            key = derive_key(seed, "mix", change.turn)
+            for source, own, before in interleaving.turns(turns[members] - change.turn, key):
+                before += change.counts[source]
+                rows = chained_shuffles(before, self.sizes[source], seed, "source", source)
+                indices[members[own]] = self._starts[source] + rows
+        return indices
+
+    def turn_at(self, epoch: int, position: int) -> int:
+        if epoch * self.length > MAX_COUNT - self.length:
+            raise ValueError(f"A mixture ends after {MAX_COUNT} samples, before epoch {epoch}.")
+        return epoch * self.length + position
+
+    def shares_at(self, turn: int) -> Shares:
+        return self.changes[self._change_at(turn)].shares
+
+    def counts_at(self, seed: int, turn: int) -> tuple[int, ...]:
+        """Samples that each source has given before `turn`."""
+        number = self._change_at(turn)
+        change, interleaving = (
+            self.changes[number],
+            self._interleavings.get(self._interleave, number),
+        )
+        since = interleaving.counts(turn - change.turn, derive_key(seed, "mix", change.turn))
+        return tuple(a + b for a, b in zip(change.counts, since, strict=True))
+
+    def changed(
+        self, seed: int, turn: int, step: int, shares: Shares
+    ) -> tuple["MixtureOrder", list[range]]:
+        """The mixture with `shares` from `turn` on, and the turns at which it may differ."""
+        kept = [change for change in self.changes if change.turn < turn]
+        if same_shares(shares, self.shares_at(turn)):  # Setting them again changes nothing.
+            kept = [change for change in self.changes if change.turn <= turn]
+        elif not kept:
+            kept = [_opening(shares, step)]
+        elif not same_shares(shares, kept[-1].shares):
+            kept.append(self._follow(kept[-1], seed, turn, step, shares))
+        if tuple(kept) == self.changes:
+            return self, []
+        differing = [range(turn, MAX_COUNT)]
+        if len(kept) > 1 + MAX_CHANGES:
+            # The first change stands in for those that are let go. Padding comes from an epoch's
+            # start, so every turn must still have a sample.
+            differing.append(range(kept.pop(1).turn, kept[1].turn))
+        return MixtureOrder(self.sizes, self.length, self.built, kept), differing
+
+    def params(self) -> dict[str, Any]:
+        return {"sizes": list(self.sizes), "num_samples": self.length}
+
+    def extra(self) -> Any:
+        untouched = self.changes == (_opening(self.built, 0),)
+        return {"built": self.built, "changes": [] if untouched else self.changes}
+
+    def restored(self, extra: Any, epoch: int, position: int) -> "MixtureOrder":
+        """The saved run's mixture. Its `built` may differ from this one's."""
+        try:
+            if set(extra) != {"built", "changes"} or len(extra["changes"]) > 1 + MAX_CHANGES:
+                raise ValueError
+            changes = [self._read_change(*change) for change in extra["changes"]]
+            turns = [change.turn for change in changes]
+            if turns != sorted(set(turns)) or any(turns[:1]):
+                raise ValueError
+            self.turn_at(epoch, position)
+            return MixtureOrder(self.sizes, self.length, self._read_shares(extra["built"]), changes)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise damaged("its weights or its place do not fit this mixture") from error
+
+    def _change_at(self, turn: int) -> int:
+        return sum(change.turn <= turn for change in self.changes) - 1
+
+    def _interleave(self, number: int) -> Interleaving:
+        # Debts of up to one sample are left standing, so that the new shares hold from the change
+        # on. Greater ones are paid, or frequent changes would add up their rounding errors.
+        change = self.changes[number]
+        paid = 1 - 1 / max(1.0, *map(abs, change.owed))
+        return Interleaving(change.shares, [debt * paid for debt in change.owed])
+
+    def _follow(self, last: Change, seed: int, turn: int, step: int, shares: Shares) -> Change:
+        counts = self.counts_at(seed, turn)
+        owed = [
+            debt + (turn - last.turn) * old - (now - then) if new else 0.0
+            for debt, old, new, now, then in zip(
+                last.owed, last.shares, shares, counts, last.counts, strict=True
+            )
+        ]
+        left = math.fsum(owed)  # by the sources that have been switched off
+        owed = [debt - left * share for debt, share in zip(owed, shares, strict=True)]
+        return Change(turn, step, shares, counts, tuple(owed))
+
+    def _read_change(self, turn: Any, step: Any, shares: Any, counts: Any, owed: Any) -> Change:
+        change = Change(
+            whole_number("turn", turn),
+            whole_number("step", step),
+            self._read_shares(shares),
+            tuple(whole_number("count", count) for count in counts),
+            self._read_floats(owed, -(2.0**20), 2.0**20),
+        )
+        if len(change.counts) != len(self.sizes) or sum(change.counts) != change.turn:
+            raise ValueError
+        return change
+
+    def _read_shares(self, values: Any) -> Shares:
+        shares = self._read_floats(values, 0.0, 1.0)
+        empty = any(share and not size for share, size in zip(shares, self.sizes, strict=True))
+        if empty or not math.isclose(math.fsum(shares), 1):
+            raise ValueError
+        return shares
+
+    def _read_floats(self, values: Any, low: float, high: float) -> tuple[float, ...]:
+        fit = all(type(value) in (int, float) and low <= value <= high for value in values)
+        if not fit or len(values) != len(self.sizes):
+            raise ValueError
+        return tuple(map(float, values))
+
+
+def as_shares(weights: Sequence[float]) -> Shares:
+    """Scale weights, not all zero, to a sum of 1."""
+    _, exponent = math.frexp(max(weights))
+    scaled = [math.ldexp(weight, -exponent) for weight in weights]  # The sum must not overflow.
+    total = math.fsum(scaled)
+    return tuple(weight / total for weight in scaled)
+
+
+def same_shares(these: Shares, those: Shares) -> bool:
+    """Whether they are equal but for rounding, as those of 1 : 2 and 0.1 : 0.2 are."""
+    return all(math.isclose(a, b, rel_tol=1e-14) for a, b in zip(these, those, strict=True))
+
+
+def _opening(shares: Shares, step: int) -> Change:
+    return Change(0, step, shares, (0,) * len(shares), (0.0,) * len(shares))

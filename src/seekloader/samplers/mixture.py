@@ -1,0 +1,94 @@
+"""Mixing several datasets in exact ratios."""
+
+import warnings
+from typing import Any
+
+from torch.utils.data import ConcatDataset
+
+from seekloader.core.errors import whole_number
+from seekloader.core.mixture import MixtureOrder, Shares, as_shares
+from seekloader.samplers.columns import Column, read_weights
+from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
+from seekloader.samplers.reweighting import MixtureTracker
+from seekloader.samplers.source import OrderSource
+from seekloader.topology import TopologyLike
+
+
+class MixtureSampler(NativeSampler[int]):
+    """Interleaves the sources of a `ConcatDataset`, each always within 2 samples of its share.
+
+    Each source goes through one shuffled pass after another, regardless of where epochs end.
+
+    Args:
+        concat_dataset: The sources. Their lengths are read once, here.
+        weights: One for each source: its share of the samples, whatever its length. They need not
+            sum to 1. If they differ from those that a loaded state's run was built with, they are
+            set at the restored place.
+        num_samples: The length of an epoch on all ranks together. By default, the dataset's.
+    """
+
+    _tracker: MixtureTracker
+
+    def __init__(
+        self,
+        concat_dataset: ConcatDataset[Any],
+        weights: Column,
+        num_samples: int | None = None,
+        *,
+        seed: int = DEFAULT_SEED,
+        topology: "TopologyLike | None" = None,
+    ) -> None:
+        if not isinstance(concat_dataset, ConcatDataset):
+            raise TypeError(
+                f"concat_dataset must be a torch.utils.data.ConcatDataset, but got a "
+                f"{type(concat_dataset).__name__}. Build ConcatDataset([first, second]), and give "
+                "it to both the sampler and the loader."
+            )
+        self.concat_dataset = concat_dataset
+        ends = [int(end) for end in concat_dataset.cumulative_sizes]
+        self._sizes = [end - start for start, end in zip([0, *ends[:-1]], ends, strict=True)]
+        shares = self._read_shares(weights)
+        length = whole_number("num_samples", ends[-1] if num_samples is None else num_samples, 1)
+        source = OrderSource(MixtureOrder(self._sizes, length, shares))
+        super().__init__(source, seed, topology)
+        self._tracker = MixtureTracker(source, self._tracker.binding)
+
+    @property
+    def weights(self) -> Shares:
+        """The sources' shares of the next batch. They sum to 1."""
+        self._settled()
+        return self._tracker.shares()
+
+    @property
+    def consumed(self) -> list[int]:
+        """Samples of each source that lie before the cursor, over all epochs and ranks."""
+        self._settled()
+        return self._tracker.counts()
+
+    def set_weights(self, weights: Column) -> None:
+        """Mix in these weights from the next batch on. Call it on all ranks, at the same step."""
+        shares = self._read_shares(weights)
+        self._settled()
+        changed = self._tracker.set_shares(shares)
+        if changed and self._puller.reads_ahead and self._walk and not self._walk.received:
+            warnings.warn(
+                "This sampler is inside torch's DataLoader with workers, which has already pulled "
+                "the next batches in the old weights. For a change at the next batch, use "
+                "seekloader.DataLoader, or num_workers=0.",
+                stacklevel=2,
+            )
+
+    def _read_shares(self, weights: Column) -> Shares:
+        values = read_weights(weights).tolist()
+        if len(values) != len(self._sizes):
+            raise ValueError(
+                f"weights has {len(values)} entries, but the dataset has {len(self._sizes)} "
+                "sources. Pass one weight for each source."
+            )
+        for source, (weight, size) in enumerate(zip(values, self._sizes, strict=True)):
+            if weight and not size:
+                raise ValueError(
+                    f"weights[{source}] is {weight}, but source {source} is empty. Give it a "
+                    "weight of 0, or leave it out."
+                )
+        return as_shares(values)
