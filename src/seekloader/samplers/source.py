@@ -9,6 +9,7 @@ from seekloader.core.epochs import Epoch, PureEpoch
 from seekloader.core.history import Place
 from seekloader.core.orders import Order
 from seekloader.core.state import Identity, State, damaged
+from seekloader.samplers.migration.borrowed import record_of, with_borrowed
 
 
 class Source(ABC):
@@ -47,6 +48,10 @@ class Source(ABC):
     @abstractmethod
     def restore(self, state: State, saved: Any, own: bool) -> None:
         """Take what `save` returned, on this rank if `own`; or raise, and change nothing."""
+
+    def borrowed(self) -> Any:
+        """JSON values for an epoch that runs in another library's order, if there is one."""
+        return None
 
     def refresh(self) -> bool:
         """Follow a change in the dataset's length, and say whether there was one."""
@@ -99,7 +104,10 @@ class OrderSource(Source):
         epoch, position = state.place[:2]
         if position and position >= self.order.length:
             raise damaged(f"position {position} is not inside an epoch of {self.order.length}")
-        self.order = self.order.restored(saved, epoch, position)
+        self.order = with_borrowed(self.order.restored(saved, epoch, position), state.borrowed)
+
+    def borrowed(self) -> Any:
+        return record_of(self.order)
 
     def refresh(self) -> bool:
         if self._data is None or self._rebuild is None or len(self._data) == self.order.size:

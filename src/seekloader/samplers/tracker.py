@@ -8,8 +8,9 @@ from seekloader.core.dealing import Hand, Layout, Step, deal, next_step
 from seekloader.core.errors import StateError, whole_number
 from seekloader.core.history import Place, indices_at
 from seekloader.core.progress import Progress
-from seekloader.core.state import START_OVER, State
+from seekloader.core.state import START_OVER, State, damaged
 from seekloader.samplers.binding import Binding
+from seekloader.samplers.migration.reading import is_torchdata_state
 from seekloader.samplers.source import Source
 from seekloader.topology import ALONE, Topology
 
@@ -27,6 +28,7 @@ class Tracker:
         """The ranks of a DistributedSampler that is not ours. They win over all others."""
         self.doubt: str | None = None
         """The error to raise on several ranks, if it is unclear who splits the data."""
+        self._named: int | None = None  # by the latest set_epoch
 
     @property
     def topology(self) -> Topology:
@@ -68,9 +70,13 @@ class Tracker:
             self.progress.forget_history()
 
     def leave_spent_epoch(self, layout: Layout) -> None:
-        """Roll over if the rest of the epoch makes no step, as after a change of batch size."""
+        """Roll over if the rest of the epoch makes no step, as after a change of batch size.
+
+        A loop that named this epoch gets an empty pass instead. It will name the next epoch too,
+        and would otherwise train on that one twice.
+        """
         epoch, position = self.progress.place[:2]
-        if position and self.step_at(epoch, position, layout) is None:
+        if position and epoch != self._named and self.step_at(epoch, position, layout) is None:
             self.progress.roll_over()
 
     def shown(self, layout: Layout) -> Place:
@@ -109,6 +115,7 @@ class Tracker:
 
     def set_epoch(self, epoch: int) -> None:
         self.progress.set_epoch(whole_number("epoch", epoch))
+        self._named = int(epoch)
 
     def seek(self, epoch: int, position: int) -> None:
         epoch, position = whole_number("epoch", epoch), whole_number("position", position)
@@ -123,6 +130,7 @@ class Tracker:
             epoch, position = epoch + 1, 0
         self.source.forget(sought=True)
         self.progress.seek(epoch, position)
+        self._named = None
 
     def skip(self, samples: int) -> None:
         if not whole_number("samples", samples):
@@ -142,8 +150,12 @@ class Tracker:
     def state(self) -> State:
         self.refresh()
         place = self.progress.visible
+        state = self.describe(place, self.source.save(place))
+        return state._replace(borrowed=self.source.borrowed())
+
+    def describe(self, place: Place, saved: Any) -> State:
+        """The state at `place`, where `saved` is what the source needs there."""
         state = State(self.source.identity(), self.binding.seed, place)
-        saved = self.source.save(place)
         if not self.per_rank:
             return state._replace(extra=saved)
         topology = self.topology
@@ -153,19 +165,31 @@ class Tracker:
     def load(self, saved: Any, **lacking: Any) -> None:
         """Go on from what `state_dict` returned, or raise `StateError` and change nothing.
 
-        `lacking` holds what the user says of a state from another library.
+        A state of torchdata's opens too, with `lacking` for what it does not hold. Our own states
+        ignore `lacking`, so that one call serves before and after the move.
         """
-        self.restore(format_.decode(saved))
+        if format_.is_state(saved) or not is_torchdata_state(saved):
+            self.restore(format_.decode(saved))
+            return
+        # It knows every kind of source, and those are built on this module.
+        from seekloader.samplers.migration.translate import translate
+
+        if self.source.refresh():
+            self.progress.forget_history()
+        self.restore(translate(self, saved, **lacking))
 
     def restore(self, state: State) -> None:
         if self.source.refresh():
             self.progress.forget_history()
         format_.check_identity(state.identity, self.source.identity())
+        if state.borrowed is not None and not self.source.pure:
+            raise damaged("a replayed sampler cannot have an epoch of torchdata's")
         saved, own = self._saved_for_this_rank(state)
         self.binding.check_seed(state.seed)
         self.source.restore(state, saved, own)
         self.binding.restored_seed = state.seed
         self.progress.restore(state.place)
+        self._named = None
 
     def _saved_for_this_rank(self, state: State) -> tuple[Any, bool]:
         entries = [entry for entry in state.ranks if "sampler" in entry]

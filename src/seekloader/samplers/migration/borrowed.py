@@ -1,0 +1,75 @@
+"""The one epoch that torchdata began, as an order. A state holds it under `borrowed`."""
+
+from typing import Any
+
+import torch
+
+from seekloader.core.errors import StateError
+from seekloader.core.keys import Indices, digest
+from seekloader.core.orders import Order, RandomOrder
+from seekloader.core.state import START_OVER, damaged
+from seekloader.plain import from_plain, to_plain
+from seekloader.samplers.migration.reading import checked_generator
+
+_LIBRARY = "torchdata"
+_DRAWS_AT_A_TIME = 32
+
+
+class BorrowedOrder(RandomOrder):
+    """Torchdata's shuffle in one epoch, and ours in all others."""
+
+    def __init__(self, own: RandomOrder, epoch: int, generator: torch.Tensor) -> None:
+        super().__init__(own.size, own.length, own.replacement)
+        self.epoch = epoch
+        self._table, _ = draw_epoch(self, generator)
+        self.record = {
+            "library": _LIBRARY,
+            "epoch": epoch,
+            "generator": to_plain(generator),
+            # Unlike our own orders, this one rests on a random stream that torch may change.
+            "digest": digest(self._table),
+        }
+
+    def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
+        if epoch == self.epoch:
+            return self._table[positions]
+        return super().indices(seed, epoch, positions)
+
+
+def draw_epoch(shape: RandomOrder, start: torch.Tensor) -> tuple[Indices, torch.Tensor]:
+    """What torchdata's RandomSampler gives from a generator state, and the state after that."""
+    generator = torch.Generator().set_state(start)
+    parts = [torch.empty(0, dtype=torch.int64, device="cpu")]
+    for _ in range(0, shape.length, _DRAWS_AT_A_TIME if shape.replacement else shape.size or 1):
+        if shape.replacement:
+            part = torch.randint(shape.size, (_DRAWS_AT_A_TIME,), generator=generator, device="cpu")
+        else:
+            part = torch.randperm(shape.size, generator=generator, device="cpu")
+        parts.append(part)
+    return torch.cat(parts).numpy()[: shape.length], generator.get_state()
+
+
+def record_of(order: Order) -> Any:
+    """The JSON values that `with_borrowed` takes."""
+    return order.record if isinstance(order, BorrowedOrder) else None
+
+
+def with_borrowed(order: Order, record: Any) -> Order:
+    """`order` with the borrowed epoch that a state describes, and with no other."""
+    if record == record_of(order):
+        return order
+    if not isinstance(order, RandomOrder):
+        raise damaged(f"a {order.kind!r} order cannot have an epoch of torchdata's")
+    if record is None:
+        return RandomOrder(order.size, order.length, order.replacement)
+    epoch = record.get("epoch") if isinstance(record, dict) else None
+    if type(epoch) is not int or epoch < 0 or record.get("library") != _LIBRARY:
+        raise damaged("its record of torchdata's epoch cannot be read")
+    borrowed = BorrowedOrder(order, epoch, checked_generator(from_plain(record.get("generator"))))
+    if borrowed.record["digest"] != record.get("digest"):
+        raise StateError(
+            f"Epoch {epoch} of this state runs in torchdata's order, and torch {torch.__version__} "
+            "does not draw the order that was saved. Finish that epoch on the version of torch "
+            f"that saved the state. {START_OVER}"
+        )
+    return borrowed

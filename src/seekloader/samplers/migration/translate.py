@@ -1,0 +1,202 @@
+"""Turn a torchdata state into one of ours, for the loader that is to go on from it."""
+
+from collections.abc import Mapping, Sized
+from typing import Any
+
+from seekloader.core.errors import StateError, whole_number
+from seekloader.core.history import Place
+from seekloader.core.orders import RandomOrder, SequentialOrder
+from seekloader.core.state import State, decode, is_state
+from seekloader.plain import to_plain
+from seekloader.samplers.migration.borrowed import BorrowedOrder, draw_epoch
+from seekloader.samplers.migration.reading import Reading, is_torchdata_shuffle, read
+from seekloader.samplers.replay import ReplaySource
+from seekloader.samplers.source import OrderSource, Source
+from seekloader.samplers.stock import DistributedSource
+from seekloader.samplers.tracker import Tracker
+
+_MEANINGS = {
+    "epoch": "the number, from 0, of the epoch that was running or had just ended",
+    "world_size": "how many ranks split the data in the saved run, or 1 if it was not split",
+    "batch_size": "one rank's batch size in the saved run, or 1 for batch_size=None",
+}
+
+
+def translate(
+    tracker: Tracker,
+    saved: Mapping[str, Any],
+    *,
+    epoch: int | None = None,
+    world_size: int | None = None,
+    batch_size: int | None = None,
+    step: int = 0,
+) -> State:
+    found, source = read(saved), tracker.source
+    if is_state(found.sampler_state):
+        return _of_native_sampler(found)
+    batch_size = found.batch_size or batch_size
+    if world_size is None and not _may_have_been_split(tracker, found):
+        world_size = 1
+    # A finished epoch needs neither size, and one that has not begun has nothing to multiply.
+    midway = not found.finished and found.batches + found.later_batches > 0
+    uncounted = found.later_batches + (found.batches if found.samples is None else 0)
+    _ask(
+        epoch=epoch is None,
+        world_size=midway and world_size is None,
+        batch_size=midway and uncounted > 0 and batch_size is None,
+    )
+    epoch, step = whole_number("epoch", epoch), whole_number("step", step)
+    ranks = 1 if world_size is None else whole_number("world_size", world_size, 1)
+    size = 1 if batch_size is None else whole_number("batch_size", batch_size, 1)
+
+    place, ended = Place(epoch, 0, step), found.finished
+    if midway:
+        if ranks > 1 and found.generator is not None:
+            raise StateError(
+                f"This state comes from torchdata's RandomSampler, which does not split the data, "
+                f"so each of the {ranks} ranks had an order of its own. Pass world_size=1, and "
+                "either load one and the same state on all ranks, or build the loader with "
+                "shard=False and load each rank's own."
+            )
+        samples = (found.samples or 0) + uncounted * size
+        length = _length(source, found)
+        # The last batch may have been short, and the last step padded.
+        if length is not None and (samples - (size if uncounted else 1)) * ranks >= length:
+            raise StateError(
+                f"This torchdata state has handed over {samples} samples on each of {ranks} "
+                f"rank(s), but an epoch here has only {length} in all. Build the loader over the "
+                "data of the saved run, and pass that run's world_size."
+            )
+        ended = length is not None and samples * ranks >= length
+        place = place._replace(position=samples * ranks)
+    if ended:
+        place = Place(whole_number("the next epoch", epoch + 1), 0, step)
+
+    if found.generator is not None and (state := _of_shuffle(tracker, found, place, ended)):
+        return state
+    if ranks == 1 and (state := _of_stateful_sampler(tracker, found, place)):
+        return state
+    if _has_own_state(found) or (place.position and not _repeats_order(source, found)):
+        raise _refusal(found, place)
+    return tracker.describe(place, source.save(place))
+
+
+def _ask(**lacking: bool) -> None:
+    if names := [name for name, lacks in lacking.items() if lacks]:
+        raise StateError(
+            "This state comes from torchdata's StatefulDataLoader, which does not save its "
+            f"{' or '.join(names)}. Call loader.load_state_dict(state, "
+            f"{', '.join(f'{name}=...' for name in names)}), where "
+            f"{', and '.join(f'{name} is {_MEANINGS[name]}' for name in names)}. If a framework "
+            "loads the state for you, make that call once yourself, and put loader.state_dict() "
+            "in the old state's place."
+        )
+
+
+def _may_have_been_split(tracker: Tracker, found: Reading) -> bool:
+    return (
+        isinstance(tracker.source, DistributedSource)
+        or (tracker.splits and tracker.topology.world_size > 1)
+        or (tracker.source.pure and _is_distributed_samplers(found.sampler_state))
+    )
+
+
+def _is_distributed_samplers(sampler_state: Any) -> bool:
+    """StatefulDistributedSampler saves only a count, which the batch sampler has too."""
+    return isinstance(sampler_state, Mapping) and set(sampler_state) == {"yielded"}
+
+
+def _has_own_state(found: Reading) -> bool:
+    plain = found.sampler_state is None or _is_distributed_samplers(found.sampler_state)
+    return not plain or found.iterator_state is not None
+
+
+def _foreign_sampler(source: Source) -> Any:
+    return source._sampler.top if isinstance(source, ReplaySource) else None
+
+
+def _length(source: Source, found: Reading) -> int | None:
+    sampler = _foreign_sampler(source)
+    if isinstance(sampler, Sized) and found.samples is not None and not source.batched:
+        return len(sampler)
+    return source.length()
+
+
+def _kept_shuffle(source: Source) -> RandomOrder | None:
+    """The settings of torchdata's RandomSampler, if the loader was given that very class."""
+    sampler = _foreign_sampler(source)
+    if not is_torchdata_shuffle(sampler):
+        return None
+    return RandomOrder(len(sampler.data_source), sampler.num_samples, sampler.replacement)
+
+
+def _repeats_order(source: Source, found: Reading) -> bool:
+    """Whether the loader's own order is the one that a state with no order in it was saved in."""
+    in_order = isinstance(source, OrderSource) and isinstance(source.order, SequentialOrder)
+    return found.generator is None and (in_order or isinstance(source, DistributedSource))
+
+
+def _of_native_sampler(found: Reading) -> State:
+    if found.later_batches and not found.finished:
+        raise StateError(
+            f"The seekloader sampler in this torchdata state was saved {found.later_batches} "
+            "step(s) before the rest. Load a checkpoint from a step that is a multiple of "
+            "snapshot_every_n_steps."
+        )
+    state = decode(found.sampler_state)
+    if found.finished and (state.place.position or found.later_batches):
+        return state._replace(place=state.place.moved(state.place.epoch + 1))
+    return state
+
+
+def _of_shuffle(tracker: Tracker, found: Reading, place: Place, ended: bool) -> State | None:
+    source, generator = tracker.source, found.generator
+    assert generator is not None
+    if (shape := _kept_shuffle(source)) is not None:
+        generator = draw_epoch(shape, generator)[1] if ended else generator
+        return tracker.describe(place, {"epoch": place.epoch, "generators": to_plain([generator])})
+    if ended or not (isinstance(source, OrderSource) and isinstance(source.order, RandomOrder)):
+        return None
+    borrowed = BorrowedOrder(source.order, place.epoch, generator)
+    return tracker.describe(place, source.save(place))._replace(borrowed=borrowed.record)
+
+
+def _of_stateful_sampler(tracker: Tracker, found: Reading, place: Place) -> State | None:
+    """The user's sampler takes its own state back, as it would from torchdata."""
+    source = tracker.source
+    if source.resume != "sampler-state" or source.batched or found.sampler_state is None:
+        return None
+    if found.samples is None or found.iterator_state is not None:
+        return None
+    if found.finished and found.later_batches:
+        return None  # Its state is from the middle of the epoch that has ended.
+    saved = {"epoch": place.epoch, "generators": source.save(Place())["generators"]}
+    own = to_plain(found.sampler_state)
+    if not place.position:
+        return tracker.describe(place, {**saved, "start": own})
+    mark = [found.samples, 0, 0]
+    return tracker.describe(place, {**saved, "own": own, "base": mark, "through": mark})
+
+
+def _refusal(found: Reading, place: Place) -> StateError:
+    if _has_own_state(found):
+        cause = (
+            "holds the state of a sampler that this loader does not have, or cannot resume from "
+            "it. Build the loader with the sampler of the saved run, as sampler="
+        )
+    elif found.generator is not None:
+        cause = (
+            "was saved in a shuffled epoch, and this loader has another kind of order. Build it "
+            "with shuffle=True"
+        )
+    else:
+        cause = (
+            "holds a position but no order, and this loader's order cannot be known to be the "
+            "saved one. If the saved run read the rows in order, or had a DistributedSampler, "
+            "build the loader that way"
+        )
+    return StateError(
+        f"This torchdata state {cause}. Otherwise leave the state out: "
+        f"loader.seek({place.epoch}, {place.position}) goes on exactly if the sampler gives the "
+        f"saved order again, and loader.seek({place.epoch}) starts that epoch over."
+    )
