@@ -1,5 +1,47 @@
-"""The few attributes that Accelerate looks for on a loader."""
+"""The few attributes that Accelerate looks for on a loader.
+
+They only pass the word on: see `seekloader.integrations.accelerate`.
+"""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from seekloader import hooks
+
+
+class _Dataset:
+    """`loader.dataset`, which is what Accelerate reads first when it builds another loader."""
+
+    def __get__(self, loader: Any, owner: type | None = None) -> Any:
+        if loader is None:
+            return self
+        caller = sys._getframe(1)
+        if caller.f_globals.get("__name__") == "accelerate.data_loader":
+            hooks.notify("loader_rebuilt", caller.f_code.co_name)
+        try:
+            return loader.__dict__["dataset"]
+        except KeyError:
+            raise AttributeError("dataset") from None
+
+    def __set__(self, loader: Any, dataset: Any) -> None:
+        loader.__dict__["dataset"] = dataset
 
 
 class AccelerateMixin:
-    pass
+    end_of_dataloader = False
+    """Under Accelerate: whether the latest batch was the last of its pass."""
+    remainder = -1
+    """Under Accelerate: the samples in a pass's last step, 0 if it is full, -1 if unknown."""
+
+    if not TYPE_CHECKING:
+        dataset = _Dataset()
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """True makes an Accelerator keep this object. It would otherwise shard a copy again."""
+        hooks.notify("loader_offered", self, sys._getframe(1))
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, value: bool) -> None:
+        hooks.notify("loader_prepared", self, hooks.callers())

@@ -1,0 +1,10 @@
+"""Accelerate keeps a seekloader.DataLoader as it is. See docs/accelerate.md.
+
+Nothing here is for users to call: these are the handlers of `seekloader.hooks`. The package is
+imported in any program that has imported Accelerate, so it must load under every version of it.
+"""
+
+from seekloader.integrations.accelerate._adoption import loader_offered, loader_prepared
+from seekloader.integrations.accelerate._guards import epoch_set, loader_rebuilt, sampler_iterated
+
+__all__ = ["epoch_set", "loader_offered", "loader_prepared", "loader_rebuilt", "sampler_iterated"]

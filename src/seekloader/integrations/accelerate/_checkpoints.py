@@ -1,0 +1,86 @@
+"""Loader states in the folders of `save_state` and `load_state`.
+
+Accelerate's own way has all ranks write one file, which is sound only for equal states, and says
+nothing when the file is missing. Saving talks to no other rank, since many scripts call
+`save_state` on the main process alone.
+"""
+
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from seekloader.core.errors import StateError
+from seekloader.core.state import is_state
+from seekloader.loading.loader import DataLoader
+from seekloader.topology import has_process_group
+
+
+def verify_if_split(loader: DataLoader[Any], accelerator: Any) -> None:
+    """A loader that the ranks share must be prepared and restored on all of them."""
+    shared = loader.shard is not False and loader.topology.world_size > 1
+    if shared and accelerator.num_processes > 1 and has_process_group():
+        loader.verify()
+
+
+class Checkpoints:
+    """The two hooks of one Accelerator."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def save(self, models: Any, weights: Any, folder: str) -> None:
+        accelerator = self._accelerator
+        for loader, common, own in self._files(folder):
+            if not loader.in_order:
+                continue  # It has no place to save, and `load` says so.
+            state = loader.state_dict()
+            differs = loader._feed.per_rank or loader.shard is False
+            differs = differs and accelerator.num_processes > 1
+            if accelerator.is_main_process:  # An earlier run may have saved to this folder.
+                for path in common.parent.glob(f"{common.stem}.rank*of*.bin"):
+                    if not (differs and path.stem.endswith(f"of{accelerator.num_processes}")):
+                        path.unlink(missing_ok=True)
+            if differs:
+                self._write(state, own)
+            if accelerator.is_main_process or not differs:
+                self._write(state, common)
+
+    def load(self, models: Any, folder: str) -> None:
+        for loader, common, own in self._files(folder):
+            path = own if own.exists() else common
+            if not path.exists():
+                warnings.warn(
+                    f"{path} does not exist, so this loader's place is not restored: it stays at "
+                    f"epoch {loader.epoch}, position {loader.position}. The checkpoint was saved "
+                    "with another loader, or with in_order=False. Call loader.seek(epoch) to go "
+                    "on from the start of an epoch.",
+                    stacklevel=3,
+                )
+                continue
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            if not is_state(state):
+                raise StateError(
+                    f"{path} was saved by another loader, and does not say how the data was split. "
+                    "Delete the file, and call loader.seek(epoch) after load_state() to go on from "
+                    "the start of an epoch."
+                )
+            loader.load_state_dict(state)
+            verify_if_split(loader, self._accelerator)
+
+    def _files(self, folder: str) -> Iterator[tuple[DataLoader[Any], Path, Path]]:
+        """Our loaders, each with the file that Accelerate would use and one for this process."""
+        accelerator = self._accelerator
+        rank = f"rank{accelerator.process_index}of{accelerator.num_processes}"
+        for number, loader in enumerate(accelerator._dataloaders):
+            if isinstance(loader, DataLoader):
+                stem = f"dl_state_dict_{number}" if number else "dl_state_dict"
+                yield loader, Path(folder, f"{stem}.bin"), Path(folder, f"{stem}.{rank}.bin")
+
+    def _write(self, state: dict[str, Any], path: Path) -> None:
+        partial = path.with_name(f".{path.name}.{self._accelerator.process_index}")
+        torch.save(state, partial)
+        os.replace(partial, path)

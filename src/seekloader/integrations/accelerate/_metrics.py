@@ -1,0 +1,78 @@
+"""`gather_for_metrics`: each row once, in the order's order.
+
+Accelerate joins equal batches rank after rank and keeps the first `remainder` rows. That is right
+for equal blocks on distinct processes. All else takes `loader.gather`.
+"""
+
+from typing import Any
+
+import torch
+
+from seekloader.loading.indexed import IndexedFeed
+from seekloader.loading.loader import DataLoader
+
+
+def remainder(loader: DataLoader[Any]) -> int:
+    """The samples of all ranks in the latest step, 0 if it is full, or -1 if that is unknown."""
+    feed = loader._feed
+    if not isinstance(feed, IndexedFeed) or feed._last is None or not feed.tracker.splits:
+        return -1
+    job, (layout, _) = feed._last
+    samples = job.step.stop - job.step.start
+    return 0 if samples == layout.batch_size * layout.world_size else samples
+
+
+class GatherForMetrics:
+    """Stands in for the method on an Accelerator that has prepared one of our loaders."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator, self._stock = accelerator, type(accelerator).gather_for_metrics
+
+    def __call__(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        from accelerate.utils import recursively_apply
+
+        accelerator = self._accelerator
+        loader = accelerator.gradient_state.active_dataloader
+        if not isinstance(loader, DataLoader) or self._is_regular(loader):
+            return self._stock(accelerator, input_data, use_gather_object=use_gather_object)
+        try:
+            recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
+        except TypeError:
+            use_gather_object = True
+        if use_gather_object:
+            return self._objects(loader, input_data)
+        return recursively_apply(lambda tensor: self._tensor(loader, tensor), input_data)
+
+    def _is_regular(self, loader: DataLoader[Any]) -> bool:
+        feed, processes = loader._feed, self._accelerator.num_processes
+        if processes == 1 or loader.last_batch is None:
+            return True
+        if not isinstance(feed, IndexedFeed):
+            return False
+        layout = feed.dealing().layout
+        if not feed.tracker.splits:  # Only the sampler or dataset knows what it repeats.
+            return feed.topology.world_size == processes
+        equal = layout.tail != "exact" or layout.drop_last
+        return layout.split == "block" and equal and layout.world_size == processes
+
+    def _tensor(self, loader: DataLoader[Any], tensor: torch.Tensor) -> Any:
+        if self._is_per_sample(loader, len(tensor) if tensor.ndim else None):
+            return loader.gather(tensor)
+        return self._stock(self._accelerator, tensor)
+
+    def _objects(self, loader: DataLoader[Any], items: Any) -> Any:
+        from accelerate.utils import gather_object
+
+        accelerator = self._accelerator
+        rows = len(items) if isinstance(items, list | tuple | torch.Tensor) else None
+        if not self._is_per_sample(loader, rows):
+            return self._stock(accelerator, items, use_gather_object=True)
+        parts = gather_object([list(items)])
+        names = [[accelerator.process_index, row] for row in range(len(items))]
+        found = loader.gather(torch.tensor(names, device=accelerator.device))
+        return [parts[process][row] for process, row in found.tolist()]
+
+    def _is_per_sample(self, loader: DataLoader[Any], rows: int | None) -> bool:
+        """Whether all ranks pass one row for each sample, and not a loss, say."""
+        misfit = torch.tensor(rows != loader._feed.share().count, device=self._accelerator.device)
+        return not self._accelerator.gather(misfit.long()).any()

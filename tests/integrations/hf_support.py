@@ -1,0 +1,91 @@
+"""What the tests of Accelerate and of Trainer share."""
+
+import os
+import random
+from functools import wraps
+
+from torch.utils import data
+
+import seekloader
+from tests.support.data import Rows
+from tests.support.ranks import run_apart, run_ranks
+
+
+def launch(world_size, function, *args):
+    """Call `function(*args)` on each rank. Accelerate's singletons stay out of the test process."""
+
+    def on_cpu(rank=0):
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+        return function(*args)
+
+    return [run_apart(on_cpu)] if world_size == 1 else run_ranks(world_size, on_cpu)
+
+
+class Scenarios:
+    """Decorates a test whose body runs on each of `world_size` ranks."""
+
+    def __init__(self, world_size):
+        self.world_size = world_size
+
+    def __call__(self, test):
+        @wraps(test)
+        def launched(**fixtures):
+            launch(self.world_size, lambda: test(**fixtures))
+
+        return launched
+
+
+class Descending(data.Sampler):
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        return iter(range(self.size - 1, -1, -1))
+
+
+LENGTHS = [1 + row * 7 % 12 for row in range(48)]
+
+NATIVE = {
+    "sequential": lambda rows: seekloader.SequentialSampler(rows),
+    "random": lambda rows: seekloader.RandomSampler(rows),
+    "subset": lambda rows: seekloader.SubsetRandomSampler(range(5, 43)),
+}
+
+
+def native_samplers():
+    """For each native sampler, a function from a batch size to a loader's arguments."""
+
+    def arguments(make, batch_size):
+        rows = Rows(48)
+        sampler = make(rows)
+        if type(sampler).__name__.endswith("BatchSampler"):
+            return {"dataset": rows, "batch_sampler": sampler}
+        return {"dataset": rows, "sampler": sampler, "batch_size": batch_size}
+
+    return [lambda size, make=make: arguments(make, size) for make in NATIVE.values()]
+
+
+class OwnShare(data.Sampler):
+    """One rank's rows, shuffled by a generator that runs on through the epochs."""
+
+    def __init__(self, size, rank, world_size):
+        self.rows, self.random = list(range(rank, size, world_size)), random.Random(rank)
+        self.left = []
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __iter__(self):
+        self.left = self.left or self.random.sample(self.rows, len(self.rows))
+        while self.left:
+            yield self.left.pop()
+
+    def state_dict(self):
+        return {"left": list(self.left), "random": self.random.getstate()}
+
+    def load_state_dict(self, state):
+        self.left = list(state["left"])
+        self.random.setstate(state["random"])

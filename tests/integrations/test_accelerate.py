@@ -1,0 +1,338 @@
+"""A loader through `accelerator.prepare`, on real ranks."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+from accelerate.data_loader import prepare_data_loader
+from accelerate.state import GradientState
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils import data
+
+import seekloader
+from seekloader import DataLoader, Topology
+from tests.integrations.hf_support import Descending, Scenarios, native_samplers
+from tests.support.data import Rows, flat, take
+
+on_two, on_four, alone = Scenarios(2), Scenarios(4), Scenarios(1)
+
+
+def accelerator_of(**config):
+    return Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**config))
+
+
+def gathered(accelerator, loader, **arguments):
+    steps = [accelerator.gather_for_metrics(batch, **arguments) for batch in loader]
+    return [[int(row) for row in step] for step in steps]
+
+
+@on_two
+def test_the_prepared_loader_is_the_one_given():
+    accelerator, sampler = accelerator_of(), Descending(100)
+    loader = DataLoader(Rows(100), 4, sampler=sampler, drop_last=True)
+    assert accelerator.prepare(loader) is loader
+    assert (loader.sampler, loader.batch_size, loader.drop_last) == (sampler, 4, True)
+    assert (len(loader), loader.total_batch_size, loader.total_dataset_length) == (12, 8, 100)
+    assert seekloader.describe(loader).sampler is sampler
+    steps = gathered(accelerator, loader)
+    assert steps[0] == list(range(99, 91, -1))
+    assert flat(steps) == list(range(99, 3, -1))
+
+
+@on_two
+def test_global_batches_are_those_of_a_plain_loader():
+    accelerator = accelerator_of()
+    loader = accelerator.prepare(DataLoader(Rows(45), 4, shuffle=True, seed=3))
+    plain = DataLoader(Rows(45), 8, shuffle=True, seed=3, topology=Topology(0, 1))
+    for _ in range(2):
+        assert gathered(accelerator, loader) == take(plain)
+
+
+@on_two
+def test_every_native_sampler_is_split_once():
+    for make in native_samplers():
+        accelerator = accelerator_of()
+        loader = accelerator.prepare(DataLoader(**make(4)))
+        plain = DataLoader(**make(8), topology=Topology(0, 1))
+        for _ in range(2):
+            assert flat(gathered(accelerator, loader)) == flat(take(plain))
+
+
+@on_four
+def test_a_sampler_that_is_split_already_is_not_split_again():
+    class Own(data.DistributedSampler):
+        pass
+
+    for kind in (data.DistributedSampler, Own):
+        accelerator = accelerator_of()
+        loader = accelerator.prepare(DataLoader(Rows(1600), 10, sampler=kind(Rows(1600))))
+        steps = gathered(accelerator, loader)
+        assert len(loader) == len(steps) == 40
+        assert sorted(flat(steps)) == list(range(1600))
+
+
+@on_four
+def test_gather_for_metrics_gives_each_row_once_and_in_order():
+    for size in (1, 3, 16, 17, 21, 31):
+        rows = Rows(size)
+        uneven = [list(range(size))[start : start + 3] for start in range(0, size, 3)]
+        for arguments in (
+            {"batch_size": 4},
+            {"batch_size": 4, "sampler": list(range(size))},
+            {"batch_size": 4, "sampler": data.DistributedSampler(rows, shuffle=False)},
+            {"batch_sampler": data.BatchSampler(data.SequentialSampler(rows), 4, False)},
+            {"batch_sampler": uneven},
+        ):
+            accelerator = accelerator_of()
+            loader = accelerator.prepare(DataLoader(rows, **arguments))
+            assert flat(gathered(accelerator, loader)) == list(range(size))
+            assert flat(gathered(accelerator, loader, use_gather_object=True)) == list(range(size))
+
+
+@on_two
+def test_gather_for_metrics_takes_structures_strings_and_losses():
+    for arguments in ({"batch_size": 4}, {"batch_sampler": [[0, 1, 2], [3], [4, 5, 6, 7, 8]]}):
+        accelerator = accelerator_of()
+        loader = accelerator.prepare(DataLoader(Rows(9), **arguments))
+        nested, names, losses = [], [], []
+        for batch in loader:
+            nested += accelerator.gather_for_metrics({"a": (batch, -batch)})["a"][1].tolist()
+            names += accelerator.gather_for_metrics([f"row {row}" for row in batch])
+            losses.append(accelerator.gather_for_metrics(torch.tensor(1.0 + dist.get_rank())))
+        assert nested == [-row for row in range(9)]
+        assert names == [f"row {row}" for row in range(9)]
+        assert losses[0].tolist() == [1, 2]
+
+
+@on_two
+def test_a_repeated_loss_counts_each_row_once():
+    accelerator = accelerator_of()
+    gather = accelerator.gather_for_metrics  # Accelerate's own, as Trainer holds it
+    loader = accelerator.prepare(DataLoader(Rows(21), 4))
+    assert sum(len(gather(torch.ones(4))) for _ in loader) == 21
+
+
+@on_two
+def test_an_exact_tail_is_gathered_or_refused_on_all_ranks():
+    for accelerator, tail in (
+        (accelerator_of(), "exact"),
+        (accelerator_of(even_batches=False), "pad"),
+    ):
+        loader = accelerator.prepare(DataLoader(Rows(21), 4, tail=tail))
+        assert loader.tail == "exact"
+        assert sum(map(len, loader)) == 11 - dist.get_rank()
+        assert flat(gathered(accelerator, loader)) == list(range(21))
+        loader = accelerator.prepare(DataLoader(Rows(17), 4, tail=tail))
+        with pytest.raises(RuntimeError, match='Use tail="pad"'):
+            gathered(accelerator, loader)
+
+
+@on_two
+def test_accumulate_syncs_at_the_end_of_each_epoch():
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model, loader, other = accelerator.prepare(
+        torch.nn.Linear(1, 1), DataLoader(Rows(40), 4), DataLoader(Rows(8), 4)
+    )
+    for _ in range(2):
+        syncs = []
+        for _ in loader:
+            take(other)  # an evaluation, to its end
+            next(iter(other))  # and one that is left
+            with accelerator.accumulate(model):
+                syncs.append(accelerator.sync_gradients)
+        assert syncs == [False, True, False, True, True]
+        assert not GradientState().in_dataloader
+
+
+@on_two
+def test_split_batches_divides_the_batch():
+    accelerator = accelerator_of(split_batches=True)
+    loader = accelerator.prepare(DataLoader(Rows(21), 8))
+    assert (loader.batch_size, loader.total_batch_size, len(loader)) == (8, 8, 3)
+    assert [len(batch) for batch in loader] == [4, 4, 3]
+    assert flat(gathered(accelerator, loader)) == list(range(21))
+    with pytest.raises(ValueError, match="multiple of 2"):
+        accelerator.prepare(DataLoader(Rows(21), 3))
+
+
+@on_four
+def test_the_data_ranks_come_from_the_mesh():
+    rank = dist.get_rank()
+    for attribute, names, shape, expected in (
+        ("device_mesh", ("dp_shard", "tp"), (2, 2), Topology(rank // 2, 2)),
+        ("device_mesh", ("dp_replicate", "cp"), (2, 2), Topology(rank // 2, 2)),
+        ("device_mesh", ("dp_replicate", "dp_shard"), (2, 2), Topology(rank, 4)),
+        ("device_mesh", ("tp",), (4,), Topology(0, 1)),
+    ):
+        accelerator = accelerator_of()
+        # ParallelismConfig refuses CPUs, so the mesh that it would build is put in its place.
+        setattr(accelerator.state, attribute, init_device_mesh("cpu", shape, mesh_dim_names=names))
+        loader = accelerator.prepare(DataLoader(Rows(21), 4))
+        assert loader.topology == expected
+        assert next(iter(loader)).tolist()[0] == 4 * expected.rank
+        assert flat(gathered(accelerator, loader)) == list(range(21))
+
+
+@on_two
+def test_ranks_that_disagree_are_stopped_by_prepare():
+    rank = dist.get_rank()
+    with pytest.raises(RuntimeError, match="disagree on the loader's seed"):
+        accelerator_of().prepare(DataLoader(Rows(20), 4, shuffle=True, seed=rank))
+    own = accelerator_of().prepare(DataLoader(Rows(8 + rank), 4, shard=False))
+    assert flat(take(own)) == list(range(8 + rank))
+
+
+@on_two
+def test_a_peek_on_one_rank_harms_nothing():
+    accelerator = accelerator_of()
+    loader = accelerator.prepare(DataLoader(Rows(21), 4))
+    if accelerator.is_main_process:
+        next(iter(loader))
+    assert flat(gathered(accelerator, loader)) == list(range(21))
+
+
+@on_two
+def test_the_paths_that_would_copy_the_loader_raise():
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(8))
+
+    accelerator = accelerator_of()
+    for arguments in (
+        {"dataset": Rows(16), "shuffle": True},
+        {"dataset": Rows(16), "sampler": Descending(16)},
+        {"dataset": Rows(16), "batch_sampler": [[0], [1]]},
+    ):
+        loader = DataLoader(**arguments)
+        with pytest.raises(RuntimeError, match=r"Call accelerator.prepare\(loader\)"):
+            prepare_data_loader(loader)
+        accelerator.prepare(loader)
+        for skip in (skip_first_batches, accelerator.skip_first_batches):
+            with pytest.raises(RuntimeError, match=r"skip samples twice.*Remove the call"):
+                skip(loader, 1)
+
+
+@on_two
+def test_a_native_sampler_in_torchs_loader_is_not_split_twice():
+    accelerator = accelerator_of()
+    for workers in (0, 1):
+        sampler = seekloader.SequentialSampler(Rows(96))
+        loader = data.DataLoader(Rows(96), 4, sampler=sampler, num_workers=workers)
+        with pytest.raises(RuntimeError, match=r"Use seekloader.DataLoader"):
+            take(accelerator.prepare(loader))
+    if accelerator.is_main_process:  # It alone reads.
+        with pytest.raises(RuntimeError, match=r"Use seekloader.DataLoader"):
+            take(accelerator_of(dispatch_batches=True).prepare(loader))
+    whole = seekloader.SequentialSampler(Rows(96), topology=Topology(0, 1))
+    loader = accelerator.prepare(data.DataLoader(Rows(96), 4, sampler=whole))
+    assert flat(gathered(accelerator, loader)) == list(range(96))
+
+
+@on_two
+def test_torchs_own_loader_is_left_to_accelerate():
+    def run(accelerator):
+        torch.manual_seed(0)
+        loader = accelerator.prepare(data.DataLoader(Rows(21), 4, shuffle=True))
+        return type(loader), gathered(accelerator, loader), torch.rand(()).item()
+
+    stock = accelerator_of()
+    before = run(stock)
+    assert "gather_for_metrics" not in vars(stock)
+    assert not stock._save_model_state_pre_hook
+    take(stock.prepare(DataLoader(Rows(21), 4)))
+    assert run(stock) == before
+
+
+@alone
+def test_a_native_sampler_in_accelerates_loader_keeps_its_epoch_and_place():
+    def build():
+        sampler = seekloader.RandomSampler(Rows(12))
+        return sampler, accelerator_of().prepare(data.DataLoader(Rows(12), 4, sampler=sampler))
+
+    sampler, loader = build()
+    take(loader)
+    state = sampler.state_dict()
+    expected = [take(loader), take(loader)]
+    sampler, loader = build()
+    sampler.load_state_dict(state)
+    assert [take(loader), take(loader)] == expected
+    loader.set_epoch(1)
+    assert take(skip_first_batches(loader, 1)) == expected[0][1:]
+    sampler.load_state_dict({**state, "position": 4, "history": "[]"})
+    with pytest.raises(RuntimeError, match="skip samples twice"):
+        take(skip_first_batches(loader, 1))
+
+
+@alone
+def test_batches_go_to_the_device():
+    class OnMeta(Accelerator):
+        device = torch.device("meta")
+
+    def device(loader):
+        return next(iter(loader)).device.type
+
+    accelerator = OnMeta(cpu=True)
+    assert device(accelerator.prepare(DataLoader(Rows(4)))) == "meta"
+    assert device(accelerator.prepare_data_loader(DataLoader(Rows(4)))) == "meta"
+    assert device(accelerator.prepare(DataLoader(Rows(4)), device_placement=[False])) == "cpu"
+    assert device(OnMeta(cpu=True, device_placement=False).prepare(DataLoader(Rows(4)))) == "cpu"
+    assert device(DataLoader(Rows(4))) == "cpu"
+
+
+@alone
+def test_data_seed_is_the_default_seed():
+    accelerator = accelerator_of(data_seed=7)
+    assert accelerator.prepare(DataLoader(Rows(8), shuffle=True)).seed == 7
+    assert accelerator.prepare(DataLoader(Rows(8), shuffle=True, seed=1)).seed == 1
+
+
+@alone
+def test_a_prepared_loader_and_its_accelerator_can_be_copied():
+    accelerator = accelerator_of()
+    loader = accelerator.prepare(DataLoader(Rows(8), 4))
+    assert take(copy.deepcopy(loader)) == take(pickle.loads(pickle.dumps(loader))) == take(loader)
+    assert pickle.loads(pickle.dumps(accelerator)).gather_for_metrics([1]) == [1]
+
+
+@alone
+def test_a_pass_goes_on_after_an_error():
+    class Flaky(Rows):
+        failed = False
+
+        def __getitem__(self, index):
+            if index == 5 and not self.failed:
+                self.failed = True
+                raise OSError("not now")
+            return index
+
+    batches = iter(accelerator_of().prepare(DataLoader(Flaky(8), 4)))
+    next(batches)
+    with pytest.raises(Exception, match="not now"):
+        next(batches)
+    assert next(batches).tolist() == [4, 5, 6, 7]
+    assert GradientState().end_of_dataloader
+
+
+@alone
+def test_a_version_without_a_seam_is_refused():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(GradientState, "_add_dataloader")
+        with pytest.raises(RuntimeError, match=r"has no _add_dataloader.*Install accelerate"):
+            accelerator_of().prepare(DataLoader(Rows(4)))
+
+    class Rebuilding(Accelerator):  # one that knows nothing of `_is_accelerate_prepared`
+        def prepare_data_loader(self, loader, **_):
+            return prepare_data_loader(loader)
+
+    class Unasking(Accelerator):
+        def prepare_data_loader(self, loader, **_):
+            self._dataloaders.append(loader)
+            return loader
+
+    with pytest.raises(RuntimeError, match="not supported"):
+        Rebuilding(cpu=True).prepare(DataLoader(Rows(4)))
+    with pytest.raises(RuntimeError, match="did not ask the loader"):
+        Unasking(cpu=True).prepare(DataLoader(Rows(4)))
