@@ -1,0 +1,122 @@
+"""The training loader, built from the same arguments as Trainer's own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch.utils import data
+from transformers import trainer_pt_utils
+from transformers.trainer_utils import seed_worker
+
+import seekloader
+from seekloader.integrations.accelerate._adoption import adopt, data_ranks
+from seekloader.loading.loader import DataLoader
+from seekloader.samplers.basic import RandomSampler, SequentialSampler
+from seekloader.samplers.chain import chain_of
+from seekloader.samplers.native import NativeSampler
+
+OPTIONS = ("shard", "rng", "max_errors", "timeout", "topology")
+"""The loader's arguments that TrainingArguments has no word for."""
+
+_WINDOW, _GROUP, _GROUPS = 4096, 256, 16
+
+
+def build_loader(
+    trainer: Any,
+    dataset: Any,
+    description: str,
+    batch_size: int,
+    sampler_fn: Callable[[Any], Any] | None,
+) -> DataLoader[Any]:
+    args, collator = trainer.args, trainer.data_collator
+    if _is_from_datasets(dataset, "Dataset"):
+        dataset = trainer._remove_unused_columns(dataset, description=description)
+    else:
+        collator = trainer._get_collator_with_removed_columns(collator, description=description)
+    workers = args.dataloader_num_workers
+    options: dict[str, Any] = {
+        "collate_fn": collator,
+        "num_workers": workers,
+        "pin_memory": args.dataloader_pin_memory,
+        "persistent_workers": args.dataloader_persistent_workers,
+        "multiprocessing_context": args.dataloader_multiprocessing_context,
+        "prefetch_factor": args.dataloader_prefetch_factor,
+        "in_order": args.dataloader_in_order or not workers,
+        "worker_init_fn": partial(seed_worker, num_workers=workers, rank=args.process_index),
+    }
+    sampler = None
+    if isinstance(dataset, data.IterableDataset):
+        # Trainer splits any stream. The loader can tell whether one of these is split already.
+        options["shard"] = None if _is_from_datasets(dataset, "IterableDataset") else True
+    else:
+        sampler = None if sampler_fn is None else sampler_fn(dataset)
+        options["rng"] = "batch" if _reads_batches(dataset) else "sample"
+    if isinstance(sampler, trainer_pt_utils.BatchRebalanceSampler):
+        options.update(batch_sampler=sampler, shard=False)
+    elif isinstance(sampler, data.BatchSampler) or (
+        isinstance(sampler, NativeSampler) and sampler._source.batched
+    ):
+        options.update(batch_sampler=sampler)
+    else:
+        options.update(sampler=sampler, batch_size=batch_size, drop_last=args.dataloader_drop_last)
+    if not _has_own_seed(sampler):
+        options["seed"] = data_seed(args)
+    loader: DataLoader[Any] = DataLoader(dataset, **{**options, **trainer.loader_options})
+    adopt(loader, trainer.accelerator)
+    return loader
+
+
+def data_seed(args: Any) -> int:
+    seed: int = args.seed if args.data_seed is None else args.data_seed
+    return seed
+
+
+def native_sampler(stock: Any, trainer: Any, grouping: list[int] | None) -> Any:
+    """Our counterpart of a sampler that Trainer chose. `grouping` is that of the saved run."""
+    if type(stock) is data.RandomSampler:
+        return RandomSampler(stock.data_source)
+    if type(stock) is data.SequentialSampler:
+        return SequentialSampler(stock.data_source)
+    if type(stock) is trainer_pt_utils.LengthGroupedSampler:
+        accelerator = trainer.accelerator
+        ranks = 1 if accelerator.split_batches else data_ranks(accelerator).world_size
+        fitted = _grouping(len(stock.lengths), trainer.args.train_batch_size * ranks)
+        window, group = grouping or fitted
+        return seekloader.LengthGroupedSampler(stock.lengths, window, group)
+    return stock
+
+
+def grouping_of(loader: DataLoader[Any]) -> list[int] | None:
+    """The order depends on these two, so a run keeps them when its batch size changes."""
+    sampler = loader.sampler
+    if type(sampler).__name__ == "LengthGroupedSampler" and isinstance(sampler, NativeSampler):
+        return [sampler.window, sampler.group]
+    return None
+
+
+def _grouping(rows: int, global_batch: int) -> list[int]:
+    """Whole global batches in a group, and several windows even in a small dataset."""
+    largest = rows // 4
+    group = global_batch * max(min(_GROUP, largest // _GROUPS) // global_batch, 1)
+    window = min(max(_WINDOW, _GROUPS * group), largest)
+    return [max(window // group, 1) * group, group]
+
+
+def _has_own_seed(sampler: Any) -> bool:
+    natives = (found for found in chain_of(sampler) if isinstance(found, NativeSampler))
+    return any(native._tracker.binding.given_seed is not None for native in natives)
+
+
+def _reads_batches(dataset: Any) -> bool:
+    """Whether reading rows one at a time, to seed each, could be slower or give other values."""
+    while type(dataset) is data.Subset:
+        dataset = dataset.dataset
+    return callable(getattr(dataset, "__getitems__", None))
+
+
+def _is_from_datasets(dataset: Any, name: str) -> bool:
+    """isinstance without importing `datasets`, which is optional."""
+    return any(
+        kind.__name__ == name and kind.__module__.startswith("datasets.")
+        for kind in type(dataset).__mro__
+    )

@@ -1,0 +1,157 @@
+"""One call of `train`: where it starts, how long it is, and what its checkpoints hold."""
+
+import sys
+import warnings
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
+
+from seekloader.core.errors import StateError
+from seekloader.core.state import merge
+from seekloader.integrations.transformers._loader import grouping_of
+from seekloader.integrations.transformers._record import RESTART_EPOCH, Record, Saved
+from seekloader.integrations.transformers._schedule import Schedule
+from seekloader.loading.collectives import exchange
+from seekloader.loading.loader import DataLoader
+from seekloader.topology import has_process_group
+
+
+class Run(TrainerCallback):  # type: ignore[misc]
+    """As a callback, it only notes how far the epoch has come."""
+
+    def __init__(self, loader: DataLoader[Any], args: Any, saved: Saved | None) -> None:
+        self.loader, self._args, self._saved = loader, args, saved
+        self.first_epoch = 0
+        self.epoch: int | None = None
+        """The running epoch."""
+        self._updates = 0
+        self._stage = "batches"
+        self._plan: list[int] = []
+        self._before_step: Record | None = None
+        """The record to save while batches have been taken for a step that is not yet done."""
+        self._schedule = Schedule(loader, args.gradient_accumulation_steps)
+        if saved is not None:
+            self._restore(saved)
+        if not loader.in_order and args.save_strategy == "steps":
+            warnings.warn(
+                "With dataloader_in_order=False, a checkpoint from the middle of an epoch cannot "
+                'be resumed exactly. Leave that argument out, or pass save_strategy="epoch".',
+                stacklevel=2,
+            )
+
+    def verify(self) -> None:
+        """Collective: raise unless the ranks agree on the data and will take equal steps."""
+        if self._args.world_size == 1 or not has_process_group():
+            return
+        self.loader.verify()
+        lengths = gather_object([len(self.loader) if has_length(self.loader) else None])
+        if len(set(lengths)) > 1:
+            raise ValueError(
+                f"The ranks have {lengths} batches an epoch, so Trainer would hang. Let the loader "
+                'split the data, with tail="pad" or dataloader_drop_last=True.'
+            )
+
+    def plan(self, epochs: int, max_steps: int, global_batch: int) -> tuple[int, int]:
+        """Correct Trainer's `num_train_epochs` and `max_steps`, which assume a fresh run."""
+        args, saved, schedule = self._args, self._saved, self._schedule
+        step = saved.record.global_step if saved else 0
+        if epochs != sys.maxsize and has_length(self.loader):
+            epoch, left = self.first_epoch, self._left() if saved else None
+            if args.max_steps > 0:
+                epochs = schedule.epochs_for(max_steps - step, epoch, left)
+            else:
+                max_steps = schedule.steps_until(args.num_train_epochs)
+                self._plan = [max_steps, global_batch]
+                if saved and self._plan == (saved.record.plan or [saved.max_steps, global_batch]):
+                    max_steps = saved.max_steps
+                elif saved:
+                    max_steps = step + schedule.steps_until(args.num_train_epochs, epoch, left)
+        if saved and step >= max_steps:
+            epochs = min(epochs, self.first_epoch)  # Trainer would take one more step.
+        return epochs, max_steps
+
+    def begin_epoch(self, epoch: int, batches: int, updates: int) -> tuple[int, int, int]:
+        """Returns the epoch's batches, its optimizer steps, and the batches already trained on.
+
+        Trainer counts accumulation windows from an epoch's start. The past is therefore told in
+        whole windows of today's size, and what is left of the epoch follows it.
+        """
+        resumed = self.epoch is None and self._saved is not None
+        if not resumed:
+            self._updates, self._stage = 0, "batches"
+        self.epoch, self._before_step = epoch, None
+        accumulation = self._args.gradient_accumulation_steps
+        if self._stage == "end":
+            return accumulation, 1, accumulation
+        self.loader.set_epoch(epoch)
+        if not has_length(self.loader):
+            return batches, updates, self._updates * accumulation
+        left, done = self.loader.remaining, 0
+        if resumed:
+            done = self._schedule.updates(len(self.loader)) - self._schedule.updates(left)
+        past = max(done, 0) * accumulation
+        return past + left, self._schedule.updates(past + left), past
+
+    def begin_step(self) -> None:
+        """Trainer is about to take the batches of a step, all at once."""
+        if self._before_step is None:
+            self._before_step = self._record()
+
+    def record(self, global_step: int, control: Any) -> dict[str, Any]:
+        """Collective, if the ranks' states differ."""
+        record, feed = self._before_step or self._record(), self.loader._feed
+        if control.should_epoch_stop and record.stage == "batches":
+            record = record._replace(stage="end")
+        if record.loader is not None and feed.per_rank:
+            record = record._replace(loader=merge(exchange(record.loader, feed.topology)))
+        return record._replace(global_step=global_step)._asdict()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._updates, self._before_step = self._updates + 1, None
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Trainer also ends an epoch when training stops in the middle of it.
+        cut_short = control.should_training_stop and not control.should_epoch_stop
+        if not cut_short or (self._before_step or self._record()).stage == "end":
+            self._stage, self._before_step = "nothing", None
+
+    def _record(self) -> Record:
+        loader = self.loader
+        epoch = self.first_epoch if self.epoch is None else self.epoch
+        stage = "end" if self._stage == "batches" and loader.epoch > epoch else self._stage
+        state = loader.state_dict() if loader.in_order else None
+        return Record(state, 0, epoch, self._updates, stage, self._plan, grouping_of(loader))
+
+    def _left(self) -> int:
+        return 0 if self._stage == "end" else self.loader.remaining
+
+    def _restore(self, saved: Saved) -> None:
+        record, loader = saved.record, self.loader
+        self.first_epoch = record.epoch + (record.stage != "batches")
+        if self._args.ignore_data_skip:
+            loader.seek(self.first_epoch)
+            return
+        if record.loader is not None:
+            try:
+                loader.load_state_dict(record.loader)
+            except StateError as error:
+                raise StateError(f"{saved.path}: {error} {RESTART_EPOCH}") from error
+        elif record.stage == "batches" and record.updates:
+            raise StateError(
+                f"{saved.path} is from the middle of epoch {record.epoch} and holds no loader "
+                "state: it was saved by stock Trainer, or with dataloader_in_order=False. Going "
+                "on in another order would repeat some samples and lose others. Resume from the "
+                "end of an epoch, if need be after finishing this one with the Trainer that began "
+                f"it. {RESTART_EPOCH}"
+            )
+        else:
+            loader.seek(self.first_epoch)
+            return
+        if record.stage != "nothing":
+            self.first_epoch, self._updates = record.epoch, record.updates
+            # With drop_last, the rest of the epoch may make no step of today's size.
+            self._stage = "end" if loader.epoch > record.epoch else record.stage
+        if self._stage != "end":
+            loader.set_epoch(self.first_epoch)

@@ -1,0 +1,179 @@
+"""The methods of transformers.Trainer that decide which samples a step gets."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import transformers
+
+from seekloader.core.errors import StateError
+from seekloader.integrations.accelerate._adoption import adopt
+from seekloader.integrations.transformers._loader import (
+    OPTIONS,
+    build_loader,
+    data_seed,
+    native_sampler,
+)
+from seekloader.integrations.transformers._record import KEY, RESTART_EPOCH, Saved, read_checkpoint
+from seekloader.integrations.transformers._run import Run
+from seekloader.integrations.transformers._seams import check_seams, unsupported
+from seekloader.loading.loader import DataLoader
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
+
+
+class TrainerMixin(_Base):  # type: ignore[misc]
+    """Gives a subclass of transformers.Trainer a seekloader.DataLoader, and an exact resume.
+
+        class MyTrainer(TrainerMixin, SFTTrainer):
+            pass
+
+    Args:
+        loader_options: Any of the DataLoader's `shard`, `rng`, `max_errors`, `timeout` and
+            `topology`. All other arguments go to the Trainer.
+    """
+
+    loader_options: Mapping[str, Any] = MappingProxyType({})
+    __saved: Saved | None = None
+    __run: Run | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        order = cls.__mro__
+        if transformers.Trainer in order[: order.index(TrainerMixin)]:
+            raise TypeError(
+                f"TrainerMixin has no effect after the Trainer. Name it first: class "
+                f"{cls.__name__}(TrainerMixin, ...)."
+            )
+
+    def __init__(
+        self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        check_seams()
+        if loader_options is not None:
+            self.loader_options = dict(loader_options)
+        if unknown := [name for name in self.loader_options if name not in OPTIONS]:
+            raise ValueError(
+                f"loader_options takes {', '.join(OPTIONS)}, but got {unknown[0]!r}. Set the rest "
+                "in the TrainingArguments, or override _get_train_sampler()."
+            )
+        super().__init__(*args, **kwargs)
+
+    # Building the loader. Evaluation and prediction keep Trainer's own.
+
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[Any], Any] | None = None,
+        is_training: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if is_training:
+            return build_loader(self, dataset, description, batch_size, sampler_fn)
+        return super()._get_dataloader(
+            dataset, description, batch_size, sampler_fn, is_training, *args, **kwargs
+        )
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        inherited = super()._get_train_sampler
+        sampler = inherited(*args, **kwargs)
+        if getattr(inherited, "__func__", None) is not transformers.Trainer._get_train_sampler:
+            return sampler  # A subclass chose it, so its order is kept.
+        return native_sampler(sampler, self, self.__saved.record.grouping if self.__saved else None)
+
+    # The training loop, in the order of the calls.
+
+    def _inner_training_loop(self, batch_size: int | None = None, **kwargs: Any) -> Any:
+        checkpoint = kwargs["resume_from_checkpoint"]
+        self.__saved = None if checkpoint is None else read_checkpoint(checkpoint)
+        self.__run = None
+        try:
+            return super()._inner_training_loop(batch_size, **kwargs)
+        finally:
+            self.__saved = None
+            self.remove_callback(Run)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        if not isinstance(dataloader, DataLoader):
+            raise TypeError(
+                f"{type(self).__name__}.get_train_dataloader() returned a "
+                f"{type(dataloader).__name__}, whose place cannot be saved. Build it with "
+                "seekloader.DataLoader, or override _get_train_sampler() instead."
+            )
+        if self.get_sp_size() > 1:
+            raise ValueError(
+                "DeepSpeed's sequence parallelism reads batches ahead of training, so the "
+                "loader's place would be wrong. Use transformers.Trainer for it."
+            )
+        adopt(dataloader, self.accelerator)
+        dataloader._feed.supply(data_seed(args))
+        run = self.__run = Run(dataloader, args, self.__saved)
+        run.verify()
+        epochs, *rest, max_steps = super().set_initial_training_values(args, dataloader)
+        epochs, max_steps = run.plan(epochs, max_steps, self.get_total_train_batch_size(args))
+        return (epochs, *rest, max_steps)
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        run = self.__started("set_initial_training_values")
+        super()._init_training_state(*args, **kwargs)
+        self.state.stateful_callbacks.pop(KEY, None)
+        self.callback_handler.callbacks.insert(0, run)  # before any callback that saves
+        return run.first_epoch, 0
+
+    def _load_callback_state(self) -> None:
+        self.state.stateful_callbacks.pop(KEY, None)  # Trainer would miss a callback of that name.
+        super()._load_callback_state()
+
+    def _run_epoch(self, **kwargs: Any) -> Any:
+        run = self.__started("set_initial_training_values")
+        batches, updates, past = run.begin_epoch(
+            kwargs["epoch"], kwargs["steps_in_epoch"], kwargs["num_update_steps_per_epoch"]
+        )
+        if past and past == batches:
+            # Only the epoch's end is left. Trainer does the next two things at a step.
+            kwargs["train_dataloader"] = ()
+            self._load_rng_state(kwargs["resume_from_checkpoint"])
+            control = self.control
+            control.should_log = control.should_evaluate = control.should_save = False
+        kwargs.update(
+            steps_in_epoch=batches,
+            num_update_steps_per_epoch=updates,
+            steps_trained_in_current_epoch=past,
+        )
+        return super()._run_epoch(**kwargs)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """The loader is at its place already."""
+        return dataloader
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        if (run := self.__run) is None or run.epoch is None:
+            if self.is_in_train:
+                raise unsupported(f"{type(self).__name__}'s loop does not call _run_epoch")
+            return super().get_batch_samples(*args, **kwargs)
+        try:
+            run.begin_step()
+            return super().get_batch_samples(*args, **kwargs)
+        except StateError as error:  # A replay is checked when it is run.
+            raise StateError(f"{error} {RESTART_EPOCH}") from error
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        if self.__run is not None:
+            record = self.__run.record(self.state.global_step, self.control)
+            self.state.stateful_callbacks[KEY] = record
+        return super()._save_checkpoint(*args, **kwargs)
+
+    def __started(self, method: str) -> Run:
+        if self.__run is None:
+            raise unsupported(f"{type(self).__name__}'s loop does not call {method}")
+        return self.__run
+
+
+class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
+    """transformers.Trainer with a seekloader.DataLoader. See `TrainerMixin`."""
