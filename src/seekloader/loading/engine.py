@@ -7,7 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import DataLoader
 
-from seekloader.loading.fetch import Fetcher, Job
+from seekloader.loading.collate import select_rows
+from seekloader.loading.fetch import Fetcher, Request
+from seekloader.loading.jobs import Job
 from seekloader.loading.options import Options
 from seekloader.rng import Borrowed
 
@@ -28,22 +30,35 @@ class InProcess:
         self._fetch = Fetcher(options)
 
     def run(self, jobs: Iterator[Job]) -> Iterator[tuple[Job, Any]]:
-        scope = nullcontext() if self._options.rng is None else Borrowed()
-        if not self._options.pin_memory:
-            for job in jobs:
-                with scope:
-                    batch = self._fetch(job)
-                yield job, batch
-            return
-        slot = _Slot()
-        pinned = iter(pinning_loader(slot))
-        for job in jobs:
+        options, fetch = self._options, self._fetch
+        scope = nullcontext() if options.rng is None else Borrowed()
+        pin = Pinner() if options.pin_memory else unchanged
+
+        def fetched(job: Job) -> tuple[Job, Any]:
+            # A table draws no random numbers, so there is nothing to seed or to put back.
+            if fetch.reads_table and (batch := select_rows(fetch.dataset, job.hand.indices)):
+                return job, pin(batch)
             with scope:
-                slot.batch = self._fetch(job)
-            yield job, next(pinned)
+                batch, replaced = fetch(Request.of(job))
+            return job.with_substitutes(replaced) if replaced else job, pin(batch)
+
+        # A generator turns a stray StopIteration into an error. It keeps no batch alive.
+        return (fetched(job) for job in jobs)
 
     def close(self) -> None:
         pass
+
+
+class Pinner:
+    """Pins batches as torch's loader does, or warns as it does that it cannot."""
+
+    def __init__(self) -> None:
+        self._slot = _Slot()
+        self._pinned = iter(pinning_loader(self._slot))
+
+    def __call__(self, batch: Any) -> Any:
+        self._slot.batch = batch
+        return next(self._pinned)
 
 
 class _Slot(torch.utils.data.IterableDataset[Any]):

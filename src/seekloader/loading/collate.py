@@ -1,0 +1,84 @@
+"""Quicker ways to the very batches that torch's `default_collate` makes."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
+from torch.utils.data._utils.collate import (  # Torch documents the map for extending.
+    collate_tensor_fn,
+    default_collate_fn_map,
+)
+
+from seekloader.loading.transport import LARGE, Sender
+
+
+def install(sender: Sender) -> None:
+    """In a worker, make `default_collate` stack into the sender's memory, whoever calls it.
+
+    Left alone, it asks the system for fresh shared memory for each tensor of each batch.
+    """
+    if _stacks_as_torch_does():
+        default_collate_fn_map[Tensor] = partial(_stack, sender)
+
+
+def _stacks_as_torch_does() -> bool:
+    function = default_collate_fn_map.get(Tensor)
+    return function is collate_tensor_fn or getattr(function, "func", None) is _stack
+
+
+def _stack(sender: Sender, rows: Any, *, collate_fn_map: Any = None) -> Any:
+    first = rows[0]
+    if not _is_ordinary(first):
+        return collate_tensor_fn(rows, collate_fn_map=collate_fn_map)
+    shape, size = (len(rows), *first.shape), len(rows) * first.nbytes
+    out = torch.empty(0, dtype=first.dtype, device="cpu")
+    if size >= LARGE and (room := sender.room(size)) is not None:
+        out.set_(torch.frombuffer(room, dtype=torch.uint8).untyped_storage(), 0, shape)
+    else:
+        out.resize_(shape)
+    return torch.stack(rows, out=out)
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    return (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def is_table(dataset: Any) -> bool:
+    """Whether its rows are those of a `TensorDataset`, with no code of the user's in between."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return (
+        isinstance(dataset, TensorDataset)
+        and type(dataset).__getitem__ is TensorDataset.__getitem__
+        and not getattr(dataset, "__getitems__", None)
+    )
+
+
+def select_rows(table: Any, indices: list[Any]) -> list[Tensor] | None:
+    """The collated rows of a table, with one look-up for each tensor. None if in any doubt."""
+    if not indices or type(indices[0]) is not int or not _stacks_as_torch_does():
+        return None
+    try:
+        while type(table) is Subset:
+            table, indices = table.dataset, [table.indices[index] for index in indices]
+        array = np.array(indices)
+        if array.dtype != np.int64 or array.ndim != 1 or not all(map(_is_column, table.tensors)):
+            return None
+        rows = torch.from_numpy(array)
+        return [tensor.index_select(0, rows) for tensor in table.tensors]
+    except Exception:  # Reading row by row either copes, or finds the row to blame.
+        return None
+
+
+def _is_column(tensor: Any) -> bool:
+    # Stacking keeps a channels-last layout.
+    plain = _is_ordinary(tensor) and not tensor.requires_grad
+    return plain and (tensor.dim() <= 3 or tensor.is_contiguous())

@@ -1,0 +1,134 @@
+"""Errors in the user's code: saying where they arose, carrying them, and counting them."""
+
+import logging
+import pickle
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+_log = logging.getLogger("seekloader")
+
+
+class Replaced(NamedTuple):
+    """A row that could not be read, and the one that took its place in the batch."""
+
+    offset: int
+    row: Any
+    substitute: Any
+    error: Any
+
+
+def explain(error: Exception, where: str) -> Exception:
+    """Add `where` to the message, or as a note if the type makes its own message."""
+    if isinstance(error, StopIteration):  # It would end the loop as if the epoch were over.
+        cause, error = error, RuntimeError("StopIteration was raised")
+        error.__cause__ = cause
+    args, show = error.args, type(error).__str__
+    if any(where in str(text) for text in (*args, *getattr(error, "__notes__", ()))):
+        return error
+    if isinstance(error, OSError) and show is OSError.__str__ and error.strerror:
+        error.strerror = f"{error.strerror} ({where})"
+        error.args = (error.errno, error.strerror, *args[2:])
+    elif show in (Exception.__str__, OSError.__str__) and [*map(type, args)] in ([], [str]):
+        error.args = (f"{args[0]} ({where})" if args else where,)
+    else:
+        error.add_note(f"({where})")
+    return error
+
+
+def over_budget(error: Exception, max_errors: int) -> Exception:
+    return explain(
+        error,
+        f"this epoch has used up max_errors={max_errors} on this rank: repair the data, or raise "
+        "loader.max_errors and go on",
+    )
+
+
+class Budget:
+    """The rows replaced in the current epoch. They count when their batch is handed over."""
+
+    def __init__(self) -> None:
+        self._epoch: int | None = None
+        self._positions: list[int] = []
+
+    def rewind(self, epoch: int, position: int) -> None:
+        """The pass goes on from here, so what lies further on has not been handed over."""
+        earlier = [spent for spent in self._positions if spent < position]
+        self._epoch, self._positions = epoch, earlier if epoch == self._epoch else []
+
+    def spend(self, rows: Sequence[Replaced], position: int, step: int, max_errors: int) -> None:
+        left = max(max_errors - len(self._positions), 0)
+        if len(rows) > left:
+            raise over_budget(rows[left].error, max_errors)
+        for _, row, substitute, error in rows:
+            self._positions.append(position)
+            _log.warning(
+                "Replaced dataset index %r with index %r at step %d (%d of max_errors=%d): %s: %s",
+                *(row, substitute, step, len(self._positions), max_errors),
+                *(type(error).__name__, error),
+            )
+
+
+class WorkerTraceback(Exception):
+    """The cause of an error from a worker. Its message is the traceback there."""
+
+
+class Portable:
+    """Pickles as `error`, with its type and traceback, even if `error` cannot be pickled."""
+
+    def __init__(self, error: BaseException, worker: int) -> None:
+        self._error, self._worker = error, worker
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = self._error
+        trace = f"in worker {self._worker}\n{''.join(traceback.format_exception(error))}"
+        pickled = _try_pickle(error)
+        with suppress(Exception):
+            # Unpickling calls the constructor with `args`, which many classes do not expect.
+            if pickled is not None and str(pickle.loads(pickled)) == str(error):
+                return _unpickled, (pickled, trace)
+        names = [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__]
+        args = tuple(arg if _try_pickle(arg) else repr(arg) for arg in error.args)
+        state = {name: value for name, value in vars(error).items() if _try_pickle(value)}
+        return _rebuilt, (names, args, state, trace)
+
+
+def _try_pickle(value: Any) -> bytes | None:
+    try:
+        pickle.loads(pickled := pickle.dumps(value))
+    except Exception:
+        return None
+    return pickled
+
+
+def _unpickled(pickled: bytes, trace: str) -> BaseException:
+    error: BaseException
+    try:
+        error = pickle.loads(pickled)
+    except Exception:  # Its class can be imported in the worker only.
+        error = RuntimeError(trace)
+    error.__cause__ = WorkerTraceback(trace)
+    return error
+
+
+def _rebuilt(
+    names: list[tuple[str, str]], args: tuple[Any, ...], state: dict[str, Any], trace: str
+) -> BaseException:
+    """Make an error of the nearest class that exists here, without calling its constructor."""
+    known, kinds = {}, [BaseException]
+    while kinds:
+        kind = kinds.pop()
+        known[kind.__module__, kind.__qualname__] = kind
+        kinds += type.__subclasses__(kind)
+    error: BaseException = RuntimeError(trace)
+    for name in names:
+        with suppress(Exception):
+            candidate = known[name].__new__(known[name], *args)
+            candidate.args = args
+            vars(candidate).update(state)
+            str(candidate)
+            error = candidate
+            break
+    error.__cause__ = WorkerTraceback(trace)
+    return error
