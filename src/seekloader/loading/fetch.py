@@ -1,6 +1,8 @@
 """From a batch of indices to a collated batch, here or in a worker."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import getitem
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, default_collate
@@ -56,7 +58,7 @@ class Fetcher:
             samples = self._read_together(request, read_many, replaced)
         else:
             self._seed_batch(request)
-            samples = self._read_each(request, self.dataset.__getitem__, replaced)
+            samples = self._read_each(request, partial(getitem, self.dataset), replaced)
         try:
             return self._collate(samples if self._batching else samples[0]), replaced
         except Exception as error:

@@ -1,8 +1,9 @@
 """Jobs: the batches that this rank is to fetch, planned from the cursor on."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import islice
 from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Hand, Layout, Step
@@ -93,13 +94,17 @@ def _with_distant_spares(jobs: Iterator[Job], order: PureEpoch) -> Iterator[Job]
 
 def _with_near_spares(jobs: Iterator[Job], own_batches: bool) -> Iterator[Job]:
     """For orders that cannot be read at will, the spares are the neighbouring batches."""
+    waiting: deque[Job] = deque(islice(jobs, 1))
     before: list[Any] = []
-    for job, following in pairwise(chain(jobs, [None])):
-        assert job is not None
-        own, after = job.hand.indices, following.hand.indices if following else []
+    while waiting:
+        job = waiting.popleft()
+        own, after = job.hand.indices, [index for job in waiting for index in job.hand.indices]
+        while len(after) < _FEWEST_SPARES and (following := next(jobs, None)):
+            waiting.append(following)
+            after += following.hand.indices
         # A sampler that makes its own batches may have chosen their rows to fit together.
         if own_batches and len(own) > 1:
             yield job._replace(spares=own[1:] + own[:1] + after + before)
         else:
             yield job._replace(spares=after + own + before)
-        before = own
+        before = (own + before)[:_FEWEST_SPARES]

@@ -35,6 +35,8 @@ class _Pickler(pickle.Pickler):
             return value.copy("A").__reduce_ex__(5)  # It arrives writable, as from torch's workers.
         if isinstance(value, Tensor) and _is_plain(value):
             return _reduce_tensor(value)
+        if kind is Tensor and value.is_quantized:
+            return value.__reduce_ex__(5)  # Torch's reducer for queues loses the scale.
         return NotImplemented
 
 
