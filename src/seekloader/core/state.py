@@ -98,8 +98,8 @@ def decode(saved: Any) -> State:
         identity,
         _number("seed", saved["seed"], MIN_SEED, MAX_SEED),
         Place(epoch, position, step, _history(_loads(saved, "history", list), step)),
-        _loads(saved, "extra", object),
-        _loads(saved, "borrowed", object),
+        _loads(saved, "extra", dict | None),
+        _loads(saved, "borrowed", dict | None),
         _ranks(_loads(saved, "ranks", list)),
     )
 
@@ -177,7 +177,7 @@ def _number(name: str, value: Any, low: int = 0, high: int = MAX_COUNT) -> int:
     return value
 
 
-def _loads(saved: Mapping[str, Any], key: str, expected: type) -> Any:
+def _loads(saved: Mapping[str, Any], key: str, expected: Any) -> Any:
     try:
         value = json.loads(saved[key])
     except (TypeError, ValueError, RecursionError):

@@ -1,65 +1,27 @@
 """Other people's samplers as a source: run under the epoch's seed, and run again to resume."""
 
-import copy
 import warnings
-from collections.abc import Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Sized
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import data
 
 from seekloader.core.dealing import Layout, Step, count_steps
 from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import Place
-from seekloader.core.state import Identity, State, damaged
-from seekloader.plain import from_plain, to_plain
-from seekloader.rng import Borrowed, PrivateStreams, Seeder
-from seekloader.samplers.chain import chain_of, tell_epoch
-from seekloader.samplers.native import LOAN, Loan, NativeSampler
+from seekloader.core.state import START_OVER, Identity, State, damaged
+from seekloader.plain import from_plain
+from seekloader.rng import Borrowed
+from seekloader.samplers.foreign import ForeignSampler
 from seekloader.samplers.replayed_epoch import Mark, ReplayedEpoch
 from seekloader.samplers.source import Source
 
-_TORCH_TYPES = (
-    *(data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler),
-    *(data.WeightedRandomSampler, data.BatchSampler, data.DistributedSampler),
-)
 _KEPT_EPOCHS = 64
 _PROBE = 4096
 _REPEATABLE = (
     "Make it depend only on set_epoch() and the global random generators, or give it state_dict() "
     "and load_state_dict()."
 )
-
-
-class _Sampler:
-    """A foreign sampler, with access to whatever it remembers from one epoch to the next."""
-
-    def __init__(self, top: Any) -> None:
-        self.top, self.chain = top, chain_of(top)
-        foreign = [s for s in self.chain if not isinstance(s, NativeSampler)]
-        self.stateful = next((s for s in foreign if _has_state(s)), None)
-        self.generators = [
-            s.generator
-            for s in foreign
-            if isinstance(getattr(s, "generator", None), torch.Generator)
-            and s.generator is not torch.default_generator
-            and (isinstance(s, _TORCH_TYPES) or type(s).__module__.startswith("torchdata."))
-        ]
-
-    def get_state(self) -> Any:
-        return None if self.stateful is None else to_plain(self.stateful.state_dict())
-
-    def set_state(self, state: Any) -> None:
-        if self.stateful is not None and state is not None:
-            self.stateful.load_state_dict(from_plain(state))
-
-    def get_generators(self) -> Any:
-        return to_plain([generator.get_state() for generator in self.generators])
-
-    def set_generators(self, states: Any) -> None:
-        for generator, state in zip(self.generators, from_plain(states), strict=True):
-            generator.set_state(state)
 
 
 class _Saved(NamedTuple):
@@ -71,6 +33,7 @@ class _Saved(NamedTuple):
     start: Any  # the sampler's own state, likewise
     base: Mark | None  # where `own` was taken
     own: Any
+    length: int | None = None
 
 
 class _Live(NamedTuple):
@@ -81,19 +44,17 @@ class _Live(NamedTuple):
 
 
 class ReplaySource(Source):
-    """`whole` says that the loader splits the output, so that a native sampler inside must not."""
+    """`unit` is what a position counts, and `whole` says that the loader splits the output."""
 
     pure = False
 
     def __init__(self, sampler: Any, rows: int, batched: bool, unit: str, whole: bool) -> None:
-        self._sampler, self._rows, self.batched = _Sampler(sampler), rows, batched
-        self._unit, self._whole = unit, whole
-        self._name = type(sampler).__name__
-        natives = [s for s in self._sampler.chain if isinstance(s, NativeSampler)]
-        self._native_seed = natives[0].seed if natives else None
-        self._trusted = all(type(s) in _TORCH_TYPES for s in self._sampler.chain)
+        self._sampler = ForeignSampler(sampler, batched, whole)
+        self._rows, self.batched, self._unit = rows, batched, unit
+        self._name, self._trusted = self._sampler.name, self._sampler.trusted
         by_state = "sampler-state" if self._sampler.stateful is sampler else "replay"
         self.resume = "exact" if self._trusted else by_state
+        self._looked: _Live | None = None
         self._live: _Live | None = None
         self._stale = False
         self._saved: tuple[Place, _Saved] | None = None
@@ -102,21 +63,21 @@ class ReplaySource(Source):
         self._starts: dict[int, Any] = {}  # the generators at each epoch's start
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_live": None}
+        return {**self.__dict__, "_live": None, "_looked": None}
 
     def identity(self) -> Identity:
         return Identity("replay", self._rows, {"sampler": self._name, "unit": self._unit})
 
     def length(self) -> int | None:
         top = self._sampler.top
-        return len(top) if self._trusted and not self.batched else None
+        return len(top) if self._trusted and self._unit == "sample" and not self.batched else None
 
     def count(self, seed: int, epoch: int, position: int, layout: Layout, rank: int) -> int:
         if not isinstance(self._sampler.top, Sized):
             raise TypeError(f"The loader has no length, because {self._name} has no __len__.")
         if self.batched and position:
             position = self.open(seed, epoch, position).mark(position).batches
-        with self._scope(seed, epoch, Borrowed()):
+        with self._sampler.scope(seed, epoch, Borrowed()):
             return count_steps(max(len(self._sampler.top) - position, 0), layout, rank)
 
     def open(self, seed: int, epoch: int, position: int) -> ReplayedEpoch:
@@ -135,20 +96,24 @@ class ReplaySource(Source):
         self._handed = step.stop
 
     def forget(self, sought: bool) -> None:
-        self._stale = True
+        self._stale, self._looked = True, None
         if sought:
             self._saved = None
 
     def look(self, seed: int, epoch: int) -> ReplayedEpoch:
-        sampler = self._copy()
-        self._wind(sampler, seed, epoch)
-        live = self._live
+        if self._looked is None or self._looked[:2] != (seed, epoch):
+            self._looked = _Live(seed, epoch, self._run_copy(seed, epoch), None)
+        return self._looked.view
+
+    def _run_copy(self, seed: int, epoch: int) -> ReplayedEpoch:
+        sampler, live = self._sampler.copy(), self._live
+        sampler.set_generators(self._generators_at(epoch, seed))
         if live is not None and live.epoch == epoch:
             sampler.set_state(live.start)
         elif self._saved is not None and self._saved[0].epoch == epoch:
             sampler.set_state(self._saved[1].start)
         generators, start = sampler.get_generators(), sampler.get_state()
-        view = self._run(sampler, seed, epoch)
+        view = sampler.run(seed, epoch)
         if not self._trusted:
             # Either it must give what it is known to have given, or the same twice running.
             mark = self._known_mark(epoch)
@@ -156,7 +121,7 @@ class ReplaySource(Source):
                 mark = view.mark(view.reach(_PROBE))
                 sampler.set_generators(generators)
                 sampler.set_state(start)
-                view = self._run(sampler, seed, epoch)
+                view = sampler.run(seed, epoch)
             if view.reach(mark.position) < mark.position or not _same(view, mark):
                 raise ValueError(
                     f"{self._name} gives another order when epoch {epoch} is run again, so its "
@@ -165,11 +130,19 @@ class ReplaySource(Source):
         return view
 
     def save(self, place: Place) -> Any:
-        saved = self._describe(place)
+        saved = self._describe(place)._replace(length=self.length())
         return {name: value for name, value in saved._asdict().items() if value is not None}
 
     def restore(self, state: State, saved: Any, own: bool) -> None:
         found, sampler = _read(saved), self._sampler
+        length = self.length()
+        if own and None not in (length, found.length) and length != found.length:
+            raise StateError(
+                f"The saved {self._name} gave {found.length} samples an epoch, and this one gives "
+                f"{length}. Build it as in the saved run. {START_OVER}"
+            )
+        if length is not None and state.place.position > length:
+            raise damaged(f"position {state.place.position} is not inside an epoch of {length}")
         if len(found.generators) != len(sampler.generators):
             raise StateError(
                 f"The saved {self._name} had {len(found.generators)} generator(s) of its own, and "
@@ -194,9 +167,9 @@ class ReplaySource(Source):
         except Exception as error:
             sampler.set_state(before)
             raise StateError(f"{self._name} refused its saved state: {error!r}") from error
-        if not self._starts and state.place.epoch:
-            self._starts[0] = sampler.get_generators()
-        self._starts[state.place.epoch] = found.generators
+        origin = self._starts.get(0, sampler.get_generators())
+        self._starts = {0: origin, state.place.epoch: found.generators}
+        self._looked = None
         self._saved, self._live, self._marks = (state.place, found), None, {}
 
     def _describe(self, place: Place) -> _Saved:
@@ -207,7 +180,8 @@ class ReplaySource(Source):
         if live is None or live.epoch != place.epoch or not place.position or self._stale:
             midway = live is not None and not live.view.exhausted
             start = live.start if live is not None and midway else sampler.get_state()
-            through = None if self._trusted or start else self._known_mark(place.epoch - 1)
+            known = self._trusted or sampler.generators or start is not None
+            through = None if known else self._known_mark(place.epoch - 1)
             return _Saved(max(place.epoch - 1, 0), through, generators, start, None, None)
         view = live.view
         snapshot = view.snapshot(place.position)
@@ -226,7 +200,7 @@ class ReplaySource(Source):
             if sampler.stateful is not None and not old.view.exhausted:
                 if old.epoch == epoch:
                     sampler.set_state(old.start)
-                elif isinstance(sampler.top, Sized):
+                elif sampler.ends:
                     old.view.run_to(MAX_COUNT)
         saved = None
         if self._saved is not None and self._saved[0].epoch == epoch:
@@ -234,14 +208,16 @@ class ReplaySource(Source):
         if saved is not None and saved.through is not None and saved.epoch != epoch:
             self._check_earlier_epoch(seed, saved.epoch, saved.through)
             saved = saved._replace(through=None)
-        sampler.set_generators(self._generators_at(epoch, seed))
-        _remember(self._starts, epoch, sampler.get_generators())
+        generators = self._generators_at(epoch, seed)
+        self._starts.setdefault(0, sampler.get_generators())
+        _remember(self._starts, epoch, generators)
+        sampler.set_generators(generators)
         if saved is not None and saved.through is not None:
             return _Live(seed, epoch, self._resume(seed, epoch, position, saved), saved.start)
+        view = sampler.run(seed, epoch)
         start = sampler.get_state()
-        view = self._run(sampler, seed, epoch)
         if saved is not None and start is not None and not view.reach(1):
-            view = self._run(sampler, seed, epoch)  # Its state said "at the end of an epoch".
+            view = sampler.run(seed, epoch)  # Its state said "at the end of an epoch".
         return _Live(seed, epoch, view, start)
 
     def _resume(self, seed: int, epoch: int, position: int, saved: _Saved) -> ReplayedEpoch:
@@ -249,15 +225,15 @@ class ReplaySource(Source):
         assert through is not None
         keep_from = min(position, through.position)
         if saved.base is not None and saved.base.position <= position:
-            view = self._run(sampler, seed, epoch, saved.own, saved.base)
+            view = sampler.run(seed, epoch, saved.own, saved.base)
             if view.run_to(through.position, keep_from) == through.position and _same(
                 view, through
             ):
                 return view
             # Its state does not hold the position, or not exactly. A replay still may.
             sampler.set_generators(saved.generators)
-        for _ in range(2):  # The first run is empty if `start` says "at the end of an epoch".
-            view = self._run(sampler, seed, epoch, saved.start if _ == 0 else None)
+        for start in (saved.start, None):  # It may say "at the end of an epoch", and give nothing.
+            view = sampler.run(seed, epoch, start)
             if view.run_to(through.position, keep_from):
                 break
         if view.pulled >= through.position and _same(view, through):
@@ -270,7 +246,7 @@ class ReplaySource(Source):
         )
 
     def _check_earlier_epoch(self, seed: int, epoch: int, through: Mark) -> None:
-        view = self._run(self._sampler, seed, epoch)
+        view = self._sampler.run(seed, epoch)
         if view.run_to(through.position) < through.position or not _same(view, through):
             warnings.warn(
                 f"{self._name} does not repeat epoch {epoch} of the saved run. No sample is lost, "
@@ -278,7 +254,7 @@ class ReplaySource(Source):
                 + _REPEATABLE,
                 stacklevel=2,
             )
-        elif isinstance(self._sampler.top, Sized):
+        elif self._sampler.ends:
             view.run_to(MAX_COUNT)
 
     def _known_mark(self, epoch: int) -> Mark | None:
@@ -292,69 +268,23 @@ class ReplaySource(Source):
 
     def _generators_at(self, epoch: int, seed: int = 0) -> Any:
         """The states that the sampler's generators have, or will have, at an epoch's start."""
+        sampler, live = self._sampler, self._live
         if epoch in self._starts:
             return self._starts[epoch]
-        next_in_line = self._live.epoch + 1 if self._live else 0
-        if not self._sampler.generators or epoch == next_in_line:
-            return self._sampler.get_generators()
-        sampler = self._copy()
-        self._wind(sampler, seed, epoch)
-        return sampler.get_generators()
-
-    def _wind(self, sampler: _Sampler, seed: int, epoch: int) -> None:
-        """Bring a copy's generators to an epoch's start, from the nearest start that is known."""
-        if not sampler.generators:
-            return
-        known = max((number for number in self._starts if number <= epoch), default=None)
+        if not sampler.generators or (epoch == 0 and not self._starts):
+            return sampler.get_generators()
+        if live is not None and epoch == live.epoch + 1:
+            # How far a pass left early was read ahead must not decide the next epoch's order.
+            finished = live.view.exhausted and sampler.ends
+            if finished or sampler.reseeded_since(self._starts[live.epoch]):
+                return sampler.get_generators()
+        sampler = sampler.copy()
+        known = max((number for number in self._starts if number < epoch), default=None)
         if known is not None:
             sampler.set_generators(self._starts[known])
         for number in range(known or 0, epoch):
-            self._run(sampler, seed, number).run_to(MAX_COUNT)
-
-    def _run(
-        self, sampler: _Sampler, seed: int, epoch: int, state: Any = None, base: Mark | None = None
-    ) -> ReplayedEpoch:
-        streams = PrivateStreams(Seeder(seed, epoch, "sampler"))
-        with self._scope(seed, epoch, streams):
-            tell_epoch(sampler.chain, epoch)
-            sampler.set_state(state)  # after set_epoch, which may reset its position
-        return ReplayedEpoch(
-            sampler.top,
-            self.batched,
-            lambda: self._scope(seed, epoch, streams),
-            sampler.get_state if sampler.stateful is sampler.top else None,
-            base,
-        )
-
-    @contextmanager
-    def _scope(self, seed: int, epoch: int, streams: Borrowed) -> Iterator[None]:
-        shift = 0 if self._native_seed is None else seed - self._native_seed
-        token = LOAN.set(Loan(epoch, shift, self._whole))
-        try:
-            with streams:
-                yield
-        finally:
-            LOAN.reset(token)
-
-    def _copy(self) -> _Sampler:
-        shared = {
-            id(value): value
-            for sampler in self._sampler.chain
-            for name, value in getattr(sampler, "__dict__", {}).items()
-            if isinstance(value, data.Dataset) or name in ("dataset", "data_source")
-        }
-        shared[id(torch.default_generator)] = torch.default_generator
-        try:
-            return _Sampler(copy.deepcopy(self._sampler.top, shared))
-        except TypeError as error:
-            raise ValueError(
-                f"{self._name} cannot be copied ({error}), so another epoch or step cannot be "
-                "looked up without disturbing it. Log loader.last_batch instead."
-            ) from error
-
-
-def _has_state(sampler: Any) -> bool:
-    return all(callable(getattr(sampler, name, None)) for name in ("state_dict", "load_state_dict"))
+            sampler.pass_over(seed, number)
+        return sampler.get_generators()
 
 
 def _same(view: ReplayedEpoch, mark: Mark) -> bool:
@@ -364,7 +294,8 @@ def _same(view: ReplayedEpoch, mark: Mark) -> bool:
 def _remember(by_epoch: dict[int, Any], epoch: int, value: Any) -> None:
     by_epoch[epoch] = value
     if len(by_epoch) > _KEPT_EPOCHS:
-        del by_epoch[sorted(by_epoch)[1]]  # The first is kept, to wind forward from.
+        # The first is kept, to wind forward from.
+        del by_epoch[min(number for number in sorted(by_epoch)[1:] if number != epoch)]
 
 
 def _read(saved: Any) -> _Saved:
@@ -376,4 +307,5 @@ def _read(saved: Any) -> _Saved:
         generators = list(saved["generators"])
     except (KeyError, TypeError) as error:
         raise damaged("its record of the sampler cannot be read") from error
-    return _Saved(saved["epoch"], through, generators, saved.get("start"), base, saved.get("own"))
+    start, own, length = (saved.get(name) for name in ("start", "own", "length"))
+    return _Saved(saved["epoch"], through, generators, start, base, own, length)

@@ -1,0 +1,133 @@
+"""A foreign sampler, with access to whatever it remembers from one epoch to the next."""
+
+import copy
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from seekloader.core.errors import MAX_COUNT
+from seekloader.core.keys import derive_key
+from seekloader.plain import from_plain, to_plain
+from seekloader.rng import Borrowed, PrivateStreams, Seeder
+from seekloader.samplers.chain import chain_of, tell_epoch
+from seekloader.samplers.native import LOAN, Loan, NativeSampler
+from seekloader.samplers.replayed_epoch import Mark, ReplayedEpoch
+
+_TORCH_TYPES = (
+    data.BatchSampler,
+    data.DistributedSampler,
+    data.RandomSampler,
+    data.SequentialSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
+_ENDLESS = 2**31  # People ask for this many draws to get a sampler that never ends.
+
+
+class ForeignSampler:
+    """`whole` says that the loader splits the output, so that a native sampler inside must not."""
+
+    def __init__(self, top: Any, batched: bool, whole: bool) -> None:
+        self.top, self.name, self._chain = top, type(top).__name__, chain_of(top)
+        self._batched, self._whole = batched, whole
+        natives = [s for s in self._chain if isinstance(s, NativeSampler)]
+        others = [s for s in self._chain if not isinstance(s, NativeSampler)]
+        self._native_seed = natives[0].seed if natives else None
+        self.trusted = all(type(sampler) in _TORCH_TYPES for sampler in self._chain)
+        """Whether it is known to depend on nothing but its generators and the epoch."""
+        self.stateful = next((sampler for sampler in others if _has_state(sampler)), None)
+        self.generators = [sampler.generator for sampler in others if _has_generator(sampler)]
+
+    @property
+    def ends(self) -> bool:
+        """Whether an epoch can be run to its end."""
+        try:
+            return isinstance(self.top, Sized) and len(self.top) < _ENDLESS
+        except (OverflowError, TypeError):
+            return False
+
+    def get_state(self) -> Any:
+        return None if self.stateful is None else to_plain(self.stateful.state_dict())
+
+    def set_state(self, state: Any) -> None:
+        if self.stateful is not None and state is not None:
+            self.stateful.load_state_dict(from_plain(state))
+
+    def get_generators(self) -> Any:
+        return to_plain([generator.get_state() for generator in self.generators])
+
+    def set_generators(self, states: Any) -> None:
+        for generator, state in zip(self.generators, from_plain(states), strict=True):
+            generator.set_state(state)
+
+    def reseeded_since(self, states: Any) -> bool:
+        """Whether somebody has called `manual_seed` on a generator since it had that state."""
+        seeds = [torch.Generator().set_state(state).initial_seed() for state in from_plain(states)]
+        return seeds != [generator.initial_seed() for generator in self.generators]
+
+    def run(
+        self, seed: int, epoch: int, state: Any = None, base: Mark | None = None
+    ) -> ReplayedEpoch:
+        """Start an epoch under its own seed, from the sampler's own `state` if one is given."""
+        streams = PrivateStreams(Seeder(seed, epoch, "sampler"))
+        with self.scope(seed, epoch, streams):
+            tell_epoch(self._chain, epoch)
+            self.set_state(state)  # after set_epoch, which may reset its position
+        return ReplayedEpoch(
+            self.top,
+            self._batched,
+            lambda: self.scope(seed, epoch, streams),
+            self.get_state if self.stateful is self.top else None,
+            base,
+        )
+
+    def pass_over(self, seed: int, epoch: int) -> None:
+        """Leave the generators as a whole epoch would."""
+        if self.ends:
+            self.run(seed, epoch).run_to(MAX_COUNT)
+            return
+        for generator in self.generators:
+            generator.manual_seed(derive_key(generator.initial_seed(), "next epoch"))
+
+    @contextmanager
+    def scope(self, seed: int, epoch: int, streams: Borrowed) -> Iterator[None]:
+        """The context in which the sampler's code runs."""
+        shift = 0 if self._native_seed is None else seed - self._native_seed
+        token = LOAN.set(Loan(epoch, shift, self._whole))
+        try:
+            with streams:
+                yield
+        finally:
+            LOAN.reset(token)
+
+    def copy(self) -> "ForeignSampler":
+        """A copy to experiment on. It shares the dataset."""
+        shared = {
+            id(value): value
+            for sampler in self._chain
+            for name, value in getattr(sampler, "__dict__", {}).items()
+            if isinstance(value, data.Dataset) or name in ("dataset", "data_source")
+        }
+        shared[id(torch.default_generator)] = torch.default_generator
+        try:
+            top = copy.deepcopy(self.top, shared)
+        except TypeError as error:
+            raise ValueError(
+                f"{self.name} cannot be copied ({error}), so another epoch or step cannot be "
+                "looked up without disturbing it. Log loader.last_batch instead."
+            ) from error
+        return ForeignSampler(top, self._batched, self._whole)
+
+
+def _has_state(sampler: Any) -> bool:
+    return all(callable(getattr(sampler, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _has_generator(sampler: Any) -> bool:
+    generator = getattr(sampler, "generator", None)
+    known = isinstance(sampler, _TORCH_TYPES) or type(sampler).__module__.startswith("torchdata.")
+    own = isinstance(generator, torch.Generator) and generator is not torch.default_generator
+    return known and own
