@@ -120,6 +120,10 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
         super().__setattr__(name, value)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        hooks.notify("unpickled", self)
+
     @property
     def seed(self) -> int:
         """The seed in effect."""
@@ -161,13 +165,15 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         epoch: int | None = None,
         world_size: int | None = None,
         batch_size: int | None = None,
+        step: int | None = None,
     ) -> None:
         """Go on from a saved place, or raise `StateError` and change nothing.
 
         A state of torchdata's StatefulDataLoader opens too. The keywords are for what such a state
         does not hold: the `epoch` it was saved in, and that run's `world_size` and `batch_size`.
+        `step` is the number of steps taken so far, if `last_batch.step` is to go on from there.
         """
-        given = {"epoch": epoch, "world_size": world_size, "batch_size": batch_size}
+        given = {"epoch": epoch, "world_size": world_size, "batch_size": batch_size, "step": step}
         self._feed.load_state_dict(state, **{k: v for k, v in given.items() if v is not None})
 
     def set_epoch(self, epoch: int) -> None:

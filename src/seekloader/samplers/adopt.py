@@ -65,6 +65,7 @@ def adopt(
         right = "sampler" if batched else "batch_sampler"
         raise ValueError(f"Pass a {type(sampler).__name__} as {right}=.")
     if isinstance(sampler, NativeSampler):
+        _check_fit(sampler, dataset)
         tracker = sampler._settled()
         sampler._in_loader = True
         tracker.splits = shard is not False or tracker.binding.given_topology is not None
@@ -105,6 +106,16 @@ class _SequentialSource(OrderSource):
 
     def _order(self) -> SequentialOrder:
         return SequentialOrder(len(self._rows))
+
+
+def _check_fit(sampler: NativeSampler[Any], dataset: Any) -> None:
+    order = sampler._source.order
+    if order.describes_rows and isinstance(dataset, Sized) and len(dataset) != order.size:
+        raise ValueError(
+            f"The {order.describes_rows} of this {type(sampler).__name__} cover {order.size} rows, "
+            f"but the dataset has {len(dataset)}. They must describe every row of the dataset "
+            "that the loader reads. To leave rows out, give the loader a Subset."
+        )
 
 
 def _splitter(chain: list[Any], shard: bool | None) -> Any:

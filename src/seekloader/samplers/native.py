@@ -12,7 +12,6 @@ from seekloader import hooks
 from seekloader.core import state as format_
 from seekloader.core.dealing import Layout
 from seekloader.core.history import Place
-from seekloader.core.orders import Order
 from seekloader.samplers.source import OrderSource
 from seekloader.samplers.standalone import Puller, Walk, identify_puller, runs
 from seekloader.samplers.tracker import Tracker
@@ -54,6 +53,7 @@ class NativeSampler(DistributedSampler[T_co]):
         self._in_loader = False
         self._walk: Walk | None = None
         self._puller = Puller()
+        hooks.notify("sampler_built", self)
 
     # DistributedSampler's attributes, as read-only views of the truth.
 
@@ -103,9 +103,9 @@ class NativeSampler(DistributedSampler[T_co]):
         """The place, as plain JSON values. It is equal on all ranks and loads on any layout."""
         if self._puller.reads_ahead and self._walk is not None and not self._walk.received:
             warnings.warn(
-                "This sampler is inside torch's DataLoader with workers, which pulls indices ahead "
-                "of training. In mid-epoch the saved position is therefore ahead, and a resume "
-                "would skip samples. Use seekloader.DataLoader, or num_workers=0.",
+                "This sampler is inside a loader that pulls indices ahead of training (torch's "
+                "with workers, or Accelerate's). The saved position is therefore ahead, and a "
+                "resume would skip samples. Use seekloader.DataLoader.",
                 stacklevel=2,
             )
         return format_.encode(self._settled().state())
@@ -117,18 +117,17 @@ class NativeSampler(DistributedSampler[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         self._settled()
-        return {**self.__dict__, "_walk": None}
+        return {**self.__dict__, "_walk": None, "_puller": Puller()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        hooks.notify("unpickled", self)
 
     def _settled(self) -> Tracker:
         """The tracker, brought up to date with a running pass. Call this before using it."""
         if self._walk is not None:
             self._walk.settle()
         return self._tracker
-
-    def _change_order(self, order: Order) -> None:
-        """Go on in `order`, which must agree with the old one on all that was handed over."""
-        self._settled().progress.version += 1
-        self._source.order = order
 
     def _ranks(self) -> Topology:
         loan = LOAN.get()
@@ -146,8 +145,9 @@ class NativeSampler(DistributedSampler[T_co]):
             yield from self._view(self.seed + loan.seed_shift, Place(loan.epoch))
             return
         callers = hooks.callers()
-        hooks.notify("sampler_iterated", self, callers)
         puller = identify_puller(callers)
+        if hooks.notify("sampler_iterated", self, callers):
+            puller = puller._replace(reads_ahead=True)
         if self._in_loader and not puller.is_loader:
             # Only the loader's hand-over moves its cursor. Looking at its sampler does not.
             tracker.refresh()
