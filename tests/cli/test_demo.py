@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 from shutil import copy, copytree, ignore_patterns
@@ -29,9 +30,14 @@ def wheel(tmp_path):
     return tmp_path / "site"
 
 
-def test_the_demo_runs_from_a_wheel_and_leaves_nothing_behind(wheel, tmp_path, monkeypatch):
+@pytest.fixture
+def folder():
+    with tempfile.TemporaryDirectory() as name:  # short enough for the demo to work in
+        yield Path(name)
+
+
+def test_the_demo_runs_from_a_wheel_and_leaves_nothing_behind(wheel, folder, monkeypatch):
     assert (wheel / "seekloader" / "py.typed").exists()
-    (folder := tmp_path / "cwd").mkdir()
     monkeypatch.setenv("PYTHONPATH", str(wheel))
     monkeypatch.setenv("TMPDIR", str(folder))
     command = [sys.executable, "-m", "seekloader", "demo"]

@@ -57,7 +57,9 @@ def run(text_file: Path | None) -> int:
         f"Training a byte-level language model with DDP on {ROWS:,} passages of "
         f"{text_file or 'the Python help text'}, once for each loader."
     )
-    with tempfile.TemporaryDirectory(prefix="seekloader-demo-") as name:
+    # Torch's workers make sockets in this folder, and hang if a socket's path is over 104 bytes.
+    parent = None if len(tempfile.gettempdir()) <= 40 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="seekloader-demo-", dir=parent) as name:
         folder = Path(name)
         (folder / "text").write_bytes(text)
         try:
