@@ -1,0 +1,83 @@
+"""Where verl is patched. Each seam is checked as its module is imported."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from seekloader.integrations.verl import _resume
+from seekloader.integrations.verl._imports import when_imported
+from seekloader.integrations.verl._loader import DataLoader
+
+_VARIABLE, _MODULE = "VERL_USE_EXTERNAL_MODULES", "seekloader.integrations.verl"
+_LOADER = "StatefulDataLoader"
+
+
+def install() -> None:
+    when_imported(
+        {
+            "verl.trainer.ppo.v1.trainer_base": partial(_patch_ppo, "PPOTrainer"),
+            "verl.trainer.ppo.ray_trainer": partial(_patch_ppo, "RayPPOTrainer"),
+            "verl.trainer.sft_trainer": _swap_loader,
+            "verl.trainer.sft_trainer_ray": _swap_loader,
+            "verl.utils.checkpoint.checkpoint_handler": _patch_handler,
+            "verl.trainer.constants_ppo": _patch_ray_environment,
+        }
+    )
+
+
+def _patch_ppo(name: str, module: ModuleType) -> None:
+    _swap_loader(module)
+    _wrap(_seam(module, name), "_load_checkpoint", _resume.load_ppo_checkpoint)
+
+
+def _patch_handler(module: ModuleType) -> None:
+    handler = _seam(module, "CheckpointHandler")
+    _wrap(handler, "_load_dataloader_state", _resume.load_sft_state)
+    _wrap(handler, "load_checkpoint", _resume.load_sft_checkpoint)
+    # An SFT trainer that runs as the program is never imported. It is importing this module now,
+    # and has already imported torchdata's loader.
+    program = sys.modules["__main__"]
+    file = Path(getattr(program, "__file__", None) or "")
+    if file.stem in ("sft_trainer", "sft_trainer_ray") and hasattr(program, _LOADER):
+        _swap_loader(program)
+
+
+def _patch_ray_environment(module: ModuleType) -> None:
+    _wrap(module, "get_ppo_ray_runtime_env", _forward_variable)
+
+
+def _forward_variable(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The PPO trainer runs in a Ray actor, which on a running cluster inherits no variables."""
+    environment = original(*args, **kwargs)
+    modules = [*filter(None, os.environ.get(_VARIABLE, "").split(",")), _MODULE]
+    environment.setdefault("env_vars", {})[_VARIABLE] = ",".join(dict.fromkeys(modules))
+    return environment
+
+
+def _swap_loader(module: ModuleType) -> None:
+    _seam(module, _LOADER)
+    setattr(module, _LOADER, DataLoader)
+
+
+def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    original = _seam(owner, name)
+
+    @wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def _seam(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        version = getattr(sys.modules.get("verl"), "__version__", "of this version")
+        raise RuntimeError(
+            f"{_MODULE} needs {owner.__name__}.{name}, which verl {version} does not have. Use "
+            f"verl 0.9.1, upgrade seekloader, or take {_MODULE} out of {_VARIABLE}."
+        )
+    return getattr(owner, name)
