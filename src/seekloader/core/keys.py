@@ -55,7 +55,7 @@ def draw_below(counters: Indices, bound: int, key: int) -> Indices:
 def draw_fractions(counters: Indices, key: int) -> Floats:
     """Give each counter a uniform draw from between 0 and 1, which is never either of them."""
     odd = hash_counters(counters, key) >> np.uint64(11) | np.uint64(1)
-    return odd.astype(np.int64) * 2.0**-53
+    return odd.astype(np.int64).astype(np.float64) * 2.0**-53
 
 
 def digest(values: NDArray[Any]) -> str:

@@ -81,14 +81,14 @@ class TokenBudgetOrder(_ByLength):
         super().__init__(lengths)
         self.max_tokens = max_tokens
         buckets = _buckets(np.sort(np.maximum(lengths, 1)), max_tokens)
-        self._bucket_sizes = [len(range(b.start, b.stop)) for b in buckets]
+        self._bucket_sizes = [bucket.stop - bucket.start for bucket in buckets]
         starts = [np.arange(b.start, b.stop, b.step, dtype=np.int64) for b in buckets]
         self._edges = np.concatenate([*starts, [self.size]])
         self._plans: Recent[tuple[Indices, Indices]] = Recent()
 
     def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
         ends, shifts = self._plans.get(self._plan, seed, epoch)
-        slots = positions + shifts[np.searchsorted(ends, positions, side="right")]
+        slots: Indices = positions + shifts[np.searchsorted(ends, positions, side="right")]
         return self._tables.get(self._fill_buckets, seed, epoch)[slots]
 
     def batch_ends(self, seed: int, epoch: int) -> Indices:

@@ -48,7 +48,8 @@ class WeightedOrder(Order):
         """Weights as parts of the heaviest. Only a zero gives zero."""
         weights = self.weights[rows]
         with np.errstate(under="ignore"):
-            return np.maximum(weights / self._heaviest, (weights > 0) * _LIGHTEST)
+            relative: Floats = np.maximum(weights / self._heaviest, (weights > 0) * _LIGHTEST)
+        return relative
 
     def _count_tickets(self) -> Indices:
         """Share up to 2**62 tickets out by weight, and return where each row's tickets end."""

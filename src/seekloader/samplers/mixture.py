@@ -1,14 +1,16 @@
 """Mixing several datasets in exact ratios."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import ConcatDataset
 
 from seekloader.core.errors import whole_number
+from seekloader.core.history import Place
 from seekloader.core.mixture import MixtureOrder, Shares, as_shares
 from seekloader.samplers.columns import Column, read_weights
-from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
+from seekloader.samplers.native import DEFAULT_SEED, LOAN, NativeSampler
 from seekloader.samplers.reweighting import MixtureTracker
 from seekloader.samplers.source import OrderSource
 from seekloader.topology import TopologyLike
@@ -52,6 +54,7 @@ class MixtureSampler(NativeSampler[int]):
         source = OrderSource(MixtureOrder(self._sizes, length, shares))
         super().__init__(source, seed, topology)
         self._tracker = MixtureTracker(source, self._tracker.binding)
+        self._wrapped = False
 
     @property
     def weights(self) -> Shares:
@@ -62,13 +65,13 @@ class MixtureSampler(NativeSampler[int]):
     @property
     def consumed(self) -> list[int]:
         """Samples of each source that lie before the cursor, over all epochs and ranks."""
-        self._settled()
+        self._need_cursor("consumed")
         return self._tracker.counts()
 
     def set_weights(self, weights: Column) -> None:
         """Mix in these weights from the next batch on. Call it on all ranks, at the same step."""
         shares = self._read_shares(weights)
-        self._settled()
+        self._need_cursor("set_weights()")
         changed = self._tracker.set_shares(shares)
         if changed and self._puller.reads_ahead and self._walk and not self._walk.received:
             warnings.warn(
@@ -77,6 +80,19 @@ class MixtureSampler(NativeSampler[int]):
                 "seekloader.DataLoader, or num_workers=0.",
                 stacklevel=2,
             )
+
+    def _view(self, seed: int, place: Place) -> Iterator[Iterator[Any]]:
+        self._wrapped |= LOAN.get() is not None
+        return super()._view(seed, place)
+
+    def _need_cursor(self, what: str) -> None:
+        if self._wrapped:
+            raise RuntimeError(
+                f"{what} needs to know which samples have been trained on, but this MixtureSampler "
+                "is wrapped in another sampler, which may hold them back or reorder them. Give it "
+                "to the loader itself, as sampler=."
+            )
+        self._settled()
 
     def _read_shares(self, weights: Column) -> Shares:
         values = read_weights(weights).tolist()
