@@ -128,6 +128,21 @@ def is_torchdata(anatomy: Anatomy) -> bool:
     return is_a(anatomy.base, "StatefulDataLoader")
 
 
+def reread_settings(anatomy: Anatomy) -> None:
+    """Drop the pass that torchdata starts when Accelerate asks a new loader for its state."""
+    own = vars(anatomy.base)
+    if own.get("_initial_iter_for_state_dict"):
+        own.update(_iterator=None, _initial_iter_for_state_dict=False)
+
+
+def stream_shuffles(dataset: Any) -> bool:
+    """Whether a Hugging Face stream has a shuffle among its stages."""
+    stage = getattr(dataset, "_ex_iterable", None)
+    while stage is not None and "Shuffle" not in type(stage).__name__:
+        stage = getattr(stage, "ex_iterable", None)
+    return stage is not None
+
+
 def forget_frameworks() -> None:
     """In a forked rank, drop what a framework remembers of the parent's ranks."""
     if (state := sys.modules.get("accelerate.state")) is not None:

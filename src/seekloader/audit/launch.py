@@ -1,0 +1,246 @@
+"""Real gloo ranks on loopback, watched for hangs, and ended with all that they started."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from seekloader.audit.wrappers import CPU_VARIABLES, forget_frameworks
+from seekloader.topology import has_process_group
+
+Say = Callable[[str], None]
+Job = Callable[[Say], Iterator[Any]]
+"""Runs on each rank and yields results. It says what it is doing, which also shows it is alive."""
+
+_POLL, _GRACE = 0.1, 2.0
+_LONG = timedelta(days=1)  # The parent keeps the time, and can tell which rank is stuck where.
+_FRAMES = 6
+
+
+class Failure(NamedTuple):
+    rank: int
+    doing: str
+    what: str
+    """One line: the exception, or how the rank ended."""
+    detail: str
+    raised: bool
+
+    def __str__(self) -> str:
+        return f"Rank {self.rank} failed while {self.doing}: {self.what}\n{self.detail}".rstrip()
+
+
+class Outcome(NamedTuple):
+    results: list[list[Any]]
+    """For each result that all ranks yielded, the ranks' values."""
+    failure: Failure | None
+
+
+def launch(world_size: int, job: Job, timeout: float, watch: Say | None = None) -> Outcome:
+    """Run `job` on new ranks until all end, one fails, or none speaks for `timeout` seconds."""
+    with tempfile.TemporaryDirectory(prefix="seekloader-check-") as folder:
+        ranks: list[_Rank] = []
+        try:
+            port = _free_port()
+            for rank in range(world_size):
+                ranks.append(_Rank(rank, world_size, Path(folder), port, job))
+            failure = _follow(ranks, timeout, watch)
+        finally:
+            _stop(ranks)
+        if failure is not None and not failure.what:
+            failure = _hang(ranks, timeout)
+        return Outcome([list(r) for r in zip(*(r.results for r in ranks), strict=False)], failure)
+
+
+def can_fork() -> bool:
+    """Forked ranks take any callable, but would inherit a process group or a CUDA context."""
+    return sys.platform == "linux" and not (has_process_group() or torch.cuda.is_initialized())
+
+
+class _Rank:
+    """The parent's view of one rank."""
+
+    def __init__(self, rank: int, world_size: int, folder: Path, port: int, job: Job) -> None:
+        context: Any = multiprocessing.get_context("fork" if can_fork() else "spawn")
+        self.rank, self.doing, self.done = rank, "starting", False
+        self.results: list[Any] = []
+        self.log, self.stack = folder / f"{rank}.log", folder / f"{rank}.stack"
+        self.pipe, theirs = context.Pipe()
+        arguments = (rank, world_size, folder, port, job, theirs, os.getpid())
+        self.process = context.Process(target=_rank_main, args=arguments)
+        self.process.start()
+        theirs.close()
+
+    def listen(self) -> Failure | None:
+        alive = self.process.is_alive()
+        with suppress(EOFError, OSError):
+            while self.pipe.poll():
+                kind, value = self.pipe.recv()
+                if kind == "error":
+                    return Failure(self.rank, self.doing, *value, raised=True)  # type: ignore[misc]
+                if kind == "result":
+                    self.results.append(value)
+                elif kind == "doing":
+                    self.doing = value
+                else:
+                    self.done = True
+        if alive or self.done:
+            return None
+        code, output = self.process.exitcode, _read(self.log)[-2000:]
+        ended = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return Failure(self.rank, self.doing, f"its process {ended}", output, raised=False)
+
+
+def _follow(ranks: list[_Rank], timeout: float, watch: Say | None) -> Failure | None:
+    heard = time.monotonic()
+    while not all(rank.done for rank in ranks):
+        if wait([rank.pipe for rank in ranks if not rank.done], _POLL):
+            heard = time.monotonic()
+        if failures := [failure for rank in ranks if (failure := rank.listen())]:
+            for rank in ranks:
+                rank.listen()  # Results that were sent just before.
+            # A rank that dies makes the others raise in their collectives.
+            return min(failures, key=lambda failure: failure.raised)
+        if time.monotonic() - heard > timeout:
+            return Failure(0, "", "", "", raised=False)
+        if watch is not None:
+            watch(ranks[0].doing)
+    return None
+
+
+def _hang(ranks: list[_Rank], timeout: float) -> Failure:
+    stacks = {rank: _read(rank.stack) for rank in ranks if not rank.done}
+    # Ranks that wait in a collective are waiting for the one that is stuck.
+    stuck = min(stacks, key=lambda rank: "distributed_c10d" in stacks[rank])
+    what = (
+        f"it hangs: timed out after {timeout:g} seconds without progress. If it is only slow, "
+        "raise the timeout."
+    )
+    return Failure(stuck.rank, stuck.doing, what, stacks[stuck], raised=False)
+
+
+def _stop(ranks: list[_Rank]) -> None:
+    try:
+        for rank in ranks:
+            with suppress(OSError):
+                rank.pipe.send(None)
+        deadline = time.monotonic() + _GRACE
+        while any(rank.process.is_alive() for rank in ranks) and time.monotonic() < deadline:
+            time.sleep(0.005)
+    finally:
+        for rank in ranks:
+            _kill_group(rank.process.pid)
+            rank.process.kill()
+            rank.process.join()
+            rank.pipe.close()
+
+
+def _kill_group(leader: int) -> None:
+    if hasattr(os, "killpg"):
+        with suppress(OSError):
+            os.killpg(leader, signal.SIGKILL)
+
+
+def _rank_main(
+    rank: int, world_size: int, folder: Path, port: int, job: Job, pipe: Any, parent: int
+) -> None:
+    if hasattr(os, "setsid"):
+        os.setsid()  # Workers and whatever else it starts can now be ended with it.
+    gc.freeze()
+    log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    sys.stdout = sys.stderr = open(log, "w", buffering=1, errors="replace")  # noqa: SIM115
+    arguments = (pipe, parent, folder / f"{rank}.stack")
+    watchdog = threading.Thread(target=_watchdog, args=arguments, daemon=True)
+    watchdog.start()
+    try:
+        _join(rank, world_size, folder, port)
+        for result in job(lambda doing: pipe.send(("doing", doing))):
+            pipe.send(("result", result))
+            dist.barrier()
+        gc.collect()  # Workers end by themselves, and tidy up.
+        pipe.send(("done", None))
+    except BaseException as error:
+        pipe.send(("error", _explain(error)))
+    watchdog.join()  # Leaving first would make the other ranks fail too.
+
+
+def _join(rank: int, world_size: int, folder: Path, port: int) -> None:
+    """Become what torchrun would have started, with the process group already made."""
+    os.environ.update(
+        CPU_VARIABLES,
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        GROUP_RANK="0",
+        WORLD_SIZE=str(world_size),
+        LOCAL_WORLD_SIZE=str(world_size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        CUDA_VISIBLE_DEVICES="",
+        OMP_NUM_THREADS="1",
+    )
+    if sys.platform != "win32":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    torch.set_num_threads(1)  # A fork has none of the parent's OpenMP threads.
+    forget_frameworks()
+    store = dist.FileStore(str(folder / "store"), world_size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=_LONG)
+    # A factory that is shared with a training script may ask for a group, even one on GPUs.
+    dist.init_process_group = lambda *_, **__: None
+
+
+def _watchdog(pipe: Any, parent: int, stack: Path) -> None:
+    """End this rank and its children when the parent says so, or is gone."""
+    with suppress(EOFError, OSError):
+        while not pipe.poll(_POLL) and os.getppid() == parent:
+            pass
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        stack.write_text(_format(traceback.extract_stack(frame)), errors="replace")
+    children = multiprocessing.active_children()
+    for child in children:
+        child.kill()
+    for child in children:
+        child.join(_GRACE / 2)
+    _kill_group(os.getpid())
+    os._exit(0)
+
+
+def _explain(error: BaseException) -> tuple[str, str]:
+    lines = str(error).strip().splitlines() or [""]
+    frames = _format(traceback.extract_tb(error.__traceback__))
+    if "in DataLoader worker process" in lines[0]:  # Torch puts the worker's traceback here.
+        return lines[-1], "\n".join(lines[:-1])
+    return f"{type(error).__name__}: {lines[0]}", "\n".join([*lines[1:], frames])
+
+
+def _format(frames: list[traceback.FrameSummary]) -> str:
+    """The innermost frames that the audit called."""
+    here = os.path.dirname(__file__)
+    last = max((i for i, f in enumerate(frames) if f.filename.startswith(here)), default=-1)
+    theirs = [frame for frame in frames[last + 1 :] if "importlib" not in frame.filename]
+    return "".join(traceback.format_list(theirs[-_FRAMES:]))
+
+
+def _read(path: Path) -> str:
+    return path.read_text(errors="replace") if path.exists() else ""
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

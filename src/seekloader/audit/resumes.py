@@ -1,0 +1,156 @@
+"""Judging the resumed runs against the unbroken one: `resume` and `augmentation`."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from seekloader.audit.drive import CUT_EPOCH, Cut, Resumed
+from seekloader.audit.epochs import Baseline
+from seekloader.audit.report import Finding
+from seekloader.audit.tags import Row
+from seekloader.audit.tally import (
+    Steps,
+    Tally,
+    draw_map,
+    drop_allowance,
+    examples,
+    flatten,
+    same_order,
+    steps_of,
+    tally,
+)
+
+_FIX = "Use seekloader.DataLoader, whose state is exact at any step and on any number of ranks."
+
+
+class _Fault(NamedTuple):
+    text: str
+    repeated: Counter[Row]
+    lost: Counter[Row]
+    map: str = ""
+
+
+def judge_resumes(
+    base: Baseline, world_size: int, same: bool, runs: dict[Cut, list[Resumed]], errors: list[str]
+) -> Finding | None:
+    """One finding for all cuts that were resumed on `world_size` ranks."""
+    faults = [_Fault(error, Counter(), Counter()) for error in errors]
+    for cut, ranks in runs.items():
+        names = [rank.names for rank in ranks]
+        rests = [rank.rest for rank in ranks if rank.rest is not None]
+        fault = _judge_rest(base, steps_of(rests, names), same) if rests else None
+        following = steps_of([rank.following for rank in ranks], names)
+        if fault := fault or _judge_following(base, following, same):
+            faults.append(fault._replace(text=f"cut {cut}, {fault.text}"))
+    if not faults:
+        return None
+    worst = max(faults, key=lambda fault: fault.repeated.total() + fault.lost.total())
+    repeated, lost = worst.repeated.total(), worst.lost.total()
+    if errors and not (repeated or lost):
+        cause = "The loader cannot go on from a state of its own."
+    elif not same:
+        cause = "The state counts each rank's own samples, which means nothing on other ranks."
+    elif any(problem.startswith("state runs ahead") for problem in base.facts.problems):
+        cause = "The sampler's state includes indices that were only prefetched."
+    elif repeated and lost:
+        cause = "The state holds the position but not the order, which is drawn anew."
+    elif lost:
+        cause = "The state is ahead of training, or its position is applied to the wrong epoch."
+    else:
+        cause = "The state lacks the position or the epoch, so the loader goes back."
+    fix = _FIX
+    if base.facts.library == "seekloader":
+        fix = "Make the sampler's or dataset's own state_dict() exact, or remove it for a replay."
+    where = f"the same {world_size}" if same else f"{world_size} instead of {len(base.runs)}"
+    summary = f"Resumed on {where} rank(s): {'; '.join(fault.text for fault in faults)}."
+    counts = {"ranks": world_size, "repeated": repeated, "lost": lost, "cuts": len(faults)}
+    rows = examples(worst.repeated or worst.lost)
+    return Finding("resume", summary, counts, rows, cause, fix, worst.map)
+
+
+def _judge_rest(base: Baseline, rest: Steps, same: bool) -> _Fault | None:
+    unbroken, cut = base.epochs[CUT_EPOCH], base.runs[0].cut_step
+    steps = unbroken[:cut] + rest
+    if steps[: len(unbroken)] == unbroken and (len(steps) == len(unbroken) or not base.whole):
+        return None
+    if not base.whole:
+        return _fault(_judge_window(base, unbroken[:cut], unbroken[cut:], rest), steps)
+    before = base.tallies[CUT_EPOCH]
+    may_drop = 0 if same else drop_allowance(base.facts, rest or steps)
+    if base.sound and base.expected is not None:
+        found = tally(steps, base.expected, base.facts, max(may_drop, before.dropped.total()))
+        return _fault(found, steps)
+    if not same and (base.coverage == "repeats" or base.facts.stream):
+        # The padding of either run cannot be told from a draw.
+        may_drop += len(flatten(unbroken[-1:])) - 1 if base.facts.pads_batches else len(base.runs)
+    found = tally(steps, Counter(flatten(unbroken)) - before.padding, base.facts, may_drop)
+    if not same and base.coverage == "repeats" and found.repeated.total() <= may_drop:
+        found = found._replace(repeated=Counter())  # draws that the unbroken run dropped
+    return _fault(found, steps)
+
+
+def _judge_window(base: Baseline, done: Steps, due: Steps, rest: Steps) -> Tally:
+    """With a limit on steps, only the rows close to the cut are certain to be in both runs."""
+    got, before = Counter(flatten(rest)), Counter(flatten(done))
+    near: Counter[Row] = Counter()
+    for number, step in enumerate(due):
+        if number and 2 * (near.total() + len(flatten([step]))) > got.total():
+            break
+        near.update(flatten([step]))
+    repeated: Counter[Row] = Counter()
+    if base.sound and base.coverage != "repeats":
+        # The resumed run may have reached the epoch's end, whose padding is from its start.
+        repeated = Counter(row for row in flatten(rest[:-1] or rest) if row in before)
+    return Tally(repeated, near - got, Counter(), Counter())
+
+
+def _judge_following(base: Baseline, steps: Steps, same: bool) -> _Fault | None:
+    """The first whole epoch after the resume may have any new order."""
+    unbroken = base.epochs[CUT_EPOCH]
+    if not steps and unbroken:
+        lost = Counter(flatten(unbroken))
+        return _Fault("the next epoch is empty", Counter(), lost)
+    if base.sound and (fault := _fault(base.tally(steps), steps)):
+        return fault._replace(text=f"{fault.text} in the next epoch")
+    fixed_length = same and base.whole and len(base.epochs[0]) == len(unbroken)
+    if base.expected is None and fixed_length and len(steps) < 0.9 * len(unbroken):
+        text = f"the next epoch has {len(steps)} steps instead of {len(unbroken)}"
+        return _Fault(text, Counter(), Counter())
+    if base.shuffled and not base.repeats_order:
+        for epoch, earlier in enumerate(base.epochs):
+            if same_order(earlier, steps):
+                return _Fault(f"the next epoch repeats epoch {epoch}'s order", Counter(), Counter())
+    return None
+
+
+def _fault(found: Tally, steps: Steps) -> _Fault | None:
+    if found.sound:
+        return None
+    text = f"{found.repeated.total()} samples repeated and {found.lost.total()} lost"
+    return _Fault(text, found.repeated, found.lost, draw_map([*flatten(steps), *found.lost], found))
+
+
+def judge_values(base: Baseline, ranks: list[Resumed]) -> Finding | None:
+    """Compare the batches after a cut in mid-epoch with the unbroken run's of the same rows."""
+    compared, changed = 0, []
+    for run, rank in zip(base.runs, ranks, strict=True):
+        known: dict[tuple[Row, ...], set[bytes]] = {}
+        for batch in run.epochs[CUT_EPOCH].batches[run.cut_step :]:
+            known.setdefault(tuple(batch.rows), set()).add(batch.values)
+        for batch in rank.rest.batches if rank.rest else ():
+            if (values := known.get(tuple(batch.rows))) is not None:
+                compared += 1
+                if batch.values not in values:
+                    changed.append([run.names.get(row, row) for row in batch.rows])
+    if not changed:
+        return None
+    summary = (
+        f"After a resume, {len(changed)} of {compared} batches hold the same rows as in the "
+        "unbroken run, but other values."
+    )
+    cause = "The dataset or collate_fn draws from a random generator that the state does not hold."
+    fix = (
+        'Use seekloader.DataLoader with rng="batch" (the default) or "sample", and draw from the '
+        "global generators of random, NumPy or torch, not from one that the dataset keeps."
+    )
+    counts = {"batches": len(changed), "compared": compared}
+    return Finding("augmentation", summary, counts, examples(changed[0]), cause, fix)
