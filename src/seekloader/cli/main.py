@@ -1,6 +1,7 @@
 """The `seekloader` command. Each subcommand is imported on use, so that --help needs no torch."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(arguments.run(arguments))
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as in `seekloader inspect ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,7 +42,67 @@ def _parser() -> argparse.ArgumentParser:
         help="the text to train on (default: Python's own help text)",
     )
     demo.set_defaults(run=_demo)
+
+    check = commands.add_parser(
+        "check",
+        help="run any loader on real ranks, and find repeated and lost samples",
+        description="Run a loader on gloo ranks on CPU, cut it and resume it, and report faults.",
+        epilog="Exit status: 0 if the loader is sound, 1 on findings, 2 if it cannot be checked.",
+    )
+    _add_check_arguments(check)
+    check.set_defaults(run=_check)
+
+    inspect = commands.add_parser(
+        "inspect",
+        help="show the loader state in a checkpoint, and the rows of any step",
+        description="Show the seekloader states in a checkpoint, without unpickling it.",
+        epilog="Exit status: 0, or 1 if the step's rows cannot be listed, or 2 on a bad file.",
+    )
+    inspect.add_argument(
+        "path", type=Path, metavar="PATH", help="a JSON or torch.save file, or a checkpoint folder"
+    )
+    inspect.add_argument(
+        "--step", type=_count, metavar="N", help="list the rows of this loader step (from 0)"
+    )
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+    inspect.set_defaults(run=_inspect)
     return parser
+
+
+def _add_check_arguments(check: argparse.ArgumentParser) -> None:
+    add = check.add_argument
+    add(
+        "factory", metavar="MODULE:FACTORY", help="a function of no arguments that returns a loader"
+    )
+    add("--ranks", type=_count, default=2, metavar="N", help="how many ranks to run (default: 2)")
+    add(
+        "--resume-ranks",
+        type=_count,
+        metavar="N",
+        help="also resume on this many (default: one more than --ranks, unless that is 1)",
+    )
+    add("--key", metavar="MODULE:FUNCTION", help="returns a sample's id; streams need one")
+    add("--max-steps", type=_count, metavar="N", help="read at most this many steps of an epoch")
+    add(
+        "--no-set-epoch",
+        dest="set_epoch",
+        action="store_false",
+        help="drive the loader like a loop that never calls set_epoch",
+    )
+    add(
+        "--timeout",
+        type=float,
+        default=60,
+        metavar="SECONDS",
+        help="give up after this long without progress (default: 60)",
+    )
+    add("--json", action="store_true", help="print JSON")
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 18):
+        raise argparse.ArgumentTypeError(f"expected a whole number below 10^18, not {text[:40]!r}")
+    return int(text)
 
 
 class _Version(argparse.Action):
@@ -53,3 +117,15 @@ def _demo(arguments: argparse.Namespace) -> int:
     from seekloader.cli.demo import run
 
     return run(arguments.text_file)
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from seekloader.cli.check import run
+
+    return run(arguments)
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    from seekloader.cli.inspect import run
+
+    return run(arguments)

@@ -1,0 +1,139 @@
+"""`seekloader inspect`."""
+
+import argparse
+import json
+import reprlib
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from seekloader.cli.checkpoints import Found, find_states
+from seekloader.cli.steps import Unknown, check_place, optimizer_steps, rows_at
+from seekloader.cli.text import fail, plain
+from seekloader.core.errors import StateError
+from seekloader.core.history import Record
+from seekloader.core.state import State, decode
+
+_LABEL, _WIDTH = 11, 100
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        found, problems = find_states(arguments.path)
+    except ValueError as error:
+        return fail("inspect", error)
+    entries: list[dict[str, Any]] = []
+    damage, known = [], set[str]()
+    for one in found:
+        try:
+            state = decode(one.saved)
+            # Ranks and frameworks save one state in several places.
+            if (text := json.dumps(one.saved, sort_keys=True)) not in known:
+                entries.append(_entry(one, state, arguments.step))
+                known.add(text)
+        except StateError as error:
+            damage.append(f"{_where(one)}: {error}")
+        except (ArithmeticError, MemoryError, RuntimeError, ValueError) as error:
+            damage.append(f"{_where(one)}: This state's numbers describe no run ({error!r}).")
+    if not entries:
+        return fail("inspect", damage[0])
+    entries.sort(key=lambda entry: -entry["steps"])
+    if arguments.json:
+        print(json.dumps({**entries[0], "states": entries, "unreadable": damage + problems}))
+    else:
+        blocks = ["\n".join(_lines(entry)) for entry in entries]
+        print("\n\n".join([*blocks, *(f"warning: {plain(text)}" for text in damage + problems)]))
+    return int(arguments.step is not None and entries[0]["indices"] is None)
+
+
+def _entry(found: Found, state: State, step: int | None) -> dict[str, Any]:
+    check_place(state)
+    place = state.place
+    borrowed = state.borrowed.get("epoch") if isinstance(state.borrowed, dict) else None
+    entry = {
+        "where": _where(found),
+        "order": state.identity.kind,
+        "size": state.identity.size,
+        "params": state.identity.params,
+        "seed": state.seed,
+        "epoch": place.epoch,
+        "position": place.position,
+        "steps": place.step,
+        "layouts": [_layout(record) for record in place.history],
+        "borrowed_epoch": borrowed if type(borrowed) is int else None,
+        "optimizer_steps": optimizer_steps(found, state),
+    }
+    if step is None:
+        return entry
+    try:
+        epoch, position, indices = rows_at(state, step)
+    except Unknown as why:
+        return {**entry, "step": step, "indices": None, "why": str(why)}
+    return {
+        **entry,
+        "step": step,
+        "step_epoch": epoch,
+        "step_position": position,
+        "indices": indices,
+    }
+
+
+def _layout(record: Record) -> dict[str, Any]:
+    batch_size, world_size = record.layout[:2]
+    return {
+        "step": record.step,
+        "epoch": record.epoch,
+        "position": record.position,
+        "world_size": world_size,
+        "batch_size": batch_size or None,
+        "global_batch": batch_size * world_size or None,
+        "drop_last": record.layout.drop_last,
+    }
+
+
+def _where(found: Found) -> str:
+    return f"{found.file} ({found.key})" if found.key else str(found.file)
+
+
+def _lines(entry: dict[str, Any]) -> Iterator[str]:
+    def row(label: str, text: object) -> Iterator[str]:
+        for line in textwrap.wrap(plain(text), _WIDTH - _LABEL, break_on_hyphens=False):
+            yield f"{label:<{_LABEL}}{line}"
+            label = ""
+
+    yield plain(entry["where"])
+    shown = list(entry["params"].items())[:8]
+    params = "".join(f", {name[:40]}={reprlib.repr(value)}" for name, value in shown)
+    yield from row("order", f"{entry['order'][:80]}, {entry['size']} rows{params}")
+    if entry["borrowed_epoch"] is not None:
+        yield from row("", f"epoch {entry['borrowed_epoch']} runs in torchdata's order")
+    yield from row("seed", entry["seed"])
+    yield from row("epoch", entry["epoch"])
+    yield from row("position", entry["position"])
+    yield from row("steps", f"{entry['steps']} taken")
+    for number, layout in enumerate(entry["layouts"]):
+        yield from row("" if number else "layouts", _layout_text(layout))
+    yield from row("optimizer", entry["optimizer_steps"])
+    if "step" not in entry:
+        return
+    step = entry["step"]
+    yield ""
+    if entry["indices"] is None:
+        yield f"The rows of step {step} cannot be listed. {plain(entry['why'])}"
+        return
+    future = "" if step < entry["steps"] else ", if the run goes on as it is"
+    yield (
+        f"Step {step}: {len(entry['indices'])} rows, from position {entry['step_position']} of "
+        f"epoch {entry['step_epoch']}{future}"
+    )
+    rows = list(map(str, entry["indices"]))
+    yield from (" ".join(rows[start : start + 10]) for start in range(0, len(rows), 10))
+
+
+def _layout_text(layout: dict[str, Any]) -> str:
+    ranks, size = layout["world_size"], layout["batch_size"]
+    batches = f"{size} = global batch {ranks * size}" if size else "the sampler's batches"
+    return (
+        f"from step {layout['step']} (epoch {layout['epoch']}, position {layout['position']}): "
+        f"{ranks} rank(s) x {batches}{', drop_last' if layout['drop_last'] else ''}"
+    )
