@@ -172,7 +172,7 @@ def test_a_generator_that_the_user_seeds_for_each_epoch():
         assert flat(take(loader, steps)) == expected[:steps]
 
 
-@pytest.mark.parametrize("draws", [200, 10**12])
+@pytest.mark.parametrize("draws", [3000, 10**12])
 def test_reading_ahead_in_a_pass_left_early_does_not_change_the_next(draws):
     def second_pass(steps):
         sampler = data.RandomSampler(range(SIZE), True, draws, generator())
@@ -182,7 +182,7 @@ def test_reading_ahead_in_a_pass_left_early_does_not_change_the_next(draws):
         assert second != first[:20]
         return second
 
-    assert second_pass(20) == second_pass(199)
+    assert second_pass(20) == second_pass(2999)
 
 
 def test_a_state_is_as_of_the_batch_handed_over_and_spares_the_replay():

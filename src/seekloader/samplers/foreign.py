@@ -24,6 +24,7 @@ _TORCH_TYPES = (
     data.SubsetRandomSampler,
     data.WeightedRandomSampler,
 )
+_BULK = 1024
 _ENDLESS = 2**31  # People ask for this many draws to get a sampler that never ends.
 
 
@@ -76,13 +77,17 @@ class ForeignSampler:
         with self.scope(seed, epoch, streams):
             tell_epoch(self._chain, epoch)
             self.set_state(state)  # after set_epoch, which may reset its position
-        return ReplayedEpoch(
+        view = ReplayedEpoch(
             self.top,
             self._batched,
             lambda: self.scope(seed, epoch, streams),
             self.get_state if self.stateful is self.top else None,
             base,
         )
+        # Any other sampler may adapt to training, and is read only one step ahead.
+        if self.trusted or type(self.top) in (list, tuple, range):
+            view.least_pull = _BULK
+        return view
 
     def pass_over(self, seed: int, epoch: int) -> None:
         """Leave the generators as a whole epoch would."""

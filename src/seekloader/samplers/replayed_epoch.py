@@ -48,6 +48,8 @@ class ReplayedEpoch:
         self.base = base or Mark()
         self.exhausted = False
         self.failed = False
+        self.least_pull = 1
+        """Each pull swaps the global generators, so large ones are quicker where harmless."""
 
     @property
     def pulled(self) -> int:
@@ -104,7 +106,7 @@ class ReplayedEpoch:
         return min(position, self.pulled)
 
     def _pull(self, count: int) -> None:
-        start, self.failed = self.pulled, True
+        start, count, self.failed = self.pulled, max(count, self.least_pull), True
         with self._scope():
             state = self._get_state() if self._get_state else None
             if self._iterator is None:
