@@ -4,8 +4,14 @@ An event goes to the function of the same name in the adapter of each framework 
 has imported, if the adapter has one:
 
     loader_built(loader)                   at the end of DataLoader.__init__
-    sampler_iterated(sampler, callers)     at the first `next` of a native sampler; may raise
+    sampler_built(sampler)                 at the end of NativeSampler.__init__
+    unpickled(loader_or_sampler)           in a spawned process, where neither of those is heard
+    sampler_iterated(sampler, callers)     at the first `next` of a native sampler; may raise.
+                                           True says that its wrapper reads ahead
     epoch_set(callers, epoch) -> bool      before a sampler's set_epoch; True ignores the call
+    loader_offered(loader, frame)          something asks if Accelerate has prepared the loader
+    loader_prepared(loader, frame)         Accelerate marks the loader as prepared
+    loader_rebuilt(function)               Accelerate is about to copy the loader; raises
 """
 
 import sys
@@ -17,6 +23,8 @@ _ADAPTERS = {
     "accelerate": "seekloader.integrations.accelerate",
     "lightning.fabric": "seekloader.integrations.fabric",
     "lightning_fabric": "seekloader.integrations.fabric",
+    "lightning.pytorch": "seekloader.integrations.lightning",
+    "pytorch_lightning": "seekloader.integrations.lightning",
 }
 _CALL_DEPTH = 16
 

@@ -1,1 +1,197 @@
-"""The adapter for Fabric."""
+"""Lightning Fabric, under both `lightning.fabric` and `lightning_fabric`. See docs/fabric.md.
+
+Fabric has no hook around its data. So once a program that has imported it builds one of our loaders
+or samplers, three of its methods are wrapped. They pass all other objects on untouched.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, partial, wraps
+from importlib import import_module
+from traceback import walk_stack
+from typing import Any
+
+from seekloader.integrations.lightning import _seams
+from seekloader.integrations.lightning._adoption import (
+    adopt,
+    concerns_us,
+    native_samplers,
+    ranks_can_talk,
+    warn_if_split_unasked,
+)
+from seekloader.loading.collectives import exchange, state_of_all_ranks
+from seekloader.loading.loader import DataLoader
+from seekloader.topology import ALONE
+
+__all__: list[str] = []
+
+_PACKAGES = ("lightning.fabric", "lightning_fabric")
+_FABRICS_SAMPLERS = ("DistributedSampler", "DistributedSamplerWrapper")
+_SEAMS = ("Fabric._setup_dataloader", "Fabric.save", "Fabric.load", "wrappers._FabricDataLoader")
+
+
+def loader_built(loader: DataLoader[Any]) -> None:
+    _wrap_fabric()
+    if type(loader.sampler).__name__ in _FABRICS_SAMPLERS and _inside_setup_dataloaders():
+        raise _unwrapped()  # Fabric is building our loader again, around a sampler of its own.
+
+
+def sampler_built(sampler: Any) -> None:
+    _wrap_fabric()
+
+
+def unpickled(loader_or_sampler: Any) -> None:
+    _wrap_fabric()
+
+
+def epoch_set(callers: list[Any], epoch: int) -> bool:
+    """Fabric's own wrapper counts epochs from 0, also after a restore."""
+    if any(type(caller).__name__ == "_FabricDataLoader" for caller in callers[:3]):
+        raise _unwrapped()
+    return False
+
+
+def _inside_setup_dataloaders() -> bool:
+    names = {frame.f_code.co_qualname for frame, _ in walk_stack(sys._getframe())}
+    return "Fabric.setup_dataloaders" in names and _set_up.__name__ not in names
+
+
+def _unwrapped() -> RuntimeError:
+    for package in _PACKAGES:
+        if package in sys.modules:
+            _seams.require(sys.modules[package], _SEAMS)
+    return RuntimeError(
+        "Fabric set this loader up without seekloader's adapter, and would split the data or count "
+        "the epochs its own way. Import Lightning before building the loader."
+    )
+
+
+def _wrap_fabric() -> None:
+    for name in _PACKAGES:
+        if (package := sys.modules.get(name)) is None or _seams.missing(package, _SEAMS):
+            continue
+        for method, wrapper in (("_setup_dataloader", _set_up), ("save", _save), ("load", _load)):
+            if not hasattr(stock := getattr(package.Fabric, method), "_seekloader"):
+                setattr(package.Fabric, method, _around(stock, wrapper))
+
+
+def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(stock)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(self, partial(stock, self), *args, **kwargs)
+
+    method._seekloader = True  # type: ignore[attr-defined]
+    return method
+
+
+def _set_up(
+    fabric: Any,
+    stock: Callable[..., Any],
+    dataloader: Any,
+    use_distributed_sampler: bool = True,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if not concerns_us(dataloader):
+        return stock(dataloader, use_distributed_sampler, *args, **kwargs)
+    loader = adopt(dataloader, fabric.strategy, collective=False)
+    if not use_distributed_sampler:
+        warn_if_split_unasked(dataloader)
+    # One rank alone may set up a loader that nobody splits, to evaluate on all of its data.
+    if use_distributed_sampler or _is_split(loader):
+        _verify(fabric, adopt(loader, fabric.strategy))
+    wrapped = stock(loader, False, *args, **kwargs)
+    _seams.require(wrapped, ("_dataloader", "_device"))
+    package = type(wrapped).__module__.removesuffix(".wrappers")
+    return _wrapper(package, loader, wrapped._dataloader, wrapped._device)
+
+
+def _save(
+    fabric: Any, stock: Callable[..., Any], path: Any, state: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Only rank 0's copy is written, so it must hold what differs by rank."""
+    loaders = _loaders_in(state)
+    if loaders and ranks_can_talk(fabric.strategy):
+        for loader in loaders.values():
+            if len(set(exchange(loader.seed, ALONE))) > 1:
+                raise RuntimeError(
+                    "The ranks' loaders have different seeds, and a checkpoint keeps only rank "
+                    "0's. Give the loader the same seed= on every rank."
+                )
+        state = {**state, **{key: state_of_all_ranks(each._feed) for key, each in loaders.items()}}
+    return stock(path, state, *args, **kwargs)
+
+
+def _load(
+    fabric: Any, stock: Callable[..., Any], path: Any, state: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """From a sharded checkpoint, Fabric would never call the loader's `load_state_dict`."""
+    if not (loaders := _loaders_in(state)):
+        return stock(path, state, *args, **kwargs)
+    plain = {**state, **dict.fromkeys(loaders)}
+    remainder = stock(path, plain, *args, **kwargs)
+    for key, loader in loaders.items():
+        if (saved := plain.pop(key)) is not None:
+            adopt(loader, fabric.strategy).load_state_dict(saved)
+            _verify(fabric, loader)
+    state.update(plain)
+    return remainder
+
+
+def _is_split(loader: Any) -> bool:
+    if isinstance(loader, DataLoader):
+        return loader.shard is not False and loader.topology.world_size > 1
+    return any(sampler.num_replicas > 1 for sampler in native_samplers(loader))
+
+
+def _verify(fabric: Any, loader: Any) -> None:
+    # With shard=False, ranks may have data of their own.
+    ours = isinstance(loader, DataLoader) and loader.shard is not False
+    if ours and ranks_can_talk(fabric.strategy):
+        loader.verify()
+
+
+def _loaders_in(state: Any) -> dict[Any, DataLoader[Any]]:
+    items = state.items() if isinstance(state, dict) else ()
+    found = {key: each._loader if isinstance(each, _Forwarding) else each for key, each in items}
+    return {key: each for key, each in found.items() if isinstance(each, DataLoader)}
+
+
+class _Forwarding:
+    """In place of Fabric's wrapper, which copies attributes once and has no methods of ours."""
+
+    _package: str
+    _loader: Any
+    _dataloader: Any
+    """What the strategy made of the loader. As a rule, the loader itself."""
+    _device: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loader" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._loader, name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches: Iterator[Any] = iter(self._dataloader)
+        if self._device is None:
+            return batches
+        move = import_module(f"{self._package}.utilities").move_data_to_device
+        return map(partial(move, device=self._device), batches)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _wrapper, (self._package, self._loader, self._dataloader, self._device)
+
+
+def _wrapper(package: str, loader: Any, processed: Any, device: Any) -> Any:
+    wrapper: Any = object.__new__(_wrapper_class(package))
+    vars(wrapper).update(_package=package, _loader=loader, _dataloader=processed, _device=device)
+    return wrapper
+
+
+@cache
+def _wrapper_class(package: str) -> type:
+    stock = import_module(f"{package}.wrappers")._FabricDataLoader
+    return type("FabricDataLoader", (_Forwarding, stock), {"__module__": __name__})

@@ -1,9 +1,0 @@
-"""The adapter for Lightning's Trainer."""
-
-
-def lightning_callbacks() -> list[object]:
-    return []
-
-
-def pytorch_lightning_callbacks() -> list[object]:
-    return []

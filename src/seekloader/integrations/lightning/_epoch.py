@@ -1,0 +1,185 @@
+"""One training epoch: keeps Lightning's batch count true, and knows what a checkpoint must save."""
+
+from collections.abc import Callable
+from math import inf
+from typing import Any, NamedTuple
+
+from seekloader.integrations.lightning._loaders import TrainLoaders, limited, of_all_ranks
+from seekloader.integrations.lightning._record import Record, Saved, Stage
+
+
+class _Mark(NamedTuple):
+    """A point between two batches, with no gradient waiting for the optimizer."""
+
+    batch: int
+    total: int
+    logged: int
+    states: list[Any]
+
+
+class _Batch(NamedTuple):
+    """The counters as they stood before the latest batch."""
+
+    index: int  # type: ignore[assignment]
+    total: int
+    logged: int
+    global_step: int
+    after: list[Any] | None
+    """The states after this batch, if Lightning reads one batch ahead."""
+
+
+def set_counters(tracker: Any, count: int) -> None:
+    vars(tracker).update(dict.fromkeys(vars(tracker), count))
+
+
+class Epoch:
+    def __init__(self, trainer: Any, loaders: TrainLoaders, record: Record) -> None:
+        self.loaders, self.number = loaders, record.epoch
+        self.validated = record.validated
+        self._trainer, self._loop = trainer, trainer.fit_loop.epoch_loop
+        self._progress = self._loop.batch_progress
+        self._stage, self._built = record.stage, record.built
+        self._safe = _Mark(record.batch, record.total, record.logged, [])
+        self._batch: _Batch | None = None
+        self._running = False
+        self._shared: dict[int, list[Any]] = {}
+        self.measure()
+
+    def measure(self) -> None:
+        """Lightning takes the loaders' lengths once. Bring all that it derived up to date."""
+        trainer, loaders = self._trainer, self.loaders
+        loaders.measure()
+        limits = [limited(length, trainer.limit_train_batches) for length in loaders.lengths]
+        if limits != loaders.combined.limits:
+            loaders.combined.limits = limits
+            batches = trainer.fit_loop.max_batches = loaders.join(limits)
+            by_fraction = trainer.val_check_batch and isinstance(trainer.val_check_interval, float)
+            if by_fraction and batches != inf:
+                trainer.val_check_batch = max(int(batches * trainer.val_check_interval), 1)
+
+    def start(self, lightnings_start: Callable[[Any], None], fetcher: Any) -> None:
+        """Stands around the epoch loop's `on_run_start`."""
+        over, combined = self._stage == "over", self.loaders.combined
+        self._stage = "over" if over else "inside"
+        self._safe = self._safe._replace(states=self.loaders.states())
+        self._running = True
+        self.measure()
+        batch = self._safe.batch
+        taken = self.loaders.taken(batch)
+
+        self._progress.reset_on_run()
+        iterator = combined._iterator
+        lightnings_start(fetcher)
+        if combined._iterator is iterator and not over:
+            iter(fetcher)  # Lightning would go on with one made before the loaders were placed.
+        self.loaders.mark_cycled()
+        set_counters(self._progress.current, batch)
+        fetcher.fetched += batch
+
+        if over or not self._align(fetcher, batch, taken):
+            self._end(fetcher, trained_last=over)
+        if not self.validated and self._loop._should_check_val_fx(fetcher):
+            self._loop.on_advance_end(fetcher)
+            self._loop._batches_that_stepped = self._safe.logged
+        self.validated = True
+
+    def advance(self, lightnings_advance: Callable[[Any], None], fetcher: Any) -> None:
+        """Stands around the epoch loop's `advance`, which fetches a batch and trains on it."""
+        if self._counts():
+            self._safe = self._here()
+        self._batch = None
+        # The loop may have called skip() or seek().
+        if len(self.loaders.lengths) == 1:
+            counted = fetcher.fetched
+            if not self._align(fetcher, counted, self.loaders.taken(counted)):
+                self._end(fetcher, trained_last=False)
+                return
+        after = self.loaders.states() if getattr(fetcher, "batches", None) else None
+        counters = (self._progress.current.ready, self._progress.total.ready)
+        logged = self._loop._batches_that_stepped
+        self._batch = _Batch(*counters, logged, self._trainer.global_step, after)
+        self.validated = False
+        try:
+            lightnings_advance(fetcher)
+        except StopIteration:
+            self._stage, self.validated = "over", True
+            raise
+
+    def share(self) -> None:
+        """Collective: exchange the states that a checkpoint on exception may need next.
+
+        By then the other ranks are stuck in some other collective, or dead.
+        """
+        safe = self._safe
+        mark = self._here() if self._batch else safe._replace(states=self.saved().states)
+        kept = {safe.total: self._shared[safe.total]} if safe.total in self._shared else {}
+        self._shared = {**kept, mark.total: of_all_ranks(mark.states, mark.total)}
+
+    def shared(self, saved: Saved) -> list[Any] | None:
+        return self._shared.get(saved.record.total)
+
+    def saved(self) -> Saved:
+        """The place that the model's weights stand for."""
+        stage: Stage = self._stage
+        validated = self.validated
+        if not self._running:
+            mark = self._safe._replace(states=self.loaders.states())
+        elif stage == "over" or self._trained_last():
+            stage = "over"
+            mark = self._here() if self._processed() else self._safe
+            mark = mark._replace(states=self.loaders.states())
+        elif self._counts():
+            mark = self._here()
+        else:
+            mark, validated = self._safe, validated if self._batch is None else True
+        if (
+            stage == "over"
+            and self._trainer.fit_loop.epoch_progress.current.processed > self.number
+        ):
+            stage = "after"
+        place = (stage, self.number, mark.batch, mark.total, mark.logged)
+        return Saved(Record(*place, validated, self._built, self.loaders.first_epochs), mark.states)
+
+    def _align(self, fetcher: Any, counted: int, taken: int) -> bool:
+        """Move Lightning's count to `taken`, and say whether the epoch has batches left."""
+        if taken != counted:
+            fetcher.fetched = taken
+            # A step that takes `dataloader_iter` may read several batches, and counts as one.
+            whole_steps = hasattr(fetcher, "iterator_wrapper")
+            steps = self._progress.current.ready
+            set_counters(self._progress.current, min(steps, taken) if whole_steps else taken)
+        return bool(taken < self._trainer.num_training_batches)
+
+    def _end(self, fetcher: Any, trained_last: bool) -> None:
+        """Leave the loop as its last batch would have."""
+        if (batches := self._trainer.num_training_batches) != inf:
+            set_counters(self._progress.current, batches)
+        self._stage = "over"
+        self._progress.is_last_batch = fetcher.done = True
+        if not trained_last:
+            self.validated = False
+            self._loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
+    def _processed(self) -> bool:
+        return self._batch is not None and self._progress.total.processed > self._batch.total
+
+    def _counts(self) -> bool:
+        """Whether the latest batch is in the weights."""
+        if self._batch is None:
+            return False
+        if self._trainer.global_step > self._batch.global_step:
+            return True
+        return self._processed() and not self._trainer.lightning_module.automatic_optimization
+
+    def _trained_last(self) -> bool:
+        progress = self._progress
+        last = progress.current.ready == self._trainer.num_training_batches
+        return self._processed() and (last or progress.is_last_batch)
+
+    def _here(self) -> _Mark:
+        """The point after the latest batch."""
+        batch = self._batch
+        assert batch is not None
+        live = batch.after is None or self._progress.is_last_batch
+        states = self.loaders.states() if live else batch.after
+        return _Mark(batch.index + 1, batch.total + 1, batch.logged + 1, states or [])

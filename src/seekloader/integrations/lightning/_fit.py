@@ -1,0 +1,201 @@
+"""A fit with our loaders: places them at each epoch's start, and resumes from a checkpoint.
+
+Lightning works out where it stopped by comparing counters, and gets several cases wrong. Here its
+counters are set from the checkpoint's record instead, to one of two plain states: at an epoch's
+start, or inside one.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from seekloader.core.errors import StateError
+from seekloader.core.state import START_OVER
+from seekloader.integrations.lightning import _seams
+from seekloader.integrations.lightning._adoption import ranks_can_talk
+from seekloader.integrations.lightning._epoch import Epoch, set_counters
+from seekloader.integrations.lightning._loaders import TrainLoaders
+from seekloader.integrations.lightning._record import WAY_OUT, Record, Saved
+from seekloader.loading.loader import DataLoader
+
+
+class Fit:
+    def __init__(self, trainer: Any, patches: _seams.Patches) -> None:
+        self.pending: Saved | None = None
+        """From a checkpoint, until the loaders have been built and restored."""
+        self.epoch: Epoch | None = None
+        self._trainer, self._loop, self._patches = trainer, trainer.fit_loop, patches
+        self._seen = self._attached = False
+        self._held = _seams.Patches()
+        patches.around(self._loop, "setup_data", self._setup_data)
+
+    def meet(self, loader: Any) -> None:
+        """Lightning is setting up a train loader that is ours, or has a native sampler."""
+        self._seen = True
+        if isinstance(loader, DataLoader):
+            self._held.set(loader, "_pass_wrapper", self._hold)
+            if self.pending is not None:
+                self._loop._combined_loader_states_to_load = []
+
+    def saved(self) -> Saved | None:
+        if self.pending is not None:
+            # The resume has not happened yet, or has failed: hand on what was loaded.
+            return self.pending if self._seen or self.pending.origin != "stock" else None
+        return None if self.epoch is None else self.epoch.saved()
+
+    def share(self) -> None:
+        """Collective, where states differ by rank and an exception would be checkpointed."""
+        if self.epoch is None or not self.epoch.loaders.per_rank:
+            return
+        wanted = any(map(_saves_on_exception, self._trainer.callbacks))
+        if wanted and ranks_can_talk(self._trainer.strategy):
+            self.epoch.share()
+
+    def _hold(self, loader: DataLoader[Any], batches: Iterator[Any]) -> Iterator[Any]:
+        """Lightning reads a batch of an unsized loader here, before epoch or state are known."""
+        direct = any(loader is each for each in self._loop._combined_loader.flattened)
+        return iter(()) if direct else batches
+
+    def _setup_data(self, lightnings: Callable[[], None]) -> None:
+        """Lightning calls this before the fit and before each epoch. So may any hook."""
+        if self.pending is not None and self._loop.is_resuming:
+            self._resume(lightnings, self.pending)
+            self.pending = None
+        loaders, last = self._build(lightnings), self.epoch
+        number = self._loop.epoch_progress.current.processed
+        if loaders is None:
+            self.epoch = None
+        elif last is None or last.loaders is not loaders or last.number != number:
+            follows = last is not None and last.number == number - 1
+            loaders.begin(number, last.loaders.next_epochs(number) if last and follows else {})
+            loop = self._loop.epoch_loop
+            counts = (loop.batch_progress.total.ready, loop._batches_that_stepped)
+            self._enter(loaders, Record("before", number, 0, *counts))
+
+    def _build(self, lightnings: Callable[[], None]) -> TrainLoaders | None:
+        try:
+            lightnings()
+        finally:
+            self._held.undo()
+        combined = self._loop._combined_loader
+        if self.epoch is not None and self.epoch.loaders.combined is combined:
+            return self.epoch.loaders
+        if combined is None or not any(isinstance(each, DataLoader) for each in combined.flattened):
+            return None
+        _seams.require(self._loop, _seams.OF_FIT_DATA)
+        if not hasattr(self._loop._data_fetcher, "iterator_wrapper"):  # which never reads ahead
+            _seams.require(self._loop, ["_data_fetcher.batches"])
+        return TrainLoaders(combined)
+
+    def _enter(self, loaders: TrainLoaders, record: Record) -> None:
+        if not self._attached:
+            self._attached = True
+            self._patches.around(self._loop.epoch_loop, "on_run_start", self._start)
+            self._patches.around(self._loop.epoch_loop, "advance", self._advance)
+        known = self.epoch is not None and self.epoch.loaders is loaders
+        if not known and ranks_can_talk(self._trainer.strategy):
+            for loader in loaders.ours:
+                loader.verify()
+        built = self._loop._last_train_dl_reload_epoch
+        record = record._replace(built=built if isinstance(built, int) else None)
+        self.epoch = Epoch(self._trainer, loaders, record)
+        self.share()
+
+    def _start(self, lightnings: Callable[[Any], None], fetcher: Any) -> None:
+        if self.epoch is None:
+            return lightnings(fetcher)
+        self.epoch.start(lightnings, fetcher)
+        return self.share()
+
+    def _advance(self, lightnings: Callable[[Any], None], fetcher: Any) -> None:
+        return self.epoch.advance(lightnings, fetcher) if self.epoch else lightnings(fetcher)
+
+    def _resume(self, lightnings: Callable[[], None], saved: Saved) -> None:
+        record, self.epoch = saved.record, None
+        loaders = self._build_as_saved(lightnings, record)
+        if loaders is None:
+            self._check_without_loaders(saved)
+            return
+        if saved.origin == "ours":
+            placed = self._restore(loaders, saved)
+        else:
+            placed = self._take_over(loaders, saved)
+        if not placed:
+            number = record.epoch + (record.stage in ("over", "after"))
+            record = Record("before", number, 0, record.total, record.logged)
+        self._set_progress(record)
+        if placed:
+            if record.stage != "after":
+                loaders.go_on()
+            self._enter(loaders, record)
+
+    def _build_as_saved(
+        self, lightnings: Callable[[], None], record: Record
+    ) -> TrainLoaders | None:
+        """Loaders that are reloaded may depend on the epoch that they were asked for in."""
+        loop, epochs = self._loop, self._loop.epoch_progress.current
+        if record.built is None or not self._trainer.reload_dataloaders_every_n_epochs:
+            return self._build(lightnings)
+        if loop._last_train_dl_reload_epoch != record.built:
+            loop._combined_loader = None
+        before = epochs.state_dict()
+        set_counters(epochs, record.built)
+        try:
+            return self._build(lightnings)
+        finally:
+            epochs.load_state_dict(before)
+
+    def _restore(self, loaders: TrainLoaders, saved: Saved) -> bool:
+        record, every = saved.record, self._trainer.reload_dataloaders_every_n_epochs
+        try:
+            loaders.restore(saved.states, record.first_epochs)
+        except StateError as error:
+            if record.stage == "after" and 0 < every <= record.epoch + 1 - (record.built or 0):
+                return False  # These loaders were about to be replaced.
+            raise StateError(f"{str(error).replace(START_OVER, '').strip()} {WAY_OUT}") from error
+        return True
+
+    def _take_over(self, loaders: TrainLoaders, saved: Saved) -> bool:
+        """From a run with other loaders. Of their states, torchdata's can be opened."""
+        if not saved.stock_mid_epoch:
+            return False
+        if not saved.states:
+            raise StateError(
+                "This checkpoint was saved in mid-epoch by a loader that kept no place, so which "
+                f"samples are left is unknown. Resume from the end of an epoch. {WAY_OUT}"
+            )
+        first_epochs = (saved.record.epoch,) * len(loaders.ours)
+        record = saved.record._replace(first_epochs=first_epochs)
+        return self._restore(loaders, saved._replace(record=record))
+
+    def _check_without_loaders(self, saved: Saved) -> None:
+        if saved.origin == "ours":
+            warnings.warn(
+                "The checkpoint holds the place of a seekloader.DataLoader, but this run does not "
+                "train on one. Samples of an unfinished epoch may be repeated or lost.",
+                stacklevel=2,
+            )
+        elif self._seen and saved.stock_mid_epoch and not saved.states:
+            raise StateError(
+                "This checkpoint was saved in mid-epoch, but the loader that Lightning reads has "
+                "no state_dict, so samples would be repeated and lost. Pass a "
+                f"seekloader.DataLoader, unwrapped, or resume from an epoch's end. {WAY_OUT}"
+            )
+
+    def _set_progress(self, record: Record) -> None:
+        loop, inside = self._loop, record.stage in ("inside", "over")
+        for epochs in (loop.epoch_progress.current, loop.epoch_progress.total):
+            set_counters(epochs, record.epoch + (record.stage == "after"))
+            epochs.ready = epochs.started = epochs.ready + inside
+        batches = loop.epoch_loop.batch_progress
+        set_counters(batches.total, record.total)
+        set_counters(batches.current, record.batch if inside else 0)
+        batches.is_last_batch = False
+        loop.epoch_loop._batches_that_stepped = record.logged
+        # The epoch loop starts afresh, and Epoch.start moves it to its batch.
+        loop.epoch_loop.restarting, loop._restarting = False, inside
+
+
+def _saves_on_exception(callback: Any) -> bool:
+    kinds = (kind.__name__ for kind in type(callback).__mro__)
+    return "OnExceptionCheckpoint" in kinds or bool(getattr(callback, "save_on_exception", False))

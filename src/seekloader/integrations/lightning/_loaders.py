@@ -1,0 +1,124 @@
+"""The train loaders of a fit, taken together as Lightning's CombinedLoader reads them."""
+
+from math import inf
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from seekloader.core.errors import StateError
+from seekloader.core.state import is_state, merge
+from seekloader.integrations.lightning._seams import require
+from seekloader.loading import collectives
+from seekloader.loading.loader import DataLoader
+from seekloader.topology import ALONE
+
+
+def length_of(loader: Any) -> float:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return inf
+
+
+def limited(length: float, limit: float) -> float:
+    """A length under one of Trainer's `limit_*_batches`."""
+    if isinstance(limit, int):
+        return min(length, limit)
+    return length if length == inf else max(int(length * limit), min(length, 1))
+
+
+class TrainLoaders:
+    def __init__(self, combined: Any) -> None:
+        self.combined = combined
+        self.ours = [loader for loader in combined.flattened if isinstance(loader, DataLoader)]
+        self.first_epochs: tuple[int, ...] = ()
+        self.join = min if combined._mode == "min_size" else max
+        self.lengths: list[float] = []
+        self._cycles = combined._mode == "max_size_cycle" and len(combined.flattened) > 1
+
+    @property
+    def per_rank(self) -> bool:
+        return any(loader._feed.per_rank for loader in self.ours)
+
+    def next_epochs(self, epoch: int) -> dict[DataLoader[Any], int]:
+        """Where each loader goes on in the trainer's next epoch. One that cycles runs ahead."""
+        return {
+            loader: max(epoch, first + 1, loader.epoch + (self._cycles and loader.position > 0))
+            for loader, first in zip(self.ours, self.first_epochs, strict=True)
+        }
+
+    def begin(self, epoch: int, going_on: dict[DataLoader[Any], int]) -> None:
+        self.first_epochs = tuple(going_on.get(loader, epoch) for loader in self.ours)
+        for loader, first in zip(self.ours, self.first_epochs, strict=True):
+            loader.set_epoch(first)
+
+    def measure(self) -> None:
+        """A length may change from epoch to epoch, as with a token budget."""
+        self.lengths = [length_of(loader) for loader in self.combined.flattened]
+
+    def taken(self, counted: int) -> int:
+        """How many of the epoch's batches are behind us, in today's layout.
+
+        `counted` is Lightning's figure, which stands for the loaders that cannot tell.
+        """
+        if inf in self.lengths:
+            return counted
+        firsts, left = iter(self.first_epochs), []
+        for loader, length in zip(self.combined.flattened, self.lengths, strict=True):
+            first = next(firsts) if isinstance(loader, DataLoader) else None
+            if first is None or isinstance(loader.dataset, IterableDataset):
+                left.append(max(length - counted, 0))
+            else:
+                left.append(loader.remaining if loader.epoch <= first else 0)
+        return int(max(self.join(self.lengths) - self.join(left), 0))
+
+    def states(self) -> list[Any]:
+        # A loader with in_order=False has no state. That matters only to a checkpoint.
+        if not all(loader.in_order for loader in self.ours):
+            return []
+        return list(self.combined._state_dicts())
+
+    def restore(self, states: list[Any], first_epochs: tuple[int, ...]) -> None:
+        stateful = [each for each in self.combined.flattened if hasattr(each, "load_state_dict")]
+        if (len(stateful), len(self.ours)) != (len(states), len(first_epochs)):
+            raise StateError(
+                f"The checkpoint holds the states of {len(states)} train loader(s), "
+                f"{len(first_epochs)} of them seekloader's, but this run has {len(stateful)} and "
+                f"{len(self.ours)}. Pass the loaders of the saved run, in the same order."
+            )
+        epochs = iter(first_epochs)
+        for loader, state in zip(stateful, states, strict=True):
+            # A state of torchdata's does not hold its epoch. Ours ignore the argument.
+            lacking = {"epoch": next(epochs)} if isinstance(loader, DataLoader) else {}
+            loader.load_state_dict(state, **lacking)
+        self.first_epochs = first_epochs
+
+    def go_on(self) -> None:
+        """Make the next pass the rest of the trainer's epoch, which for some loaders is empty."""
+        for loader, first in zip(self.ours, self.first_epochs, strict=True):
+            if not self._cycles and (loader.epoch, loader.position) == (first + 1, 0):
+                if loader.state_dict()["position"]:  # What is left makes no step in this layout.
+                    loader.seek(first + 1)
+                loader.set_epoch(first)
+            else:
+                loader.set_epoch(loader.epoch)
+
+    def mark_cycled(self) -> None:
+        """Without lengths, an epoch ends when each loader has run out once, resumed or not."""
+        if self._cycles:
+            require(self.combined, ["_iterator._consumed"])
+            consumed, firsts = self.combined._iterator._consumed, iter(self.first_epochs)
+            for index, loader in enumerate(self.combined.flattened):
+                if isinstance(loader, DataLoader):
+                    first = next(firsts)
+                    consumed[index] |= (loader.epoch, loader.position) > (first + 1, 0)
+
+
+def of_all_ranks(states: list[Any], label: Any) -> list[Any]:
+    """Collective: states that every rank can load. `label` names the batch they were taken at."""
+    reports = collectives.exchange((label, states), ALONE)
+    same_batch = [theirs for their_label, theirs in reports if their_label == label]
+    return [
+        merge([state, *(theirs[index] for theirs in same_batch)]) if is_state(state) else state
+        for index, state in enumerate(states)
+    ]

@@ -1,0 +1,104 @@
+"""What a checkpoint says of the fit's place, beside the loaders' own states.
+
+Lightning's counters cannot tell it: they count an epoch that `max_steps` cut short as finished,
+and batches whose gradients no optimizer step has used as trained.
+"""
+
+from typing import Any, Literal, NamedTuple, get_args
+
+from seekloader.core.errors import StateError
+
+KEY, VERSION = "seekloader", 1
+WAY_OUT = (
+    f'To go on without the saved place, set checkpoint["{KEY}"] = None in the module\'s '
+    "on_load_checkpoint: an unfinished epoch then starts over."
+)
+
+Stage = Literal["before", "inside", "over", "after"]
+"""Before `on_train_epoch_start`; among the batches; past the last; past `on_train_epoch_end`."""
+
+
+class Record(NamedTuple):
+    stage: Stage
+    epoch: int
+    batch: int
+    """Batches of this epoch that count as trained."""
+    total: int
+    """The same for the whole run."""
+    logged: int
+    """The step that loggers give to the next batch."""
+    validated: bool = True
+    """Whether any validation that was due after the last of those batches has finished."""
+    built: int | None = None
+    """The epoch in which Lightning last asked for the loaders."""
+    first_epochs: tuple[int, ...] = ()
+    """The epoch that each of our loaders was in when this one began."""
+
+
+class Saved(NamedTuple):
+    record: Record
+    states: list[Any]
+    """Of the stateful train loaders, ours or not."""
+    origin: Literal["ours", "stock", "waived"] = "ours"
+    """Whether the record was saved, made up from Lightning's counters, or set to None."""
+
+    @property
+    def stock_mid_epoch(self) -> bool:
+        return self.origin == "stock" and self.record.stage == "inside" and self.record.batch > 0
+
+
+def write(checkpoint: dict[str, Any], saved: Saved) -> None:
+    record = saved.record
+    fields = {**record._asdict(), "first_epochs": list(record.first_epochs)}
+    if saved.origin != "stock":
+        checkpoint[KEY] = {"version": VERSION, **fields} if saved.origin == "ours" else None
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = saved.states
+
+
+def take(checkpoint: dict[str, Any]) -> Saved | None:
+    """Read a checkpoint, and keep Lightning from loading the states that are ours to load."""
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    own = loop.get("state_dict", {})
+    states = own.get("combined_loader", [])
+    if KEY in checkpoint:
+        own.pop("combined_loader", None)
+    if checkpoint.get(KEY) is not None:
+        return Saved(_read(checkpoint[KEY]), states)
+    try:
+        record = _from_counters(loop)
+    except KeyError:  # It holds no progress, so Lightning starts from the beginning too.
+        return None
+    if KEY in checkpoint:
+        return Saved(record, [], "waived")
+    return Saved(record, states, "stock")
+
+
+def _read(fields: Any) -> Record:
+    version = fields.get("version") if isinstance(fields, dict) else None
+    if type(version) is int and version > VERSION:
+        raise StateError(
+            f"This checkpoint's {KEY!r} entry has version {version}, but this seekloader reads "
+            f"versions up to {VERSION}. Upgrade seekloader."
+        )
+    try:
+        record = Record(*(fields[name] for name in Record._fields))
+        record = record._replace(first_epochs=tuple(record.first_epochs))
+        counts = (version, *record[1:5], record.built or 0, *record.first_epochs)
+        if record.stage in get_args(Stage) and all(type(n) is int and n >= 0 for n in counts):
+            return record
+    except (KeyError, TypeError):
+        pass
+    raise StateError(f"This checkpoint's {KEY!r} entry is damaged. Load another one. {WAY_OUT}")
+
+
+def _from_counters(loop: dict[str, Any]) -> Record:
+    epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
+    batch, total = batches["current"]["processed"], batches["total"]["processed"]
+    logged = loop.get("epoch_loop.state_dict", {}).get("_batches_that_stepped", 0)
+    ended = epochs["processed"] >= epochs["started"]
+    stage: Stage = "inside"
+    if epochs["ready"] > epochs["started"] or not epochs["started"]:
+        return Record("before", epochs["started"], 0, total, logged)
+    if batches["is_last_batch"] and batch == batches["current"]["ready"]:
+        stage = "after" if ended else "over"
+    return Record(stage, epochs["started"] - 1, batch, total, logged)

@@ -1,0 +1,317 @@
+"""Trainer in one process: from any checkpoint, the rest of the fit is that of an unbroken one."""
+
+import pytest
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils import data
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import seekloader
+from seekloader import DataLoader
+from tests.integrations.lightning.harness import (
+    PACKAGES,
+    Boom,
+    Countdown,
+    Pairs,
+    Saver,
+    Unsized,
+    assert_resumes_everywhere,
+    fit,
+    module_class,
+    plain,
+    rows_of,
+    shuffled,
+    trainer_of,
+    validation,
+)
+from tests.support.data import Noisy, Rows
+
+BY_STEPS = {"max_epochs": -1, "max_steps": 7}
+BATCH_AND_EPOCH_ENDS = ("on_train_batch_end", "on_train_epoch_end")
+LENGTHS = [3, 9, 2, 7, 4, 4, 8, 1, 6, 5, 2, 9]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"package": "pytorch_lightning", **BY_STEPS},
+        {"accumulate_grad_batches": 3, "val_check_interval": 2},
+        {"limit_train_batches": 1, "max_epochs": 3},
+        {"limit_train_batches": 0.75, "check_val_every_n_epoch": 2},
+        {"val_check_interval": 3, "check_val_every_n_epoch": None, **BY_STEPS},
+    ],
+    ids=str,
+)
+def test_every_checkpoint_resumes_exactly(tmp_path, flags):
+    unbroken = assert_resumes_everywhere(tmp_path, shuffled, validation, **flags)
+    assert unbroken.rows(0) != unbroken.rows(1)
+
+
+def mixture():
+    rows = data.ConcatDataset([Noisy(5), Noisy(20)])
+    return DataLoader(rows, 4, sampler=seekloader.MixtureSampler(rows, [1, 1], num_samples=12))
+
+
+def over(make_sampler):
+    return lambda: DataLoader(Noisy(12), 4, sampler=make_sampler())
+
+
+ORDERS = {
+    "custom": over(lambda: Countdown(12)),
+    "batches": lambda: DataLoader(Noisy(6), batch_sampler=Pairs(6)),
+    "generator": over(lambda: data.RandomSampler(range(12), generator=torch.Generator())),
+    "weighted": over(lambda: seekloader.WeightedRandomSampler(LENGTHS, 12)),
+    "grouped": over(lambda: seekloader.LengthGroupedSampler(LENGTHS, window=8, group=4)),
+    "blocks": over(lambda: seekloader.BlockShuffleSampler(range(12), 2, window=2)),
+    "subset": over(lambda: seekloader.SubsetRandomSampler(range(2, 12))),
+    "budget": lambda: DataLoader(
+        Noisy(12), batch_sampler=seekloader.TokenBudgetBatchSampler(LENGTHS, 27)
+    ),
+    "mixture": mixture,
+    "in torch's loader": lambda: data.DataLoader(
+        Rows(12), 4, sampler=seekloader.RandomSampler(range(12))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_any_order_is_that_of_a_plain_loop_and_resumes(tmp_path, name):
+    unbroken = assert_resumes_everywhere(tmp_path, ORDERS[name], names=["on_train_batch_end"])
+    loader = ORDERS[name]()
+    assert unbroken.trained() == [batch.tolist() for _ in range(2) for batch in loader]
+
+
+@pytest.mark.parametrize("flags", [{}, {"accumulate_grad_batches": 2}], ids=str)
+def test_a_loader_that_is_read_ahead_loses_no_batch(tmp_path, flags):
+    make = over(lambda: Unsized(12))
+    unbroken = assert_resumes_everywhere(tmp_path, make, validation, **flags)
+    loader = make()
+    assert unbroken.trained() == [batch.tolist() for _ in range(2) for batch in loader]
+
+
+@pytest.mark.parametrize("mode", ["max_size_cycle", "max_size", "min_size"])
+def test_several_loaders(tmp_path, mode):
+    def make():
+        return CombinedLoader({"short": shuffled(8), "long": shuffled(20, seed=1)}, mode)
+
+    unbroken = assert_resumes_everywhere(tmp_path, make, names=BATCH_AND_EPOCH_ENDS)
+    short = [rows_of(step["short"]) for step in unbroken.trained() if step["short"]]
+    assert len(short) == len({tuple(rows) for rows in short}), "each lap has an order of its own"
+
+
+def test_several_loaders_without_lengths(tmp_path):
+    def make():
+        return {"short": over(lambda: Unsized(8))(), "long": over(lambda: Unsized(12))()}
+
+    assert_resumes_everywhere(tmp_path, make, names=BATCH_AND_EPOCH_ENDS)
+
+
+def test_beside_torchdatas_loader(tmp_path):
+    def make():
+        return {"theirs": StatefulDataLoader(Rows(12), 4), "ours": shuffled(12)}
+
+    assert_resumes_everywhere(tmp_path, make, names=BATCH_AND_EPOCH_ENDS)
+
+
+@pytest.mark.parametrize("reader", ["setup", "configure_optimizers", "on_fit_start"])
+@pytest.mark.parametrize("make", [shuffled, over(lambda: Unsized(8))], ids=["sized", "unsized"])
+def test_hooks_may_build_the_loader_early(tmp_path, reader, make):
+    def read(module, name):
+        if name == reader:
+            assert module.trainer.estimated_stepping_batches
+
+    assert_resumes_everywhere(tmp_path, make, names=["on_train_batch_end"], hook=read)
+
+
+def test_the_loop_may_skip_and_reweigh(tmp_path):
+    def steer(module, name):
+        loader = module.trainer.train_dataloader
+        if name == "on_train_batch_end" and module.global_step == 1:
+            loader.skip(4)
+        if name == "on_train_epoch_end":
+            loader.sampler.set_weights([1, 0])
+
+    unbroken = assert_resumes_everywhere(tmp_path, mixture, validation, hook=steer)
+    assert [event[0] for event in unbroken.events[:5]] == [
+        *("start", "train", "train", "validate", "end")
+    ]
+    assert len(unbroken.rows(1)) == 12
+    assert max(unbroken.rows(1)) < 5
+
+
+class Growing(LightningDataModule):
+    def train_dataloader(self):
+        return shuffled(8 + 4 * self.trainer.current_epoch)
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_loaders_that_are_reloaded(tmp_path, every):
+    flags = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": every}
+    unbroken = assert_resumes_everywhere(tmp_path, Growing, names=BATCH_AND_EPOCH_ENDS, **flags)
+    assert sorted(unbroken.rows(2)) == list(range(16))
+
+
+def test_a_length_that_changes_between_epochs_is_followed():
+    train, val = plain(8), plain(4, 2)
+
+    def grow(module, name):
+        if name == "on_train_epoch_end":
+            train.dataset.size, val.dataset.size = 16, 6
+
+    module = fit(train, val, hook=grow)
+    assert module.rows(1) == list(range(16))
+    assert module.events[-2] == ("validate", 1, [[0, 1], [2, 3], [4, 5]])
+
+
+def stop_after_two(module, name):
+    """As `max_time` does."""
+    module.trainer.should_stop = module.global_step == 2
+
+
+@pytest.mark.parametrize("stop", [{"max_steps": 3}, {"max_steps": 4}, {"hook": stop_after_two}])
+@pytest.mark.parametrize("by", ["callback", "hand"])
+@pytest.mark.parametrize("goal", [{"max_epochs": 1}, BY_STEPS], ids=str)
+def test_a_fit_that_was_cut_short_goes_on_where_it_stopped(stop, by, goal):
+    callbacks = [ModelCheckpoint(".", "stopped")] if by == "callback" else []
+    first = fit(shuffled(), callbacks=callbacks, enable_checkpointing=bool(callbacks), **stop)
+    if by == "hand":
+        first.trainer.save_checkpoint("stopped.ckpt")
+    resumed, unbroken = fit(shuffled(), path="stopped.ckpt", **goal), fit(shuffled(), **goal)
+    assert first.trained() + resumed.trained() == unbroken.trained()
+    assert resumed.events == unbroken.events[len(unbroken.events) - len(resumed.events) :]
+    assert resumed.weight == unbroken.weight
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("where", ["training_step", "on_train_batch_end", "validation_step"])
+def test_a_checkpoint_on_exception_trains_the_failed_batch_again(accumulate, where):
+    flags = {"accumulate_grad_batches": accumulate}
+    unbroken = fit(shuffled(), validation(), **flags)
+
+    def fail(module, name):
+        if name == where and len(module.trained()) >= 5:
+            raise Boom
+
+    first, saves = module_class()(fail), [OnExceptionCheckpoint(".")]
+    with pytest.raises(Boom):
+        fit(
+            shuffled(),
+            validation(),
+            module=first,
+            callbacks=saves,
+            enable_checkpointing=True,
+            **flags,
+        )
+    resumed = fit(shuffled(), validation(), path="on_exception.ckpt", **flags)
+    assert resumed.trained() == unbroken.trained()[first.global_step * accumulate :]
+    assert resumed.events[-2:] == unbroken.events[-2:]
+    assert resumed.weight == unbroken.weight
+
+
+def test_a_resume_that_fails_does_not_spoil_its_checkpoint():
+    fit(shuffled(), max_steps=2).trainer.save_checkpoint("on_exception.ckpt")
+    saves = {"callbacks": [OnExceptionCheckpoint(".")], "enable_checkpointing": True}
+    with pytest.raises(seekloader.StateError, match=r"length 16.*length 20.*on_load_checkpoint"):
+        fit(shuffled(20), path="on_exception.ckpt", **saves)
+    assert fit(shuffled(), path="on_exception.ckpt").trained() == fit(shuffled()).trained()[2:]
+
+
+def test_a_resume_can_be_saved_and_resumed_again(tmp_path):
+    trained, path = [], None
+    for steps in (1, 2, 4, 5, 8):
+        module = fit(shuffled(), path=path, max_steps=steps)
+        module.trainer.save_checkpoint(path := tmp_path / f"{steps}.ckpt")
+        trained += module.trained()
+    assert trained == fit(shuffled()).trained()
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+@pytest.mark.parametrize("batch_size", [4, 12, 16, 64])
+def test_another_batch_size(tmp_path, package, batch_size):
+    saver = Saver(tmp_path, ["on_train_batch_end"])
+    flags = {"package": package, "max_epochs": 1}
+    unbroken = fit(plain(40, 8, shuffle=True), validation(), hook=saver, **flags)
+    for steps in (1, 4, 5):
+        loader, path = plain(40, batch_size, shuffle=True), saver.saved[steps - 1].path
+        resumed = fit(loader, validation(), path=path, accumulate_grad_batches=2, **flags)
+        assert resumed.rows(0) == unbroken.rows(0)[8 * steps :]
+        assert resumed.events[-2:] == unbroken.events[-2:], "validation ends the epoch"
+        assert resumed.optimizers().param_groups[0]["lr"] == 0.005
+
+
+def test_what_is_left_may_make_no_batch_of_the_new_size():
+    fit(plain(16, 4, drop_last=True), max_steps=3).trainer.save_checkpoint("a.ckpt")
+    resumed = fit(plain(16, 8, drop_last=True), validation(), path="a.ckpt")
+    assert [event[:2] for event in resumed.events[:3]] == [
+        ("validate", 0),
+        ("end", 0),
+        ("start", 1),
+    ]
+    assert resumed.rows(1) == list(range(16))
+    assert resumed.optimizers().param_groups[0]["lr"] == 0.0025
+
+
+class Manual(module_class()):
+    def __init__(self, hook=None):
+        super().__init__(hook)
+        self.automatic_optimization = False
+
+    def training_step(self, dataloader_iter):
+        batches = [next(dataloader_iter)[0] for _ in range(2)]
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(torch.cat(batches), 0))
+        self.optimizers().step()
+
+
+def test_manual_optimization_that_reads_the_iterator_itself(tmp_path):
+    saver = Saver(tmp_path, ["on_train_batch_end"])
+    unbroken = fit(shuffled(24), module=Manual(saver))
+    for path, _, events in saver.saved:
+        resumed = fit(shuffled(24), module=Manual(), path=path)
+        assert resumed.events == unbroken.events[events:]
+        assert resumed.weight == unbroken.weight
+
+
+def test_one_loader_for_training_and_validation(tmp_path):
+    saver, loader = Saver(tmp_path), shuffled(8)
+    unbroken = fit(loader, loader, hook=saver)
+    assert unbroken.trained() == fit(shuffled(8)).trained()
+    for path, where, events in saver.saved:
+        loader = shuffled(8)
+        assert fit(loader, loader, path=path).events == unbroken.events[events:], where
+
+
+def test_a_used_loader_and_a_second_fit_follow_the_trainers_epoch():
+    loader = shuffled()
+    next(iter(loader)), list(loader)
+    module = fit(loader, max_epochs=1)
+    module.trainer.fit_loop.max_epochs = 2
+    module.trainer.fit(module, loader)
+    assert module.trained() == fit(shuffled()).trained()
+
+
+def test_the_tuners_trials_leave_no_trace():
+    module, loader = module_class()(), shuffled()
+    trainer = trainer_of(max_epochs=2, limit_val_batches=0)
+    Tuner(trainer).lr_find(module, loader, num_training=6, update_attr=False, max_lr=0.01)
+    module.events.clear()
+    trainer.fit(module, loader)
+    assert module.trained() == fit(shuffled()).trained()
+
+
+def test_overfit_batches_repeats_the_first_rows():
+    assert fit(plain(shuffle=True), overfit_batches=1).trained() == [[0, 1, 2, 3]] * 2
+
+
+def test_the_default_callbacks_and_a_logger_take_every_kind_of_resume(tmp_path):
+    saver = Saver(tmp_path)
+    unbroken = fit(shuffled(8), validation(), hook=saver, max_epochs=1)
+    for path, _, events in saver.saved:
+        module = module_class()()
+        trainer = PACKAGES["lightning"].Trainer(max_epochs=1, accelerator="cpu")
+        trainer.fit(module, shuffled(8), validation(), ckpt_path=path)
+        assert module.events == unbroken.events[events:]
