@@ -20,6 +20,9 @@ class Shuffling:
 class Resuming:
     given = 0
 
+    def __len__(self):
+        return 20
+
     def __iter__(self):
         while self.given < 20:
             self.given += 1

@@ -200,7 +200,25 @@ def test_a_state_is_as_of_the_batch_handed_over_and_spares_the_replay():
 def test_a_stateful_sampler_starts_afresh_after_a_pass_left_early():
     loader = DataLoader(Rows(SIZE), batch_size=2, sampler=Counting())
     take(loader, 3)
-    assert sorted(flat(take(loader))) == list(range(SIZE))
+    loader.set_epoch(1)
+    resumed, twin = DataLoader(Rows(SIZE), batch_size=2, sampler=Counting()), Counting()
+    resumed.load_state_dict(loader.state_dict())
+    list(twin)
+    assert flat(take(loader)) == flat(take(resumed)) == list(twin)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_endless_stateful_sampler_loses_nothing_to_reading_ahead(workers):
+    class Endless(Counting):
+        __len__ = None
+
+        def __iter__(self):
+            while True:
+                self.given += 1
+                yield self.given - 1
+
+    loader = DataLoader(Rows(100), batch_size=2, sampler=Endless(), num_workers=workers)
+    assert flat(take(loader, 3) + take(loader, 3) + take(loader, 3)) == list(range(18))
 
 
 def test_a_replay_that_differs_is_refused_until_the_user_decides():

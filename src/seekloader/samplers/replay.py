@@ -59,7 +59,7 @@ class ReplaySource(Source):
         self._stale = False
         self._saved: tuple[Place, _Saved] | None = None
         self._marks: dict[int, Mark] = {}  # how far each epoch was handed over
-        self._handed = 0
+        self._handed, self._finished = 0, False
         self._starts: dict[int, Any] = {}  # the generators at each epoch's start
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,7 +85,8 @@ class ReplaySource(Source):
         usable = live and live[:2] == (seed, epoch) and not (self._stale or live.view.failed)
         if live is None or not usable or position < live.view.base.position:
             live = self._live = self._start(seed, epoch, position)
-            self._stale, self._saved, self._handed = False, None, position
+            self._stale, self._saved = False, None
+            self._handed, self._finished = position, False
         if live.view.pulled < position:
             live.view.run_to(position)
         return live.view
@@ -93,7 +94,7 @@ class ReplaySource(Source):
     def handed(self, step: Step) -> None:
         assert self._live is not None
         self._live.view.release(step.start)  # The step itself is kept, in case it was a peek.
-        self._handed = step.stop
+        self._handed, self._finished = step.stop, step.last
 
     def forget(self, sought: bool) -> None:
         self._stale, self._looked = True, None
@@ -178,8 +179,7 @@ class ReplaySource(Source):
             return self._saved[1]
         generators = self._generators_at(place.epoch)
         if live is None or live.epoch != place.epoch or not place.position or self._stale:
-            midway = live is not None and not live.view.exhausted
-            start = live.start if live is not None and midway else sampler.get_state()
+            start = self._state_for(place.epoch)
             known = self._trusted or sampler.generators or start is not None
             through = None if known else self._known_mark(place.epoch - 1)
             return _Saved(max(place.epoch - 1, 0), through, generators, start, None, None)
@@ -191,17 +191,35 @@ class ReplaySource(Source):
         base, through = view.mark(snapshot.start), view.mark(snapshot.stop)
         return _Saved(place.epoch, through, generators, live.start, base, snapshot.state)
 
+    @property
+    def _left_midway(self) -> bool:
+        """Whether a sampler with a state stands somewhere inside an epoch, or was read past it."""
+        if self._live is None or self._sampler.stateful is None:
+            return False
+        view = self._live.view
+        return not view.exhausted or not (self._sampler.ends or self._finished)
+
+    def _state_for(self, epoch: int) -> Any:
+        """The sampler's own state to start `epoch` from, however far it has been read ahead."""
+        sampler, live = self._sampler, self._live
+        if live is None or not self._left_midway:
+            return sampler.get_state()
+        if live.epoch == epoch:
+            return live.start
+        if not sampler.ends:  # It may be endless, so it goes on after the last batch handed over.
+            snapshot = live.view.snapshot(self._handed)
+            return sampler.get_state() if snapshot is None else snapshot.state
+        twin = sampler.copy()
+        twin.run(live.seed, live.epoch, live.start).run_to(MAX_COUNT)
+        return twin.get_state()
+
     def _start(self, seed: int, epoch: int, position: int) -> _Live:
         sampler, old = self._sampler, self._live
         if old is not None:
             if (mark := self._known_mark(old.epoch)) is not None:
                 _remember(self._marks, old.epoch, mark)
-            # A sampler with a state goes on from where it was, unless it is rewound or run out.
-            if sampler.stateful is not None and not old.view.exhausted:
-                if old.epoch == epoch:
-                    sampler.set_state(old.start)
-                elif sampler.ends:
-                    old.view.run_to(MAX_COUNT)
+            if self._left_midway:
+                sampler.set_state(self._state_for(epoch))
         saved = None
         if self._saved is not None and self._saved[0].epoch == epoch:
             saved = self._saved[1]
