@@ -1,5 +1,6 @@
 """What the tests of Accelerate and of Trainer share."""
 
+import gc
 import os
 import random
 from functools import wraps
@@ -15,6 +16,7 @@ def launch(world_size, function, *args):
     """Call `function(*args)` on each rank. Accelerate's singletons stay out of the test process."""
 
     def on_cpu(rank=0):
+        gc.freeze()  # Trainer collects garbage several times a run, over all that is imported.
         os.environ["ACCELERATE_USE_CPU"] = "true"
         return function(*args)
 
@@ -52,6 +54,13 @@ NATIVE = {
     "sequential": lambda rows: seekloader.SequentialSampler(rows),
     "random": lambda rows: seekloader.RandomSampler(rows),
     "subset": lambda rows: seekloader.SubsetRandomSampler(range(5, 43)),
+    "weighted": lambda rows: seekloader.WeightedRandomSampler(LENGTHS, 42),
+    "blocks": lambda rows: seekloader.BlockShuffleSampler(rows, 4, 2),
+    "lengths": lambda rows: seekloader.LengthGroupedSampler(LENGTHS, 16, 8),
+    "tokens": lambda rows: seekloader.TokenBudgetBatchSampler(LENGTHS, 36),
+    "mixture": lambda rows: seekloader.MixtureSampler(
+        data.ConcatDataset([Rows(40), Rows(8)]), [1, 1]
+    ),
 }
 
 

@@ -17,6 +17,8 @@ class Examples(Rows):
     """Rows with augmentation, and with a column that the model does not take."""
 
     def __getitem__(self, row):
+        if row >= self.size:
+            raise IndexError(row)
         noise = random.random() + torch.rand(()).item()
         tokens = [0] * LENGTHS[row % len(LENGTHS)]
         return {"row": row, "noise": noise, "input_ids": tokens, "labels": row, "text": "unused"}

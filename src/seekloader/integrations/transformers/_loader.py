@@ -8,17 +8,17 @@ from torch.utils import data
 from transformers import trainer_pt_utils
 from transformers.trainer_utils import seed_worker
 
-import seekloader
 from seekloader.integrations.accelerate._adoption import adopt, data_ranks
 from seekloader.loading.loader import DataLoader
 from seekloader.samplers.basic import RandomSampler, SequentialSampler
 from seekloader.samplers.chain import chain_of
+from seekloader.samplers.lengths import LengthGroupedSampler
 from seekloader.samplers.native import NativeSampler
 
 OPTIONS = ("shard", "rng", "max_errors", "timeout", "topology")
 """The loader's arguments that TrainingArguments has no word for."""
 
-_WINDOW, _GROUP, _GROUPS = 4096, 256, 16
+_BATCHES_IN_WINDOW, _GROUPS_IN_WINDOW = 128, 16
 
 
 def build_loader(
@@ -82,24 +82,23 @@ def native_sampler(stock: Any, trainer: Any, grouping: list[int] | None) -> Any:
         ranks = 1 if accelerator.split_batches else data_ranks(accelerator).world_size
         fitted = _grouping(len(stock.lengths), trainer.args.train_batch_size * ranks)
         window, group = grouping or fitted
-        return seekloader.LengthGroupedSampler(stock.lengths, window, group)
+        return LengthGroupedSampler(stock.lengths, window, group)
     return stock
 
 
 def grouping_of(loader: DataLoader[Any]) -> list[int] | None:
     """The order depends on these two, so a run keeps them when its batch size changes."""
     sampler = loader.sampler
-    if type(sampler).__name__ == "LengthGroupedSampler" and isinstance(sampler, NativeSampler):
+    if isinstance(sampler, LengthGroupedSampler):
         return [sampler.window, sampler.group]
     return None
 
 
 def _grouping(rows: int, global_batch: int) -> list[int]:
     """Whole global batches in a group, and several windows even in a small dataset."""
-    largest = rows // 4
-    group = global_batch * max(min(_GROUP, largest // _GROUPS) // global_batch, 1)
-    window = min(max(_WINDOW, _GROUPS * group), largest)
-    return [max(window // group, 1) * group, group]
+    window = max(min(_BATCHES_IN_WINDOW, rows // (4 * global_batch)), 1)
+    group = max(window // _GROUPS_IN_WINDOW, 1)
+    return [window // group * group * global_batch, group * global_batch]
 
 
 def _has_own_seed(sampler: Any) -> bool:

@@ -31,7 +31,6 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self._plan: list[int] = []
         self._before_step: Record | None = None
         """The record to save while batches have been taken for a step that is not yet done."""
-        self._schedule = Schedule(loader, args.gradient_accumulation_steps)
         if saved is not None:
             self._restore(saved)
         if not loader.in_order and args.save_strategy == "steps":
@@ -55,20 +54,20 @@ class Run(TrainerCallback):  # type: ignore[misc]
 
     def plan(self, epochs: int, max_steps: int, global_batch: int) -> tuple[int, int]:
         """Correct Trainer's `num_train_epochs` and `max_steps`, which assume a fresh run."""
-        args, saved, schedule = self._args, self._saved, self._schedule
-        step = saved.record.global_step if saved else 0
-        if epochs != sys.maxsize and has_length(self.loader):
-            epoch, left = self.first_epoch, self._left() if saved else None
+        args, saved = self._args, self._saved
+        self._plan = [max_steps, global_batch]
+        if saved is None:
+            return epochs, max_steps
+        step = saved.record.global_step
+        if epochs != sys.maxsize:  # That stands for a loader with no length.
+            schedule = self._schedule(self.first_epoch)
             if args.max_steps > 0:
-                epochs = schedule.epochs_for(max_steps - step, epoch, left)
+                epochs = schedule.epochs_after(max_steps - step)
+            elif self._plan == (saved.record.plan or [saved.max_steps, global_batch]):
+                max_steps = saved.max_steps
             else:
-                max_steps = schedule.steps_until(args.num_train_epochs)
-                self._plan = [max_steps, global_batch]
-                if saved and self._plan == (saved.record.plan or [saved.max_steps, global_batch]):
-                    max_steps = saved.max_steps
-                elif saved:
-                    max_steps = step + schedule.steps_until(args.num_train_epochs, epoch, left)
-        if saved and step >= max_steps:
+                max_steps = step + schedule.steps_until(args.num_train_epochs)
+        if step >= max_steps:
             epochs = min(epochs, self.first_epoch)  # Trainer would take one more step.
         return epochs, max_steps
 
@@ -88,11 +87,9 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self.loader.set_epoch(epoch)
         if not has_length(self.loader):
             return batches, updates, self._updates * accumulation
-        left, done = self.loader.remaining, 0
-        if resumed:
-            done = self._schedule.updates(len(self.loader)) - self._schedule.updates(left)
-        past = max(done, 0) * accumulation
-        return past + left, self._schedule.updates(past + left), past
+        schedule = self._schedule(epoch)
+        past = schedule.done * accumulation if resumed else 0
+        return past + schedule.left, -(-(past + schedule.left) // accumulation), past
 
     def begin_step(self) -> None:
         """Trainer is about to take the batches of a step, all at once."""
@@ -124,8 +121,9 @@ class Run(TrainerCallback):  # type: ignore[misc]
         state = loader.state_dict() if loader.in_order else None
         return Record(state, 0, epoch, self._updates, stage, self._plan, grouping_of(loader))
 
-    def _left(self) -> int:
-        return 0 if self._stage == "end" else self.loader.remaining
+    def _schedule(self, epoch: int) -> Schedule:
+        left = 0 if self._stage == "end" else self.loader.remaining
+        return Schedule(epoch, len(self.loader), left, self._args.gradient_accumulation_steps)
 
     def _restore(self, saved: Saved) -> None:
         record, loader = saved.record, self.loader

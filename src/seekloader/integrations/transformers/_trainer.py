@@ -132,6 +132,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _run_epoch(self, **kwargs: Any) -> Any:
         run = self.__started("set_initial_training_values")
+        if run not in self.callback_handler.callbacks:
+            raise self.__bypassed("_init_training_state")
         batches, updates, past = run.begin_epoch(
             kwargs["epoch"], kwargs["steps_in_epoch"], kwargs["num_update_steps_per_epoch"]
         )
@@ -155,7 +157,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         if (run := self.__run) is None or run.epoch is None:
             if self.is_in_train:
-                raise unsupported(f"{type(self).__name__}'s loop does not call _run_epoch")
+                raise self.__bypassed("_run_epoch")
             return super().get_batch_samples(*args, **kwargs)
         try:
             run.begin_step()
@@ -171,8 +173,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def __started(self, method: str) -> Run:
         if self.__run is None:
-            raise unsupported(f"{type(self).__name__}'s loop does not call {method}")
+            raise self.__bypassed(method)
         return self.__run
+
+    def __bypassed(self, method: str) -> RuntimeError:
+        return unsupported(f"{type(self).__name__} does not call {method} of TrainerMixin")
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
