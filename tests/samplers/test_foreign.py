@@ -382,6 +382,13 @@ def test_a_self_sharded_sampler_resumes_on_its_own_ranks_only(wrap):
         self_sharded(0, 3, wrap, shard=False).load_state_dict(first.state_dict())
 
 
+def test_a_distributed_sampler_may_be_given_a_new_seed_between_epochs():
+    sampler = data.DistributedSampler(range(SIZE), 1, 0)
+    loader = DataLoader(Rows(SIZE), sampler=sampler)
+    for sampler.seed in (10, 20):
+        assert flat(take(loader)) == list(sampler)
+
+
 def test_an_epoch_set_before_the_loader_was_built_is_kept():
     sampler = data.DistributedSampler(range(SIZE), 1, 0)
     sampler.set_epoch(3)

@@ -107,6 +107,7 @@ def test_inside_our_loader_the_samplers_state_is_the_loaders():
         Rows(40), batch_size=4, sampler=sampler, num_workers=2, seed=2, topology=Topology(1, 2)
     )
     assert (sampler.seed, sampler.rank, sampler.num_replicas) == (2, 1, 2)
+    assert (len(sampler), sampler.total_size) == (20, 40)
     order = list(sampler)  # Looking moves nothing.
     assert order == flat(loader.batch_sampler) == epochs(40, seed=2)[0][1::2]
     batches = iter(loader)

@@ -80,6 +80,11 @@ class NativeSampler(DistributedSampler[T_co]):
         self._settled().refresh()
         return self._source.order.length
 
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        """What all ranks together yield in a whole epoch, padding included."""
+        return len(self) * self.num_replicas
+
     shuffle = True
     drop_last = False
 

@@ -56,9 +56,17 @@ class DistributedSource(OrderSource):
         super().restore(state, saved, own)
         if isinstance(self.order, TorchShuffleOrder):
             self._sampler.seed = self.order.seed
+            self._settings = (self._sampler.shuffle, self.order.seed)
+
+    def refresh(self) -> bool:
+        if self._settings == (self._sampler.shuffle, self._sampler.seed):
+            return super().refresh()
+        self.order = self._order()
+        return True
 
     def _order(self) -> Order:
         sampler = self._sampler
+        self._settings = (sampler.shuffle, sampler.seed)
         size = len(sampler.dataset)  # type: ignore[arg-type]
         return TorchShuffleOrder(size, sampler.seed) if sampler.shuffle else SequentialOrder(size)
 
