@@ -6,6 +6,7 @@ from torch.utils.data import IterableDataset
 
 from seekloader.loading.feed import Feed
 from seekloader.loading.indexed import IndexedFeed
+from seekloader.loading.streams.feed import StreamFeed
 from seekloader.samplers.adopt import adopt
 from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
@@ -23,7 +24,9 @@ def make_feed(
 ) -> Feed:
     """`own_sampler` says that the loader made its sampler itself."""
     if isinstance(loader.dataset, IterableDataset):
-        raise NotImplementedError("Iterable datasets are not supported. Use torch's DataLoader.")
+        binding = Binding()
+        bind(binding, loader, seed, topology)
+        return StreamFeed(loader, binding)
     adopted = adopt(loader.dataset, loader.sampler, given_batch_sampler, loader.shard, loader.tail)
     if given_batch_sampler is None:
         adopted.batch_size, adopted.drop_last = loader.batch_size or 1, loader.drop_last

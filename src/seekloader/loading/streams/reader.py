@@ -1,0 +1,219 @@
+"""One iterator over a stream, cut into batches."""
+
+import pickle
+from collections import deque
+from collections.abc import Sequence
+from functools import reduce
+from itertools import islice, repeat
+from typing import Any, NamedTuple
+
+from seekloader.core.dealing import Layout, Step, deal
+from seekloader.loading.fetch import tell_dataset
+from seekloader.loading.options import Options
+from seekloader.loading.streams.kinds import Kind, has_state
+from seekloader.loading.streams.marks import Snapshot
+from seekloader.loading.streams.prints import Print, print_of
+from seekloader.rng import Seeder
+from seekloader.topology import Topology
+
+_ROWS_AHEAD = 4  # Fewer could match by chance, when a resume checks a dataset's own state.
+_STATE_BYTES_PER_BATCH = 8192
+_LONGEST_GAP = 64
+
+
+class Cut(NamedTuple):
+    """How one rank makes batches of one epoch."""
+
+    seed: int
+    epoch: int
+    layout: Layout
+    """Its world size is 1 unless the loader deals the rows."""
+    rank: int
+    """This rank's place in `layout`."""
+    ranks: Topology
+    """The ranks for `Kind.view` to split the data over."""
+    draws: int
+    """Ranks with the same number here get the same random draws while reading."""
+
+
+class Chunk(NamedTuple):
+    """The rows that all ranks of the layout take one batch from."""
+
+    number: int
+    print: Print
+    own: Snapshot | None
+    """Taken right after it, if one was."""
+    positions: range
+    """Where this rank's rows stand in it."""
+    padding: int
+    batch: Any
+    collated: bool
+
+
+class _Rows(NamedTuple):
+    """A chunk as an epoch of one step, to be dealt like any other."""
+
+    rows: list[Any]
+    length: None = None
+
+    def reach(self, position: int) -> int:
+        return min(position, len(self.rows))
+
+    def batch_ends(self, position: int, count: int) -> Sequence[int]:
+        return ()
+
+    def take(self, positions: range) -> list[Any]:
+        return self.rows[positions.start : positions.stop : positions.step]
+
+
+class Reader:
+    """Seeds the global generators, and does not put them back: see `rng.Borrowed`."""
+
+    def __init__(self, kind: Kind, options: Options, cut: Cut, lane: int) -> None:
+        self.kind, self.options, self.cut = kind, options, cut
+        self.ahead: deque[Chunk] = deque()
+        self.count = 0
+        """Chunks read."""
+        self.ended = False
+        self.error: Exception | None = None
+        """It is raised in its turn, after the chunks before it."""
+        self.latest: Snapshot | None = None
+        """The last one from before the iterator ran out."""
+        self.trouble: str | None = None
+        """Why no snapshots are being taken of a dataset that offers them."""
+        self._size = cut.layout.batch_size * cut.layout.world_size
+        self._depth = -(-_ROWS_AHEAD // self._size)
+        name = f"stream {cut.draws} {lane}"
+        self._batch_seeder = Seeder(cut.seed, cut.epoch, name)
+        self._sample_seeder = Seeder(cut.seed, cut.epoch, f"{name} sample")
+        self._collate_seeder = Seeder(cut.seed, cut.epoch, f"{name} collate {cut.rank}")
+        self._holders: tuple[Any, Any] = (None, None)
+        self._due: int | None = None
+        self._iterator: Any = None
+
+        if options.rng is not None:
+            Seeder(cut.seed, cut.epoch, "set_epoch").seed(0)  # the same draws in every lane
+        tell_dataset(options.dataset, cut.epoch)
+        self.view = kind.view(options.dataset, cut.ranks, cut.seed, cut.epoch)
+
+    @property
+    def stateful(self) -> bool:
+        """Whether the dataset itself, not only its iterator, has a state to go by."""
+        return self.kind.inexact is None and has_state(self.view)
+
+    def start(self, snapshot: Snapshot | None = None) -> "Reader":
+        """Make the iterator. States are loaded in torchdata's order."""
+        dataset_state, iterator_state = pickle.loads(snapshot.states) if snapshot else (None, None)
+        if dataset_state is not None:
+            self.view.load_state_dict(dataset_state)
+        if self.options.rng is not None:
+            self._batch_seeder.seed(0)
+        iterator = iter(self.view)
+        # islice would call iter() on it again, which starts some datasets over.
+        self._iterator = map(next, repeat(iterator))
+        if iterator_state is not None:
+            iterator.load_state_dict(iterator_state)
+        if self.kind.inexact is None:
+            self._holders = (
+                self.view if has_state(self.view) and iterator is not self.view else None,
+                iterator if has_state(iterator) else None,
+            )
+        if any(holder is not None for holder in self._holders):
+            self.count = snapshot.at if snapshot else 0
+            self.latest = snapshot
+            if snapshot is None:
+                self._snapshot()
+            # A generator has not run yet, so what its state_dict() needs may be missing so far.
+            self._due, self.trouble = self.count + 1, None
+        return self
+
+    def close(self) -> None:
+        """Let a generator's `finally` run now, not when the dataset is in use again."""
+        if self._iterator is not None:
+            self.kind.forget_loaded(self.view)
+        self._iterator, self._holders = None, (None, None)
+        self.ahead.clear()
+
+    def pass_over(self, rows: int) -> None:
+        deque(islice(self._iterator, rows), maxlen=0)
+
+    def prints_ahead(self) -> tuple[Print, ...]:
+        return tuple([chunk.print for chunk in self.ahead])
+
+    def front(self) -> Print:
+        """One print for all the chunks that have been read ahead."""
+        return reduce(Print.then, self.prints_ahead(), Print())
+
+    def read(self) -> list[Any]:
+        """The next chunk's rows, or none."""
+        if self.ended:
+            return []
+        size, rng = self._size, self.options.rng
+        if rng == "sample":
+            rows: list[Any] = []
+            while len(rows) < size:
+                self._sample_seeder.seed(self.count * size + len(rows))
+                if not (row := list(islice(self._iterator, 1))):
+                    break
+                rows += row
+        else:
+            if rng is not None:
+                self._batch_seeder.seed(self.count + 1)
+            rows = list(islice(self._iterator, size))
+        self.ended = len(rows) < size
+        self.count += bool(rows)
+        return rows
+
+    def fill(self, unwanted: int = 0) -> "Reader":
+        """Read a few rows ahead. The chunks up to number `unwanted` are not collated."""
+        try:
+            while len(self.ahead) < self._depth and self.error is None and (rows := self.read()):
+                if chunk := self._chunk(rows, self.count > unwanted):
+                    self.ahead.append(chunk)
+        except Exception as error:
+            self.error = error
+        return self
+
+    def collate(self, rows: list[Any], number: int, reseed: bool = True) -> Any:
+        if reseed and self.options.rng is not None:
+            self._collate_seeder.seed(number)
+        try:
+            return self.options.collate_fn(rows if self.options.batching else rows[0])
+        except StopIteration as error:
+            raise RuntimeError("collate_fn raised StopIteration") from error
+
+    def _chunk(self, rows: list[Any], wanted: bool) -> Chunk | None:
+        layout = self.cut.layout
+        if layout.drop_last and self.ended:
+            return None
+        own, positions, padding, shared = rows, range(len(rows)), 0, layout.world_size > 1
+        if shared:
+            hand = deal(_Rows(rows), Step(0, len(rows), self.ended), layout, self.cut.rank)
+            if hand is None:
+                return None
+            own, positions, padding = hand
+        found = print_of(rows)  # before collate_fn, which may change the rows
+        if not wanted:
+            return Chunk(self.count, found, None, positions, padding, own, False)
+        due = self._due is not None and self.count >= self._due and not self.ended
+        snapshot = self._snapshot() if due else None
+        batch = self.collate(own, self.count, shared or self.options.rng == "sample")
+        return Chunk(self.count, found, snapshot, positions, padding, batch, True)
+
+    def _snapshot(self) -> Snapshot | None:
+        dataset, iterator = self._holders
+        try:
+            states = pickle.dumps(
+                (
+                    None if dataset is None else dataset.state_dict(),
+                    None if iterator is None else iterator.state_dict(),
+                )
+            )
+        except Exception as error:
+            self._due, self.latest = None, None
+            self.trouble = f"Its state_dict() could not be copied ({error!r})"
+            return None
+        # Copying a large state for every batch would cost more than reading a few again on resume.
+        self._due = self.count + min(1 + len(states) // _STATE_BYTES_PER_BATCH, _LONGEST_GAP)
+        self.latest = Snapshot(self.count, states)
+        return self.latest

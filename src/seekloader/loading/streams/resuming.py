@@ -1,0 +1,146 @@
+"""Bringing a new iterator to a mark: by the dataset's own state if that proves exact, or by replay."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from seekloader.core.errors import StateError
+from seekloader.loading.streams.marks import Mark
+from seekloader.loading.streams.prints import Print
+from seekloader.loading.streams.reader import Reader
+
+logger = logging.getLogger("seekloader")
+
+_FIRST_REPORT, _LATER_REPORTS = 2.0, 15.0  # seconds
+
+
+class Pulse:
+    """Shows that a long replay is getting on: in the log, and to whoever watches for a timeout."""
+
+    def __init__(self, name: str, beat: Callable[[], None]) -> None:
+        self._name, self._beat = name, beat
+        self._started = time.monotonic()
+        self._next = self._started + _FIRST_REPORT
+
+    def __call__(self, done: int, total: int | None) -> None:
+        self._beat()
+        if (now := time.monotonic()) >= self._next:
+            self._next = now + _LATER_REPORTS
+            where = (
+                f"{done:,} of {total:,} batches" if total else f"{done:,} batches of a past epoch"
+            )
+            logger.warning(
+                "Resuming %s by replay: %s, after %.0f s.", self._name, where, now - self._started
+            )
+
+
+def drain(reader: Reader, pulse: Pulse) -> None:
+    while reader.error is None and reader.read():
+        pulse(reader.count, None)
+
+
+def by_state(new_reader: Callable[[], Reader], mark: Mark, notes: list[str]) -> Reader | None:
+    """A reader at the mark, if the dataset's own state leads to the batches that came next."""
+    if mark.own is None or all(found.blind for found in mark.ahead):
+        return None
+    name = ""
+
+    def attempt(lag: int) -> tuple[Reader, tuple[Print, ...]]:
+        nonlocal name
+        reader = new_reader()
+        name = reader.kind.name
+        try:
+            reader.start(mark.own).pass_over(lag)
+            for _ in range(mark.batches - reader.count):
+                reader.read()
+        except Exception as error:
+            reader.error = error
+        reader.fill()
+        return reader, reader.prints_ahead()[: len(mark.ahead)]
+
+    # A generator that counts after its `yield` has a state that lags by one sample.
+    tried = []
+    for lag in (0, 1, 0):
+        reader, found = attempt(lag)
+        if found == mark.ahead:
+            return reader
+        failure = reader.error
+        tried.append(found)
+        reader.close()
+        if failure is not None and not found:
+            notes.append(f"{name} failed on its saved state ({failure!r}), so it is replayed.")
+            return None
+    if tried[0] == tried[2]:
+        notes.append(
+            f"The saved state of {name} does not lead to the batch that came next in the saved "
+            "run, so it is replayed, which takes longer the later the place. A state_dict() must "
+            "hold all that later samples depend on, buffers and random generators included."
+        )
+        return None
+    # The same state gives other samples each time, so only what does repeat can be compared.
+    lag = 0
+    if _discrete(tried[0]) == _discrete(tried[2]):
+        expected = _discrete(mark.ahead)
+        if expected not in map(_discrete, tried):
+            return None
+        lag = int(_discrete(tried[0]) != expected)
+    notes.append(
+        f"{name} gives other values each time from the same state, so the resume relies on its "
+        "load_state_dict() and cannot be checked in full. Have it draw from the global random "
+        "generators, or put its own into its state."
+    )
+    return attempt(lag)[0]
+
+
+def by_replay(
+    from_origin: Callable[[int], Reader], mark: Mark, pulse: Pulse, notes: list[str]
+) -> Reader:
+    """`from_origin(attempt)` starts a pass. A dataset may count its passes, so several are tried."""
+    origin, name, epoch = mark.origin, "", 0
+    for attempt in range(origin.laps + 1):
+        reader = from_origin(attempt)
+        name, epoch = reader.kind.name, reader.cut.epoch
+        if (past := _replay(reader, mark, pulse)) is not None:
+            found = (past, *reader.prints_ahead()[: len(mark.ahead)])
+            expected = (mark.past, *mark.ahead)[: len(found)]
+            if found == expected:
+                return reader
+            if mark.telling and _discrete(found) == _discrete(expected):
+                notes.append(
+                    f"{name} gives the integers and text of the saved run again, but other floats. "
+                    "They are taken for the same rows, with noise that is not seeded."
+                )
+                return reader
+        if attempt == origin.laps or reader.stateful:
+            reader.close()
+            break
+        if origin.drained:
+            drain(reader, pulse)
+        reader.close()
+    raise StateError(
+        f"{name} does not give the samples that it gave in epoch {epoch} of the saved run, so "
+        "going on could repeat some and lose others. Build it over the same data and seeds as "
+        "then, and let it depend only on set_epoch() and the global random generators, or give it "
+        "an exact state_dict() and load_state_dict(). To go on unchecked, call "
+        f"loader.seek(loader.epoch, loader.position); to start the epoch over, loader.seek({epoch})."
+    )
+
+
+def _replay(reader: Reader, mark: Mark, pulse: Pulse) -> Print | None:
+    """The print of the batches up to the mark. None as soon as they are plainly other ones."""
+    past, front = Print(), reader.fill(mark.batches).front()
+    if front.rows == mark.opening.rows and front != mark.opening:
+        if not mark.telling or front.discrete != mark.opening.discrete:
+            return None
+    while reader.ahead and reader.ahead[0].number <= mark.batches:
+        chunk = reader.ahead.popleft()
+        past = past.then(chunk.print)
+        pulse(chunk.number, mark.batches)
+        reader.fill(mark.batches)
+    if reader.error is not None and past.rows < mark.past.rows:
+        raise reader.error
+    return past
+
+
+def _discrete(prints: tuple[Print, ...]) -> list[tuple[int, int]]:
+    return [found[:2] for found in prints]
