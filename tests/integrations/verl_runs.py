@@ -228,9 +228,14 @@ def sft_here(folder, *, resume=None, rows=100, batch=8, workers=0, model_paralle
             self.engine = self.training_client = worker
 
     trainer = {
-        "device": "cpu", "logger": [], "total_epochs": 3, "save_freq": 1,
-        "balance_batch": False, "resume_mode": "resume_path" if resume else "disable",
-        "resume_from_path": resume and str(resume), **trainer,
+        "device": "cpu",
+        "logger": [],
+        "total_epochs": 3,
+        "save_freq": 1,
+        "balance_batch": False,
+        "resume_mode": "resume_path" if resume else "disable",
+        "resume_from_path": resume and str(resume),
+        **trainer,
     }
     settings = {f"trainer.{key}": value for key, value in trainer.items()}
     settings |= {"data.train_batch_size": batch, "data.num_workers": workers}

@@ -262,6 +262,15 @@ def test_an_order_that_cannot_be_recovered_is_refused():
     refused(DataLoader(ROWS, 4), plain, "4 rank.*only 22", epoch=0, world_size=4)
 
 
+def test_an_unknown_order_is_no_obstacle_at_an_epochs_end():
+    _, states = record(StatefulDataLoader(ROWS, 4, sampler=data.RandomSampler(ROWS)), 1)[0]
+    for state in states[-2:]:
+        loader = DataLoader(ROWS, 4, sampler=data.RandomSampler(ROWS))
+        loader.load_state_dict(state, epoch=2, step=18)
+        assert sorted(flat(take(loader))) == list(range(22))
+        assert loader.last_batch[:2] == (3, 23)
+
+
 class Stream(data.IterableDataset):
     def __iter__(self):
         return iter(range(22))

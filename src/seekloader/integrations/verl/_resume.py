@@ -101,7 +101,7 @@ def _sft_facts(loader: DataLoader[Any], state: Any, step: int, ranks: list[int])
 
 
 def _load(loader: DataLoader[Any], state: Any, step: int, lacking: dict[str, int]) -> None:
-    loader._feed.load_state_dict(state, step=step, **lacking)
+    loader.load_state_dict(state, step=step, **lacking)
     now = _global_batch(loader)
     if lacking:
         then = (read(state).batch_size or 0) * lacking["world_size"]

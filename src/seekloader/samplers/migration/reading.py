@@ -1,7 +1,7 @@
 """What a state of torchdata's StatefulDataLoader holds, in its two shapes."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
@@ -79,7 +79,7 @@ def _read(saved: Mapping[str, Any]) -> Reading:
 def checked_generator(state: Any) -> torch.Tensor:
     try:
         # A checkpoint is often loaded with a map_location that moves every tensor.
-        return cast(torch.Tensor, torch.Generator().set_state(state.cpu()).get_state())
+        return torch.Generator().set_state(state.cpu()).get_state()
     except (AttributeError, TypeError, RuntimeError) as error:
         raise damaged("the generator of torchdata's sampler cannot be read") from error
 
