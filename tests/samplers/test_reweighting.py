@@ -166,6 +166,14 @@ def test_a_change_in_the_past_is_made_and_the_steps_it_rewrote_are_not_misreport
         loader.indices_at(9)
 
 
+def test_an_impossible_history_does_not_break_off_a_load_halfway():
+    loader = build()
+    take(loader, 3)
+    resumed = build((0, 1))
+    resumed.load_state_dict(loader.state_dict() | {"history": '[[0,0,0,99,1,"pad",true,"stride"]]'})
+    assert counts(take(resumed)) == [0, 28]
+
+
 def test_setting_the_same_weights_changes_nothing():
     loader, untouched = build((0.1, 0.2, 0.4)), build((0.1, 0.2, 0.4))
     for batch, expected in zip(loader, untouched, strict=True):
@@ -202,6 +210,14 @@ def test_a_change_at_every_step_keeps_ratios_passes_and_a_bounded_state(sources,
     assert [loader.indices_at(step) for step in range(oldest, 300)] == batches[oldest:]
     with pytest.raises(ValueError, match="older than the oldest record"):
         loader.indices_at(oldest - 1)
+
+
+def test_pausing_a_source_again_and_again_adds_up_no_error():
+    loader, due = build((1, 1, 1, 1), 900, 3), 0
+    for step, _ in enumerate(loader):
+        due += 3 * np.array(loader.sampler.weights)
+        assert abs(due - loader.sampler.consumed).max() < 3
+        loader.sampler.set_weights([[3, 1, 1, 1], [1, 0, 1, 2], [1, 1, 1, 1]][step % 3])
 
 
 def test_ranks_change_together_and_pad_after_the_epochs_start_is_forgotten():

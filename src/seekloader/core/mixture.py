@@ -132,20 +132,23 @@ class MixtureOrder(Order):
     def _interleave(self, number: int) -> Interleaving:
         # Debts of up to one sample are left standing, so that the new shares hold from the change
         # on. Greater ones are paid, or frequent changes would add up their rounding errors.
-        change = self.changes[number]
-        paid = 1 - 1 / max(1.0, *map(abs, change.owed))
-        return Interleaving(change.shares, [debt * paid for debt in change.owed])
+        _, _, shares, _, owed = self.changes[number]
+        paused = math.fsum(debt for debt, share in zip(owed, shares, strict=True) if not share)
+        # A paused source's debt waits for its return, and meanwhile the others bear it together.
+        debts = [
+            d + paused * share if share else 0.0 for d, share in zip(owed, shares, strict=True)
+        ]
+        paid = 1 - 1 / max(1.0, *map(abs, debts))
+        return Interleaving(shares, [debt * paid for debt in debts])
 
     def _follow(self, last: Change, seed: int, turn: int, step: int, shares: Shares) -> Change:
         counts = self.counts_at(seed, turn)
         owed = [
-            debt + (turn - last.turn) * old - (now - then) if new else 0.0
-            for debt, old, new, now, then in zip(
-                last.owed, last.shares, shares, counts, last.counts, strict=True
+            debt + (turn - last.turn) * share - (now - then)
+            for debt, share, now, then in zip(
+                last.owed, last.shares, counts, last.counts, strict=True
             )
         ]
-        left = math.fsum(owed)  # by the sources that have been switched off
-        owed = [debt - left * share for debt, share in zip(owed, shares, strict=True)]
         return Change(turn, step, shares, counts, tuple(owed))
 
     def _read_change(self, turn: Any, step: Any, shares: Any, counts: Any, owed: Any) -> Change:

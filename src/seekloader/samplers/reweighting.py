@@ -43,8 +43,11 @@ class MixtureTracker(Tracker):
         if not differing:
             return False
         history = place.history
-        for turns in differing:
-            history = self._records_after(place._replace(history=history), turns)
+        try:
+            for turns in differing:
+                history = self._records_after(place._replace(history=history), turns)
+        except ValueError:  # A loaded history names steps that this order cannot have had.
+            history = ()
         if history != place.history:
             if place is not progress.place:
                 progress.seek(place.epoch, place.position)
