@@ -149,7 +149,7 @@ def test_states_are_found_among_foreign_objects_that_never_run(save, tmp_path, i
 @pytest.mark.parametrize("save", [torch.save, pickled(2), pickled(5)])
 def test_weights_are_not_read_into_memory(save, tmp_path, inspect):
     loader, _ = trained(sampler=data.RandomSampler(Rows(96), generator=torch.Generator()))
-    state = {**loader.state_dict(), "extra": json.dumps("long" * 5000)}
+    state = {**loader.state_dict(), "extra": json.dumps({"note": "long" * 5000})}
     size = 2**24
     save({"a": torch.zeros(size // 4), "b": np.zeros(size // 8), "c": state}, tmp_path / "big.pt")
     inspect(tmp_path / "big.pt")

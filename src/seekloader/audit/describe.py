@@ -21,6 +21,8 @@ _GUARANTEES = {
     "exact": "exact in any epoch",
     "sampler-state": "from the sampler's own state, as of the batch handed over",
     "replay": "by running the order again up to the saved place",
+    "stream-state": "from the stream's own state",
+    "stream-replay": "by reading the stream again up to the saved place",
     "same-layout": "torchdata's state, for the same ranks and workers only",
     "unknown": "it has a state of its own; check_loader can test it",
     "none": "a restarted run starts its data over",

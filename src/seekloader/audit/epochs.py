@@ -132,9 +132,13 @@ class Baseline:
         parts = [[row for step in steps for row in step[r]] for r in range(len(self.runs))]
         holders = Counter(row for part in parts for row in set(part))
         shared = sum(holders[row] > 1 for row in repeated)
+        padded = any(len(set(part)) == len(part) for part in parts)  # The longest has no repeats.
         if self.coverage == "repeats":
             cause = "Ranks draw the very same samples: their samplers share a seed."
             fix = "Use seekloader.DataLoader, which splits one sequence of draws over the ranks."
+        elif not shared and facts.stream and facts.library == "seekloader" and padded:
+            cause = "The ranks' streams differ in length, and the shorter repeat to keep in step."
+            fix = "Give the ranks equal parts, or let the loader split one stream (shard=True)."
         elif not shared and facts.stream and facts.workers > 1:
             cause = f"Each of the {facts.workers} workers reads the whole stream."
             fix = "Split the stream by torch.utils.data.get_worker_info(), or use one worker."

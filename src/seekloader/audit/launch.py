@@ -198,8 +198,8 @@ def _join(rank: int, world_size: int, folder: Path, port: int) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     torch.set_num_threads(1)  # A fork has none of the parent's OpenMP threads.
     forget_frameworks()
-    store = dist.FileStore(str(folder / "store"), world_size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=_LONG)
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", store, _LONG, world_size, rank)
     # A factory that is shared with a training script may ask for a group, even one on GPUs.
     dist.init_process_group = lambda *_, **__: None
 

@@ -180,7 +180,7 @@ def _read(tag: Any) -> Batch:
 def _stable_text(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
-    return digest(value).hex() if type(value).__repr__ is object.__repr__ else str(value)
+    return digest(value).hex() if " at 0x" in str(value) else str(value)
 
 
 def _feed(hasher: Any, value: Any, depth: int) -> None:

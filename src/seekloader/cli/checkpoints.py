@@ -185,7 +185,7 @@ def _distributed_states(index: Path, metadata: Any) -> list[Found]:
 
 
 def _distributed_value(folder: Path, place: dict[Any, Any]) -> Any:
-    name, offset, length = (place.get(key) for key in ("relative_path", "offset", "length"))
+    name, offset, length = (place.get(key, -1) for key in ("relative_path", "offset", "length"))
     numbers = type(offset) is int and type(length) is int and 0 <= length <= _MAX_FIELD
     file = folder / Path(name).name if isinstance(name, str) else folder
     if not numbers or not file.is_file() or not 0 <= offset <= file.stat().st_size:

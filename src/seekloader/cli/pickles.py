@@ -57,6 +57,7 @@ class LongText(NamedTuple):
 def read_pickle(file: IO[bytes], size: int) -> Any:
     """The next pickle in a file of `size` bytes. Raises ValueError if it is not a whole one."""
     machine = _Machine()
+    lines: Any = _Lines(file)
     try:
         for _ in range(_MAX_OPCODES):
             opcode = _OPCODES[file.read(1)[0]]
@@ -65,7 +66,7 @@ def read_pickle(file: IO[bytes], size: int) -> Any:
             if opcode.name in _BULK:
                 machine.stack.append(_bulk(file, size, opcode.name))
             else:
-                machine.run(opcode.name, opcode.arg and opcode.arg.reader(_Lines(file)))
+                machine.run(opcode.name, opcode.arg and opcode.arg.reader(lines))
     except (LookupError, ValueError, TypeError, AttributeError):
         raise ValueError("its pickle is cut short or damaged") from None
     raise ValueError("its pickle holds too many objects")
