@@ -91,7 +91,7 @@ def test_an_epoch_in_torchdatas_order(tmp_path, inspect):
     batches = iter(old)
     list(islice(batches, 3))
     loader = seekloader.DataLoader(Rows(96), 4, shuffle=True)
-    loader.load_state_dict(old.state_dict())
+    loader.load_state_dict(old.state_dict(), epoch=0, step=3)
     take(loader, 2)
     found = inspect(as_json(tmp_path, loader.state_dict()), "--step", 3, "--json")
     assert (found["indices"], found["borrowed_epoch"]) == (next(batches).tolist(), 0)

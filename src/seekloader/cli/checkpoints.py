@@ -68,7 +68,7 @@ def top_of(file: Path) -> dict[Any, Any]:
     """The outermost keys or attributes of a pickled file, or none if it cannot be read."""
     try:
         with _opened(file) as (value, _):
-            return _fields(value)
+            return fields_of(value)
     except _UNREADABLE:
         return {}
 
@@ -153,10 +153,10 @@ def _search(file: Path, top: Any, stream: IO[bytes] | None) -> list[Found]:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        fields = _fields(value)
+        fields = fields_of(value)
         if isinstance(marker := fields.get("format"), str) and marker == FORMAT:
             saved = {name: _whole(field, stream) for name, field in fields.items()}
-            found.append(Found(file, key, saved, _fields(top)))
+            found.append(Found(file, key, saved, fields_of(top)))
             if len(found) > _MAX_STATES:
                 raise ValueError("it holds too many states")
             continue
@@ -171,9 +171,9 @@ def _search(file: Path, top: Any, stream: IO[bytes] | None) -> list[Found]:
 def _distributed_states(index: Path, metadata: Any) -> list[Found]:
     """torch.distributed.checkpoint stores each value by itself, under its dotted path."""
     places = {
-        name: _fields(place)
-        for item, place in _fields(_fields(metadata).get("storage_data")).items()
-        if isinstance(name := _fields(item).get("fqn"), str)
+        name: fields_of(place)
+        for item, place in fields_of(fields_of(metadata).get("storage_data")).items()
+        if isinstance(name := fields_of(item).get("fqn"), str)
     }
     found = []
     for prefix in (n.removesuffix("format") for n in places if n.rpartition(".")[2] == "format"):
@@ -204,5 +204,5 @@ def _whole(value: Any, stream: IO[bytes] | None) -> Any:
     return value
 
 
-def _fields(value: Any) -> dict[Any, Any]:
+def fields_of(value: Any) -> dict[Any, Any]:
     return value.fields if isinstance(value, Node) else value if isinstance(value, dict) else {}

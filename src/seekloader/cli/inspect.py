@@ -7,8 +7,9 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from seekloader.cli.accumulation import optimizer_steps
 from seekloader.cli.checkpoints import Found, find_states
-from seekloader.cli.steps import Unknown, check_place, optimizer_steps, rows_at
+from seekloader.cli.steps import Unknown, check_place, rows_at
 from seekloader.cli.text import fail, plain
 from seekloader.core.errors import StateError
 from seekloader.core.history import Record
