@@ -3,6 +3,7 @@
 import json
 import random
 
+import datasets
 import pytest
 import torch
 import torch.distributed as dist
@@ -93,6 +94,11 @@ class Wrapper:
         return ({"x": batch} for batch in self.loader)
 
 
+def shuffled_stream():
+    rows = datasets.Dataset.from_dict({"id": range(96)})
+    return rows.to_iterable_dataset(num_shards=6).shuffle(seed=0, buffer_size=16)
+
+
 def by_id(sample):
     return sample["id"]
 
@@ -126,6 +132,16 @@ SOUND = {
         ),
         {"ranks": 4},
     ),
+    "ours, one stream": (
+        lambda: seekloader.DataLoader(Stream(101, by_rank=False), 4, shard=True), {"key": by_id},
+    ),
+    "ours, a stream each": (
+        lambda: seekloader.DataLoader(Stream(101), 4, shard=False, num_workers=2), {"key": by_id},
+    ),
+    "ours, a datasets stream": (
+        lambda: seekloader.DataLoader(shuffled_stream(), 4), {"key": by_id},
+    ),
+    "ours, under fabric": (lambda: under_fabric(seekloader.DataLoader(NOISY, 4, True)), {}),
     "our sampler": (lambda: data.DataLoader(ODD, 4, sampler=seekloader.RandomSampler(ODD)), {}),
     "torch, alone": (lambda: data.DataLoader(ROWS, 4, shuffle=True), {"ranks": 1}),
     "torch, padded": (lambda: distributed(ODD), {"ranks": 3}),
@@ -177,7 +193,8 @@ def test_no_false_alarm(name):
     assert report.ok, report
     assert "OK" in str(report)
     if name.startswith("ours"):
-        assert not any("no state_dict" in note or "refuses" in note for note in report.notes)
+        assert not any("no state_dict" in note for note in report.notes)
+        assert "stream" in name or not any("refuses" in note for note in report.notes)
 
 
 BROKEN = {
@@ -250,6 +267,10 @@ BROKEN = {
     "a state that runs ahead": (
         lambda: data.DataLoader(ROWS, 4, sampler=seekloader.RandomSampler(ROWS), num_workers=1),
         SAME, {"resume": {"lost": 16}}, "prefetched",
+    ),
+    "a shuffle buffer outside the state": (
+        lambda: StatefulDataLoader(shuffled_stream(), 4), {"ranks": 1, "key": by_id},
+        {"resume": {}}, "state",
     ),
     "noise": (
         lambda: StatefulDataLoader(NOISY, 4, sampler=data.DistributedSampler(NOISY)), SAME,

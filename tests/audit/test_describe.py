@@ -9,7 +9,7 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import seekloader
-from seekloader.audit.describe import describe
+from seekloader import describe
 from tests.support.data import Rows, take
 from tests.support.ranks import run_apart, run_ranks
 
@@ -120,6 +120,16 @@ def test_it_reads_given_ranks_and_doubts():
     assert "shard=False" in describe(doubtful).problems[0]
 
 
+def test_streams():
+    def ours(**arguments):
+        return seekloader.DataLoader(Stream(), 4, topology=seekloader.Topology(1, 2), **arguments)
+
+    assert describe(ours(shard=True)).resume == "stream-replay"
+    assert summary(ours(shard=True)) == ("NoneType", 4, (1, 2), ["seekloader.DataLoader"], [])
+    assert summary(ours(shard=False, tail="exact")) == ("NoneType", 4, (1, 2), ["Stream"], [])
+    assert "shard=" in describe(ours()).problems[0]
+
+
 def test_a_sampler_state_behind_workers_is_a_problem():
     loader = data.DataLoader(Rows(9), sampler=seekloader.RandomSampler(Rows(9)), num_workers=1)
     found = describe(loader)
@@ -176,6 +186,9 @@ def _on_ranks(rank):
     fabric.launch()
     wrapped = fabric.setup_dataloaders(countdown())
     found["fabric"] = summary(wrapped)
+    ours = seekloader.DataLoader(rows, 4, sampler=Countdown())
+    found["ours, fabric"] = summary(fabric.setup_dataloaders(ours))
+    found["ours, prepared"] = summary(prepared(seekloader.DataLoader(rows, 4), split_batches=True))
     assert take(wrapped, 1) == [[99 - rank, 97 - rank, 95 - rank, 93 - rank]]
     return found
 
@@ -196,6 +209,8 @@ def test_through_real_frameworks_on_two_ranks():
             "dispatched": ("Countdown", 4, ranks, ["DataLoaderDispatcher"], []),
             "stream": ("NoneType", 4, ranks, ["IterableDatasetShard"], []),
             "twice": (stock, 4, ranks, [shard, stock], ["sharded twice"]),
+            "ours, fabric": ("Countdown", 4, ranks, ["seekloader.DataLoader"], []),
+            "ours, prepared": ("SequentialSampler", 2, ranks, ["seekloader.DataLoader"], []),
             "fabric": ("Countdown", 4, ranks, [wrapper], []),
         }
 

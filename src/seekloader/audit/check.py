@@ -133,7 +133,9 @@ class _Check:
         by_index = naming == "index" and self._plan.key is None
         if facts.coverage in ("distinct", "repeats") or (facts.coverage == "all" and by_index):
             return None
-        outcome = self._launch(1, partial(drive.reference, self._plan, naming, whole))
+        # Reading more than all ranks together, it meets any repeats that chance gave them.
+        limit = 4 * sum(len(run.epochs[0].batches) + 1 for run in runs)
+        outcome = self._launch(1, partial(drive.reference, self._plan, naming, whole, limit))
         if outcome.failure is None:
             reference: Reference = outcome.results[0][0]
             return reference

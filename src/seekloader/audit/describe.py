@@ -107,7 +107,8 @@ def _read_ours(
         resume = feed.resume
         problems += feed.problems()
         if ranks.world_size > 1 and not splits and not problems:
-            splits = [own._replace(name=_name(anatomy.dataset)) if loader.shard is False else own]
+            by_itself = feed.setup().splitter == "dataset"
+            splits = [own._replace(name=_name(anatomy.dataset)) if by_itself else own]
         return ranks, splits, batch_size, resume if loader.in_order else "none"
 
     tracker = feed.tracker

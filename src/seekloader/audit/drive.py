@@ -40,7 +40,7 @@ from seekloader.loading.fetch import tell_dataset
 
 Cut = Literal["mid-epoch", "on the last batch", "after the epoch"]
 
-UNSIZED_STEPS = 10_000
+_UNSIZED_STEPS = 10_000
 CUT_EPOCH = 1  # Not 0, where a loader that forgets its epoch is right by accident.
 _SEED = 20_011
 _GLANCE = 32
@@ -131,7 +131,7 @@ class _Run:
     ) -> Pass:
         """One pass, or its first `limit` steps. `after` is told how many have been taken."""
         if limit is None:
-            limit = self.plan.max_steps or max(2 * (self.facts.steps or 0), UNSIZED_STEPS)
+            limit = self.plan.max_steps or max(2 * (self.facts.steps or 0), _UNSIZED_STEPS)
         batches: list[Batch] = []
         self.say(f"reading {doing}")
         said = time.monotonic()
@@ -238,15 +238,16 @@ def resumed(
         yield Resumed(rest, after, empty_first, names)
 
 
-def reference(plan: Plan, naming: Naming, whole: bool, say: Say) -> Iterator[Reference]:
+def reference(plan: Plan, naming: Naming, whole: bool, limit: int, say: Say) -> Iterator[Reference]:
+    """`whole` says that the ranks read whole epochs. This one reads at most `limit` steps."""
     run = _Run(plan, say, one_worker=True)
     facts, epochs, subset = run.facts, [], None
     if facts.coverage is None:
         for epoch in range(2):
             run.announce(epoch)
-            # One rank needs as many steps as all ranks together.
-            limit = None if not whole else max(2 * (facts.steps or 0), 100 * UNSIZED_STEPS)
-            epochs.append(run.take(f"epoch {epoch} on one rank", limit))
+            epochs.append(
+                run.take(f"epoch {epoch} on one rank", max(limit, whole * (facts.steps or 0)))
+            )
     elif facts.coverage == "subset":
         subset = [name_of(index) for index in run.anatomy.sampler.indices]
     names = run.names(naming, range(facts.rows or 0) if whole else _rows(epochs))
