@@ -59,8 +59,8 @@ def locate(place: Place, step: int, open_epoch: Callable[[int], Epoch]) -> tuple
             raise ValueError("No step has been taken yet, so the batch size is not on record.")
         raise ValueError(
             f"Step {step} is older than the oldest record, at step {place.history[0].step}. A "
-            f"state keeps the last {MAX_RECORDS} jumps and changes of layout or dataset length; "
-            "look the step up in an earlier checkpoint."
+            f"state keeps the last {MAX_RECORDS} jumps and changes of layout or dataset length, "
+            "and a mixture's latest changes of weights; look the step up in an earlier checkpoint."
         )
     ahead, number, position, layout = step - record.step, *record[1:]
     while True:
