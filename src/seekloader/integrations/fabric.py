@@ -68,9 +68,12 @@ def _unwrapped() -> RuntimeError:
 
 def _wrap_fabric() -> None:
     for name in _PACKAGES:
-        if (package := sys.modules.get(name)) is None or _seams.missing(package, _SEAMS):
+        if (package := sys.modules.get(name)) is None or not hasattr(package, "Fabric"):
             continue
-        for method, wrapper in (("_setup_dataloader", _set_up), ("save", _save), ("load", _load)):
+        wrappers: dict[str, Callable[..., Any]] = {"setup_dataloaders": _refuse}
+        if not _seams.missing(package, _SEAMS):
+            wrappers = {"_setup_dataloader": _set_up, "save": _save, "load": _load}
+        for method, wrapper in wrappers.items():
             if not hasattr(stock := getattr(package.Fabric, method), "_seekloader"):
                 setattr(package.Fabric, method, _around(stock, wrapper))
 
@@ -82,6 +85,12 @@ def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[
 
     method._seekloader = True  # type: ignore[attr-defined]
     return method
+
+
+def _refuse(fabric: Any, stock: Callable[..., Any], *loaders: Any, **kwargs: Any) -> Any:
+    if any(map(concerns_us, loaders)):
+        raise _unwrapped()
+    return stock(*loaders, **kwargs)
 
 
 def _set_up(

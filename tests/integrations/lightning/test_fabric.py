@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import seekloader
 from seekloader import DataLoader, describe
 from seekloader.integrations import fabric as adapter
-from tests.integrations.lightning.harness import Countdown, Pairs, plain, rows_of, shuffled
+from tests.integrations.lightning.harness import Countdown, Pairs, Stream, plain, rows_of, shuffled
 from tests.integrations.lightning.test_ranks import gathered, global_steps, own_shard
 from tests.integrations.lightning.test_resume import ORDERS
 from tests.support.data import Rows, flat, take
@@ -207,6 +207,10 @@ def test_without_the_adapter_the_loader_refuses(lacking):
         forget_the_adapter()
         if lacking:
             adapter._SEAMS += ("Fabric.gone",)
+            stream = DataLoader(Stream(8), shard=True)
+            with pytest.raises(RuntimeError, match=r"has no .*Fabric\.gone"):
+                launched(2).setup_dataloaders(stream)
+            assert len(launched(2).setup_dataloaders(data.DataLoader(Rows(8)))) == 4
         fabric = launched(2)
         message = "has no .*Fabric.gone" if lacking else "Import Lightning before"
         with pytest.raises(RuntimeError, match=message):

@@ -10,6 +10,7 @@ from seekloader.core.state import is_state, merge
 from seekloader.integrations.lightning._seams import require
 from seekloader.loading import collectives
 from seekloader.loading.loader import DataLoader
+from seekloader.samplers.migration.reading import is_torchdata_state
 from seekloader.topology import ALONE
 
 
@@ -88,9 +89,11 @@ class TrainLoaders:
             )
         epochs = iter(first_epochs)
         for loader, state in zip(stateful, states, strict=True):
-            # A state of torchdata's does not hold its epoch. Ours ignore the argument.
-            lacking = {"epoch": next(epochs)} if isinstance(loader, DataLoader) else {}
-            loader.load_state_dict(state, **lacking)
+            epoch = next(epochs) if isinstance(loader, DataLoader) else None
+            if epoch is not None and is_torchdata_state(state):
+                loader.load_state_dict(state, epoch=epoch)
+            else:
+                loader.load_state_dict(state)
         self.first_epochs = first_epochs
 
     def go_on(self) -> None:
