@@ -107,6 +107,9 @@ SAME = {"resume_ranks": 2}
 SOUND = {
     "ours": (lambda: seekloader.DataLoader(NOISY, 4, shuffle=True, num_workers=1), {}),
     "ours, drop_last": (lambda: seekloader.DataLoader(ODD, 8, shuffle=True, drop_last=True), {}),
+    "ours, the rest is dropped": (
+        lambda: seekloader.DataLoader(Rows(35), 8, shuffle=True, drop_last=True), {},
+    ),
     "ours, cut short": (lambda: seekloader.DataLoader(Rows(10**9), 4, True), {"max_steps": 6}),
     "ours, tiny": (lambda: seekloader.DataLoader(Rows(3), 4, shuffle=True), {}),
     "ours, weighted": (

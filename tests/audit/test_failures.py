@@ -13,7 +13,7 @@ from torch.utils import data
 
 from seekloader import check_loader
 from tests.support.data import Rows
-from tests.support.ranks import run_apart
+from tests.support.ranks import run_apart, run_ranks
 
 
 def note_process(folder, pid=None):
@@ -110,7 +110,7 @@ def test_what_cannot_be_checked(make, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{"ranks": 0}, {"resume_ranks": 999}, {"max_steps": 1}, {"timeout": 0}]
+    "options", [{"ranks": 0}, {"resume_ranks": 999}, {"max_steps": 0}, {"timeout": 0}]
 )
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -132,3 +132,16 @@ def test_an_accelerator_of_an_earlier_test_does_not_leak_into_the_ranks():
         return check_loader(make).ok
 
     assert run_apart(after_another_test)
+
+
+def unsharded():
+    return data.DataLoader(Rows(8), 4)
+
+
+def test_from_inside_a_process_group_ranks_are_spawned():
+    def inside(rank):
+        with pytest.raises(TypeError, match="module-level"):
+            check_loader(lambda: None)
+        return [finding.kind for finding in check_loader(unsharded).findings]
+
+    assert run_ranks(1, inside) == [["duplicated"]]

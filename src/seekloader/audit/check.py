@@ -7,8 +7,9 @@ from itertools import compress
 from typing import Any, get_args
 
 from seekloader.audit import drive
+from seekloader.audit.baseline import Baseline
 from seekloader.audit.drive import Cut, Plan, Reference, Resumed, Unbroken
-from seekloader.audit.epochs import Baseline
+from seekloader.audit.epochs import judge_epochs
 from seekloader.audit.launch import Failure, Job, Outcome, Say, can_fork, launch
 from seekloader.audit.named import Named
 from seekloader.audit.naming import Naming
@@ -61,7 +62,7 @@ def check_loader(
     else:
         resume_ranks = whole_number("resume_ranks", resume_ranks, 1, _MAX_RANKS)
     if max_steps is not None:
-        max_steps = whole_number("max_steps", max_steps, 2)
+        max_steps = whole_number("max_steps", max_steps, 1)
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, but got {timeout!r}.")
     factory = _function("make_loader", make_loader)
@@ -101,16 +102,14 @@ class _Check:
         base = Baseline(runs, self._reference(runs), keyed=self._plan.key is not None)
         if not flatten(base.epochs[0]):
             raise CheckError("The loader gave no batch on any rank, so there is nothing to check.")
-        findings = base.findings()
+        findings = judge_epochs(base)
         self._notes += base.notes + _limits(base)
         if cuts := self._cuts(runs, base):
             findings += self._resume(base, runs, cuts, self._ranks)
             if resume_ranks != self._ranks and base.sound and len(base.runs) == len(runs):
                 findings += self._resume(base, runs, cuts, resume_ranks)
             elif resume_ranks != self._ranks:
-                why = (
-                    "some processes share data" if base.sound else "the split must be mended first"
-                )
+                why = "some processes share data" if base.sound else "the findings come first"
                 self._notes.append(f"Resuming on {resume_ranks} ranks was not checked: {why}.")
         steps = base.epochs[0]
         summary = (
@@ -155,6 +154,8 @@ class _Check:
             )
             return []
         cuts = [cut for cut in get_args(Cut) if all(cut in run.states for run in runs)]
+        if "mid-epoch" not in cuts:
+            self._notes.append("Too few steps were read for a cut in mid-epoch.")
         even = len({len(run.epochs[1].batches) for run in runs}) == 1
         # Ranks that end on different steps have no last batch in common.
         return [cut for cut in cuts if cut != "on the last batch" or (even and base.whole)]

@@ -209,7 +209,7 @@ def unbroken(plan: Plan, say: Say) -> Iterator[Unbroken]:
     epochs = [first, second]
     say("comparing the ranks' datasets")
     naming = "index" if plan.key is not None else choose_naming(run.dataset)
-    names = run.names(naming, _rows(epochs))
+    names = run.names(naming, rows_of(*epochs))
     refusal = refusals[0] if refusals else None
     yield Unbroken(run.facts, epochs, unannounced, cut_step, states, refusal, naming, names)
 
@@ -233,7 +233,7 @@ def resumed(
         if empty_first:
             run.announce(CUT_EPOCH + 1)
             after = run.take(following)
-        names = run.names(naming, _rows([rest or after, after]))
+        names = run.names(naming, rows_of(rest or after, after))
         del run
         yield Resumed(rest, after, empty_first, names)
 
@@ -250,7 +250,7 @@ def reference(plan: Plan, naming: Naming, whole: bool, limit: int, say: Say) -> 
             )
     elif facts.coverage == "subset":
         subset = [name_of(index) for index in run.anatomy.sampler.indices]
-    names = run.names(naming, range(facts.rows or 0) if whole else _rows(epochs))
+    names = run.names(naming, range(facts.rows or 0) if whole else rows_of(*epochs))
     if plan.key is not None and facts.rows and whole and run.anatomy.passes_batches_on:
         collate, batching = run.collate, run.anatomy.base.batch_sampler is not None
         for index in run.counted(range(facts.rows)):
@@ -261,8 +261,8 @@ def reference(plan: Plan, naming: Naming, whole: bool, limit: int, say: Say) -> 
     yield Reference(facts, epochs, subset, names)
 
 
-def _rows(passes: list[Pass]) -> Iterator[Row]:
-    return (row for one in passes for batch in one.batches for row in batch.rows)
+def rows_of(*passes: Pass) -> list[Row]:
+    return [row for one in passes for batch in one.batches for row in batch.rows]
 
 
 def _listens(part: Any) -> bool:

@@ -37,6 +37,8 @@ class Facts(NamedTuple):
     drops_batch: bool
     drops_samples: bool
     pads_batches: bool
+    replaces: bool
+    """It may replace rows that cannot be read."""
     workers: int
     ranks: tuple[int, int] | None
     """The data rank and world size, if something splits the data."""
@@ -68,6 +70,7 @@ def facts_of(anatomy: Anatomy) -> Facts:
         drops_batch=anatomy.drops_batch or getattr(anatomy.base, "drop_last", False) is True,
         drops_samples=anatomy.drops_samples,
         pads_batches=not by_sample,
+        replaces=is_ours(anatomy) and anatomy.base.max_errors > 0,
         workers=anatomy.base.num_workers if anatomy.is_dataloader else 0,
         ranks=(found.rank, found.world_size) if found and found.split_by else None,
         problems=found.problems if found else [],

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
+from seekloader.audit.baseline import Baseline
 from seekloader.audit.drive import CUT_EPOCH, Cut, Resumed
-from seekloader.audit.epochs import Baseline
 from seekloader.audit.report import Finding
 from seekloader.audit.tags import Row
 from seekloader.audit.tally import (
@@ -37,8 +37,12 @@ def judge_resumes(
     for cut, ranks in runs.items():
         names = [rank.names for rank in ranks]
         rests = [rank.rest for rank in ranks if rank.rest is not None]
-        fault = _judge_rest(base, steps_of(rests, names), same) if rests else None
-        following = steps_of([rank.following for rank in ranks], names)
+        following, fault = steps_of([rank.following for rank in ranks], names), None
+        if rests:
+            # On other ranks, drop_last drops another tail. The rest may be too short to show it.
+            may_drop = 0 if same else drop_allowance(base.facts, following)
+            ended = all(rest.whole for rest in rests)
+            fault = _judge_rest(base, steps_of(rests, names), same, may_drop, ended)
         if fault := fault or _judge_following(base, following, same):
             faults.append(fault._replace(text=f"cut {cut}, {fault.text}"))
     if not faults:
@@ -67,15 +71,18 @@ def judge_resumes(
     return Finding("resume", summary, counts, rows, cause, fix, worst.map)
 
 
-def _judge_rest(base: Baseline, rest: Steps, same: bool) -> _Fault | None:
+def _judge_rest(
+    base: Baseline, rest: Steps, same: bool, may_drop: int, ended: bool
+) -> _Fault | None:
     unbroken, cut = base.epochs[CUT_EPOCH], base.runs[0].cut_step
     steps = unbroken[:cut] + rest
     if steps[: len(unbroken)] == unbroken and (len(steps) == len(unbroken) or not base.whole):
         return None
     if not base.whole:
-        return _fault(_judge_window(base, unbroken[:cut], unbroken[cut:], rest), steps)
+        found = _judge_window(base, unbroken[:cut], unbroken[cut:], rest, ended)
+        dropped = ended and found.lost.total() <= may_drop
+        return _fault(found._replace(lost=Counter()) if dropped else found, steps)
     before = base.tallies[CUT_EPOCH]
-    may_drop = 0 if same else drop_allowance(base.facts, rest or steps)
     if base.sound and base.expected is not None:
         found = tally(steps, base.expected, base.facts, max(may_drop, before.dropped.total()))
         return _fault(found, steps)
@@ -88,7 +95,7 @@ def _judge_rest(base: Baseline, rest: Steps, same: bool) -> _Fault | None:
     return _fault(found, steps)
 
 
-def _judge_window(base: Baseline, done: Steps, due: Steps, rest: Steps) -> Tally:
+def _judge_window(base: Baseline, done: Steps, due: Steps, rest: Steps, ended: bool) -> Tally:
     """With a limit on steps, only the rows close to the cut are certain to be in both runs."""
     got, before = Counter(flatten(rest)), Counter(flatten(done))
     near: Counter[Row] = Counter()
@@ -98,8 +105,8 @@ def _judge_window(base: Baseline, done: Steps, due: Steps, rest: Steps) -> Tally
         near.update(flatten([step]))
     repeated: Counter[Row] = Counter()
     if base.sound and base.coverage != "repeats":
-        # The resumed run may have reached the epoch's end, whose padding is from its start.
-        repeated = Counter(row for row in flatten(rest[:-1] or rest) if row in before)
+        # An epoch's last step may be padded with rows from its start.
+        repeated = Counter(row for row in flatten(rest[:-1] if ended else rest) if row in before)
     return Tally(repeated, near - got, Counter(), Counter())
 
 

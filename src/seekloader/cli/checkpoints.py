@@ -15,6 +15,7 @@ from seekloader.cli.pickles import LongText, Node, read_pickle
 from seekloader.core.state import FORMAT, KEYS
 
 _MAX_JSON, _MAX_FIELD, _MAX_PICKLE = 2**28, 2**26, 2**34
+_SMALL_JSON = 2**20
 _MAX_DEPTH, _MAX_FILES, _MAX_STATES = 3, 10_000, 10_000
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # the first of the pickles in torch.save's old format
 _SUFFIXES = (".json", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".tar", "")
@@ -105,12 +106,13 @@ def _states_in(file: Path, named: bool) -> list[Found]:
 
 
 def _read_json(file: Path, named: bool) -> Any:
-    if not named:
-        with file.open("rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as view:
-            if view.find(f'"{FORMAT}"'.encode(), 0, _MAX_JSON) < 0:
-                return None
-    if file.stat().st_size > _MAX_JSON:
+    size = file.stat().st_size
+    if size > _MAX_JSON:
         raise ValueError(f"it is over {_MAX_JSON >> 20} MB of JSON")
+    if not named or size > _SMALL_JSON:  # Parsing costs far more than a search.
+        with file.open("rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as view:
+            if view.find(f'"{FORMAT}"'.encode()) < 0:
+                return None
     try:
         return json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -1,0 +1,151 @@
+"""The unbroken run, and what its epochs should have held."""
+
+from collections import Counter
+from itertools import combinations
+
+from seekloader.audit.drive import Pass, Reference, Unbroken, rows_of
+from seekloader.audit.facts import Coverage
+from seekloader.audit.tags import Row
+from seekloader.audit.tally import (
+    Steps,
+    Tally,
+    draw_map,
+    drop_allowance,
+    flatten,
+    looks_shuffled,
+    same_order,
+    steps_of,
+    tally,
+)
+
+
+class Baseline:
+    """`runs` has one entry for each data rank, and `epochs` their two epochs side by side."""
+
+    def __init__(self, runs: list[Unbroken], reference: Reference | None, keyed: bool) -> None:
+        self.notes: list[str] = []
+        self.runs, self.facts = self._data_ranks(runs), runs[0].facts
+        self.whole = all(one.whole for run in runs for one in run.epochs)
+        self.naming = runs[0].naming
+        self.reference, self._keyed = reference, keyed
+        if self._ranks_stamp_their_rows():
+            self.naming = "index"
+        self.epochs = [self.steps([run.epochs[n] for run in self.runs]) for n in range(2)]
+        self.coverage = self.facts.coverage or self._coverage_alone()
+        self.expected = self._expected() if self.whole else None
+        self.tallies = [self.tally(steps) for steps in self.epochs]
+        self.shuffled = self.facts.shuffled
+        if self.shuffled is None:
+            by_id = self.facts.stream or keyed or self.naming == "content"
+            self.shuffled = looks_shuffled(self.epochs[0], dense=by_id)
+        self.repeats_order = self.shuffled and same_order(*self.epochs)
+
+    def steps(self, passes: list[Pass]) -> Steps:
+        named = self.naming != "index"
+        return steps_of(passes, [run.names if named else {} for run in self.runs])
+
+    def tally(self, steps: Steps) -> Tally:
+        """Hold an epoch against what the sampler promises."""
+        if self.coverage == "repeats":
+            return Tally(_copied_draws(steps), Counter(), Counter(), Counter())
+        return tally(steps, self.expected, self.facts, drop_allowance(self.facts, steps))
+
+    @property
+    def sound(self) -> bool:
+        return all(found.sound for found in self.tallies)
+
+    def map(self) -> str:
+        if self.coverage == "repeats":
+            return ""
+        worst = next((n for n, found in enumerate(self.tallies) if not found.sound), 0)
+        return draw_map(self.expected or flatten(self.epochs[worst]), self.tallies[worst])
+
+    def _data_ranks(self, runs: list[Unbroken]) -> list[Unbroken]:
+        """One process of each model replica, if several share each replica's data on purpose."""
+        kept = _one_of_each_replica(runs)
+        if len(kept) < len(runs):
+            self.notes.append(
+                f"The {len(runs)} processes form {len(kept)} data ranks. Those that share one got "
+                "the same rows, and count once."
+            )
+        return kept
+
+    def _ranks_stamp_their_rows(self) -> bool:
+        """Whether rows differ by rank only since they hold a process id or the like."""
+        alone, last = self.reference, self.runs[-1]
+        if self.naming != "content" or alone is None or alone.facts.rows != last.facts.rows:
+            return False
+        shared = set(rows_of(last.epochs[0])) & set(rows_of(self.runs[0].epochs[0]))
+        foreign = set(last.names.values()).isdisjoint(alone.names.values())
+        return foreign and 2 * len(shared) < len(set(rows_of(last.epochs[0])))
+
+    def _coverage_alone(self) -> Coverage:
+        """What an unknown sampler or stream does on one rank is taken to be what it means to do."""
+        alone = self.reference
+        if alone is None or not alone.epochs:
+            return "all"
+        first, second = (rows_of(one) for one in alone.epochs)
+        if len(set(first)) < len(first):
+            self.notes.append(
+                f"{self.facts.driver} repeats rows within an epoch on one rank too, so it is taken "
+                "to sample with replacement."
+            )
+            return "repeats"
+        slack = drop_allowance(alone.facts, steps_of(alone.epochs[:1], [{}]))
+        if all(one.whole for one in alone.epochs) and len(set(second) - set(first)) > slack:
+            self.notes.append(
+                f"{self.facts.driver} picks other rows in each epoch on one rank too, so rows "
+                "that an epoch leaves out are not counted as missing."
+            )
+            return "distinct"
+        return "all"
+
+    def _expected(self) -> Counter[Row] | None:
+        facts, alone = self.facts, self.reference
+        if self.coverage in ("distinct", "repeats"):
+            return None
+        by_index = self.naming == "index" and not self._keyed
+        seen = flatten(self.epochs[0])
+        numbered = facts.rows is not None and all(type(row) is int for row in seen)
+        if by_index and self.coverage == "all" and numbered:
+            return Counter(range(facts.rows or 0))
+        if alone is not None and alone.subset is not None:
+            names = {} if by_index else alone.names
+            return Counter(names.get(row, row) for row in alone.subset)
+        if alone is not None and alone.names and not by_index:
+            return Counter(alone.names.values())
+        if alone is not None and alone.epochs and alone.epochs[0].whole:
+            return Counter(rows_of(alone.epochs[0]))
+        return None
+
+
+def _one_of_each_replica(runs: list[Unbroken]) -> list[Unbroken]:
+    by_rank: dict[tuple[int, int] | None, list[Unbroken]] = {}
+    for run in runs:
+        by_rank.setdefault(run.facts.ranks, []).append(run)
+    size = len(by_rank)
+    if size == 1 or set(by_rank) != {(rank, size) for rank in range(size)}:
+        return runs
+    for first, *twins in by_rank.values():
+        if any(rows_of(twin.epochs[0]) != rows_of(first.epochs[0]) for twin in twins):
+            return runs
+    return [twins[0] for twins in by_rank.values()]
+
+
+def _copied_draws(steps: Steps) -> Counter[Row]:
+    """The draws of each rank that has the very same sequence as an earlier one."""
+    parts = [
+        [row for step in steps for row in step[r]] for r in range(len(steps[0]) if steps else 0)
+    ]
+    copies = {
+        later
+        for earlier, later in combinations(range(len(parts)), 2)
+        if parts[earlier] == parts[later] and _looks_random(parts[later])
+    }
+    return Counter(row for rank in copies for row in parts[rank])
+
+
+def _looks_random(draws: list[Row]) -> bool:
+    """Whether independent draws would hardly ever give this sequence twice."""
+    commonest = max(Counter(draws).values(), default=0)
+    return len(draws) - commonest >= 7
