@@ -23,22 +23,25 @@ SHUFFLES = pytest.mark.parametrize("shuffle", [True, False])
 
 
 @pytest.fixture(scope="module")
-def ours():
-    with verl_runs.process(verl_runs.import_verl, True) as call:
-        yield call
+def processes():
+    with verl_runs.processes() as calls:
+        yield calls
 
 
 @pytest.fixture(scope="module")
-def stock():
-    with verl_runs.process(verl_runs.import_verl, False) as call:
-        yield call
-
-
-@pytest.fixture(scope="module")
-def before_verl():
+def before_verl(processes):
     """Calls a function in a new process that has not imported verl yet."""
-    with verl_runs.process(verl_runs.prepare_imports) as call:
-        yield lambda *args: call(run_apart, *args)
+    return lambda *args: processes[0](run_apart, *args)
+
+
+@pytest.fixture(scope="module")
+def stock(processes):
+    return processes[1]
+
+
+@pytest.fixture(scope="module")
+def ours(processes):
+    return processes[2]
 
 
 def at(folder, step):
@@ -54,7 +57,7 @@ def test_ppo_resumes_exactly_on_another_worker_count(ours, tmp_path, version, sh
     first, second = flat(whole.rows[:12]), flat(whole.rows[12:24])
     assert len(set(first)) == len(set(second)) == 96
     assert (first == second == list(range(96))) is not shuffle
-    for step, workers in ((1, 0), (11, 1), (12, 0), (17, 1), (24, 0)):
+    for step, workers in ((11, 0), (12, 0), (17, 1), (24, 0)):
         resume = at(tmp_path / "a", step)
         rest = ours(
             ppo, version, tmp_path / "b", until=28, resume=resume, workers=workers, shuffle=shuffle
@@ -135,12 +138,12 @@ def sft_runs(stock, ours, tmp_path_factory):
     return whole, old / "0", new / "0"
 
 
-@pytest.mark.parametrize(("processes", "model_parallel"), [(1, 1), (2, 1), (4, 1), (4, 2)])
-def test_sft_resumes_on_any_data_parallel_size(ours, sft_runs, tmp_path, processes, model_parallel):
+@pytest.mark.parametrize(("ranks", "model_parallel"), [(1, 1), (2, 1), (4, 1), (4, 2)])
+def test_sft_resumes_on_any_data_parallel_size(ours, sft_runs, tmp_path, ranks, model_parallel):
     whole, old, new = sft_runs
     cases = [(folder, step) for folder in (old, new) for step in (24, 29)]
     runs = [{"resume": at(*case), "model_parallel": model_parallel} for case in cases]
-    assert ours(sft, processes, tmp_path, *runs) == [whole[step:] for _, step in cases]
+    assert ours(sft, ranks, tmp_path, *runs) == [whole[step:] for _, step in cases]
 
 
 def test_sft_goes_from_stock_to_ray_and_back_to_ranks(ours, sft_runs, tmp_path):

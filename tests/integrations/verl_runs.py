@@ -1,9 +1,10 @@
 """verl's own trainers on CPU, with stand-ins for the models, engines and Ray worker groups.
 
-Importing verl, and our patches, change a process for good. Call all of this through `process`.
+Importing verl, and our patches, change a process for good. Call all of this in a forked one.
 """
 
 import contextlib
+import functools
 import importlib
 import io
 import multiprocessing
@@ -43,35 +44,55 @@ def import_verl(patched):
 
 
 @contextlib.contextmanager
-def process(setup, *args):
-    """A forked process that has run `setup`, as a function that calls functions in it."""
+def processes():
+    """Three processes, each as a function that calls functions in it.
+
+    They have imported no verl, stock verl and patched verl, and share the imports beneath it.
+    """
     context = multiprocessing.get_context("fork")
-    here, there = context.Pipe()
+    ends, (bare, stock, ours) = zip(*(context.Pipe() for _ in range(3)), strict=True)
 
-    def serve():
-        setup(*args)
-        while True:
-            function, positional, named = there.recv()
-            try:
-                there.send((function(*positional, **named), None))
-            except Exception:
-                there.send((None, traceback.format_exc()))
+    def with_verl(pipe, patched):
+        import_verl(patched)
+        _serve(pipe)
 
-    def call(function, *positional, **named):
-        here.send((function, positional, named))
-        result, error = here.recv()
-        if error:
-            raise ChildProcessError(error)
-        return result
+    def root():
+        prepare_imports()
+        cases = ((stock, False), (ours, True))
+        children = [context.Process(target=with_verl, args=case) for case in cases]
+        for child, pipe in zip(children, (stock, ours), strict=True):
+            child.start()
+            pipe.close()
+        _serve(bare)
+        for child in children:
+            child.kill()
+            child.join()
 
-    child = context.Process(target=serve)
-    child.start()
-    there.close()
+    process = context.Process(target=root)
+    process.start()
+    for pipe in (bare, stock, ours):
+        pipe.close()
     try:
-        yield call
+        yield [functools.partial(_call, end) for end in ends]
     finally:
-        child.kill()
-        child.join()
+        ends[0].send(None)
+        process.join()
+
+
+def _serve(pipe):
+    for function, positional, named in iter(pipe.recv, None):
+        try:
+            pipe.send((function(*positional, **named), None))
+        except Exception:
+            pipe.send((None, traceback.format_exc()))
+
+
+def _call(pipe, function, *positional, **named):
+    pipe.send((function, positional, named))
+    result, error = pipe.recv()
+    if error:
+        raise ChildProcessError(error)
+    return result
 
 
 class Prompts(torch.utils.data.Dataset):

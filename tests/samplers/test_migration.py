@@ -189,6 +189,14 @@ def test_unbatched_states():
     assert list(loader) == flat(batches[5:])
 
 
+def test_a_list_of_indices_as_the_sampler():
+    order = list(range(21, -1, -1))
+    loader, again = (DataLoader(ROWS, 3, sampler=order) for _ in range(2))
+    loader.load_state_dict(state_after(2, sampler=order), epoch=1)
+    again.load_state_dict(through_json(loader.state_dict()))
+    assert flat(take(loader)) == flat(take(again)) == order[8:]
+
+
 class Countdown(data.Sampler):
     """Each epoch starts one row further down. It keeps its own place."""
 
@@ -258,6 +266,7 @@ def test_an_order_that_cannot_be_recovered_is_refused():
     refused(DataLoader(ROWS, 4, sampler=data.RandomSampler(ROWS)), torchs, "no order", epoch=0)
     refused(DataLoader(ROWS, 4), state_after(2, sampler=Countdown()), "state of a sampler", epoch=0)
     refused(DataLoader(ROWS, 4, shuffle=True), shuffled, "of its own", epoch=0, world_size=2)
+    refused(DataLoader(ROWS, 4, shard=False), plain, "does not split", epoch=0, world_size=2)
     refused(DataLoader(Rows(7), 4), plain, "8 samples.*only 7", epoch=0)
     refused(DataLoader(ROWS, 4), plain, "4 rank.*only 22", epoch=0, world_size=4)
 

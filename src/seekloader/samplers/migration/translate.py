@@ -51,13 +51,8 @@ def translate(
 
     place, ended = Place(epoch, 0, step), found.finished
     if midway:
-        if ranks > 1 and found.generator is not None:
-            raise StateError(
-                f"This state comes from torchdata's RandomSampler, which does not split the data, "
-                f"so each of the {ranks} ranks had an order of its own. Pass world_size=1, and "
-                "either load one and the same state on all ranks, or build the loader with "
-                "shard=False and load each rank's own."
-            )
+        if ranks > 1:
+            _check_split(tracker, found, ranks)
         samples = (found.samples or 0) + uncounted * size
         length = _length(source, found)
         # The last batch may have been short, and the last step padded.
@@ -90,6 +85,23 @@ def _ask(**lacking: bool) -> None:
             f"{', and '.join(f'{name} is {_MEANINGS[name]}' for name in names)}. If a framework "
             "loads the state for you, make that call once yourself, and put loader.state_dict() "
             "in the old state's place."
+        )
+
+
+def _check_split(tracker: Tracker, found: Reading, ranks: int) -> None:
+    """One rank's count times `ranks` is a position only in an order that all ranks shared."""
+    if found.generator is not None:
+        raise StateError(
+            "This state comes from torchdata's RandomSampler, which does not split the data, so "
+            f"each of the {ranks} ranks had an order of its own. Pass world_size=1, and either "
+            "load one and the same state on all ranks, or build the loader with shard=False and "
+            "load each rank's own."
+        )
+    if not tracker.splits:
+        raise StateError(
+            f"world_size={ranks} says that the ranks shared one order, but here each rank has its "
+            "own, since the loader does not split the data. Pass world_size=1, and load each "
+            "rank's own state."
         )
 
 
@@ -133,7 +145,9 @@ def _kept_shuffle(source: Source) -> RandomOrder | None:
 def _repeats_order(source: Source, found: Reading) -> bool:
     """Whether the loader's own order is the one that a state with no order in it was saved in."""
     in_order = isinstance(source, OrderSource) and isinstance(source.order, SequentialOrder)
-    return found.generator is None and (in_order or isinstance(source, DistributedSource))
+    listed = isinstance(_foreign_sampler(source), list | tuple | range) and bool(found.samples)
+    fixed = in_order or (listed and not source.batched) or isinstance(source, DistributedSource)
+    return fixed and found.generator is None
 
 
 def _of_native_sampler(found: Reading) -> State:
