@@ -1,0 +1,58 @@
+"""seekloader beside torch's DataLoader, torchdata, Grain and SPDL. See docs/performance.md."""
+
+import argparse
+import os
+import warnings
+
+# Contenders are forked, which is safe only while this process has no thread pools.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import report
+import scale
+import throughput
+from contenders import OURS, able
+from harness import interleaved, medians
+from workloads import WORKLOADS
+
+OTHERS = {
+    "waits": lambda rounds: report.waits(
+        medians(interleaved(throughput.waits, [OURS, "torch", "torchdata"], rounds))
+    ),
+    "shuffle": lambda rounds: report.shuffle(
+        medians(interleaved(scale.epochs, [OURS, "torch"], rounds))
+    ),
+    "growth": lambda rounds: report.growth(scale.growth(rounds)),
+}
+
+
+def main():
+    everything = [*WORKLOADS, *OTHERS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    warnings.filterwarnings("ignore", "This DataLoader will create|.*set_vital")
+
+    rates, sections = {}, {"machine": report.machine()}
+    print(sections["machine"], end="\n\n", flush=True)
+    for workload in (WORKLOADS[name] for name in args.only if name in WORKLOADS):
+        print(f"{workload.title} ...", flush=True)
+        names = able(workload.workers)
+        rates[workload.title] = interleaved(throughput.rates, names, args.rounds, workload)
+    if rates:
+        print("", report.throughput(rates), sep="\n", end="\n\n", flush=True)
+    for name in (name for name in args.only if name in OTHERS):
+        sections[name] = OTHERS[name](args.rounds)
+        print(sections[name], end="\n\n", flush=True)
+    if args.write:
+        whole = len(rates) == len(WORKLOADS)  # A part of the table never replaces all of it.
+        if whole:
+            sections["throughput"] = report.throughput(rates)
+        report.write(sections, report.chart(rates) if whole else None)
+
+
+if __name__ == "__main__":
+    main()
