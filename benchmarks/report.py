@@ -97,10 +97,10 @@ def chart(results):
         parts.append(f'<text x="{left}" y="{top}" font-weight="bold">{title}</text>')
         for row, (name, rate) in enumerate(rates.items()):
             y, length = top + 10 + 20 * row, 230 * rate / max(rates.values())
-            colour = "#0b6bcb" if name == OURS else "#aab2bd"
+            fill = 'fill="#0b6bcb"' if name == OURS else 'fill="#aab2bd"'
             parts += [
                 f'<text x="{left + 104}" y="{y + 12}" text-anchor="end">{name}</text>',
-                f'<rect x="{left + 110}" y="{y}" width="{length:.1f}" height="15" fill="{colour}"/>',
+                f'<rect x="{left + 110}" y="{y}" width="{length:.0f}" height="15" {fill}/>',
                 f'<text x="{left + 115 + length:.1f}" y="{y + 12}">{number(rate)}</text>',
             ]
     size = f'width="{2 * width + 16}" height="{height * math.ceil(len(results) / 2) + 10}"'

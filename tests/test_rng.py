@@ -20,16 +20,18 @@ def start():
     torch.default_generator.manual_seed(3)
 
 
-@pytest.fixture(params=[np.random.MT19937, np.random.PCG64])
-def any_bit_generator(request):
+@pytest.fixture(params=["fast copies", "getters and setters"])
+def either_way(request, monkeypatch):
     before = np.random.get_bit_generator()
-    np.random.set_bit_generator(request.param())
+    if request.param != "fast copies":
+        np.random.set_bit_generator(np.random.PCG64())
+        monkeypatch.setattr(rng, "_PYTHON_WORDS", None)
     yield
     np.random.set_bit_generator(before)
 
 
 @pytest.mark.parametrize("scope", [Borrowed, lambda: PrivateStreams(Seeder(0, 0, "x"))])
-def test_the_loop_gets_its_streams_back(scope, any_bit_generator):
+def test_the_loop_gets_its_streams_back(scope, either_way):
     start()
     expected = [draws() for _ in range(300)]  # past the end of a block of 624 words
     start()
@@ -72,8 +74,9 @@ def test_private_streams_go_on_where_they_were():
     assert found == expected
 
 
-def test_numpy_keeps_its_words_where_the_fast_copy_looks():
-    assert rng._memory_of(np.random.MT19937(0)) is not None
+def test_the_words_lie_where_the_fast_copies_look():
+    assert rng._numpy_memory(np.random.MT19937(0)) is not None
+    assert rng._PYTHON_WORDS is not None
 
 
 def test_seeded_draws_are_pinned():

@@ -6,6 +6,8 @@ its own streams back as they were.
 
 import ctypes
 import random
+import struct
+import sys
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from seekloader.core.keys import derive_key
 
 _MASK = 2**32 - 1  # NumPy's and torch's generators use only 32 bits of a seed.
 _SPREAD = 0x9E3779B1  # odd, so that the positions of an epoch get distinct seeds
+_NUMPY: Any = np.random  # Its annotations lack the documented get_ and set_bit_generator.
 _ANY_WORDS = {"bit_generator": "MT19937", "state": {"key": [1] * 624, "pos": 0}}
 
 
@@ -34,18 +37,51 @@ def get_streams() -> Streams:
 
 
 def set_streams(streams: Streams) -> None:
-    random.setstate(streams.python)
+    _set_python(streams.python)
     _set_numpy(streams.numpy)
     torch.default_generator.set_state(streams.torch)
 
 
 def _take_streams() -> Streams:
     """Like `get_streams`, but NumPy's generator may be left anywhere."""
-    return Streams(random.getstate(), _take_numpy(), torch.default_generator.get_state())
+    return Streams(_get_python(), _take_numpy(), torch.default_generator.get_state())
 
 
-# NumPy's get_state and set_state convert 624 words one by one, which takes longer than a small
-# batch. The bit generator's `ctypes` interface lets them be copied at once.
+# The getters and setters of `random` and NumPy convert 624 words one by one, which takes as long as
+# reading a small batch. So the words are copied at once, where they are found to lie as expected.
+
+
+def _get_python() -> Any:
+    if _PYTHON_WORDS is None:
+        return random.getstate()
+    return _PYTHON_WORDS.raw, _PYTHON.gauss_next
+
+
+def _set_python(saved: Any) -> None:
+    if _PYTHON_WORDS is None:
+        random.setstate(saved)
+    else:
+        _PYTHON_WORDS.raw, _PYTHON.gauss_next = saved
+
+
+def _python_memory(generator: Any) -> Any:
+    """A `random.Random`'s position and words, in place. None if they are not where we expect."""
+    if sys.implementation.name != "cpython" or type(generator) is not random.Random:
+        return None
+    *words, position = generator.getstate()[1]
+    expected, start = struct.pack(f"i{len(words)}I", position, *words), object.__basicsize__
+    if start + len(expected) > type(generator).__basicsize__:
+        return None
+    return _memory_holding(expected, id(generator) + start)
+
+
+def _memory_holding(expected: bytes, address: int) -> Any:
+    memory = (ctypes.c_char * len(expected)).from_address(address)
+    return memory if memory.raw == expected else None
+
+
+_PYTHON: Any = getattr(random.getstate, "__self__", None)
+_PYTHON_WORDS = _python_memory(_PYTHON)
 
 
 class _Twister(NamedTuple):
@@ -56,8 +92,8 @@ class _Twister(NamedTuple):
 
 
 def _take_numpy() -> Any:
-    generator = np.random.get_bit_generator()  # type: ignore[no-untyped-call, unused-ignore]
-    memory = _memory_of(generator)
+    generator = _NUMPY.get_bit_generator()
+    memory = _numpy_memory(generator)
     if memory is None:
         return generator, np.random.get_state(legacy=False)
     words = memory.raw
@@ -66,25 +102,24 @@ def _take_numpy() -> Any:
 
 
 def _set_numpy(saved: Any) -> None:
-    np.random.set_bit_generator(saved[0])  # This also forgets a waiting Gaussian.
+    _NUMPY.set_bit_generator(saved[0])  # This also forgets a waiting Gaussian.
     if not isinstance(saved, _Twister):
         np.random.set_state(saved[1])
         return
     if saved.gaussian is not None:
         state: Any = {**_ANY_WORDS, "has_gauss": 1, "gauss": saved.gaussian}
         np.random.set_state(state)
-    _memory_of(saved.generator).raw = saved.words
+    _numpy_memory(saved.generator).raw = saved.words
 
 
 @lru_cache(maxsize=4)
-def _memory_of(generator: Any) -> Any:
+def _numpy_memory(generator: Any) -> Any:
     """A Mersenne Twister's words and position, in place. None if they are not where we expect."""
     if type(generator) is not np.random.MT19937:
         return None
     state = generator.state["state"]
     expected = state["key"].tobytes() + bytes(ctypes.c_int(state["pos"]))
-    memory = (ctypes.c_char * len(expected)).from_address(generator.ctypes.state_address)
-    return memory if memory.raw == expected else None
+    return _memory_holding(expected, generator.ctypes.state_address)
 
 
 class Seeder:

@@ -1,17 +1,19 @@
 """Quicker ways to the very batches that torch's `default_collate` makes."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 from torch.utils.data._utils.collate import (  # Torch documents the map for extending.
     collate_tensor_fn,
     default_collate_fn_map,
 )
 
+from seekloader.loading.pickling import as_storage
 from seekloader.loading.transport import LARGE, Sender
 
 
@@ -34,12 +36,29 @@ def _stack(sender: Sender, rows: Any, *, collate_fn_map: Any = None) -> Any:
     if not _is_ordinary(first):
         return collate_tensor_fn(rows, collate_fn_map=collate_fn_map)
     shape, size = (len(rows), *first.shape), len(rows) * first.nbytes
-    out = torch.empty(0, dtype=first.dtype, device="cpu")
     if size >= LARGE and (room := sender.room(size)) is not None:
-        out.set_(torch.frombuffer(room, dtype=torch.uint8).untyped_storage(), 0, shape)
+        out = torch.empty(0, dtype=first.dtype, device="cpu").set_(as_storage(room)).resize_(shape)
     else:
-        out.resize_(shape)
+        out = torch.empty(shape, dtype=first.dtype, device="cpu")
     return torch.stack(rows, out=out)
+
+
+def quicker(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`collate_fn`, or a function that does the same in less time."""
+    own_dicts = any(issubclass(dict, kinds) for kinds in default_collate_fn_map)
+    return _collate if collate_fn is default_collate and not own_dicts else collate_fn
+
+
+def _collate(rows: Any) -> Any:
+    first, stack = rows[0], default_collate_fn_map.get(Tensor)
+    if type(first) is not dict or stack is None or not all(map(_is_ordinary, first.values())):
+        return default_collate(rows)
+    if stack is collate_tensor_fn and get_worker_info() is None:
+        return {key: torch.stack([row[key] for row in rows]) for key in first}
+    return {
+        key: stack([row[key] for row in rows], collate_fn_map=default_collate_fn_map)
+        for key in first
+    }
 
 
 def _is_ordinary(tensor: Any) -> bool:

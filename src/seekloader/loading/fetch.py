@@ -36,13 +36,12 @@ class Fetcher:
     """Seeds the global generators, and does not put them back: see `rng.Borrowed`."""
 
     def __init__(self, options: Options) -> None:
-        self.dataset, self._collate = options.dataset, options.collate_fn
+        self.dataset, self._collate = options.dataset, collate.quicker(options.collate_fn)
         self._batching, self._rng = options.batching, options.rng
         self._max_errors = options.max_errors
         self._epoch: tuple[int, int] | None = None
-        self.reads_table = (
-            self._batching and self._collate is default_collate and collate.is_table(self.dataset)
-        )
+        collates = self._batching and options.collate_fn is default_collate
+        self.reads_table = collates and collate.is_table(self.dataset)
 
     def __call__(self, request: Request) -> tuple[Any, list[Replaced]]:
         if request[:2] != self._epoch:
@@ -58,20 +57,19 @@ class Fetcher:
             samples = self._read_together(request, read_many, replaced)
         else:
             self._seed_batch(request)
-            samples = self._read_each(request, partial(getitem, self.dataset), replaced)
+            samples = self._read_each(request, self.dataset, replaced)
         try:
             return self._collate(samples if self._batching else samples[0]), replaced
         except Exception as error:
             raise explain(error, f"while collating {batch_name(request)}")  # noqa: B904
 
-    def _read_each(
-        self, request: Request, read: Callable[[Any], Any], replaced: list[Replaced]
-    ) -> list[Any]:
+    def _read_each(self, request: Request, rows: Any, replaced: list[Replaced]) -> list[Any]:
         samples = []
         for index in request.indices:
             try:
-                samples.append(read(index))
+                samples.append(rows[index])
             except Exception as error:
+                read = partial(getitem, rows)
                 samples.append(self._substitute(request, len(samples), error, read, replaced))
         return samples
 
@@ -103,7 +101,7 @@ class Fetcher:
         except Exception as error:
             failure = explain(error, f"while reading {batch_name(request)}")
         self._seed_batch(request)
-        self._read_each(request, lambda index: read_many([index]), replaced)  # to find the row
+        self._read_each(request, _Singly(read_many), replaced)  # to find the row
         if not self._max_errors:
             raise failure
         indices = list(request.indices)
@@ -154,6 +152,14 @@ class Fetcher:
         self._batch_seeder = Seeder(seed, epoch, "batch")
         self._sample_seeder = Seeder(seed, epoch, "sample")
         self._epoch = (seed, epoch)
+
+
+class _Singly:
+    def __init__(self, read_many: Callable[[list[Any]], Any]) -> None:
+        self._read_many = read_many
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read_many([index])
 
 
 def batch_name(request: Request) -> str:

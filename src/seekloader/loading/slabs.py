@@ -19,17 +19,6 @@ Bytes = NDArray[np.uint8]
 FREE, BUSY, RETIRED = range(3)
 ALIGNMENT = 64  # as torch's allocator: the last bits of a result can depend on it
 
-_forks = 0
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_fork)
-
 
 class Slab:
     """The worker's side. Its capacity is only address space until `reserve` is called."""
@@ -68,24 +57,29 @@ class Slab:
 class Loan:
     """The main process's side: it holds a slab until it is dropped."""
 
-    __slots__ = ("__weakref__", "_forks", "_owner", "memory")
+    forks = 0
+    """How often this process has forked."""
 
     def __init__(self, memory: memoryview) -> None:
-        self.memory, self._owner = memory, os.getpid()
-        self._forks: int | None = None
+        self.memory, self._forks_then = memory, self.forks
 
     def lend(self) -> Bytes:
         """The slab's bytes. The loan lasts while they, or any view of them, are alive."""
-        self._forks = _forks
         lease = np.frombuffer(self.memory, np.uint8)
         weakref.finalize(lease, _drop, self).atexit = False  # type: ignore[misc, unused-ignore]
         return lease
 
-    def __del__(self) -> None:
-        # A process forked in the meantime may still be reading the batch.
-        forked = self._forks is not None and self._forks != _forks
-        if forked or self._owner == os.getpid():
-            self.memory[0] = RETIRED if forked else FREE
+    def __del__(self, free: int = FREE, retired: int = RETIRED) -> None:
+        # After a fork, the other process may still be reading the batch.
+        self.memory[0] = free if self.forks == self._forks_then else retired
+
+
+def _count_fork() -> None:
+    Loan.forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)
 
 
 def _drop(loan: Loan) -> None:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from seekloader.loading.pickling import dumps
+from seekloader.loading.pickling import take_apart
 from seekloader.loading.slabs import ALIGNMENT, BUSY, RETIRED, Bytes, Loan, Slab, map_file
 
 LARGE = 2**19
@@ -34,6 +34,7 @@ _IDLE = 64  # A slab is given up when this many batches have not needed it.
 class Parcel(NamedTuple):
     parts: list[Any]
     """The pickle and then its buffers: their (start, stop) in the slab, or else their bytes."""
+    storages: list[bool]
     size: int
     slab: int | None = None
     new: tuple[Any, int] | None = None
@@ -60,22 +61,23 @@ class Sender:
 
     def pack(self, batch: Any) -> Parcel:
         try:
-            buffers: list[pickle.PickleBuffer] = []
-            pickled = dumps(batch, buffers.append)
-            parts = [np.frombuffer(part, np.uint8) for part in (pickled, *map(_raw, buffers))]
+            pickled, buffers, storages = take_apart(batch)
+            parts = [memoryview(pickled), *buffers]
             size = sum(map(len, parts))
             spans = self._place(parts) if size > _TINY else None
             self._packed += 1
             if spans is None or self._open is None or self._share is None:
-                return Parcel([part.tobytes() for part in parts], size, dropped=self._tidy())
+                return Parcel(
+                    [part.tobytes() for part in parts], storages, size, dropped=self._tidy()
+                )
             slab = self._open[0]
             new = None if slab.announced else (self._share(slab.descriptor), slab.capacity)
             slab.memory[0], slab.announced, slab.last_used = BUSY, True, self._packed
-            return Parcel(spans, size, slab.number, new, self._tidy())
+            return Parcel(spans, storages, size, slab.number, new, self._tidy(new is not None))
         finally:
             self._open, self._last_wanted, self._wanted = None, self._wanted, 0
 
-    def _place(self, parts: list[Bytes]) -> list[tuple[int, int]] | None:
+    def _place(self, parts: list[memoryview]) -> list[tuple[int, int]] | None:
         """Get all parts into one slab, and say where they are."""
         starts = [self._find(part) for part in parts]
         missing = sum(_aligned(len(p)) for p, s in zip(parts, starts, strict=True) if s is None)
@@ -90,14 +92,14 @@ class Sender:
         for part, start in zip(parts, starts, strict=True):
             if start is None:
                 start, position = position, position + _aligned(len(part))
-                self._open[1][start : start + len(part)] = part
+                self._open[0].memory[start : start + len(part)] = part
             spans.append((start, start + len(part)))
         return spans
 
-    def _find(self, part: Bytes) -> int | None:
+    def _find(self, part: memoryview) -> int | None:
         if self._open is None or len(part) < LARGE:
             return None
-        start: int = part.ctypes.data - self._open[1].ctypes.data
+        start: int = np.frombuffer(part, np.uint8).ctypes.data - self._open[1].ctypes.data
         return start if 0 < start < self._used else None
 
     def _allot(self, size: int) -> int | None:
@@ -127,8 +129,10 @@ class Sender:
         self._slabs.append(slab)
         return slab
 
-    def _tidy(self) -> tuple[int, ...]:
+    def _tidy(self, grown: bool = False) -> tuple[int, ...]:
         """Give up the slabs that are not worth keeping. The receiver's views of them stay valid."""
+        if not grown and self._packed % 16:
+            return ()
         spare = [slab for slab in self._slabs if slab.free]
         stale = sorted(spare, key=lambda slab: slab.last_used)[:-MAX_LENT]
         gone = [
@@ -148,20 +152,23 @@ class Delivery:
 
     def __init__(self, parcel: Parcel, loan: Loan | None, lent: "weakref.WeakSet[Loan]") -> None:
         self.size = parcel.size
-        self._parts, self._loan, self._lent = parcel.parts, loan, lent
+        self._parcel, self._loan, self._lent = parcel, loan, lent
 
     def open(self) -> Any:
         loan, self._loan = self._loan, None
+        parts, storages = self._parcel[:2]
         if loan is None:
-            pickled, *buffers = self._parts
-            return pickle.loads(pickled, buffers=map(_copy, buffers))
-        pickled, *buffers = (loan.memory[start:stop] for start, stop in self._parts)
-        if len(self._lent) >= MAX_LENT or all(len(buffer) < LARGE for buffer in buffers):
-            return pickle.loads(pickled, buffers=map(_copy, buffers))
+            return pickle.loads(parts[0], buffers=map(_copy, parts[1:], storages))
+        pickled, *views = [loan.memory[start:stop] for start, stop in parts]
+        if max(map(len, views), default=0) < LARGE or len(self._lent) >= MAX_LENT:
+            return pickle.loads(pickled, buffers=map(_copy, views, storages))
         self._lent.add(loan)
         lease = loan.lend()
-        views = (lease[start:stop] for start, stop in self._parts[1:])
-        return pickle.loads(pickled, buffers=(v if len(v) >= LARGE else _copy(v) for v in views))
+        buffers = [
+            lease[start:stop] if len(view) >= LARGE else _copy(view, storage)
+            for (start, stop), view, storage in zip(parts[1:], views, storages, strict=True)
+        ]
+        return pickle.loads(pickled, buffers=buffers)
 
 
 class Receiver:
@@ -190,12 +197,9 @@ def _aligned(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-def _raw(buffer: pickle.PickleBuffer) -> memoryview | bytes:
-    return buffer.raw() if memoryview(buffer).nbytes else b""
-
-
-def _copy(buffer: Any) -> Bytes:
-    # Torch aligns the memory. NumPy copies it, because torch would wake its thread pool.
-    copy: Bytes = torch.empty(len(buffer), dtype=torch.uint8, device="cpu").numpy()
-    copy.data[:] = buffer
-    return copy
+def _copy(buffer: Any, storage: bool) -> Any:
+    if not storage:
+        return bytearray(buffer)
+    if not len(buffer):
+        return torch.UntypedStorage(0, device="cpu")
+    return torch.UntypedStorage.from_buffer(buffer, dtype=torch.uint8)
