@@ -1,6 +1,7 @@
 """The installed verl's loader-building and checkpoint code, with and without our module."""
 
 import importlib
+import json
 import os
 import runpy
 import shutil
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 import seekloader
+from seekloader.cli.main import main
 from tests.integrations import verl_runs
 from tests.integrations.verl_runs import MODULE, VARIABLE, ppo, sft, sft_here
 from tests.support.data import flat
@@ -116,6 +118,14 @@ def test_ppo_fetches_a_step_in_several_batches(stock, ours, tmp_path):
     resume = at(tmp_path / "old", 14)
     rest = ours(ppo, "v1", tmp_path / "a", until=19, gen_batch_size=1, resume=resume)
     assert rest.rows == old.rows[14:]
+
+
+def test_inspect_lists_the_rows_of_a_verl_step(ours, tmp_path, capsys):
+    rows = ours(ppo, "v1", tmp_path, until=14).rows
+    assert main(["inspect", str(at(tmp_path, 14)), "--step", "12", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["indices"] == rows[12]
+    assert "verl's step N is loader step N-1" in found["optimizer_steps"]
 
 
 def _ppo_in_a_group(folder):
