@@ -221,6 +221,7 @@ HUGE = 2**62
         ({"epoch": -1}, 2),
         ({"version": 99}, 2),
         ({"params": "{}"}, 2),
+        ({"order": "other", "params": '{"a":' + "[" * 500 + "]" * 500 + "}"}, 2),
         ({"borrowed": '{"epoch":0}'}, 2),
         ({"order": "torch-distributed", "extra": "null"}, 2),
         ({"order": "sequential", "history": '[[0,0,0,0,1,"pad",false,"whole"]]'}, 2),

@@ -1,5 +1,6 @@
 """A step's rows, from a state alone."""
 
+import json
 from typing import NamedTuple
 
 from seekloader.core.catalog import rebuild_order
@@ -11,6 +12,7 @@ from seekloader.core.state import State, damaged
 _TORCH_SHUFFLE = "torch-distributed"
 _MAX_TABLE = 2**28
 _MAX_ROWS = 2**22
+_MAX_CONTAINERS = 256
 
 
 class Rows(NamedTuple):
@@ -25,6 +27,8 @@ class Unknown(Exception):
 
 def check_place(state: State) -> None:
     """Refuse what `decode` cannot know to be wrong without the order."""
+    if sum(map(json.dumps(state.identity.params).count, "[{")) > _MAX_CONTAINERS:
+        raise damaged("params is nested absurdly")
     order = rebuild_order(state)
     if order is None:
         return
