@@ -26,14 +26,7 @@ def save(state, path):
     partial.replace(path)
 
 
-def main(path):
-    # Torchrun keeps its store across restarts, so each attempt needs keys of its own.
-    store, rank, world_size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(minutes=2)
-    )
-
+def train(path, rank, world_size):
     torch.manual_seed(0)
     inputs = torch.randn(480, 8)
     dataset = torch.utils.data.TensorDataset(inputs, inputs.sum(1, keepdim=True).sin())
@@ -62,6 +55,15 @@ def main(path):
                 save({name: part.state_dict() for name, part in parts.items()}, path)
                 print(f"step {steps}: loss {loss.item():.4f}", flush=True)
 
+
+def main(path):
+    # Torchrun keeps its store across restarts, so each attempt needs keys of its own.
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(minutes=2)
+    )
+    train(path, rank, world_size)
     dist.barrier()
     dist.destroy_process_group()
 

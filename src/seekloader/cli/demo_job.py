@@ -6,6 +6,7 @@ Each loader trains a model of its own. What a step trained on is read from its b
 of the loader, and is checkpointed with the weights.
 """
 
+import gc
 import json
 import os
 import sys
@@ -142,6 +143,7 @@ def main(folder: Path, leg: str) -> None:
         train(folder, "killed", workers=1)
     else:
         train(folder, "resumed", workers=0)
+    gc.collect()  # A DDP model that outlives its gloo group can hang the process at its end.
     dist.barrier()
     dist.destroy_process_group()
 
