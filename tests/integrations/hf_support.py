@@ -1,9 +1,15 @@
 """What the tests of Accelerate and of Trainer share."""
 
 import gc
+import io
 import os
 import random
+import runpy
+import sys
+from collections import Counter
+from contextlib import redirect_stdout
 from functools import wraps
+from pathlib import Path
 
 from torch.utils import data
 
@@ -21,6 +27,18 @@ def launch(world_size, function, *args):
         return function(*args)
 
     return [run_apart(on_cpu)] if world_size == 1 else run_ranks(world_size, on_cpu)
+
+
+def run_example(world_size, name, *arguments):
+    """Run a script of examples/ on each rank, and return what rank 0 printed."""
+
+    def run():
+        sys.argv = [str(Path(__file__).parents[2] / "examples" / name), *map(str, arguments)]
+        with redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        return output.getvalue()
+
+    return launch(world_size, run)[0]
 
 
 class Scenarios:
@@ -98,3 +116,14 @@ class OwnShare(data.Sampler):
     def load_state_dict(self, state):
         self.left = list(state["left"])
         self.random.setstate(state["random"])
+
+
+def verdict(whole, resumed, rows, noise=False):
+    """For the benchmarks: how a run's (row, noise) pairs differ from those of an unbroken one."""
+    wanted, got = ([row for row, _ in pairs] for pairs in (whole, resumed))
+    repeated, lost = Counter(got) - Counter(wanted), Counter(wanted) - Counter(got)
+    faults = {"repeated": repeated.total(), "lost": lost.total()}
+    if noise and got == wanted:
+        faults["differ"] = sum(a != b for a, b in zip(whole, resumed, strict=True))
+    found = [f"{count:,} of {rows:,} {name}" for name, count in faults.items() if count]
+    return ", ".join(found) or ("exact" if got == wanted else "another order")

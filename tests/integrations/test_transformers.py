@@ -1,5 +1,7 @@
 """Trainer's arguments, samplers and subclasses, with our loader in it."""
 
+from functools import partial
+
 import datasets
 import numpy as np
 import pytest
@@ -190,6 +192,15 @@ def test_evaluation_and_prediction_are_stocks(tmp_path):
     trainer.train()  # Some of these evaluations fall on the training loader's short last batch.
     logged = [entry["eval_rows"] for entry in trainer.state.log_history if "eval_rows" in entry]
     assert logged == [list(range(5))] * 9
+
+
+@on_two
+def test_prediction_through_a_loader_of_ours_gives_each_row_once(tmp_path):
+    trainer = make_trainer(tmp_path)
+    collator = trainer._get_collator_with_removed_columns(collate)
+    for batches in ({"batch_sampler": [[0, 1, 2], [3], [4, 5, 6, 7, 8]]}, {"batch_size": 2}):
+        trainer.get_test_dataloader = partial(seekloader.DataLoader, collate_fn=collator, **batches)
+        assert trainer.predict(Examples(9)).predictions.tolist() == list(range(9))
 
 
 @on_two

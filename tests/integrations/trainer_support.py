@@ -24,6 +24,22 @@ class Examples(Rows):
         return {"row": row, "noise": noise, "input_ids": tokens, "labels": row, "text": "unused"}
 
 
+class ExampleStream(torch.utils.data.IterableDataset):
+    """`Examples` in a new order each epoch, split over the workers but not over the ranks."""
+
+    def __init__(self, size):
+        self.examples, self.epoch = Examples(size), 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        size, worker = len(self.examples), torch.utils.data.get_worker_info()
+        rows = random.Random(self.epoch).sample(range(size), size)
+        rows = rows[worker.id :: worker.num_workers] if worker else rows
+        return (self.examples[row] for row in rows)
+
+
 def collate(examples):
     assert "text" not in examples[0]
     names = ("row", "noise", "labels")

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from accelerate.utils import gather_object
+from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
@@ -87,14 +88,22 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self.loader.set_epoch(epoch)
         if not has_length(self.loader):
             return batches, updates, self._updates * accumulation
+        as_saved = resumed and self._saved is not None and self._plan == self._saved.record.plan
+        if as_saved and isinstance(self.loader.dataset, IterableDataset):
+            return batches, updates, self._updates * accumulation  # Its batches may be short.
         schedule = self._schedule(epoch)
-        past = schedule.done * accumulation if resumed else 0
+        self._updates = schedule.done if resumed else 0
+        past = self._updates * accumulation
         return past + schedule.left, -(-(past + schedule.left) // accumulation), past
 
     def begin_step(self) -> None:
         """Trainer is about to take the batches of a step, all at once."""
-        if self._before_step is None:
+        if self._stage == "batches":
             self._before_step = self._record()
+
+    def ran_out(self) -> None:
+        """Trainer asked for a step's batches, and there were none."""
+        self._stage, self._before_step = "end", None
 
     def record(self, global_step: int, control: Any) -> dict[str, Any]:
         """Collective, if the ranks' states differ."""
@@ -111,7 +120,16 @@ class Run(TrainerCallback):  # type: ignore[misc]
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Trainer also ends an epoch when training stops in the middle of it.
         cut_short = control.should_training_stop and not control.should_epoch_stop
-        if not cut_short or (self._before_step or self._record()).stage == "end":
+        stage = (self._before_step or self._record()).stage
+        if stage == "batches" and not (control.should_training_stop or control.should_epoch_stop):
+            warnings.warn(
+                f"Trainer has ended epoch {self.epoch} after len(loader) batches, but the loader "
+                "had more, which go unread. The __len__ of the sampler or the stream is too low, "
+                "or each worker ends the stream with a short batch. For a stream, remove __len__ "
+                "and pass max_steps.",
+                stacklevel=2,
+            )
+        if not cut_short or stage == "end":
             self._stage, self._before_step = "nothing", None
 
     def _record(self) -> Record:

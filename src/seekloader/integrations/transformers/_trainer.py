@@ -1,6 +1,7 @@
 """The methods of transformers.Trainer that decide which samples a step gets."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -87,6 +88,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return sampler  # A subclass chose it, so its order is kept.
         return native_sampler(sampler, self, self.__saved.record.grouping if self.__saved else None)
 
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataloader, DataLoader):  # A subclass has built it.
+            self.accelerator.prepare(dataloader)
+            self.gather_function = partial(
+                self.accelerator.gather_for_metrics,
+                use_gather_object=self.args.eval_use_gather_object,
+            )
+        return super().evaluation_loop(dataloader, *args, **kwargs)
+
     # The training loop, in the order of the calls.
 
     def _inner_training_loop(self, batch_size: int | None = None, **kwargs: Any) -> Any:
@@ -137,7 +147,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         batches, updates, past = run.begin_epoch(
             kwargs["epoch"], kwargs["steps_in_epoch"], kwargs["num_update_steps_per_epoch"]
         )
-        if past and past == batches:
+        if past and past >= batches:
             # Only the epoch's end is left. Trainer does the next two things at a step.
             kwargs["train_dataloader"] = ()
             self._load_rng_state(kwargs["resume_from_checkpoint"])
@@ -161,9 +171,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return super().get_batch_samples(*args, **kwargs)
         try:
             run.begin_step()
-            return super().get_batch_samples(*args, **kwargs)
+            samples = super().get_batch_samples(*args, **kwargs)
         except StateError as error:  # A replay is checked when it is run.
             raise StateError(f"{error} {RESTART_EPOCH}") from error
+        if not samples[0]:
+            run.ran_out()
+        return samples
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         if self.__run is not None:
