@@ -35,8 +35,7 @@ def evaluate(accelerator, model, loader):
     return torch.cat(errors)
 
 
-def main(folder, stop_after):
-    accelerator = Accelerator()
+def train(accelerator, folder, stop_after):
     torch.manual_seed(0)
     batch_size = GLOBAL_BATCH // accelerator.num_processes
     loader = DataLoader(make_dataset(480), batch_size, shuffle=True)
@@ -58,14 +57,16 @@ def main(folder, stop_after):
             if steps % SAVE_EVERY == 0:
                 save(accelerator, folder / f"step-{steps:06}")
             if steps == stop_after:
-                return accelerator.end_training()
+                return
         errors = evaluate(accelerator, model, validation)
         accelerator.print(f"epoch {epoch}: loss {errors.mean():.4f} on {len(errors)} rows")
-    return accelerator.end_training()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the checkpoints go")
     parser.add_argument("--stop-after", type=int, help="stop at this step, as if preempted")
-    main(**vars(parser.parse_args()))
+    accelerator = Accelerator()
+    train(accelerator, **vars(parser.parse_args()))
+    accelerator.free_memory()  # Gloo can hang if DDP outlives the process group.
+    accelerator.end_training()

@@ -11,6 +11,7 @@ from contextlib import redirect_stdout
 from functools import wraps
 from pathlib import Path
 
+import datasets
 from torch.utils import data
 
 import seekloader
@@ -26,7 +27,7 @@ def launch(world_size, function, *args):
         os.environ["ACCELERATE_USE_CPU"] = "true"
         return function(*args)
 
-    return [run_apart(on_cpu)] if world_size == 1 else run_ranks(world_size, on_cpu)
+    return [run_apart(on_cpu)] if world_size == 1 else run_ranks(world_size, on_cpu, timeout=120)
 
 
 def run_example(world_size, name, *arguments):
@@ -116,6 +117,13 @@ class OwnShare(data.Sampler):
     def load_state_dict(self, state):
         self.left = list(state["left"])
         self.random.setstate(state["random"])
+
+
+def shuffled_stream(size):
+    """A Hugging Face stream of four shards, with a shuffle buffer."""
+    rows = list(range(size))
+    table = datasets.Dataset.from_dict({"row": rows, "noise": rows, "labels": rows})
+    return table.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=6)
 
 
 def verdict(whole, resumed, rows, noise=False):

@@ -196,10 +196,6 @@ def test_a_peek_on_one_rank_harms_nothing():
 
 @on_two
 def test_the_paths_that_would_copy_the_loader_raise():
-    class Stream(data.IterableDataset):
-        def __iter__(self):
-            return iter(range(8))
-
     accelerator = accelerator_of()
     for arguments in (
         {"dataset": Rows(16), "shuffle": True},
@@ -259,6 +255,10 @@ def test_a_native_sampler_in_accelerates_loader_keeps_its_epoch_and_place():
     sampler, loader = build()
     sampler.load_state_dict(state)
     assert [take(loader), take(loader)] == expected
+    next(batches := iter(loader))
+    with pytest.warns(UserWarning, match="ahead"):
+        sampler.state_dict()
+    del batches
     loader.set_epoch(1)
     assert take(skip_first_batches(loader, 1)) == expected[0][1:]
     sampler.load_state_dict({**state, "position": 4, "history": "[]"})
