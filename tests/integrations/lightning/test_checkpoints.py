@@ -1,6 +1,7 @@
 """Checkpoints from elsewhere, runs without our loader, and Lightning's private seams."""
 
 import copy
+import pickle
 import subprocess
 import sys
 
@@ -140,8 +141,10 @@ def test_a_loader_without_a_state_trains_and_fails_only_to_be_saved():
         module.trainer.save_checkpoint("a.ckpt")
 
 
-def test_the_trainer_can_be_copied_in_mid_fit():
+def test_the_trainer_and_the_loader_can_be_copied_in_mid_fit():
     def check(module, name):
+        if name == "training_step":
+            assert pickle.loads(pickle.dumps(module.trainer.train_dataloader))._pass_wrapper is None
         if name == "on_fit_start":
             twin = copy.deepcopy(module.trainer)
             assert twin.fit_loop.setup_data.args[0].args == (twin.fit_loop,)

@@ -143,6 +143,50 @@ def test_the_loop_may_skip_and_reweigh(tmp_path):
     assert max(unbroken.rows(1)) < 5
 
 
+@pytest.mark.parametrize("read", [next, list])
+def test_hooks_may_look_at_the_train_loader(tmp_path, read):
+    def look(module, name):
+        if module.trainer.train_dataloader is not None:
+            assert len(read(iter(module.trainer.train_dataloader)))
+
+    for make in (lambda: shuffled(8), ORDERS["custom"]):
+        unbroken = assert_resumes_everywhere(tmp_path, make, hook=look)
+        assert unbroken.events == fit(make()).events
+
+
+def test_a_hook_may_choose_the_epoch():
+    def jump(module, name):
+        if name == "on_train_epoch_start":
+            module.trainer.train_dataloader.sampler.set_epoch(1 - module.current_epoch)
+
+    jumping, usual = fit(shuffled(), hook=jump), fit(shuffled())
+    assert (jumping.rows(0), jumping.rows(1)) == (usual.rows(1), usual.rows(0))
+
+
+class Keeping(LightningDataModule):
+    """As Lightning's docs suggest for a stateful loader."""
+
+    def setup(self, stage):
+        self.loader = shuffled()
+
+    def train_dataloader(self):
+        return self.loader
+
+    def state_dict(self):
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state):
+        self.loader.load_state_dict(state)
+
+
+def test_a_data_module_may_save_the_loader_too(tmp_path):
+    def read(module, name):
+        if name == "configure_optimizers":
+            assert module.trainer.estimated_stepping_batches == 8
+
+    assert_resumes_everywhere(tmp_path, Keeping, names=BATCH_AND_EPOCH_ENDS, hook=read)
+
+
 class Growing(LightningDataModule):
     def train_dataloader(self):
         return shuffled(8 + 4 * self.trainer.current_epoch)
@@ -278,11 +322,12 @@ def test_manual_optimization_that_reads_the_iterator_itself(tmp_path):
 
 def test_one_loader_for_training_and_validation(tmp_path):
     saver, loader = Saver(tmp_path), shuffled(8)
-    unbroken = fit(loader, loader, hook=saver)
+    unbroken = fit(loader, loader, hook=saver, val_check_interval=1)
     assert unbroken.trained() == fit(shuffled(8)).trained()
     for path, where, events in saver.saved:
         loader = shuffled(8)
-        assert fit(loader, loader, path=path).events == unbroken.events[events:], where
+        resumed = fit(loader, loader, path=path, val_check_interval=1)
+        assert resumed.events == unbroken.events[events:], where
 
 
 def test_a_used_loader_and_a_second_fit_follow_the_trainers_epoch():

@@ -91,6 +91,15 @@ def test_with_workers(tmp_path):
     assert_resumes_everywhere(tmp_path, make, names=["on_train_batch_end"], max_epochs=1)
 
 
+def test_hooks_may_look_at_a_stream_between_epochs(tmp_path):
+    def look(module, name):
+        if name in ("on_train_epoch_start", "on_train_epoch_end"):
+            next(iter(module.trainer.train_dataloader))
+
+    for make in (replayed, lambda: DataLoader(Stateful(range(10)), 4)):
+        assert assert_resumes_everywhere(tmp_path, make, hook=look).events == fit(make()).events
+
+
 def test_nothing_is_read_before_the_fit_has_placed_the_loader():
     assert fit(DataLoader(Once(8), 4), max_epochs=1).rows(0) == list(range(8))
 

@@ -4,7 +4,9 @@ Lightning calls the two factories through entry points, for every Trainer. Their
 nothing until it meets a seekloader loader or sampler.
 """
 
+import sys
 from importlib import import_module
+from traceback import walk_stack
 from typing import Any
 
 __all__ = ["lightning_callbacks", "pytorch_lightning_callbacks"]
@@ -30,13 +32,13 @@ def _callbacks(name: str) -> list[Any]:
 
 def epoch_set(callers: list[Any], epoch: int) -> bool:
     """Overrule the fit loop, which would undo a resume in a loader that has cycled."""
-    loop: Any = next((caller for caller in callers if not _is_sampler(caller)), None)
-    if type(loop).__name__ != "_FitLoop":
-        return False
-    from seekloader.integrations.lightning._callback import run_of
+    for frame, _ in walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_set_sampler_epoch" and frame.f_back is not None:
+            if frame.f_back.f_code.co_name != "on_advance_start":
+                break
+            from seekloader.integrations.lightning._callback import run_of
 
-    return run_of(loop.trainer).sets_epoch_of(callers[0])
-
-
-def _is_sampler(caller: Any) -> bool:
-    return hasattr(caller, "set_epoch") or type(caller).__module__.startswith("seekloader.samplers")
+            run_of(frame.f_back.f_locals["self"].trainer)  # which raises if nobody took its place
+            # A native sampler in another library's loader is left to Lightning.
+            return bool(getattr(callers[0], "_in_loader", True))
+    return False

@@ -60,6 +60,7 @@ class Epoch:
     def start(self, lightnings_start: Callable[[Any], None], fetcher: Any) -> None:
         """Stands around the epoch loop's `on_run_start`."""
         over, combined = self._stage == "over", self.loaders.combined
+        self.loaders.settle(self._stage)
         self._stage = "over" if over else "inside"
         self._safe = self._safe._replace(states=self.loaders.states())
         self._running = True

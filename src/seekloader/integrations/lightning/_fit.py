@@ -6,7 +6,7 @@ start, or inside one.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from seekloader.core.errors import StateError
@@ -15,6 +15,7 @@ from seekloader.integrations.lightning import _seams
 from seekloader.integrations.lightning._adoption import ranks_can_talk
 from seekloader.integrations.lightning._epoch import Epoch, set_counters
 from seekloader.integrations.lightning._loaders import TrainLoaders
+from seekloader.integrations.lightning._passes import Passes
 from seekloader.integrations.lightning._record import WAY_OUT, Record, Saved
 from seekloader.loading.loader import DataLoader
 
@@ -26,16 +27,23 @@ class Fit:
         self.epoch: Epoch | None = None
         self._trainer, self._loop, self._patches = trainer, trainer.fit_loop, patches
         self._seen = self._attached = False
-        self._held = _seams.Patches()
+        self._passes, self._wrapped = Passes(self._loop), _seams.Patches()
+        self._met_in_this_build = False
         patches.around(self._loop, "setup_data", self._setup_data)
 
     def meet(self, loader: Any) -> None:
         """Lightning is setting up a train loader that is ours, or has a native sampler."""
         self._seen = True
         if isinstance(loader, DataLoader):
-            self._held.set(loader, "_pass_wrapper", self._hold)
+            if not self._met_in_this_build:
+                self.close()  # Those that are being replaced may go.
+            self._met_in_this_build = True
+            self._wrapped.set(loader, "_pass_wrapper", self._passes)
             if self.pending is not None:
                 self._loop._combined_loader_states_to_load = []
+
+    def close(self) -> None:
+        self._wrapped.undo()
 
     def saved(self) -> Saved | None:
         if self.pending is not None:
@@ -51,14 +59,12 @@ class Fit:
         if wanted and ranks_can_talk(self._trainer.strategy):
             self.epoch.share()
 
-    def _hold(self, loader: DataLoader[Any], batches: Iterator[Any]) -> Iterator[Any]:
-        """Lightning reads a batch of an unsized loader here, before epoch or state are known."""
-        direct = any(loader is each for each in self._loop._combined_loader.flattened)
-        return iter(()) if direct else batches
-
     def _setup_data(self, lightnings: Callable[[], None]) -> None:
         """Lightning calls this before the fit and before each epoch. So may any hook."""
-        if self.pending is not None and self._loop.is_resuming:
+        if self.pending is not None:
+            if not self._loop.is_resuming:  # Lightning has yet to load its counters.
+                self._build(lightnings)
+                return
             self._resume(lightnings, self.pending)
             self.pending = None
         loaders, last = self._build(lightnings), self.epoch
@@ -66,6 +72,7 @@ class Fit:
         if loaders is None:
             self.epoch = None
         elif last is None or last.loaders is not loaders or last.number != number:
+            self._passes.put_back()
             follows = last is not None and last.number == number - 1
             loaders.begin(number, last.loaders.next_epochs(number) if last and follows else {})
             loop = self._loop.epoch_loop
@@ -73,10 +80,11 @@ class Fit:
             self._enter(loaders, Record("before", number, 0, *counts))
 
     def _build(self, lightnings: Callable[[], None]) -> TrainLoaders | None:
+        self._passes.held, self._met_in_this_build = True, False
         try:
             lightnings()
         finally:
-            self._held.undo()
+            self._passes.held = False
         combined = self._loop._combined_loader
         if self.epoch is not None and self.epoch.loaders.combined is combined:
             return self.epoch.loaders
@@ -85,7 +93,7 @@ class Fit:
         _seams.require(self._loop, _seams.OF_FIT_DATA)
         if not hasattr(self._loop._data_fetcher, "iterator_wrapper"):  # which never reads ahead
             _seams.require(self._loop, ["_data_fetcher.batches"])
-        return TrainLoaders(combined)
+        return TrainLoaders(combined, self._passes)
 
     def _enter(self, loaders: TrainLoaders, record: Record) -> None:
         if not self._attached:
@@ -112,6 +120,7 @@ class Fit:
 
     def _resume(self, lightnings: Callable[[], None], saved: Saved) -> None:
         record, self.epoch = saved.record, None
+        self._passes.put_back()
         loaders = self._build_as_saved(lightnings, record)
         if loaders is None:
             self._check_without_loaders(saved)
@@ -125,7 +134,7 @@ class Fit:
             record = Record("before", number, 0, record.total, record.logged)
         self._set_progress(record)
         if placed:
-            if record.stage != "after":
+            if record.stage in ("before", "inside"):
                 loaders.go_on()
             self._enter(loaders, record)
 

@@ -7,6 +7,8 @@ from torch.utils.data import IterableDataset
 
 from seekloader.core.errors import StateError
 from seekloader.core.state import is_state, merge
+from seekloader.integrations.lightning._passes import Passes
+from seekloader.integrations.lightning._record import Stage
 from seekloader.integrations.lightning._seams import require
 from seekloader.loading import collectives
 from seekloader.loading.loader import DataLoader
@@ -29,12 +31,17 @@ def limited(length: float, limit: float) -> float:
 
 
 class TrainLoaders:
-    def __init__(self, combined: Any) -> None:
-        self.combined = combined
+    def __init__(self, combined: Any, passes: Passes) -> None:
+        self.combined, self._passes = combined, passes
         self.ours = [loader for loader in combined.flattened if isinstance(loader, DataLoader)]
         self.first_epochs: tuple[int, ...] = ()
         self.join = min if combined._mode == "min_size" else max
         self.lengths: list[float] = []
+        self._stateful = [
+            each
+            for each in combined.flattened
+            if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
+        ]
         self._cycles = combined._mode == "max_size_cycle" and len(combined.flattened) > 1
 
     @property
@@ -52,6 +59,13 @@ class TrainLoaders:
         self.first_epochs = tuple(going_on.get(loader, epoch) for loader in self.ours)
         for loader, first in zip(self.ours, self.first_epochs, strict=True):
             loader.set_epoch(first)
+
+    def settle(self, stage: Stage) -> None:
+        """The hooks before the epoch's first batch have run, and may have moved the loaders."""
+        if self._passes.put_back() and stage != "over":
+            self.go_on()
+        if stage == "before":
+            self.first_epochs = tuple(loader.epoch for loader in self.ours)
 
     def measure(self) -> None:
         """A length may change from epoch to epoch, as with a token budget."""
@@ -77,10 +91,16 @@ class TrainLoaders:
         # A loader with in_order=False has no state. That matters only to a checkpoint.
         if not all(loader.in_order for loader in self.ours):
             return []
-        return list(self.combined._state_dicts())
+        disturbed = self._passes.disturbed
+        return [
+            disturbed[each]
+            if isinstance(each, DataLoader) and each in disturbed
+            else each.state_dict()
+            for each in self._stateful
+        ]
 
     def restore(self, states: list[Any], first_epochs: tuple[int, ...]) -> None:
-        stateful = [each for each in self.combined.flattened if hasattr(each, "load_state_dict")]
+        stateful = self._stateful
         if (len(stateful), len(self.ours)) != (len(states), len(first_epochs)):
             raise StateError(
                 f"The checkpoint holds the states of {len(states)} train loader(s), "

@@ -31,11 +31,9 @@ class Run:
         self._predicted: dict[DataLoader[Any], list[list[Any]]] = {}
 
     def close(self) -> None:
+        if self.fit is not None:
+            self.fit.close()
         self._patches.undo()
-
-    def sets_epoch_of(self, sampler: Any) -> bool:
-        """False for a native sampler in another library's loader, which Lightning looks after."""
-        return bool(getattr(sampler, "_in_loader", True))
 
     def _prepare(
         self, lightnings: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any
@@ -87,9 +85,7 @@ class Run:
         """An evaluation depends on the trainer's epoch, never on how many came before it."""
         epoch = self._trainer.fit_loop.epoch_progress.current.processed
         training = self.fit.epoch if self.fit else None
-        if training is not None and loader in training.loaders.ours:
-            loader.seek(epoch)
-        else:
+        if training is None or loader not in training.loaders.ours:
             loader.set_epoch(epoch)
 
     def _predict_each_row_once(self, loader: DataLoader[Any]) -> None:

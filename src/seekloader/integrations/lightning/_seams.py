@@ -24,7 +24,7 @@ OF_TRAINER = (
 )
 OF_FIT_DATA = (
     *(f"_data_fetcher.{name}" for name in ("fetched", "done", "length")),
-    *(f"_combined_loader.{name}" for name in ("_mode", "_state_dicts", "_iterator")),
+    *(f"_combined_loader.{name}" for name in ("_mode", "_iterator")),
 )
 """Of the fit loop, once it has set its data up."""
 
