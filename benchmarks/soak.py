@@ -27,7 +27,8 @@ from seekloader import DataLoader, RandomSampler
 
 ROWS = 509
 PATIENCE = 120  # seconds
-ALLOWED_GROWTH = {"descriptors": 0, "processes": 0, "private MB": 16, "slabs": 24}
+ALLOWED_GROWTH = {"descriptors": 0, "processes": 0, "private MB": 16, "slabs of dead workers": 0}
+MOST_SLABS = 32  # for each worker
 
 
 class Blocks(torch.utils.data.Dataset):
@@ -79,12 +80,16 @@ def resources():
     maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
     # Without a name, shared memory cannot outlive the processes that map it.
     assert not [line for line in maps if line[-1].startswith("/dev/shm/")], "named shared memory"
-    memory = psutil.Process().memory_info()
+    memory, workers = psutil.Process().memory_info(), psutil.Process().children()
+    slabs = Counter(int(line[5].split("-")[1]) for line in maps if "/memfd:seekloader" in line[-2])
+    assert max(slabs.values(), default=0) <= MOST_SLABS, "too much shared memory"
+    for worker in workers:
+        del slabs[worker.pid]
     return {
         "descriptors": psutil.Process().num_fds(),
-        "processes": len(psutil.Process().children()),
+        "processes": len(workers),
         "private MB": (memory.rss - memory.shared) // 10**6,
-        "slabs": sum("/memfd:seekloader" in line for line in maps),
+        "slabs of dead workers": slabs.total(),
     }
 
 

@@ -84,7 +84,7 @@ def test_time_spent_training_does_not_count_against_the_timeout():
 
 
 def test_a_death_does_not_interrupt_the_training_step():
-    """This pins the private calls in `process._take_over`."""
+    """This pins what `process._StandIn` expects of torch."""
     loader = DataLoader(Process(30), num_workers=2, persistent_workers=True)
     rows = []
     with pytest.warns(UserWarning, match="killed by signal 9"):

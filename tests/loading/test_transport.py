@@ -110,7 +110,7 @@ def test_a_worker_sends_every_kind_of_value_unchanged(size):
     assert last["channels last"].is_contiguous(memory_format=torch.channels_last)
 
 
-@pytest.mark.filterwarnings("ignore:.*(nested|quantized)")
+@pytest.mark.filterwarnings("ignore:.*(nested|quantized|TypedStorage)")
 def test_nested_and_quantized_tensors_arrive():
     rows = [torch.ones(2, 3), torch.zeros(4, 3)]
     quantized = torch.quantize_per_tensor(rows[0], 0.5, 0, torch.qint8)

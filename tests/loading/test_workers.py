@@ -15,6 +15,7 @@ from torch.utils import data
 from seekloader import DataLoader
 from seekloader.loading import workers
 from tests.support.data import Noisy, Rows, flat, take
+from tests.support.ranks import run_apart
 
 
 def eventually(condition, seconds=60):
@@ -181,6 +182,13 @@ def test_workers_end_with_their_pass_or_their_loader(persistent):
     assert all(map(psutil.pid_exists, pids)) == persistent
     del loader
     assert not any(map(psutil.pid_exists, pids))
+
+
+def test_a_forked_process_starts_its_own_workers():
+    loader = DataLoader(Process(4), num_workers=1, persistent_workers=True)
+    ours = take(loader)
+    assert set(flat(run_apart(take, loader))).isdisjoint(flat(ours))
+    assert take(loader) == ours
 
 
 def test_a_loader_can_be_read_from_another_thread():

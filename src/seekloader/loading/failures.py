@@ -24,9 +24,15 @@ def explain(error: Exception, where: str) -> Exception:
     if isinstance(error, StopIteration):  # It would end the loop as if the epoch were over.
         cause, error = error, RuntimeError("StopIteration was raised")
         error.__cause__ = cause
+    with suppress(AttributeError):  # It may be frozen.
+        _amend(error, where)
+    return error
+
+
+def _amend(error: Exception, where: str) -> None:
     args, show = error.args, type(error).__str__
     if any(where in str(text) for text in (*args, *getattr(error, "__notes__", ()))):
-        return error
+        return
     if isinstance(error, OSError) and show is OSError.__str__ and error.strerror:
         error.strerror = f"{error.strerror} ({where})"
         error.args = (error.errno, error.strerror, *args[2:])
@@ -34,7 +40,6 @@ def explain(error: Exception, where: str) -> Exception:
         error.args = (f"{args[0]} ({where})" if args else where,)
     else:
         error.add_note(f"({where})")
-    return error
 
 
 def over_budget(error: Exception, max_errors: int) -> Exception:

@@ -105,7 +105,7 @@ class IndexedFeed:
 
     def indices_at(self, step: int) -> list[Any]:
         self._need_order("indices_at()")
-        if self.per_rank and self.tracker.sampler_topology is not None:
+        if self.tracker.per_rank and self.tracker.sampler_topology is not None:
             raise ValueError(
                 "The sampler splits the data itself, so this rank cannot know the other ranks' "
                 "samples. Log loader.last_batch on each rank, or let the loader split the data."
@@ -126,7 +126,7 @@ class IndexedFeed:
                     'gather() would hang there. Use tail="pad": gather() removes the padding.'
                 )
         indices, positions, padding = job.hand
-        topology = self.topology if self.per_rank else self.tracker.dealt_to()
+        topology = self.topology if self.tracker.per_rank else self.tracker.dealt_to()
         stride = 0 if self.adopted.atomic else positions.step
         return Share(topology, positions.start, stride, len(indices), padding)
 

@@ -1,5 +1,6 @@
 """A pass over a map-style dataset: it hands batches over, and only that moves the cursor."""
 
+import os
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
@@ -28,11 +29,13 @@ class Prefetch:
         """All that `batches` were planned for."""
         self.endless = False
         """Whether they run on into later epochs."""
+        self._pid = os.getpid()
 
     def configure(self, options: Options) -> None:
-        if not (options.persistent_workers and self.options and options.same_as(self.options)):
+        kept = options.persistent_workers and self._pid == os.getpid()  # A fork needs its own.
+        if not (kept and self.options and options.same_as(self.options)):
             self.stop()
-        self.options = options
+        self.options, self._pid = options, os.getpid()
 
     def discard(self) -> None:
         self.batches, self.key = iter(()), None

@@ -4,20 +4,18 @@ Each is started by a stock DataLoader of its own, so that it can be replaced alo
 process up as usual, and its `worker_init_fn` then serves our channel: see `serving`.
 """
 
+import multiprocessing
 import os
 import pickle
 import signal
 import socket
 import time
-from collections.abc import Iterable
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable, Iterable
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data._utils.signal_handling import (  # type: ignore[attr-defined]
-    _remove_worker_pids,
-)
 
 from seekloader.loading.channel import Channel
 from seekloader.loading.fetch import Fetcher, Request
@@ -32,10 +30,11 @@ _GRACE = 2.0  # seconds for a worker to finish its batch and leave
 class Worker:
     def __init__(self, options: Options, role: Role) -> None:
         self.role, self._parent = role, os.getpid()
-        self.heard_at = time.monotonic()
+        self.started, self.heard_at = False, time.monotonic()
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         self._receiver = Receiver(self.channel.detach)
+        context = _Context(options.multiprocessing_context or multiprocessing.get_context())
         with theirs:
             loader = DataLoader(
                 Host(Fetcher(options), options.worker_init_fn, role, theirs),
@@ -43,16 +42,12 @@ class Worker:
                 sampler=(),
                 num_workers=1,
                 worker_init_fn=serve,
-                multiprocessing_context=options.multiprocessing_context,
+                multiprocessing_context=context,
                 generator=torch.Generator(torch.get_default_device()),
             )
             # Until the process has started, it needs the queues that this iterator owns.
             self._starter: Any = iter(loader)
-            self.process = _take_over(self._starter)
-
-    @property
-    def started(self) -> bool:
-        return self._starter is None
+        self.process = context.process
 
     def ask(self, request: Request) -> None:
         plain = not request.indices or type(request.indices[0]) is int
@@ -63,7 +58,7 @@ class Worker:
         replies: list[tuple[Delivery | None, Any]] = []
         for message in self.channel.receive():
             if message == HELLO:
-                self._starter = None
+                self.started, self._starter = True, None
                 continue
             parcel, rest = pickle.loads(message)
             replies.append((parcel and self._receiver.accept(Parcel(*parcel)), rest))
@@ -73,12 +68,14 @@ class Worker:
     def end(self, grace: float) -> str:
         """Make sure that the process is gone, and say what became of it."""
         self.channel.close()
-        if self._parent != os.getpid():
-            return "belongs to another process"
-        self.process.join(grace)
-        if (code := self.process.exitcode) is None:
-            self.process.kill()
-            self.process.join(_GRACE)
+        code = None
+        if self._parent == os.getpid():
+            self.process.join(grace)
+            if (code := self.process.exitcode) is None:
+                self.process.kill()
+                self.process.join(_GRACE)
+        self._starter = None  # Left to the cycle collector, its queues would be closed twice.
+        if code is None:
             return "stopped answering"
         if code >= 0:
             return f"exited with code {code}"
@@ -95,14 +92,32 @@ def end_all(workers: Iterable[Worker | None]) -> None:
         worker.end(max(deadline - time.monotonic(), 0))
 
 
-def _take_over(iterator: Any) -> BaseProcess:
-    """Relieve torch of its worker. It has no public API for this.
+class _Context(BaseContext):
+    """The user's multiprocessing context, except that the process it makes is ours to watch.
 
-    While torch answers for the process, its death raises in the main thread, at whatever line of
-    the training step is running.
+    If torch watched it, its death would raise in the main thread, at whatever line of the training
+    step was running.
     """
-    _remove_worker_pids(id(iterator))
-    iterator._shutdown = True
-    (process,) = iterator._workers
-    assert isinstance(process, BaseProcess)
-    return process
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def get_context(self, method: str | None = None) -> Any:
+        return self._inner
+
+    def Process(self, **arguments: Any) -> "_StandIn":
+        self.process = self._inner.Process(daemon=True, **arguments)
+        return _StandIn(self.process.start)
+
+
+class _StandIn:
+    """What torch gets for a process: it can start it, and finds nothing to watch or to end."""
+
+    def __init__(self, start: Callable[[], None]) -> None:
+        self.start, self.pid = start, os.getpid()
+
+    def is_alive(self) -> bool:
+        return False
+
+    def join(self, timeout: float | None = None) -> None:
+        pass

@@ -98,6 +98,7 @@ def map_file(descriptor: int, size: int) -> memoryview:
 
 def _nameless_file() -> int:
     if hasattr(os, "memfd_create"):
-        return os.memfd_create("seekloader")  # It does not count against the size of /dev/shm.
+        # It does not count against the size of /dev/shm.
+        return os.memfd_create(f"seekloader-{os.getpid()}")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
