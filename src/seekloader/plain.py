@@ -16,6 +16,11 @@ _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozens
 _DAMAGE = (KeyError, TypeError, ValueError, AttributeError, RuntimeError, zlib.error)
 
 
+def has_state(value: Any) -> bool:
+    """Whether `value` follows torchdata's protocol."""
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
 def to_plain(value: Any) -> Any:
     """A deep copy of `value` in JSON values. Raises TypeError for what has no such form."""
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:

@@ -6,7 +6,9 @@ from torch.utils.data import IterableDataset
 
 from seekloader.loading.feed import Feed
 from seekloader.loading.indexed import IndexedFeed
+from seekloader.loading.stateful.feed import StatefulFeed
 from seekloader.loading.streams.feed import StreamFeed
+from seekloader.plain import has_state
 from seekloader.samplers.adopt import adopt
 from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
@@ -36,6 +38,8 @@ def make_feed(
     if own_sampler:
         binding.default_seed = None
     bind(binding, loader, seed, topology)
+    if has_state(loader.dataset):
+        return StatefulFeed(adopted, loader)
     return IndexedFeed(adopted, loader.in_order)
 
 

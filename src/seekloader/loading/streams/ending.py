@@ -178,6 +178,9 @@ class Ending:
             return True
         if self._end is not None:
             return False
+        if self.shortest and not self._votes and step > self.base + 1:
+            # After one rank's peek, not all have the same answer from the opening board.
+            self._all_have(self.base + 1, True)
         if (self._all_have if self.shortest else self._any_has)(step, has_batch):
             self._known = step + 1
             return True

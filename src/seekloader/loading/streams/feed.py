@@ -10,6 +10,7 @@ from seekloader.core.history import Place
 from seekloader.core.progress import Progress
 from seekloader.loading.feed import LastBatch, Share
 from seekloader.loading.options import Options
+from seekloader.loading.settings import Settings
 from seekloader.loading.streams import saving
 from seekloader.loading.streams.ending import Ending, store_of
 from seekloader.loading.streams.kinds import Splitter, kind_of
@@ -54,16 +55,13 @@ class StreamFeed:
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._split: Split = "stride"
         self._divided = False
-        # Torch lets these be changed at any time, and a state must be judged by their new values.
-        self._loader: Any = weakref.ref(loader)
-        self._settings = (loader.num_workers, loader.in_order)
+        self._settings = Settings(loader)
         self._lanes: tuple[Options, Lanes] | None = None
         self._running: weakref.ref[Pass] | None = None
         _refuse_replacing(loader.max_errors)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._current_settings()
-        return {**self.__dict__, **dict.fromkeys(("_loader", "_lanes", "_running", "ending"))}
+        return {**self.__dict__, **dict.fromkeys(("_lanes", "_running", "ending"))}
 
     @property
     def seed(self) -> int:
@@ -129,7 +127,7 @@ class StreamFeed:
             size //= ranks
         dealt, streams = (ranks, 1) if splitter == "loader" else (1, ranks)
         layout = Layout(size, dealt, self._tail, self._drop_last, self._split)
-        workers = self._current_settings()[0] if num_workers is None else num_workers
+        workers = self._settings.num_workers if num_workers is None else num_workers
         shape = Shape(max(workers, 1), size * dealt, streams, splitter if streams > 1 else "")
         return Setup(topology, splitter, layout, shape, streams > 1 and self._tail != "exact")
 
@@ -191,8 +189,6 @@ class StreamFeed:
     def load_state_dict(self, state: Any, **lacking: Any) -> None:
         setup = self.setup()
         saved = saving.decode(state, setup.shape, setup.topology, self.kind)
-        if lacking:
-            raise TypeError(f"{', '.join(lacking)}= is for states of torchdata. Leave it out.")
         self.binding.check_seed(saved.seed)
         self.binding.restored_seed = saved.seed
         self.progress.restore(saved.place)
@@ -270,17 +266,12 @@ class StreamFeed:
     def _in_step(self, setup: Setup) -> bool:
         return self._tail != "exact" or (setup.shape.streams == 1 and self._drop_last)
 
-    def _current_settings(self) -> tuple[int, bool]:
-        if (loader := self._loader and self._loader()) is not None:
-            self._settings = (loader.num_workers, loader.in_order)
-        return self._settings
-
     def _stop_reading(self) -> None:
         if (running := self._running and self._running()) is not None:
             running.stop_reading()
 
     def _need_order(self, what: str) -> None:
-        if not self._current_settings()[1]:
+        if not self._settings.in_order:
             raise RuntimeError(
                 f"{what} needs in_order=True. With in_order=False, the workers' batches come in "
                 "an order that cannot be repeated."

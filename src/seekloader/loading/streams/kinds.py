@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import IterDataPipe, get_worker_info, graph, graph_settings
 
 from seekloader.core.keys import derive_key
+from seekloader.plain import has_state
 from seekloader.topology import Topology
 
 Splitter = Literal["dataset", "loader", "kind"]
@@ -94,8 +95,3 @@ def kind_of(dataset: Any) -> Kind:
             kind: Kind = import_module("seekloader.integrations.datasets").kind_of(dataset, found)
             return kind
     return Kind(dataset)
-
-
-def has_state(value: Any) -> bool:
-    """Whether `value` follows torchdata's protocol."""
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))

@@ -35,11 +35,18 @@ class Packet(NamedTuple):
 
 
 class Lane:
+    """In a worker, `beat` tells of a replay's progress, and `packer` makes the way back."""
+
     def __init__(
-        self, kind: Kind, options: Options, number: int, beat: Callable[[], None] = lambda: None
+        self,
+        kind: Kind,
+        options: Options,
+        number: int = 0,
+        beat: Callable[[], None] = lambda: None,
+        packer: Callable[[], Callable[[Any], Any] | None] = lambda: None,
     ) -> None:
         self.options = options
-        self._kind, self._number, self._beat = kind, number, beat
+        self._kind, self._number, self._beat, self._packer = kind, number, beat, packer
         self._carries = kind.carries and (options.persistent_workers or not options.num_workers)
         self._fresh: bytes | None = None  # the dataset's own state before it was ever read
         self._holds: Origin | None = Origin()  # None in mid-pass
@@ -82,8 +89,7 @@ class Lane:
             origin = origin._replace(laps=self._laps - 1, remembers=remembers)
         ahead, chunk = reader.ahead, None
         while ahead:
-            chunk = ahead.popleft()
-            reader.fill(unwanted - 1)
+            chunk = reader.pop(unwanted - 1)
             batches, past = chunk.number, past.then(chunk.print)
             if not ahead and reader.error is None:
                 break
@@ -187,7 +193,7 @@ class Lane:
 
     def _new(self, cut: Cut) -> Reader:
         self._close()
-        self._reader = reader = Reader(self._kind, self.options, cut, self._number)
+        self._reader = reader = Reader(self._kind, self.options, cut, self._number, self._packer())
         if self._kind.carries:
             self._state_before = _state_of(reader)
             self._memory = memory_of(self.options.dataset)

@@ -1,6 +1,6 @@
 """Running the lanes: in this process, or one in each of torch's worker processes."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
@@ -9,10 +9,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from seekloader.core.keys import derive_key
+from seekloader.loading import collate
 from seekloader.loading.engine import unchanged
 from seekloader.loading.options import Options
 from seekloader.loading.streams.kinds import Kind
 from seekloader.loading.streams.lane import Lane, Packet, Task
+from seekloader.loading.transport import Receiver, Sender
 from seekloader.rng import Borrowed
 
 
@@ -26,7 +28,7 @@ class Lanes(Protocol):
 
 class OneLane:
     def __init__(self, kind: Kind, options: Options) -> None:
-        self.lane = Lane(kind, options, 0)
+        self.lane = Lane(kind, options)
 
     def run(self, tasks: Sequence[Task]) -> Generator[Packet, None, None]:
         scope = nullcontext() if self.lane.options.rng is None else Borrowed()
@@ -56,9 +58,13 @@ class WorkerLanes:
         else:
             for queue, task in zip(self._host.queues, tasks, strict=True):
                 queue.put(task)
-        packets = iter(self._loader)
+        packets, receivers = iter(self._loader), [Receiver() for _ in tasks]
         try:
             while (packet := self._next(packets)) is not None:
+                if packet.batch is not None:
+                    delivery = receivers[packet.lane].accept(packet.batch)
+                    packet = packet._replace(batch=delivery.open())
+                    del delivery
                 yield packet
         except (Exception, KeyboardInterrupt):
             self.close()
@@ -96,7 +102,7 @@ class WorkerLanes:
             collate_fn=unchanged,
             num_workers=options.num_workers,
             prefetch_factor=options.prefetch_factor,
-            persistent_workers=options.persistent_workers,
+            persistent_workers=True,  # A worker's memory can be claimed only while it lives.
             worker_init_fn=_init_worker,
             multiprocessing_context=options.multiprocessing_context,
             generator=generator,
@@ -127,12 +133,20 @@ class _Host(IterableDataset[Packet]):
             self.beats[number] += 1
 
         if self._lane is None:
-            self._lane, task = Lane(self._kind, self.options, number, beat), self._tasks[number]
+            self._lane = Lane(self._kind, self.options, number, beat, _packer)
+            task = self._tasks[number]
         else:
             self._packets.close()
             task = self.queues[number].get()
         self._packets: Generator[Packet, None, None] = self._lane.run(task)
         yield from self._packets
+
+
+def _packer() -> Callable[[Any], Any]:
+    """A sender for each iterator, since a receiver must get all of its parcels or none."""
+    sender = Sender()
+    collate.install(sender)
+    return sender.pack
 
 
 def _init_worker(worker_id: int) -> None:

@@ -1,18 +1,22 @@
 """One iterator over a stream, cut into batches."""
 
+import copy
 import pickle
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import reduce
 from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Layout, Step, deal
+from seekloader.core.errors import MAX_COUNT
 from seekloader.loading.fetch import tell_dataset
 from seekloader.loading.options import Options
-from seekloader.loading.streams.kinds import Kind, has_state
+from seekloader.loading.streams.kinds import Kind
 from seekloader.loading.streams.marks import Snapshot
 from seekloader.loading.streams.prints import Print, print_of
+from seekloader.plain import has_state
 from seekloader.rng import Seeder
 from seekloader.topology import Topology
 
@@ -69,7 +73,9 @@ class _Rows(NamedTuple):
 class Reader:
     """Seeds the global generators, and does not put them back: see `rng.Borrowed`."""
 
-    def __init__(self, kind: Kind, options: Options, cut: Cut, lane: int) -> None:
+    def __init__(
+        self, kind: Kind, options: Options, cut: Cut, lane: int, pack: Callable[[Any], Any] | None
+    ) -> None:
         self.kind, self.options, self.cut = kind, options, cut
         self.ahead: deque[Chunk] = deque()
         self.count = 0
@@ -90,6 +96,9 @@ class Reader:
         self._holders: tuple[Any, Any] = (None, None)
         self._due: int | None = None
         self._iterator: Any = None
+        self._pack = pack
+        self._spares: dict[int, tuple[Print, Any]] = {}
+        self._spares_left = 0 if pack else 1
 
         if options.rng is not None:
             Seeder(cut.seed, cut.epoch, "set_epoch").seed(0)  # the same draws in every lane
@@ -174,13 +183,34 @@ class Reader:
             self.error = error
         return self
 
+    def pop(self, unwanted: int) -> Chunk:
+        """The next chunk, after reading on."""
+        chunk = self.ahead.popleft()
+        self.fill(unwanted)
+        # A stream or collate_fn may write each batch into the memory of the last. So the first
+        # batch is copied, with those read on its heels, and all are if it turns out to be needed.
+        if (spare := self._spares.pop(chunk.number, None)) is not None:
+            if print_of([chunk.batch]) != spare[0]:
+                self._spares_left = MAX_COUNT
+            if self._spares_left:
+                return chunk._replace(batch=spare[1])
+            self._spares.clear()
+        return chunk
+
     def collate(self, rows: list[Any], number: int, reseed: bool = True) -> Any:
         if reseed and self.options.rng is not None:
             self._collate_seeder.seed(number)
         try:
-            return self.options.collate_fn(rows if self.options.batching else rows[0])
+            batch = self.options.collate_fn(rows if self.options.batching else rows[0])
         except StopIteration as error:
             raise RuntimeError("collate_fn raised StopIteration") from error
+        if self._pack is not None:
+            return self._pack(batch)
+        if self._spares_left or self._spares:
+            with suppress(Exception):
+                self._spares[number] = (print_of([batch]), copy.deepcopy(batch))
+            self._spares_left = max(self._spares_left - 1, 0)
+        return batch
 
     def _chunk(self, rows: list[Any], wanted: bool) -> Chunk | None:
         layout = self.cut.layout

@@ -133,10 +133,9 @@ def _replay(reader: Reader, mark: Mark, pulse: Pulse) -> Print | None:
         if not mark.telling or front.discrete != mark.opening.discrete:
             return None
     while reader.ahead and reader.ahead[0].number <= mark.batches:
-        chunk = reader.ahead.popleft()
+        chunk = reader.pop(mark.batches)
         past = past.then(chunk.print)
         pulse(chunk.number, mark.batches)
-        reader.fill(mark.batches)
     if reader.error is not None and past.rows < mark.past.rows:
         raise reader.error
     return past

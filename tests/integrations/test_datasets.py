@@ -1,0 +1,191 @@
+"""Real Hugging Face streams over local Parquet and JSON Lines files."""
+
+import json
+import warnings
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+import torch.distributed as dist
+from datasets.distributed import split_dataset_by_node
+from torch.utils import data
+
+from seekloader import DataLoader, StateError, Topology
+from tests.support.ranks import run_apart, run_ranks
+from tests.support.streams import as_list, check_resumes, rows_of, run
+
+SIZES = [17, 12, 21, 10]
+ROWS = list(range(sum(SIZES)))
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder, found = tmp_path_factory.mktemp("streams"), {"parquet": [], "json": []}
+    for part, size in enumerate(SIZES):
+        rows = [{"id": row, "text": f"row {row}"} for row in ROWS[sum(SIZES[:part]) :][:size]]
+        pq.write_table(pa.Table.from_pylist(rows), folder / f"{part}.parquet", row_group_size=5)
+        (folder / f"{part}.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        for kind, names in found.items():
+            names.append(str(folder / f"{part}.{kind}"))
+    return found
+
+
+def load(files, kind="parquet", count=4):
+    # Unlike load_dataset, these never ask the Hub anything.
+    return getattr(datasets.IterableDataset, f"from_{kind}")(files[kind][:count])
+
+
+def apart(test):
+    """Arrow starts threads, which the test process must not have when it forks."""
+
+    def wrapper(files):
+        run_apart(test, files)
+
+    wrapper.__name__ = test.__name__
+    return wrapper
+
+
+def ends(steps):
+    """Early, in the middle and at the end of the first of two passes, and inside the second."""
+    return [0, steps // 4, steps // 2 - 2, steps // 2 - 1, steps * 3 // 4]
+
+
+def _noisy(row):
+    return {"id": row["id"] + 1000 * int(torch.randint(1000, ()))}
+
+
+def _doubled(rows):
+    return {"id": [row for row in rows["id"] for _ in range(2)]}
+
+
+CHAINS = {
+    "plain": lambda stream: stream,
+    "formatted": lambda stream: stream.with_format("torch"),
+    "noisy": lambda stream: stream.map(_noisy),
+    "batched": lambda s: s.map(_doubled, batched=True, batch_size=7, remove_columns="text"),
+    "filtered": lambda stream: stream.filter(lambda row: row["id"] % 3).skip(2).take(30),
+    "repeated": lambda stream: datasets.concatenate_datasets([stream.take(9), stream]).repeat(2),
+    "mixed": lambda s: datasets.interleave_datasets(
+        [s.take(20), s.skip(40)], [0.3, 0.7], seed=1, stopping_strategy="all_exhausted"
+    ),
+    "shuffled": lambda stream: stream.shuffle(seed=1, buffer_size=16),
+    "shuffled inside": lambda s: datasets.interleave_datasets(
+        [s.shuffle(seed=1, buffer_size=16).map(_noisy), s]
+    ).select_columns("id"),
+}
+
+
+@pytest.mark.parametrize("kind", ["parquet", "json"])
+def test_every_kind_of_chain_resumes_exactly(files, kind):
+    def check():
+        for name, chain in CHAINS.items():
+            stream = chain(load(files, kind))
+            with warnings.catch_warnings(action="error", category=UserWarning):
+                check_resumes(lambda: DataLoader(stream, 8), 2, ends)  # noqa: B023
+            expected = "stream-replay" if "shuffled" in name else "stream-state"
+            assert DataLoader(stream)._feed.resume == expected
+
+    run_apart(check)
+
+
+@apart
+def test_workers_give_torchs_batches_and_resume(files):
+    for name, persistent in (("plain", False), ("shuffled", True)):
+        stream = CHAINS[name](load(files))
+        arguments = {"num_workers": 2, "persistent_workers": persistent}
+        seen = check_resumes(lambda: DataLoader(stream, 8, **arguments), 2, lambda n: [0, 6, 11])  # noqa: B023
+        stream.set_epoch(1)
+        theirs = list(map(as_list, data.DataLoader(stream, 8, num_workers=2)))
+        assert [step[0] for step in seen if step[1] == 1] == theirs
+        assert rows_of(seen, 0) != rows_of(seen, 1) and sorted(rows_of(seen, 0)) == ROWS
+
+
+@apart
+def test_a_loaded_state_does_not_stick_to_the_stream(files):
+    first, loader = DataLoader(load(files), 8), DataLoader(load(files), 8)
+    list(zip(range(3), first, strict=False))
+    loader.load_state_dict(first.state_dict())
+    assert rows_of(run(loader, 1), 0) == ROWS[24:]
+    loader.seek(0)
+    assert rows_of(run(loader, 1), 0) == ROWS
+
+
+@apart
+def test_an_unseeded_shuffle_is_refused(files):
+    first, loader = (DataLoader(load(files).shuffle(buffer_size=30), 8) for _ in range(2))
+    list(zip(range(3), first, strict=False))
+    loader.load_state_dict(first.state_dict())
+    with pytest.raises(StateError, match="same data and seeds"):
+        run(loader, 1)
+
+
+@apart
+def test_a_wrapper_around_a_shuffled_stream_is_replayed(files):
+    class Wrapper(data.IterableDataset):
+        def __init__(self):
+            self.stream = load(files).shuffle(seed=1, buffer_size=16)
+            self.state_dict, self.load_state_dict = (
+                self.stream.state_dict,
+                self.stream.load_state_dict,
+            )
+
+        def __iter__(self):
+            return (row["id"] for row in self.stream)
+
+    assert DataLoader(Wrapper())._feed.resume == "stream-replay"
+    check_resumes(lambda: DataLoader(Wrapper(), 8), 2, ends)
+
+
+def _split(rank, files):
+    found = []
+    for kind, count, chain in [
+        ("parquet", 4, "shuffled"),
+        ("json", 4, "plain"),
+        ("parquet", 3, "plain"),
+        ("json", 3, "shuffled"),
+    ]:
+        stream = CHAINS[chain](load(files, kind, count))
+        seen = check_resumes(lambda: DataLoader(stream, 4), 2, ends)  # noqa: B023
+        already = split_dataset_by_node(stream, rank, 2)
+        for shard in (None, True, False):
+            assert run(DataLoader(already, 4, shard=shard), 2) == seen
+        found.append((count, seen))
+    stream = load(files)
+    return [*found, (4, check_resumes(lambda: DataLoader(stream, 4, num_workers=2), 2, lambda n: [8]))]
+
+
+def test_ranks_split_a_stream_once(files):
+    for (count, first), (_, second) in zip(*run_ranks(2, _split, files), strict=True):
+        assert len(first) == len(second)
+        for epoch in range(2):
+            assert sorted(rows_of(first, epoch) + rows_of(second, epoch)) == ROWS[: sum(SIZES[:count])]
+
+
+def _unlike(rank, files):
+    in_memory = datasets.Dataset.from_dict({"id": ROWS}).to_iterable_dataset(4)
+    for stream in (load(files).shuffle(seed=rank, buffer_size=8), in_memory.shard(2, rank)):
+        with pytest.raises((ValueError, RuntimeError), match="same seed on every rank"):
+            run(DataLoader(stream, 4), 1)
+        with pytest.raises(RuntimeError, match="files and shuffling"):
+            DataLoader(stream, 4).verify()
+        dist.barrier()
+    return rows_of(run(DataLoader(load(files).shard(2, rank), 4, shard=False), 1), 0)
+
+
+def test_ranks_with_unlike_streams_are_stopped(files):
+    first, second = run_ranks(2, _unlike, files)
+    assert first + second == ROWS
+
+
+@apart
+def test_a_split_that_cannot_be_told_is_asked_about(files):
+    for stream, message in [
+        (split_dataset_by_node(load(files), 0, 2), "split for rank 0 of 2"),
+        (split_dataset_by_node(load(files), 1, 4), "split for rank 1 of 4"),
+        (load(files).shard(2, 1), "only some of its files"),
+        (load(files, "json").shard(2, 1), "only some of its files"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            run(DataLoader(stream, topology=Topology(1, 2)), 1)

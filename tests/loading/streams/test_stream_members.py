@@ -1,0 +1,294 @@
+"""The epoch rules, the loader's members and torch's arguments, on a stream."""
+
+import copy
+import json
+import multiprocessing
+import pickle
+import warnings
+from collections import UserDict
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+from torch.utils.data.datapipes.iter import IterableWrapper
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from seekloader import DataLoader, StateError
+from seekloader.loading.streams.prints import print_of
+from tests.support import streams
+from tests.support.data import flat, loaders_of, take, through_json
+from tests.support.streams import check_resumes, run, shuffled
+
+ROWS = list(range(12))
+
+
+def in_epoch(epoch):
+    return shuffled(ROWS, epoch)
+
+
+@pytest.mark.parametrize("stream", [streams.Noisy, streams.Continues, streams.Sticky])
+@pytest.mark.parametrize("arguments", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_a_peek_does_not_count_even_after_a_restore(stream, arguments):
+    loader, states = DataLoader(stream(12), 2, **arguments), []
+    unbroken = run(DataLoader(stream(12), 2, **arguments), 2, states)
+    next(iter(loader))
+    assert run(loader, 2) == unbroken
+    loader.load_state_dict(states[2])
+    next(iter(loader))
+    assert run(loader, 2) == unbroken[3:]
+
+
+def test_a_pass_left_early_leads_to_the_next_epoch():
+    loader = DataLoader(streams.ByEpoch(12), 2)
+    take(loader, 2)
+    assert flat(take(loader)) == in_epoch(1)
+    loader = DataLoader(streams.Continues(12), 2)
+    take(loader, 2)
+    with pytest.warns(UserWarning, match="left early"):
+        assert take(loader, 2) == [[0, 1], [2, 3]]
+    loader.load_state_dict(loader.state_dict())
+    assert flat(take(loader)) == ROWS[4:]
+
+
+def test_iter_is_lazy_and_set_epoch_keeps_a_restored_place():
+    first, loader = (DataLoader(streams.ByEpoch(12), 2) for _ in range(2))
+    first.set_epoch(3)
+    take(first, 2)
+    batches = iter(loader)
+    loader.load_state_dict(first.state_dict())
+    with pytest.raises(StateError, match="throw away"):
+        loader.set_epoch(0)
+    loader.set_epoch(3)
+    assert flat(take(batches)) == in_epoch(3)[4:]
+    loader.load_state_dict(loader.state_dict())
+    loader.set_epoch(3)
+    assert take(loader) == []
+    assert flat(take(loader)) == in_epoch(4)
+
+
+def test_an_iterator_that_is_never_exhausted_rolls_over_and_ends_its_workers():
+    before = set(multiprocessing.active_children())
+    loader = DataLoader(streams.Sized(12), 2, num_workers=2)
+    batches = iter(loader)
+    for left in reversed(range(len(loader))):
+        assert loader.remaining == left + 1
+        next(batches)
+        assert loader._feed.ends_epoch == (left == 0)
+    assert (loader.epoch, loader.position) == (1, 0)
+    assert set(multiprocessing.active_children()) <= before
+    take(loader, 2)
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_a_newer_pass_ends_an_older_one():
+    loader = DataLoader(streams.Plain(12), 2)
+    older = iter(loader)
+    next(older), next(older), next(iter(loader))
+    with pytest.raises(RuntimeError):
+        next(older)
+
+
+@pytest.mark.parametrize(
+    ("stream", "workers"), [(streams.Noisy, 0), (streams.Continues, 0), (streams.Lopsided, 3)]
+)
+def test_seek_and_skip_move_by_whole_steps(stream, workers):
+    def make():
+        return DataLoader(stream(20), 3, num_workers=workers)
+
+    unbroken, loader = take(make()), make()
+    loader.seek(0, 12)
+    assert take(loader) == unbroken[4:]
+    loader, seen = make(), []
+    for batch in loader:
+        seen.append(batch.tolist())
+        if len(seen) == 2:
+            loader.skip(6)
+            state = through_json(loader.state_dict())
+    assert seen == unbroken[:2] + unbroken[4:]
+    loader.load_state_dict(state)
+    assert take(loader) == unbroken[4:]
+    loader.skip(300)
+    assert take(loader) == [] and loader.epoch == 2
+    with pytest.raises(ValueError, match="multiple of"):
+        loader.skip(4)
+
+
+def test_members_that_a_stream_cannot_have_say_so():
+    loader = DataLoader(streams.Plain(12), 4)
+    with pytest.raises(TypeError, match="no __len__"):
+        len(loader)
+    with pytest.raises(TypeError, match="no indices"):
+        loader.indices_at(0)
+    with pytest.raises(ValueError, match="max_errors needs a map-style"):
+        DataLoader(streams.Plain(12), max_errors=1)
+    with pytest.raises(ValueError, match="shuffle"):
+        DataLoader(streams.Plain(12), shuffle=True)
+    assert [loader.gather(batch).tolist() for batch in loader][1] == [4, 5, 6, 7]
+    assert tuple(loader.last_batch) == (0, 2, [8, 9, 10, 11], 0)
+
+
+def test_out_of_order_workers_give_every_row_and_no_state():
+    loader = DataLoader(streams.Lopsided(12), 2, num_workers=3, in_order=False)
+    assert sorted(flat(take(loader))) == ROWS and loader.epoch == 1
+    with pytest.raises(RuntimeError, match="in_order=True"):
+        loader.state_dict()
+
+
+def _shift(worker):
+    info = data.get_worker_info()
+    assert (info.id, info.num_workers) == (worker, 1)
+    info.dataset.first = 100
+
+
+def test_spawned_persistent_workers_see_their_own_dataset():
+    arguments = {"multiprocessing_context": "spawn", "persistent_workers": True, "timeout": 120}
+    loader = DataLoader(streams.Continues(4), 2, num_workers=1, worker_init_fn=_shift, **arguments)
+    assert take(loader) == take(loader) == [[100, 101], [102, 103]]
+
+
+class Images(streams.Continues):
+    def make(self, row):
+        return torch.full((2**17,), float(row))
+
+
+def test_large_batches_stay_intact_while_they_are_kept():
+    arguments = {"batch_size": 2, "num_workers": 2, "persistent_workers": True}
+    loader = DataLoader(Images(40), **arguments)
+    next(iter(loader))
+    kept, expected = list(loader), list(data.DataLoader(Images(40), **arguments))
+    assert torch.equal(torch.cat(kept), torch.cat(expected))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_may_write_each_batch_into_the_same_memory(workers):
+    class Reuses(data.IterableDataset):
+        def __iter__(self):
+            memory = torch.zeros(2)
+            return (memory.fill_(row) for row in ROWS)
+
+    assert take(DataLoader(Reuses(), None, num_workers=workers)) == [[row] * 2 for row in ROWS]
+
+
+def test_pin_memory_warns_as_torch_does():
+    with warnings.catch_warnings(record=True, action="always") as theirs:
+        expected = take(data.DataLoader(streams.Plain(4), 2, pin_memory=True))
+    with warnings.catch_warnings(record=True, action="always") as ours:
+        assert take(DataLoader(streams.Plain(4), 2, pin_memory=True)) == expected
+    assert [str(w.message) for w in ours] == [str(w.message) for w in theirs]
+
+
+@pytest.mark.parametrize("noise", [False, True])
+def test_workers_that_repeat_each_other_are_reported(noise):
+    class Whole(data.IterableDataset):
+        def __iter__(self):
+            return ({"id": row, "x": torch.rand(()) * noise} for row in ROWS)
+
+    loader = DataLoader(Whole(), 2, num_workers=2)
+    with pytest.warns(UserWarning, match="Several workers yield the same samples"):
+        assert len(list(loader)) == 12
+    assert "get_worker_info" in loader._feed.problems()[0]
+
+
+@pytest.mark.filterwarnings("ignore:There is no process group")
+def test_a_datapipe_is_seeded_and_split_by_its_own_filter():
+    def pipe():
+        return IterableWrapper(ROWS).shuffle().sharding_filter()
+
+    check_resumes(lambda: DataLoader(pipe(), 2), 2)
+    loaders = loaders_of(2, pipe(), batch_size=2, num_workers=2)
+    rows = flat(flat(take(loader) for loader in loaders))
+    assert rows != sorted(rows) == ROWS
+
+
+def test_the_worker_count_may_change_between_epochs_only():
+    loader = DataLoader(streams.Restarts(12), 2)
+    take(loader)
+    loader.num_workers = 2
+    with pytest.warns(UserWarning, match="starts from the dataset as it was built"):
+        assert sorted(flat(take(loader))) == ROWS
+
+
+def test_a_loader_can_be_copied_in_mid_pass():
+    loader = DataLoader(streams.Continues(12), 2)
+    batches = iter(loader)
+    next(batches), next(batches)
+    for clone in (copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))):
+        clone.load_state_dict(clone.state_dict())
+        assert flat(take(clone)) == ROWS[4:]
+
+
+def test_states_of_other_loaders_are_refused():
+    loader = DataLoader(streams.Continues(12), 2)
+    for workers in (0, 1):
+        state = StatefulDataLoader(streams.Continues(12), 2, num_workers=workers).state_dict()
+        with pytest.raises(StateError, match="Finish the epoch with torchdata"):
+            loader.load_state_dict(state)
+    with pytest.raises(StateError, match="'sequential' order"):
+        loader.load_state_dict(DataLoader(ROWS).state_dict())
+    with pytest.raises(StateError, match="'stream' order"):
+        DataLoader(ROWS).load_state_dict(loader.state_dict())
+
+
+def _damaged(value):
+    """Copies of a JSON value, each with one part replaced."""
+    yield from ("x", -1, {})
+    parts = value.items() if isinstance(value, dict) else ()
+    for key, part in enumerate(value) if isinstance(value, list) else parts:
+        for other in _damaged(part):
+            changed = copy.copy(value)
+            changed[key] = other
+            yield changed
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_record_is_refused_or_does_no_harm():
+    saved = DataLoader(streams.Continues(12), 2)
+    take(saved, 2)
+    state, refused = saved.state_dict(), 0
+    for extra in _damaged(json.loads(state["extra"])):
+        loader = DataLoader(streams.Continues(12), 2)
+        try:
+            loader.load_state_dict({**state, "extra": json.dumps(extra)})
+            assert flat(take(loader)) == ROWS[4:]
+        except StateError:
+            refused += 1
+    assert refused > 50
+
+
+@dataclass
+class Sample:
+    name: str
+    size: int
+
+
+def test_prints_never_change():
+    rows = [
+        *(7, "é" * 1000, b"abc", 0.5, [1, [2.5, "x"]], Sample("a", 2), None),
+        UserDict(b=torch.arange(1000), a=np.ones((3, 2), np.float32)),
+        torch.ones(3, dtype=torch.bfloat16, requires_grad=True),
+    ]
+    assert [tuple(print_of([row]))[1:] for row in rows] == GOLDEN_PRINTS
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("stream", [streams.Plain, streams.Continues])
+def test_states_of_the_first_release_open(stream):
+    loader = DataLoader(stream(12), 2)
+    loader.load_state_dict({**GOLDEN_STATE, "extra": GOLDEN_RECORDS[stream.__name__]})
+    assert flat(take(loader)) == ROWS[4:]
+
+
+GOLDEN_PRINTS = [(1790921346, 0), (282694854, 0), (891568578, 0), (0, 2369388984), (3171402773, 2006080509), (1202864683, 0), (0, 0), (1563863965, 702353957), (0, 3699134100)]
+GOLDEN_STATE = {'format': 'seekloader', 'version': 1, 'order': 'stream', 'size': 0, 'params': '{}', 'seed': 0, 'epoch': 1, 'position': 4, 'step': 8, 'history': '[]', 'borrowed': 'null', 'ranks': '[]'}
+GOLDEN_RECORDS = {
+'Plain' : ( '{"shape":[1,2,1,""],"marks":[{"origin":[null,1,true,false,[4,1706252566,0]],"batches":'
+ '2,"opening":[4,1706252566,0],"past":[4,1706252566,0],"ahead":[[2,3013688275,0],[2,1579'
+ '912849,0]],"own":null,"sequel":null}]}'
+ ),
+'Continues' : ( '{"shape":[1,2,1,""],"marks":[{"origin":[null,1,true,false,[4,1706252566,0]],"batches":'
+ '2,"opening":[4,1706252566,0],"past":[4,1706252566,0],"ahead":[[2,3013688275,0],[2,1579'
+ '912849,0]],"own":[2,{"done":4},null],"sequel":null}]}'
+ ),
+}
