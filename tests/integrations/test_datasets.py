@@ -20,6 +20,12 @@ SIZES = [17, 12, 21, 10]
 ROWS = list(range(sum(SIZES)))
 
 
+@pytest.fixture(autouse=True)
+def no_sleep(monkeypatch):
+    """`datasets` waits for seconds whenever an iterator over several Parquet files ends."""
+    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder, found = tmp_path_factory.mktemp("streams"), {"parquet": [], "json": []}
@@ -153,14 +159,19 @@ def _split(rank, files):
             assert run(DataLoader(already, 4, shard=shard), 2) == seen
         found.append((count, seen))
     stream = load(files)
-    return [*found, (4, check_resumes(lambda: DataLoader(stream, 4, num_workers=2), 2, lambda n: [8]))]
+    return [
+        *found,
+        (4, check_resumes(lambda: DataLoader(stream, 4, num_workers=2), 2, lambda n: [8])),
+    ]
 
 
 def test_ranks_split_a_stream_once(files):
     for (count, first), (_, second) in zip(*run_ranks(2, _split, files), strict=True):
         assert len(first) == len(second)
         for epoch in range(2):
-            assert sorted(rows_of(first, epoch) + rows_of(second, epoch)) == ROWS[: sum(SIZES[:count])]
+            assert (
+                sorted(rows_of(first, epoch) + rows_of(second, epoch)) == ROWS[: sum(SIZES[:count])]
+            )
 
 
 def _unlike(rank, files):

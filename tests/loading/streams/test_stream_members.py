@@ -280,15 +280,40 @@ def test_states_of_the_first_release_open(stream):
     assert flat(take(loader)) == ROWS[4:]
 
 
-GOLDEN_PRINTS = [(1790921346, 0), (282694854, 0), (891568578, 0), (0, 2369388984), (3171402773, 2006080509), (1202864683, 0), (0, 0), (1563863965, 702353957), (0, 3699134100)]
-GOLDEN_STATE = {'format': 'seekloader', 'version': 1, 'order': 'stream', 'size': 0, 'params': '{}', 'seed': 0, 'epoch': 1, 'position': 4, 'step': 8, 'history': '[]', 'borrowed': 'null', 'ranks': '[]'}
+GOLDEN_PRINTS = [
+    (1790921346, 0),
+    (282694854, 0),
+    (891568578, 0),
+    (0, 2369388984),
+    (3171402773, 2006080509),
+    (1202864683, 0),
+    (0, 0),
+    (1563863965, 702353957),
+    (0, 3699134100),
+]
+GOLDEN_STATE = {
+    "format": "seekloader",
+    "version": 1,
+    "order": "stream",
+    "size": 0,
+    "params": "{}",
+    "seed": 0,
+    "epoch": 1,
+    "position": 4,
+    "step": 8,
+    "history": "[]",
+    "borrowed": "null",
+    "ranks": "[]",
+}
 GOLDEN_RECORDS = {
-'Plain' : ( '{"shape":[1,2,1,""],"marks":[{"origin":[null,1,true,false,[4,1706252566,0]],"batches":'
- '2,"opening":[4,1706252566,0],"past":[4,1706252566,0],"ahead":[[2,3013688275,0],[2,1579'
- '912849,0]],"own":null,"sequel":null}]}'
- ),
-'Continues' : ( '{"shape":[1,2,1,""],"marks":[{"origin":[null,1,true,false,[4,1706252566,0]],"batches":'
- '2,"opening":[4,1706252566,0],"past":[4,1706252566,0],"ahead":[[2,3013688275,0],[2,1579'
- '912849,0]],"own":[2,{"done":4},null],"sequel":null}]}'
- ),
+    "Plain": (
+        '{"shape":[1,2,1,""],"marks":[{"origin":[null,1,true,false,[4,1706252566,0]],"batches":'
+        '2,"opening":[4,1706252566,0],"past":[4,1706252566,0],"ahead":[[2,3013688275,0],[2,1579'
+        '912849,0]],"own":null,"sequel":null}]}'
+    ),
+    "Continues": (
+        '{"shape":[1,2,1,""],"marks":[{"origin":[null,1,true,false,[4,1706252566,0]],"batches":'
+        '2,"opening":[4,1706252566,0],"past":[4,1706252566,0],"ahead":[[2,3013688275,0],[2,1579'
+        '912849,0]],"own":[2,{"done":4},null],"sequel":null}]}'
+    ),
 }

@@ -165,7 +165,7 @@ class StatefulWorkers(Workers):
         return task.delivery.open()
 
     def _start_over(self) -> None:
-        """A worker was replaced by one that lacks its state. All start again from the known ones."""
+        """A worker was replaced by one that lacks its state. All start from the known ones."""
         jobs = [(job, number) for _, job, number in self._ahead]
         self._ahead.clear()
         self.close()

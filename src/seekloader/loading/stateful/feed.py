@@ -15,7 +15,13 @@ from seekloader.loading.indexed import IndexedFeed
 from seekloader.loading.options import Options
 from seekloader.loading.passes import Pass
 from seekloader.loading.settings import Settings
-from seekloader.loading.stateful.engines import Copy, Held, StatefulInProcess, StatefulWorkers, snapshot
+from seekloader.loading.stateful.engines import (
+    Copy,
+    Held,
+    StatefulInProcess,
+    StatefulWorkers,
+    snapshot,
+)
 from seekloader.plain import from_plain, to_plain
 from seekloader.samplers.adopt import Adopted
 
@@ -103,10 +109,6 @@ class StatefulFeed(IndexedFeed):
     def _read(self, state: State) -> tuple[Held, Any]:
         entries = [entry for entry in state.ranks if "dataset" in entry]
         if not entries:
-            warnings.warn(
-                f"This state holds none of {self._name}'s own, which is left as it is.",
-                stacklevel=2,
-            )
             return Held(), None
         topology, then = self.topology, entries[0]["world_size"]
         own = state.of_rank(topology.rank) if then == topology.world_size else None
@@ -149,7 +151,10 @@ class _Pass(Pass):
 
 def _read_record(record: Any) -> tuple[Held, Any, int]:
     try:
-        workers = {int(number): Copy(int(epoch), pickle.dumps(from_plain(own))) for number, epoch, own in record["workers"]}
+        workers = {
+            int(number): Copy(int(epoch), pickle.dumps(from_plain(own)))
+            for number, epoch, own in record["workers"]
+        }
         held = Held(workers, int(record["turn"]), moves=bool(record["moves"]))
         return held, from_plain(record["main"]), int(record["num_workers"])
     except (KeyError, TypeError, ValueError, OverflowError) as error:

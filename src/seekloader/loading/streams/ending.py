@@ -44,7 +44,7 @@ def store_of(topology: Topology) -> "dist.Store | None":
 
 
 class Board:
-    """Keys that the ranks share for one purpose. The n-th board of a name meets the others' n-th."""
+    """Keys that the ranks share. The n-th board of a name meets the others' n-th."""
 
     def __init__(self, store: "dist.Store", topology: Topology, name: str) -> None:
         name = f"{'' if topology.group is None else topology.group.group_name}/{name}"

@@ -156,13 +156,14 @@ class Lane:
         self._laps = max(self._laps, origin.laps)
         used = self._holds != Origin()
         reader = self._open(cut)
-        if used and reader.stateful and self._fresh is not None:
-            # Some datasets never go back to their start, and some start every pass where the last
-            # state that they loaded says.
-            if reader.fill(unwanted).error is None and reader.front() in (Print(), resumed_with):
-                self._laps -= 1
-                self._load_fresh()
-                return self._open(cut)
+        if not (used and reader.stateful and self._fresh) or reader.fill(unwanted).error:
+            return reader
+        # Some datasets never go back to their start, and some start every pass where the last
+        # state that they loaded says.
+        if reader.front() in (Print(), resumed_with):
+            self._laps -= 1
+            self._load_fresh()
+            return self._open(cut)
         return reader
 
     def _lead_in(self, cut: Cut, origin: Origin) -> Print | None:

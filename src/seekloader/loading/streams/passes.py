@@ -265,7 +265,7 @@ class Pass:
                         "ranks",
                         f"{feed.kind.name} does not begin with the same samples on all ranks, "
                         "which shard=True relies on. Unless only noise differs, samples are being "
-                        "lost: seed it alike on all ranks, or pass shard=False if it splits itself.",
+                        "lost: seed it alike on all ranks, or pass shard=False if it is split.",
                     )
 
     def _notice(self, key: str, message: str, keep: bool = True) -> None:

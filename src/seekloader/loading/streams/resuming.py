@@ -1,4 +1,4 @@
-"""Bringing a new iterator to a mark: by the dataset's own state if that proves exact, or by replay."""
+"""Bringing a new iterator to a mark: by the dataset's own state if it is exact, or by replay."""
 
 import logging
 import time
@@ -95,7 +95,7 @@ def by_state(new_reader: Callable[[], Reader], mark: Mark, notes: list[str]) -> 
 def by_replay(
     from_origin: Callable[[int], Reader], mark: Mark, pulse: Pulse, notes: list[str]
 ) -> Reader:
-    """`from_origin(attempt)` starts a pass. A dataset may count its passes, so several are tried."""
+    """`from_origin(attempt)` starts a pass. A dataset may count its passes, so we try a few."""
     origin, name, epoch = mark.origin, "", 0
     for attempt in range(origin.laps + 1):
         reader = from_origin(attempt)
@@ -122,16 +122,17 @@ def by_replay(
         "going on could repeat some and lose others. Build it over the same data and seeds as "
         "then, and let it depend only on set_epoch() and the global random generators, or give it "
         "an exact state_dict() and load_state_dict(). To go on unchecked, call "
-        f"loader.seek(loader.epoch, loader.position); to start the epoch over, loader.seek({epoch})."
+        f"loader.seek(loader.epoch, loader.position). To start the epoch over, call "
+        f"loader.seek({epoch})."
     )
 
 
 def _replay(reader: Reader, mark: Mark, pulse: Pulse) -> Print | None:
     """The print of the batches up to the mark. None as soon as they are plainly other ones."""
     past, front = Print(), reader.fill(mark.batches).front()
-    if front.rows == mark.opening.rows and front != mark.opening:
-        if not mark.telling or front.discrete != mark.opening.discrete:
-            return None
+    alike = front[:2] == mark.opening[:2] if mark.telling else front == mark.opening
+    if front.rows == mark.opening.rows and not alike:
+        return None
     while reader.ahead and reader.ahead[0].number <= mark.batches:
         chunk = reader.pop(mark.batches)
         past = past.then(chunk.print)

@@ -1,7 +1,6 @@
 """A stream's place in the state format, and which layouts it may be taken to."""
 
 import warnings
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from seekloader.core import state as format_
@@ -11,10 +10,10 @@ from seekloader.core.keys import MAX_SEED, MIN_SEED
 from seekloader.core.state import START_OVER, Identity, State, damaged
 from seekloader.loading.streams.kinds import Kind
 from seekloader.loading.streams.marks import Mark, read_mark, save_mark, without_states
+from seekloader.samplers.migration.reading import is_torchdata_state
 from seekloader.topology import Topology
 
 _IDENTITY = Identity("stream", 0, {})
-_TORCHDATA_KEYS = {"_snapshot", "_sampler_iter_state", "_num_yielded", "fetcher_state"}
 _ANY_LAYOUT = f"A state saved between epochs loads on any layout. {START_OVER}"
 
 
@@ -90,7 +89,7 @@ def encode(saved: Saved, own_rank: Topology | None, in_step: bool, name: str) ->
 
 def decode(given: Any, shape: Shape, topology: Topology, kind: Kind) -> Saved:
     """This rank's place on this layout. Raises StateError if there is no exact one."""
-    if isinstance(given, Mapping) and not format_.is_state(given) and _TORCHDATA_KEYS & set(given):
+    if not format_.is_state(given) and is_torchdata_state(given):
         raise StateError(
             "This is a state of torchdata's StatefulDataLoader, which seekloader opens for "
             "map-style datasets only. Finish the epoch with torchdata and then call "
