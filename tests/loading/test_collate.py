@@ -106,7 +106,7 @@ def test_rows_of_all_kinds(width, workers):
         return {
             "image": image.permute(2, 0, 1),
             "array": image.numpy()[0],
-            "subclass": image[0].as_subclass(Tagged),
+            "subclass": image.as_subclass(Tagged),
             "nested": Pair([index, 0.5], ("a", np.int16(index))),
             "scalar": torch.tensor(index),
             "empty": torch.empty(0, 2),

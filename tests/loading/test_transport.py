@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 from collections import OrderedDict, namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -233,6 +234,13 @@ def test_a_collate_fn_may_keep_what_default_collate_gave_it():
         return {**kept[-1], "block": kept[-1]["block"].clone()}
 
     assert sum(1 for _ in DataLoader(Blocks(48), 4, num_workers=1, collate_fn=collate)) == 12
+
+
+def test_threads_inside_a_worker_get_memory_of_their_own():
+    sender = Sender()
+    with ThreadPoolExecutor(1) as threads:
+        assert threads.submit(sender.room, LARGE).result() is None
+    assert len(sender.room(LARGE)) == LARGE
 
 
 def no_space(*_, **__):

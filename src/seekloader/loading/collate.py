@@ -13,7 +13,7 @@ from torch.utils.data._utils.collate import (  # Torch documents the map for ext
     default_collate_fn_map,
 )
 
-from seekloader.loading.pickling import as_storage
+from seekloader.loading.pickling import as_storage, is_plain
 from seekloader.loading.transport import LARGE, Sender
 
 
@@ -33,14 +33,12 @@ def _stacks_as_torch_does() -> bool:
 
 def _stack(sender: Sender, rows: Any, *, collate_fn_map: Any = None) -> Any:
     first = rows[0]
-    if not _is_ordinary(first):
+    if not is_plain(first):
         return collate_tensor_fn(rows, collate_fn_map=collate_fn_map)
-    shape, size = (len(rows), *first.shape), len(rows) * first.nbytes
+    out, size = first.new(), len(rows) * first.nbytes  # of the class that torch would choose
     if size >= LARGE and (room := sender.room(size)) is not None:
-        out = torch.empty(0, dtype=first.dtype, device="cpu").set_(as_storage(room)).resize_(shape)
-    else:
-        out = torch.empty(shape, dtype=first.dtype, device="cpu")
-    return torch.stack(rows, out=out)
+        out.set_(as_storage(room))
+    return torch.stack(rows, out=out.resize_(len(rows), *first.shape))
 
 
 def quicker(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:

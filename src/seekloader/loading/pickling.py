@@ -51,7 +51,7 @@ class _Pickler(pickle.Pickler):
         if value is _tensor:
             return NotImplemented
         kind = type(value)
-        if isinstance(value, Tensor) and _is_plain(value):
+        if isinstance(value, Tensor) and is_plain(value):
             return self._reduce_tensor(value)
         if kind is UntypedStorage and value.device.type == "cpu":
             return _storage, (self._cell(value),)
@@ -89,7 +89,7 @@ class _Pickler(pickle.Pickler):
         return _dressed, (view, kind, grad), attributes or None, None, None, _set_attributes
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Whether it is described by its class, its attributes and strides over CPU memory."""
     kind: Any = type(tensor)
     if kind is not Tensor and (

@@ -11,6 +11,7 @@ travel inside the note.
 
 import os
 import pickle
+import threading
 import weakref
 from collections.abc import Callable
 from itertools import count
@@ -52,9 +53,12 @@ class Sender:
         self._open: tuple[Slab, Bytes] | None = None
         self._used = ALIGNMENT  # of the open slab
         self._wanted = self._last_wanted = 0
+        self._owner = os.getpid(), threading.get_ident()
 
     def room(self, size: int) -> Bytes | None:
         """Memory for a part of the next batch, which `pack` then need not copy."""
+        if self._owner != (os.getpid(), threading.get_ident()):  # a dataset's own helpers
+            return None
         self._wanted += _aligned(size)
         start = self._allot(size)
         return None if start is None or self._open is None else self._open[1][start : start + size]
