@@ -127,8 +127,12 @@ def test_batch_rebalance_gives_stocks_batches_and_resumes(tmp_path):
     stock = train(tmp_path, kind=transformers.Trainer, save_strategy="no", **common)
     whole = assert_resumes(tmp_path, (4,), **common)
     assert whole.rows == stock.rows
-    with pytest.raises(StateError, match="ignore_data_skip=True"):
-        resume(tmp_path, 4, **{**common, "batch": 3})
+    for batch in (3, 6):
+        with pytest.raises(StateError, match="ignore_data_skip=True"):
+            resume(tmp_path, 4, **{**common, "batch": batch})
+    with pytest.warns(UserWarning, match="No sample is lost"):
+        rows = resume(tmp_path, 6, **{**common, "batch": 3}).rows
+    assert sorted(rows) == list(range(24))
 
 
 @on_two
@@ -329,6 +333,10 @@ def test_a_subclass_that_bypasses_a_seam_is_refused(tmp_path):
         kind = type("Bypassing", (Trainer,), {name: getattr(transformers.Trainer, name)})
         with pytest.raises(RuntimeError, match=f"does not call {name}"):
             train(tmp_path, kind=kind)
+    train(tmp_path, max_steps=1)
+    own_loop = {"_inner_training_loop": transformers.Trainer._inner_training_loop}
+    with pytest.raises(RuntimeError, match="does not call _inner_training_loop"):
+        resume(tmp_path, 1, kind=type("Bypassing", (Trainer,), own_loop))
 
 
 @alone

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import signal
 
 import pytest
 import transformers
@@ -43,6 +45,20 @@ def test_a_resume_with_workers_accumulation_and_an_uneven_end(tmp_path):
         assert resume(tmp_path, start, **arguments) == whole.after(start)
     workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
     assert resume(tmp_path, 4, **arguments, **workers) == whole.after(4)
+
+
+def test_a_run_that_was_killed_ends_as_an_unbroken_one(tmp_path):
+    class Kills(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step == 5 and args.process_index == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    with pytest.raises(AssertionError):  # the launcher's report
+        launch(2, lambda: train(tmp_path, save_steps=2, callbacks=[Kills()]))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2", "checkpoint-4"]
+    whole = launch(2, lambda: train(tmp_path / "whole", save_strategy="no"))
+    resumed = launch(2, lambda: finish(make_trainer(tmp_path, save_steps=2), True))
+    assert resumed == [result.after(4) for result in whole]
 
 
 def test_a_resume_on_another_global_batch_repeats_and_loses_nothing(tmp_path):

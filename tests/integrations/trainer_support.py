@@ -124,7 +124,7 @@ def make_trainer(folder, kind=Trainer, dataset=None, callbacks=(), extra=None, *
 
 
 def finish(trainer, checkpoint=None):
-    trainer.train(checkpoint and str(checkpoint))
+    trainer.train(checkpoint)
     trainer.accelerator.wait_for_everyone()
     notes = trainer.pop_callback(Notes)
     weights = [parameter.tolist() for parameter in trainer.model.parameters()]
@@ -139,7 +139,7 @@ def train(folder, **arguments):
 
 def resume(folder, step, **arguments):
     arguments.setdefault("save_strategy", "no")
-    return finish(make_trainer(folder / "resumed", **arguments), folder / f"checkpoint-{step}")
+    return finish(make_trainer(folder / "resumed", **arguments), f"{folder}/checkpoint-{step}")
 
 
 def assert_resumes(folder, starts, **arguments):

@@ -44,7 +44,7 @@ class GatherForMetrics:
         return recursively_apply(lambda tensor: self._tensor(loader, tensor), input_data)
 
     def _is_regular(self, loader: DataLoader[Any]) -> bool:
-        feed, processes = loader._feed, self._accelerator.num_processes
+        feed, processes = loader._feed, int(self._accelerator.num_processes)
         if processes == 1 or loader.last_batch is None:
             return True
         if not isinstance(feed, IndexedFeed):

@@ -33,7 +33,7 @@ class Record(NamedTuple):
     """The window and group of length grouping."""
 
 
-_TYPES = ((dict, type(None)), int, int, int, str, list, (list, type(None)))
+_TYPES: tuple[Any, ...] = ((dict, type(None)), int, int, int, str, list, (list, type(None)))
 
 
 class Saved(NamedTuple):
@@ -67,7 +67,7 @@ def _checked(found: Any, path: Path) -> Record:
         record = None
     if (
         record is None
-        or not all(map(isinstance, record, _TYPES))
+        or not all(isinstance(value, kind) for value, kind in zip(record, _TYPES, strict=True))
         or record.stage not in ("batches", "end", "nothing")
     ):
         raise StateError(

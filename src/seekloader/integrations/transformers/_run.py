@@ -15,6 +15,7 @@ from seekloader.integrations.transformers._loader import grouping_of
 from seekloader.integrations.transformers._record import RESTART_EPOCH, Record, Saved
 from seekloader.integrations.transformers._schedule import Schedule
 from seekloader.loading.collectives import exchange
+from seekloader.loading.indexed import IndexedFeed
 from seekloader.loading.loader import DataLoader
 from seekloader.topology import has_process_group
 
@@ -94,6 +95,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
         schedule = self._schedule(epoch)
         self._updates = schedule.done if resumed else 0
         past = self._updates * accumulation
+        if not schedule.left:
+            self._stage = "end"
         return past + schedule.left, -(-(past + schedule.left) // accumulation), past
 
     def begin_step(self) -> None:
@@ -152,6 +155,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
         if record.loader is not None:
             try:
                 loader.load_state_dict(record.loader)
+                _check_batches_left(loader)
             except StateError as error:
                 raise StateError(f"{saved.path}: {error} {RESTART_EPOCH}") from error
         elif record.stage == "batches" and record.updates:
@@ -171,3 +175,15 @@ class Run(TrainerCallback):  # type: ignore[misc]
             self._stage = "end" if loader.epoch > record.epoch else record.stage
         if self._stage != "end":
             loader.set_epoch(self.first_epoch)
+
+
+def _check_batches_left(loader: DataLoader[Any]) -> None:
+    """A replay is checked at its first batch, which Trainer would never ask for in this case."""
+    feed = loader._feed
+    counts_batches = isinstance(feed, IndexedFeed) and feed.adopted.atomic
+    if counts_batches and loader.position and has_length(loader) and not loader.remaining:
+        raise StateError(
+            f"The saved run had taken {loader.position} batches of its epoch, and here an epoch "
+            f"has {len(loader)}. A batch sampler that splits the data itself resumes in mid-epoch "
+            "only with the saved batch size and accumulation."
+        )

@@ -1,6 +1,7 @@
 """The parts of transformers.Trainer that the mixin overrides or calls."""
 
 import inspect
+from typing import Any
 
 import transformers
 
@@ -32,6 +33,12 @@ def check_seams() -> None:
         parameters = inspect.signature(method).parameters
         if missing := [parameter for parameter in needed if parameter not in parameters]:
             raise unsupported(f"Trainer.{name} has no parameter {missing[0]}")
+
+
+def by_name(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of one of Trainer's methods, all as keywords."""
+    _, *names = inspect.signature(getattr(transformers.Trainer, method)).parameters
+    return {**dict(zip(names[: len(args)], args, strict=True)), **kwargs}
 
 
 def unsupported(reason: str) -> RuntimeError:

@@ -17,7 +17,7 @@ from seekloader.integrations.transformers._loader import (
 )
 from seekloader.integrations.transformers._record import KEY, RESTART_EPOCH, Saved, read_checkpoint
 from seekloader.integrations.transformers._run import Run
-from seekloader.integrations.transformers._seams import check_seams, unsupported
+from seekloader.integrations.transformers._seams import by_name, check_seams, unsupported
 from seekloader.loading.loader import DataLoader
 
 if TYPE_CHECKING:
@@ -99,12 +99,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     # The training loop, in the order of the calls.
 
-    def _inner_training_loop(self, batch_size: int | None = None, **kwargs: Any) -> Any:
-        checkpoint = kwargs["resume_from_checkpoint"]
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        kwargs = by_name("_inner_training_loop", (batch_size, *args), kwargs)
+        checkpoint = kwargs.get("resume_from_checkpoint")
         self.__saved = None if checkpoint is None else read_checkpoint(checkpoint)
         self.__run = None
         try:
-            return super()._inner_training_loop(batch_size, **kwargs)
+            return super()._inner_training_loop(**kwargs)
         finally:
             self.__saved = None
             self.remove_callback(Run)
@@ -132,6 +133,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         run = self.__started("set_initial_training_values")
         super()._init_training_state(*args, **kwargs)
+        if self.state.global_step and self.__saved is None:
+            raise self.__bypassed("_inner_training_loop")
         self.state.stateful_callbacks.pop(KEY, None)
         self.callback_handler.callbacks.insert(0, run)  # before any callback that saves
         return run.first_epoch, 0
@@ -140,7 +143,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.state.stateful_callbacks.pop(KEY, None)  # Trainer would miss a callback of that name.
         super()._load_callback_state()
 
-    def _run_epoch(self, **kwargs: Any) -> Any:
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs = by_name("_run_epoch", args, kwargs)
         run = self.__started("set_initial_training_values")
         if run not in self.callback_handler.callbacks:
             raise self.__bypassed("_init_training_state")
