@@ -161,15 +161,15 @@ def test_split_batches_divides_the_batch():
 @on_four
 def test_the_data_ranks_come_from_the_mesh():
     rank = dist.get_rank()
-    for attribute, names, shape, expected in (
-        ("device_mesh", ("dp_shard", "tp"), (2, 2), Topology(rank // 2, 2)),
-        ("device_mesh", ("dp_replicate", "cp"), (2, 2), Topology(rank // 2, 2)),
-        ("device_mesh", ("dp_replicate", "dp_shard"), (2, 2), Topology(rank, 4)),
-        ("device_mesh", ("tp",), (4,), Topology(0, 1)),
+    for names, shape, expected in (
+        (("dp_shard", "tp"), (2, 2), Topology(rank // 2, 2)),
+        (("dp_replicate", "cp"), (2, 2), Topology(rank // 2, 2)),
+        (("dp_replicate", "dp_shard"), (2, 2), Topology(rank, 4)),
+        (("tp",), (4,), Topology(0, 1)),
     ):
         accelerator = accelerator_of()
         # ParallelismConfig refuses CPUs, so the mesh that it would build is put in its place.
-        setattr(accelerator.state, attribute, init_device_mesh("cpu", shape, mesh_dim_names=names))
+        accelerator.state.device_mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
         loader = accelerator.prepare(DataLoader(Rows(21), 4))
         assert loader.topology == expected
         assert next(iter(loader)).tolist()[0] == 4 * expected.rank

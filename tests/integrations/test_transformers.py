@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import data
 from trl import SFTConfig, SFTTrainer
 
@@ -172,6 +173,18 @@ def test_a_mixtures_new_weights_are_in_the_checkpoint(tmp_path):
     common = {"kind": with_sampler(NATIVE["mixture"]), "dataset": Examples(48), "max_steps": 6}
     whole = assert_resumes(tmp_path, (1, 2, 3), callbacks=[Reweights()], **common)
     assert min(whole.rows[:8]) < 40 <= min(whole.rows[8:])
+
+
+def test_processes_that_share_a_replica_get_the_same_batches(tmp_path):
+    def run():
+        trainer = make_trainer(tmp_path)
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp_shard", "tp"))
+        trainer.accelerator.state.device_mesh = mesh
+        return [(b["row"].tolist(), b["noise"].tolist()) for b in trainer.get_train_dataloader()]
+
+    first, twin, second, _ = launch(4, run)
+    assert first == twin
+    assert sorted(flat(rows for rows, _ in first + second)) == list(range(24))
 
 
 @on_two

@@ -51,7 +51,7 @@ class GatherForMetrics:
             return False
         layout = feed.dealing().layout
         if not feed.tracker.splits:  # Only the sampler or dataset knows what it repeats.
-            return feed.topology.world_size == processes
+            return feed.topology.world_size == processes or not feed.per_rank
         equal = layout.tail != "exact" or layout.drop_last
         return layout.split == "block" and equal and layout.world_size == processes
 

@@ -29,9 +29,9 @@ def unsupported(reason: str) -> RuntimeError:
     )
 
 
-def is_a(value: Any, name: str) -> bool:
-    """isinstance for a class of Accelerate's that another version may not have."""
+def is_a(value: Any, name: str, package: str = "accelerate") -> bool:
+    """isinstance for a class that may not be installed, or not exist in this version."""
     return any(
-        kind.__name__ == name and kind.__module__.startswith("accelerate.")
+        kind.__name__ == name and kind.__module__.startswith(f"{package}.")
         for kind in type(value).__mro__
     )

@@ -9,6 +9,7 @@ from transformers import trainer_pt_utils
 from transformers.trainer_utils import seed_worker
 
 from seekloader.integrations.accelerate._adoption import adopt, data_ranks
+from seekloader.integrations.accelerate._seams import is_a
 from seekloader.loading.loader import DataLoader
 from seekloader.samplers.basic import RandomSampler, SequentialSampler
 from seekloader.samplers.chain import chain_of
@@ -29,7 +30,7 @@ def build_loader(
     sampler_fn: Callable[[Any], Any] | None,
 ) -> DataLoader[Any]:
     args, collator = trainer.args, trainer.data_collator
-    if _is_from_datasets(dataset, "Dataset"):
+    if is_a(dataset, "Dataset", "datasets"):
         dataset = trainer._remove_unused_columns(dataset, description=description)
     else:
         collator = trainer._get_collator_with_removed_columns(collator, description=description)
@@ -47,7 +48,7 @@ def build_loader(
     sampler = None
     if isinstance(dataset, data.IterableDataset):
         # Trainer splits any stream. The loader can tell whether one of these is split already.
-        options["shard"] = None if _is_from_datasets(dataset, "IterableDataset") else True
+        options["shard"] = None if is_a(dataset, "IterableDataset", "datasets") else True
     else:
         sampler = None if sampler_fn is None else sampler_fn(dataset)
         options["rng"] = "batch" if _reads_batches(dataset) else "sample"
@@ -111,11 +112,3 @@ def _reads_batches(dataset: Any) -> bool:
     while type(dataset) is data.Subset:
         dataset = dataset.dataset
     return callable(getattr(dataset, "__getitems__", None))
-
-
-def _is_from_datasets(dataset: Any, name: str) -> bool:
-    """isinstance without importing `datasets`, which is optional."""
-    return any(
-        kind.__name__ == name and kind.__module__.startswith("datasets.")
-        for kind in type(dataset).__mro__
-    )
