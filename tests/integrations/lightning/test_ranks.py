@@ -1,6 +1,7 @@
 """Trainer on real gloo ranks."""
 
 import os
+import signal
 import warnings
 from datetime import timedelta
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, seed_everything
 from lightning.pytorch.accelerators import CPUAccelerator
-from lightning.pytorch.callbacks import BasePredictionWriter, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy, ParallelStrategy, Strategy
@@ -76,6 +77,26 @@ def test_workers_and_a_stop_in_the_third_epoch(tmp_path):
         assert resumed.weight == unbroken.weight
 
     run_ranks(2, check)
+
+
+def test_a_killed_job_goes_on_from_its_last_checkpoint(tmp_path):
+    def die(module, name):
+        if name == "training_step" and module.global_step == 17 and module.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def job(rank, hook=None):
+        saves = [ModelCheckpoint(tmp_path, every_n_train_steps=5, save_last=True)]
+        flags = {"callbacks": saves, "enable_checkpointing": True, **DDP}
+        return fit(shuffled(96), hook=hook, path="last", **flags)
+
+    def resume(rank):
+        resumed, unbroken = job(rank), fit(shuffled(96), **DDP)
+        assert resumed.trained() == unbroken.trained()[15:]
+        assert resumed.weight == unbroken.weight
+
+    with pytest.raises(AssertionError):
+        run_ranks(2, job, die)
+    run_ranks(2, resume)
 
 
 def test_another_global_batch(tmp_path):

@@ -15,6 +15,7 @@ from tests.integrations.lightning.harness import (
     PACKAGES,
     Boom,
     Countdown,
+    OwnShard,
     Pairs,
     Saver,
     Unsized,
@@ -83,6 +84,34 @@ def test_any_order_is_that_of_a_plain_loop_and_resumes(tmp_path, name):
     unbroken = assert_resumes_everywhere(tmp_path, ORDERS[name], names=["on_train_batch_end"])
     loader = ORDERS[name]()
     assert unbroken.trained() == [batch.tolist() for _ in range(2) for batch in loader]
+
+
+class Shrinking(OwnShard):
+    """Its length is what it has left."""
+
+    def __len__(self):
+        return len(self.rows) - len(self.given)
+
+
+class Widening(Pairs):
+    """Each epoch has one batch more."""
+
+    def set_epoch(self, epoch):
+        self.size = 6 + 2 * epoch
+
+
+@pytest.mark.parametrize(
+    ("make", "rows"),
+    [
+        (lambda: DataLoader(Noisy(10), 2, sampler=Shrinking(10, 0, 1)), [10, 10]),
+        (lambda: DataLoader(Noisy(10), batch_sampler=Widening(6)), [6, 8]),
+    ],
+    ids=["shrinking", "widening"],
+)
+def test_a_sampler_whose_length_moves_loses_no_rows(tmp_path, make, rows):
+    unbroken = assert_resumes_everywhere(tmp_path, make, validation, BATCH_AND_EPOCH_ENDS)
+    assert [sorted(unbroken.rows(epoch)) for epoch in (0, 1)] == [list(range(n)) for n in rows]
+    assert [event[0] for event in unbroken.events].count("validate") == 2
 
 
 @pytest.mark.parametrize("flags", [{}, {"accumulate_grad_batches": 2}], ids=str)

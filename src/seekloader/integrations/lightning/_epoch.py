@@ -76,6 +76,9 @@ class Epoch:
         self.loaders.mark_cycled()
         set_counters(self._progress.current, batch)
         fetcher.fetched += batch
+        if fetcher.length is not None:
+            fetcher.length = self._trainer.num_training_batches
+            fetcher.done = False
 
         if over or not self._align(fetcher, batch, taken):
             self._end(fetcher, trained_last=over)

@@ -3,16 +3,18 @@
 from math import inf
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 from seekloader.core.errors import StateError
 from seekloader.core.state import is_state, merge
 from seekloader.integrations.lightning._passes import Passes
 from seekloader.integrations.lightning._record import Stage
 from seekloader.integrations.lightning._seams import require
 from seekloader.loading import collectives
+from seekloader.loading.indexed import IndexedFeed
 from seekloader.loading.loader import DataLoader
+from seekloader.rng import Borrowed, Seeder
+from seekloader.samplers.chain import tell_epoch
 from seekloader.samplers.migration.reading import is_torchdata_state
+from seekloader.samplers.native import LOAN, Loan
 from seekloader.topology import ALONE
 
 
@@ -30,6 +32,24 @@ def limited(length: float, limit: float) -> float:
     return length if length == inf else max(int(length * limit), min(length, 1))
 
 
+def _tell_samplers(loader: DataLoader[Any], epoch: int) -> bool:
+    """Tell foreign samplers the epoch, if there are any: their length may depend on it.
+
+    The loader itself does so only at its first batch, after Lightning has taken the length.
+    """
+    feed = loader._feed
+    if not isinstance(feed, IndexedFeed) or feed.tracker.source.pure:
+        return False
+    token = LOAN.set(Loan(epoch, 0, False))
+    try:
+        with Borrowed():
+            Seeder(loader.seed, epoch, "sampler").seed(0)
+            tell_epoch(feed.adopted.chain, epoch)
+    finally:
+        LOAN.reset(token)
+    return True
+
+
 class TrainLoaders:
     def __init__(self, combined: Any, passes: Passes) -> None:
         self.combined, self._passes = combined, passes
@@ -37,6 +57,7 @@ class TrainLoaders:
         self.first_epochs: tuple[int, ...] = ()
         self.join = min if combined._mode == "min_size" else max
         self.lengths: list[float] = []
+        self._whole: dict[int, float] = {}  # of a resumed epoch, by the loader's id
         self._stateful = [
             each
             for each in combined.flattened
@@ -59,6 +80,8 @@ class TrainLoaders:
         self.first_epochs = tuple(going_on.get(loader, epoch) for loader in self.ours)
         for loader, first in zip(self.ours, self.first_epochs, strict=True):
             loader.set_epoch(first)
+            _tell_samplers(loader, first)
+        self._whole = {}
 
     def settle(self, stage: Stage) -> None:
         """The hooks before the epoch's first batch have run, and may have moved the loaders."""
@@ -69,7 +92,8 @@ class TrainLoaders:
 
     def measure(self) -> None:
         """A length may change from epoch to epoch, as with a token budget."""
-        self.lengths = [length_of(loader) for loader in self.combined.flattened]
+        loaders = self.combined.flattened
+        self.lengths = [self._whole.get(id(loader)) or length_of(loader) for loader in loaders]
 
     def taken(self, counted: int) -> int:
         """How many of the epoch's batches are behind us, in today's layout.
@@ -81,10 +105,16 @@ class TrainLoaders:
         firsts, left = iter(self.first_epochs), []
         for loader, length in zip(self.combined.flattened, self.lengths, strict=True):
             first = next(firsts) if isinstance(loader, DataLoader) else None
-            if first is None or isinstance(loader.dataset, IterableDataset):
+            if first is None or not isinstance(loader._feed, IndexedFeed):
                 left.append(max(length - counted, 0))
-            else:
-                left.append(loader.remaining if loader.epoch <= first else 0)
+            elif loader.epoch > first:
+                left.append(0)
+            elif len(loader) == length:
+                left.append(loader.remaining)
+            else:  # Its sampler's length is what it has left, which makes `remaining` too small.
+                layout = loader._feed.dealing().layout
+                step = layout.batch_size * layout.world_size
+                left.append(max(length - (loader.position // step if step else counted), 1))
         return int(max(self.join(self.lengths) - self.join(left), 0))
 
     def states(self) -> list[Any]:
@@ -110,6 +140,8 @@ class TrainLoaders:
         epochs = iter(first_epochs)
         for loader, state in zip(stateful, states, strict=True):
             epoch = next(epochs) if isinstance(loader, DataLoader) else None
+            if epoch is not None and _tell_samplers(loader, epoch):
+                self._whole[id(loader)] = length_of(loader)
             if epoch is not None and is_torchdata_state(state):
                 loader.load_state_dict(state, epoch=epoch)
             else:
