@@ -349,6 +349,17 @@ def test_a_native_sampler_in_a_subclass_of_torchs_loader_is_right_or_refused(tmp
     run_ranks(2, check)
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_such_a_loader_resumes_in_the_right_epoch(tmp_path, batched):
+    def make():
+        if batched:
+            return Subclass(Rows(21), batch_sampler=seekloader.TokenBudgetBatchSampler([2] * 21, 6))
+        return Subclass(Rows(21), 4, sampler=seekloader.RandomSampler(range(21)), num_workers=1)
+
+    unbroken = assert_resumes_everywhere(tmp_path, make, names=["on_train_epoch_end"], max_epochs=3)
+    assert unbroken.rows(0) != unbroken.rows(1) != unbroken.rows(2)
+
+
 def own_shard():
     return DataLoader(Noisy(16), 2, sampler=OwnShard(16, dist.get_rank(), 2), shard=False)
 

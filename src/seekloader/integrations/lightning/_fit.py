@@ -12,7 +12,7 @@ from typing import Any
 from seekloader.core.errors import StateError
 from seekloader.core.state import START_OVER
 from seekloader.integrations.lightning import _seams
-from seekloader.integrations.lightning._adoption import ranks_can_talk
+from seekloader.integrations.lightning._adoption import native_samplers, ranks_can_talk
 from seekloader.integrations.lightning._epoch import Epoch, set_counters
 from seekloader.integrations.lightning._loaders import TrainLoaders
 from seekloader.integrations.lightning._passes import Passes
@@ -41,6 +41,11 @@ class Fit:
             self._wrapped.set(loader, "_pass_wrapper", self._passes)
             if self.pending is not None:
                 self._loop._combined_loader_states_to_load = []
+            return
+        # Lightning sets the epoch after workers have pulled indices, and never on a batch sampler.
+        epoch = self._loop.epoch_progress.current.processed
+        for sampler in native_samplers(loader):
+            sampler.set_epoch(epoch if self.pending is None else self.pending.record.next_epoch)
 
     def close(self) -> None:
         self._wrapped.undo()
@@ -130,8 +135,7 @@ class Fit:
         else:
             placed = self._take_over(loaders, saved)
         if not placed:
-            number = record.epoch + (record.stage in ("over", "after"))
-            record = Record("before", number, 0, record.total, record.logged)
+            record = Record("before", record.next_epoch, 0, record.total, record.logged)
         self._set_progress(record)
         if placed:
             if record.stage in ("before", "inside"):

@@ -34,6 +34,11 @@ class Record(NamedTuple):
     first_epochs: tuple[int, ...] = ()
     """The epoch that each of our loaders was in when this one began."""
 
+    @property
+    def next_epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        return self.epoch + (self.stage in ("over", "after"))
+
 
 class Saved(NamedTuple):
     record: Record
