@@ -51,6 +51,11 @@ def test_gather_returns_each_row_once_and_in_order():
         with pytest.raises(ValueError, match="rank 1 passed a scalar"):
             batch = next(iter(loaders[0]))
             loaders[0].gather(batch.sum() if rank else batch)
+        for odd in (torch.zeros(4, 2 + rank), torch.zeros(4, dtype=[torch.int32, None][rank])):
+            with pytest.raises(ValueError, match="one dtype and shape"):
+                loaders[0].gather(odd)
+        with pytest.raises(TypeError, match="got a list"):
+            loaders[0].gather(batch.tolist())
         return [rows.flatten().tolist() for rows in found]
 
     assert run_ranks(2, evaluate) == [[list(range(21))] * 7] * 2

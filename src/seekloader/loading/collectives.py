@@ -1,5 +1,6 @@
 """The two things that a loader asks of other ranks, and only when told to."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,16 @@ from seekloader.topology import Topology, has_process_group
 
 def gather(tensor: torch.Tensor, share: Share) -> torch.Tensor:
     """Join per-sample values from all data ranks, in the order's order, without padding."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(
+            f"gather() takes one tensor, but got a {type(tensor).__name__}. Convert it with "
+            "torch.as_tensor, or gather its tensors one by one."
+        )
     topology = share.topology
     rows = len(tensor) if tensor.ndim else -1
     header = [topology.rank, rows, share.count, share.padding, share.first, share.stride]
+    row_kind = f"{tensor.dtype} in shape {tuple(tensor.shape[1:])}"
+    header.append(zlib.crc32(row_kind.encode()))
     if topology.world_size == 1:
         _check_rows([header])
         return tensor.detach()[: share.count - share.padding]
@@ -24,6 +32,12 @@ def gather(tensor: torch.Tensor, share: Share) -> torch.Tensor:
         h.tolist() for h in _all_gather(torch.tensor(header, device=tensor.device), topology)
     ]
     _check_rows(headers)
+    if odd := [h[0] for h in headers if h[-1] != header[-1]]:
+        # The collective would abort the process, or read one rank's bytes as the other's kind.
+        raise ValueError(
+            f"gather() needs rows of one dtype and shape on all ranks. Here they are {row_kind}, "
+            f"and rank {odd[0]} has others. Pad them to a fixed length, or reduce each row first."
+        )
     padded = tensor.new_zeros((max(h[1] for h in headers), *tensor.shape[1:]))
     padded[:rows] = tensor.detach()
     parts = _all_gather(padded, topology)
@@ -32,7 +46,7 @@ def gather(tensor: torch.Tensor, share: Share) -> torch.Tensor:
     _check_ranks(set(speakers), topology)
     values, positions = [], []
     for _, process in sorted(speakers.items()):
-        count, padding, first, stride = headers[process][2:]
+        count, padding, first, stride = headers[process][2:6]
         values.append(parts[process][: count - padding])
         positions.append(first + stride * torch.arange(count - padding))
     return torch.cat(values)[torch.cat(positions).argsort(stable=True).to(tensor.device)]

@@ -13,7 +13,9 @@ from seekloader.loading import collectives
 from seekloader.loading.accelerate_mixin import AccelerateMixin
 from seekloader.loading.feed import LastBatch
 from seekloader.loading.feeds import make_feed
+from seekloader.loading.indexed import IndexedFeed
 from seekloader.loading.options import Options, Rng
+from seekloader.loading.wiring import Wiring
 from seekloader.samplers.basic import RandomSampler, SequentialSampler
 from seekloader.topology import Topology, TopologyLike, as_topology
 
@@ -104,10 +106,14 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             # Torch puts a SequentialSampler here, which has no say in the order.
             self.__dict__["sampler"] = getattr(batch_sampler, "sampler", batch_sampler)
         self._feed = make_feed(self, seed, ranks, batch_sampler, own_sampler)
+        feed = self._feed
+        self._wiring = Wiring(self, feed.adopted) if isinstance(feed, IndexedFeed) else None
         self._pass_wrapper: Callable[[DataLoader[T_co], Iterator[Any]], Iterator[Any]] | None = None
         hooks.notify("loader_built", self)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self._wiring is not None:
+            self._wiring.check(self)
         batches = self._feed.batches(Options.of(self))
         return batches if self._pass_wrapper is None else self._pass_wrapper(self, batches)
 

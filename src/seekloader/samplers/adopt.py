@@ -7,9 +7,11 @@ from typing import Any
 from torch.utils import data
 
 from seekloader.core.dealing import Layout, Split, Tail
+from seekloader.core.errors import whole_number
 from seekloader.core.orders import SequentialOrder
 from seekloader.samplers.chain import chain_of, listen, rank_attribute, tell_epoch
-from seekloader.samplers.native import LOAN, Loan, NativeSampler
+from seekloader.samplers.loan import LOAN, Loan
+from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.replay import ReplaySource
 from seekloader.samplers.source import OrderSource
 from seekloader.samplers.stock import DistributedSource, is_stock_distributed
@@ -31,20 +33,27 @@ class Adopted:
     because its batches, and so its positions in samples, differ by rank."""
     chain: list[Any] = field(default_factory=list)
     """The foreign samplers that have a say in the order."""
+    native: NativeSampler[Any] | None = None
+    """The native sampler whose tracker this is."""
+    batcher: data.BatchSampler | None = None
+    """Torch's BatchSampler, which is never run, but whose `batch_size` people change."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         listen(self.chain, self.tracker)
 
     def layout(self, world_size: int) -> Layout:
-        return Layout(self.batch_size, world_size, self.tail, self.drop_last, self.split)
+        size = self.batch_size
+        if self.batcher is not None:
+            size = whole_number("batch_sampler.batch_size", self.batcher.batch_size, 1)
+        return Layout(size, world_size, self.tail, self.drop_last, self.split)
 
     def announce(self, epoch: int) -> None:
         """Tell samplers that are never run which epoch it is."""
         if self.tracker.source.pure:
-            token = LOAN.set(Loan(epoch, 0, False))
+            token = LOAN.set(Loan(epoch))
             try:
-                tell_epoch(self.chain, epoch)
+                tell_epoch(self.chain if self.native is None else [self.native], epoch)
             finally:
                 LOAN.reset(token)
 
@@ -61,15 +70,17 @@ def adopt(
     elif batched:
         sampler, batch_size = batch_sampler, 0
 
-    if isinstance(sampler, NativeSampler) and sampler._source.batched != batched:
-        right = "sampler" if batched else "batch_sampler"
-        raise ValueError(f"Pass a {type(sampler).__name__} as {right}=.")
-    if isinstance(sampler, NativeSampler):
+    # A subclass with an __iter__ of its own has its own order, and is replayed like any wrapper.
+    if isinstance(sampler, NativeSampler) and type(sampler).__iter__ is NativeSampler.__iter__:
+        if sampler._source.batched != batched:
+            right = "sampler" if batched else "batch_sampler"
+            raise ValueError(f"Pass a {type(sampler).__name__} as {right}=.")
         _check_fit(sampler, dataset)
         tracker = sampler._settled()
-        sampler._in_loader = True
-        tracker.splits = shard is not False or tracker.binding.given_topology is not None
-        return Adopted(tracker, batch_size, tail, drop_last, "whole" if batched else "stride")
+        sampler._in_loader, sampler._lent = True, False
+        tracker.splits = shard is not False or sampler._has_ranks
+        split = "whole" if batched else "stride"
+        return Adopted(tracker, batch_size, tail, drop_last, split, native=sampler)
 
     chain = chain_of(sampler)
     splitter = _splitter(chain, shard)

@@ -66,7 +66,10 @@ class RandomSampler(NativeSampler[int]):
 
 
 class SubsetRandomSampler(NativeSampler[int]):
-    """A new shuffle of the given indices each epoch. They are read once, here."""
+    """A new shuffle of the given indices each epoch.
+
+    They are copied, and read again between epochs if `indices` was replaced or changed its length.
+    """
 
     def __init__(
         self,
@@ -75,14 +78,34 @@ class SubsetRandomSampler(NativeSampler[int]):
         seed: int = DEFAULT_SEED,
         topology: "TopologyLike | None" = None,
     ) -> None:
+        self.indices = indices
+        super().__init__(_SubsetSource(self), seed, topology)
+
+
+class _SubsetSource(OrderSource):
+    def __init__(self, sampler: SubsetRandomSampler) -> None:
+        self._sampler = sampler
+        super().__init__(self._read())
+
+    def refresh(self) -> bool:
+        if self._sampler.indices is self._indices and len(self._indices) == self.order.size:
+            return False
+        order = self._read()
+        if order.params() == self.order.params():
+            return False
+        self.order = order
+        return True
+
+    def _read(self) -> Order:
+        indices = self._sampler.indices
         array = np.array(indices.tolist() if isinstance(indices, torch.Tensor) else indices)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise TypeError(
                 "indices must be a flat sequence of integers, but got values of type "
                 f"{array.dtype} in shape {array.shape}. For a mask, pass its nonzero positions."
             )
-        self.indices = indices
-        super().__init__(OrderSource(SubsetOrder(array.astype(np.int64))), seed, topology)
+        self._indices = indices
+        return SubsetOrder(array.astype(np.int64))
 
 
 def count_rows(data_source: Sized) -> int:

@@ -2,18 +2,23 @@
 
 import weakref
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 from torch.utils.data import Dataset, Sampler
 
 from seekloader import hooks
-from seekloader.samplers.native import LOAN, NativeSampler
+from seekloader.rng import PrivateStreams, Seeder
+from seekloader.samplers.binding import Binding
+from seekloader.samplers.loan import LOAN
+from seekloader.samplers.native import NativeSampler
 
 _WRAPPED_NAMES = ("sampler", "_sampler", "batch_sampler", "base_sampler")
 _RANK_NAMES = (
     *("rank", "global_rank", "dp_rank", "data_parallel_rank", "process_index", "shard_id"),
     *("world_size", "num_replicas", "dp_size", "data_parallel_size", "num_processes", "num_shards"),
 )
+_RELAYING = ContextVar("seekloader_relaying", default=False)
 
 
 def chain_of(sampler: Any) -> list[Any]:
@@ -52,7 +57,14 @@ def tell_epoch(chain: list[Any], epoch: int) -> None:
             sampler.set_epoch(epoch)
 
 
+def sampler_streams(seed: int, epoch: int) -> PrivateStreams:
+    """The global generators as a sampler's code finds them in an epoch, alike on all ranks."""
+    return PrivateStreams(Seeder(seed, epoch, "sampler"))
+
+
 class Listener(Protocol):
+    binding: Binding
+
     def set_epoch(self, epoch: int) -> None: ...
 
 
@@ -77,11 +89,23 @@ class _Relay:
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 
     def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
-        if LOAN.get() is None:  # Otherwise the call is the loader's own.
-            if hooks.notify("epoch_set", hooks.callers(), epoch):
-                return None
-            for listener in self.listeners:
-                listener.set_epoch(epoch)
+        # The loader's own calls name no new epoch. Nor does a wrapper's, whatever it passes on.
+        if LOAN.get() is not None or _RELAYING.get():
+            return self._call(epoch, *args, **kwargs)
+        if hooks.notify("epoch_set", hooks.callers(), epoch):
+            return None
+        if not (listeners := list(self.listeners)):
+            return self._call(epoch, *args, **kwargs)
+        for listener in listeners:
+            listener.set_epoch(epoch)
+        token = _RELAYING.set(True)
+        try:
+            with sampler_streams(min(each.binding.seed for each in listeners), int(epoch)):
+                return self._call(epoch, *args, **kwargs)
+        finally:
+            _RELAYING.reset(token)
+
+    def _call(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
         if self._own is not None:
             return self._own(epoch, *args, **kwargs)
         return type(self._sampler).set_epoch(self._sampler, epoch, *args, **kwargs)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch.utils import data
 from seekloader.core.errors import MAX_COUNT
 from seekloader.core.keys import derive_key
 from seekloader.plain import from_plain, to_plain
-from seekloader.rng import Borrowed, PrivateStreams, Seeder
-from seekloader.samplers.chain import chain_of, tell_epoch
-from seekloader.samplers.native import LOAN, Loan, NativeSampler
+from seekloader.rng import Borrowed
+from seekloader.samplers.chain import chain_of, sampler_streams, tell_epoch
+from seekloader.samplers.loan import LOAN, Loan
+from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.replayed_epoch import Mark, ReplayedEpoch
 
 _TORCH_TYPES = (
@@ -34,19 +36,22 @@ class ForeignSampler:
     def __init__(self, top: Any, batched: bool, whole: bool) -> None:
         self.top, self.name, self._chain = top, type(top).__name__, chain_of(top)
         self._batched, self._whole = batched, whole
+        self._latest = (0, 0)  # the seed and epoch of the latest run
         natives = [s for s in self._chain if isinstance(s, NativeSampler)]
         others = [s for s in self._chain if not isinstance(s, NativeSampler)]
         self._native_seed = natives[0].seed if natives else None
         self.trusted = all(type(sampler) in _TORCH_TYPES for sampler in self._chain)
         """Whether it is known to depend on nothing but its generators and the epoch."""
         self.stateful = next((sampler for sampler in others if _has_state(sampler)), None)
+        for native in natives:
+            native._lent = self.stateful is None  # A wrapper's state may well include the native's.
         self.generators = [sampler.generator for sampler in others if _has_generator(sampler)]
 
     @property
     def ends(self) -> bool:
         """Whether an epoch can be run to its end."""
         try:
-            return isinstance(self.top, Sized) and len(self.top) < _ENDLESS
+            return isinstance(self.top, Sized) and self.count(*self._latest) < _ENDLESS
         except (OverflowError, TypeError):
             return False
 
@@ -73,14 +78,15 @@ class ForeignSampler:
         self, seed: int, epoch: int, state: Any = None, base: Mark | None = None
     ) -> ReplayedEpoch:
         """Start an epoch under its own seed, from the sampler's own `state` if one is given."""
-        streams = PrivateStreams(Seeder(seed, epoch, "sampler"))
-        with self.scope(seed, epoch, streams):
+        self._latest = (seed, epoch)
+        scope = partial(_scope, self._loan(seed, epoch), sampler_streams(seed, epoch))
+        with scope():
             tell_epoch(self._chain, epoch)
             self.set_state(state)  # after set_epoch, which may reset its position
         view = ReplayedEpoch(
             self.top,
             self._batched,
-            lambda: self.scope(seed, epoch, streams),
+            scope,
             self.get_state if self.stateful is self.top else None,
             base,
         )
@@ -97,16 +103,15 @@ class ForeignSampler:
         for generator in self.generators:
             generator.manual_seed(derive_key(generator.initial_seed(), "next epoch"))
 
-    @contextmanager
-    def scope(self, seed: int, epoch: int, streams: Borrowed) -> Iterator[None]:
-        """The context in which the sampler's code runs."""
+    def count(self, seed: int, epoch: int) -> int:
+        """Its length. Some samplers draw their batches to count them, and keep what they drew."""
+        streams = Borrowed() if self.trusted else sampler_streams(seed, epoch)
+        with _scope(self._loan(seed, epoch), streams):
+            return len(self.top)
+
+    def _loan(self, seed: int, epoch: int) -> Loan:
         shift = 0 if self._native_seed is None else seed - self._native_seed
-        token = LOAN.set(Loan(epoch, shift, self._whole))
-        try:
-            with streams:
-                yield
-        finally:
-            LOAN.reset(token)
+        return Loan(epoch, shift, self._whole)
 
     def copy(self) -> "ForeignSampler":
         """A copy to experiment on. It shares the dataset."""
@@ -125,6 +130,17 @@ class ForeignSampler:
                 "looked up without disturbing it. Log loader.last_batch instead."
             ) from error
         return ForeignSampler(top, self._batched, self._whole)
+
+
+@contextmanager
+def _scope(loan: Loan, streams: Borrowed) -> Iterator[None]:
+    """The context in which the sampler's code runs."""
+    token = LOAN.set(loan)
+    try:
+        with streams:
+            yield
+    finally:
+        LOAN.reset(token)
 
 
 def _has_state(sampler: Any) -> bool:

@@ -10,7 +10,8 @@ from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
 from seekloader.core.mixture import MixtureOrder, Shares, as_shares
 from seekloader.samplers.columns import Column, read_weights
-from seekloader.samplers.native import DEFAULT_SEED, LOAN, NativeSampler
+from seekloader.samplers.loan import LOAN
+from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
 from seekloader.samplers.reweighting import MixtureTracker
 from seekloader.samplers.source import OrderSource
 from seekloader.topology import TopologyLike

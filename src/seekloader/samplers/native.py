@@ -2,16 +2,17 @@
 
 import warnings
 from collections.abc import Iterator
-from contextvars import ContextVar
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from torch.utils.data import DistributedSampler
 
 from seekloader import hooks
 from seekloader.core import state as format_
 from seekloader.core.dealing import Layout
+from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
+from seekloader.samplers.loan import LOAN as LOAN
 from seekloader.samplers.source import OrderSource
 from seekloader.samplers.standalone import Puller, Walk, identify_puller, runs
 from seekloader.samplers.tracker import Tracker
@@ -27,17 +28,6 @@ class _Unspoken(int):
 DEFAULT_SEED: int = _Unspoken(0)
 
 
-class Loan(NamedTuple):
-    """Set while a loader replays somebody's wrapper around a native sampler."""
-
-    epoch: int
-    seed_shift: int
-    whole: bool  # The loader splits the wrapper's output, so the sampler must not.
-
-
-LOAN: ContextVar[Loan | None] = ContextVar("seekloader_loan", default=None)
-
-
 class NativeSampler(DistributedSampler[T_co]):
     """A sampler that shards itself and keeps its place. Subclasses supply the order.
 
@@ -50,7 +40,9 @@ class NativeSampler(DistributedSampler[T_co]):
         self._tracker = Tracker(source)
         self._tracker.binding.default_seed = 0
         self._tracker.binding.give(None if isinstance(seed, _Unspoken) else seed, topology)
+        self._has_ranks = topology is not None
         self._in_loader = False
+        self._lent = False  # A loader replays it, and keeps the place elsewhere.
         self._walk: Walk | None = None
         self._puller = Puller()
         hooks.notify("sampler_built", self)
@@ -72,6 +64,8 @@ class NativeSampler(DistributedSampler[T_co]):
     @property
     def epoch(self) -> int:  # type: ignore[override]
         """The epoch that the next index comes from."""
+        if (loan := LOAN.get()) is not None:
+            return loan.upcoming(self._tracker, self.seed)[1]
         return self._settled().progress.reported.epoch
 
     @property
@@ -92,8 +86,7 @@ class NativeSampler(DistributedSampler[T_co]):
         """This rank's part of a whole epoch."""
         tracker, loan = self._settled(), LOAN.get()
         tracker.refresh()
-        seed = self.seed + (loan.seed_shift if loan else 0)
-        epoch = loan.epoch if loan else tracker.progress.reported.epoch
+        seed, epoch = loan.upcoming(tracker, self.seed) if loan else (self.seed, self.epoch)
         return self._source.count(seed, epoch, 0, self._layout(), self.rank)
 
     def __iter__(self) -> Iterator[T_co]:
@@ -101,11 +94,14 @@ class NativeSampler(DistributedSampler[T_co]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`. A place that was just restored is kept."""
-        if LOAN.get() is None and not hooks.notify("epoch_set", hooks.callers(), epoch):
+        if (loan := LOAN.get()) is not None:
+            loan.set_epoch(self._tracker, whole_number("epoch", epoch))
+        elif not hooks.notify("epoch_set", hooks.callers(), epoch):
             self._settled().set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place, as plain JSON values. It is equal on all ranks and loads on any layout."""
+        self._warn_if_lent("state_dict")
         if self._puller.reads_ahead and self._walk is not None and not self._walk.received:
             warnings.warn(
                 "This sampler is inside a loader that pulls indices ahead of training (torch's "
@@ -117,6 +113,7 @@ class NativeSampler(DistributedSampler[T_co]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved place, or raise `StateError` and change nothing."""
+        self._warn_if_lent("load_state_dict")
         self._settled().load(state)
         self._puller = Puller()
 
@@ -127,6 +124,14 @@ class NativeSampler(DistributedSampler[T_co]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         hooks.notify("unpickled", self)
+
+    def _warn_if_lent(self, method: str) -> None:
+        if self._lent:
+            warnings.warn(
+                f"This {type(self).__name__} is wrapped, or has an __iter__ of its own, so its "
+                f"state is not the loader's place. Call loader.{method} instead.",
+                stacklevel=3,
+            )
 
     def _settled(self) -> Tracker:
         """The tracker, brought up to date with a running pass. Call this before using it."""
@@ -147,12 +152,14 @@ class NativeSampler(DistributedSampler[T_co]):
         tracker, loan = self._settled(), LOAN.get()
         if loan is not None:
             tracker.refresh()
-            yield from self._view(self.seed + loan.seed_shift, Place(loan.epoch))
+            seed, epoch = loan.begin(tracker, self.seed)
+            yield from self._view(seed, Place(epoch))
             return
         callers = hooks.callers()
         puller = identify_puller(callers)
         if hooks.notify("sampler_iterated", self, callers):
             puller = puller._replace(reads_ahead=True)
+        self._lent &= not puller.is_loader
         if self._in_loader and not puller.is_loader:
             # Only the loader's hand-over moves its cursor. Looking at its sampler does not.
             tracker.refresh()

@@ -1,7 +1,7 @@
 """Other people's samplers as a source: run under the epoch's seed, and run again to resume."""
 
 import warnings
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,6 @@ from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import Place
 from seekloader.core.state import START_OVER, Identity, State, damaged
 from seekloader.plain import from_plain
-from seekloader.rng import Borrowed
 from seekloader.samplers.foreign import ForeignSampler
 from seekloader.samplers.replayed_epoch import Mark, ReplayedEpoch
 from seekloader.samplers.source import Source
@@ -58,12 +57,14 @@ class ReplaySource(Source):
         self._live: _Live | None = None
         self._stale = False
         self._saved: tuple[Place, _Saved] | None = None
+        self._restored: tuple[int, int, Any] | None = None
+        """While the sampler stands inside a restored epoch: the seed, epoch and first state."""
         self._marks: dict[int, Mark] = {}  # how far each epoch was handed over
         self._handed, self._finished = 0, False
         self._starts: dict[int, Any] = {}  # the generators at each epoch's start
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_live": None, "_looked": None}
+        return {**self.__dict__, "_looked": None}
 
     def identity(self) -> Identity:
         return Identity("replay", self._rows, {"sampler": self._name, "unit": self._unit})
@@ -77,15 +78,14 @@ class ReplaySource(Source):
             raise TypeError(f"The loader has no length, because {self._name} has no __len__.")
         if self.batched and position:
             position = self.open(seed, epoch, position).mark(position).batches
-        with self._sampler.scope(seed, epoch, Borrowed()):
-            return count_steps(max(len(self._sampler.top) - position, 0), layout, rank)
+        return count_steps(max(self._sampler.count(seed, epoch) - position, 0), layout, rank)
 
     def open(self, seed: int, epoch: int, position: int) -> ReplayedEpoch:
         live = self._live
         usable = live and live[:2] == (seed, epoch) and not (self._stale or live.view.failed)
         if live is None or not usable or position < live.view.base.position:
             live = self._live = self._start(seed, epoch, position)
-            self._stale, self._saved = False, None
+            self._stale, self._saved, self._restored = False, None, None
             self._handed, self._finished = position, False
         if live.view.pulled < position:
             live.view.run_to(position)
@@ -97,7 +97,9 @@ class ReplaySource(Source):
         self._handed, self._finished = step.stop, step.last
 
     def forget(self, sought: bool) -> None:
-        self._stale, self._looked = True, None
+        # What has been read of an iterator, as by verify(), cannot be read from it again.
+        unread = isinstance(self._sampler.top, Iterator) and not self._handed
+        self._stale, self._looked = self._stale or not unread, None
         if sought:
             self._saved = None
 
@@ -113,6 +115,8 @@ class ReplaySource(Source):
             sampler.set_state(live.start)
         elif self._saved is not None and self._saved[0].epoch == epoch:
             sampler.set_state(self._saved[1].start)
+        elif self._restored is not None:
+            sampler.set_state(self._state_for(epoch))
         generators, start = sampler.get_generators(), sampler.get_state()
         view = sampler.run(seed, epoch)
         if not self._trusted:
@@ -170,6 +174,8 @@ class ReplaySource(Source):
             raise StateError(f"{self._name} refused its saved state: {error!r}") from error
         origin = self._starts.get(0, sampler.get_generators())
         self._starts = {0: origin, state.place.epoch: found.generators}
+        midway = state.place.position and found.start is not None
+        self._restored = (state.seed, state.place.epoch, found.start) if midway else None
         self._looked = None
         self._saved, self._live, self._marks = (state.place, found), None, {}
 
@@ -202,27 +208,39 @@ class ReplaySource(Source):
     def _state_for(self, epoch: int) -> Any:
         """The sampler's own state to start `epoch` from, however far it has been read ahead."""
         sampler, live = self._sampler, self._live
+        if live is not None and live.epoch == epoch:
+            return live.start
+        if live is None and self._restored is not None:
+            if self._restored[1] == epoch:
+                return self._restored[2]
+            return self._state_after(*self._restored) if sampler.ends else sampler.get_state()
         if live is None or not self._left_midway:
             return sampler.get_state()
-        if live.epoch == epoch:
-            return live.start
         if not sampler.ends:  # It may be endless, so it goes on after the last batch handed over.
             snapshot = live.view.snapshot(self._handed)
             return sampler.get_state() if snapshot is None else snapshot.state
-        twin = sampler.copy()
-        twin.run(live.seed, live.epoch, live.start).run_to(MAX_COUNT)
+        return self._state_after(live.seed, live.epoch, live.start)
+
+    def _state_after(self, seed: int, epoch: int, start: Any) -> Any:
+        twin = self._sampler.copy()
+        twin.run(seed, epoch, start).run_to(MAX_COUNT)
         return twin.get_state()
 
     def _start(self, seed: int, epoch: int, position: int) -> _Live:
-        sampler, old = self._sampler, self._live
+        sampler, old, saved = self._sampler, self._live, None
         if old is not None:
+            same_pass = old.epoch == epoch and position and not self._stale
+            if same_pass and position >= old.view.base.position:
+                # A copy of the loader, or a retry after an error, is checked like any resume.
+                saved = self._describe(Place(epoch, position))
             if (mark := self._known_mark(old.epoch)) is not None:
                 _remember(self._marks, old.epoch, mark)
-            if self._left_midway:
+            if self._left_midway or old.epoch == epoch:
                 sampler.set_state(self._state_for(epoch))
-        saved = None
         if self._saved is not None and self._saved[0].epoch == epoch:
             saved = self._saved[1]
+        elif old is None and self._restored is not None:  # The cursor has left the restored place.
+            sampler.set_state(self._state_for(epoch))
         if saved is not None and saved.through is not None and saved.epoch != epoch:
             self._check_earlier_epoch(seed, saved.epoch, saved.through)
             saved = saved._replace(through=None)

@@ -51,6 +51,11 @@ class ReplayedEpoch:
         self.least_pull = 1
         """Each pull swaps the global generators, so large ones are quicker where harmless."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy knows what has been read, but cannot read on."""
+        running = dict.fromkeys(("_sampler", "_scope", "_get_state", "_iterator"))
+        return {**self.__dict__, **running, "failed": True}
+
     @property
     def pulled(self) -> int:
         return self.base.position + len(self._items)
