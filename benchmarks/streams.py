@@ -30,7 +30,7 @@ class Stateless(IterableDataset):
 
     def __init__(self, size, shape):
         self.size, self.done = size, 0
-        self.rows = torch.rand(8, *shape).unbind()
+        self.rows = torch.rand(8, *shape, generator=torch.Generator().manual_seed(0)).unbind()
 
     def __iter__(self):
         info = get_worker_info()

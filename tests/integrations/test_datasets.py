@@ -78,8 +78,8 @@ CHAINS = {
     ),
     "shuffled": lambda stream: stream.shuffle(seed=1, buffer_size=16),
     "shuffled inside": lambda s: datasets.interleave_datasets(
-        [s.shuffle(seed=1, buffer_size=16).map(_noisy), s]
-    ).select_columns("id"),
+        [s.shuffle(seed=1, buffer_size=16), s]
+    ).map(_noisy),
 }
 
 
@@ -105,7 +105,8 @@ def test_workers_give_torchs_batches_and_resume(files):
         stream.set_epoch(1)
         theirs = list(map(as_list, data.DataLoader(stream, 8, num_workers=2)))
         assert [step[0] for step in seen if step[1] == 1] == theirs
-        assert rows_of(seen, 0) != rows_of(seen, 1) and sorted(rows_of(seen, 0)) == ROWS
+        assert sorted(rows_of(seen, 0)) == ROWS
+    assert rows_of(seen, 0) != rows_of(seen, 1)
 
 
 @apart

@@ -105,7 +105,7 @@ def _has_some_files_only(step: Any) -> bool:
     generate = getattr(step, "generate_tables_fn", getattr(step, "generate_examples_fn", None))
     config = getattr(getattr(generate, "__self__", None), "config", None)
     splits = getattr(config, "data_files", None)
-    if not isinstance(splits, dict) or "files" not in getattr(step, "kwargs", ()):
+    if not isinstance(splits, dict) or not {"files", "base_files"} & set(step.kwargs):
         return False
     return all(step.num_shards != len(files) for files in splits.values()) and any(
         step.num_shards < len(files) for files in splits.values()

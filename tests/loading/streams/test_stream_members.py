@@ -82,6 +82,12 @@ def test_an_iterator_that_is_never_exhausted_rolls_over_and_ends_its_workers():
     assert set(multiprocessing.active_children()) <= before
 
 
+def test_the_epoch_reaches_the_dataset_here_as_well_as_in_workers():
+    loader = DataLoader(streams.ByEpoch(12), 2, num_workers=1)
+    loader.set_epoch(4)
+    assert flat(take(loader)) == in_epoch(4) and loader.dataset.epoch == 4
+
+
 def test_a_newer_pass_ends_an_older_one():
     loader = DataLoader(streams.Plain(12), 2)
     older = iter(loader)

@@ -4,6 +4,7 @@ import io
 import time
 import warnings
 from contextlib import nullcontext
+from datetime import timedelta
 
 import pytest
 import torch
@@ -151,6 +152,26 @@ def _odd_loops(rank):
 
 def test_peeks_on_one_rank_two_loaders_at_once_and_exact_tails():
     assert run_ranks(2, _odd_loops) == [[4, 4, 8, 2, 2, 8, 3], [4, 4, 8, 2, 2, 8]]
+
+
+def _host_leaves_first(rank):
+    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+    if rank == 1:
+        with pytest.raises(TimeoutError, match="same loaders in the same order"):
+            dist.group.WORLD.get_group_store().set_timeout(timedelta(seconds=0.2))
+            take(own_part(streams.Noisy, (9, 9), rank))
+        dist.group.WORLD.get_group_store().set_timeout(timedelta(seconds=60))
+    dist.barrier()
+    steps = 0
+    for _ in own_part(streams.Plain, (12, 30), rank, drop_last=True):
+        time.sleep(0.1 * rank)
+        steps += 1
+    dist.destroy_process_group()
+    return steps
+
+
+def test_over_tcp_a_lone_rank_times_out_and_the_stores_host_stays_to_the_end():
+    assert run_ranks(2, _host_leaves_first, group=False) == [3, 3]
 
 
 def _empty(rank):

@@ -14,6 +14,7 @@ from seekloader.loading.engine import unchanged
 from seekloader.loading.options import Options
 from seekloader.loading.streams.kinds import Kind
 from seekloader.loading.streams.lane import Lane, Packet, Task
+from seekloader.loading.streams.reader import announce
 from seekloader.loading.transport import Receiver, Sender
 from seekloader.rng import Borrowed
 
@@ -53,6 +54,9 @@ class WorkerLanes:
         self._loader: DataLoader[Any] | None = None
 
     def run(self, tasks: Sequence[Task]) -> Generator[Packet, None, None]:
+        # This copy hears first. If it shares its epoch with the workers, they must not race.
+        with nullcontext() if self._options.rng is None else Borrowed():
+            announce(self._options, tasks[0].cut)
         if self._loader is None:
             self._loader = self._start(tasks)
         else:

@@ -70,6 +70,13 @@ class _Rows(NamedTuple):
         return self.rows[positions.start : positions.stop : positions.step]
 
 
+def announce(options: Options, cut: Cut) -> None:
+    """Tell this process's copy of the dataset which epoch it is."""
+    if options.rng is not None:
+        Seeder(cut.seed, cut.epoch, "set_epoch").seed(0)  # the same draws in every lane
+    tell_dataset(options.dataset, cut.epoch)
+
+
 class Reader:
     """Seeds the global generators, and does not put them back: see `rng.Borrowed`."""
 
@@ -100,9 +107,7 @@ class Reader:
         self._spares: dict[int, tuple[Print, Any]] = {}
         self._spares_left = 0 if pack else 1
 
-        if options.rng is not None:
-            Seeder(cut.seed, cut.epoch, "set_epoch").seed(0)  # the same draws in every lane
-        tell_dataset(options.dataset, cut.epoch)
+        announce(options, cut)
         self.view = kind.view(options.dataset, cut.ranks, cut.seed, cut.epoch)
 
     @property
