@@ -2,7 +2,9 @@
 
 import logging
 import multiprocessing
+import os
 import random
+import signal
 import time
 import warnings
 
@@ -14,6 +16,7 @@ from seekloader import DataLoader, StateError
 from seekloader.loading.streams import resuming
 from tests.support import streams
 from tests.support.data import flat, take, through_json
+from tests.support.ranks import run_apart
 from tests.support.streams import check_resumes, rows_of, run
 
 EXACT = [
@@ -193,11 +196,13 @@ def test_an_error_comes_in_its_turn_and_nothing_is_lost(stream, workers):
                 yield row
 
     expected = take(DataLoader(stream(30), 4, num_workers=workers))
+    before = set(multiprocessing.active_children())
     loader, seen = DataLoader(Flaky(30), 4, num_workers=workers), []
     with pytest.raises(OSError, match="row 17"):
         for batch in loader:
             seen.append(batch.tolist())
     assert 17 in expected[len(seen)]
+    assert set(multiprocessing.active_children()) <= before
     broken.value = False
     assert seen + take(loader) == expected
 
@@ -213,3 +218,24 @@ def test_the_timeout_is_for_one_batch_and_not_for_a_whole_replay():
     loader = DataLoader(Slow(100), 2, num_workers=1, timeout=1.5)
     loader.load_state_dict(cut(DataLoader(streams.Plain(100), 2), 48))
     assert take(loader) == [[96, 97], [98, 99]]
+
+
+def test_a_killed_worker_raises_and_the_state_goes_on():
+    class Fatal(streams.Continues):
+        def make(self, row):
+            if row == 21:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return row
+
+    def crash():
+        loader, seen = DataLoader(Fatal(30), 2, num_workers=2), []
+        with pytest.raises(RuntimeError, match="DataLoader worker"):
+            for batch in loader:
+                seen.append(batch)
+        return loader.state_dict()
+
+    state = run_apart(crash)  # Torch raises from a signal handler, at any line.
+    loader = DataLoader(streams.Continues(30), 2, num_workers=2)
+    unbroken = take(loader)
+    loader.load_state_dict(state)
+    assert take(loader) == unbroken[state["step"] :]

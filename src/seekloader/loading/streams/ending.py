@@ -10,11 +10,14 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch.distributed as dist
 
 from seekloader.topology import Topology, has_process_group
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 logger = logging.getLogger("seekloader")
 T = TypeVar("T")
@@ -31,7 +34,7 @@ _WAY_OUT = (
 _uses: Counter[str] = Counter()
 
 
-def store_of(topology: Topology) -> "dist.Store | None":
+def store_of(topology: Topology) -> "Store | None":
     if not has_process_group():
         return None
     group = topology.group or dist.group.WORLD
@@ -46,10 +49,11 @@ def store_of(topology: Topology) -> "dist.Store | None":
 class Board:
     """Keys that the ranks share. The n-th board of a name meets the others' n-th."""
 
-    def __init__(self, store: "dist.Store", topology: Topology, name: str) -> None:
+    def __init__(self, store: "Store", topology: Topology, name: str) -> None:
         name = f"{'' if topology.group is None else topology.group.group_name}/{name}"
         _uses[name] += 1
-        self.store = dist.PrefixStore(f"seekloader/{name}/{_uses[name]}", store)
+        prefix = f"seekloader/{name}/{_uses[name]}"
+        self.store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         self.ranks = topology
         self._timeout = store.timeout.total_seconds()
         self._seen: dict[str, str] = {}
@@ -120,10 +124,10 @@ class Ending:
     """
 
     def __init__(
-        self, store: "dist.Store", topology: Topology, name: str, base: int, shortest: bool
+        self, store: "Store", topology: Topology, name: str, base: int, shortest: bool
     ) -> None:
         self.name, self.base, self.shortest = name, base, shortest
-        self._new_board = lambda part: Board(store, topology, f"{name}/{base}/{shortest}/{part}")
+        self._store, self._topology = store, topology
         self._size = topology.world_size
         self._opening = self._new_board("opening")
         self._opening.count_in("arrived")
@@ -137,6 +141,9 @@ class Ending:
         if self._board is None:
             self._board = self._new_board("steps")
         return self._board
+
+    def _new_board(self, part: str) -> Board:
+        return Board(self._store, self._topology, f"{self.name}/{self.base}/{self.shortest}/{part}")
 
     def open(self, batches: int, can_step: bool, may_be_peek: bool) -> None:
         """`batches` is what this rank has left: 0, 1, or 2 for any more than that."""

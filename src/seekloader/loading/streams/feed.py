@@ -267,7 +267,7 @@ class StreamFeed:
         return self._tail != "exact" or (setup.shape.streams == 1 and self._drop_last)
 
     def _stop_reading(self) -> None:
-        if (running := self._running and self._running()) is not None:
+        if self._running is not None and (running := self._running()) is not None:
             running.stop_reading()
 
     def _need_order(self, what: str) -> None:

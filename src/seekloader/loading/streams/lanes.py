@@ -1,5 +1,6 @@
 """Running the lanes: in this process, or one in each of torch's worker processes."""
 
+import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -70,11 +71,12 @@ class WorkerLanes:
                     packet = packet._replace(batch=delivery.open())
                     del delivery
                 yield packet
-        except (Exception, KeyboardInterrupt):
+        except (Exception, KeyboardInterrupt) as error:
+            traceback.clear_frames(error.__traceback__)  # They would keep the workers alive.
             self.close()
             raise
         finally:
-            del packets  # A traceback would keep the workers alive.
+            del packets
             if not self._options.persistent_workers:
                 self.close()
 
