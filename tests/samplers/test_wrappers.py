@@ -225,3 +225,25 @@ def test_moving_away_from_a_stateful_samplers_restored_place(move, first, saved_
     getattr(resumed, move[0])(*move[1:])
     again.load_state_dict(resumed.state_dict())
     assert take(again if saved_again else resumed) == expected[first : 6 if first < 6 else 12]
+
+
+def test_a_data_source_may_be_replaced_between_epochs():
+    loader = DataLoader(ROWS, shuffle=True)
+    take(loader)
+    loader.sampler.data_source = range(3)
+    assert sorted(flat(take(loader))) == [0, 1, 2]
+
+
+def test_a_wrapped_native_sampler_that_does_the_splitting_uses_the_loaders_ranks():
+    loaders = loaders_of(2, ROWS, lambda: {"sampler": Forever(False)}, batch_size=6, shard=False)
+    assert global_steps(loaders, 1) == [native_epoch(0)]
+
+
+def test_a_distributed_wrapper_around_a_native_sampler_is_refused():
+    class Splitting(data.DistributedSampler):
+        def __init__(self, sampler):
+            super().__init__(range(len(sampler)), 2, 0)
+            self.sampler = sampler
+
+    with pytest.raises(ValueError, match="split twice"):
+        DataLoader(ROWS, sampler=Splitting(seekloader.RandomSampler(ROWS, topology=Topology(0, 2))))

@@ -9,6 +9,7 @@ from torch.utils import data
 from seekloader.core.dealing import Layout, Split, Tail
 from seekloader.core.errors import whole_number
 from seekloader.core.orders import SequentialOrder
+from seekloader.samplers.binding import Binding
 from seekloader.samplers.chain import chain_of, listen, rank_attribute, tell_epoch
 from seekloader.samplers.loan import LOAN, Loan
 from seekloader.samplers.native import NativeSampler
@@ -51,7 +52,9 @@ class Adopted:
     def announce(self, epoch: int) -> None:
         """Tell samplers that are never run which epoch it is."""
         if self.tracker.source.pure:
-            token = LOAN.set(Loan(epoch))
+            token = LOAN.set(
+                Loan(epoch, ranks=self.tracker.binding if self.tracker.splits else None)
+            )
             try:
                 tell_epoch(self.chain if self.native is None else [self.native], epoch)
             finally:
@@ -97,7 +100,10 @@ def adopt(
             batch_size, batched, split = 1, False, "stride"
         rows = len(dataset) if isinstance(dataset, Sized) else 0
         unit = "batch" if atomic else "sample"
-        tracker = Tracker(ReplaySource(sampler, rows, batched, unit, whole=splits), epoch)
+        binding = Binding()
+        source = ReplaySource(sampler, rows, batched, unit, None if splits else binding)
+        tracker = Tracker(source, epoch)
+        tracker.binding = binding
     tracker.splits = splits
     if splitter is not None:
         tracker.sampler_topology = Topology(splitter.rank, splitter.num_replicas)
@@ -135,6 +141,7 @@ def _splitter(chain: list[Any], shard: bool | None) -> Any:
         if not isinstance(sampler, data.DistributedSampler) or isinstance(sampler, NativeSampler):
             continue
         if not shard:
+            _check_split_once(sampler)
             return sampler
         if sampler.num_replicas > 1:
             raise ValueError(
@@ -143,6 +150,16 @@ def _splitter(chain: list[Any], shard: bool | None) -> Any:
                 "pass shuffle=True."
             )
     return None
+
+
+def _check_split_once(splitter: Any) -> None:
+    for inner in chain_of(splitter) if splitter.num_replicas > 1 else ():
+        if isinstance(inner, NativeSampler) and inner.num_replicas > 1:
+            raise ValueError(
+                f"The data would be split twice: by {type(splitter).__name__}, and by the "
+                f"{type(inner).__name__} inside it, which shards itself. Give the loader that "
+                "sampler without the wrapper."
+            )
 
 
 def _doubt(chain: list[Any]) -> str | None:

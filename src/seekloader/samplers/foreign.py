@@ -13,6 +13,7 @@ from seekloader.core.errors import MAX_COUNT
 from seekloader.core.keys import derive_key
 from seekloader.plain import from_plain, to_plain
 from seekloader.rng import Borrowed
+from seekloader.samplers.binding import Binding
 from seekloader.samplers.chain import chain_of, sampler_streams, tell_epoch
 from seekloader.samplers.loan import LOAN, Loan
 from seekloader.samplers.native import NativeSampler
@@ -31,11 +32,11 @@ _ENDLESS = 2**31  # People ask for this many draws to get a sampler that never e
 
 
 class ForeignSampler:
-    """`whole` says that the loader splits the output, so that a native sampler inside must not."""
+    """A native sampler inside splits the data over `ranks`. None if the loader splits instead."""
 
-    def __init__(self, top: Any, batched: bool, whole: bool) -> None:
+    def __init__(self, top: Any, batched: bool, ranks: Binding | None) -> None:
         self.top, self.name, self._chain = top, type(top).__name__, chain_of(top)
-        self._batched, self._whole = batched, whole
+        self._batched, self._ranks = batched, ranks
         self._latest = (0, 0)  # the seed and epoch of the latest run
         natives = [s for s in self._chain if isinstance(s, NativeSampler)]
         others = [s for s in self._chain if not isinstance(s, NativeSampler)]
@@ -111,7 +112,7 @@ class ForeignSampler:
 
     def _loan(self, seed: int, epoch: int) -> Loan:
         shift = 0 if self._native_seed is None else seed - self._native_seed
-        return Loan(epoch, shift, self._whole)
+        return Loan(epoch, shift, self._ranks)
 
     def copy(self) -> "ForeignSampler":
         """A copy to experiment on. It shares the dataset."""
@@ -129,7 +130,7 @@ class ForeignSampler:
                 f"{self.name} cannot be copied ({error}), so another epoch or step cannot be "
                 "looked up without disturbing it. Log loader.last_batch instead."
             ) from error
-        return ForeignSampler(top, self._batched, self._whole)
+        return ForeignSampler(top, self._batched, self._ranks)
 
 
 @contextmanager

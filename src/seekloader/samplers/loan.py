@@ -4,16 +4,23 @@ from contextvars import ContextVar
 from weakref import WeakKeyDictionary
 
 from seekloader.core.keys import derive_key
+from seekloader.samplers.binding import Binding
+from seekloader.topology import ALONE, Topology
 
 
 class Loan:
     """One run of the wrapper. It stands in for the cursors of the native samplers inside."""
 
-    def __init__(self, epoch: int, seed_shift: int = 0, whole: bool = False) -> None:
+    def __init__(self, epoch: int, seed_shift: int = 0, ranks: Binding | None = None) -> None:
         self._epoch, self._seed_shift = epoch, seed_shift
-        self.whole = whole
-        """The loader splits the wrapper's output, so the sampler must not."""
+        self._ranks = ranks
         self._next: WeakKeyDictionary[object, tuple[int, int]] = WeakKeyDictionary()
+
+    def topology(self, own: Topology | None) -> Topology:
+        """The ranks for a sampler that was given `own`. One, if the loader does the splitting."""
+        if self._ranks is None:
+            return ALONE
+        return self._ranks.given_topology or own or self._ranks.topology
 
     def set_epoch(self, owner: object, epoch: int) -> None:
         self._next[owner] = (epoch, 0)

@@ -16,7 +16,7 @@ from seekloader.samplers.loan import LOAN as LOAN
 from seekloader.samplers.source import OrderSource
 from seekloader.samplers.standalone import Puller, Walk, identify_puller, runs
 from seekloader.samplers.tracker import Tracker
-from seekloader.topology import ALONE, Topology, TopologyLike
+from seekloader.topology import Topology, TopologyLike
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -26,6 +26,16 @@ class _Unspoken(int):
 
 
 DEFAULT_SEED: int = _Unspoken(0)
+
+
+class RowsOf:
+    """The length of whatever a sampler's `data_source` is at the time."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+
+    def __len__(self) -> int:
+        return len(self._sampler.data_source)
 
 
 class NativeSampler(DistributedSampler[T_co]):
@@ -140,8 +150,8 @@ class NativeSampler(DistributedSampler[T_co]):
         return self._tracker
 
     def _ranks(self) -> Topology:
-        loan = LOAN.get()
-        return ALONE if loan and loan.whole else self._tracker.dealt_to()
+        loan, tracker = LOAN.get(), self._tracker
+        return loan.topology(tracker.binding.given_topology) if loan else tracker.dealt_to()
 
     def _layout(self) -> Layout:
         if self._source.batched:

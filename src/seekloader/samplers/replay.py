@@ -11,6 +11,7 @@ from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import Place
 from seekloader.core.state import START_OVER, Identity, State, damaged
 from seekloader.plain import from_plain
+from seekloader.samplers.binding import Binding
 from seekloader.samplers.foreign import ForeignSampler
 from seekloader.samplers.replayed_epoch import Mark, ReplayedEpoch
 from seekloader.samplers.source import Source
@@ -43,12 +44,14 @@ class _Live(NamedTuple):
 
 
 class ReplaySource(Source):
-    """`unit` is what a position counts, and `whole` says that the loader splits the output."""
+    """`unit` is what a position counts, and `ranks` is as for `ForeignSampler`."""
 
     pure = False
 
-    def __init__(self, sampler: Any, rows: int, batched: bool, unit: str, whole: bool) -> None:
-        self._sampler = ForeignSampler(sampler, batched, whole)
+    def __init__(
+        self, sampler: Any, rows: int, batched: bool, unit: str, ranks: Binding | None
+    ) -> None:
+        self._sampler = ForeignSampler(sampler, batched, ranks)
         self._rows, self.batched, self._unit = rows, batched, unit
         self._name, self._trusted = self._sampler.name, self._sampler.trusted
         by_state = "sampler-state" if self._sampler.stateful is sampler else "replay"
