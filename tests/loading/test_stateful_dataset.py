@@ -89,6 +89,25 @@ def test_a_killed_workers_state_is_not_lost():
     assert not armed.value
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_skips_and_replaced_rows(workers):
+    class Flawed(Drawing):
+        def __getitem__(self, index):
+            return 1 // (index != 10) * super().__getitem__(index)
+
+    def make():
+        return DataLoader(Flawed(21), 3, num_workers=workers, max_errors=1)
+
+    loader, resumed = make(), make()
+    batches = iter(loader)
+    next(batches), next(batches)
+    loader.skip(3)
+    resumed.load_state_dict(through_json(loader.state_dict()))
+    rest = take(batches)
+    assert len(rest) == 4 and take(resumed) == rest
+
+
 def test_each_rank_gets_its_own_state_back_and_no_other():
     def make(rank, world_size=2, **arguments):
         return DataLoader(Drawing(20), 2, topology=Topology(rank, world_size), **arguments)

@@ -65,6 +65,26 @@ def test_shard_true_has_one_state_for_all_ranks_and_for_any_of_equal_global_batc
         assert global_steps(resumed) == unbroken[2:]
 
 
+def _dealt_with_workers(rank):
+    def make(**arguments):
+        return DataLoader(streams.Continues(23), 2, shard=True, num_workers=2, **arguments)
+
+    exact = check_resumes(lambda: make(tail="exact"), 1, lambda steps: [2, steps - 2])
+    gathered = []
+    for blocks in (False, True):
+        loader = make()
+        if blocks:
+            loader._feed.deal_in_blocks()
+        gathered.append(flat(loader.gather(batch).tolist() for batch in loader))
+    return rows_of(exact, 0), gathered
+
+
+def test_shard_true_with_workers():
+    (first, gathered), (second, _) = run_ranks(2, _dealt_with_workers)
+    assert sorted(first + second) == list(range(23))
+    assert gathered == [flat(take(DataLoader(streams.Continues(23), 4, num_workers=2)))] * 2
+
+
 def _end_together(rank):
     model, found = DistributedDataParallel(torch.nn.Linear(1, 1)), {}
     for lengths in LENGTHS:

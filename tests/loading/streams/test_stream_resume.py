@@ -73,6 +73,18 @@ def test_other_arguments(stream, arguments):
     check_resumes(lambda: DataLoader(stream(10), **{"batch_size": 3, **arguments}), 2)
 
 
+@pytest.mark.parametrize("stream", [streams.Plain, streams.Continues])
+def test_an_endless_stream_without_seeding(stream):
+    class Endless(stream):
+        def __iter__(self):
+            while True:
+                yield from super().__iter__()
+
+    loader = DataLoader(Endless(7), 3, rng=None)
+    loader.load_state_dict(cut(DataLoader(Endless(7), 3, rng=None), 5))
+    assert flat(take(loader, 4)) == [row % 7 for row in range(15, 27)]
+
+
 def test_noise_in_collate_is_resumed_and_the_loops_generators_are_left_alone():
     def make():
         return DataLoader(streams.Noisy(10), 3, collate_fn=lambda r: torch.stack(r) + torch.rand(1))

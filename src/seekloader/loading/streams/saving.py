@@ -173,7 +173,7 @@ def _without_inheritance(trail: Trail, shape: Shape, name: str) -> Trail:
 def _check_borrowing(saved: Saved, entry: dict[str, Any], rank: int, kind: Kind) -> None:
     """Whether another rank's entry will do: this rank can then replay as many steps."""
     marks, midway = saved.trail.marks, saved.place.position > 0
-    remembers = saved.trail.inherits or any(mark.origin.remembers for mark in marks)
+    remembers = saved.trail.inherits or any(m.origin.remembers and m.origin.laps for m in marks)
     stateful = midway and (kind.stateful or any(mark.own is not None for mark in marks))
     if midway and not entry.get("in_step"):
         why = 'With tail="exact", ranks need not have taken the same steps'
