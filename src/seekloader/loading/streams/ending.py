@@ -55,7 +55,7 @@ class Board:
         prefix = f"seekloader/{name}/{_uses[name]}"
         self.store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         self.ranks = topology
-        self._timeout = store.timeout.total_seconds()
+        self._timeout = store.timeout.total_seconds()  # type: ignore[attr-defined]
         self._seen: dict[str, str] = {}
 
     def first(self, key: str, value: str) -> str:
