@@ -169,19 +169,76 @@ def test_a_checkpoint_inside_a_step_holds_the_place_before_it(tmp_path):
 
 
 @alone
-def test_a_stock_checkpoint_resumes_at_an_epochs_end_and_is_refused_elsewhere(tmp_path):
+def test_a_stock_checkpoint_resumes_at_an_epochs_end_in_our_order(tmp_path):
     ours = train(tmp_path / "ours")
     train(tmp_path, kind=transformers.Trainer)
     assert resume(tmp_path, 6).steps == ours.after(6).steps
     assert resume(tmp_path, 12, batch=8).rows == ours.rows[48:]
-    with pytest.raises(StateError, match=r"middle of epoch 1.*ignore_data_skip=True"):
-        resume(tmp_path, 8)
     assert resume(tmp_path, 8, ignore_data_skip=True).rows == ours.rows[24:64]
 
     # Stock Trainer carries our entry along, although it no longer holds.
     resume(tmp_path / "ours", 2, kind=transformers.Trainer, save_strategy="steps")
     with pytest.raises(StateError, match="holds no loader state"):
         resume(tmp_path / "ours" / "resumed", 4)
+
+
+@on_two
+def test_a_stock_epoch_is_finished_in_stocks_order(tmp_path):
+    settings = (
+        {},
+        {"data_seed": 7, "accumulation": 2, "dataloader_drop_last": True},
+        {"train_sampling_strategy": "sequential"},
+        {"accelerator_config": {"split_batches": True}, "batch": 8},
+    )
+    for number, arguments in enumerate(settings):
+        folder = tmp_path / str(number)
+        arguments = {"dataset": Examples(32), "num_train_epochs": 2, **arguments}
+        stock = train(folder, kind=transformers.Trainer, **arguments)
+        last = stock.max_steps - 1
+        assert resume(folder, last, **arguments).rows == stock.after(last).rows
+
+    # On another batch size, and again from there. The next epoch is in our order.
+    folder, arguments = tmp_path / "again", {"dataset": Examples(32), "num_train_epochs": 2}
+    stock = train(folder, kind=transformers.Trainer, **arguments)
+    got = resume(folder, 1, batch=2, save_strategy="steps", **arguments)
+    assert got.rows == stock.rows[8:32] + resume(folder, 4, **arguments).rows
+    assert resume(folder / "resumed", 3, batch=2, **arguments) == got.after(3)
+
+
+@alone
+def test_a_stock_epoch_whose_order_is_in_doubt_is_refused(tmp_path):
+    class Reseeds(transformers.Trainer):
+        def get_train_dataloader(self):
+            transformers.set_seed(5)
+            return super().get_train_dataloader()
+
+    def refused(cause, saved, resumed):
+        train(tmp_path, **{"kind": transformers.Trainer, "max_steps": 2, **saved})
+        with pytest.raises(StateError, match=rf"middle of epoch 0.*{cause}.*ignore_data_skip=True"):
+            resume(tmp_path, 2, **resumed)
+
+    refused("seed=42", {"kind": Reseeds}, {})
+    refused("use_seedable", {"accelerator_config": {"use_seedable_sampler": False}}, {})
+    refused("both runs", {"train_sampling_strategy": "group_by_length"}, {})
+    refused("both runs", {}, {"train_sampling_strategy": "sequential"})
+    refused("do not fit 40 rows", {}, {"dataset": Examples(40)})
+    (tmp_path / "checkpoint-2" / "training_args.bin").write_bytes(b"cut short")
+    with pytest.raises(StateError, match="cannot be read"):
+        resume(tmp_path, 2)
+
+
+@alone
+def test_save_state_holds_the_place(tmp_path):
+    whole = train(tmp_path / "whole", save_strategy="no")
+    folder = tmp_path / "checkpoint-8"
+    trainer = make_trainer(folder, max_steps=8, save_strategy="no")
+    trainer.train()
+    trainer.save_model()
+    trainer.state.save_to_json(folder / "trainer_state.json")
+    with pytest.raises(StateError, match="not by this Trainer"):
+        resume(tmp_path, 8)
+    trainer.save_state()
+    assert resume(tmp_path, 8).steps == whole.after(8).steps
 
 
 @alone

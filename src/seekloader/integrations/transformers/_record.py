@@ -33,6 +33,9 @@ class Record(NamedTuple):
     """The window and group of length grouping."""
 
 
+NO_PLACE = Record(None, -1, 0, 0, "batches", [])
+"""Stands until the first checkpoint, so that no state of ours can be taken for stock Trainer's."""
+
 _TYPES: tuple[Any, ...] = ((dict, type(None)), int, int, int, str, list, (list, type(None)))
 
 
@@ -42,6 +45,8 @@ class Saved(NamedTuple):
     path: Path
     max_steps: int
     record: Record
+    stock: bool
+    """Whether only stock Trainer has had a hand in it."""
 
 
 def read_checkpoint(folder: str) -> Saved:
@@ -57,7 +62,7 @@ def read_checkpoint(folder: str) -> Saved:
             record = Record(None, step, int(epoch) - 1, 0, "nothing", [])
         else:
             record = Record(None, step, int(epoch), step, "batches", [])
-    return Saved(path, state["max_steps"], record)
+    return Saved(path, state["max_steps"], record, found is None)
 
 
 def _checked(found: Any, path: Path) -> Record:

@@ -14,6 +14,7 @@ from seekloader.core.state import merge
 from seekloader.integrations.transformers._loader import grouping_of
 from seekloader.integrations.transformers._record import RESTART_EPOCH, Record, Saved
 from seekloader.integrations.transformers._schedule import Schedule
+from seekloader.integrations.transformers._stock import finish_stock_epoch
 from seekloader.loading.collectives import exchange
 from seekloader.loading.indexed import IndexedFeed
 from seekloader.loading.loader import DataLoader
@@ -159,13 +160,14 @@ class Run(TrainerCallback):  # type: ignore[misc]
             except StateError as error:
                 raise StateError(f"{saved.path}: {error} {RESTART_EPOCH}") from error
         elif record.stage == "batches" and record.updates:
-            raise StateError(
-                f"{saved.path} is from the middle of epoch {record.epoch} and holds no loader "
-                "state: it was saved by stock Trainer, or with dataloader_in_order=False. Going "
-                "on in another order would repeat some samples and lose others. Resume from the "
-                "end of an epoch, if need be after finishing this one with the Trainer that began "
-                f"it. {RESTART_EPOCH}"
-            )
+            if not saved.stock:
+                raise _no_place(
+                    saved, "It was saved with dataloader_in_order=False, or not by this Trainer"
+                )
+            try:
+                finish_stock_epoch(loader, saved.path)
+            except StateError as error:
+                raise _no_place(saved, f"It is stock Trainer's, and {error}") from error
         else:
             loader.seek(self.first_epoch)
             return
@@ -175,6 +177,15 @@ class Run(TrainerCallback):  # type: ignore[misc]
             self._stage = "end" if loader.epoch > record.epoch else record.stage
         if self._stage != "end":
             loader.set_epoch(self.first_epoch)
+
+
+def _no_place(saved: Saved, cause: str) -> StateError:
+    return StateError(
+        f"{saved.path} is from the middle of epoch {saved.record.epoch} and holds no loader state. "
+        f"{cause}. Going on in another order would repeat some samples and lose others. Resume "
+        "from the end of an epoch, if need be after finishing this one with the Trainer that "
+        f"began it. {RESTART_EPOCH}"
+    )
 
 
 def _check_batches_left(loader: DataLoader[Any]) -> None:

@@ -15,7 +15,7 @@ from seekloader.integrations.transformers._loader import (
     data_seed,
     native_sampler,
 )
-from seekloader.integrations.transformers._record import KEY, RESTART_EPOCH, Saved, read_checkpoint
+from seekloader.integrations.transformers._record import KEY, NO_PLACE, RESTART_EPOCH, Saved, read_checkpoint
 from seekloader.integrations.transformers._run import Run
 from seekloader.integrations.transformers._seams import by_name, check_seams, unsupported
 from seekloader.loading.loader import DataLoader
@@ -135,7 +135,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super()._init_training_state(*args, **kwargs)
         if self.state.global_step and self.__saved is None:
             raise self.__bypassed("_inner_training_loop")
-        self.state.stateful_callbacks.pop(KEY, None)
+        self.state.stateful_callbacks[KEY] = NO_PLACE._asdict()
         self.callback_handler.callbacks.insert(0, run)  # before any callback that saves
         return run.first_epoch, 0
 
@@ -187,6 +187,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             record = self.__run.record(self.state.global_step, self.control)
             self.state.stateful_callbacks[KEY] = record
         return super()._save_checkpoint(*args, **kwargs)
+
+    def save_state(self) -> None:
+        # The main process may be alone here, so states that differ by rank cannot be gathered.
+        if self.__run is not None and not self.__run.loader._feed.per_rank:
+            record = self.__run.record(self.state.global_step, self.control)
+            self.state.stateful_callbacks[KEY] = record
+        super().save_state()
 
     def __started(self, method: str) -> Run:
         if self.__run is None:

@@ -1,0 +1,118 @@
+"""The rest of an epoch that stock Trainer began, in stock's order.
+
+That order is `randperm` from the seed plus the epoch, dealt in contiguous global batches. The facts
+that decide it are spread over three files of the checkpoint. None is guessed: they must all be
+there, and agree with each other.
+"""
+
+import json
+import pickle
+from math import ceil, isclose
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from seekloader.core.errors import StateError
+from seekloader.core.orders import RandomOrder
+from seekloader.core.state import decode, encode
+from seekloader.loading.loader import DataLoader
+from seekloader.samplers.basic import RandomSampler, SequentialSampler
+from seekloader.samplers.migration.borrowed import BorrowedOrder
+
+_SAMPLERS = {"random": RandomSampler, "sequential": SequentialSampler}
+
+
+def finish_stock_epoch(loader: DataLoader[Any], path: Path) -> None:
+    """Move the loader to the place of a trainer_state.json, or raise with the reason why not."""
+    try:
+        state = json.loads(path.read_text(encoding="utf-8"))
+        args = _read(path.with_name("training_args.bin"))
+        strategy = _strategy(args, loader)
+        rows = len(loader.dataset)  # type: ignore[arg-type]
+        epoch, position = int(state["epoch"]), _position(state, args, rows)
+        seed = _seed(args, path.parent) if strategy == "random" else None
+    except (OSError, LookupError, AttributeError, TypeError, pickle.UnpicklingError) as error:
+        raise StateError(f"the settings of that run cannot be read ({error!r})") from error
+    loader.seek(epoch, position)
+    placed = decode(loader.state_dict())
+    if seed is not None:
+        generator = torch.Generator().manual_seed(seed + epoch).get_state()
+        order = BorrowedOrder(RandomOrder(rows, rows, False), epoch, generator)
+        placed = placed._replace(borrowed=order.record)
+    loader.load_state_dict(encode(placed))
+
+
+def _strategy(args: Any, loader: DataLoader[Any]) -> str:
+    older = "group_by_length" if getattr(args, "group_by_length", False) else "random"
+    strategy: str = getattr(args, "train_sampling_strategy", older)
+    sampler = loader.sampler
+    if (
+        type(sampler) is not _SAMPLERS.get(strategy)
+        or getattr(sampler, "replacement", False)
+        or (isinstance(sampler, RandomSampler) and sampler.num_samples != len(sampler.data_source))
+        or loader.shard is False
+    ):
+        raise StateError(
+            'its order is known only if both runs use Trainer\'s own "random" or "sequential" '
+            "sampling, over a map-style dataset"
+        )
+    if strategy == "random" and not args.accelerator_config.use_seedable_sampler:
+        raise StateError("it shuffled with use_seedable_sampler=False")
+    if args.dataloader_num_workers and not getattr(args, "dataloader_in_order", True):
+        raise StateError("it ran with dataloader_in_order=False")
+    if args.ignore_data_skip:
+        raise StateError("it ran with ignore_data_skip=True, so its steps do not tell its place")
+    return strategy
+
+
+def _position(state: dict[str, Any], args: Any, rows: int) -> int:
+    """Trainer saves its place twice, as a step and as a fraction of an epoch."""
+    size: int = state["train_batch_size"]
+    if not args.accelerator_config.split_batches:
+        size *= args.distributed_state.num_processes
+    accumulation = args.gradient_accumulation_steps
+    batches = rows // size if args.dataloader_drop_last else ceil(rows / size)
+    epoch, updates = divmod(state["global_step"], max(ceil(batches / accumulation), 1))
+    taken: int = updates * accumulation
+    if not batches or not isclose(state["epoch"], epoch + taken / batches, rel_tol=1e-12):
+        raise StateError(
+            f"its step {state['global_step']} and epoch {state['epoch']:.4f} do not fit {rows} "
+            f"rows in global batches of {size}, so the dataset has changed, or not all processes "
+            "were data ranks"
+        )
+    return taken * size
+
+
+def _seed(args: Any, folder: Path) -> int:
+    """Without `data_seed`, Accelerate takes the seed of torch's global generator."""
+    seed: int = args.seed if args.data_seed is None else args.data_seed
+    if args.data_seed is None:
+        paths = sorted(folder.glob("rng_state*.pth"))
+        found = {torch.Generator().set_state(_read(path)["cpu"]).initial_seed() for path in paths}
+        if found != {seed}:
+            raise StateError(
+                f"it had no data_seed, and its saved generators do not show that seed={seed} was "
+                "in force"
+            )
+    return seed
+
+
+class _Inert:
+    """Takes the attributes of any pickled object, so that no code of the file's choice runs."""
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
+
+def _read(path: Path) -> Any:
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        with torch.serialization.safe_globals([(_Inert, name) for name in names]):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, ValueError) as error:
+        raise pickle.UnpicklingError(f"{path.name} is damaged") from error
