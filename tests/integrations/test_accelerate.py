@@ -195,6 +195,15 @@ def test_a_peek_on_one_rank_harms_nothing():
 
 
 @on_two
+def test_samples_that_are_whole_batches_are_gathered_whole():
+    accelerator = accelerator_of()
+    loader = accelerator.prepare(DataLoader(list(torch.arange(10).view(5, 2)), batch_size=None))
+    assert loader.device == accelerator.device
+    assert flat(accelerator.gather_for_metrics(batch).tolist() for batch in loader) == [*range(10)]
+    assert flat(accelerator.gather_for_metrics(batch.tolist()) for batch in loader) == [*range(10)]
+
+
+@on_two
 def test_the_paths_that_would_copy_the_loader_raise():
     accelerator = accelerator_of()
     for arguments in (

@@ -1,5 +1,7 @@
 """`save_state` and `load_state`, compared with an unbroken run."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -144,4 +146,60 @@ def test_a_checkpoint_without_our_state_is_not_passed_over_in_silence(tmp_path):
         accelerator.load_state(tmp_path)
     torch.save({"_num_yielded": 3}, tmp_path / "dl_state_dict.bin")
     with pytest.raises(StateError, match="saved by another loader"):
+        accelerator.load_state(tmp_path)
+
+
+@on_two
+def test_the_usual_loop_may_keep_its_skip_first_batches(tmp_path):
+    def build():
+        accelerator = Accelerator(cpu=True)
+        return accelerator, accelerator.prepare(DataLoader(Rows(21), 2, shuffle=True))
+
+    accelerator, loader = build()
+    whole = []
+    for _ in range(2):
+        for batch in loader:
+            whole.append(batch.tolist())
+            accelerator.save_state(tmp_path / str(len(whole)))
+    accelerator.wait_for_everyone()
+    for step in (1, 5, 6, 8):
+        accelerator, loader = build()
+        accelerator.load_state(tmp_path / str(step))
+        epoch, skipped = divmod(step, len(loader))
+        with pytest.raises(RuntimeError, match="Remove the call"):
+            accelerator.skip_first_batches(loader, skipped + 1)
+        rest = accelerator.skip_first_batches(loader, skipped)
+        assert take(rest) == whole[step : 6 * epoch + 6]
+    take(loader, 2)  # After a pass that was left, the next one would skip nothing.
+    with pytest.raises(RuntimeError, match="Remove the call"):
+        accelerator.skip_first_batches(loader, 2)
+    assert take(accelerator.skip_first_batches(data.DataLoader(Rows(3)), 2)) == [[2]]
+
+
+@alone
+def test_an_evaluation_that_would_start_midway_is_warned_of(tmp_path):
+    def build():
+        accelerator = Accelerator(cpu=True)
+        loaders = DataLoader(Rows(24), 4), DataLoader(Rows(12), 4)
+        return accelerator, *accelerator.prepare(torch.nn.Linear(1, 1), *loaders)
+
+    def restored(training):
+        accelerator, model, _, second = build()
+        accelerator.load_state(tmp_path)
+        model.train(training)
+        return second
+
+    accelerator, _, _, second = build()
+    take(second, 2)
+    accelerator.save_state(tmp_path)
+    with pytest.warns(UserWarning, match=r"starts at sample 8.*seek\(0\)"):
+        take(restored(training=False))
+    with warnings.catch_warnings(action="error"):
+        assert len(take(restored(training=True))) == 1
+        (second := restored(training=False)).seek(0)
+        assert len(take(second)) == 3
+
+    accelerator = Accelerator(cpu=True)
+    accelerator.prepare(DataLoader(Rows(12), 4))
+    with pytest.raises(StateError, match=r"length 24.*prepare the loader after load_state"):
         accelerator.load_state(tmp_path)

@@ -13,6 +13,7 @@ from seekloader import StateError
 from tests.integrations.hf_support import Scenarios, launch
 from tests.integrations.trainer_support import (
     Examples,
+    ExampleStream,
     assert_resumes,
     finish,
     make_trainer,
@@ -225,6 +226,27 @@ def test_a_stock_epoch_whose_order_is_in_doubt_is_refused(tmp_path):
     (tmp_path / "checkpoint-2" / "training_args.bin").write_bytes(b"cut short")
     with pytest.raises(StateError, match="cannot be read"):
         resume(tmp_path, 2)
+
+
+@alone
+def test_a_callback_that_reads_the_loader_does_not_move_it(tmp_path):
+    class Reads(TrainerCallback):
+        def on_train_begin(self, args, state, control, train_dataloader, **_):
+            assert list(train_dataloader)
+
+        on_epoch_begin = on_epoch_end = on_train_begin
+
+    class ReadsAlways(Reads):
+        on_step_end = Reads.on_train_begin
+
+    for callback, dataset in ((ReadsAlways(), Examples(12)), (Reads(), ExampleStream(12))):
+        arguments = {"dataset": dataset, "max_steps": 7}
+        whole = train(tmp_path / "whole", save_strategy="no", **arguments)
+        for saving, start in (("steps", 4), ("epoch", 3)):
+            got = assert_resumes(
+                tmp_path, (start,), callbacks=[callback], save_strategy=saving, **arguments
+            )
+            assert got.steps == whole.steps
 
 
 @alone

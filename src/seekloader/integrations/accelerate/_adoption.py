@@ -1,6 +1,6 @@
 """What `accelerator.prepare` does to one of our loaders."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from seekloader.integrations.accelerate._checkpoints import Checkpoints, verify_if_split
 from seekloader.integrations.accelerate._metrics import GatherForMetrics, remainder
 from seekloader.integrations.accelerate._seams import check_seams, is_a, unsupported
+from seekloader.integrations.accelerate._skipping import SkipFirstBatches
 from seekloader.loading.indexed import IndexedFeed
 from seekloader.loading.loader import DataLoader
 from seekloader.topology import Topology
@@ -44,6 +45,7 @@ def _prepare(loader: DataLoader[Any], accelerator: Any, device_placement: bool |
             feed.adopted.tail = "exact"
     if not isinstance(vars(accelerator).get("gather_for_metrics"), GatherForMetrics):
         accelerator.gather_for_metrics = GatherForMetrics(accelerator)
+        accelerator.skip_first_batches = SkipFirstBatches(accelerator)
         checkpoints = Checkpoints(accelerator)
         accelerator.register_save_state_pre_hook(checkpoints.save)
         accelerator.register_load_state_pre_hook(checkpoints.load)
@@ -62,8 +64,9 @@ def adopt(loader: DataLoader[Any], accelerator: Any, device_placement: bool | No
         device_placement = accelerator.device_placement
     device = accelerator.device if device_placement else None
     loader._pass_wrapper = Passes(device, config.non_blocking)
-    # Scripts read these two from the loader that prepare() returns.
+    # Scripts read these from the loader that prepare() returns.
     facts = vars(loader)
+    facts["device"] = device
     batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
     ranks = 1 if config.split_batches else loader.topology.world_size
     facts["total_batch_size"] = batch_size and batch_size * ranks
@@ -90,6 +93,8 @@ class Passes:
     non_blocking: bool
     latest: int = 0
     """Counts the passes that have begun."""
+    before_first: Callable[[], None] | None = None
+    """Called once, before the next pass takes a batch."""
 
     def __call__(self, loader: DataLoader[Any], batches: Iterator[Any]) -> Iterator[Any]:
         return _Pass(self, loader, batches)
@@ -118,6 +123,9 @@ class _Pass:
 
     def __next__(self) -> Any:
         passes, loader = self._passes, self._loader
+        if (before_first := passes.before_first) is not None:
+            passes.before_first = None
+            before_first()
         try:
             batch = next(self._batches)
         except StopIteration:

@@ -8,13 +8,14 @@ nothing when the file is missing. Saving talks to no other rank, since many scri
 import os
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from seekloader.core.errors import StateError
-from seekloader.core.state import is_state
+from seekloader.core.state import START_OVER, is_state
 from seekloader.loading.loader import DataLoader
 from seekloader.topology import has_process_group
 
@@ -24,6 +25,18 @@ def verify_if_split(loader: DataLoader[Any], accelerator: Any) -> None:
     shared = loader.shard is not False and loader.topology.world_size > 1
     if shared and accelerator.num_processes > 1 and has_process_group():
         loader.verify()
+
+
+def _warn_if_evaluating(loader: DataLoader[Any], accelerator: Any) -> None:
+    """A state does not say whether its pass was interrupted, or left for good with `break`."""
+    models = accelerator._models
+    if loader.position and models and not any(model.training for model in models):
+        warnings.warn(
+            f"This pass starts at sample {loader.position}, where load_state() found the loader "
+            "to have been left, and the model is in eval mode. If this is an evaluation that "
+            "should start at the beginning, call loader.seek(0) before each one.",
+            stacklevel=3,
+        )
 
 
 class Checkpoints:
@@ -68,8 +81,18 @@ class Checkpoints:
                     "Delete the file, and call loader.seek(epoch) after load_state() to go on from "
                     "the start of an epoch."
                 )
-            loader.load_state_dict(state)
+            try:
+                loader.load_state_dict(state)
+            except StateError as error:
+                raise StateError(
+                    f"{path}: {str(error).replace(START_OVER, '').strip()} Accelerate matches "
+                    "loaders to files in the order of prepare(). To load no place, as for "
+                    "evaluation alone, prepare the loader after load_state()."
+                ) from error
             verify_if_split(loader, self._accelerator)
+            passes: Any = loader._pass_wrapper
+            if loader is not self._accelerator._dataloaders[0] and loader.position:
+                passes.before_first = partial(_warn_if_evaluating, loader, self._accelerator)
 
     def _files(self, folder: str) -> Iterator[tuple[DataLoader[Any], Path, Path]]:
         """Our loaders, each with the file that Accelerate would use and one for this process."""
@@ -81,6 +104,6 @@ class Checkpoints:
                 yield loader, Path(folder, f"{stem}.bin"), Path(folder, f"{stem}.{rank}.bin")
 
     def _write(self, state: dict[str, Any], path: Path) -> None:
-        partial = path.with_name(f".{path.name}.{self._accelerator.process_index}")
-        torch.save(state, partial)
-        os.replace(partial, path)
+        unfinished = path.with_name(f".{path.name}.{self._accelerator.process_index}")
+        torch.save(state, unfinished)
+        os.replace(unfinished, path)

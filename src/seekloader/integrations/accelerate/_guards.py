@@ -12,7 +12,8 @@ def loader_rebuilt(function: str) -> None:
         raise RuntimeError(
             "skip_first_batches() would skip samples twice: a seekloader.DataLoader keeps its own "
             "place, and accelerator.load_state() restores it. Remove the call, and loop with `for "
-            "epoch in range(loader.epoch, epochs)`. To move by hand, use loader.seek(epoch, "
+            "epoch in range(loader.epoch, epochs)`. (The Accelerator's method of that name may "
+            "stay if its count is the loader's own.) To move by hand, use loader.seek(epoch, "
             "position) or loader.skip(samples). With transformers, use "
             "seekloader.integrations.transformers.Trainer or TrainerMixin."
         )

@@ -33,12 +33,19 @@ class GatherForMetrics:
 
         accelerator = self._accelerator
         loader = accelerator.gradient_state.active_dataloader
-        if not isinstance(loader, DataLoader) or self._is_regular(loader):
+        if not isinstance(loader, DataLoader):
+            return self._stock(accelerator, input_data, use_gather_object=use_gather_object)
+        regular = self._is_regular(loader)
+        # With batch_size=None a sample is a whole batch, so the remainder does not count rows.
+        whole_batches = loader.batch_sampler is None and loader.remainder > 0
+        if regular and not whole_batches:
             return self._stock(accelerator, input_data, use_gather_object=use_gather_object)
         try:
             recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
         except TypeError:
             use_gather_object = True
+        if regular:
+            return self._of_first(loader.remainder, input_data, use_gather_object)
         if use_gather_object:
             return self._objects(loader, input_data)
         return recursively_apply(lambda tensor: self._tensor(loader, tensor), input_data)
@@ -54,6 +61,18 @@ class GatherForMetrics:
             return feed.topology.world_size == processes or not feed.per_rank
         equal = layout.tail != "exact" or layout.drop_last
         return layout.split == "block" and equal and layout.world_size == processes
+
+    def _of_first(self, processes: int, data: Any, as_objects: bool) -> Any:
+        """All that the first processes pass. The others hold repeats."""
+        from accelerate.utils import gather_object, recursively_apply
+
+        accelerator = self._accelerator
+        if as_objects:
+            return [item for part in gather_object([data])[:processes] for item in part]
+        return recursively_apply(
+            lambda rows: rows[: len(rows) // accelerator.num_processes * processes],
+            accelerator.gather(data),
+        )
 
     def _tensor(self, loader: DataLoader[Any], tensor: torch.Tensor) -> Any:
         if self._is_per_sample(loader, len(tensor) if tensor.ndim else None):

@@ -5,6 +5,7 @@ from typing import Any
 _NEEDED = {
     "": (
         *("_dataloaders", "dataloader_config", "device_placement", "torch_device_mesh"),
+        *("_models", "skip_first_batches"),
         *("register_save_state_pre_hook", "register_load_state_pre_hook"),
     ),
     "gradient_state": ("_add_dataloader", "_remove_dataloader", "active_dataloader"),

@@ -1,14 +1,13 @@
 """Tells the fit's own passes over a train loader from those that a hook makes to look at it."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from seekloader import hooks
+from seekloader.integrations._looking import pass_of_a_copy
 from seekloader.loading.loader import DataLoader
-from seekloader.loading.options import Options
 
 
 class Passes:
@@ -31,7 +30,7 @@ class Passes:
         if any(caller is combined for caller in hooks.callers()):
             return iter(()) if self.held else batches
         if not isinstance(loader.dataset, IterableDataset):
-            return self._of_a_copy(loader)
+            return pass_of_a_copy(loader, self._loop.epoch_progress.current.processed)
         if loader.in_order and loader not in self.disturbed:
             self.disturbed[loader] = loader.state_dict()
         return batches
@@ -42,14 +41,3 @@ class Passes:
         for loader, state in disturbed.items():
             loader.load_state_dict(state)
         return bool(disturbed)
-
-    def _of_a_copy(self, loader: DataLoader[Any]) -> Iterator[Any]:
-        try:
-            feed = copy.deepcopy(loader._feed, {id(loader.dataset): loader.dataset})
-        except TypeError as error:
-            raise RuntimeError(
-                "A second pass over the train loader would move the fit's place, and its sampler "
-                f"cannot be copied ({error}). Build another loader for this pass."
-            ) from error
-        feed.seek(self._loop.epoch_progress.current.processed, 0)
-        return feed.batches(Options.of(loader))

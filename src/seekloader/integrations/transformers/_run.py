@@ -12,6 +12,7 @@ from transformers.trainer_utils import has_length
 from seekloader.core.errors import StateError
 from seekloader.core.state import merge
 from seekloader.integrations.transformers._loader import grouping_of
+from seekloader.integrations.transformers._passes import Passes
 from seekloader.integrations.transformers._record import RESTART_EPOCH, Record, Saved
 from seekloader.integrations.transformers._schedule import Schedule
 from seekloader.integrations.transformers._stock import finish_stock_epoch
@@ -42,6 +43,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
                 'be resumed exactly. Leave that argument out, or pass save_strategy="epoch".',
                 stacklevel=2,
             )
+        self.passes = Passes(loader)
 
     def verify(self) -> None:
         """Collective: raise unless the ranks agree on the data and will take equal steps."""
@@ -84,6 +86,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
         if not resumed:
             self._updates, self._stage = 0, "batches"
         self.epoch, self._before_step = epoch, None
+        self.passes.put_back()
         accumulation = self._args.gradient_accumulation_steps
         if self._stage == "end":
             return accumulation, 1, accumulation
@@ -122,6 +125,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self._updates, self._before_step = self._updates + 1, None
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.passes.expected = False
         # Trainer also ends an epoch when training stops in the middle of it.
         cut_short = control.should_training_stop and not control.should_epoch_stop
         stage = (self._before_step or self._record()).stage
@@ -139,8 +143,10 @@ class Run(TrainerCallback):  # type: ignore[misc]
     def _record(self) -> Record:
         loader = self.loader
         epoch = self.first_epoch if self.epoch is None else self.epoch
-        stage = "end" if self._stage == "batches" and loader.epoch > epoch else self._stage
-        state = loader.state_dict() if loader.in_order else None
+        disturbed = self.passes.disturbed
+        ended = (disturbed["epoch"] if disturbed else loader.epoch) > epoch
+        stage = "end" if self._stage == "batches" and ended else self._stage
+        state = disturbed or (loader.state_dict() if loader.in_order else None)
         return Record(state, 0, epoch, self._updates, stage, self._plan, grouping_of(loader))
 
     def _schedule(self, epoch: int) -> Schedule:

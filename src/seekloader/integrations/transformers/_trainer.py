@@ -15,7 +15,13 @@ from seekloader.integrations.transformers._loader import (
     data_seed,
     native_sampler,
 )
-from seekloader.integrations.transformers._record import KEY, NO_PLACE, RESTART_EPOCH, Saved, read_checkpoint
+from seekloader.integrations.transformers._record import (
+    KEY,
+    NO_PLACE,
+    RESTART_EPOCH,
+    Saved,
+    read_checkpoint,
+)
 from seekloader.integrations.transformers._run import Run
 from seekloader.integrations.transformers._seams import by_name, check_seams, unsupported
 from seekloader.loading.loader import DataLoader
@@ -109,6 +115,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         finally:
             self.__saved = None
             self.remove_callback(Run)
+            if self.__run is not None:
+                self.__run.passes.close()
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         if not isinstance(dataloader, DataLoader):
@@ -157,6 +165,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self._load_rng_state(kwargs["resume_from_checkpoint"])
             control = self.control
             control.should_log = control.should_evaluate = control.should_save = False
+        else:
+            run.passes.expected = True
         kwargs.update(
             steps_in_epoch=batches,
             num_update_steps_per_epoch=updates,
@@ -178,6 +188,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             samples = super().get_batch_samples(*args, **kwargs)
         except StateError as error:  # A replay is checked when it is run.
             raise StateError(f"{error} {RESTART_EPOCH}") from error
+        run.passes.expected = False
         if not samples[0]:
             run.ran_out()
         return samples
