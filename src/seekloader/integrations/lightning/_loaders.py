@@ -13,8 +13,9 @@ from seekloader.loading.indexed import IndexedFeed
 from seekloader.loading.loader import DataLoader
 from seekloader.rng import Borrowed, Seeder
 from seekloader.samplers.chain import tell_epoch
+from seekloader.samplers.loan import LOAN
 from seekloader.samplers.migration.reading import is_torchdata_state
-from seekloader.samplers.native import LOAN, Loan
+from seekloader.samplers.replay import ReplaySource
 from seekloader.topology import ALONE
 
 
@@ -38,9 +39,9 @@ def _tell_samplers(loader: DataLoader[Any], epoch: int) -> bool:
     The loader itself does so only at its first batch, after Lightning has taken the length.
     """
     feed = loader._feed
-    if not isinstance(feed, IndexedFeed) or feed.tracker.source.pure:
+    if not isinstance(feed, IndexedFeed) or not isinstance(feed.tracker.source, ReplaySource):
         return False
-    token = LOAN.set(Loan(epoch, 0, False))
+    token = LOAN.set(feed.tracker.source._sampler._loan(loader.seed, epoch))
     try:
         with Borrowed():
             Seeder(loader.seed, epoch, "sampler").seed(0)

@@ -98,7 +98,7 @@ class Run:
             arguments = {}
         if arguments:
             exact = adopt(DataLoader(**arguments), self._trainer.strategy)
-            for name in ("_feed", "tail", "drop_last", "batch_sampler"):
+            for name in ("_feed", "_wiring", "tail", "drop_last", "batch_sampler"):
                 self._patches.set(loader, name, getattr(exact, name))
         if not self._predicted:
             self._patches.around(self._trainer.predict_loop, "_get_batch_indices", self._indices)

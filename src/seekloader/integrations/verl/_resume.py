@@ -13,8 +13,8 @@ import torch
 from seekloader.core.errors import StateError
 from seekloader.core.state import decode
 from seekloader.integrations.verl._loader import DataLoader
+from seekloader.samplers.loan import LOAN
 from seekloader.samplers.migration.reading import is_torchdata_state, read
-from seekloader.samplers.native import LOAN
 
 _BY_HAND = (
     "Or convert the file: load it into a seekloader.DataLoader built as verl builds it, with "
