@@ -41,7 +41,9 @@ def main():
     for workload in (WORKLOADS[name] for name in args.only if name in WORKLOADS):
         print(f"{workload.title} ...", flush=True)
         names = able(workload.workers)
-        rates[workload.title] = interleaved(throughput.rates, names, args.rounds, workload)
+        # Without workers a turn can be short, and many short turns even out the machine's moods.
+        rounds = args.rounds * (1 if workload.workers else 4)
+        rates[workload.title] = interleaved(throughput.rates, names, rounds, workload)
     if rates:
         print("", report.throughput(rates), sep="\n", end="\n\n", flush=True)
     for name in (name for name in args.only if name in OTHERS):
