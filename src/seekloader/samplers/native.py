@@ -12,7 +12,7 @@ from seekloader.core import state as format_
 from seekloader.core.dealing import Layout
 from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
-from seekloader.samplers.loan import LOAN as LOAN
+from seekloader.samplers.loan import LOAN
 from seekloader.samplers.source import OrderSource
 from seekloader.samplers.standalone import Puller, Walk, identify_puller, runs
 from seekloader.samplers.tracker import Tracker
