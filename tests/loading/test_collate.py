@@ -113,3 +113,17 @@ def test_rows_of_all_kinds(width, workers):
         }
 
     assert_as_in_torch([row(index) for index in range(3)], batch_size=2, num_workers=workers)
+
+
+@pytest.mark.parametrize("odd", [None, "dtype", "layout", "grad"])
+def test_large_batches_without_workers_are_torchs_and_may_be_kept(odd):
+    images = list(torch.arange(6 * 2.0**19).reshape(6, 2, 512, 512))
+    if odd == "dtype":
+        images[1] = images[1].double() / 3
+    elif odd == "layout":
+        images = [image.mT for image in images]
+    elif odd == "grad":
+        images[1] = images[1].clone().requires_grad_()
+    rows = [{"id": index, "name": "a", "inner": {"x": x}} for index, x in enumerate(images)]
+    assert_as_in_torch(rows, batch_size=2)
+    assert_as_in_torch(images, batch_size=2)

@@ -16,6 +16,8 @@ from torch.utils.data._utils.collate import (  # Torch documents the map for ext
 from seekloader.loading.pickling import as_storage, is_plain
 from seekloader.loading.transport import LARGE, Sender
 
+_HUGE = 4 << 20  # From this size on, NumPy asks for huge pages.
+
 
 def install(sender: Sender) -> None:
     """In a worker, make `default_collate` stack into the sender's memory, whoever calls it.
@@ -48,15 +50,47 @@ def quicker(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _collate(rows: Any) -> Any:
-    first, stack = rows[0], default_collate_fn_map.get(Tensor)
-    if type(first) is not dict or stack is None or not all(map(_is_ordinary, first.values())):
+    first = rows[0]
+    if type(first) is dict:
+        return {key: _collate([row[key] for row in rows]) for key in first}
+    function = default_collate_fn_map.get(type(first))
+    if function is None:
         return default_collate(rows)
-    if stack is collate_tensor_fn and get_worker_info() is None:
-        return {key: torch.stack([row[key] for row in rows]) for key in first}
-    return {
-        key: stack([row[key] for row in rows], collate_fn_map=default_collate_fn_map)
-        for key in first
-    }
+    if function is collate_tensor_fn and _is_ordinary(first) and get_worker_info() is None:
+        return _stack_here(rows)
+    return function(rows, collate_fn_map=default_collate_fn_map)
+
+
+def _stack_here(rows: list[Tensor]) -> Tensor:
+    """Torch's aligned blocks, once freed, seldom fit the next, so large ones get fresh pages."""
+    first = rows[0]
+    size = len(rows) * first.nbytes
+    if size < _HUGE or not all(_is_like(first, row) for row in rows):
+        return torch.stack(rows)
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    out = first.new().set_(as_storage(memory[start : start + size]))
+    return torch.stack(rows, out=out.resize_(len(rows), *first.shape))
+
+
+def _is_like(first: Tensor, row: Any) -> bool:
+    plain = _is_ordinary(row) and row.is_contiguous() and not row.requires_grad
+    return plain and row.dtype == first.dtype and row.shape == first.shape
+
+
+def copies(collate_fn: Callable[[Any], Any], row: Any) -> bool:
+    """Whether a batch of such rows is sure to share no memory with them, or with another batch."""
+    stock = all(
+        getattr(function, "__module__", None) == collate_tensor_fn.__module__
+        for function in default_collate_fn_map.values()
+    )
+    return collate_fn is default_collate and stock and _is_copied(row)
+
+
+def _is_copied(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return all(map(_is_copied, value.values() if type(value) is dict else value))
+    return isinstance(value, Tensor | np.ndarray | np.generic | int | float | str | bytes)
 
 
 def _is_ordinary(tensor: Any) -> bool:

@@ -49,8 +49,14 @@ def print_of(rows: Sequence[Any]) -> Print:
 
 
 def _read(value: Any, discrete: list[bytes], floats: list[bytes], depth: int) -> None:
-    if isinstance(value, int):
+    parts: Any
+    if type(value) is dict and depth:  # The commonest row goes first.
+        for part in _fields(value):
+            _read(part, discrete, floats, depth - 1)
+    elif isinstance(value, int):
         discrete.append(b"%x" % value)
+    elif type(value) is torch.Tensor and depth:
+        _read_array(_of_tensor(value), discrete, floats)
     elif isinstance(value, float):
         floats.append(_pack_float(value))
     elif isinstance(value, str):
@@ -67,11 +73,15 @@ def _read(value: Any, discrete: list[bytes], floats: list[bytes], depth: int) ->
         elif array.dtype.hasobject:
             parts = _spread(array.flat, _ITEMS)
         else:
-            sample = array if array.size <= _ELEMENTS else _spread(array.flat, _ELEMENTS)
-            (floats if array.dtype.kind in "fc" else discrete).append(sample.tobytes())
+            _read_array(array, discrete, floats)
             return
         for part in parts:
             _read(part, discrete, floats, depth - 1)
+
+
+def _read_array(array: Any, discrete: list[bytes], floats: list[bytes]) -> None:
+    sample = array if array.size <= _ELEMENTS else _spread(array.flat, _ELEMENTS)
+    (floats if array.dtype.kind in "fc" else discrete).append(sample.tobytes())
 
 
 def _spread(values: Any, most: int) -> Any:
@@ -89,17 +99,21 @@ def _attributes(value: Any) -> dict[str, Any]:
     return {name: getattr(value, name, None) for name in names if not name.startswith("_")}
 
 
+def _of_tensor(tensor: torch.Tensor) -> Any:
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+            return np.empty(0)
+        few = _spread(tensor.detach().flatten(), _ELEMENTS).cpu()
+        if few.is_quantized:
+            return few.int_repr().numpy()
+        return (few.float() if few.is_floating_point() else few).numpy(force=True)
+
+
 def _as_array(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        try:
-            return value.numpy()
-        except (TypeError, RuntimeError):
-            if value.layout != torch.strided or value.is_nested or value.is_meta:
-                return np.empty(0)
-            few = _spread(value.detach().flatten(), _ELEMENTS).cpu()
-            if few.is_quantized:
-                return few.int_repr().numpy()
-            return (few.float() if few.is_floating_point() else few).numpy(force=True)
+        return _of_tensor(value)
     if hasattr(type(value), "__array_interface__") or hasattr(type(value), "__array__"):
         try:
             return np.asarray(value)

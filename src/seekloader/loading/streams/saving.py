@@ -60,7 +60,7 @@ class Trail(NamedTuple):
 
 def position_of(marks: "tuple[Mark, ...] | list[Mark]", shape: Shape) -> int:
     if shape.streams == 1:
-        return sum([mark.past.rows for mark in marks])
+        return marks[0].past.rows if len(marks) == 1 else sum([mark.past.rows for mark in marks])
     # Other ranks' short batches are not known here, and all ranks must count alike.
     return sum([mark.batches for mark in marks]) * shape.rows * shape.streams
 

@@ -37,8 +37,9 @@ class Turns:
             while self._running:
                 # A lane says when it has ended, so only one that has not begun is in doubt.
                 lane = self._running[0]
-                if any(self.marks[other].batches for other in self._running):
-                    return True
+                for other in self._running:
+                    if self.marks[other].batches:
+                        return True
                 while not self._waiting[lane]:
                     self._receive()
                 if self._waiting[lane][0].positions:
