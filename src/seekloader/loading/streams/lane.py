@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-from seekloader.core.errors import MAX_COUNT
+from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.loading.options import Options
 from seekloader.loading.streams.kinds import Kind
 from seekloader.loading.streams.marks import Mark, Origin
@@ -156,14 +156,21 @@ class Lane:
         self._laps = max(self._laps, origin.laps)
         used = self._holds != Origin()
         reader = self._open(cut)
-        if not (used and reader.stateful and self._fresh) or reader.fill(unwanted).error:
+        if not (used and reader.stateful) or reader.fill(unwanted).error:
             return reader
         # Some datasets never go back to their start, and some start every pass where the last
         # state that they loaded says.
         if reader.front() in (Print(), resumed_with):
             self._laps -= 1
             self._load_fresh()
-            return self._open(cut)
+            reader = self._open(cut)
+            if self._fresh is None and reader.fill(unwanted).front() == resumed_with:
+                raise StateError(
+                    f"{self._kind.name} begins epoch {cut.epoch} where its loaded state says, "
+                    "which would lose the samples before that place. Have __iter__ forget a "
+                    "loaded state once it has used it, or make state_dict() work before the "
+                    "first __iter__, so that the loader can put the dataset back to its start."
+                )
         return reader
 
     def _lead_in(self, cut: Cut, origin: Origin) -> Print | None:
@@ -182,7 +189,11 @@ class Lane:
         while self._laps < origin.laps:
             reader = self._open(_epoch_before(cut))
             if reader.fill(MAX_COUNT).front() == origin.opening and first and origin.laps > 1:
-                return  # Its first pass is like a later one.
+                # Its first pass is like a later one. But it may go on from where this look ended.
+                reader = self._open(_epoch_before(cut))
+                if reader.fill(MAX_COUNT).front() != origin.opening and origin.drained:
+                    drain(reader, self._pulse)
+                return
             first = False
             if origin.drained:
                 drain(reader, self._pulse)

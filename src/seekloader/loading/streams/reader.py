@@ -2,15 +2,20 @@
 
 import copy
 import pickle
+import random
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from itertools import islice, repeat
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from seekloader.core.dealing import Layout, Step, deal
 from seekloader.core.errors import MAX_COUNT
+from seekloader.loading.collate import copies, quicker
 from seekloader.loading.fetch import tell_dataset
 from seekloader.loading.options import Options
 from seekloader.loading.streams.kinds import Kind
@@ -77,6 +82,16 @@ def announce(options: Options, cut: Cut) -> None:
     tell_dataset(options.dataset, cut.epoch)
 
 
+def _generators() -> int:
+    return hash(
+        (
+            random.getstate()[1],
+            pickle.dumps(np.random.get_state(legacy=False)),
+            torch.get_rng_state().numpy().tobytes(),
+        )
+    )
+
+
 class Reader:
     """Seeds the global generators, and does not put them back: see `rng.Borrowed`."""
 
@@ -94,6 +109,10 @@ class Reader:
         """The last one from before the iterator ran out."""
         self.trouble: str | None = None
         """Why no snapshots are being taken of a dataset that offers them."""
+        self.watching = False
+        """Whether the next read is to set `drawn`."""
+        self.drawn: int | None = None
+        """Where that read left the global generators, if it drew from them."""
         self._size = cut.layout.batch_size * cut.layout.world_size
         self._depth = -(-_ROWS_AHEAD // self._size)
         name = f"stream {cut.draws} {lane}"
@@ -104,6 +123,7 @@ class Reader:
         self._due: int | None = None
         self._iterator: Any = None
         self._pack = pack
+        self._collate_fn = quicker(options.collate_fn) if options.batching else options.collate_fn
         self._spares: dict[int, tuple[Print, Any]] = {}
         self._spares_left = 0 if pack else 1
 
@@ -120,6 +140,10 @@ class Reader:
         dataset_state, iterator_state = pickle.loads(snapshot.states) if snapshot else (None, None)
         if dataset_state is not None:
             self.view.load_state_dict(dataset_state)
+        elif iterator_state is not None and isinstance(self.view, Iterator):
+            # It is its own iterator, whose state is due after __iter__. Some look for it in there.
+            with suppress(Exception):
+                self.view.load_state_dict(copy.deepcopy(iterator_state))  # type: ignore[attr-defined]
         if self.options.rng is not None:
             self._batch_seeder.seed(0)
         iterator = iter(self.view)
@@ -136,7 +160,7 @@ class Reader:
             self.count = snapshot.at if snapshot else 0
             self.latest = snapshot
             if snapshot is None:
-                self._snapshot()
+                self.snapshot()
             # A generator has not run yet, so what its state_dict() needs may be missing so far.
             self._due, self.trouble = self.count + 1, None
         return self
@@ -173,7 +197,11 @@ class Reader:
         else:
             if rng is not None:
                 self._batch_seeder.seed(self.count + 1)
+            before = _generators() if self.watching else None
             rows = list(islice(self._iterator, size))
+            if self.watching:
+                self.drawn = None if (after := _generators()) == before else after
+                self.watching = False
         self.ended = len(rows) < size
         self.count += bool(rows)
         return rows
@@ -206,11 +234,13 @@ class Reader:
         if reseed and self.options.rng is not None:
             self._collate_seeder.seed(number)
         try:
-            batch = self.options.collate_fn(rows if self.options.batching else rows[0])
+            batch = self._collate_fn(rows if self.options.batching else rows[0])
         except StopIteration as error:
             raise RuntimeError("collate_fn raised StopIteration") from error
         if self._pack is not None:
             return self._pack(batch)
+        if self._spares_left == 1 and self.options.batching:
+            self._spares_left = int(not copies(self.options.collate_fn, rows[0]))
         if self._spares_left or self._spares:
             with suppress(Exception):
                 self._spares[number] = (print_of([batch]), copy.deepcopy(batch))
@@ -231,11 +261,11 @@ class Reader:
         if not wanted:
             return Chunk(self.count, found, None, positions, padding, own, False)
         due = self._due is not None and self.count >= self._due and not self.ended
-        snapshot = self._snapshot() if due else None
+        snapshot = self.snapshot() if due else None
         batch = self.collate(own, self.count, shared or self.options.rng == "sample")
         return Chunk(self.count, found, snapshot, positions, padding, batch, True)
 
-    def _snapshot(self) -> Snapshot | None:
+    def snapshot(self) -> Snapshot | None:
         dataset, iterator = self._holders
         try:
             states = pickle.dumps(

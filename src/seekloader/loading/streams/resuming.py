@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from seekloader.core.errors import StateError
-from seekloader.loading.streams.marks import Mark
+from seekloader.loading.streams.marks import Mark, Snapshot
 from seekloader.loading.streams.prints import Print
 from seekloader.loading.streams.reader import Reader
 
@@ -51,6 +51,7 @@ def by_state(new_reader: Callable[[], Reader], mark: Mark, notes: list[str]) -> 
         name = reader.kind.name
         try:
             reader.start(mark.own).pass_over(lag)
+            reader.watching = reader.options.rng == "batch" and not (lag or reader.kind.repeatable)
             for _ in range(mark.batches - reader.count):
                 reader.read()
         except Exception as error:
@@ -63,7 +64,16 @@ def by_state(new_reader: Callable[[], Reader], mark: Mark, notes: list[str]) -> 
     for lag in (0, 1, 0):
         reader, found = attempt(lag)
         if found == mark.ahead:
-            return reader
+            if reader.drawn is None:
+                return reader
+            if not _draws_as_it_starts(new_reader, mark.own):
+                return attempt(lag)[0]
+            notes.append(
+                f"{name} draws random numbers whenever it starts, such as an order of files, and "
+                "a resume would draw others, so it is replayed, which takes longer the later the "
+                "place. Keep what was drawn in its state_dict(), and do not draw it again."
+            )
+            return None
         failure = reader.error
         tried.append(found)
         reader.close()
@@ -90,6 +100,26 @@ def by_state(new_reader: Callable[[], Reader], mark: Mark, notes: list[str]) -> 
         "generators, or put its own into its state."
     )
     return attempt(lag)[0]
+
+
+def _draws_as_it_starts(new_reader: Callable[[], Reader], own: Snapshot) -> bool:
+    """Whether a batch takes other draws when a new iterator reads it than when an old one does.
+
+    A generator's first lines run with its first batch, and so under another seed after a resume.
+    The next samples can then be right by chance, and later ones wrong.
+    """
+    old = new_reader().start(own)
+    try:
+        old.read()
+        between, old.watching = old.snapshot(), True
+        if between is None or not old.read():
+            return False
+        new = new_reader().start(between)
+        new.watching = True
+        new.read()
+    except Exception:  # A row that cannot be read raises in its turn.
+        return False
+    return new.drawn != old.drawn
 
 
 def by_replay(
