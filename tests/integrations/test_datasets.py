@@ -177,7 +177,16 @@ def test_ranks_split_a_stream_once(files):
 
 def _unlike(rank, files):
     in_memory = datasets.Dataset.from_dict({"id": ROWS}).to_iterable_dataset(4)
-    for stream in (load(files).shuffle(seed=rank, buffer_size=8), in_memory.shard(2, rank)):
+    least = 10
+    alike = run(DataLoader(load(files).filter(lambda row: row["id"] >= least), 4), 1)
+    assert rows_of(alike, 0) and min(rows_of(alike, 0)) >= least
+    for stream in (
+        load(files).shuffle(seed=rank, buffer_size=8),
+        in_memory.shard(2, rank),
+        load(files).filter(lambda row: row["id"] % 2 == rank),
+        load(files).filter(lambda row, own: row["id"] % 2 == own, fn_kwargs={"own": rank}),
+        load(files).skip(30 * rank).take(30),
+    ):
         with pytest.raises((ValueError, RuntimeError), match="same seed on every rank"):
             run(DataLoader(stream, 4), 1)
         with pytest.raises(RuntimeError, match="files and shuffling"):

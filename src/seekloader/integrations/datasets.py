@@ -4,8 +4,11 @@ Nothing here is for users to call. `datasets` has no public way to ask a stream 
 so this reads `_ex_iterable` and `_distributed`.
 """
 
+import inspect
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,9 +41,10 @@ class _Stream(Kind):
     carries = False
     repeatable = True
     mismatch = (
-        "The ranks' Hugging Face streams differ in their files or their shuffling, so splitting "
-        "them repeats some rows and loses others. Give shuffle() and interleave_datasets() the "
-        "same seed on every rank. If each rank has been given its own rows, pass shard=False."
+        "The ranks' Hugging Face streams differ in their files or their shuffling, or in what "
+        "filter(), skip() or take() keeps, so splitting them repeats some rows and loses others. "
+        "Give shuffle() and interleave_datasets() the same seed on every rank. If each rank has "
+        "been given its own rows, pass shard=False."
     )
 
     def __init__(self, dataset: Any) -> None:
@@ -117,8 +121,26 @@ def _describe(step: Any) -> str:
     generator = getattr(step, "generator", None)
     if isinstance(generator, np.random.Generator):
         return repr(generator.bit_generator.state)
+    if hasattr(step, "mask_function"):
+        return repr(_integers_of(step.mask_function, step.fn_kwargs))
+    if hasattr(step, "n"):  # skip() and take()
+        return str(step.n)
     lists = (value for value in getattr(step, "kwargs", {}).values() if isinstance(value, list))
     return repr([[len(shards), *map(_name, shards[:8])] for shards in lists])
+
+
+def _integers_of(function: Any, keywords: dict[str, Any]) -> list[int]:
+    """Those that a filter goes by. A rank among them shows that it splits the stream itself."""
+    values = list(keywords.values())
+    while isinstance(function, partial):
+        values += [*function.args, *function.keywords.values()]
+        function = function.func
+    if inspect.isfunction(function):
+        with suppress(ValueError):  # A variable may not have been assigned yet.
+            seen = inspect.getclosurevars(function)
+            values += [*seen.nonlocals.values(), *seen.globals.values()]
+        values += function.__defaults__ or ()
+    return sorted(value for value in values if type(value) is int)
 
 
 def _name(shard: Any) -> Any:
