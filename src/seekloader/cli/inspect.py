@@ -107,7 +107,9 @@ def _lines(entry: dict[str, Any]) -> Iterator[str]:
     params = "".join(f", {name[:40]}={reprlib.repr(value)}" for name, value in shown)
     yield from row("order", f"{entry['order'][:80]}, {entry['size']} rows{params}")
     if entry["borrowed_epoch"] is not None:
-        yield from row("", f"epoch {entry['borrowed_epoch']} runs in torchdata's order")
+        yield from row(
+            "", f"epoch {entry['borrowed_epoch']} runs in the order of the loader that began it"
+        )
     yield from row("seed", entry["seed"])
     yield from row("epoch", entry["epoch"])
     yield from row("position", entry["position"])

@@ -1,4 +1,4 @@
-"""The one epoch that torchdata began, as an order. A state holds it under `borrowed`."""
+"""The one epoch that another loader began, as an order. A state holds it under `borrowed`."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _DRAWS_AT_A_TIME = 32
 
 
 class BorrowedOrder(RandomOrder):
-    """Torchdata's shuffle in one epoch, and ours in all others."""
+    """The shuffle of torchdata or a stock Trainer in one epoch, and ours in all others."""
 
     def __init__(self, own: RandomOrder, epoch: int, generator: torch.Tensor) -> None:
         super().__init__(own.size, own.length, own.replacement)
@@ -59,17 +59,17 @@ def with_borrowed(order: Order, record: Any) -> Order:
     if record == record_of(order):
         return order
     if not isinstance(order, RandomOrder):
-        raise damaged(f"a {order.kind!r} order cannot have an epoch of torchdata's")
+        raise damaged(f"a {order.kind!r} order cannot have an epoch that another loader began")
     if record is None:
         return RandomOrder(order.size, order.length, order.replacement)
     epoch = record.get("epoch") if isinstance(record, dict) else None
     if type(epoch) is not int or epoch < 0 or record.get("library") != _LIBRARY:
-        raise damaged("its record of torchdata's epoch cannot be read")
+        raise damaged("its record of the epoch that another loader began cannot be read")
     borrowed = BorrowedOrder(order, epoch, checked_generator(from_plain(record.get("generator"))))
     if borrowed.record["digest"] != record.get("digest"):
         raise StateError(
-            f"Epoch {epoch} of this state runs in torchdata's order, and torch {torch.__version__} "
-            "does not draw the order that was saved. Finish that epoch on the version of torch "
-            f"that saved the state. {START_OVER}"
+            f"Epoch {epoch} of this state runs in the order of the loader that began it, and torch "
+            f"{torch.__version__} does not draw the order that was saved. Finish that epoch on the "
+            f"version of torch that saved the state. {START_OVER}"
         )
     return borrowed
