@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import islice
 
 import pytest
 import torch
@@ -101,7 +102,9 @@ def test_its_own_iterator_that_looks_for_the_loaded_state_in_iter():
     assert resume_everywhere(Pending) == {"stream-state"}
 
 
-def test_a_loaded_state_that_cannot_be_undone_is_not_applied_to_the_next_epoch():
+@pytest.mark.filterwarnings("ignore:The last pass over Sticky was left early")
+@pytest.mark.parametrize("stop", [16, 21])
+def test_a_loaded_state_that_cannot_be_undone_is_not_applied_to_the_next_epoch(stop):
     class Sticky(IterableDataset):
         start = 0
 
@@ -119,7 +122,8 @@ def test_a_loaded_state_that_cannot_be_undone_is_not_applied_to_the_next_epoch()
     batches = iter(first)
     next(batches), next(batches)
     resumed.load_state_dict(first.state_dict())
-    assert torch.cat(list(resumed)).tolist() == list(range(8, 21))
+    rest = list(islice(resumed, 2 if stop == 16 else None))
+    assert torch.cat(rest).tolist() == list(range(8, stop))
     with pytest.raises(StateError, match="begins epoch 1 where its loaded state says"):
         list(resumed)
 

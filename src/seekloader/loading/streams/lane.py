@@ -150,7 +150,7 @@ class Lane:
             return self._open(cut)
         resumed_with, self._resumed_with = self._resumed_with, None
         if self._holds is None or self._holds.lead != origin.lead:
-            resumed_with = self._lead_in(cut, origin)
+            resumed_with = self._lead_in(cut, origin) or resumed_with
         if wind and origin.remembers and self._laps < origin.laps:
             self._wind(cut, origin)
         self._laps = max(self._laps, origin.laps)
