@@ -132,3 +132,12 @@ def test_a_collate_fn_may_write_each_batch_into_the_same_memory():
     memory = torch.zeros(3, dtype=torch.int64)
     loader = DataLoader(Counts(), 3, collate_fn=lambda rows: memory.copy_(torch.tensor(rows)))
     assert [row for batch in loader for row in batch.tolist()] == list(range(21))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_peek_that_cannot_be_undone_is_reported():
+    chained, stateful = DataLoader(Counts() + Counts(), 4), DataLoader(Counts(), 4)
+    next(iter(chained)), next(iter(stateful))
+    assert torch.cat(list(stateful)).tolist() == list(range(21))
+    with pytest.warns(UserWarning, match="no state_dict.. to undo a peek"):
+        list(chained)

@@ -100,6 +100,8 @@ class Pass:
         if feed.trail is not None and feed.trail.epoch != place.epoch and not feed.before_peek:
             self._check_rewinding(feed.trail)
         trail = feed.trail_at(place, setup.shape)
+        if trail is feed.before_peek and feed.trail is not None and feed.trail is not trail:
+            self._check_peek(feed.trail)
         lanes, cut = feed.lanes(self._options, self), feed.cut(setup, place.epoch)
         feed.trail, feed.before_peek = trail, trail if self._progress.peeking else None
         self._epoch, self._filler, self._opened = place.epoch, None, False
@@ -226,6 +228,17 @@ class Pass:
                 f"The last pass over {kind.name} was left early, so its state is put back to the "
                 "start of that pass, and the same samples may come again. To go on instead, keep "
                 "one iterator, or call loader.load_state_dict(loader.state_dict()) between passes.",
+                keep=False,
+            )
+
+    def _check_peek(self, trail: Trail) -> None:
+        kind = self._feed.kind
+        if not kind.stateful and self._is_carried([m for m in trail.marks if m.own is None]):
+            self._notice(
+                "peek",
+                f"Reading changes the attributes of {kind.name}, and it has no state_dict() to "
+                "undo a peek with. If they steer its order, samples may now be lost or come in "
+                "another order. Peek at a copy of the dataset, or give it a state.",
                 keep=False,
             )
 
