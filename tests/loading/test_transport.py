@@ -213,6 +213,7 @@ def check_blocks(batches, count):
 
 def test_batches_outlive_their_workers_and_leave_nothing_behind():
     def run():
+        gc.collect()  # Garbage from earlier tests holds descriptors too.
         me = psutil.Process()
         before = me.num_fds()
         batches = list(DataLoader(Blocks(120), 4, num_workers=2))

@@ -1,5 +1,7 @@
 """Native samplers alone, in torch's DataLoader and in torchdata's."""
 
+import gc
+import multiprocessing
 import pickle
 import warnings
 from itertools import islice
@@ -149,3 +151,15 @@ def test_a_long_epoch_chains_whole_shuffles():
 def test_bad_arguments(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_torchs_workers_end_when_their_iterator_is_dropped():
+    loader = data.DataLoader(Rows(100), sampler=RandomSampler(range(100)), num_workers=1)
+    before, batches = set(multiprocessing.active_children()), iter(loader)
+    gc.disable()  # They must not have to wait for the cycle collector.
+    try:
+        next(batches)
+        del batches
+        assert set(multiprocessing.active_children()) <= before
+    finally:
+        gc.enable()

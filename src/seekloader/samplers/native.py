@@ -169,6 +169,7 @@ class NativeSampler(DistributedSampler[T_co]):
         puller = identify_puller(callers)
         if hooks.notify("sampler_iterated", self, callers):
             puller = puller._replace(reads_ahead=True)
+        del callers  # They own this generator, and the cycle would keep their workers alive.
         self._lent &= not puller.is_loader
         if self._in_loader and not puller.is_loader:
             # Only the loader's hand-over moves its cursor. Looking at its sampler does not.
