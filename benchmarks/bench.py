@@ -42,7 +42,7 @@ def main():
         print(f"{workload.title} ...", flush=True)
         names = able(workload.workers)
         # Without workers a turn can be short, and many short turns even out the machine's moods.
-        rounds = args.rounds * (1 if workload.workers else 4)
+        rounds = args.rounds * (1 if workload.workers else 20)
         rates[workload.title] = interleaved(throughput.rates, names, rounds, workload)
     if rates:
         print("", report.throughput(rates), sep="\n", end="\n\n", flush=True)

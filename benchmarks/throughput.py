@@ -24,16 +24,14 @@ def touch(batch):
 def rates(name, workload):
     torch.set_num_threads(1)  # Thread pools that spin would slow the contender whose turn it is.
     batches = endless(CONTENDERS[name](workload.make(), workload.batch_size, workload.workers))
-    seconds = 0.1
     while True:
         use_up(batches, workload.workers)
         count, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < seconds:
+        while (elapsed := time.perf_counter() - start) < workload.seconds:
             touch(next(batches))
             count += 1
         time.sleep(0.25 if workload.workers else 0)  # Let its workers come to rest.
         yield count / elapsed
-        seconds = workload.seconds
 
 
 def use_up(batches, workers):
