@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.utils import data
 
+from seekloader.plain import has_state
 from seekloader.samplers.chain import chain_of, rank_attribute
 from seekloader.samplers.native import NativeSampler
 
@@ -119,9 +120,9 @@ def state_holder(anatomy: Anatomy) -> Any:
     layers = [
         layer
         for layer in anatomy.layers
-        if not is_a(layer, "DataLoaderAdapter") or _has_state(layer.base_dataloader)
+        if not is_a(layer, "DataLoaderAdapter") or has_state(layer.base_dataloader)
     ]
-    return next((part for part in (*layers, *anatomy.samplers) if _has_state(part)), None)
+    return next((part for part in (*layers, *anatomy.samplers) if has_state(part)), None)
 
 
 def is_torchdata(anatomy: Anatomy) -> bool:
@@ -148,10 +149,6 @@ def forget_frameworks() -> None:
     if (state := sys.modules.get("accelerate.state")) is not None:
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
-
-
-def _has_state(value: Any) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def _inner_loader(loader: Any) -> Any:

@@ -11,7 +11,7 @@ from torch.utils import data
 
 from seekloader.core.errors import MAX_COUNT
 from seekloader.core.keys import derive_key
-from seekloader.plain import from_plain, to_plain
+from seekloader.plain import from_plain, has_state, to_plain
 from seekloader.rng import Borrowed
 from seekloader.samplers.binding import Binding
 from seekloader.samplers.chain import chain_of, sampler_streams, tell_epoch
@@ -43,7 +43,7 @@ class ForeignSampler:
         self._native_seed = natives[0].seed if natives else None
         self.trusted = all(type(sampler) in _TORCH_TYPES for sampler in self._chain)
         """Whether it is known to depend on nothing but its generators and the epoch."""
-        self.stateful = next((sampler for sampler in others if _has_state(sampler)), None)
+        self.stateful = next((sampler for sampler in others if has_state(sampler)), None)
         for native in natives:
             native._lent = self.stateful is None  # A wrapper's state may well include the native's.
         self.generators = [sampler.generator for sampler in others if _has_generator(sampler)]
@@ -142,10 +142,6 @@ def _scope(loan: Loan, streams: Borrowed) -> Iterator[None]:
             yield
     finally:
         LOAN.reset(token)
-
-
-def _has_state(sampler: Any) -> bool:
-    return all(callable(getattr(sampler, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def _has_generator(sampler: Any) -> bool:
