@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import socket
 import tempfile
 import time
 import traceback
@@ -13,11 +12,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from seekloader.audit.ports import free_port
 
 
 def run_ranks(world_size, function, *args, group=True, timeout=180):

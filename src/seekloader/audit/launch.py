@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from seekloader.audit.ports import free_port
 from seekloader.audit.wrappers import CPU_VARIABLES, forget_frameworks
 from seekloader.topology import has_process_group
 
@@ -55,7 +55,7 @@ def launch(world_size: int, job: Job, timeout: float, watch: Say | None = None) 
     with tempfile.TemporaryDirectory(prefix="seekloader-check-") as folder:
         ranks: list[_Rank] = []
         try:
-            port = _free_port()
+            port = free_port()
             for rank in range(world_size):
                 ranks.append(_Rank(rank, world_size, Path(folder), port, job))
             failure = _follow(ranks, timeout, watch)
@@ -238,9 +238,3 @@ def _format(frames: list[traceback.FrameSummary]) -> str:
 
 def _read(path: Path) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

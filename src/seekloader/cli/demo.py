@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,8 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
+
+from seekloader.audit.ports import free_port
 
 LOADERS = {"seekloader": "seekloader.DataLoader", "torch": "torch's DataLoader"}
 ROWS, CONTEXT, GLOBAL_BATCH, EPOCHS = 1920, 32, 48, 2
@@ -126,12 +127,9 @@ class _Board(Progress):
 
 
 def _torchrun(folder: Path, leg: str, ranks: int, board: _Board) -> None:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     command = [
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-        *("--master-addr=127.0.0.1", f"--master-port={port}"),
+        *("--master-addr=127.0.0.1", f"--master-port={free_port()}"),
         *("-m", "seekloader.cli.demo_job", str(folder), leg),
     ]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
