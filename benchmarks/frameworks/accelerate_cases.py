@@ -21,8 +21,8 @@ import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 
 import seekloader
-from tests.integrations.hf_support import Descending, launch, verdict
-from tests.support.data import Noisy, Rows
+from tests.integrations.hf_support import launch, verdict
+from tests.support.data import Countdown, Noisy, Rows
 
 ROWS, SAVE_AT = 96, (2, 5)
 
@@ -61,8 +61,8 @@ def resumed(kind, stateful, ranks=2, noise=False):
 
 def reported_sampler(kind):
     def run():
-        loader = Accelerator().prepare(kind(Rows(100), 4, sampler=Descending(100)))
-        given = isinstance(loader.sampler, Descending)
+        loader = Accelerator().prepare(kind(Rows(100), 4, sampler=Countdown(100)))
+        given = isinstance(loader.sampler, Countdown)
         return "the one given" if given else f"a {type(loader.sampler).__name__}"
 
     return launch(2, run)[0]

@@ -56,17 +56,6 @@ class Scenarios:
         return launched
 
 
-class Descending(data.Sampler):
-    def __init__(self, size):
-        self.size = size
-
-    def __len__(self):
-        return self.size
-
-    def __iter__(self):
-        return iter(range(self.size - 1, -1, -1))
-
-
 LENGTHS = [1 + row * 7 % 12 for row in range(48)]
 
 NATIVE = {

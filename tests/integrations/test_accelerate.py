@@ -14,8 +14,8 @@ from torch.utils import data
 
 import seekloader
 from seekloader import DataLoader, Topology
-from tests.integrations.hf_support import Descending, Scenarios, native_samplers
-from tests.support.data import Rows, flat, take
+from tests.integrations.hf_support import Scenarios, native_samplers
+from tests.support.data import Countdown, Rows, flat, take
 
 on_two, on_four, alone = Scenarios(2), Scenarios(4), Scenarios(1)
 
@@ -31,7 +31,7 @@ def gathered(accelerator, loader, **arguments):
 
 @on_two
 def test_the_prepared_loader_is_the_one_given():
-    accelerator, sampler = accelerator_of(), Descending(100)
+    accelerator, sampler = accelerator_of(), Countdown(100)
     loader = DataLoader(Rows(100), 4, sampler=sampler, drop_last=True)
     assert accelerator.prepare(loader) is loader
     assert (loader.sampler, loader.batch_size, loader.drop_last) == (sampler, 4, True)
@@ -208,7 +208,7 @@ def test_the_paths_that_would_copy_the_loader_raise():
     accelerator = accelerator_of()
     for arguments in (
         {"dataset": Rows(16), "shuffle": True},
-        {"dataset": Rows(16), "sampler": Descending(16)},
+        {"dataset": Rows(16), "sampler": Countdown(16)},
         {"dataset": Rows(16), "batch_sampler": [[0], [1]]},
     ):
         loader = DataLoader(**arguments)

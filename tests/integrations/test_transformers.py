@@ -17,7 +17,7 @@ import seekloader
 from seekloader import StateError, Topology
 from seekloader.integrations.transformers import Trainer, TrainerMixin
 from seekloader.integrations.transformers._seams import NEEDED
-from tests.integrations.hf_support import LENGTHS, NATIVE, Descending, OwnShare, Scenarios, launch
+from tests.integrations.hf_support import LENGTHS, NATIVE, OwnShare, Scenarios, launch
 from tests.integrations.trainer_support import (
     Examples,
     assert_resumes,
@@ -27,7 +27,7 @@ from tests.integrations.trainer_support import (
     train,
     training_arguments,
 )
-from tests.support.data import Rows, flat
+from tests.support.data import Countdown, Rows, flat
 
 on_two, alone = Scenarios(2), Scenarios(1)
 
@@ -141,7 +141,7 @@ def test_an_overridden_sampler_keeps_its_order_and_is_split_once(tmp_path):
     def run(make, **arguments):
         return assert_resumes(tmp_path, (4,), kind=with_sampler(make), **arguments).rows
 
-    assert run(lambda _: Descending(24)) == list(range(23, -1, -1)) * 3
+    assert run(lambda _: Countdown(24)) == list(range(23, -1, -1)) * 3
     for make in (data.RandomSampler, data.DistributedSampler):
         rows = run(make)
         assert sorted(rows[24:48]) == list(range(24))

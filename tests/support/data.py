@@ -6,7 +6,7 @@ from itertools import islice, zip_longest
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Sampler
 
 from seekloader import DataLoader, Topology
 
@@ -30,6 +30,19 @@ class Noisy(Rows):
     def __getitem__(self, index):
         noise = [random.random(), np.random.standard_normal(), torch.rand(()).item()]
         return torch.tensor([index, *noise], dtype=torch.float64)
+
+
+class Countdown(Sampler):
+    """A foreign sampler: the rows backwards."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        return iter(range(self.size - 1, -1, -1))
 
 
 def take(loader, steps=None):

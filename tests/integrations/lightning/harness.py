@@ -35,17 +35,6 @@ class Boom(Exception):
     pass
 
 
-class Countdown(Sampler):
-    def __init__(self, size):
-        self.size = size
-
-    def __len__(self):
-        return self.size
-
-    def __iter__(self):
-        return iter(range(self.size - 1, -1, -1))
-
-
 class Pairs:
     """A batch sampler with none of torch's interface: the rows backwards, two at a time."""
 

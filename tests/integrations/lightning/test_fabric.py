@@ -14,10 +14,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import seekloader
 from seekloader import DataLoader, describe
 from seekloader.integrations import fabric as adapter
-from tests.integrations.lightning.harness import Countdown, Pairs, Stream, plain, rows_of, shuffled
+from tests.integrations.lightning.harness import Pairs, Stream, plain, rows_of, shuffled
 from tests.integrations.lightning.test_ranks import gathered, global_steps, own_shard
 from tests.integrations.lightning.test_resume import ORDERS
-from tests.support.data import Rows, flat, take
+from tests.support.data import Countdown, Rows, flat, take
 from tests.support.ranks import run_ranks
 
 PACKAGES = {"lightning": lightning.fabric, "lightning_fabric": lightning_fabric}

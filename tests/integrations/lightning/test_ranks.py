@@ -21,7 +21,6 @@ from seekloader import DataLoader, describe
 from tests.integrations.lightning.harness import (
     PACKAGES,
     Boom,
-    Countdown,
     OwnShard,
     Pairs,
     Saver,
@@ -36,7 +35,7 @@ from tests.integrations.lightning.harness import (
     validation,
 )
 from tests.integrations.lightning.test_resume import BATCH_AND_EPOCH_ENDS, ORDERS
-from tests.support.data import Noisy, Rows, flat, interleave
+from tests.support.data import Countdown, Noisy, Rows, flat, interleave
 from tests.support.ranks import run_apart, run_ranks
 
 DDP = on_ranks(2)

@@ -14,7 +14,6 @@ from seekloader import DataLoader
 from tests.integrations.lightning.harness import (
     PACKAGES,
     Boom,
-    Countdown,
     OwnShard,
     Pairs,
     Saver,
@@ -28,7 +27,7 @@ from tests.integrations.lightning.harness import (
     trainer_of,
     validation,
 )
-from tests.support.data import Noisy, Rows
+from tests.support.data import Countdown, Noisy, Rows
 
 BY_STEPS = {"max_epochs": -1, "max_steps": 7}
 BATCH_AND_EPOCH_ENDS = ("on_train_batch_end", "on_train_epoch_end")
