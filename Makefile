@@ -23,9 +23,9 @@ bench: .venv/.bench
 	touch $@
 
 # verl pins an older transformers, so it and the little that it needs come without dependencies.
-.venv/.dev: .venv/.base requirements/dev.txt requirements/verl.txt
+.venv/.dev: .venv/.base requirements/dev.txt requirements/peers.txt requirements/verl.txt
 	$(INSTALL) --requirement requirements/dev.txt
-	$(INSTALL) --no-deps --requirement requirements/verl.txt
+	$(INSTALL) --no-deps --requirement requirements/peers.txt --requirement requirements/verl.txt
 	touch $@
 
 .venv/.bench: .venv/.base requirements/bench.txt
