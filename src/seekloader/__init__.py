@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from seekloader.audit.check import check_loader
     from seekloader.audit.describe import describe
-    from seekloader.core.errors import StateError
+    from seekloader.core.errors import DataWarning, StateError
     from seekloader.loading.loader import DataLoader
     from seekloader.samplers.basic import RandomSampler, SequentialSampler, SubsetRandomSampler
     from seekloader.samplers.blocks import BlockShuffleSampler
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BlockShuffleSampler",
     "DataLoader",
+    "DataWarning",
     "LengthGroupedSampler",
     "MixtureSampler",
     "RandomSampler",
@@ -35,6 +36,7 @@ __all__ = [
 _HOMES = {
     "BlockShuffleSampler": "samplers.blocks",
     "DataLoader": "loading.loader",
+    "DataWarning": "core.errors",
     "LengthGroupedSampler": "samplers.lengths",
     "MixtureSampler": "samplers.mixture",
     "RandomSampler": "samplers.basic",

@@ -1,6 +1,7 @@
-"""The library's own exception, and the argument check that every layer shares."""
+"""The library's own exception and warning, and the argument check that every layer shares."""
 
 import operator
+import warnings
 from typing import Any
 
 MAX_COUNT = 2**62
@@ -9,6 +10,22 @@ MAX_COUNT = 2**62
 
 class StateError(ValueError):
     """A saved state cannot be resumed here. The message names the cause and the way out."""
+
+
+class DataWarning(UserWarning):
+    """The data may not be what the script means. The message names the cause and the fix."""
+
+
+class Notices:
+    """What one loader has been warned of. Each cause is told once."""
+
+    def __init__(self) -> None:
+        self.told: dict[str, str] = {}
+
+    def tell(self, cause: str, message: str) -> None:
+        if cause not in self.told:
+            self.told[cause] = message
+            warnings.warn(message, DataWarning, stacklevel=2)
 
 
 def whole_number(name: str, value: Any, low: int = 0, high: int = MAX_COUNT) -> int:

@@ -32,46 +32,40 @@ class _Peek(NamedTuple):
     announced: bool  # set_epoch came before the pass
 
 
-class Progress:
-    """The one moving part of a run's data order."""
+class Progress(NamedTuple):
+    """How far a run has come. It is a value: each event returns a new one, for the `Ledger`."""
 
-    def __init__(self, epoch: int = 0) -> None:
-        self.place = Place(epoch)
-        """Where the running pass goes on. Use `visible` from outside a pass."""
-        self.version = 0
-        """Grows whenever batches that were planned ahead stop being the right ones."""
-        self.passes = 0
-        """The number of the latest pass. Earlier ones may not go on."""
-        self._guard = _Guard.NONE
-        self._open = False  # The latest pass's iterator is still alive.
-        self._midway = False  # The last thing to happen was a hand-over in mid-epoch.
-        self._first = True
-        self._announced = False
-        self._peek: _Peek | None = None
-        self._pending: tuple[int, int] | None = None  # (epoch, step) of a set_epoch in a live pass
-        self._layout: Layout | None = None  # known to be on record
+    cursor: Place
+    """Where the running pass goes on. From outside a pass, ask `place`."""
+    guard: _Guard = _Guard.NONE
+    midway: bool = False
+    """The last thing to happen was a hand-over in mid-epoch."""
+    version: int = 0
+    """Grows whenever batches that were planned ahead stop being the right ones."""
+    passes: int = 0
+    """The number of the latest pass. Earlier ones may not go on."""
+    open: bool = False
+    """The latest pass's iterator is still alive."""
+    first: bool = True
+    announced: bool = False
+    peek: _Peek | None = None
+    pending: tuple[int, int] | None = None
+    """The epoch that `set_epoch` named in mid-pass, and the step at which it did."""
 
     @property
-    def visible(self) -> Place:
-        """The place to save."""
-        if self._pending is not None:
-            epoch, step = self._pending
-            # While batches still come, or the running epoch was named, the pass is not over.
-            if not self._open or (step == self.place.step and epoch != self.place.epoch):
+    def place(self) -> Place:
+        """Where the run stands: what a state saves."""
+        # While batches still come, or the running epoch was named, the pass may not be over.
+        if self.pending is not None:
+            epoch, step = self.pending
+            if step == self.cursor.step and epoch != self.cursor.epoch:
                 return self._next_start().place
-        return self.place
+        return self.cursor
 
     @property
-    def reported(self) -> Place:
-        """The place to show: `visible`, unless a finished peek happened to end an epoch."""
-        if not self._open and self.peeking and not self._midway:
-            return self.settled
-        return self.visible
-
-    @property
-    def settled(self) -> Place:
-        """`visible` without a peek, which one rank alone may have taken."""
-        return self._next_start().place if self.peeking else self.visible
+    def without_peek(self) -> Place:
+        """`place`, less a peek, which one rank alone may have taken."""
+        return self.upcoming if self.peeking else self.place
 
     @property
     def upcoming(self) -> Place:
@@ -79,107 +73,103 @@ class Progress:
         return self._next_start().place
 
     @property
+    def shown(self) -> Place:
+        """For `range(loader.epoch, ...)`: a finished peek must not be seen to end an epoch."""
+        return self.place if self.midway else self.origin
+
+    @property
+    def origin(self) -> Place:
+        """The place that `seek` and `skip` move from."""
+        return self.place if self.open else self.without_peek
+
+    @property
     def empty(self) -> bool:
         """Whether the next pass is the empty rest of a finished epoch."""
-        return self._guard is _Guard.EMPTY
+        return self.guard is _Guard.EMPTY
 
     @property
     def peeking(self) -> bool:
         """Whether the latest pass will count as a peek if it goes no further."""
-        return self._peek is not None and self.place.step <= self._peek.last_step
+        return self.peek is not None and self.cursor.step <= self.peek.last_step
 
-    def begin(self, peek_steps: int = 1) -> bool:
-        """Start a pass, and say whether it may have batches."""
-        self._settle(self._next_start())
-        self.passes += 1
-        if self.empty:
-            self._guard = _Guard.SOUGHT
-            return False
-        if self._first:
-            start = _Start(self.place, self._guard)
-            self._peek = _Peek(start, self.place.step + peek_steps, self._announced)
-        self._open, self._first = True, False
-        return True
+    def begun(self, peek_steps: int = 1) -> "Progress":
+        """A pass starts. It is `open` if it may have batches."""
+        now = self._settled(self._next_start())._replace(passes=self.passes + 1)
+        if now.empty:
+            return now._replace(guard=_Guard.SOUGHT, open=False)
+        start = _Start(now.cursor, now.guard)
+        peek = _Peek(start, now.cursor.step + peek_steps, now.announced) if now.first else None
+        return now._replace(peek=peek, open=True, first=False)
 
-    def hand_over(self, stop: int, last: bool, layout: Layout, steps: int = 1) -> None:
-        """The loop has received the samples up to position `stop`."""
-        if layout is not self._layout:
-            self.place, self._layout = self.place.dealt_in(layout), layout
-        epoch, _, step, history = self.place
+    def handed(self, stop: int, last: bool, layout: Layout, steps: int = 1) -> "Progress":
+        """The loop receives the samples up to position `stop`, the epoch's `last` or not."""
+        epoch, _, step, history = self.cursor.dealt_in(layout)
         if last:
             epoch, stop = epoch + 1, 0
-        self.place = Place(epoch, stop, step + steps, history)
-        self._midway, self._guard = not last, _Guard.NONE
+        return Progress(Place(epoch, stop, step + steps, history), _Guard.NONE, not last, *self[3:])
 
-    def roll_over(self) -> None:
-        """The pass found no step left in its epoch."""
-        self._move(self.place.moved(self.place.epoch + 1), _Guard.NONE)
+    def rolled_over(self) -> "Progress":
+        """The pass finds no step left in its epoch."""
+        return self._moved(self.cursor.moved(self.cursor.epoch + 1), _Guard.NONE)
 
-    def interrupt(self) -> None:
-        """An error stopped the pass. A new one goes on from here, so that nothing is lost."""
-        self._midway, self._peek, self._guard = False, None, self._kept_guard()
+    def interrupted(self) -> "Progress":
+        """An error stops the pass. A new one goes on from here, so that nothing is lost."""
+        return self.replanned()._replace(midway=False, peek=None, guard=self._kept_guard())
 
-    def close(self, finished: bool) -> None:
+    def closed(self, finished: bool) -> "Progress":
         """The latest pass's iterator has run out, or has been dropped."""
-        self._open = False
-        if finished:
-            self._peek = None
+        return self._replace(open=False, peek=None if finished else self.peek)
 
-    def set_epoch(self, epoch: int) -> None:
-        start = self._next_start(epoch)  # raises before anything changes
-        self._announced = True
-        if self._open and self._midway:
+    def named(self, epoch: int) -> "Progress":
+        """`set_epoch` is called."""
+        start, now = self._next_start(epoch), self._replace(announced=True)
+        if self.open and self.midway:
             # The pass may be abandoned or still running. In torch, set_epoch does not end one.
-            self._pending = (epoch, self.place.step)
-        else:
-            self._settle(start)
+            return now._replace(pending=(epoch, self.cursor.step))
+        return now._settled(start)
 
-    def origin(self) -> Place:
-        """The place that `seek` moves from."""
-        return self.visible if self._open else self.settled
+    def sought(self, epoch: int, position: int) -> "Progress":
+        return self._settled(_Start(self.origin.moved(epoch, position), self._kept_guard()))
 
-    def seek(self, epoch: int, position: int) -> None:
-        self._settle(_Start(self.origin().moved(epoch, position), self._kept_guard()))
+    def restored(self, place: Place) -> "Progress":
+        now = self._settled(_Start(place, _Guard.RESTORED))
+        return now.replanned()._replace(first=True, announced=False)
 
-    def restore(self, place: Place) -> None:
-        self._settle(_Start(place, _Guard.RESTORED))
-        self.version += 1
-        self._first, self._announced = True, False
+    def replanned(self) -> "Progress":
+        """What was planned ahead no longer holds, though the cursor may not have moved."""
+        return self._replace(version=self.version + 1)
 
-    def forget_history(self) -> None:
+    def without_history(self) -> "Progress":
         """The order has changed, so earlier steps can no longer be looked up."""
-        self.version += 1
-        self._move(self.place._replace(history=()), self._guard)
+        return self._moved(self.cursor._replace(history=()), self.guard).replanned()
 
     def _kept_guard(self) -> _Guard:
-        restored = self._guard in (_Guard.RESTORED, _Guard.EMPTY)
+        restored = self.guard in (_Guard.RESTORED, _Guard.EMPTY)
         return _Guard.RESTORED if restored else _Guard.SOUGHT
 
     def _next_start(self, epoch: int | None = None) -> _Start:
-        if epoch is None and self._pending is not None:
-            epoch = self._pending[0]
-        if self._peek is not None and self.peeking:
-            before = self._peek.before
+        if epoch is None and self.pending is not None:
+            epoch = self.pending[0]
+        if self.peek is not None and self.peeking:
+            before = self.peek.before
             # Frameworks name each epoch and never exhaust an iterator: their one batch was real.
-            trained = self._peek.announced or not self._midway
+            trained = self.peek.announced or not self.midway
             if epoch is None:
                 return before
             if not (trained and epoch == before.place.epoch + 1):
                 return _at_epoch(before, epoch)
         if epoch is not None:
-            return _at_epoch(_Start(self.place, self._guard), epoch)
-        if self._midway:
-            return _Start(self.place.moved(self.place.epoch + 1))
-        return _Start(self.place, self._guard)
+            return _at_epoch(_Start(self.cursor, self.guard), epoch)
+        if self.midway:
+            return _Start(self.cursor.moved(self.cursor.epoch + 1))
+        return _Start(self.cursor, self.guard)
 
-    def _settle(self, start: _Start) -> None:
-        self._move(*start)
-        self._peek = self._pending = None
+    def _settled(self, start: _Start) -> "Progress":
+        return self._moved(*start)._replace(peek=None, pending=None)
 
-    def _move(self, place: Place, guard: _Guard) -> None:
-        if place[:3] != self.place[:3]:
-            self.version += 1
-        self.place, self._guard, self._midway, self._layout = place, guard, False, None
+    def _moved(self, place: Place, guard: _Guard) -> "Progress":
+        version = self.version + (place[:3] != self.cursor[:3])
+        return self._replace(cursor=place, guard=guard, midway=False, version=version)
 
 
 def _at_epoch(start: _Start, epoch: int) -> _Start:

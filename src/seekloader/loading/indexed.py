@@ -67,7 +67,7 @@ class IndexedFeed:
         return Dealing(layout, ranks.rank)
 
     def place(self) -> Place:
-        place = self.tracker.progress.reported
+        place = self.tracker.ledger.progress.shown
         return self.tracker.shown(self.dealing().layout) if place.position else place
 
     def length(self) -> int:
@@ -77,7 +77,9 @@ class IndexedFeed:
     def remaining(self) -> int:
         self.tracker.refresh()
         return (
-            0 if self.tracker.progress.empty else self.tracker.count(*self.dealing(), self.place())
+            0
+            if self.tracker.ledger.progress.empty
+            else self.tracker.count(*self.dealing(), self.place())
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -133,7 +135,7 @@ class IndexedFeed:
     def facts(self) -> dict[str, Any]:
         tracker, (layout, _) = self.tracker, self.dealing()
         tracker.refresh()
-        place, identity = tracker.progress.settled, tracker.source.identity()
+        place, identity = tracker.ledger.progress.without_peek, tracker.source.identity()
         facts = {
             "seed": self.seed,
             "dataset length": identity.size,
@@ -160,7 +162,7 @@ class IndexedFeed:
     def make_engine(self, options: Options) -> Engine:
         if not options.num_workers:
             return InProcess(options)
-        identity = (self.seed, self.tracker.progress.place.epoch, self.topology.rank)
+        identity = (self.seed, self.tracker.ledger.progress.cursor.epoch, self.topology.rank)
         return Workers(options, identity)
 
     def _need_order(self, what: str) -> None:

@@ -52,7 +52,7 @@ class Pass:
 
     def __init__(self, feed: "IndexedFeed", options: Options) -> None:
         self._feed, self._options = feed, options
-        self._progress = feed.tracker.progress
+        self._ledger = feed.tracker.ledger
         self._number: int | None = None
         self._epoch: int | None = None
         self._version: int | None = None
@@ -65,23 +65,23 @@ class Pass:
         return self._feed.length()
 
     def __next__(self) -> Any:
-        feed, progress = self._feed, self._progress
+        feed, ledger = self._feed, self._ledger
         if self._number is None:
             self._begin()
         if self._ended:
             return self._finish()
-        if progress.passes != self._number:
+        if ledger.progress.passes != self._number:
             raise RuntimeError(SUPERSEDED)
         try:
-            if progress.version != self._version:
+            if ledger.progress.version != self._version:
                 self._replan()
             fetched = None if self._ended else next(feed.prefetch.batches, None)
             if fetched is not None and (job := fetched[0]).replaced:
-                step, max_errors = progress.place.step, self._options.max_errors
+                step, max_errors = ledger.progress.cursor.step, self._options.max_errors
                 feed.budget.spend(job.replaced, job.step.start, step, max_errors)
                 fetched = job._replace(replaced=()), fetched[1]
         except BaseException:
-            progress.interrupt()
+            ledger.progress = ledger.progress.interrupted()
             self._version = None
             feed.prefetch.stop()  # New workers will see what the user has repaired.
             raise
@@ -91,8 +91,8 @@ class Pass:
         return fetched[1]
 
     def __del__(self) -> None:
-        if self._number == self._progress.passes:
-            self._progress.close(finished=False)
+        if self._number == self._ledger.progress.passes:
+            self._ledger.progress = self._ledger.progress.closed(finished=False)
             if not self._options.persistent_workers:
                 self._feed.prefetch.stop()
 
@@ -103,30 +103,30 @@ class Pass:
         feed.prefetch.configure(self._options)
         feed.in_order = self._options.in_order
         self._ended = not feed.tracker.begin()
-        self._number = self._progress.passes
+        self._number = self._ledger.progress.passes
 
     def _replan(self) -> None:
-        feed, progress, tracker = self._feed, self._progress, self._feed.tracker
+        feed, ledger, tracker = self._feed, self._ledger, self._feed.tracker
         layout, rank = self._dealing
         tracker.leave_spent_epoch(layout)
-        if self._epoch is not None and progress.place.epoch > self._epoch:
+        if self._epoch is not None and ledger.progress.cursor.epoch > self._epoch:
             self._ended = True
             return
-        if progress.place.epoch != self._epoch:
-            self._announce(progress.place.epoch)
-        self._epoch, self._version = progress.place.epoch, progress.version
-        feed.budget.rewind(*progress.place[:2])
-        self._steps = tracker.plan(layout, rank, *progress.place[:2])
-        key = (progress.version, progress.place[:3], feed.seed, self._dealing)
+        if ledger.progress.cursor.epoch != self._epoch:
+            self._announce(ledger.progress.cursor.epoch)
+        self._epoch, self._version = ledger.progress.cursor.epoch, ledger.progress.version
+        feed.budget.rewind(*ledger.progress.cursor[:2])
+        self._steps = tracker.plan(layout, rank, *ledger.progress.cursor[:2])
+        key = (ledger.progress.version, ledger.progress.cursor[:3], feed.seed, self._dealing)
         if feed.prefetch.key == key:  # The batches that are on their way still fit.
             return
-        step, hand = next(tracker.plan(layout, rank, *progress.place[:2]), (None, None))
+        step, hand = next(tracker.plan(layout, rank, *ledger.progress.cursor[:2]), (None, None))
         if hand is not None:
             self._start_fetching()
             return
         self._ended = True
         if step is None:
-            progress.roll_over()
+            ledger.progress = ledger.progress.rolled_over()
         else:
             tracker.hand_over(step, layout)
 
@@ -145,7 +145,7 @@ class Pass:
         jobs = plan_jobs(
             feed.tracker,
             self._dealing,
-            self._progress.place,
+            self._ledger.progress.cursor,
             atomic=feed.adopted.atomic,
             endless=prefetch.endless,
             spares=options.max_errors > 0,
@@ -163,9 +163,11 @@ class Pass:
             feed.tracker.refresh()
 
     def _hand_over(self, job: Job) -> None:
-        feed, progress, (layout, rank) = self._feed, self._progress, self._dealing
+        feed, ledger, (layout, rank) = self._feed, self._ledger, self._dealing
         step = job.step if self._options.in_order else next(self._steps)[0]
-        feed.last_batch = LastBatch(job.epoch, progress.place.step, job.hand[0], job.hand[2])
+        feed.last_batch = LastBatch(
+            job.epoch, ledger.progress.cursor.step, job.hand[0], job.hand[2]
+        )
         feed._last = (job, self._dealing)
         feed.prefetch.key = None
         feed.tracker.hand_over(step, layout)
@@ -178,18 +180,21 @@ class Pass:
     def _is_left_out(self, step: Step) -> bool:
         """Whether this rank has no part in the step after `step`."""
         (layout, rank), tracker = self._dealing, self._feed.tracker
-        epoch = tracker.source.open(self._feed.seed, self._progress.place.epoch, step.stop)
+        epoch = tracker.source.open(self._feed.seed, self._ledger.progress.cursor.epoch, step.stop)
         if layout.split != "whole":
             return epoch.reach(step.stop + rank + 1) <= step.stop + rank
-        return next(tracker.plan(layout, rank, self._progress.place.epoch, step.stop))[1] is None
+        return (
+            next(tracker.plan(layout, rank, self._ledger.progress.cursor.epoch, step.stop))[1]
+            is None
+        )
 
     def _leave_batches(self, job: Job, step: Step) -> None:
         """Frameworks never exhaust an iterator, so the last hand-over tidies up."""
-        prefetch, progress = self._feed.prefetch, self._progress
+        prefetch, ledger = self._feed.prefetch, self._ledger
         if not self._options.persistent_workers:
             prefetch.stop()
         elif prefetch.endless:
-            place = (job.epoch + 1, 0, progress.place.step + (not step.last))
+            place = (job.epoch + 1, 0, ledger.progress.cursor.step + (not step.last))
             prefetch.key = (self._version, place, job.seed, self._dealing)
         else:
             prefetch.discard()
@@ -199,7 +204,7 @@ class Pass:
         feed = self._feed
         if feed._last is None or not feed.ends_epoch:
             return
-        (job, (layout, _)), place = feed._last, self._progress.place
+        (job, (layout, _)), place = feed._last, self._ledger.progress.cursor
         if not job.step.last and place[:3] == (job.epoch, job.step.stop, job.number + 1):
             step = feed.tracker.step_at(job.epoch, job.step.stop, layout)
             assert step is not None
@@ -207,7 +212,7 @@ class Pass:
 
     def _finish(self) -> Any:
         self._ended = True
-        if self._number == self._progress.passes:
+        if self._number == self._ledger.progress.passes:
             self._catch_up()
-            self._progress.close(finished=True)
+            self._ledger.progress = self._ledger.progress.closed(finished=True)
         raise StopIteration

@@ -76,7 +76,7 @@ class NativeSampler(DistributedSampler[T_co]):
         """The epoch that the next index comes from."""
         if (loan := LOAN.get()) is not None:
             return loan.upcoming(self._tracker, self.seed)[1]
-        return self._settled().progress.reported.epoch
+        return self._settled().ledger.progress.shown.epoch
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
@@ -174,8 +174,8 @@ class NativeSampler(DistributedSampler[T_co]):
         if self._in_loader and not puller.is_loader:
             # Only the loader's hand-over moves its cursor. Looking at its sampler does not.
             tracker.refresh()
-            if not tracker.progress.empty:
-                yield from self._view(self.seed, tracker.progress.upcoming)
+            if not tracker.ledger.progress.empty:
+                yield from self._view(self.seed, tracker.ledger.progress.upcoming)
             return
         self._puller = puller
         self._walk = Walk(tracker, self._source, self._layout(), self.rank, puller)

@@ -36,7 +36,7 @@ class MixtureTracker(Tracker):
 
     def set_shares(self, shares: Shares) -> bool:
         """Change the mixture from the next batch on, and say whether that made a difference."""
-        progress, place = self.progress, self._next_place()
+        ledger, place = self.ledger, self._next_place()
         order, differing = self._order.changed(
             self.binding.seed, self._turn(place), place.step, shares
         )
@@ -49,11 +49,12 @@ class MixtureTracker(Tracker):
         except ValueError:  # A loaded history names steps that this order cannot have had.
             history = ()
         if history != place.history:
-            if place is not progress.place:
-                progress.seek(place.epoch, place.position)
-            progress.place = progress.place._replace(history=history)
+            if place is not ledger.progress.cursor:
+                ledger.progress = ledger.progress.sought(place.epoch, place.position)
+            cursor = ledger.progress.cursor._replace(history=history)
+            ledger.progress = ledger.progress._replace(cursor=cursor)
         self.source.order = order
-        progress.version += 1
+        ledger.progress = ledger.progress.replanned()
         return True
 
     def begin(self, peek_steps: int = 1) -> bool:
@@ -78,8 +79,8 @@ class MixtureTracker(Tracker):
 
     def _next_place(self) -> Place:
         """The cursor, without a peek that is over. A pass that was left may yet be resumed."""
-        progress = self.progress
-        return progress.origin() if progress.origin() != progress.visible else progress.place
+        progress = self.ledger.progress
+        return progress.origin if progress.origin != progress.place else progress.cursor
 
     def _turn(self, place: Place) -> int:
         return self._order.turn_at(place.epoch, place.position)

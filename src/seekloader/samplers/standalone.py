@@ -97,29 +97,31 @@ class Walk:
         if taken:
             stop = run.start + taken * self._layout.world_size if left else run.stop
             self._ended = run.last and not left
-            self._tracker.progress.hand_over(stop, self._ended, self._layout, taken)
+            self._tracker.ledger.progress = self._tracker.ledger.progress.handed(
+                stop, self._ended, self._layout, taken
+            )
 
     def runs(self) -> Iterator[Iterator[Any]]:
-        tracker, progress = self._tracker, self._tracker.progress
+        tracker, ledger = self._tracker, self._tracker.ledger
         if not tracker.begin(self._puller.peek):
             self._ended = True
             return
-        number = progress.passes
+        number = ledger.progress.passes
         try:
             tracker.leave_spent_epoch(self._layout)
-            first_epoch = progress.place.epoch
-            while not self._ended and progress.place.epoch <= first_epoch:
-                if progress.passes != number:
+            first_epoch = ledger.progress.cursor.epoch
+            while not self._ended and ledger.progress.cursor.epoch <= first_epoch:
+                if ledger.progress.passes != number:
                     raise RuntimeError(SUPERSEDED)
                 yield from self._until_disturbed()
         finally:
             self.settle()
-            if progress.passes == number:
-                progress.close(finished=self._ended)
+            if ledger.progress.passes == number:
+                ledger.progress = ledger.progress.closed(finished=self._ended)
 
     def _until_disturbed(self) -> Iterator[Iterator[Any]]:
-        progress = self._tracker.progress
-        number, position = progress.place[:2]
+        ledger = self._tracker.ledger
+        number, position = ledger.progress.cursor[:2]
         epoch = self._source.open(self._tracker.binding.seed, number)
         for run in runs(epoch, position, self._layout, self._rank):
             self._out = (run, iter(run.items))
@@ -129,4 +131,4 @@ class Walk:
             self.settle()
         if not self._ended:
             self._ended = True
-            progress.roll_over()
+            ledger.progress = ledger.progress.rolled_over()

@@ -7,7 +7,7 @@ from seekloader.core import state as format_
 from seekloader.core.dealing import Hand, Layout, Step, deal, next_step
 from seekloader.core.errors import StateError, whole_number
 from seekloader.core.history import Place, indices_at
-from seekloader.core.progress import Progress
+from seekloader.core.ledger import Ledger
 from seekloader.core.state import START_OVER, State, damaged
 from seekloader.samplers.binding import Binding
 from seekloader.samplers.migration.reading import is_torchdata_state
@@ -20,7 +20,7 @@ class Tracker:
 
     def __init__(self, source: Source, epoch: int = 0) -> None:
         self.source = source
-        self.progress = Progress(epoch)
+        self.ledger = Ledger(epoch)
         self.binding = Binding()
         self.splits = True
         """Whether the source's epochs are dealt to the ranks. If not, each rank has its own."""
@@ -51,23 +51,23 @@ class Tracker:
 
     def supply(self, seed: int | None, topology: Topology | None) -> None:
         """Take a framework's seed and ranks. A run that has begun keeps its seed."""
-        self.binding.supply(None if self.progress.settled.step else seed, topology)
+        self.binding.supply(None if self.ledger.progress.without_peek.step else seed, topology)
 
     def begin(self, peek_steps: int = 1) -> bool:
         """Start a pass, and say whether it may have batches."""
         if self.splits and self.sampler_topology is None:
             self.binding.check_launch()
-        peeked = self.progress.peeking
-        has_batches = self.progress.begin(peek_steps)
-        if self.progress.place.position == 0 and not peeked:
+        peeked = self.ledger.progress.peeking
+        self.ledger.progress = self.ledger.progress.begun(peek_steps)
+        if self.ledger.progress.cursor.position == 0 and not peeked:
             self.source.forget(sought=False)
         self.refresh()
-        return has_batches
+        return self.ledger.progress.open
 
     def refresh(self) -> None:
         """Between epochs, follow a dataset that has changed its length."""
-        if self.progress.settled.position == 0 and self.source.refresh():
-            self.progress.forget_history()
+        if self.ledger.progress.without_peek.position == 0 and self.source.refresh():
+            self.ledger.progress = self.ledger.progress.without_history()
 
     def leave_spent_epoch(self, layout: Layout) -> None:
         """Roll over if the rest of the epoch makes no step, as after a change of batch size.
@@ -75,13 +75,13 @@ class Tracker:
         A loop that named this epoch gets an empty pass instead. It will name the next epoch too,
         and would otherwise train on that one twice.
         """
-        epoch, position = self.progress.place[:2]
+        epoch, position = self.ledger.progress.cursor[:2]
         if position and epoch != self._named and self.step_at(epoch, position, layout) is None:
-            self.progress.roll_over()
+            self.ledger.progress = self.ledger.progress.rolled_over()
 
     def shown(self, layout: Layout) -> Place:
         """The place that the next batch comes from."""
-        place = self.progress.reported
+        place = self.ledger.progress.shown
         if place.position and layout.batch_size and self.source.length() is not None:
             seed = self.binding.seed
             if not self.source.count(seed, place.epoch, place.position, layout, 0):
@@ -100,7 +100,7 @@ class Tracker:
             position = step.stop
 
     def hand_over(self, step: Step, layout: Layout) -> None:
-        self.progress.hand_over(step.stop, step.last, layout)
+        self.ledger.progress = self.ledger.progress.handed(step.stop, step.last, layout)
         if not self.source.pure:
             self.source.handed(step)
 
@@ -109,12 +109,12 @@ class Tracker:
         return self.source.count(self.binding.seed, place.epoch, place.position, layout, rank)
 
     def indices_at(self, step: int, layout: Layout) -> list[Any]:
-        place, seed = self.progress.settled.dealt_in(layout), self.binding.seed
+        place, seed = self.ledger.progress.without_peek.dealt_in(layout), self.binding.seed
         step = whole_number("step", step)
         return indices_at(place, step, lambda epoch: self.source.look(seed, epoch))
 
     def set_epoch(self, epoch: int) -> None:
-        self.progress.set_epoch(whole_number("epoch", epoch))
+        self.ledger.progress = self.ledger.progress.named(whole_number("epoch", epoch))
         self._named = int(epoch)
 
     def seek(self, epoch: int, position: int) -> None:
@@ -129,14 +129,14 @@ class Tracker:
                 )
             epoch, position = epoch + 1, 0
         self.source.forget(sought=True)
-        self.progress.seek(epoch, position)
+        self.ledger.progress = self.ledger.progress.sought(epoch, position)
         self._named = None
 
     def skip(self, samples: int) -> None:
         if not whole_number("samples", samples):
             return
         self.refresh()
-        epoch, start = self.progress.origin()[:2]
+        epoch, start = self.ledger.progress.origin[:2]
         position = start + int(samples)
         if self.source.pure and (length := self.source.length()):
             epoch, position = epoch + position // length, position % length
@@ -145,11 +145,13 @@ class Tracker:
                 if end == 0:
                     raise ValueError(f"Cannot skip {samples} samples: epoch {epoch} has none.")
                 epoch, start, position = epoch + 1, 0, position - end
-        self.progress.seek(whole_number("the epoch after the skip", epoch), position)
+        self.ledger.progress = self.ledger.progress.sought(
+            whole_number("the epoch after the skip", epoch), position
+        )
 
     def state(self) -> State:
         self.refresh()
-        place = self.progress.visible
+        place = self.ledger.progress.place
         state = self.describe(place, self.source.save(place))
         return state._replace(borrowed=self.source.borrowed())
 
@@ -175,12 +177,12 @@ class Tracker:
         from seekloader.samplers.migration.translate import translate
 
         if self.source.refresh():
-            self.progress.forget_history()
+            self.ledger.progress = self.ledger.progress.without_history()
         self.restore(translate(self, saved, **lacking))
 
     def restore(self, state: State) -> None:
         if self.source.refresh():
-            self.progress.forget_history()
+            self.ledger.progress = self.ledger.progress.without_history()
         format_.check_identity(state.identity, self.source.identity())
         if state.borrowed is not None and not self.source.pure:
             raise damaged("a replayed sampler cannot have an epoch of torchdata's")
@@ -188,7 +190,7 @@ class Tracker:
         self.binding.check_seed(state.seed)
         self.source.restore(state, saved, own)
         self.binding.restored_seed = state.seed
-        self.progress.restore(state.place)
+        self.ledger.progress = self.ledger.progress.restored(state.place)
         self._named = None
 
     def _saved_for_this_rank(self, state: State) -> tuple[Any, bool]:

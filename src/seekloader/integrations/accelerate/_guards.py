@@ -35,7 +35,7 @@ def sampler_iterated(sampler: NativeSampler[Any], callers: list[Any]) -> bool:
             "go unread. Use seekloader.DataLoader in place of torch's, which prepare() keeps."
         )
     skips = any(is_a(caller, "SkipBatchSampler") and caller.skip_batches for caller in callers)
-    if skips and (position := sampler._settled().progress.upcoming.position):
+    if skips and (position := sampler._settled().ledger.progress.upcoming.position):
         raise RuntimeError(
             f"skip_first_batches() would skip samples twice: seekloader's {name} is already at "
             f"position {position} of its epoch. Remove the call."

@@ -25,7 +25,7 @@ def _batches_behind(loader: DataLoader[Any]) -> int | None:
     feed = loader._feed
     if not isinstance(feed, IndexedFeed):
         return None if loader.position else 0
-    if feed.tracker.progress.upcoming.position != loader.position:
+    if feed.tracker.ledger.progress.upcoming.position != loader.position:
         return None  # A pass was left early, so the next one starts an epoch.
     try:
         return len(loader) - loader.remaining

@@ -44,21 +44,21 @@ class StatefulFeed(IndexedFeed):
     def make_engine(self, options: Options) -> Engine:
         if not options.num_workers:
             return StatefulInProcess(options, self._held)
-        identity = (self.seed, self.tracker.progress.place.epoch, self.topology.rank)
+        identity = (self.seed, self.tracker.ledger.progress.cursor.epoch, self.topology.rank)
         return StatefulWorkers(options, identity, self._held)
 
     def prepare(self, options: Options) -> None:
         """A pass is about to plan its batches from the cursor on."""
-        progress = self.tracker.progress
-        held, main = self._at(progress.place)
+        ledger = self.tracker.ledger
+        held, main = self._at(ledger.progress.cursor)
         if held is not self._held:
             self.prefetch.stop()
             self._held = held
         if main != snapshot(self._dataset):
             self._dataset.load_state_dict(pickle.loads(main))
         held.midway = None if options.num_workers else main
-        peek = (progress.place, copy.deepcopy(held), main)
-        self._before_peek = peek if progress.peeking else None
+        peek = (ledger.progress.cursor, copy.deepcopy(held), main)
+        self._before_peek = peek if ledger.progress.peeking else None
 
     def state_dict(self) -> dict[str, Any]:
         state = format_.decode(super().state_dict())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from seekloader.core.dealing import Layout, Split, count_steps
 from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
-from seekloader.core.progress import Progress
+from seekloader.core.ledger import Ledger
 from seekloader.loading.feed import LastBatch, Share
 from seekloader.loading.options import Options
 from seekloader.loading.settings import Settings
@@ -40,7 +40,7 @@ class Setup(NamedTuple):
 
 class StreamFeed:
     def __init__(self, loader: Any, binding: Binding) -> None:
-        self.binding, self.progress, self.kind = binding, Progress(), kind_of(loader.dataset)
+        self.binding, self.ledger, self.kind = binding, Ledger(), kind_of(loader.dataset)
         self.last_batch: LastBatch | None = None
         self.last_share: Share | None = None
         self.ends_epoch = False
@@ -106,7 +106,7 @@ class StreamFeed:
         )
 
     def supply(self, seed: int | None = None, topology: Topology | None = None) -> None:
-        self.binding.supply(None if self.progress.settled.step else seed, topology)
+        self.binding.supply(None if self.ledger.progress.without_peek.step else seed, topology)
 
     def deal_in_blocks(self) -> None:
         self._split = "block"
@@ -169,18 +169,18 @@ class StreamFeed:
         return Pass(self, options)
 
     def place(self) -> Place:
-        return self.progress.reported
+        return self.ledger.progress.shown
 
     def length(self) -> int:
         return self._count(0)
 
     def remaining(self) -> int:
         left = self._count(self.place().position)
-        return 0 if self.progress.empty else left
+        return 0 if self.ledger.progress.empty else left
 
     def state_dict(self) -> dict[str, Any]:
         self._need_order("state_dict()")
-        setup, place = self.setup(), self.progress.visible
+        setup, place = self.setup(), self.ledger.progress.place
         shape = self.trail.shape if self.trail and self.trail.position() else setup.shape
         saved = Saved(self.seed, place, self.trail_at(place, shape))
         own_rank = setup.topology if self.per_rank else None
@@ -191,20 +191,20 @@ class StreamFeed:
         saved = saving.decode(state, setup.shape, setup.topology, self.kind)
         self.binding.check_seed(saved.seed)
         self.binding.restored_seed = saved.seed
-        self.progress.restore(saved.place)
+        self.ledger.progress = self.ledger.progress.restored(saved.place)
         self.trail = saved.trail
         self.before_peek = self.ending = self.last_batch = self.last_share = None
 
     def set_epoch(self, epoch: int) -> None:
-        self.progress.set_epoch(whole_number("epoch", epoch))
+        self.ledger.progress = self.ledger.progress.named(whole_number("epoch", epoch))
 
     def seek(self, epoch: int, position: int) -> None:
         epoch, position = whole_number("epoch", epoch), whole_number("position", position)
-        if position and (epoch, position) != self.progress.origin()[:2]:
+        if position and (epoch, position) != self.ledger.progress.origin[:2]:
             self._need_order("seek()")
             self._need_whole_steps("position", position)
-        self.progress.seek(epoch, position)
-        self.progress.version += 1
+        self.ledger.progress = self.ledger.progress.sought(epoch, position)
+        self.ledger.progress = self.ledger.progress.replanned()
         self.trail = self.trail and self.trail.at_start(epoch)
         self.before_peek = self.ending = None
 
@@ -213,9 +213,11 @@ class StreamFeed:
         if not (samples := whole_number("samples", samples)):
             return
         self._need_whole_steps("samples", samples)
-        origin = self.progress.origin()
+        origin = self.ledger.progress.origin
         self.trail = self.trail_at(origin, self.setup().shape)
-        self.progress.seek(origin.epoch, whole_number("position", origin.position + samples))
+        self.ledger.progress = self.ledger.progress.sought(
+            origin.epoch, whole_number("position", origin.position + samples)
+        )
         self.before_peek = self.ending = None
 
     def indices_at(self, step: int) -> list[Any]:
@@ -237,7 +239,7 @@ class StreamFeed:
         return self.last_share
 
     def facts(self) -> dict[str, Any]:
-        setup, place = self.setup(), self.progress.settled
+        setup, place = self.setup(), self.ledger.progress.without_peek
         facts: dict[str, Any] = {"batch size": setup.layout.batch_size, "tail": setup.layout[2:]}
         facts["way of splitting"] = setup.splitter
         if self._in_step(setup):

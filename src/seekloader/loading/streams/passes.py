@@ -27,7 +27,7 @@ class Pass:
     """After an error it can be advanced again, and goes on from the last batch handed over."""
 
     def __init__(self, feed: "StreamFeed", options: Options) -> None:
-        self._feed, self._options, self._progress = feed, options, feed.progress
+        self._feed, self._options, self._ledger = feed, options, feed.ledger
         self._number: int | None = None
         self._version: int | None = None
         self._epoch: int | None = None
@@ -44,30 +44,30 @@ class Pass:
         return self._feed.length()
 
     def __next__(self) -> Any:
-        progress = self._progress
+        ledger = self._ledger
         if self._number is None:
             self._begin()
-        if not self._ended and progress.passes != self._number:
+        if not self._ended and ledger.progress.passes != self._number:
             raise RuntimeError(SUPERSEDED)
         try:
             while not self._ended:
-                if progress.version != self._version:
+                if ledger.progress.version != self._version:
                     self._start_reading()
                 elif (packet := self._step()) is not None:
                     return packet.batch
         except BaseException:
-            progress.interrupt()
+            ledger.progress = ledger.progress.interrupted()
             self._feed.interrupted = True
             self.stop_reading()
             raise
-        if self._number == progress.passes:
-            progress.close(finished=True)
+        if self._number == ledger.progress.passes:
+            ledger.progress = ledger.progress.closed(finished=True)
             self._feed.before_peek = None
         raise StopIteration
 
     def __del__(self) -> None:
-        if self._number == self._progress.passes:
-            self._progress.close(finished=False)
+        if self._number == self._ledger.progress.passes:
+            self._ledger.progress = self._ledger.progress.closed(finished=False)
         self.stop_reading()
 
     def stop_reading(self) -> None:
@@ -76,23 +76,24 @@ class Pass:
             turns.close()
 
     def _begin(self) -> None:
-        feed, progress = self._feed, self._progress
+        feed, ledger = self._feed, self._ledger
         self._setup = setup = feed.setup(self._options.num_workers)
         if feed.shard is not False:
             feed.binding.check_launch()
-        if not progress.peeking:
+        if not ledger.progress.peeking:
             feed.before_peek = None
             if not feed.interrupted:
                 feed.ending = None
         feed.interrupted = False
-        self._ended = not progress.begin()
-        self._number = progress.passes
+        ledger.progress = ledger.progress.begun()
+        self._ended = not ledger.progress.open
+        self._number = ledger.progress.passes
         self._store = None if setup.layout.tail == "exact" else store_of(setup.topology)
         if setup.votes and (unheard := feed.unheard(setup)):
             self._notice("unheard", unheard, keep=False)
 
     def _start_reading(self) -> None:
-        feed, setup, place = self._feed, self._setup, self._progress.place
+        feed, setup, place = self._feed, self._setup, self._ledger.progress.cursor
         if self._epoch is not None and place.epoch > self._epoch:
             self._ended = True
             self.stop_reading()
@@ -103,7 +104,7 @@ class Pass:
         if trail is feed.before_peek and feed.trail is not None and feed.trail is not trail:
             self._check_peek(feed.trail)
         lanes, cut = feed.lanes(self._options, self), feed.cut(setup, place.epoch)
-        feed.trail, feed.before_peek = trail, trail if self._progress.peeking else None
+        feed.trail, feed.before_peek = trail, trail if self._ledger.progress.peeking else None
         self._epoch, self._filler, self._opened = place.epoch, None, False
         self._join(place.position // setup.stride)
         # However the lanes end, each has had its share of the steps before the cursor, or all.
@@ -119,7 +120,7 @@ class Pass:
                 passed = packet
         if feed.ending is not None and not turns.more():
             self._filler = passed
-        self._version = self._progress.version
+        self._version = self._ledger.progress.version
 
     def _join(self, step: int) -> None:
         """Meet the other ranks. After a peek or an error, the meeting so far still stands."""
@@ -135,7 +136,12 @@ class Pass:
 
     def _step(self) -> Packet | None:
         """Hand over the next batch, or end the pass."""
-        feed, setup, turns, place = self._feed, self._setup, self._turns, self._progress.place
+        feed, setup, turns, place = (
+            self._feed,
+            self._setup,
+            self._turns,
+            self._ledger.progress.cursor,
+        )
         assert turns is not None and feed.trail is not None
         before = position_of(turns.marks, setup.shape)
         packet = turns.take()
@@ -148,7 +154,7 @@ class Pass:
             happens, last = self._agree(feed.ending, packet, more)
         if not happens:
             self._finish_epoch(turns)
-            self._progress.roll_over()
+            self._ledger.progress = self._ledger.progress.rolled_over()
             return None
         stop = position_of(turns.marks, setup.shape)
         if packet is None:
@@ -168,7 +174,7 @@ class Pass:
             self._finish_epoch(turns)
         elif more:
             feed.trail = Trail(place.epoch, setup.shape, tuple(turns.marks))
-        self._progress.hand_over(stop, last, _NO_LAYOUT)
+        self._ledger.progress = self._ledger.progress.handed(stop, last, _NO_LAYOUT)
         feed.ends_epoch = last
         self._handed += 1
         if self._handed > 1:
@@ -177,10 +183,10 @@ class Pass:
 
     def _agree(self, ending: Ending, packet: Packet | None, more: bool) -> tuple[bool, bool]:
         """Whether the ranks take this step, and whether it is their last."""
-        step, first = self._progress.place.position // self._setup.stride, not self._opened
+        step, first = self._ledger.progress.cursor.position // self._setup.stride, not self._opened
         if first:
             can_step = packet is not None or not (ending.shortest or self._filler is None)
-            ending.open((packet is not None) + more, can_step, self._progress.peeking)
+            ending.open((packet is not None) + more, can_step, self._ledger.progress.peeking)
             self._opened = True
         if not ending.takes_place(step, packet is not None):
             return False, True
@@ -193,7 +199,7 @@ class Pass:
             blocks = layout.split == "block"
             first = topology.rank * (layout.batch_size if blocks else 1)
             stride = 1 if blocks else shape.streams
-        first, place = start + first, self._progress.place
+        first, place = start + first, self._ledger.progress.cursor
         positions = list(range(first, first + count * stride, stride))
         feed.last_batch = LastBatch(place.epoch, place.step, positions, packet.padding)
         feed.last_share = Share(topology, first, stride, count, packet.padding)

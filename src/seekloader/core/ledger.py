@@ -1,0 +1,61 @@
+"""The ledger: all of a run that moves, as one value that is replaced in one step."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from seekloader.core.errors import Notices
+from seekloader.core.history import Place
+from seekloader.core.progress import Progress
+
+
+class Entry(NamedTuple):
+    """A run between two batches. Nothing in it is ever changed, so any thread may read it."""
+
+    progress: Progress
+    readers: Any = None
+    """The states of the dataset's readers, in the source's own form. None if they have none."""
+    latest: Any = None
+    """What the source says of the batch last handed over."""
+
+
+class Ledger:
+    """Holds the current `Entry`. Read `entry` once to get parts that belong together."""
+
+    def __init__(self, epoch: int = 0) -> None:
+        self.notices = Notices()
+        self.entry = Entry(Progress(Place(epoch)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_move": (self.entry, (), self.entry)}
+
+    @property
+    def entry(self) -> Entry:
+        before, tray, after = self._move
+        return before if tray else after
+
+    @entry.setter
+    def entry(self, entry: Entry) -> None:
+        self._move: tuple[Entry, Sequence[Any], Entry] = (entry, (), entry)
+
+    @property
+    def progress(self) -> Progress:
+        return self.entry.progress
+
+    @progress.setter
+    def progress(self, progress: Progress) -> None:
+        self.entry = self.entry._replace(progress=progress)
+
+    def offer(self, batch: Any, after: Entry) -> list[Any]:
+        """Put `batch` on a tray. Taking it off is what makes `after` the current entry.
+
+        The iterator does that with `list.pop`, from C, as its very last act. So no signal handler
+        and no other thread can find a batch counted that has not reached the loop.
+        """
+        tray = [batch]
+        self._move = (self.entry, tray, after)
+        return tray
+
+    @property
+    def untaken(self) -> bool:
+        """Whether a batch is on offer: between two calls of `next`, one that was interrupted."""
+        return bool(self._move[1])
