@@ -1,0 +1,46 @@
+"""Add to the golden files what a release gives for the cases that they lack.
+
+    git worktree add ../release RELEASE
+    PYTHONPATH=../release/src python -m tests.golden.write [NAME ...]
+
+A name is that of a golden file. Cases that a file holds already are left as they are.
+"""
+
+import sys
+
+import tests.conftest  # noqa: F401  It makes forking safe.
+
+# isort: split
+import seekloader
+from tests.golden import cases, runs
+from tests.support.ranks import run_apart, run_ranks
+
+
+def lacking(name, table):
+    return {key: case for key, case in table.items() if key not in runs.read(name)}
+
+
+def record_all(table):
+    return {key: runs.record(case) for key, case in table.items()}
+
+
+def write_apart(name, table):
+    runs.add(name, run_apart(record_all, lacking(name, table)))
+
+
+def write_ranks(name, table):
+    ranks = run_ranks(2, lambda _: record_all(lacking(name, table)))
+    runs.add(name, {key: [records[key] for records in ranks] for key in ranks[0]})
+
+
+FILES = {
+    **{name: (write_apart, table) for name, table in cases.ONE_PROCESS.items()},
+    "hugging_face": (write_apart, cases.HUGGING_FACE),
+    "two_ranks": (write_ranks, cases.TWO_RANKS),
+}
+
+if __name__ == "__main__":
+    print(f"Writing with {seekloader.__file__}")
+    for name in sys.argv[1:] or FILES:
+        write, table = FILES[name]
+        write(name, table)
