@@ -5,7 +5,7 @@ A "turn" is a place in that sequence.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -54,18 +54,21 @@ class MixtureOrder(Order):
         self._interleavings: Recent[Interleaving] = Recent()
 
     def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
-        turns = self.turn_at(epoch, 0) + positions
-        starts = [change.turn for change in self.changes]
         indices = np.empty_like(positions)
+        for source, own, before in self.sources_of(seed, self.turn_at(epoch, 0) + positions):
+            rows = chained_shuffles(before, self.sizes[source], seed, "source", source)
+            indices[own] = self._starts[source] + rows
+        return indices
+
+    def sources_of(self, seed: int, turns: Indices) -> Iterator[tuple[int, Indices, Indices]]:
+        """For each source: which of `turns` are its own, and how many it had before each."""
+        starts = [change.turn for change in self.changes]
         for number, members in grouped(np.searchsorted(starts, turns, side="right") - 1):
             change = self.changes[number]
             interleaving = self._interleavings.get(self._interleave, number)
             key = derive_key(seed, "mix", change.turn)
             for source, own, before in interleaving.turns(turns[members] - change.turn, key):
-                before += change.counts[source]
-                rows = chained_shuffles(before, self.sizes[source], seed, "source", source)
-                indices[members[own]] = self._starts[source] + rows
-        return indices
+                yield source, members[own], before + change.counts[source]
 
     def turn_at(self, epoch: int, position: int) -> int:
         if epoch * self.length > MAX_COUNT - self.length:
