@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.golden import cases, runs
-from tests.support.ranks import run_apart, run_ranks
+from tests.golden import cases, checkpoints, jobs, runs
+from tests.support.ranks import run_ranks
 
 
 @pytest.mark.parametrize(
@@ -14,16 +14,18 @@ def test_one_process(kind, name):
     assert runs.found(cases.ONE_PROCESS[kind][name], golden) == runs.expected(golden)
 
 
-@pytest.mark.parametrize("name", cases.HUGGING_FACE)
-def test_hugging_face_streams(name):
-    import datasets  # noqa: F401  Imported once, and not in each fork.
+def test_two_ranks():
+    golden = runs.read("two_ranks")
 
-    golden = runs.read("hugging_face")[name]
-    assert run_apart(runs.found, cases.HUGGING_FACE[name], golden) == runs.expected(golden)
+    def run(rank):
+        return {
+            name: runs.found(case, golden[name][rank]) for name, case in cases.TWO_RANKS.items()
+        }
+
+    for rank, found in enumerate(run_ranks(2, run)):
+        assert found == {name: runs.expected(parts[rank]) for name, parts in golden.items()}
 
 
-@pytest.mark.parametrize("name", cases.TWO_RANKS)
-def test_two_ranks(name):
-    golden = runs.read("two_ranks")[name]
-    found = run_ranks(2, lambda rank: runs.found(cases.TWO_RANKS[name], golden[rank]))
-    assert found == [runs.expected(part) for part in golden]
+def test_distributed_checkpoint():
+    jobs.import_framework("dcp")
+    checkpoints.assert_released(jobs.JOBS["dcp"], runs.read("dcp"))

@@ -12,7 +12,7 @@ import tests.conftest  # noqa: F401  It makes forking safe.
 
 # isort: split
 import seekloader
-from tests.golden import cases, runs
+from tests.golden import cases, checkpoints, jobs, runs
 from tests.support.ranks import run_apart, run_ranks
 
 
@@ -33,10 +33,19 @@ def write_ranks(name, table):
     runs.add(name, {key: [records[key] for records in ranks] for key in ranks[0]})
 
 
+def write_checkpoints(name, table):
+    def record_jobs():
+        jobs.import_framework(name)
+        return {key: checkpoints.record(job) for key, job in lacking(name, table).items()}
+
+    runs.add(name, run_apart(record_jobs))
+
+
 FILES = {
     **{name: (write_apart, table) for name, table in cases.ONE_PROCESS.items()},
     "hugging_face": (write_apart, cases.HUGGING_FACE),
     "two_ranks": (write_ranks, cases.TWO_RANKS),
+    **{name: (write_checkpoints, table) for name, table in jobs.JOBS.items()},
 }
 
 if __name__ == "__main__":
