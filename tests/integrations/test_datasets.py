@@ -12,7 +12,7 @@ import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
 from torch.utils import data
 
-from seekloader import DataLoader, StateError, Topology
+from seekloader import DataLoader, StateError, Topology, describe
 from tests.support.ranks import run_apart, run_ranks
 from tests.support.streams import as_list, check_resumes, rows_of, run
 
@@ -91,7 +91,7 @@ def test_every_kind_of_chain_resumes_exactly(files, kind):
             with warnings.catch_warnings(action="error", category=UserWarning):
                 check_resumes(lambda: DataLoader(stream, 8), 2, ends)  # noqa: B023
             expected = "stream-replay" if "shuffled" in name else "stream-state"
-            assert DataLoader(stream)._feed.resume == expected
+            assert describe(DataLoader(stream)).resume == expected
 
     run_apart(check)
 
@@ -141,7 +141,7 @@ def test_a_wrapper_around_a_shuffled_stream_is_replayed(files):
         def __iter__(self):
             return (row["id"] for row in self.stream)
 
-    assert DataLoader(Wrapper())._feed.resume == "stream-replay"
+    assert describe(DataLoader(Wrapper())).resume == "stream-replay"
     check_resumes(lambda: DataLoader(Wrapper(), 8), 2, ends)
 
 

@@ -7,12 +7,13 @@ from seekloader.audit.wrappers import (
     Anatomy,
     Split,
     dissect,
-    is_a,
     is_ours,
     is_torchdata,
     iterates_as_stock,
     state_holder,
 )
+from seekloader.loading import control
+from seekloader.recognise import is_a
 from seekloader.samplers.native import NativeSampler
 from seekloader.topology import ALONE, Topology, has_process_group
 
@@ -99,30 +100,22 @@ def _read_ours(
     anatomy: Anatomy, job: Topology, problems: list[str]
 ) -> tuple[Topology, list[Split], int | None, str]:
     loader, batch_size = anatomy.base, anatomy.batch_size
-    feed = loader._feed
-    ranks = feed.topology
+    found, ranks = control.diagnose(loader), loader.topology
+    resume = found.resume if loader.in_order else "none"
+    problems += found.problems
     splits = [split for split in anatomy.splits if (split.world_size or ranks.world_size) > 1]
     own = Split(_OURS, ranks.rank, ranks.world_size)
     if anatomy.is_stream:
-        resume = feed.resume
-        problems += feed.problems()
         if ranks.world_size > 1 and not splits and not problems:
-            by_itself = feed.setup().splitter == "dataset"
-            splits = [own._replace(name=_name(anatomy.dataset)) if by_itself else own]
-        return ranks, splits, batch_size, resume if loader.in_order else "none"
+            splits = [own if found.splits else own._replace(name=_name(anatomy.dataset))]
+        return ranks, splits, batch_size, resume
 
-    tracker = feed.tracker
-    try:
-        layout, _ = feed.dealing()
-    except ValueError as error:  # The first pass would raise this.
-        problems.append(str(error))
-    else:
-        if loader.batch_sampler is not None and layout.batch_size and not feed.adopted.atomic:
-            batch_size = layout.batch_size
-        if layout.world_size > 1 and tracker.sampler_topology is None:
-            splits = [own]  # With shard=True, a sampler's `rank` is known to split nothing.
-    binding = tracker.binding
-    if not (binding.given_topology or binding.supplied_topology or splits):
+    dealing = None if problems or loader.batch_sampler is None else control.dealing(loader)
+    if dealing and dealing.layout.batch_size and not dealing.counts_batches:
+        batch_size = dealing.layout.batch_size
+    if found.splits:
+        splits = [own]  # With shard=True, a sampler's `rank` is known to split nothing.
+    if not (found.has_ranks or splits):
         ranks = job
     # shard=False around a sampler of the user's own says that the sampler splits the data.
     vouched = loader.shard is False and not iterates_as_stock(anatomy.sampler)
@@ -131,7 +124,7 @@ def _read_ours(
             splits = [Split(_name(anatomy.sampler))]
         else:
             problems.append(_not_sharded(anatomy, ranks))
-    return ranks, splits, batch_size, tracker.source.resume if loader.in_order else "none"
+    return ranks, splits, batch_size, resume
 
 
 def _foreign_resume(anatomy: Anatomy, problems: list[str]) -> str:

@@ -36,7 +36,7 @@ from seekloader.audit.tags import (
     real_dataset,
 )
 from seekloader.audit.wrappers import dissect, reread_settings, state_holder
-from seekloader.loading.fetch import tell_dataset
+from seekloader.loading.control import tell_dataset
 
 Cut = Literal["mid-epoch", "on the last batch", "after the epoch"]
 

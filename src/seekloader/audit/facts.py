@@ -9,13 +9,13 @@ from torch.utils import data
 from seekloader.audit.describe import describe
 from seekloader.audit.wrappers import (
     Anatomy,
-    is_a,
     is_ours,
     is_torchdata,
     iterates_as_stock,
     state_holder,
     stream_shuffles,
 )
+from seekloader.recognise import is_a
 from seekloader.samplers.native import NativeSampler
 
 Coverage = Literal["all", "subset", "distinct", "repeats"]

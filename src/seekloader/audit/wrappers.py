@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from torch.utils import data
 
+from seekloader.loading.control import chain_of, rank_attribute
+from seekloader.loading.loader import DataLoader
 from seekloader.plain import has_state
-from seekloader.samplers.chain import chain_of, rank_attribute
+from seekloader.recognise import is_a
 from seekloader.samplers.native import NativeSampler
 
 CPU_VARIABLES = {"ACCELERATE_USE_CPU": "true"}
@@ -101,11 +103,6 @@ def dissect(loader: Any) -> Anatomy:
     for layer in anatomy.layers[:-1]:
         _read_layer(anatomy, layer)
     return anatomy
-
-
-def is_a(value: Any, *names: str) -> bool:
-    """isinstance by name. Accelerate's loaders lie about `__class__`, but not about their type."""
-    return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
 def iterates_as_stock(value: Any) -> bool:
@@ -251,7 +248,7 @@ def _read_chain(anatomy: Anatomy, chain: list[Any]) -> None:
 
 
 def is_ours(anatomy: Anatomy) -> bool:
-    return "_feed" in getattr(anatomy.base, "__dict__", {})
+    return issubclass(type(anatomy.base), DataLoader)
 
 
 def _accelerate_split(shard: Any) -> Split:

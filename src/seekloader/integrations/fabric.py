@@ -6,58 +6,53 @@ or samplers, three of its methods are wrapped. They pass all other objects on un
 
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, partial, wraps
+from functools import cache, partial
 from importlib import import_module
-from traceback import walk_stack
 from typing import Any
 
+from seekloader.integrations._base import exchange, of_all_ranks
+from seekloader.integrations._patching import missing, wrap
 from seekloader.integrations.lightning import _seams
 from seekloader.integrations.lightning._adoption import (
     adopt,
     concerns_us,
-    native_samplers,
     ranks_can_talk,
+    samplers_of,
     warn_if_split_unasked,
 )
-from seekloader.loading.collectives import exchange, state_of_all_ranks
+from seekloader.integrations.lightning._seams import FABRICS
 from seekloader.loading.loader import DataLoader
-from seekloader.topology import ALONE
+from seekloader.recognise import calls_from
 
 __all__: list[str] = []
 
-_PACKAGES = ("lightning.fabric", "lightning_fabric")
 _FABRICS_SAMPLERS = ("DistributedSampler", "DistributedSamplerWrapper")
+_COUNTING = ["_set_sampler_epoch", "_FabricDataLoader.__iter__"]
 _SEAMS = ("Fabric._setup_dataloader", "Fabric.save", "Fabric.load", "wrappers._FabricDataLoader")
 
 
 def loader_built(loader: DataLoader[Any]) -> None:
     _wrap_fabric()
-    if type(loader.sampler).__name__ in _FABRICS_SAMPLERS and _inside_setup_dataloaders():
-        raise _unwrapped()  # Fabric is building our loader again, around a sampler of its own.
+    rebuilt = type(loader.sampler).__name__ in _FABRICS_SAMPLERS  # around a sampler of Fabric's
+    if rebuilt and "Fabric.setup_dataloaders" in _running("fabric"):
+        raise _unwrapped()
 
 
-def sampler_built(sampler: Any) -> None:
-    _wrap_fabric()
-
-
-def unpickled(loader_or_sampler: Any) -> None:
-    _wrap_fabric()
-
-
-def epoch_set(callers: list[Any], epoch: int) -> bool:
+def epoch_set(sampler: Any, epoch: int) -> bool:
     """Fabric's own wrapper counts epochs from 0, also after a restore."""
-    if any(type(caller).__name__ == "_FabricDataLoader" for caller in callers[:3]):
+    if _running("utilities.data", "wrappers")[:2] == _COUNTING:
         raise _unwrapped()
     return False
 
 
-def _inside_setup_dataloaders() -> bool:
-    names = {frame.f_code.co_qualname for frame, _ in walk_stack(sys._getframe())}
-    return "Fabric.setup_dataloaders" in names and _set_up.__name__ not in names
+def _running(*modules: str) -> list[str]:
+    """Fabric's running calls. Nothing else shows that it has got at a loader past the adapter."""
+    calls = calls_from(*(f"{package}.{module}" for package in FABRICS for module in modules))
+    return [call.f_code.co_qualname for call in calls]
 
 
 def _unwrapped() -> RuntimeError:
-    for package in _PACKAGES:
+    for package in FABRICS:
         if package in sys.modules:
             _seams.require(sys.modules[package], _SEAMS)
     return RuntimeError(
@@ -66,79 +61,73 @@ def _unwrapped() -> RuntimeError:
     )
 
 
-def _wrap_fabric() -> None:
-    for name in _PACKAGES:
+def _wrap_fabric(*_: Any) -> None:
+    for name in FABRICS:
         if (package := sys.modules.get(name)) is None or not hasattr(package, "Fabric"):
             continue
         wrappers: dict[str, Callable[..., Any]] = {"setup_dataloaders": _refuse}
-        if not _seams.missing(package, _SEAMS):
+        if not missing(package, _SEAMS):
             wrappers = {"_setup_dataloader": _set_up, "save": _save, "load": _load}
         for method, wrapper in wrappers.items():
-            if not hasattr(stock := getattr(package.Fabric, method), "_seekloader"):
-                setattr(package.Fabric, method, _around(stock, wrapper))
+            wrap(package.Fabric, method, wrapper)
 
 
-def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(stock)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(self, partial(stock, self), *args, **kwargs)
-
-    method._seekloader = True  # type: ignore[attr-defined]
-    return method
+sampler_built = unpickled = _wrap_fabric
 
 
-def _refuse(fabric: Any, stock: Callable[..., Any], *loaders: Any, **kwargs: Any) -> Any:
+def _refuse(stock: Callable[..., Any], fabric: Any, *loaders: Any, **kwargs: Any) -> Any:
     if any(map(concerns_us, loaders)):
         raise _unwrapped()
-    return stock(*loaders, **kwargs)
+    return stock(fabric, *loaders, **kwargs)
 
 
 def _set_up(
-    fabric: Any,
     stock: Callable[..., Any],
+    fabric: Any,
     dataloader: Any,
     use_distributed_sampler: bool = True,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     if not concerns_us(dataloader):
-        return stock(dataloader, use_distributed_sampler, *args, **kwargs)
+        return stock(fabric, dataloader, use_distributed_sampler, *args, **kwargs)
     loader = adopt(dataloader, fabric.strategy, collective=False)
     if not use_distributed_sampler:
         warn_if_split_unasked(dataloader)
     # One rank alone may set up a loader that nobody splits, to evaluate on all of its data.
     if use_distributed_sampler or _is_split(loader):
         _verify(fabric, adopt(loader, fabric.strategy))
-    wrapped = stock(loader, False, *args, **kwargs)
+    wrapped = stock(fabric, loader, False, *args, **kwargs)
     _seams.require(wrapped, ("_dataloader", "_device"))
     package = type(wrapped).__module__.removesuffix(".wrappers")
     return _wrapper(package, loader, wrapped._dataloader, wrapped._device)
 
 
 def _save(
-    fabric: Any, stock: Callable[..., Any], path: Any, state: Any, *args: Any, **kwargs: Any
+    stock: Callable[..., Any], fabric: Any, path: Any, state: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Only rank 0's copy is written, so it must hold what differs by rank."""
     loaders = _loaders_in(state)
     if loaders and ranks_can_talk(fabric.strategy):
         for loader in loaders.values():
-            if len(set(exchange(loader.seed, ALONE))) > 1:
+            if len(set(exchange(loader.seed))) > 1:
                 raise RuntimeError(
                     "The ranks' loaders have different seeds, and a checkpoint keeps only rank "
                     "0's. Give the loader the same seed= on every rank."
                 )
-        state = {**state, **{key: state_of_all_ranks(each._feed) for key, each in loaders.items()}}
-    return stock(path, state, *args, **kwargs)
+        states = of_all_ranks([loader.state_dict() for loader in loaders.values()])
+        state = {**state, **dict(zip(loaders, states, strict=True))}
+    return stock(fabric, path, state, *args, **kwargs)
 
 
 def _load(
-    fabric: Any, stock: Callable[..., Any], path: Any, state: Any = None, *args: Any, **kwargs: Any
+    stock: Callable[..., Any], fabric: Any, path: Any, state: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     """From a sharded checkpoint, Fabric would never call the loader's `load_state_dict`."""
     if not (loaders := _loaders_in(state)):
-        return stock(path, state, *args, **kwargs)
+        return stock(fabric, path, state, *args, **kwargs)
     plain = {**state, **dict.fromkeys(loaders)}
-    remainder = stock(path, plain, *args, **kwargs)
+    remainder = stock(fabric, path, plain, *args, **kwargs)
     for key, loader in loaders.items():
         if (saved := plain.pop(key)) is not None:
             adopt(loader, fabric.strategy).load_state_dict(saved)
@@ -150,7 +139,7 @@ def _load(
 def _is_split(loader: Any) -> bool:
     if isinstance(loader, DataLoader):
         return loader.shard is not False and loader.topology.world_size > 1
-    return any(sampler.num_replicas > 1 for sampler in native_samplers(loader))
+    return any(sampler.num_replicas > 1 for sampler in samplers_of(loader))
 
 
 def _verify(fabric: Any, loader: Any) -> None:

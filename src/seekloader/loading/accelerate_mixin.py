@@ -15,9 +15,8 @@ class _Dataset:
     def __get__(self, loader: Any, owner: type | None = None) -> Any:
         if loader is None:
             return self
-        caller = sys._getframe(1)
-        if caller.f_globals.get("__name__") == "accelerate.data_loader":
-            hooks.notify("loader_rebuilt", caller.f_code.co_name)
+        if "accelerate" in sys.modules:
+            hooks.notify("dataset_read", sys._getframe(1))
         try:
             return loader.__dict__["dataset"]
         except KeyError:
@@ -39,9 +38,9 @@ class AccelerateMixin:
     @property
     def _is_accelerate_prepared(self) -> bool:
         """True makes an Accelerator keep this object. It would otherwise shard a copy again."""
-        hooks.notify("loader_offered", self, sys._getframe(1))
+        hooks.notify("loader_offered", self)
         return True
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, value: bool) -> None:
-        hooks.notify("loader_prepared", self, hooks.callers())
+        hooks.notify("loader_prepared", self)

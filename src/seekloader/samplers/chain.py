@@ -92,7 +92,7 @@ class _Relay:
         # The loader's own calls name no new epoch. Nor does a wrapper's, whatever it passes on.
         if LOAN.get() is not None or _RELAYING.get():
             return self._call(epoch, *args, **kwargs)
-        if hooks.notify("epoch_set", hooks.callers(), epoch):
+        if hooks.notify("epoch_set", self._sampler, epoch):
             return None
         if not (listeners := list(self.listeners)):
             return self._call(epoch, *args, **kwargs)

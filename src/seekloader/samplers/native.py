@@ -106,7 +106,7 @@ class NativeSampler(DistributedSampler[T_co]):
         """Make the next pass epoch `epoch`. A place that was just restored is kept."""
         if (loan := LOAN.get()) is not None:
             loan.set_epoch(self._tracker, whole_number("epoch", epoch))
-        elif not hooks.notify("epoch_set", hooks.callers(), epoch):
+        elif not hooks.notify("epoch_set", self, epoch):
             self._settled().set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -165,11 +165,9 @@ class NativeSampler(DistributedSampler[T_co]):
             seed, epoch = loan.begin(tracker, self.seed)
             yield from self._view(seed, Place(epoch))
             return
-        callers = hooks.callers()
-        puller = identify_puller(callers)
-        if hooks.notify("sampler_iterated", self, callers):
+        puller = identify_puller()
+        if hooks.notify("sampler_iterated", self):
             puller = puller._replace(reads_ahead=True)
-        del callers  # They own this generator, and the cycle would keep their workers alive.
         self._lent &= not puller.is_loader
         if self._in_loader and not puller.is_loader:
             # Only the loader's hand-over moves its cursor. Looking at its sampler does not.

@@ -5,14 +5,18 @@ from collections.abc import Iterator
 from operator import length_hint
 from typing import Any, NamedTuple
 
-from torch.utils.data import BatchSampler
-
 from seekloader.core.dealing import Layout, deal, next_step
 from seekloader.core.epochs import PureEpoch
+from seekloader.recognise import calls_from, is_a, owners
 from seekloader.samplers.source import OrderSource
 from seekloader.samplers.tracker import Tracker
 
 _FIRST_RUN, _LONGEST_RUN = 64, 16384
+_BATCHERS = ("BatchSampler", "_BatchSamplerIterator")
+_PULLING_MODULES = (
+    *("torch.utils.data.dataloader", "torch.utils.data.sampler"),
+    *("torchdata.stateful_dataloader.stateful_dataloader", "torchdata.stateful_dataloader.sampler"),
+)
 
 SUPERSEDED = (
     "This iterator cannot go on, because a later pass over the same loader or sampler has begun, "
@@ -31,17 +35,18 @@ class Puller(NamedTuple):
     iterator: "weakref.ref[Any] | None" = None
 
 
-def identify_puller(callers: list[Any]) -> Puller:
-    batch_size = next((c.batch_size for c in callers if isinstance(c, BatchSampler)), None)
-    for caller in callers:
-        bases = {base.__name__ for base in type(caller).__mro__}
-        if type(caller).__name__ == "_BatchSamplerIterator":  # torchdata's
-            batch_size = caller.batch_size
-        if "_BaseDataLoaderIter" in bases:
-            ahead = getattr(caller, "_num_workers", 0) * getattr(caller, "_prefetch_factor", 0)
-            reads_ahead = "_MultiProcessingDataLoaderIter" in bases
-            return Puller(True, reads_ahead, (batch_size or 1) * (1 + ahead), weakref.ref(caller))
-    return Puller(peek=batch_size or 1)
+def identify_puller() -> Puller:
+    """Torch's and torchdata's loaders tell a sampler nothing, so their running calls must."""
+    callers = owners(calls_from(*_PULLING_MODULES))
+    loop = next((each for each in callers if is_a(each, "_BaseDataLoaderIter")), None)
+    batchers: list[Any] = [*callers, getattr(loop, "_index_sampler", None)]
+    sizes = (each.batch_size for each in batchers if is_a(each, *_BATCHERS))
+    batch_size = next(sizes, None) or 1
+    if loop is None:
+        return Puller(peek=batch_size)
+    ahead = getattr(loop, "_num_workers", 0) * getattr(loop, "_prefetch_factor", 0)
+    reads_ahead = is_a(loop, "_MultiProcessingDataLoaderIter")
+    return Puller(True, reads_ahead, batch_size * (1 + ahead), weakref.ref(loop))
 
 
 class Run(NamedTuple):

@@ -11,7 +11,9 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from seekloader import StateError
+from seekloader.integrations._patching import missing
 from seekloader.integrations.lightning import _seams
+from seekloader.loading import control
 from tests.integrations.lightning.harness import (
     PACKAGES,
     Saver,
@@ -144,7 +146,8 @@ def test_a_loader_without_a_state_trains_and_fails_only_to_be_saved():
 def test_the_trainer_and_the_loader_can_be_copied_in_mid_fit():
     def check(module, name):
         if name == "training_step":
-            assert pickle.loads(pickle.dumps(module.trainer.train_dataloader))._pass_wrapper is None
+            copied = pickle.loads(pickle.dumps(module.trainer.train_dataloader))
+            assert control.watcher_of(copied) is None
         if name == "on_fit_start":
             twin = copy.deepcopy(module.trainer)
             assert twin.fit_loop.setup_data.args[0].args == (twin.fit_loop,)
@@ -157,11 +160,11 @@ def test_the_private_seams_are_there(package):
     def check(module, name):
         if name == "training_step":
             loop = module.trainer.fit_loop
-            assert not _seams.missing(loop, _seams.OF_FIT_DATA)
-            assert not _seams.missing(loop, ["_data_fetcher.batches"])
+            assert not missing(loop, _seams.OF_FIT_DATA)
+            assert not missing(loop, ["_data_fetcher.batches"])
             assert loop._combined_loader._iterator._consumed == [False]
 
-    assert not _seams.missing(trainer_of(package), _seams.OF_TRAINER)
+    assert not missing(trainer_of(package), _seams.OF_TRAINER)
     assert fit(shuffled(), validation(), hook=check, package=package).trained()
 
 

@@ -14,6 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import seekloader
 from seekloader import DataLoader, describe
 from seekloader.integrations import fabric as adapter
+from seekloader.integrations._patching import missing
 from tests.integrations.lightning.harness import Pairs, Stream, plain, rows_of, shuffled
 from tests.integrations.lightning.test_ranks import gathered, global_steps, own_shard
 from tests.integrations.lightning.test_resume import ORDERS
@@ -192,7 +193,7 @@ def test_other_loaders_are_left_to_fabric():
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_the_private_seams_are_there(package):
-    assert not adapter._seams.missing(PACKAGES[package], adapter._SEAMS)
+    assert not missing(PACKAGES[package], adapter._SEAMS)
 
 
 def forget_the_adapter():

@@ -5,6 +5,6 @@ imported in any program that has imported Accelerate, so it must load under ever
 """
 
 from seekloader.integrations.accelerate._adoption import loader_offered, loader_prepared
-from seekloader.integrations.accelerate._guards import epoch_set, loader_rebuilt, sampler_iterated
+from seekloader.integrations.accelerate._guards import dataset_read, epoch_set, sampler_iterated
 
-__all__ = ["epoch_set", "loader_offered", "loader_prepared", "loader_rebuilt", "sampler_iterated"]
+__all__ = ["dataset_read", "epoch_set", "loader_offered", "loader_prepared", "sampler_iterated"]

@@ -1,51 +1,55 @@
 """What `accelerator.prepare` does to one of our loaders."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from seekloader.integrations.accelerate._checkpoints import Checkpoints, verify_if_split
-from seekloader.integrations.accelerate._metrics import GatherForMetrics, remainder
-from seekloader.integrations.accelerate._seams import check_seams, is_a, unsupported
-from seekloader.integrations.accelerate._skipping import SkipFirstBatches
-from seekloader.loading.indexed import IndexedFeed
+from seekloader.integrations.accelerate._guards import skip_first_batches
+from seekloader.integrations.accelerate._metrics import GatherForMetrics
+from seekloader.integrations.accelerate._seams import check_seams, unsupported
+from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
+from seekloader.recognise import calls_from
 from seekloader.topology import Topology
 
 _DATA_DIMS = ("dp_replicate", "dp_shard")
 
 
-def loader_offered(loader: DataLoader[Any], caller: FrameType) -> None:
+def _preparing(*methods: str) -> FrameType | None:
+    """The running call of an Accelerator's. It hands a loader nothing, not even itself."""
+    calls = calls_from("accelerate.accelerator")
+    return calls[0] if calls and calls[0].f_code.co_name in methods else None
+
+
+def loader_offered(loader: DataLoader[Any]) -> None:
     """Somebody asks whether the loader is prepared. If it is an Accelerator, make that true."""
-    accelerator = caller.f_locals.get("self")
-    if not is_a(accelerator, "Accelerator"):
+    if (call := _preparing("prepare_data_loader", "_prepare_one")) is None:
         return
     try:
-        _prepare(loader, accelerator, caller.f_locals.get("device_placement"))
+        _prepare(loader, call.f_locals["self"], call.f_locals.get("device_placement"))
     except AttributeError as error:  # The caller's getattr would take it for a "no".
         raise RuntimeError(f"The loader could not be prepared: {error}") from error
 
 
-def loader_prepared(loader: DataLoader[Any], callers: list[Any]) -> None:
+def loader_prepared(loader: DataLoader[Any]) -> None:
     """`prepare` has finished with the loader."""
-    adopted = isinstance(loader._pass_wrapper, Passes)
-    if not adopted and any(is_a(caller, "Accelerator") for caller in callers):
+    if not isinstance(control.watcher_of(loader), Passes) and _preparing("prepare"):
         raise unsupported("prepare() did not ask the loader whether it was prepared")
 
 
 def _prepare(loader: DataLoader[Any], accelerator: Any, device_placement: bool | None) -> None:
     adopt(loader, accelerator, device_placement)
-    feed = loader._feed
-    if not accelerator.dataloader_config.even_batches and isinstance(feed, IndexedFeed):
-        vars(loader)["tail"] = "exact"
-        if feed.adopted.tail == "pad":
-            feed.adopted.tail = "exact"
+    if not accelerator.dataloader_config.even_batches:
+        control.stop_padding(loader)
     if not isinstance(vars(accelerator).get("gather_for_metrics"), GatherForMetrics):
         accelerator.gather_for_metrics = GatherForMetrics(accelerator)
-        accelerator.skip_first_batches = SkipFirstBatches(accelerator)
+        accelerator.skip_first_batches = partial(skip_first_batches, accelerator)
         checkpoints = Checkpoints(accelerator)
         accelerator.register_save_state_pre_hook(checkpoints.save)
         accelerator.register_load_state_pre_hook(checkpoints.load)
@@ -55,22 +59,21 @@ def _prepare(loader: DataLoader[Any], accelerator: Any, device_placement: bool |
 def adopt(loader: DataLoader[Any], accelerator: Any, device_placement: bool | None = None) -> None:
     """Give the loader the Accelerator's ranks, seed and device. Talks to no other rank."""
     check_seams(accelerator)
-    config, feed = accelerator.dataloader_config, loader._feed
-    feed.supply(config.data_seed, data_ranks(accelerator))
+    config = accelerator.dataloader_config
+    control.supply(loader, config.data_seed, data_ranks(accelerator))
     # What Accelerate gathers comes rank after rank, and it cuts the padding off the end.
-    feed.deal_in_blocks()
-    feed.divide_batch(config.split_batches)
+    control.deal_in_blocks(loader, config.split_batches)
     if device_placement is None:
         device_placement = accelerator.device_placement
     device = accelerator.device if device_placement else None
-    loader._pass_wrapper = Passes(device, config.non_blocking)
+    control.watch(loader, Passes(device, config.non_blocking))
     # Scripts read these from the loader that prepare() returns.
     facts = vars(loader)
     facts["device"] = device
     batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
     ranks = 1 if config.split_batches else loader.topology.world_size
     facts["total_batch_size"] = batch_size and batch_size * ranks
-    if isinstance(feed, IndexedFeed) and hasattr(loader.dataset, "__len__"):
+    if not isinstance(loader.dataset, IterableDataset) and hasattr(loader.dataset, "__len__"):
         facts["total_dataset_length"] = len(loader.dataset)
 
 
@@ -87,64 +90,47 @@ def data_ranks(accelerator: Any) -> Topology:
 
 @dataclass
 class Passes:
-    """The loader's `_pass_wrapper`."""
+    """Watches a prepared loader."""
 
     device: torch.device | None
     non_blocking: bool
     latest: int = 0
     """Counts the passes that have begun."""
     before_first: Callable[[], None] | None = None
-    """Called once, before the next pass takes a batch."""
+    """Called once, as the next pass is opened."""
 
-    def __call__(self, loader: DataLoader[Any], batches: Iterator[Any]) -> Iterator[Any]:
-        return _Pass(self, loader, batches)
+    def __call__(self, loader: DataLoader[Any]) -> control.PassHook:
+        before_first, self.before_first = self.before_first, None
+        if before_first is not None:
+            before_first()
+        return _Pass(self, loader)
+
+    def to_device(self, batch: Any) -> Any:
+        from accelerate.utils import send_to_device
+
+        return send_to_device(batch, self.device, self.non_blocking) if self.device else batch
 
 
 class _Pass:
-    """Moves batches to the device, and tells `accumulate` and `gather_for_metrics` of the last.
-
-    It is no generator, because a pass can be advanced again after an error.
-    """
+    """Moves batches to the device, and tells `accumulate` and `gather_for_metrics` of the last."""
 
     _number: int | None = None
 
-    def __init__(self, passes: Passes, loader: DataLoader[Any], batches: Iterator[Any]) -> None:
+    def __init__(self, passes: Passes, loader: DataLoader[Any]) -> None:
         from accelerate.state import GradientState
-        from accelerate.utils import send_to_device
 
-        self._passes, self._loader, self._batches = passes, loader, batches
-        self._gradients, self._send = GradientState(), send_to_device
+        self._passes, self._loader, self._gradients = passes, loader, GradientState()
 
-    def __iter__(self) -> "_Pass":
-        return self
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __next__(self) -> Any:
+    def hand_over(self, batch: Any, step: control.StepFacts) -> Any:
         passes, loader = self._passes, self._loader
-        if (before_first := passes.before_first) is not None:
-            passes.before_first = None
-            before_first()
-        try:
-            batch = next(self._batches)
-        except StopIteration:
-            self._leave()
-            raise
         if self._number is None:
             self._number = passes.latest = passes.latest + 1
             self._gradients._remove_dataloader(loader)
             self._gradients._add_dataloader(loader)
-        loader.end_of_dataloader = loader._feed.ends_epoch
-        loader.remainder = remainder(loader) if loader.end_of_dataloader else -1
-        if passes.device is None:
-            return batch
-        return self._send(batch, passes.device, non_blocking=passes.non_blocking)
+        loader.end_of_dataloader, loader.remainder = step.last, step.remainder
+        return passes.to_device(batch)
 
-    def __del__(self) -> None:
-        self._leave()
-
-    def _leave(self) -> None:
+    def close(self) -> None:
         number, self._number = self._number, None
-        if number is not None and number == self._passes.latest and self._gradients.initialized:
+        if number == self._passes.latest and self._gradients.initialized:
             self._gradients._remove_dataloader(self._loader)

@@ -15,7 +15,9 @@ from typing import Any
 import torch
 
 from seekloader.core.errors import StateError
-from seekloader.core.state import START_OVER, is_state
+from seekloader.core.state import is_state
+from seekloader.integrations._base import cause_of
+from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 from seekloader.topology import has_process_group
 
@@ -51,7 +53,7 @@ class Checkpoints:
             if not loader.in_order:
                 continue  # It has no place to save, and `load` says so.
             state = loader.state_dict()
-            differs = loader._feed.per_rank or loader.shard is False
+            differs = control.per_rank(loader) or loader.shard is False
             differs = differs and accelerator.num_processes > 1
             if accelerator.is_main_process:  # An earlier run may have saved to this folder.
                 for path in common.parent.glob(f"{common.stem}.rank*of*.bin"):
@@ -85,12 +87,12 @@ class Checkpoints:
                 loader.load_state_dict(state)
             except StateError as error:
                 raise StateError(
-                    f"{path}: {str(error).replace(START_OVER, '').strip()} Accelerate matches "
+                    f"{path}: {cause_of(error)} Accelerate matches "
                     "loaders to files in the order of prepare(). To load no place, as for "
                     "evaluation alone, prepare the loader after load_state()."
                 ) from error
             verify_if_split(loader, self._accelerator)
-            passes: Any = loader._pass_wrapper
+            passes: Any = control.watcher_of(loader)
             if loader is not self._accelerator._dataloaders[0] and loader.position:
                 passes.before_first = partial(_warn_if_evaluating, loader, self._accelerator)
 

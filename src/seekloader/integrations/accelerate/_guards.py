@@ -1,14 +1,25 @@
-"""Accelerate's ways of sharding or skipping data that has been sharded or skipped already."""
+"""Accelerate's ways of sharding or skipping data that has been sharded or skipped already.
 
+Accelerate says nothing when it wraps a sampler or copies a loader, so its running calls must tell.
+"""
+
+from contextlib import suppress
+from types import FrameType
 from typing import Any
 
-from seekloader.integrations.accelerate._seams import is_a
+from seekloader.loading import control
+from seekloader.loading.loader import DataLoader
+from seekloader.recognise import calls_from, is_a, owners
 from seekloader.samplers.native import NativeSampler
 
+_MODULE = "accelerate.data_loader"
 
-def loader_rebuilt(function: str) -> None:
-    """A function of `accelerate.data_loader` is about to copy one of our loaders."""
-    if function == "skip_first_batches":
+
+def dataset_read(caller: FrameType) -> None:
+    """The dataset is what Accelerate reads first when it builds a copy of a loader."""
+    if caller.f_globals.get("__name__") != _MODULE:
+        return
+    if (function := caller.f_code.co_name) == "skip_first_batches":
         raise RuntimeError(
             "skip_first_batches() would skip samples twice: a seekloader.DataLoader keeps its own "
             "place, and accelerator.load_state() restores it. Remove the call, and loop with `for "
@@ -25,9 +36,9 @@ def loader_rebuilt(function: str) -> None:
     )
 
 
-def sampler_iterated(sampler: NativeSampler[Any], callers: list[Any]) -> bool:
+def sampler_iterated(sampler: NativeSampler[Any]) -> bool:
     """A native sampler runs outside our loader. Returns whether Accelerate reads ahead of it."""
-    name = type(sampler).__name__
+    name, callers = type(sampler).__name__, owners(calls_from(_MODULE))
     if sampler.num_replicas > 1 and any(_splits(caller) for caller in callers):
         raise RuntimeError(
             f"seekloader's {name} splits the data over {sampler.num_replicas} ranks, and "
@@ -35,7 +46,7 @@ def sampler_iterated(sampler: NativeSampler[Any], callers: list[Any]) -> bool:
             "go unread. Use seekloader.DataLoader in place of torch's, which prepare() keeps."
         )
     skips = any(is_a(caller, "SkipBatchSampler") and caller.skip_batches for caller in callers)
-    if skips and (position := sampler._settled().ledger.progress.upcoming.position):
+    if skips and (position := control.next_position(sampler)):
         raise RuntimeError(
             f"skip_first_batches() would skip samples twice: seekloader's {name} is already at "
             f"position {position} of its epoch. Remove the call."
@@ -43,11 +54,29 @@ def sampler_iterated(sampler: NativeSampler[Any], callers: list[Any]) -> bool:
     return any(is_a(caller, "DataLoaderAdapter") for caller in callers)
 
 
-def epoch_set(callers: list[Any], epoch: int) -> bool:
+def epoch_set(sampler: Any, epoch: int) -> bool:
     """Ignore the count of passes that Accelerate's own loader keeps, which restarts at 0."""
-    # The loader is there twice if its __iter__ made the call, and once if the user did.
-    own = sum(is_a(caller, "DataLoaderAdapter") for caller in callers) > 1
-    return own and isinstance(callers[0], NativeSampler)
+    if not isinstance(sampler, NativeSampler):
+        return False
+    return [call.f_code.co_name for call in calls_from(_MODULE)[:2]] == ["set_epoch", "__iter__"]
+
+
+def skip_first_batches(accelerator: Any, dataloader: Any, num_batches: int = 0) -> Any:
+    """Stands in for the Accelerator's method, which resume loops call after `load_state`."""
+    if isinstance(dataloader, DataLoader) and _batches_behind(dataloader) == num_batches:
+        return dataloader
+    # With one of our loaders this raises, and names the fix.
+    return type(accelerator).skip_first_batches(accelerator, dataloader, num_batches)
+
+
+def _batches_behind(loader: DataLoader[Any]) -> int | None:
+    """How many of its epoch's batches the next pass leaves out, if that is known."""
+    if control.dealing(loader) is not None:
+        if control.next_position(loader) != loader.position:
+            return None  # A pass was left early, so the next one starts an epoch.
+        with suppress(TypeError):
+            return len(loader) - loader.remaining
+    return None if loader.position else 0
 
 
 def _splits(caller: Any) -> bool:

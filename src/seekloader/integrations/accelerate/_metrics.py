@@ -8,18 +8,8 @@ from typing import Any
 
 import torch
 
-from seekloader.loading.indexed import IndexedFeed
+from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
-
-
-def remainder(loader: DataLoader[Any]) -> int:
-    """The samples of all ranks in the latest step, 0 if it is full, or -1 if that is unknown."""
-    feed = loader._feed
-    if not isinstance(feed, IndexedFeed) or feed._last is None or not feed.tracker.splits:
-        return -1
-    job, (layout, _) = feed._last
-    samples = job.step.stop - job.step.start
-    return 0 if samples == layout.batch_size * layout.world_size else samples
 
 
 class GatherForMetrics:
@@ -51,14 +41,14 @@ class GatherForMetrics:
         return recursively_apply(lambda tensor: self._tensor(loader, tensor), input_data)
 
     def _is_regular(self, loader: DataLoader[Any]) -> bool:
-        feed, processes = loader._feed, int(self._accelerator.num_processes)
+        processes = int(self._accelerator.num_processes)
         if processes == 1 or loader.last_batch is None:
             return True
-        if not isinstance(feed, IndexedFeed):
+        if (dealing := control.dealing(loader)) is None:
             return False
-        layout = feed.dealing().layout
-        if not feed.tracker.splits:  # Only the sampler or dataset knows what it repeats.
-            return feed.topology.world_size == processes or not feed.per_rank
+        if not dealing.by_loader:  # Only the sampler or dataset knows what it repeats.
+            return loader.topology.world_size == processes or not control.per_rank(loader)
+        layout = dealing.layout
         equal = layout.tail != "exact" or layout.drop_last
         return layout.split == "block" and equal and layout.world_size == processes
 
@@ -93,5 +83,5 @@ class GatherForMetrics:
 
     def _is_per_sample(self, loader: DataLoader[Any], rows: int | None) -> bool:
         """Whether all ranks pass one row for each sample, and not a loss, say."""
-        misfit = torch.tensor(rows != loader._feed.share().count, device=self._accelerator.device)
-        return not self._accelerator.gather(misfit.long()).any()
+        misfit = torch.tensor(int(rows != control.rows_to_gather(loader)))
+        return not self._accelerator.gather(misfit.to(self._accelerator.device)).any()

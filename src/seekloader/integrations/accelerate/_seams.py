@@ -2,23 +2,21 @@
 
 from typing import Any
 
-_NEEDED = {
-    "": (
-        *("_dataloaders", "dataloader_config", "device_placement", "torch_device_mesh"),
-        *("_models", "skip_first_batches"),
-        *("register_save_state_pre_hook", "register_load_state_pre_hook"),
-    ),
-    "gradient_state": ("_add_dataloader", "_remove_dataloader", "active_dataloader"),
-    "dataloader_config": ("split_batches", "even_batches", "data_seed", "non_blocking"),
-}
+from seekloader.integrations._patching import missing
+
+_NEEDED = (
+    *("_dataloaders", "device_placement", "torch_device_mesh", "_models", "skip_first_batches"),
+    *("register_save_state_pre_hook", "register_load_state_pre_hook"),
+    *("gradient_state._add_dataloader", "gradient_state._remove_dataloader"),
+    *("gradient_state.active_dataloader", "dataloader_config.split_batches"),
+    *(f"dataloader_config.{name}" for name in ("even_batches", "data_seed", "non_blocking")),
+)
 
 
 def check_seams(accelerator: Any) -> None:
-    for owner, names in _NEEDED.items():
-        holder = getattr(accelerator, owner, None) if owner else accelerator
-        for name in names:
-            if not hasattr(holder, name):
-                raise unsupported(f"its {owner or 'Accelerator'} has no {name}")
+    if lacking := missing(accelerator, _NEEDED):
+        owner, _, name = lacking[0].rpartition(".")
+        raise unsupported(f"its {owner or 'Accelerator'} has no {name}")
 
 
 def unsupported(reason: str) -> RuntimeError:
@@ -27,12 +25,4 @@ def unsupported(reason: str) -> RuntimeError:
     return RuntimeError(
         f"seekloader cannot work with accelerate {accelerate.__version__}: {reason}. Install "
         "accelerate 1.16, which it is tested with, or upgrade seekloader."
-    )
-
-
-def is_a(value: Any, name: str, package: str = "accelerate") -> bool:
-    """isinstance for a class that may not be installed, or not exist in this version."""
-    return any(
-        kind.__name__ == name and kind.__module__.startswith(f"{package}.")
-        for kind in type(value).__mro__
     )

@@ -7,26 +7,28 @@ from typing import Any
 
 from torch.utils import data
 
+from seekloader.integrations._base import native_samplers
+from seekloader.integrations.lightning._seams import FABRICS, PACKAGES, TRAINERS
+from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
-from seekloader.samplers.chain import chain_of
+from seekloader.recognise import is_a
 from seekloader.samplers.native import NativeSampler
 from seekloader.topology import ALONE, Topology, has_process_group
 
 _ARGUMENTS = tuple(inspect.signature(DataLoader).parameters)
 _KWARGS = "distributed_sampler_kwargs"
-_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+_BASE_STRATEGIES = tuple(f"{name}.strategies.parallel" for name in (*TRAINERS, *FABRICS))
 
 
-def native_samplers(loader: Any) -> list[NativeSampler[Any]]:
+def samplers_of(loader: Any) -> list[NativeSampler[Any]]:
     """The native samplers at or beneath a loader's sampler or batch sampler."""
     if not isinstance(loader, data.DataLoader):
         return []
-    top = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    return [sampler for sampler in chain_of(top) if isinstance(sampler, NativeSampler)]
+    return native_samplers(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
 
 
 def concerns_us(loader: Any) -> bool:
-    return isinstance(loader, DataLoader) or bool(native_samplers(loader))
+    return isinstance(loader, DataLoader) or bool(samplers_of(loader))
 
 
 def adopt(loader: Any, strategy: Any, collective: bool = True) -> Any:
@@ -37,12 +39,8 @@ def adopt(loader: Any, strategy: Any, collective: bool = True) -> Any:
     seed = int(os.environ["PL_GLOBAL_SEED"]) if "PL_GLOBAL_SEED" in os.environ else None
     if collective:  # Rank 0's seed holds, since `seed_everything(seed + rank)` is common.
         (seed,) = strategy.broadcast([seed]) or [seed]
-    ranks = data_ranks(strategy)
-    if isinstance(loader, DataLoader):
-        loader._feed.supply(seed, ranks)
-    else:
-        for sampler in native_samplers(loader):
-            sampler._settled().supply(seed, ranks)
+    for part in [loader] if isinstance(loader, DataLoader) else samplers_of(loader):
+        control.supply(part, seed, data_ranks(strategy))
     return loader
 
 
@@ -63,7 +61,7 @@ def data_ranks(strategy: Any) -> Topology | None:
     """None if the strategy does not know, which leaves it to the default process group."""
     owner = next((c for c in type(strategy).__mro__ if _KWARGS in vars(c)), None)
     # The base class counts only this node's devices, or else says what `world_size` says.
-    if owner is None or not _is_lightnings(owner, "ParallelStrategy"):
+    if owner is None or owner.__module__ not in _BASE_STRATEGIES:
         named = getattr(strategy, _KWARGS, None) or {}
         if "rank" in named and "num_replicas" in named:
             return Topology(named["rank"], named["num_replicas"])
@@ -82,7 +80,7 @@ def warn_if_split_unasked(loader: Any) -> None:
     if not isinstance(loader, DataLoader) or loader.topology.world_size == 1:
         return
     said = loader.shard is not None or vars(loader)["topology"] is not None
-    foreign = (s for s in chain_of(loader.sampler) if not isinstance(s, NativeSampler))
+    foreign = (s for s in control.chain_of(loader.sampler) if not isinstance(s, NativeSampler))
     if not said and not any(isinstance(s, data.DistributedSampler) for s in foreign):
         warnings.warn(
             "use_distributed_sampler=False does not stop a seekloader.DataLoader from splitting "
@@ -94,11 +92,5 @@ def warn_if_split_unasked(loader: Any) -> None:
 
 def _works_alone(strategy: Any) -> bool:
     """As when one rank goes on to test with devices=1, while the fit's process group lives on."""
-    names = ("SingleDeviceStrategy", "DataParallelStrategy")
-    single = any(_is_lightnings(kind, *names) for kind in type(strategy).__mro__)
+    single = is_a(strategy, "SingleDeviceStrategy", "DataParallelStrategy", of=PACKAGES)
     return single and getattr(strategy, "world_size", 1) == 1
-
-
-def _is_lightnings(kind: type, *names: str) -> bool:
-    package = kind.__module__.partition(".")[0]
-    return kind.__name__ in names and package in _PACKAGES

@@ -4,11 +4,15 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from seekloader.integrations._base import of_all_ranks
+from seekloader.integrations._patching import missing
 from seekloader.integrations.lightning import _record, _seams
 from seekloader.integrations.lightning._adoption import concerns_us, ranks_can_talk
 from seekloader.integrations.lightning._fit import Fit
-from seekloader.integrations.lightning._loaders import of_all_ranks
 from seekloader.integrations.lightning._run import Run
+from seekloader.loading import control
+from seekloader.recognise import calls_from, owners
+from seekloader.samplers.native import NativeSampler
 
 _RUN = "_seekloader_run"
 _LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
@@ -32,6 +36,20 @@ def run_of(trainer: Any) -> Run:
             "pytorch_lightning_callbacks() of seekloader.integrations.lightning returns."
         )
     return run
+
+
+def epoch_set(sampler: Any, epoch: int) -> bool:
+    """Overrule the fit loop's `set_epoch`, which would undo a resume in a loader that has cycled.
+
+    No hook comes between that call and the user's own, so the running calls must tell them apart.
+    """
+    loops = [f"{name}.loops.fit_loop" for name in _seams.TRAINERS]
+    calls = calls_from(*loops, *(f"{name}.utilities.data" for name in _seams.FABRICS))[:2]
+    if [call.f_code.co_name for call in calls] != ["_set_sampler_epoch", "on_advance_start"]:
+        return False
+    run_of(owners(calls)[0].trainer)  # which raises if nobody took the fit loop's place
+    # A native sampler in another library's loader is left to Lightning.
+    return not isinstance(sampler, NativeSampler) or control.sampler_facts(sampler).in_loader
 
 
 class Hooks:
@@ -111,7 +129,7 @@ class Hooks:
         return run.fit if run is not None and self._acts_in(trainer) else None
 
     def _open(self, trainer: Any) -> None:
-        if not _seams.missing(trainer, _seams.OF_TRAINER):
+        if not missing(trainer, _seams.OF_TRAINER):
             setattr(trainer, _RUN, Run(trainer))
 
     def _close(self, trainer: Any) -> None:

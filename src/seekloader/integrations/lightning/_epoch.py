@@ -4,7 +4,8 @@ from collections.abc import Callable
 from math import inf
 from typing import Any, NamedTuple
 
-from seekloader.integrations.lightning._loaders import TrainLoaders, limited, of_all_ranks
+from seekloader.integrations._base import of_all_ranks
+from seekloader.integrations.lightning._loaders import TrainLoaders, limited
 from seekloader.integrations.lightning._record import Record, Saved, Stage
 
 

@@ -10,24 +10,26 @@ from collections.abc import Callable
 from typing import Any
 
 from seekloader.core.errors import StateError
-from seekloader.core.state import START_OVER
+from seekloader.integrations._base import cause_of
+from seekloader.integrations._patching import Patches
 from seekloader.integrations.lightning import _seams
-from seekloader.integrations.lightning._adoption import native_samplers, ranks_can_talk
+from seekloader.integrations.lightning._adoption import ranks_can_talk, samplers_of
 from seekloader.integrations.lightning._epoch import Epoch, set_counters
 from seekloader.integrations.lightning._loaders import TrainLoaders
 from seekloader.integrations.lightning._passes import Passes
 from seekloader.integrations.lightning._record import WAY_OUT, Record, Saved
 from seekloader.loading.loader import DataLoader
+from seekloader.recognise import is_a
 
 
 class Fit:
-    def __init__(self, trainer: Any, patches: _seams.Patches) -> None:
+    def __init__(self, trainer: Any, patches: Patches) -> None:
         self.pending: Saved | None = None
         """From a checkpoint, until the loaders have been built and restored."""
         self.epoch: Epoch | None = None
         self._trainer, self._loop, self._patches = trainer, trainer.fit_loop, patches
         self._seen = self._attached = False
-        self._passes, self._wrapped = Passes(self._loop), _seams.Patches()
+        self._passes, self._watching = Passes(self._loop), Patches()
         self._met_in_this_build = False
         patches.around(self._loop, "setup_data", self._setup_data)
 
@@ -38,17 +40,17 @@ class Fit:
             if not self._met_in_this_build:
                 self.close()  # Those that are being replaced may go.
             self._met_in_this_build = True
-            self._wrapped.set(loader, "_pass_wrapper", self._passes)
+            self._watching.watch(loader, self._passes)
             if self.pending is not None:
                 self._loop._combined_loader_states_to_load = []
             return
         # Lightning sets the epoch after workers have pulled indices, and never on a batch sampler.
         epoch = self._loop.epoch_progress.current.processed
-        for sampler in native_samplers(loader):
+        for sampler in samplers_of(loader):
             sampler.set_epoch(epoch if self.pending is None else self.pending.record.next_epoch)
 
     def close(self) -> None:
-        self._wrapped.undo()
+        self._watching.undo()
 
     def saved(self) -> Saved | None:
         if self.pending is not None:
@@ -165,7 +167,7 @@ class Fit:
         except StateError as error:
             if record.stage == "after" and 0 < every <= record.epoch + 1 - (record.built or 0):
                 return False  # These loaders were about to be replaced.
-            raise StateError(f"{str(error).replace(START_OVER, '').strip()} {WAY_OUT}") from error
+            raise StateError(f"{cause_of(error)} {WAY_OUT}") from error
         return True
 
     def _take_over(self, loaders: TrainLoaders, saved: Saved) -> bool:
@@ -210,5 +212,4 @@ class Fit:
 
 
 def _saves_on_exception(callback: Any) -> bool:
-    kinds = (kind.__name__ for kind in type(callback).__mro__)
-    return "OnExceptionCheckpoint" in kinds or bool(getattr(callback, "save_on_exception", False))
+    return is_a(callback, "OnExceptionCheckpoint") or getattr(callback, "save_on_exception", False)

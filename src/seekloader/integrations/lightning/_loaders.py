@@ -4,19 +4,11 @@ from math import inf
 from typing import Any
 
 from seekloader.core.errors import StateError
-from seekloader.core.state import is_state, merge
 from seekloader.integrations.lightning._passes import Passes
 from seekloader.integrations.lightning._record import Stage
 from seekloader.integrations.lightning._seams import require
-from seekloader.loading import collectives
-from seekloader.loading.indexed import IndexedFeed
+from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
-from seekloader.rng import Borrowed, Seeder
-from seekloader.samplers.chain import tell_epoch
-from seekloader.samplers.loan import LOAN
-from seekloader.samplers.migration.reading import is_torchdata_state
-from seekloader.samplers.replay import ReplaySource
-from seekloader.topology import ALONE
 
 
 def length_of(loader: Any) -> float:
@@ -31,24 +23,6 @@ def limited(length: float, limit: float) -> float:
     if isinstance(limit, int):
         return min(length, limit)
     return length if length == inf else max(int(length * limit), min(length, 1))
-
-
-def _tell_samplers(loader: DataLoader[Any], epoch: int) -> bool:
-    """Tell foreign samplers the epoch, if there are any: their length may depend on it.
-
-    The loader itself does so only at its first batch, after Lightning has taken the length.
-    """
-    feed = loader._feed
-    if not isinstance(feed, IndexedFeed) or not isinstance(feed.tracker.source, ReplaySource):
-        return False
-    token = LOAN.set(feed.tracker.source._sampler._loan(loader.seed, epoch))
-    try:
-        with Borrowed():
-            Seeder(loader.seed, epoch, "sampler").seed(0)
-            tell_epoch(feed.adopted.chain, epoch)
-    finally:
-        LOAN.reset(token)
-    return True
 
 
 class TrainLoaders:
@@ -68,7 +42,7 @@ class TrainLoaders:
 
     @property
     def per_rank(self) -> bool:
-        return any(loader._feed.per_rank for loader in self.ours)
+        return any(map(control.per_rank, self.ours))
 
     def next_epochs(self, epoch: int) -> dict[DataLoader[Any], int]:
         """Where each loader goes on in the trainer's next epoch. One that cycles runs ahead."""
@@ -81,7 +55,7 @@ class TrainLoaders:
         self.first_epochs = tuple(going_on.get(loader, epoch) for loader in self.ours)
         for loader, first in zip(self.ours, self.first_epochs, strict=True):
             loader.set_epoch(first)
-            _tell_samplers(loader, first)
+            control.announce_epoch(loader, first)  # A length may depend on it.
         self._whole = {}
 
     def settle(self, stage: Stage) -> None:
@@ -106,15 +80,14 @@ class TrainLoaders:
         firsts, left = iter(self.first_epochs), []
         for loader, length in zip(self.combined.flattened, self.lengths, strict=True):
             first = next(firsts) if isinstance(loader, DataLoader) else None
-            if first is None or not isinstance(loader._feed, IndexedFeed):
+            if first is None or (dealing := control.dealing(loader)) is None:
                 left.append(max(length - counted, 0))
             elif loader.epoch > first:
                 left.append(0)
             elif len(loader) == length:
                 left.append(loader.remaining)
             else:  # Its sampler's length is what it has left, which makes `remaining` too small.
-                layout = loader._feed.dealing().layout
-                step = layout.batch_size * layout.world_size
+                step = dealing.layout.batch_size * dealing.layout.world_size
                 left.append(max(length - (loader.position // step if step else counted), 1))
         return int(max(self.join(self.lengths) - self.join(left), 0))
 
@@ -122,11 +95,8 @@ class TrainLoaders:
         # A loader with in_order=False has no state. That matters only to a checkpoint.
         if not all(loader.in_order for loader in self.ours):
             return []
-        disturbed = self._passes.disturbed
         return [
-            disturbed[each]
-            if isinstance(each, DataLoader) and each in disturbed
-            else each.state_dict()
+            self._passes.state_of(each) if isinstance(each, DataLoader) else each.state_dict()
             for each in self._stateful
         ]
 
@@ -141,9 +111,9 @@ class TrainLoaders:
         epochs = iter(first_epochs)
         for loader, state in zip(stateful, states, strict=True):
             epoch = next(epochs) if isinstance(loader, DataLoader) else None
-            if epoch is not None and _tell_samplers(loader, epoch):
+            if epoch is not None and control.announce_epoch(loader, epoch):
                 self._whole[id(loader)] = length_of(loader)
-            if epoch is not None and is_torchdata_state(state):
+            if epoch is not None and control.torchdata.is_torchdata_state(state):
                 loader.load_state_dict(state, epoch=epoch)
             else:
                 loader.load_state_dict(state)
@@ -168,13 +138,3 @@ class TrainLoaders:
                 if isinstance(loader, DataLoader):
                     first = next(firsts)
                     consumed[index] |= (loader.epoch, loader.position) > (first + 1, 0)
-
-
-def of_all_ranks(states: list[Any], label: Any) -> list[Any]:
-    """Collective: states that every rank can load. `label` names the batch they were taken at."""
-    reports = collectives.exchange((label, states), ALONE)
-    same_batch = [theirs for their_label, theirs in reports if their_label == label]
-    return [
-        merge([state, *(theirs[index] for theirs in same_batch)]) if is_state(state) else state
-        for index, state in enumerate(states)
-    ]

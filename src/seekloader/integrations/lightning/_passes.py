@@ -3,41 +3,31 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
-from seekloader import hooks
-from seekloader.integrations._looking import pass_of_a_copy
+from seekloader.integrations._base import SidePasses
+from seekloader.integrations.lightning._seams import TRAINERS
 from seekloader.loading.loader import DataLoader
+from seekloader.recognise import calls_from, owners
+
+_COMBINERS = [f"{name}.utilities.combined_loader" for name in TRAINERS]
 
 
-class Passes:
-    """The `_pass_wrapper` of the train loaders. In torch, looking at a loader never moves it."""
+class Passes(SidePasses):
+    """Watches the train loaders."""
 
     def __init__(self, fit_loop: Any) -> None:
+        super().__init__()
         self.held = False
         """Lightning reads an unsized loader's first batch before its epoch or state is known."""
-        self.disturbed: dict[DataLoader[Any], dict[str, Any]] = {}
-        """The streams that a hook has read from, with the states to put them back to."""
         self._loop = fit_loop
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the loader is no part of the fit.
 
-    def __call__(self, loader: DataLoader[Any], batches: Iterator[Any]) -> Iterator[Any]:
+    def __call__(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
         combined = self._loop._combined_loader
         if combined is None or not any(loader is each for each in combined.flattened):
-            return batches
-        if any(caller is combined for caller in hooks.callers()):
-            return iter(()) if self.held else batches
-        if not isinstance(loader.dataset, IterableDataset):
-            return pass_of_a_copy(loader, self._loop.epoch_progress.current.processed)
-        if loader.in_order and loader not in self.disturbed:
-            self.disturbed[loader] = loader.state_dict()
-        return batches
-
-    def put_back(self) -> bool:
-        """Undo what hooks have read, and say whether there was any."""
-        disturbed, self.disturbed = self.disturbed, {}
-        for loader, state in disturbed.items():
-            loader.load_state_dict(state)
-        return bool(disturbed)
+            return None
+        # Lightning opens a new lap of a loader that cycles in the middle of a step.
+        if any(caller is combined for caller in owners(calls_from(*_COMBINERS))):
+            return iter(()) if self.held else None
+        return self.open(loader, self._loop.epoch_progress.current.processed)

@@ -4,9 +4,10 @@ Lightning's counters cannot tell it: they count an epoch that `max_steps` cut sh
 and batches whose gradients no optimizer step has used as trained.
 """
 
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 from seekloader.core.errors import StateError
+from seekloader.integrations._base import read_record
 
 KEY, VERSION = "seekloader", 1
 WAY_OUT = (
@@ -85,14 +86,11 @@ def _read(fields: Any) -> Record:
             f"This checkpoint's {KEY!r} entry has version {version}, but this seekloader reads "
             f"versions up to {VERSION}. Upgrade seekloader."
         )
-    try:
-        record = Record(*(fields[name] for name in Record._fields))
-        record = record._replace(first_epochs=tuple(record.first_epochs))
+    known = {name: fields.get(name) for name in Record._fields} if type(version) is int else None
+    if (record := read_record(Record, known)) is not None:
         counts = (version, *record[1:5], record.built or 0, *record.first_epochs)
-        if record.stage in get_args(Stage) and all(type(n) is int and n >= 0 for n in counts):
-            return record
-    except (KeyError, TypeError):
-        pass
+        if all(type(count) is int and count >= 0 for count in counts):
+            return record._replace(first_epochs=tuple(record.first_epochs))
     raise StateError(f"This checkpoint's {KEY!r} entry is damaged. Load another one. {WAY_OUT}")
 
 

@@ -1,25 +1,40 @@
 """One call of `fit`, `validate`, `test` or `predict`: takes our loaders as Lightning meets them."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import BatchSampler
 
+from seekloader.integrations._patching import Patches
 from seekloader.integrations.lightning._adoption import (
     adopt,
     arguments_of,
     concerns_us,
-    native_samplers,
     ranks_can_talk,
+    samplers_of,
     warn_if_split_unasked,
 )
 from seekloader.integrations.lightning._fit import Fit
 from seekloader.integrations.lightning._loaders import length_of, limited
-from seekloader.integrations.lightning._seams import Patches
+from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 
 _VERIFIED: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
+
+
+class _Indices:
+    """Notes the rows of each batch of a pass."""
+
+    def __init__(self) -> None:
+        self.seen: list[list[Any]] = []
+
+    def hand_over(self, batch: Any, step: control.StepFacts) -> Any:
+        self.seen.append(step.indices)
+        return batch
+
+    def close(self) -> None:
+        pass
 
 
 class Run:
@@ -28,7 +43,7 @@ class Run:
         self._patches.around(trainer._data_connector, "_prepare_dataloader", self._prepare)
         self.fit = Fit(trainer, self._patches) if trainer.state.fn == "fit" else None
         self._validating = False
-        self._predicted: dict[DataLoader[Any], list[list[Any]]] = {}
+        self._predicted: dict[DataLoader[Any], _Indices] = {}
 
     def close(self) -> None:
         if self.fit is not None:
@@ -98,27 +113,24 @@ class Run:
             arguments = {}
         if arguments:
             exact = adopt(DataLoader(**arguments), self._trainer.strategy)
-            for name in ("_feed", "_wiring", "tail", "drop_last", "batch_sampler"):
-                self._patches.set(loader, name, getattr(exact, name))
+            for name, value in control.insides(exact).items():
+                self._patches.set(loader, name, value)
         if not self._predicted:
             self._patches.around(self._trainer.predict_loop, "_get_batch_indices", self._indices)
-        self._predicted[loader] = []
-        self._patches.set(loader, "_pass_wrapper", self._note_indices)
+        self._predicted[loader] = _Indices()
+        self._patches.watch(loader, self._note_indices)
 
-    def _note_indices(self, loader: DataLoader[Any], batches: Iterator[Any]) -> Iterator[Any]:
-        seen = self._predicted[loader] = []
-        for batch in batches:
-            if loader.last_batch is not None:
-                seen.append(loader.last_batch.indices)
-            yield batch
+    def _note_indices(self, loader: DataLoader[Any]) -> control.PassHook:
+        self._predicted[loader] = _Indices()
+        return self._predicted[loader]
 
     def _indices(self, lightnings: Callable[[Any], Any], dataloader: Any) -> Any:
         """What a BasePredictionWriter gets as `batch_indices`."""
         ours = isinstance(dataloader, DataLoader)
-        return self._predicted[dataloader] if ours else lightnings(dataloader)
+        return self._predicted[dataloader].seen if ours else lightnings(dataloader)
 
     def _refuse_padding(self, loader: Any) -> None:
-        if any(sampler.num_replicas > 1 for sampler in native_samplers(loader)):
+        if any(sampler.num_replicas > 1 for sampler in samplers_of(loader)):
             raise RuntimeError(
                 f"Inside a {type(loader).__name__}, a seekloader sampler repeats rows to give all "
                 "ranks equal parts, so predict would return them twice. Use "

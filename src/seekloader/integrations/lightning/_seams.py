@@ -1,8 +1,13 @@
-"""The private parts of Lightning that the adapter stands on, and how it gets between them."""
+"""The private parts of Lightning that the adapter stands on."""
 
-from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from collections.abc import Iterable
 from typing import Any
+
+from seekloader.integrations._patching import missing
+
+PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+TRAINERS = ("lightning.pytorch", "pytorch_lightning")
+FABRICS = ("lightning.fabric", "lightning_fabric")
 
 _EPOCH_LOOP = (
     *("advance", "on_run_start", "on_advance_end", "update_lr_schedulers", "restarting"),
@@ -28,15 +33,6 @@ OF_FIT_DATA = (
 )
 """Of the fit loop, once it has set its data up."""
 
-_ABSENT = object()
-
-
-def missing(root: Any, paths: Iterable[str]) -> list[str]:
-    def step(owner: Any, name: str) -> Any:
-        return owner if owner is _ABSENT else getattr(owner, name, _ABSENT)
-
-    return [path for path in paths if reduce(step, path.split("."), root) is _ABSENT]
-
 
 def require(root: Any, paths: Iterable[str]) -> None:
     if lacking := missing(root, paths):
@@ -45,27 +41,3 @@ def require(root: Any, paths: Iterable[str]) -> None:
             "seekloader needs to split the data once and resume it exactly. Upgrade seekloader, "
             "or install Lightning 2.6.6, which it is tested with."
         )
-
-
-class Patches:
-    """Attributes set on single objects, never on classes, until `undo`."""
-
-    def __init__(self) -> None:
-        self._before: list[tuple[Any, str, list[Any]]] = []
-
-    def set(self, owner: Any, name: str, value: Any) -> None:
-        own = vars(owner)
-        self._before.append((owner, name, [own[name]] if name in own else []))
-        own[name] = value
-
-    def around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Calls of the method go to `wrapper`, with the method as its first argument."""
-        # A bound method would be pickled by name, and so come back as the wrapper.
-        method = vars(owner).get(name) or partial(getattr(type(owner), name), owner)
-        self.set(owner, name, partial(wrapper, method))
-
-    def undo(self) -> None:
-        while self._before:
-            owner, name, before = self._before.pop()
-            vars(owner).pop(name, None)
-            vars(owner).update((name, value) for value in before)

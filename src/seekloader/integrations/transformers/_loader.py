@@ -8,11 +8,12 @@ from torch.utils import data
 from transformers import trainer_pt_utils
 from transformers.trainer_utils import seed_worker
 
+from seekloader.integrations._base import native_samplers
 from seekloader.integrations.accelerate._adoption import adopt, data_ranks
-from seekloader.integrations.accelerate._seams import is_a
+from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
+from seekloader.recognise import is_a
 from seekloader.samplers.basic import RandomSampler, SequentialSampler
-from seekloader.samplers.chain import chain_of
 from seekloader.samplers.lengths import LengthGroupedSampler
 from seekloader.samplers.native import NativeSampler
 
@@ -30,7 +31,7 @@ def build_loader(
     sampler_fn: Callable[[Any], Any] | None,
 ) -> DataLoader[Any]:
     args, collator = trainer.args, trainer.data_collator
-    if is_a(dataset, "Dataset", "datasets"):
+    if is_a(dataset, "Dataset", of=("datasets",)):
         dataset = trainer._remove_unused_columns(dataset, description=description)
     else:
         collator = trainer._get_collator_with_removed_columns(collator, description=description)
@@ -48,19 +49,19 @@ def build_loader(
     sampler = None
     if isinstance(dataset, data.IterableDataset):
         # Trainer splits any stream. The loader can tell whether one of these is split already.
-        options["shard"] = None if is_a(dataset, "IterableDataset", "datasets") else True
+        options["shard"] = None if is_a(dataset, "IterableDataset", of=("datasets",)) else True
     else:
         sampler = None if sampler_fn is None else sampler_fn(dataset)
         options["rng"] = "batch" if _reads_batches(dataset) else "sample"
     if isinstance(sampler, trainer_pt_utils.BatchRebalanceSampler):
         options.update(batch_sampler=sampler, shard=False)
     elif isinstance(sampler, data.BatchSampler) or (
-        isinstance(sampler, NativeSampler) and sampler._source.batched
+        isinstance(sampler, NativeSampler) and control.sampler_facts(sampler).makes_batches
     ):
         options.update(batch_sampler=sampler)
     else:
         options.update(sampler=sampler, batch_size=batch_size, drop_last=args.dataloader_drop_last)
-    if not _has_own_seed(sampler):
+    if not any(control.sampler_facts(each).has_seed for each in native_samplers(sampler)):
         options["seed"] = data_seed(args)
     loader: DataLoader[Any] = DataLoader(dataset, **{**options, **trainer.loader_options})
     adopt(loader, trainer.accelerator)
@@ -100,11 +101,6 @@ def _grouping(rows: int, global_batch: int) -> list[int]:
     window = max(min(_BATCHES_IN_WINDOW, rows // (4 * global_batch)), 1)
     group = max(window // _GROUPS_IN_WINDOW, 1)
     return [window // group * group * global_batch, group * global_batch]
-
-
-def _has_own_seed(sampler: Any) -> bool:
-    natives = (found for found in chain_of(sampler) if isinstance(found, NativeSampler))
-    return any(native._tracker.binding.given_seed is not None for native in natives)
 
 
 def _reads_batches(dataset: Any) -> bool:

@@ -2,9 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from seekloader.core.errors import StateError
+from seekloader.integrations._base import read_record
 
 KEY = "seekloader"
 """The record's name in `stateful_callbacks`, the one part of the file that takes new keys."""
@@ -13,6 +14,8 @@ RESTART_EPOCH = (
     "With Trainer, pass ignore_data_skip=True in the TrainingArguments to keep the weights and "
     "start that epoch over."
 )
+
+Stage = Literal["batches", "end", "nothing"]
 
 
 class Record(NamedTuple):
@@ -25,7 +28,7 @@ class Record(NamedTuple):
     """The epoch of Trainer's loop."""
     updates: int
     """The optimizer steps taken in it."""
-    stage: str
+    stage: Stage
     """Whether that epoch has "batches" left, only its "end" (the evaluation, say), or "nothing"."""
     plan: list[int]
     """What `max_steps` was worked out from. While that is unchanged, it stands."""
@@ -35,8 +38,6 @@ class Record(NamedTuple):
 
 NO_PLACE = Record(None, -1, 0, 0, "batches", [])
 """Stands until the first checkpoint, so that no state of ours can be taken for stock Trainer's."""
-
-_TYPES: tuple[Any, ...] = ((dict, type(None)), int, int, int, str, list, (list, type(None)))
 
 
 class Saved(NamedTuple):
@@ -53,7 +54,12 @@ def read_checkpoint(folder: str) -> Saved:
     path = Path(folder, "trainer_state.json")
     state = json.loads(path.read_text(encoding="utf-8"))
     found = (state.get("stateful_callbacks") or {}).get(KEY)
-    record = None if found is None else _checked(found, path)
+    record = None if found is None else read_record(Record, found)
+    if found is not None and record is None:
+        raise StateError(
+            f"The {KEY!r} entry of {path} is damaged, or comes from a newer seekloader. Load an "
+            "earlier checkpoint, or upgrade seekloader."
+        )
     step = state["global_step"]
     # Stock Trainer, resumed from one of our checkpoints, copies the old record into its own.
     if record is None or record.global_step != step:
@@ -63,20 +69,3 @@ def read_checkpoint(folder: str) -> Saved:
         else:
             record = Record(None, step, int(epoch), step, "batches", [])
     return Saved(path, state["max_steps"], record, found is None)
-
-
-def _checked(found: Any, path: Path) -> Record:
-    try:
-        record = Record(**found)
-    except TypeError:
-        record = None
-    if (
-        record is None
-        or not all(isinstance(value, kind) for value, kind in zip(record, _TYPES, strict=True))
-        or record.stage not in ("batches", "end", "nothing")
-    ):
-        raise StateError(
-            f"The {KEY!r} entry of {path} is damaged, or comes from a newer seekloader. Load an "
-            "earlier checkpoint, or upgrade seekloader."
-        )
-    return record

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -10,14 +11,12 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 from seekloader.core.errors import StateError
-from seekloader.core.state import merge
+from seekloader.integrations._base import SidePasses, of_all_ranks
 from seekloader.integrations.transformers._loader import grouping_of
-from seekloader.integrations.transformers._passes import Passes
-from seekloader.integrations.transformers._record import RESTART_EPOCH, Record, Saved
+from seekloader.integrations.transformers._record import RESTART_EPOCH, Record, Saved, Stage
 from seekloader.integrations.transformers._schedule import Schedule
 from seekloader.integrations.transformers._stock import finish_stock_epoch
-from seekloader.loading.collectives import exchange
-from seekloader.loading.indexed import IndexedFeed
+from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 from seekloader.topology import has_process_group
 
@@ -31,7 +30,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self.epoch: int | None = None
         """The running epoch."""
         self._updates = 0
-        self._stage = "batches"
+        self._stage: Stage = "batches"
         self._plan: list[int] = []
         self._before_step: Record | None = None
         """The record to save while batches have been taken for a step that is not yet done."""
@@ -43,7 +42,21 @@ class Run(TrainerCallback):  # type: ignore[misc]
                 'be resumed exactly. Leave that argument out, or pass save_strategy="epoch".',
                 stacklevel=2,
             )
-        self.passes = Passes(loader)
+        self.expected = False
+        """Whether Trainer is opening an epoch's pass. No callback runs meanwhile."""
+        self._side_passes = SidePasses()
+        self._accelerates: Any = control.watcher_of(loader)
+        control.watch(loader, self._open_pass)
+
+    def _open_pass(self, loader: DataLoader[Any]) -> control.PassHook | Iterator[Any]:
+        """Tell Trainer's own passes over the loader from those that a callback makes."""
+        side = None if self.expected else self._side_passes.open(loader, loader.epoch)
+        return self._accelerates(loader) if side is None else map(self._accelerates.to_device, side)
+
+    def close(self) -> None:
+        self._side_passes.put_back()
+        if control.watcher_of(self.loader) == self._open_pass:
+            control.watch(self.loader, self._accelerates)
 
     def verify(self) -> None:
         """Collective: raise unless the ranks agree on the data and will take equal steps."""
@@ -86,7 +99,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
         if not resumed:
             self._updates, self._stage = 0, "batches"
         self.epoch, self._before_step = epoch, None
-        self.passes.put_back()
+        self._side_passes.put_back()
         accumulation = self._args.gradient_accumulation_steps
         if self._stage == "end":
             return accumulation, 1, accumulation
@@ -114,18 +127,19 @@ class Run(TrainerCallback):  # type: ignore[misc]
 
     def record(self, global_step: int, control: Any) -> dict[str, Any]:
         """Collective, if the ranks' states differ."""
-        record, feed = self._before_step or self._record(), self.loader._feed
+        record = self._before_step or self._record()
         if control.should_epoch_stop and record.stage == "batches":
             record = record._replace(stage="end")
-        if record.loader is not None and feed.per_rank:
-            record = record._replace(loader=merge(exchange(record.loader, feed.topology)))
+        if record.loader is not None and control.per_rank(self.loader):
+            (merged,) = of_all_ranks([record.loader], group=self.loader.topology.group)
+            record = record._replace(loader=merged)
         return record._replace(global_step=global_step)._asdict()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._updates, self._before_step = self._updates + 1, None
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.passes.expected = False
+        self.expected = False
         # Trainer also ends an epoch when training stops in the middle of it.
         cut_short = control.should_training_stop and not control.should_epoch_stop
         stage = (self._before_step or self._record()).stage
@@ -143,10 +157,9 @@ class Run(TrainerCallback):  # type: ignore[misc]
     def _record(self) -> Record:
         loader = self.loader
         epoch = self.first_epoch if self.epoch is None else self.epoch
-        disturbed = self.passes.disturbed
-        ended = (disturbed["epoch"] if disturbed else loader.epoch) > epoch
+        ended = self._side_passes.epoch_of(loader) > epoch
         stage = "end" if self._stage == "batches" and ended else self._stage
-        state = disturbed or (loader.state_dict() if loader.in_order else None)
+        state = self._side_passes.state_of(loader) if loader.in_order else None
         return Record(state, 0, epoch, self._updates, stage, self._plan, grouping_of(loader))
 
     def _schedule(self, epoch: int) -> Schedule:
@@ -196,8 +209,7 @@ def _no_place(saved: Saved, cause: str) -> StateError:
 
 def _check_batches_left(loader: DataLoader[Any]) -> None:
     """A replay is checked at its first batch, which Trainer would never ask for in this case."""
-    feed = loader._feed
-    counts_batches = isinstance(feed, IndexedFeed) and feed.adopted.atomic
+    counts_batches = (dealing := control.dealing(loader)) and dealing.counts_batches
     if counts_batches and loader.position and has_length(loader) and not loader.remaining:
         raise StateError(
             f"The saved run had taken {loader.position} batches of its epoch, and here an epoch "

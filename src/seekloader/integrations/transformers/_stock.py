@@ -16,9 +16,9 @@ import torch
 from seekloader.core.errors import StateError
 from seekloader.core.orders import RandomOrder
 from seekloader.core.state import decode, encode
+from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 from seekloader.samplers.basic import RandomSampler, SequentialSampler
-from seekloader.samplers.migration.borrowed import BorrowedOrder
 
 _SAMPLERS = {"random": RandomSampler, "sequential": SequentialSampler}
 
@@ -38,7 +38,7 @@ def finish_stock_epoch(loader: DataLoader[Any], path: Path) -> None:
     placed = decode(loader.state_dict())
     if seed is not None:
         generator = torch.Generator().manual_seed(seed + epoch).get_state()
-        order = BorrowedOrder(RandomOrder(rows, rows, False), epoch, generator)
+        order = control.BorrowedOrder(RandomOrder(rows, rows, False), epoch, generator)
         placed = placed._replace(borrowed=order.record)
     loader.load_state_dict(encode(placed))
 

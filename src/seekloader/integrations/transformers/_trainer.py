@@ -24,6 +24,7 @@ from seekloader.integrations.transformers._record import (
 )
 from seekloader.integrations.transformers._run import Run
 from seekloader.integrations.transformers._seams import by_name, check_seams, unsupported
+from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 
 if TYPE_CHECKING:
@@ -116,7 +117,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.__saved = None
             self.remove_callback(Run)
             if self.__run is not None:
-                self.__run.passes.close()
+                self.__run.close()
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         if not isinstance(dataloader, DataLoader):
@@ -131,7 +132,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 "loader's place would be wrong. Use transformers.Trainer for it."
             )
         adopt(dataloader, self.accelerator)
-        dataloader._feed.supply(data_seed(args))
+        control.supply(dataloader, data_seed(args), None)
         run = self.__run = Run(dataloader, args, self.__saved)
         run.verify()
         epochs, *rest, max_steps = super().set_initial_training_values(args, dataloader)
@@ -166,7 +167,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             control = self.control
             control.should_log = control.should_evaluate = control.should_save = False
         else:
-            run.passes.expected = True
+            run.expected = True
         kwargs.update(
             steps_in_epoch=batches,
             num_update_steps_per_epoch=updates,
@@ -188,7 +189,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             samples = super().get_batch_samples(*args, **kwargs)
         except StateError as error:  # A replay is checked when it is run.
             raise StateError(f"{error} {RESTART_EPOCH}") from error
-        run.passes.expected = False
+        run.expected = False
         if not samples[0]:
             run.ran_out()
         return samples
@@ -201,7 +202,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def save_state(self) -> None:
         # The main process may be alone here, so states that differ by rank cannot be gathered.
-        if self.__run is not None and not self.__run.loader._feed.per_rank:
+        if self.__run is not None and not control.per_rank(self.__run.loader):
             record = self.__run.record(self.state.global_step, self.control)
             self.state.stateful_callbacks[KEY] = record
         super().save_state()

@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, DistributedSampler
 
-from seekloader.loading import loader
+from seekloader.loading import control, loader
 from seekloader.samplers.basic import RandomSampler
-from seekloader.samplers.migration.reading import is_torchdata_shuffle
 from seekloader.topology import ALONE
 
 T_co = TypeVar("T_co", covariant=True)
@@ -28,7 +27,7 @@ class DataLoader(loader.DataLoader[T_co]):
         sampler: Any = kwargs.get("sampler")
         if not isinstance(sampler, DistributedSampler):
             kwargs.setdefault("topology", ALONE)
-        if is_torchdata_shuffle(sampler):
+        if control.torchdata.is_torchdata_shuffle(sampler):
             kwargs["sampler"] = RandomSampler(
                 sampler.data_source,
                 sampler.replacement,

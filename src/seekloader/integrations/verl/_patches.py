@@ -3,11 +3,12 @@
 import os
 import sys
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from seekloader.integrations._patching import wrap
 from seekloader.integrations.verl import _resume
 from seekloader.integrations.verl._imports import when_imported
 from seekloader.integrations.verl._loader import DataLoader
@@ -64,13 +65,8 @@ def _swap_loader(module: ModuleType) -> None:
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    original = _seam(owner, name)
-
-    @wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
+    _seam(owner, name)
+    wrap(owner, name, around)
 
 
 def _seam(owner: Any, name: str) -> Any:

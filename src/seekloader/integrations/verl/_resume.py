@@ -13,8 +13,8 @@ import torch
 from seekloader.core.errors import StateError
 from seekloader.core.state import decode
 from seekloader.integrations.verl._loader import DataLoader
-from seekloader.samplers.loan import LOAN
-from seekloader.samplers.migration.reading import is_torchdata_state, read
+from seekloader.loading import control
+from seekloader.loading.control import torchdata
 
 _BY_HAND = (
     "Or convert the file: load it into a seekloader.DataLoader built as verl builds it, with "
@@ -42,9 +42,9 @@ def load_ppo_checkpoint(original: Callable[..., Any], trainer: Any, *args: Any, 
         return result
     state, lacking = states[-1], {}
     with _naming(file):
-        if is_torchdata_state(state):
+        if torchdata.is_torchdata_state(state):
             # PPO's shuffle is in the state, so the epoch only numbers the later ones.
-            size = read(state).batch_size or _batch_size(loader)
+            size = torchdata.read(state).batch_size or _batch_size(loader)
             per_epoch = per_epoch or len(loader.dataset) // size  # type: ignore[arg-type]
             lacking = {"epoch": max(step - 1, 0) // max(per_epoch, 1), "world_size": 1}
         _load(loader, state, step, lacking)
@@ -70,7 +70,8 @@ def load_sft_state(original: Callable[..., Any], handler: Any, checkpoint_path: 
     file = folder / f"data_{ranks[0]}.pt"
     state = _read(file)
     with _naming(file):
-        lacking = _sft_facts(loader, state, step, ranks) if is_torchdata_state(state) else {}
+        foreign = torchdata.is_torchdata_state(state)
+        lacking = _sft_facts(loader, state, step, ranks) if foreign else {}
         _load(loader, state, step, lacking)
     if shift := loader.epoch - step // len(loader):
         _shift_epochs(loader.sampler, shift)
@@ -78,7 +79,7 @@ def load_sft_state(original: Callable[..., Any], handler: Any, checkpoint_path: 
 
 def _sft_facts(loader: DataLoader[Any], state: Any, step: int, ranks: list[int]) -> dict[str, int]:
     """What torchdata's state lacks, read from the checkpoint and checked against this run."""
-    found, world_size = read(state), len(ranks)
+    found, world_size = torchdata.read(state), len(ranks)
     size, total = found.batch_size or 0, _global_batch(loader)
     # verl rounds data.train_batch_size down to a multiple of the ranks, then as now.
     configured = range(total, total + loader.topology.world_size)
@@ -104,7 +105,7 @@ def _load(loader: DataLoader[Any], state: Any, step: int, lacking: dict[str, int
     loader.load_state_dict(state, step=step, **lacking)
     now = _global_batch(loader)
     if lacking:
-        then = (read(state).batch_size or 0) * lacking["world_size"]
+        then = (torchdata.read(state).batch_size or 0) * lacking["world_size"]
     else:
         history = decode(state).place.history
         then = history[-1].layout.batch_size * history[-1].layout.world_size if history else 0
@@ -124,7 +125,7 @@ def _shift_epochs(sampler: Any, shift: int) -> None:
     set_epoch = sampler.set_epoch
 
     def shifted(epoch: int) -> None:
-        set_epoch(epoch if LOAN.get() else epoch + shift)  # The loader's own calls are right.
+        set_epoch(epoch if control.loader_is_calling() else epoch + shift)
 
     sampler.set_epoch = shifted
 
