@@ -125,10 +125,10 @@ class Run(TrainerCallback):  # type: ignore[misc]
         """Trainer asked for a step's batches, and there were none."""
         self._stage, self._before_step = "end", None
 
-    def record(self, global_step: int, control: Any) -> dict[str, Any]:
+    def record(self, global_step: int, flow: Any) -> dict[str, Any]:
         """Collective, if the ranks' states differ."""
         record = self._before_step or self._record()
-        if control.should_epoch_stop and record.stage == "batches":
+        if flow.should_epoch_stop and record.stage == "batches":
             record = record._replace(stage="end")
         if record.loader is not None and control.per_rank(self.loader):
             (merged,) = of_all_ranks([record.loader], group=self.loader.topology.group)

@@ -164,8 +164,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             # Only the epoch's end is left. Trainer does the next two things at a step.
             kwargs["train_dataloader"] = ()
             self._load_rng_state(kwargs["resume_from_checkpoint"])
-            control = self.control
-            control.should_log = control.should_evaluate = control.should_save = False
+            flow = self.control
+            flow.should_log = flow.should_evaluate = flow.should_save = False
         else:
             run.expected = True
         kwargs.update(
