@@ -15,13 +15,15 @@ from harness import interleaved, medians
 from workloads import WORKLOADS
 
 OTHERS = {
-    "waits": lambda rounds: report.waits(
+    "waits": lambda rounds, tiny: report.waits(
         medians(interleaved(throughput.waits, [OURS, "torch", "torchdata"], rounds))
     ),
-    "shuffle": lambda rounds: report.shuffle(
-        medians(interleaved(scale.epochs, [OURS, "torch"], rounds))
+    "shuffle": lambda rounds, tiny: report.shuffle(
+        medians(interleaved(scale.epochs, [OURS, "torch"], rounds, 100 if tiny else scale.EPOCH))
     ),
-    "growth": lambda rounds: report.growth(scale.growth(rounds)),
+    "growth": lambda rounds, tiny: report.growth(
+        scale.growth(rounds, (10**5,) if tiny else scale.SIZES)
+    ),
 }
 
 
@@ -30,7 +32,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--write", action="store_true", help="update docs/performance.md")
+    mode.add_argument("--tiny", action="store_true", help="only show that it runs")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -43,11 +47,15 @@ def main():
         names = able(workload.workers)
         # Without workers a turn can be short, and many short turns even out the machine's moods.
         rounds = args.rounds * (1 if workload.workers else 20)
+        if args.tiny:  # Some peers take seconds to start their workers, so they run only once.
+            rounds, workers = 1, min(workload.workers, 1)
+            workload = workload._replace(seconds=0.01, batch_size=2, workers=workers)
+            names = [OURS, "torch"] if rates and workload.workers else names
         rates[workload.title] = interleaved(throughput.rates, names, rounds, workload)
     if rates:
         print("", report.throughput(rates), sep="\n", end="\n\n", flush=True)
     for name in (name for name in args.only if name in OTHERS):
-        sections[name] = OTHERS[name](args.rounds)
+        sections[name] = OTHERS[name](1 if args.tiny else args.rounds, args.tiny)
         print(sections[name], end="\n\n", flush=True)
     if args.write:
         whole = len(rates) == len(WORKLOADS)  # A part of the table never replaces all of it.

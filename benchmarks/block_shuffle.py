@@ -70,7 +70,10 @@ def main():
     parser.add_argument("--rows", type=int, default=40_000)
     parser.add_argument("--group-size", type=int, default=500)
     parser.add_argument("--window", type=int, default=8)
+    parser.add_argument("--tiny", action="store_true", help="only show that it runs")
     args = parser.parse_args()
+    if args.tiny:
+        args.rows, args.group_size = 400, 20
     samplers = {
         "BlockShuffleSampler": lambda rows: seekloader.BlockShuffleSampler(
             rows, args.group_size, args.window

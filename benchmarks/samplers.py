@@ -24,8 +24,8 @@ def padding(lengths, batches):
     return 1 - sum(map(np.sum, batches)) / sum(batch.max() * len(batch) for batch in batches)
 
 
-def measure_padding():
-    lengths = log_normal_lengths(100_000)
+def measure_padding(shrink):
+    lengths = log_normal_lengths(100_000 // shrink)
     samplers = {
         "RandomSampler": lambda ranks: seekloader.RandomSampler(lengths, topology=ranks),
         "LengthGroupedSampler, defaults": lambda ranks: seekloader.LengthGroupedSampler(
@@ -86,9 +86,9 @@ def time_to_first_batch(make, rows, state=None):
     return f"{1000 * min(times):,.0f}"
 
 
-def measure_time():
+def measure_time(shrink):
     table = {}
-    for rows in (10**6, 10**7):
+    for rows in (10**6 // shrink, 10**7 // shrink):
         for name, make in samplers_over(rows).items():
             loader = build_loader(make, rows)
             loader.seek(1000, rows * 9 // 10)
@@ -99,15 +99,17 @@ def measure_time():
     for name, cells in table.items():
         print(f"| {name} | {' | '.join(cells)} |")
     print()
-    for name, make in samplers_over(20_000_000).items():
+    rows = 20_000_000 // shrink
+    for name, make in samplers_over(rows).items():
         if name.startswith("Weighted"):
-            print(f"{name}, 20 million weights: {time_to_first_batch(make, 20_000_000)} ms")
+            print(f"{name}, {rows:,} weights: {time_to_first_batch(make, rows)} ms")
 
 
 if __name__ == "__main__":
     parts = {"padding": measure_padding, "time": measure_time}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for part in [only] if only else parts:
-        parts[part]()
+    parser.add_argument("--tiny", action="store_true", help="only show that it runs")
+    args = parser.parse_args()
+    for part in [args.only] if args.only else parts:
+        parts[part](shrink=500 if args.tiny else 1)

@@ -68,10 +68,10 @@ def start_and_resume(name, size):
     return start, resume, max(memory, more)
 
 
-def growth(rounds):
+def growth(rounds, sizes):
     """For each size and name, (start-up, resume, memory). Left out is what would not fit."""
     table, names = {}, NAMES
-    for size, following in zip(SIZES, (*SIZES[1:], 0), strict=True):
+    for size, following in zip(sizes, (*sizes[1:], 0), strict=True):
         results = {name: [] for name in names}
         for _ in range(rounds):
             for name, found in results.items():
@@ -83,7 +83,7 @@ def growth(rounds):
     return table
 
 
-def epochs(name):
+def epochs(name, rows):
     """Seconds for a whole epoch of indices, set-up included."""
     kind = seekloader.RandomSampler if name == OURS else torch.utils.data.RandomSampler
     size = 10_000
@@ -91,4 +91,4 @@ def epochs(name):
         start = time.perf_counter()
         deque(kind(range(size)), 0)
         yield time.perf_counter() - start
-        size = EPOCH
+        size = rows

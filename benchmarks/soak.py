@@ -209,6 +209,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tiny", action="store_true", help="only show that it runs")
     args = parser.parse_args()
-    for what, figure in soak(args.kills, args.seed).items():
+    for what, figure in soak(2 if args.tiny else args.kills, args.seed).items():
         print(f"{what}: {figure}")

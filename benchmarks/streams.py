@@ -81,8 +81,7 @@ def throughput(streams, repeats):
             print(f"| {name} | {workers} | {cells} |", flush=True)
 
 
-def resume_times(repeats):
-    places = (100, 1_000, 10_000)
+def resume_times(places, repeats):
     print("\n| Stream | " + " | ".join(f"Step {step:,}" for step in places) + " |")
     print("| --- " * (len(places) + 1) + "|")
     for stream in (Stateful, Stateless):
@@ -107,18 +106,20 @@ def resume_time(stream, state):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--tiny", action="store_true", help="only show that it runs")
+    args = parser.parse_args()
+    repeats, shrink = (1, 50) if args.tiny else (args.repeats, 1)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.getLogger("seekloader").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
         streams = {
-            "128 floats": lambda: Stateful(32_000, (128,)),
-            "3x224x224 floats": lambda: Stateful(1_600, (3, 224, 224)),
-            "Parquet, 128 tokens": parquet_stream(folder, 6_000),
+            "128 floats": lambda: Stateful(32_000 // shrink, (128,)),
+            "3x224x224 floats": lambda: Stateful(1_600 // shrink, (3, 224, 224)),
+            "Parquet, 128 tokens": parquet_stream(folder, 6_000 // shrink),
         }
         throughput(streams, repeats)
-    resume_times(repeats)
+    resume_times([step // shrink for step in (100, 1_000, 10_000)], repeats)
 
 
 if __name__ == "__main__":

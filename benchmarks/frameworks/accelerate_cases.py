@@ -19,6 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from table import chosen
 
 import seekloader
 from tests.integrations.hf_support import launch, verdict
@@ -103,7 +104,7 @@ def main():
     kinds = {"stock": torch.utils.data.DataLoader, "seekloader": seekloader.DataLoader}
     results = []
     with contextlib.redirect_stdout(sys.stderr):
-        for case, (measure, *arguments) in CASES.items():
+        for case, (measure, *arguments) in chosen(CASES.items()):
             found = {name: measure(kind, *arguments) for name, kind in kinds.items()}
             results.append({"framework": "Accelerate", "case": case, **found})
     print(json.dumps(results, indent=1))

@@ -27,6 +27,7 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import Strategy
+from table import chosen
 from torch.utils.data import DataLoader, Sampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
@@ -245,7 +246,7 @@ def measure(rank, folder):
                 "seekloader": run(seekloader.DataLoader),
             }
             for framework, cases in (("Lightning Trainer", TRAINER), ("Lightning Fabric", FABRIC))
-            for case, stock, run in cases
+            for case, stock, run in chosen(cases)
         ]
     if rank == 0:
         print(json.dumps(rows, indent=1), flush=True)

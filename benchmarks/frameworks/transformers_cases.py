@@ -17,6 +17,7 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import transformers
+from table import chosen
 
 from seekloader.integrations.transformers import Trainer
 from tests.integrations.hf_support import launch, verdict
@@ -55,7 +56,7 @@ def measure(kind, step, ranks=2, noise=False, **arguments):
 def main():
     kinds, results = {"stock": transformers.Trainer, "seekloader": Trainer}, []
     with contextlib.redirect_stdout(sys.stderr):
-        for case, arguments in CASES.items():
+        for case, arguments in chosen(CASES.items()):
             found = {name: measure(kind, **arguments) for name, kind in kinds.items()}
             results.append({"framework": "transformers.Trainer", "case": case, **found})
     print(json.dumps(results, indent=1))

@@ -1,6 +1,6 @@
 """Stock verl against verl with seekloader, as a JSON list.
 
-    python benchmarks/frameworks/verl_cases.py
+    PYTHONPATH=.venv/overlays/verl python benchmarks/frameworks/verl_cases.py
 
 Each run has two epochs of 96 rows at a global batch of 8. It is resumed for the second, and
 compared with an unbroken run of its own kind. docs/verl.md says how much of verl this runs.
@@ -16,6 +16,8 @@ from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from table import chosen
 
 from tests.integrations import verl_runs
 from tests.support.data import flat
@@ -69,7 +71,7 @@ def verdict(whole, resumed):
 def measure(patched):
     verl_runs.import_verl(patched)
     found = []
-    for run, *arguments in CASES.values():
+    for run, *arguments in chosen(CASES.values()):
         with tempfile.TemporaryDirectory() as folder:
             try:
                 found.append(verdict(*run(Path(folder), *arguments)))
@@ -83,6 +85,8 @@ def measure(patched):
 if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):
         verl_runs.prepare_imports()
-        results = zip(CASES, run_apart(measure, False), run_apart(measure, True), strict=True)
+        results = zip(
+            chosen(CASES), run_apart(measure, False), run_apart(measure, True), strict=True
+        )
     keys = ("framework", "case", "stock", "seekloader")
     print(json.dumps([dict(zip(keys, ("verl", *row), strict=True)) for row in results], indent=1))
