@@ -1,18 +1,46 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(PIP) --constraint constraints.txt
+PYTEST := -m pytest --quiet --numprocesses 2 --dist worksteal
 
-.PHONY: demo test bench
+# An overlay is a folder of other package versions, which PYTHONPATH puts in front of .venv's.
+OVERLAYS := $(CURDIR)/.venv/overlays
+
+# A stack is a whole environment of 6 to 7 GB. Each interpreter is a path, or a version for uv.
+STACKS ?= oldest middle newest
+STACK_FOLDER ?= .venv/stacks
+PYTHON_oldest ?= 3.11
+PYTHON_middle ?= 3.14
+PYTHON_newest ?= 3.15
+STACK_TESTS ?= -m "not verl" --ignore tests/peers --ignore tests/test_benchmarks.py
+
+.PHONY: demo test test-floors test-verl test-versions bench
 
 demo: .venv/.base
 	$(BIN)/seekloader demo
 
-test: .venv/.dev
+test: .venv/.dev .venv/.bench $(OVERLAYS)/verl/.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+	$(BIN)/python $(PYTEST) -m "not verl"
+	$(MAKE) --no-print-directory test-verl test-floors
+
+test-floors: .venv/.dev $(OVERLAYS)/floors/.done
+	PYTHONPATH=$(OVERLAYS)/floors $(BIN)/python $(PYTEST) -m "not verl" tests/integrations tests/cli
+
+test-verl: .venv/.dev $(OVERLAYS)/verl/.done
+	PYTHONPATH=$(OVERLAYS)/verl $(BIN)/python $(PYTEST) -m verl tests/integrations
+
+test-versions: $(STACKS:%=test-stack-%)
+
+test-stack-%: .venv/.uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON_$*) $(STACK_FOLDER)/$*
+	$(BIN)/uv pip install --quiet --upgrade --python $(STACK_FOLDER)/$* \
+		--requirement requirements/stacks/$*.txt --editable .
+	$(STACK_FOLDER)/$*/bin/python $(PYTEST) $(STACK_TESTS)
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/bench.py
@@ -22,7 +50,7 @@ bench: .venv/.bench
 	$(INSTALL) --editable .
 	touch $@
 
-# verl pins an older transformers, so it and the little that it needs come without dependencies.
+# The peers and verl come without their dependencies, which would replace torch and transformers.
 .venv/.dev: .venv/.base requirements/dev.txt requirements/peers.txt requirements/verl.txt
 	$(INSTALL) --requirement requirements/dev.txt
 	$(INSTALL) --no-deps --requirement requirements/peers.txt --requirement requirements/verl.txt
@@ -30,4 +58,13 @@ bench: .venv/.bench
 
 .venv/.bench: .venv/.base requirements/bench.txt
 	$(INSTALL) --requirement requirements/bench.txt
+	touch $@
+
+.venv/.uv: .venv/.base
+	$(INSTALL) uv
+	touch $@
+
+$(OVERLAYS)/%/.done: requirements/overlays/%.txt | .venv/.base
+	rm -rf $(@D)
+	$(PIP) --no-deps --target $(@D) --requirement $<
 	touch $@

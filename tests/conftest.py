@@ -1,4 +1,5 @@
 import os
+import re
 
 # Ranks are forked from the test process, which is safe only while it has no thread pools.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -18,3 +19,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    """An adapter's test is marked if its path, name or parameter has the word verl."""
+    if {"integrations", "verl"} <= set(re.findall("[a-z]+", item.nodeid)):
+        item.add_marker("verl")

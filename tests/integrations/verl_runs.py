@@ -11,11 +11,13 @@ import multiprocessing
 import os
 import traceback
 import warnings
+from importlib.metadata import requires, version
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from packaging.requirements import Requirement
 
 from tests.support.data import interleave
 from tests.support.ranks import run_ranks
@@ -29,9 +31,8 @@ def prepare_imports():
     os.environ["HF_HUB_OFFLINE"] = "1"
     for name in ("datasets", "fastapi", "hydra", "peft", "ray", "tensordict"):
         importlib.import_module(name)
-    # verl's SFT dataset imports a class that our transformers has renamed, and uses it for images.
-    qwen = importlib.import_module("transformers.models.qwen2_vl.modeling_qwen2_vl")
-    qwen.Qwen2VLCausalLMOutputWithPast = qwen.MultimodalCausalLMOutputWithPast
+    allowed = next(r for r in map(Requirement, requires("verl")) if r.name == "transformers")
+    assert version("transformers") in allowed.specifier, f"verl needs {allowed}: `make test-verl`"
 
 
 def import_verl(patched):
