@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils import data
 
-from seekloader import DataLoader, Topology
+from seekloader import DataLoader, MixtureSampler, Topology
 from tests.golden.runs import Case, draw, marked
 from tests.support import streams
 from tests.support.data import Countdown, Rows
@@ -353,7 +353,29 @@ TORCHDATA = {
     "stateful sampler": from_torchdata(lambda: Stateful(14)),
 }
 
+
+def mixture(sources):
+    dataset = data.ConcatDataset([range(source, source + 3) for source in range(sources)])
+    return DataLoader(dataset, 3, sampler=MixtureSampler(dataset, range(1, sources + 1), 12))
+
+
+def reweight(loader):
+    """Change the weights twice in the first epoch, and go back to its start."""
+    sources = len(loader.sampler.weights)
+    for position in (4, 9):
+        loader.seek(0, position)
+        loader.sampler.set_weights([n * position % 7 + 0.5 for n in range(sources)])
+    next(iter(loader))
+    loader.seek(0)
+
+
+MIXTURES = {
+    "4 sources": Case(partial(mixture, 4), FEW, begin=reweight),
+    "70 sources": Case(partial(mixture, 70), ("0:2",), begin=reweight),
+}
+
 ONE_PROCESS = {
+    "mixtures": MIXTURES,
     "noise": NOISE,
     "stateful": STATEFUL,
     "streams": STREAMS,

@@ -13,6 +13,7 @@ class BlockOrder(Order):
     """Shuffle the blocks, take `window` of them at a time, and shuffle the rows of those."""
 
     kind = "blocks"
+    windowed = True
 
     def __init__(self, size: int, block_size: int, window: int) -> None:
         super().__init__(size)

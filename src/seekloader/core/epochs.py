@@ -7,7 +7,9 @@ import numpy as np
 
 from seekloader.core.orders import Order
 
-_FIRST_CHUNK, _LARGEST_CHUNK = 1024, 16384
+_LARGEST_CHUNK = 16384
+_LONGEST_SPAN = 2**17  # of a chunk's positions, where the cost goes by that and not by their number
+_NEAR = 1024  # Computing this many indices in vain costs about as much as one more call.
 
 
 class Epoch(Protocol):
@@ -36,7 +38,6 @@ class PureEpoch:
         self.ends = order.batch_ends(seed, epoch) if order.batched else np.empty(0, np.int64)
         self._chunk_positions = range(0)
         self._chunk: list[int] = []
-        self._chunk_size = _FIRST_CHUNK
 
     def reach(self, position: int) -> int:
         return position if position < self.length else self.length
@@ -50,10 +51,13 @@ class PureEpoch:
         count, held = len(positions), self._chunk_positions
         offset, misaligned = divmod(positions.start - held.start, held.step)
         if misaligned or positions.step != held.step or not 0 <= offset <= len(held) - count:
+            # Chunks grow only while each leads on to the next, so a first batch costs its own rows.
+            size = min(4 * len(held), _LARGEST_CHUNK) if 0 <= offset <= len(held) + _NEAR else 0
+            if self.order.windowed:
+                size = min(size, _LONGEST_SPAN // positions.step)
             ahead = range(positions.start, self.length, positions.step)
-            self._chunk_positions = ahead[: max(count, self._chunk_size)]
+            self._chunk_positions = ahead[: max(count, size)]
             self._chunk = self.compute(self._chunk_positions)
-            self._chunk_size = min(2 * self._chunk_size, _LARGEST_CHUNK)
             offset = 0
         return self._chunk[offset : offset + count]
 

@@ -72,24 +72,32 @@ class _Tree:
 
     def _choose_cut(self, start: int, stop: int, exposure: float) -> int:
         even = self._even_cut(start, stop)
-        if self._worst(start, even, stop, exposure) <= _MAX_ERROR:
+        best = (self._worst(start, even, stop, exposure), 0, even)
+        if best[0] <= _MAX_ERROR:
             return even
         cuts = list(range(start + 1, stop))
         if stop - start > _SHORT:
             # Much lighter sources are best split off early, where many share their error.
             cuts.sort(key=lambda cut: self._units[cut] / self._units[cut - 1])
-            cuts = sorted({*cuts[:3], max(even - 1, start + 1), even, min(even + 1, stop - 1)})
-        return min(cuts, key=lambda c: (self._worst(start, c, stop, exposure), abs(c - even)))
+            cuts = [*cuts[:3], max(even - 1, start + 1), min(even + 1, stop - 1)]
+        for cut in set(cuts) - {even}:
+            best = min(
+                best, (self._worst(start, cut, stop, exposure, best[0]), abs(cut - even), cut)
+            )
+        return best[2]
 
     def _even_cut(self, start: int, stop: int) -> int:
         sums, both = self._sums, self._sums[start] + self._sums[stop]
         cut = bisect_left(sums, both // 2, start + 1, stop - 1)
         return cut - (cut > start + 1 and sums[cut - 1] + sums[cut] > both)
 
-    def _worst(self, start: int, cut: int, stop: int, exposure: float) -> float:
+    def _worst(
+        self, start: int, cut: int, stop: int, exposure: float, enough: float = math.inf
+    ) -> float:
         """The largest error of any source, if all later cuts are even.
 
-        `exposure` is the error, per unit of weight, that the forks above can cause.
+        `exposure` is the error, per unit of weight, that the forks above can cause. The search
+        ends at the first error over `enough`.
         """
         worst = 0.0
         for first, end in ((start, cut), (cut, stop)):
@@ -97,7 +105,11 @@ class _Tree:
             if end - first == 1:
                 worst = max(worst, below * self._units[first])
             else:
-                worst = max(worst, self._worst(first, self._even_cut(first, end), end, below))
+                worst = max(
+                    worst, self._worst(first, self._even_cut(first, end), end, below, enough)
+                )
+            if worst > enough:
+                break
         return worst
 
 

@@ -15,26 +15,32 @@ from typing import NamedTuple
 import numpy as np
 
 from seekloader.core.forks import Fork, plan_forks
-from seekloader.core.keys import Indices, Words, derive_key, draw_fractions
+from seekloader.core.keys import Floats, Indices, Words, derive_key, draw_fractions
+from seekloader.core.orders import Recent, grouped
 
 _ONE = 2**64  # Shares are fixed-point numbers of 64 bits.
 _HALF, _LOW = np.uint64(32), np.uint64(2**32 - 1)
 
 
-class _Split(NamedTuple):
-    light: range
-    heavy: range
-    share: int
-    """The light side's, in fixed point."""
-    head_start: int
-    """Turns that the light side is owed from the outset, in fixed point. May be negative."""
-    leeway: float
+class _Splits(NamedTuple):
+    """Forks in columns, so that all those at one depth of the tree are passed at once."""
 
-    def light_turns(self, turns: Indices, key: int) -> Indices:
+    light: Indices
+    heavy: Indices
+    """The fork that each side leads to, or `~source`."""
+    share: Words
+    """The light side's, in fixed point."""
+    whole_start: Indices
+    part_start: Words
+    """Turns that the light side is owed from the outset: whole ones, which may be negative, and
+    the rest in fixed point."""
+    leeway: Floats
+
+    def light_turns(self, turns: Indices, key: Words) -> Indices:
         """How many of the first `turns` go to the light side."""
         # Its n-th turn comes when its due, which grows by `share` a turn, passes n + a random lot.
-        whole, part = _multiply_add(turns.astype(np.uint64), self.share, self.head_start % _ONE)
-        laps = whole.astype(np.int64) + self.head_start // _ONE
+        whole, part = _multiply_add(turns.astype(np.uint64), self.share, self.part_start)
+        laps = whole.astype(np.int64) + self.whole_start
         lot, last_lot = (
             (1 - self.leeway) + (2 * self.leeway - 1) * draw_fractions(lap, key)
             for lap in (laps, laps - 1)
@@ -42,7 +48,7 @@ class _Split(NamedTuple):
 
         # The turn during which the due passes n can serve lap n or the one before, but not both.
         # So lap n does without it if it is taken, and makes up for that when it is free.
-        step = np.uint64(self.share)
+        step = self.share
         first = part % step
         final = first + ~first // step * step
         due, first_due, final_due, last_due = (
@@ -66,60 +72,72 @@ class Interleaving:
     def __init__(self, weights: Sequence[float], owed: Sequence[float]) -> None:
         self._count = len(weights)
         active = (source for source, weight in enumerate(weights) if weight)
-        self._sources = sorted(active, key=lambda source: -weights[source])
-        forks = plan_forks([weights[source] for source in self._sources])
-        debts = [0, *accumulate(round(owed[source] * _ONE) for source in self._sources)]
-        self._splits = {side: _split(side, fork, debts) for side, fork in forks.items()}
+        sources = sorted(active, key=lambda source: -weights[source])
+        forks = plan_forks([weights[source] for source in sources])
+        debts = [0, *accumulate(round(owed[source] * _ONE) for source in sources)]
+        nodes = {range(place, place + 1): ~source for place, source in enumerate(sources)}
+        nodes |= {side: number for number, side in enumerate(forks)}
+        rows = [
+            (
+                nodes[fork.light],
+                nodes[fork.heavy],
+                *_share_and_start(side, fork, debts),
+                fork.leeway,
+            )
+            for side, fork in forks.items()
+        ]
+        self._table = np.array(rows, dtype="i8,i8,u8,i8,u8,f8")
+        self._root, self._sides = nodes[range(len(sources))], list(forks)
+        self._keys: Recent[Words] = Recent()
 
     def turns(self, turns: Indices, key: int) -> Iterator[tuple[int, Indices, Indices]]:
         """For each source: which of `turns` are its own, and how many it had before each."""
-        pending = [(range(len(self._sources)), np.arange(len(turns)), turns)]
-        while pending:
-            side, members, turns = pending.pop()
-            if not members.size:
-                continue
-            if len(side) == 1:
-                yield self._sources[side.start], members, turns
-                continue
-            split = self._splits[side]
-            counts = split.light_turns(np.stack([turns, turns + 1]), _key_of(side, key))
-            before, light = counts[0], counts[1] > counts[0]
-            pending.append((split.light, members[light], before[light]))
-            pending.append((split.heavy, members[~light], (turns - before)[~light]))
+        nodes, before = np.full(len(turns), self._root), turns.copy()
+        while (members := np.flatnonzero(nodes >= 0)).size:
+            splits, keys = self._forks(nodes[members], key)
+            reached = before[members]
+            counts = splits.light_turns(np.stack([reached, reached + 1]), keys)
+            light = counts[1] > counts[0]
+            nodes[members] = np.where(light, splits.light, splits.heavy)
+            before[members] = np.where(light, counts[0], reached - counts[0])
+        return ((source, members, before[members]) for source, members in grouped(~nodes))
 
     def counts(self, turns: int, key: int) -> list[int]:
         """How many of the first `turns` each source gets."""
-        counts, pending = [0] * self._count, [(range(len(self._sources)), turns)]
-        while pending:
-            side, turns = pending.pop()
-            if len(side) == 1:
-                counts[self._sources[side.start]] = turns
-            elif turns:
-                split = self._splits[side]
-                light = int(split.light_turns(np.array([turns]), _key_of(side, key))[0])
-                pending += [(split.light, light), (split.heavy, turns - light)]
-        return counts
+        counts = np.zeros(self._count, np.int64)
+        nodes, reached = np.array([self._root]), np.array([turns])
+        while nodes.size:
+            leaf = nodes < 0
+            counts[~nodes[leaf]] = reached[leaf]
+            splits, keys = self._forks(nodes[~leaf], key)
+            light = splits.light_turns(reached[~leaf], keys)
+            nodes = np.concatenate([splits.light, splits.heavy])
+            reached = np.concatenate([light, reached[~leaf] - light])
+        return [int(count) for count in counts]
+
+    def _forks(self, numbers: Indices, key: int) -> tuple[_Splits, Words]:
+        columns = (self._table[f"f{column}"][numbers] for column in range(len(_Splits._fields)))
+        return _Splits._make(columns), self._keys.get(self._derive_keys, key)[numbers]
+
+    def _derive_keys(self, key: int) -> Words:
+        return np.array([derive_key(key, side.start, side.stop) for side in self._sides], np.uint64)
 
 
-def _split(side: range, fork: Fork, debts: list[int]) -> _Split:
+def _share_and_start(side: range, fork: Fork, debts: list[int]) -> tuple[int, int, int]:
     """`debts` are the running sums of what the sources are owed."""
     share = max(int(fork.share * _ONE), 1)
     light_debt, debt = (debts[part.stop] - debts[part.start] for part in (fork.light, side))
     head_start = light_debt - debt * share // _ONE
     if fork.period:  # The error must stay a multiple of 1 / period.
         head_start = (head_start * fork.period + _ONE // 2) // _ONE * _ONE // fork.period
-    return _Split(fork.light, fork.heavy, share, head_start, fork.leeway)
+    return share, *divmod(head_start, _ONE)
 
 
-def _key_of(side: range, key: int) -> int:
-    return derive_key(key, side.start, side.stop)
-
-
-def _multiply_add(values: Words, factor: int, term: int) -> tuple[Words, Words]:
+def _multiply_add(values: Words, factor: Words, term: Words) -> tuple[Words, Words]:
     """The upper and lower 64 bits of `values * factor + term`."""
     high, low = values >> _HALF, values & _LOW
-    factor_high, factor_low = (np.uint64(half) for half in divmod(factor, 2**32))
+    factor_high, factor_low = factor >> _HALF, factor & _LOW
     middle = high * factor_low + (low * factor_low >> _HALF)
     upper = high * factor_high + (middle >> _HALF) + (low * factor_high + (middle & _LOW) >> _HALF)
-    lower = values * np.uint64(factor) + np.uint64(term)
-    return upper + (lower < np.uint64(term)), lower
+    lower = values * factor + term
+    return upper + (lower < term), lower

@@ -30,9 +30,9 @@ def derive_key(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
 
-def hash_counters(counters: NDArray[np.integer[Any]], key: int) -> Words:
+def hash_counters(counters: NDArray[np.integer[Any]], key: int | Words) -> Words:
     """Give each counter 64 random bits (SplitMix64). Distinct counters get distinct words."""
-    words: Words = counters.astype(np.uint64) * _GOLDEN + np.uint64(key)
+    words: Words = counters.astype(np.uint64) * _GOLDEN + np.asarray(key, np.uint64)
     words ^= words >> np.uint64(30)
     words *= MIX_1
     words ^= words >> np.uint64(27)
@@ -52,7 +52,7 @@ def draw_below(counters: Indices, bound: int, key: int) -> Indices:
     return (words % np.uint64(bound)).astype(np.int64)
 
 
-def draw_fractions(counters: Indices, key: int) -> Floats:
+def draw_fractions(counters: Indices, key: int | Words) -> Floats:
     """Give each counter a uniform draw from between 0 and 1, which is never either of them."""
     odd = hash_counters(counters, key) >> np.uint64(11) | np.uint64(1)
     return odd.astype(np.int64).astype(np.float64) * 2.0**-53

@@ -27,6 +27,7 @@ class LengthGroupedOrder(_ByLength):
     """Shuffle the rows, sort each window of them, cut it into groups, and shuffle those."""
 
     kind = "length-grouped"
+    windowed = True
 
     def __init__(self, lengths: Indices, window: int, group: int) -> None:
         super().__init__(lengths)

@@ -5,7 +5,9 @@ A "turn" is a place in that sequence.
 """
 
 import math
+from base64 import b85decode, b85encode
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,9 +17,10 @@ from seekloader.core.errors import MAX_COUNT, whole_number
 from seekloader.core.interleave import Interleaving
 from seekloader.core.keys import Indices, derive_key
 from seekloader.core.orders import Order, Recent, chained_shuffles, grouped
-from seekloader.core.state import damaged
+from seekloader.core.state import NEWER, damaged
 
 MAX_CHANGES = 32
+_FEW_SOURCES = 64  # The changes of up to this many are saved as plain numbers.
 
 Shares = tuple[float, ...]
 
@@ -113,20 +116,36 @@ class MixtureOrder(Order):
 
     def extra(self) -> Any:
         untouched = self.changes == (_opening(self.built, 0),)
-        return {"built": self.built, "changes": [] if untouched else self.changes}
+        if untouched or len(self.sizes) <= _FEW_SOURCES:
+            return {"built": self.built, "changes": [] if untouched else self.changes}
+        return {**NEWER, "built": _as_text(self.built), "changes": self._short_changes}
+
+    @cached_property
+    def _short_changes(self) -> list[list[Any]]:
+        """The changes with their floats as text, and None for what follows from the one before."""
+        rows, last = [], _opening(self.built, 0)
+        for change in self.changes:
+            turn, step, shares, counts, owed = change
+            shares_text = None if shares == last.shares else _as_text(shares)
+            owed_text = None if owed == _owed_at(last, turn, counts) else _as_text(owed)
+            rows.append([turn, step, shares_text, counts, owed_text])
+            last = change
+        return rows
 
     def restored(self, extra: Any, epoch: int, position: int) -> "MixtureOrder":
         """The saved run's mixture. Its `built` may differ from this one's."""
         try:
-            if set(extra) != {"built", "changes"} or len(extra["changes"]) > 1 + MAX_CHANGES:
+            if set(extra) - {*NEWER} != {"built", "changes"} or extra["changes"][1 + MAX_CHANGES :]:
                 raise ValueError
-            changes = [self._read_change(*change) for change in extra["changes"]]
+            built = self._read_shares(extra["built"])
+            rows = accumulate(extra["changes"], self._read_change, initial=_opening(built, 0))
+            changes = list(rows)[1:]
             turns = [change.turn for change in changes]
             if turns != sorted(set(turns)) or any(turns[:1]):
                 raise ValueError
             self.turn_at(epoch, position)
-            return MixtureOrder(self.sizes, self.length, self._read_shares(extra["built"]), changes)
-        except (TypeError, ValueError, OverflowError) as error:
+            return MixtureOrder(self.sizes, self.length, built, changes)
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise damaged("its weights or its place do not fit this mixture") from error
 
     def _change_at(self, turn: int) -> int:
@@ -146,25 +165,17 @@ class MixtureOrder(Order):
 
     def _follow(self, last: Change, seed: int, turn: int, step: int, shares: Shares) -> Change:
         counts = self.counts_at(seed, turn)
-        owed = [
-            debt + (turn - last.turn) * share - (now - then)
-            for debt, share, now, then in zip(
-                last.owed, last.shares, counts, last.counts, strict=True
-            )
-        ]
-        return Change(turn, step, shares, counts, tuple(owed))
+        return Change(turn, step, shares, counts, _owed_at(last, turn, counts))
 
-    def _read_change(self, turn: Any, step: Any, shares: Any, counts: Any, owed: Any) -> Change:
-        change = Change(
-            whole_number("turn", turn),
-            whole_number("step", step),
-            self._read_shares(shares),
-            tuple(whole_number("count", count) for count in counts),
-            self._read_floats(owed, -(2.0**20), 2.0**20),
-        )
-        if len(change.counts) != len(self.sizes) or sum(change.counts) != change.turn:
+    def _read_change(self, last: Change, row: Any) -> Change:
+        turn, step, shares, counts, owed = row
+        turn, counts = whole_number("turn", turn), tuple(whole_number("count", n) for n in counts)
+        if len(counts) != len(self.sizes) or sum(counts) != turn:
             raise ValueError
-        return change
+        shares = last.shares if shares is None else self._read_shares(shares)
+        owed = _owed_at(last, turn, counts) if owed is None else owed
+        owed = self._read_floats(owed, -(2.0**20), 2.0**20)
+        return Change(turn, whole_number("step", step), shares, counts, owed)
 
     def _read_shares(self, values: Any) -> Shares:
         shares = self._read_floats(values, 0.0, 1.0)
@@ -174,6 +185,8 @@ class MixtureOrder(Order):
         return shares
 
     def _read_floats(self, values: Any, low: float, high: float) -> tuple[float, ...]:
+        if isinstance(values, str):
+            values = np.frombuffer(b85decode(values), "<f8").tolist()
         fit = all(type(value) in (int, float) and low <= value <= high for value in values)
         if not fit or len(values) != len(self.sizes):
             raise ValueError
@@ -195,3 +208,13 @@ def same_shares(these: Shares, those: Shares) -> bool:
 
 def _opening(shares: Shares, step: int) -> Change:
     return Change(0, step, shares, (0,) * len(shares), (0.0,) * len(shares))
+
+
+def _owed_at(last: Change, turn: int, counts: tuple[int, ...]) -> tuple[float, ...]:
+    """The sources' debts at `turn`, if they have given `counts` and `last` held until then."""
+    columns = zip(last.owed, last.shares, counts, last.counts, strict=True)
+    return tuple(d + (turn - last.turn) * share - (now - then) for d, share, now, then in columns)
+
+
+def _as_text(values: tuple[float, ...]) -> str:
+    return b85encode(np.array(values, "<f8").tobytes()).decode()

@@ -24,6 +24,9 @@ class Order(ABC):
     describes_rows: ClassVar[str | None] = None
     """The argument, if any, that says something of every row and so must fit the dataset."""
 
+    windowed: ClassVar[bool] = False
+    """Whether a look-up costs by the stretch of the epoch that it spans, not by its positions."""
+
     def __init__(self, size: int, length: int | None = None) -> None:
         self.size = size
         """Rows that the order draws from."""

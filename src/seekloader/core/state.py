@@ -14,7 +14,9 @@ from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import MAX_RECORDS, Place, Record
 from seekloader.core.keys import MAX_SEED, MIN_SEED
 
-FORMAT, VERSION = "seekloader", 1
+FORMAT, VERSION = "seekloader", 2
+NEWER = {"version": 2}
+"""Marks a part of a state that a reader of version 1 would misread. Other states stay version 1."""
 KEYS = (
     *("format", "version", "order", "size", "params", "seed"),
     *("epoch", "position", "step", "history", "extra", "borrowed", "ranks"),
@@ -51,7 +53,7 @@ def encode(state: State) -> dict[str, Any]:
     identity, place = state.identity, state.place
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": _version(state),
         "order": identity.kind,
         "size": identity.size,
         "params": _dumps(identity.params),
@@ -64,6 +66,11 @@ def encode(state: State) -> dict[str, Any]:
         "borrowed": _dumps(state.borrowed),
         "ranks": _dumps(state.ranks),
     }
+
+
+def _version(state: State) -> int:
+    parts = (state.extra, state.borrowed, *state.ranks)
+    return 2 if any(isinstance(p, dict) and NEWER.items() <= p.items() for p in parts) else 1
 
 
 def is_state(value: object) -> bool:
@@ -81,10 +88,10 @@ def decode(saved: Any) -> State:
             "Pass what loader.state_dict() returned, not the checkpoint that holds it."
         )
     version = _number("version", saved.get("version"), 1)
-    if version > VERSION:
+    if version > VERSION or (version > 1 and set(saved) - set(KEYS)):
         raise StateError(
-            f"This state has format version {version}, but this seekloader reads versions up to "
-            f"{VERSION}. Upgrade seekloader."
+            f"This state, of format version {version}, is newer than this seekloader, which reads "
+            f"versions up to {VERSION}. Upgrade seekloader."
         )
     if odd := set(saved) ^ set(KEYS):
         raise damaged(f"the keys {_show(sorted(map(str, odd)))} are missing or unknown")
@@ -107,7 +114,8 @@ def decode(saved: Any) -> State:
 def merge(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Join the states of all ranks into one that each of them can load."""
     entries = {entry["rank"]: entry for state in states for entry in decode(state).ranks}
-    return {**states[0], "ranks": _dumps([entries[rank] for rank in sorted(entries)])}
+    ranks = _dumps([entries[rank] for rank in sorted(entries)])
+    return {**states[0], "version": max(state["version"] for state in states), "ranks": ranks}
 
 
 def check_identity(saved: Identity, here: Identity) -> None:
