@@ -7,6 +7,7 @@ import warnings
 # Contenders are forked, which is safe only while this process has no thread pools.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import limit
 import report
 import scale
 import throughput
@@ -15,6 +16,7 @@ from harness import interleaved, medians
 from workloads import WORKLOADS
 
 OTHERS = {
+    "limit": lambda rounds, tiny: report.limit(limit.measure(rounds, tiny)),
     "waits": lambda rounds, tiny: report.waits(
         medians(interleaved(throughput.waits, [OURS, "torch", "torchdata"], rounds))
     ),

@@ -60,6 +60,14 @@ def throughput(results):
     return table(["Batches a second", *CONTENDERS, "Ours / torch", "Ours / fastest peer"], rows)
 
 
+def limit(results):
+    rows = [
+        [title, number(ours), number(most), f"{ours / most:.2f}"]
+        for title, (ours, most) in results.items()
+    ]
+    return table(["Batches a second", OURS, "No loader", "Ours / no loader"], rows)
+
+
 def waits(results):
     rows = [
         [name, duration(middle), duration(end), f"{end / middle:.1f}"]
