@@ -44,7 +44,8 @@ def test_a_hook_gets_each_batch_with_its_steps_facts():
     control.watch(loader, lambda loader: hook)
     batches = iter(loader)
     assert flat(take(batches)) == [0, -1, -2, -3, -4, -5]
-    assert hook.steps == [([0, 1, 2, 3], False, -1), ([4, 5], True, 2)]
+    facts = [(s.indices, s.ends_pass, control.remainder(loader, s)) for s in hook.steps]
+    assert facts == [([0, 1, 2, 3], False, -1), ([4, 5], True, 2)]
     assert hook.closed
 
     hook = Hook()

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from seekloader import DataLoader
-from seekloader.loading.channel import Channel
-from seekloader.loading.pool import ATTEMPTS
+from seekloader.loading.executors.pool import ATTEMPTS
+from seekloader.loading.executors.transport.channel import Channel
 from tests.loading.test_workers import Process, eventually
 from tests.support.data import Noisy, Rows, flat, take
 from tests.support.ranks import run_apart
@@ -84,7 +84,6 @@ def test_time_spent_training_does_not_count_against_the_timeout():
 
 
 def test_a_death_does_not_interrupt_the_training_step():
-    """This pins what `process._StandIn` expects of torch."""
     loader = DataLoader(Process(30), num_workers=2, persistent_workers=True)
     rows = []
     with pytest.warns(UserWarning, match="killed by signal 9"):

@@ -11,6 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from seekloader import DataLoader, StateError, Topology
 from seekloader.core.state import merge
+from seekloader.loading import control
 from tests.support.data import Rows, flat, global_steps, loaders_of, take, through_json
 from tests.support.streams import check_resumes, run
 
@@ -118,7 +119,7 @@ def test_each_rank_gets_its_own_state_back_and_no_other():
     for each in passes * 2:
         next(each)
     states = [through_json(loader.state_dict()) for loader in loaders]
-    assert loaders[0]._feed.per_rank
+    assert control.per_rank(loaders[0])
     for loader, state, fix in [
         (make(1), states[0], "on every rank"),
         (make(0, 3), merge(states), "world size 2"),

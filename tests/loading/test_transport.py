@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
 from seekloader import DataLoader
-from seekloader.loading import slabs
-from seekloader.loading.transport import LARGE, MAX_LENT, Receiver, Sender
+from seekloader.loading.executors.transport import slabs
+from seekloader.loading.executors.transport.parcels import LARGE, MAX_LENT, Receiver, Sender
 from tests.support.data import Rows
 from tests.support.ranks import run_apart
 

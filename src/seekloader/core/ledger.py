@@ -45,13 +45,12 @@ class Ledger:
     def progress(self, progress: Progress) -> None:
         self.entry = self.entry._replace(progress=progress)
 
-    def offer(self, batch: Any, after: Entry) -> list[Any]:
-        """Put `batch` on a tray. Taking it off is what makes `after` the current entry.
+    def offer(self, tray: list[Any], after: Entry) -> list[Any]:
+        """Taking the batch off `tray` is what makes `after` the current entry.
 
         The iterator does that with `list.pop`, from C, as its very last act. So no signal handler
         and no other thread can find a batch counted that has not reached the loop.
         """
-        tray = [batch]
         self._move = (self.entry, tray, after)
         return tray
 

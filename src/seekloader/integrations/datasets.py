@@ -16,8 +16,8 @@ from datasets import Dataset, IterableDataset
 from datasets.distributed import split_dataset_by_node
 
 from seekloader.core.keys import derive_key
-from seekloader.loading.streams.kinds import Kind, Splitter
-from seekloader.loading.streams.prints import print_of
+from seekloader.loading.sources.iterable.fingerprints import fingerprint
+from seekloader.loading.sources.iterable.kinds import Kind, Splitter
 from seekloader.topology import Topology
 
 _SHUFFLE = "BufferShuffledExamplesIterable"
@@ -145,7 +145,7 @@ def _integers_of(function: Any, keywords: dict[str, Any]) -> list[int]:
 
 def _name(shard: Any) -> Any:
     if isinstance(shard, Dataset):
-        return print_of(shard.with_format("arrow")[:1].to_pylist()) if len(shard) else None
+        return fingerprint(shard.with_format("arrow")[:1].to_pylist()) if len(shard) else None
     if isinstance(shard, str):
         return os.path.basename(shard)
     if isinstance(shard, list | tuple):

@@ -13,8 +13,8 @@ from torch.utils.data._utils.collate import (  # Torch documents the map for ext
     default_collate_fn_map,
 )
 
-from seekloader.loading.pickling import as_storage, is_plain
-from seekloader.loading.transport import LARGE, Sender
+from seekloader.loading.executors.transport.parcels import LARGE, Sender
+from seekloader.loading.executors.transport.pickling import as_storage, is_plain, new_storage
 
 _HUGE = 4 << 20  # From this size on, NumPy asks for huge pages.
 
@@ -67,9 +67,7 @@ def _stack_here(rows: list[Tensor]) -> Tensor:
     size = len(rows) * first.nbytes
     if size < _HUGE or not all(_is_like(first, row) for row in rows):
         return torch.stack(rows)
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    out = first.new().set_(as_storage(memory[start : start + size]))
+    out = first.new().set_(new_storage(size)[0])
     return torch.stack(rows, out=out.resize_(len(rows), *first.shape))
 
 
@@ -78,19 +76,12 @@ def _is_like(first: Tensor, row: Any) -> bool:
     return plain and row.dtype == first.dtype and row.shape == first.shape
 
 
-def copies(collate_fn: Callable[[Any], Any], row: Any) -> bool:
-    """Whether a batch of such rows is sure to share no memory with them, or with another batch."""
-    stock = all(
+def makes_copies(collate_fn: Callable[[Any], Any]) -> bool:
+    """Whether its batches share no memory with anything: torch's stacks rows, or refuses them."""
+    return collate_fn is default_collate and all(
         getattr(function, "__module__", None) == collate_tensor_fn.__module__
         for function in default_collate_fn_map.values()
     )
-    return collate_fn is default_collate and stock and _is_copied(row)
-
-
-def _is_copied(value: Any) -> bool:
-    if type(value) in (dict, list, tuple):
-        return all(map(_is_copied, value.values() if type(value) is dict else value))
-    return isinstance(value, Tensor | np.ndarray | np.generic | int | float | str | bytes)
 
 
 def _is_ordinary(tensor: Any) -> bool:
@@ -110,6 +101,7 @@ def is_table(dataset: Any) -> bool:
         isinstance(dataset, TensorDataset)
         and type(dataset).__getitem__ is TensorDataset.__getitem__
         and not getattr(dataset, "__getitems__", None)
+        and all(isinstance(tensor, Tensor) for tensor in dataset.tensors)
     )
 
 

@@ -2,14 +2,15 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Layout
-from seekloader.loading.fetch import tell_dataset
-from seekloader.loading.indexed import IndexedFeed
+from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.loader import DataLoader
 from seekloader.loading.options import Options
+from seekloader.loading.sources.epochs import tell_dataset
+from seekloader.loading.sources.indexed.source import IndexedSource
+from seekloader.loading.sources.source import Handout
 from seekloader.rng import Borrowed, Seeder
 from seekloader.samplers.chain import chain_of, rank_attribute, tell_epoch
 from seekloader.samplers.loan import LOAN
@@ -19,46 +20,54 @@ from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.replay import ReplaySource
 from seekloader.topology import Topology
 
-__all__ = ["BorrowedOrder", "chain_of", "rank_attribute", "tell_dataset", "torchdata"]
+__all__ = [
+    "BorrowedOrder",
+    "Handout",
+    "PassHook",
+    "chain_of",
+    "rank_attribute",
+    "tell_dataset",
+    "torchdata",
+]
 
 Loader = DataLoader[Any]
 
 
 def supply(part: Loader | NativeSampler[Any], seed: int | None, ranks: Topology | None) -> None:
     """Pass on a framework's seed and data ranks, where it has them. The user's own win."""
-    (part._feed if isinstance(part, DataLoader) else part._settled()).supply(seed, ranks)
+    (part._batch_source if isinstance(part, DataLoader) else part._settled()).supply(seed, ranks)
 
 
 def deal_in_blocks(loader: Loader, divide_batch: bool) -> None:
     """Give each rank a contiguous part of each step. `batch_size` may be that of all ranks."""
-    loader._feed.deal_in_blocks()
-    loader._feed.divide_batch(divide_batch)
+    source = loader._batch_source
+    source.split, source.divides_batch = source.split or "block", divide_batch
 
 
 def stop_padding(loader: Loader) -> None:
     """Make a map-style loader's tail "exact"."""
-    if isinstance(feed := loader._feed, IndexedFeed):
+    if isinstance(source := loader._batch_source, IndexedSource):
         vars(loader)["tail"] = "exact"
-        if feed.adopted.tail == "pad":
-            feed.adopted.tail = "exact"
+        if source.adopted.tail == "pad":
+            source.adopted.tail = "exact"
 
 
 def insides(loader: Loader) -> dict[str, Any]:
     """The attributes that make another loader over the same data read as this one does."""
-    names = ("_feed", "_wiring", "tail", "drop_last", "batch_sampler")
+    names = ("_batch_source", "_wiring", "tail", "drop_last", "batch_sampler")
     return {name: getattr(loader, name) for name in names}
 
 
 def announce_epoch(loader: Loader, epoch: int) -> bool:
     """Tell foreign samplers the epoch before its first batch, and say whether there are any."""
-    feed = loader._feed
-    if not isinstance(feed, IndexedFeed) or not isinstance(feed.tracker.source, ReplaySource):
+    source = loader._batch_source
+    if not isinstance(source, IndexedSource) or not isinstance(source.tracker.source, ReplaySource):
         return False
-    token = LOAN.set(feed.tracker.source._sampler._loan(loader.seed, epoch))
+    token = LOAN.set(source.tracker.source._sampler._loan(loader.seed, epoch))
     try:
         with Borrowed():
             Seeder(loader.seed, epoch, "sampler").seed(0)
-            tell_epoch(feed.adopted.chain, epoch)
+            tell_epoch(source.adopted.chain, epoch)
     finally:
         LOAN.reset(token)
     return True
@@ -72,30 +81,31 @@ def loader_is_calling() -> bool:
 def side_pass(loader: Loader, epoch: int) -> Iterator[Any]:
     """An epoch of a map-style loader from its start. It moves nothing, and no watcher sees it."""
     try:
-        feed = copy.deepcopy(loader._feed, {id(loader.dataset): loader.dataset})
+        source = copy.deepcopy(loader._batch_source, {id(loader.dataset): loader.dataset})
     except TypeError as error:
         raise RuntimeError(
             "A second pass over the train loader would move the run's place, and its sampler "
             f"cannot be copied ({error}). Build another loader for this pass."
         ) from error
-    feed.seek(epoch, 0)
-    return feed.batches(Options.of(loader))
+    source.seek(epoch, 0)
+    return Batches(source, Options.of(loader))
 
 
 def per_rank(loader: Loader) -> bool:
     """Whether states differ by rank, so that a single copy must be merged from all."""
-    return loader._feed.per_rank
+    return loader._batch_source.per_rank
 
 
 def next_position(part: Loader | NativeSampler[Any]) -> int:
     """Where in its epoch a pass that began now would start."""
-    owner: Any = part._feed if isinstance(part, DataLoader) else part._settled()
-    return int(getattr(owner, "tracker", owner).ledger.progress.upcoming.position)
+    owner: Any = part._batch_source if isinstance(part, DataLoader) else part._settled()
+    return int(owner.ledger.progress.upcoming.position)
 
 
 def rows_to_gather(loader: Loader) -> int:
     """The last batch's samples, padding included. Raises on all ranks where `gather` would."""
-    return loader._feed.share().count
+    loader._batch_source.gathering(latest := loader._batch_source.latest())
+    return len(latest.indices)
 
 
 class Dealing(NamedTuple):
@@ -108,9 +118,9 @@ class Dealing(NamedTuple):
 
 def dealing(loader: Loader) -> Dealing | None:
     """How a map-style loader's samples become batches. None for a stream."""
-    if not isinstance(feed := loader._feed, IndexedFeed):
+    if not isinstance(source := loader._batch_source, IndexedSource):
         return None
-    return Dealing(feed.dealing().layout, feed.tracker.splits, feed.adopted.atomic)
+    return Dealing(source.dealing().layout, source.tracker.splits, source.adopted.atomic)
 
 
 class Diagnosis(NamedTuple):
@@ -125,15 +135,15 @@ class Diagnosis(NamedTuple):
 
 def diagnose(loader: Loader) -> Diagnosis:
     """What the loader knows of itself without reading anything."""
-    feed: Any = loader._feed
-    if not isinstance(feed, IndexedFeed):
-        problems = feed.problems()
-        splits = not problems and feed.setup().splitter != "dataset"
-        return Diagnosis(feed.resume, problems, splits, True)
-    tracker = feed.tracker
+    source: Any = loader._batch_source
+    if not isinstance(source, IndexedSource):
+        problems = source.problems()
+        splits = not problems and source.setup().splitter != "dataset"
+        return Diagnosis(source.resume, problems, splits, True)
+    tracker = source.tracker
     has_ranks = bool(tracker.binding.given_topology or tracker.binding.supplied_topology)
     try:
-        splits = feed.dealing().layout.world_size > 1 and tracker.sampler_topology is None
+        splits = source.dealing().layout.world_size > 1 and tracker.sampler_topology is None
     except ValueError as error:  # The first pass would raise this.
         return Diagnosis(tracker.source.resume, [str(error)], False, has_ranks)
     return Diagnosis(tracker.source.resume, [], splits, has_ranks)
@@ -152,22 +162,12 @@ def sampler_facts(sampler: NativeSampler[Any]) -> SamplerFacts:
     return SamplerFacts(sampler._source.batched, has_seed, sampler._in_loader)
 
 
-class StepFacts(NamedTuple):
-    indices: list[Any]
-    last: bool
-    """Whether this is the rank's last batch of the epoch."""
-    remainder: int
-    """On that batch: the samples of all ranks in its step, or 0 if it is full. Else -1."""
-
-
-class PassHook(Protocol):
-    """Follows one pass."""
-
-    def hand_over(self, batch: Any, step: StepFacts) -> Any:
-        """Return what the loop is to get. The cursor may not count this batch yet."""
-
-    def close(self) -> None:
-        """The pass has ended or has been dropped. It may be said more than once."""
+def remainder(loader: Loader, step: Handout) -> int:
+    """On a pass's last batch: the samples of all ranks in its step, or 0 if it is full. Else -1."""
+    source, (start, stop, *_), layout = loader._batch_source, step.span, step.layout
+    if not (step.ends_pass and isinstance(source, IndexedSource) and source.tracker.splits):
+        return -1
+    return 0 if stop - start == layout.batch_size * layout.world_size else stop - start
 
 
 Watcher = Callable[[Loader], PassHook | Iterator[Any] | None]
@@ -175,45 +175,8 @@ Watcher = Callable[[Loader], PassHook | Iterator[Any] | None]
 
 
 def watch(loader: Loader, watcher: Watcher | None) -> None:
-    loader._pass_wrapper = None if watcher is None else _Wrapper(watcher)
+    loader._watcher = watcher
 
 
 def watcher_of(loader: Loader) -> Watcher | None:
-    return getattr(loader._pass_wrapper, "watcher", None)
-
-
-@dataclass
-class _Wrapper:
-    watcher: Watcher | None
-
-    def __call__(self, loader: Loader, batches: Iterator[Any]) -> Iterator[Any]:
-        found = self.watcher and self.watcher(loader)
-        if found is None:
-            return batches
-        return found if isinstance(found, Iterator) else _Hooked(loader, batches, found)
-
-
-class _Hooked(Iterator[Any]):
-    def __init__(self, loader: Loader, batches: Iterator[Any], hook: Any) -> None:
-        self._loader, self._batches, self._hook = loader, batches, hook
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __next__(self) -> Any:
-        try:
-            batch = next(self._batches)
-        except StopIteration:
-            self._hook.close()
-            raise
-        feed: Any = self._loader._feed
-        remainder = -1
-        if feed.ends_epoch and isinstance(feed, IndexedFeed) and feed._last and feed.tracker.splits:
-            job, (layout, _) = feed._last
-            samples = job.step.stop - job.step.start
-            remainder = 0 if samples == layout.batch_size * layout.world_size else samples
-        step = StepFacts(feed.last_batch.indices, feed.ends_epoch, remainder)
-        return self._hook.hand_over(batch, step)
-
-    def __del__(self) -> None:
-        self._hook.close()
+    return loader._watcher

@@ -1,22 +1,11 @@
-"""Errors in the user's code: saying where they arose, carrying them, and counting them."""
+"""Errors in the user's code: saying where they arose, and carrying them out of a worker."""
 
-import logging
 import pickle
 import traceback
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-_log = logging.getLogger("seekloader")
-
-
-class Replaced(NamedTuple):
-    """A row that could not be read, and the one that took its place in the batch."""
-
-    offset: int
-    row: Any
-    substitute: Any
-    error: Any
+from torch.utils.data import get_worker_info
 
 
 def explain(error: Exception, where: str) -> Exception:
@@ -42,39 +31,6 @@ def _amend(error: Exception, where: str) -> None:
         error.add_note(f"({where})")
 
 
-def over_budget(error: Exception, max_errors: int) -> Exception:
-    return explain(
-        error,
-        f"this epoch has used up max_errors={max_errors} on this rank: repair the data, or raise "
-        "loader.max_errors and go on",
-    )
-
-
-class Budget:
-    """The rows replaced in the current epoch. They count when their batch is handed over."""
-
-    def __init__(self) -> None:
-        self._epoch: int | None = None
-        self._positions: list[int] = []
-
-    def rewind(self, epoch: int, position: int) -> None:
-        """The pass goes on from here, so what lies further on has not been handed over."""
-        earlier = [spent for spent in self._positions if spent < position]
-        self._epoch, self._positions = epoch, earlier if epoch == self._epoch else []
-
-    def spend(self, rows: Sequence[Replaced], position: int, step: int, max_errors: int) -> None:
-        left = max(max_errors - len(self._positions), 0)
-        if len(rows) > left:
-            raise over_budget(rows[left].error, max_errors)
-        for _, row, substitute, error in rows:
-            self._positions.append(position)
-            _log.warning(
-                "Replaced dataset index %r with index %r at step %d (%d of max_errors=%d): %s: %s",
-                *(row, substitute, step, len(self._positions), max_errors),
-                *(type(error).__name__, error),
-            )
-
-
 class WorkerTraceback(Exception):
     """The cause of an error from a worker. Its message is the traceback there."""
 
@@ -82,12 +38,12 @@ class WorkerTraceback(Exception):
 class Portable:
     """Pickles as `error`, with its type and traceback, even if `error` cannot be pickled."""
 
-    def __init__(self, error: BaseException, worker: int) -> None:
-        self._error, self._worker = error, worker
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        error = self._error
-        trace = f"in worker {self._worker}\n{''.join(traceback.format_exception(error))}"
+        error, info = self._error, get_worker_info()
+        trace = f"in worker {info and info.id}\n{''.join(traceback.format_exception(error))}"
         pickled = _try_pickle(error)
         with suppress(Exception):
             # Unpickling calls the constructor with `args`, which many classes do not expect.

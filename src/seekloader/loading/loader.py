@@ -1,4 +1,4 @@
-"""The DataLoader: torch's arguments and the public members, over a feed that does the work."""
+"""The DataLoader: torch's arguments and the public members, over a source that does the work."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
@@ -9,13 +9,14 @@ from torch.utils import data
 from seekloader import hooks
 from seekloader.core.errors import whole_number
 from seekloader.core.keys import MAX_SEED, MIN_SEED
-from seekloader.loading import collectives
 from seekloader.loading.accelerate_mixin import AccelerateMixin
-from seekloader.loading.feed import LastBatch
-from seekloader.loading.feeds import make_feed
-from seekloader.loading.indexed import IndexedFeed
+from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.options import Options, Rng
-from seekloader.loading.wiring import Wiring
+from seekloader.loading.ranks import collectives
+from seekloader.loading.sources.choice import make_source
+from seekloader.loading.sources.indexed.source import IndexedSource
+from seekloader.loading.sources.indexed.wiring import Wiring
+from seekloader.loading.sources.source import LastBatch
 from seekloader.samplers.basic import RandomSampler, SequentialSampler
 from seekloader.topology import Topology, TopologyLike, as_topology
 
@@ -105,24 +106,32 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         if batch_sampler is not None:
             # Torch puts a SequentialSampler here, which has no say in the order.
             self.__dict__["sampler"] = getattr(batch_sampler, "sampler", batch_sampler)
-        self._feed = make_feed(self, seed, ranks, batch_sampler, own_sampler)
-        feed = self._feed
-        self._wiring = Wiring(self, feed.adopted) if isinstance(feed, IndexedFeed) else None
-        self._pass_wrapper: Callable[[DataLoader[T_co], Iterator[Any]], Iterator[Any]] | None = None
+        self._batch_source = make_source(self, batch_sampler)
+        binding = self._batch_source.binding
+        if own_sampler or binding.default_seed is None:
+            binding.default_seed = None if generator is None else generator.initial_seed()
+        binding.give(seed, ranks)
+        source = self._batch_source
+        self._wiring = Wiring(self, source.adopted) if isinstance(source, IndexedSource) else None
+        self._watcher: Callable[[DataLoader[Any]], PassHook | Iterator[Any] | None] | None = None
         hooks.notify("loader_built", self)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if self._wiring is not None:
             self._wiring.check(self)
-        batches = self._feed.batches(Options.of(self))
-        return batches if self._pass_wrapper is None else self._pass_wrapper(self, batches)
+        found = self._watcher and self._watcher(self)
+        return (
+            found
+            if isinstance(found, Iterator)
+            else Batches(self._batch_source, Options.of(self), found)
+        )
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        return self._feed.length()
+        return self._batch_source.length()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("shard", "tail") and "_feed" in self.__dict__:
+        if name in ("shard", "tail") and "_batch_source" in self.__dict__:
             raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
         super().__setattr__(name, value)
 
@@ -133,36 +142,41 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     @property
     def seed(self) -> int:
         """The seed in effect."""
-        return self._feed.seed
+        return self._batch_source.binding.seed
 
     @property
     def topology(self) -> Topology:
         """The data-parallel ranks in effect."""
-        return self._feed.topology
+        return self._batch_source.topology
 
     @property
     def epoch(self) -> int:
         """The epoch that the next batch comes from."""
-        return self._feed.place().epoch
+        return self._batch_source.place().epoch
 
     @property
     def position(self) -> int:
         """Samples of this epoch that all ranks together have been handed."""
-        return self._feed.place().position
+        return self._batch_source.place().position
 
     @property
     def remaining(self) -> int:
         """This rank's batches left in this epoch."""
-        return self._feed.remaining()
+        return self._batch_source.remaining()
 
     @property
     def last_batch(self) -> LastBatch | None:
         """The `epoch`, `step`, `indices` and `padding` of the latest batch, if there was one."""
-        return self._feed.last_batch
+        latest = self._batch_source.ledger.entry.latest
+        return latest and LastBatch(latest.epoch, latest.step, list(latest.indices), latest.padding)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the latest batch, as plain JSON values."""
-        return self._feed.state_dict()
+        return self._batch_source.state_dict()
+
+    def gather_state(self) -> dict[str, Any]:
+        """Collective: one state that holds every rank's part, and is equal on all ranks."""
+        return collectives.gather_state(self.state_dict(), self.topology)
 
     def load_state_dict(
         self,
@@ -180,31 +194,34 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         `step` is the number of steps taken so far, if `last_batch.step` is to go on from there.
         """
         given = {"epoch": epoch, "world_size": world_size, "batch_size": batch_size, "step": step}
-        self._feed.load_state_dict(state, **{k: v for k, v in given.items() if v is not None})
+        self._batch_source.load_state_dict(
+            state, **{k: v for k, v in given.items() if v is not None}
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`. A place that was just restored or sought is kept."""
-        self._feed.set_epoch(epoch)
+        self._batch_source.set_epoch(epoch)
 
     def seek(self, epoch: int, position: int = 0) -> None:
         """Move the cursor. Call it on all ranks alike."""
-        self._feed.seek(epoch, position)
+        self._batch_source.seek(epoch, position)
 
     def skip(self, samples: int) -> None:
         """Pass over the next `samples` samples of all ranks together, without reading them."""
-        self._feed.skip(samples)
+        self._batch_source.skip(samples)
 
     def indices_at(self, step: int) -> list[Any]:
         """The samples of all ranks at a past or future step, in order and without padding."""
-        return self._feed.indices_at(step)
+        return self._batch_source.indices_at(step)
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Collective: the last batch's per-sample values from all ranks, without padding."""
-        return collectives.gather(tensor, self._feed.share())
+        latest = self._batch_source.latest()
+        return collectives.gather(tensor, latest, self._batch_source.gathering(latest))
 
     def verify(self) -> None:
         """Collective: raise on all ranks if they disagree on the order, batch size or cursor."""
-        collectives.verify(self._feed.topology, self._feed.facts)
+        collectives.verify(self._batch_source.topology, self._batch_source.facts)
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -15,8 +15,8 @@ from torch.utils import data
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from seekloader import DataLoader, StateError
-from seekloader.loading.streams.prints import print_of
+from seekloader import DataLoader, StateError, describe
+from seekloader.loading.sources.iterable.fingerprints import fingerprint
 from tests.support import streams
 from tests.support.data import flat, loaders_of, take, through_json
 from tests.support.streams import check_resumes, run, shuffled
@@ -75,7 +75,7 @@ def test_an_iterator_that_is_never_exhausted_rolls_over_and_ends_its_workers():
     for left in reversed(range(len(loader))):
         assert loader.remaining == left + 1
         next(batches)
-        assert loader._feed.ends_epoch == (left == 0)
+        assert (loader.epoch == 1) == (left == 0)
     assert (loader.epoch, loader.position) == (1, 0)
     assert set(multiprocessing.active_children()) <= before
     take(loader, 2)
@@ -194,7 +194,7 @@ def test_workers_that_repeat_each_other_are_reported(noise):
     loader = DataLoader(Whole(), 2, num_workers=2)
     with pytest.warns(UserWarning, match="Several workers yield the same samples"):
         assert len(list(loader)) == 12
-    assert "get_worker_info" in loader._feed.problems()[0]
+    assert "get_worker_info" in describe(loader).problems[0]
 
 
 @pytest.mark.filterwarnings("ignore:There is no process group")
@@ -275,7 +275,7 @@ def test_prints_never_change():
         UserDict(b=torch.arange(1000), a=np.ones((3, 2), np.float32)),
         torch.ones(3, dtype=torch.bfloat16, requires_grad=True),
     ]
-    assert [tuple(print_of([row]))[1:] for row in rows] == GOLDEN_PRINTS
+    assert [tuple(fingerprint([row]))[1:] for row in rows] == GOLDEN_PRINTS
 
 
 @pytest.mark.filterwarnings("error")

@@ -12,9 +12,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.nn.parallel import DistributedDataParallel
 
-from seekloader import DataLoader, StateError, Topology
-from seekloader.loading.collectives import state_of_all_ranks
-from seekloader.loading.streams import ending
+from seekloader import DataLoader, StateError, Topology, describe
+from seekloader.loading import control
+from seekloader.loading.ranks import ending
 from tests.support import streams
 from tests.support.data import flat, global_steps, loaders_of, take, through_json
 from tests.support.ranks import run_ranks
@@ -29,7 +29,7 @@ def own_part(stream, lengths, rank, **arguments):
 
 def test_the_loader_asks_who_splits():
     loader = DataLoader(streams.Plain(8), topology=Topology(0, 2))
-    assert "shard=True" in loader._feed.problems()[0]
+    assert "shard=True" in describe(loader).problems[0]
     with pytest.raises(ValueError, match=r"shard=True.*shard=False"):
         take(loader)
 
@@ -57,7 +57,7 @@ def test_shard_true_has_one_state_for_all_ranks_and_for_any_of_equal_global_batc
     assert sorted(row[0] for row in flat(unbroken)) == list(range(25))
     global_steps(loaders, 2)
     state = loaders[0].state_dict()
-    assert state == loaders[1].state_dict() and not loaders[0]._feed.per_rank
+    assert state == loaders[1].state_dict() and not control.per_rank(loaders[0])
     for world_size in (1, 2, 3):
         resumed = make(world_size)
         for loader in resumed:
@@ -74,7 +74,7 @@ def _dealt_with_workers(rank):
     for blocks in (False, True):
         loader = make()
         if blocks:
-            loader._feed.deal_in_blocks()
+            control.deal_in_blocks(loader, False)
         gathered.append(flat(loader.gather(batch).tolist() for batch in loader))
     return rows_of(exact, 0), gathered
 
@@ -221,7 +221,7 @@ def _checkpoints(rank, folder):
         loader = make(stream)
         batches = iter(loader)
         next(batches), next(batches)
-        torch.save(state_of_all_ranks(loader._feed), file := io.BytesIO())
+        torch.save(loader.gather_state(), file := io.BytesIO())
         saved = {"shared": loader, f"own{rank}": loader}
         dcp.save(saved, checkpoint_id=folder / stream.__name__)
         rest = take(batches)
@@ -256,7 +256,6 @@ def test_merged_states_and_distributed_checkpoints(tmp_path):
         ({"topology": Topology(0, 3)}, "in 2 part"),
         ({"topology": Topology(0, 1)}, "in 2 part"),
         ({"topology": Topology(1, 2)}, "not of rank 1"),
-        ({"num_workers": 2}, "num_workers=0"),
         ({"batch_size": 2}, "batch_size=4"),
         ({"shard": True}, "`shard`"),
     ],

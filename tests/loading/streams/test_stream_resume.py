@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch.utils import data
 
-from seekloader import DataLoader, StateError
-from seekloader.loading.streams import resuming
+from seekloader import DataLoader, StateError, describe
+from seekloader.loading.sources.iterable import resuming
 from tests.support import streams
 from tests.support.data import flat, take, through_json
 from tests.support.ranks import run_apart
@@ -115,7 +115,7 @@ def test_a_stateful_stream_reads_no_more_for_a_later_place(stream):
         loader.load_state_dict(state)
         assert reads == []
         assert take(loader, 1) == [list(range(steps * 4, steps * 4 + 4))]
-        assert loader._feed.resume == "stream-state"
+        assert describe(loader).resume == "stream-state"
         counts.append(len(reads))
     assert counts[0] == counts[1] < 20
 
@@ -137,8 +137,8 @@ def test_an_inexact_state_is_reported():
     loader.load_state_dict(cut(DataLoader(streams.Buffered(40), 4), 3))
     with pytest.warns(UserWarning, match="so it is replayed"):
         take(loader, 1)
-    assert loader._feed.resume == "stream-replay"
-    assert "so it is replayed" in loader._feed.problems()[0]
+    assert describe(loader).resume == "stream-replay"
+    assert "so it is replayed" in describe(loader).problems[0]
 
 
 class Unseeded(streams.Plain):

@@ -121,13 +121,13 @@ class _Pass:
 
         self._passes, self._loader, self._gradients = passes, loader, GradientState()
 
-    def hand_over(self, batch: Any, step: control.StepFacts) -> Any:
+    def hand_over(self, batch: Any, step: control.Handout) -> Any:
         passes, loader = self._passes, self._loader
         if self._number is None:
             self._number = passes.latest = passes.latest + 1
             self._gradients._remove_dataloader(loader)
             self._gradients._add_dataloader(loader)
-        loader.end_of_dataloader, loader.remainder = step.last, step.remainder
+        loader.end_of_dataloader, loader.remainder = step.ends_pass, control.remainder(loader, step)
         return passes.to_device(batch)
 
     def close(self) -> None:

@@ -29,8 +29,8 @@ class _Indices:
     def __init__(self) -> None:
         self.seen: list[list[Any]] = []
 
-    def hand_over(self, batch: Any, step: control.StepFacts) -> Any:
-        self.seen.append(step.indices)
+    def hand_over(self, batch: Any, step: control.Handout) -> Any:
+        self.seen.append(list(step.indices))
         return batch
 
     def close(self) -> None:

@@ -1,0 +1,1 @@
+"""Executors run the work that a source plans: in this process, or in one pool of workers."""

@@ -1,0 +1,46 @@
+"""Running a reader in the loop's own process."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from seekloader.loading.executors.pinning import Pinner
+from seekloader.loading.executors.reader import Plan, Reader, Result
+from seekloader.loading.options import Options
+from seekloader.loading.values import copy_of, same
+from seekloader.rng import Borrowed
+
+
+class _Kept(NamedTuple):
+    batch: Any
+    copy: Any
+
+
+class _Port(NamedTuple):
+    dataset: Any
+
+    def keep(self, batch: Any, fresh: bool) -> Any:
+        return batch if fresh else _Kept(batch, copy_of(batch, shared=self.dataset))
+
+    def beat(self) -> None:
+        pass
+
+
+def run_inline(options: Options, reader: Reader, plan: Plan, state: Any) -> Iterator[Result]:
+    """Do each piece of work when its result is asked for."""
+    scope = Borrowed() if options.rng is not None and reader.draws else nullcontext()
+    pin, port = Pinner() if options.pin_memory else None, _Port(options.dataset)
+    reader.start(state)
+
+    def result(worker: int, work: Any) -> Result:
+        nonlocal state
+        with scope:
+            batch, update, note = reader.read(work, port)
+        if type(batch) is _Kept:
+            # The loop gets the very objects that the dataset gave, unless they were overwritten.
+            batch = batch.batch if same(*batch) else batch.copy
+        state = reader.follow(state, update)
+        return Result(work, worker, [batch if pin is None else pin(batch)], state, note)
+
+    # A generator turns a stray StopIteration into an error.
+    return (result(worker, work) for worker, work in plan)

@@ -1,0 +1,71 @@
+"""What a source gives an executor to run, and what it gets back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+
+class Reply(NamedTuple):
+    """A reader's answer to one piece of work."""
+
+    batch: Any
+    update: Any = None
+    """What `Reader.follow` needs to bring the reader's state up to date."""
+    note: Any = None
+    """Anything else that the source wants to know."""
+
+
+class Result(NamedTuple):
+    """A reply, once it has reached the source."""
+
+    work: Any
+    worker: int
+    tray: list[Any]
+    """Holds the batch until the loop takes it. From then on, the loader has no hold on it."""
+    state: Any
+    """The reader's state after this work."""
+    note: Any
+
+
+Plan = Iterator[tuple[int, Any]]
+"""Pieces of work, each with the number of the worker that is to do it."""
+
+
+class Port(Protocol):
+    """What a reader may ask of the executor that runs it."""
+
+    def keep(self, batch: Any, fresh: bool) -> Any:
+        """A stand-in to reply with later, safe from what further reading may write into `batch`.
+
+        `fresh` says that nothing else refers to the batch's memory.
+        """
+
+    def beat(self) -> None:
+        """Show that long work is getting on, so that it is not taken for a hang."""
+
+
+class Reader(ABC):
+    """Turns work into batches. Each worker has a copy, and with it a copy of the dataset.
+
+    A reader may seed the global generators, and need not put them back.
+    """
+
+    draws = True
+    """Whether it may use the global generators at all."""
+
+    def start(self, state: Any) -> None:  # noqa: B027
+        """Go on from `state`: as a plan begins, or in place of a worker that has died."""
+
+    @abstractmethod
+    def read(self, work: Any, port: Port) -> Reply: ...
+
+    def follow(self, state: Any, update: Any) -> Any:
+        """The state after a reply. It runs in the main process, and must change nothing."""
+        return state if update is None else update
+
+    def close(self) -> None:  # noqa: B027
+        """No more work is coming until the next `start`."""
+
+    def name(self, work: Any) -> str:
+        """The work's batch, as a message calls it."""
+        return "its next batch"

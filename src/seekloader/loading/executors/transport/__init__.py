@@ -1,0 +1,1 @@
+"""How work reaches a worker, and how its batch comes back."""

@@ -1,0 +1,121 @@
+"""The only pass: it begins, asks its source for each step, and hands the batch over."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from seekloader.core.ledger import Entry
+from seekloader.loading.options import Options
+from seekloader.loading.sources.source import Handout, Offer, Source
+from seekloader.samplers.standalone import SUPERSEDED
+
+
+class PassHook(Protocol):
+    """Follows one pass, for a framework."""
+
+    def hand_over(self, batch: Any, step: Handout) -> Any:
+        """Return what the loop is to get. The ledger does not count this batch yet."""
+
+    def close(self) -> None:
+        """The pass has ended or has been dropped. It may be said more than once."""
+
+
+class Batches(map):  # type: ignore[type-arg]
+    """What `iter(loader)` returns. After an error it can be advanced again, and loses nothing.
+
+    It is a `map` so that the last act of `next` runs in C: see `Ledger.offer`.
+    """
+
+    _source: Source
+
+    def __new__(cls, source: Source, options: Options, hook: PassHook | None = None) -> "Batches":
+        batches = super().__new__(cls, list.pop, _Pass(source, options, hook))
+        batches._source = source
+        return batches
+
+    def __len__(self) -> int:
+        return self._source.length()
+
+
+class _Pass:
+    """Yields each batch on a tray. Nothing happens until the first is asked for."""
+
+    def __init__(self, source: Source, options: Options, hook: PassHook | None) -> None:
+        self._source, self._options, self._hook = source, options, hook
+        self._ledger = source.ledger
+        self._number: int | None = None  # of the pass
+        self._epoch: int | None = None
+        self._version: int | None = None  # of the progress that `_steps` were planned for
+        self._steps: Iterator[Offer] = iter(())
+        self._ended = False
+        self._last_tray: list[Any] | None = None
+
+    def __iter__(self) -> "_Pass":
+        return self
+
+    def __next__(self) -> list[Any]:
+        try:
+            tray = self._advance()
+        except BaseException:
+            if self._is_latest():
+                self._interrupt()
+            raise
+        if tray is None:
+            self._close(finished=True)
+            raise StopIteration
+        return tray
+
+    def __del__(self) -> None:
+        self._close(finished=False)
+
+    def _advance(self) -> list[Any] | None:
+        source, ledger = self._source, self._ledger
+        if ledger.untaken:
+            self._interrupt()
+        if self._number is None:
+            source.begin(self._options)
+            self._number, self._ended = ledger.progress.passes, not ledger.progress.open
+        if self._ended or self._last_tray == []:
+            return None
+        progress = ledger.progress
+        if progress.passes != self._number:
+            raise RuntimeError(SUPERSEDED)
+        if progress.version != self._version:
+            self._plan()
+        if (offer := next(self._steps, None)) is None:
+            self._ended = True
+            return None
+        tray, step, readers = offer
+        if self._hook is not None:
+            tray[0] = self._hook.hand_over(tray[0], step)
+        if step.ends_pass:  # Frameworks never exhaust an iterator, so this is the time to tidy up.
+            source.executor.end(in_use=True)
+        self._last_tray = tray if step.ends_pass else None
+        progress = ledger.progress.handed(step.span.stop, step.span.last, step.layout)
+        return ledger.offer(tray, Entry(progress, readers, step))
+
+    def _plan(self) -> None:
+        """Plan from the cursor on, unless it has moved past this pass's epoch."""
+        self._steps = iter(())
+        self._source.align()
+        epoch = self._ledger.progress.cursor.epoch
+        if self._epoch is None or epoch <= self._epoch:
+            self._steps = self._source.steps(self._options)
+            self._epoch, self._version = epoch, self._ledger.progress.version
+
+    def _interrupt(self) -> None:
+        self._ledger.progress = self._ledger.progress.interrupted()
+        self._steps = iter(())
+        self._source.interrupt()
+
+    def _close(self, finished: bool) -> None:
+        self._steps = iter(())
+        if self._is_latest():
+            if self._ledger.untaken:
+                self._interrupt()
+            self._source.end(finished)
+            self._ledger.progress = self._ledger.progress.closed(finished)
+        if self._hook is not None:
+            self._hook.close()
+
+    def _is_latest(self) -> bool:
+        return self._number == self._ledger.progress.passes

@@ -1,0 +1,1 @@
+"""All that a loader says to other ranks."""

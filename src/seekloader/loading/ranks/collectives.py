@@ -1,0 +1,130 @@
+"""The collectives of a loader. It calls one only when told to."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from seekloader.core.state import merge
+from seekloader.loading.sources.source import Handout
+from seekloader.topology import Topology, has_process_group
+
+
+def gather(tensor: torch.Tensor, batch: Handout, topology: Topology) -> torch.Tensor:
+    """Join per-sample values from all data ranks, in the order's order, without padding."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(
+            f"gather() takes one tensor, but got a {type(tensor).__name__}. Convert it with "
+            "torch.as_tensor, or gather its tensors one by one."
+        )
+    rows, count = len(tensor) if tensor.ndim else -1, len(batch.indices)
+    header = [topology.rank, rows, count, batch.padding]
+    row_kind = f"{tensor.dtype} in shape {tuple(tensor.shape[1:])}"
+    header.append(zlib.crc32(row_kind.encode()))
+    if topology.world_size == 1:
+        _check_rows([header])
+        return tensor.detach()[: count - batch.padding]
+    _need_group(topology, "gather")
+    headers = [
+        h.tolist() for h in _all_gather(torch.tensor(header, device=tensor.device), topology)
+    ]
+    _check_rows(headers)
+    if odd := [h[0] for h in headers if h[-1] != header[-1]]:
+        # The collective would abort the process, or read one rank's bytes as the other's kind.
+        raise ValueError(
+            f"gather() needs rows of one dtype and shape on all ranks. Here they are {row_kind}, "
+            f"and rank {odd[0]} has others. Pad them to a fixed length, or reduce each row first."
+        )
+    padded = tensor.new_zeros((max(h[1] for h in headers), *tensor.shape[1:]))
+    padded[:rows] = tensor.detach()
+    own = list(batch.positions)  # A batch that is dealt as one sample has one position.
+    own = (own + own[-1:] * len(padded))[: len(padded)]
+    parts = _all_gather(padded, topology)
+    places = _all_gather(torch.tensor(own, dtype=torch.int64, device=tensor.device), topology)
+    # Processes that share a replica hold the same samples: one of them speaks for all.
+    speakers = {headers[process][0]: process for process in reversed(range(len(headers)))}
+    _check_ranks(set(speakers), topology)
+    values, positions = [], []
+    for _, process in sorted(speakers.items()):
+        count, padding = headers[process][2:4]
+        values.append(parts[process][: count - padding])
+        positions.append(places[process][: count - padding])
+    return torch.cat(values)[torch.cat(positions).argsort(stable=True)]
+
+
+def verify(topology: Topology, get_facts: Callable[[], dict[str, Any]]) -> None:
+    """Raise on all ranks if they disagree on any fact, or if any cannot tell its own."""
+    if topology.world_size == 1 and not has_process_group():
+        get_facts()
+        return
+    _need_group(topology, "verify")
+    failure, facts = None, {}
+    try:
+        facts = {"world size": topology.world_size, **get_facts()}
+    except Exception as error:  # The other ranks must not be left waiting.
+        failure = error
+    reports = exchange((topology.rank, facts, failure and repr(failure)), topology)
+    if failure is not None:
+        raise failure
+    for process, (_, _, message) in enumerate(reports):
+        if message:
+            raise RuntimeError(f"The loader cannot run on rank {process}: {message}")
+    for name in dict.fromkeys(name for _, theirs, _ in reports for name in theirs):
+        values = [theirs.get(name) for _, theirs, _ in reports]
+        if (odd := next((p for p, v in enumerate(values) if v != values[0]), None)) is not None:
+            raise RuntimeError(
+                f"The ranks disagree on the loader's {name}: rank 0 has {str(values[0])[:200]}, "
+                f"and rank {odd} has {str(values[odd])[:200]}. They would repeat some samples and "
+                "lose others. Build the loader from the same data, arguments and seed on every "
+                "rank, and load the same state on all of them."
+            )
+    _check_ranks({rank for rank, _, _ in reports}, topology)
+
+
+def gather_state(state: dict[str, Any], topology: Topology) -> dict[str, Any]:
+    """One state that every rank can load, from each one's own."""
+    if topology.world_size == 1:
+        return state
+    _need_group(topology, "gather_state")
+    return merge(exchange(state, topology))
+
+
+def exchange(value: Any, topology: Topology) -> list[Any]:
+    """Every process's `value`."""
+    values: list[Any] = [None] * dist.get_world_size(topology.group)
+    dist.all_gather_object(values, value, group=topology.group)
+    return values
+
+
+def _all_gather(tensor: torch.Tensor, topology: Topology) -> list[torch.Tensor]:
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(topology.group))]
+    dist.all_gather(parts, tensor, group=topology.group)
+    return parts
+
+
+def _need_group(topology: Topology, what: str) -> None:
+    if not has_process_group():
+        raise RuntimeError(
+            f"{what}() talks to the other {topology.world_size - 1} rank(s), which takes a process "
+            "group. Call torch.distributed.init_process_group() first."
+        )
+
+
+def _check_rows(headers: list[list[int]]) -> None:
+    for rank, rows, count, *_ in headers:
+        if rows != count:
+            got = "a scalar" if rows < 0 else f"{rows} rows"
+            raise ValueError(
+                f"gather() takes one row for each sample of the last batch, padding included, but "
+                f'rank {rank} passed {got} for {count} samples. For a loss, use reduction="none".'
+            )
+
+
+def _check_ranks(found: set[int], topology: Topology) -> None:
+    if missing := sorted(set(range(topology.world_size)) - found):
+        raise RuntimeError(
+            f"No process has data rank {missing[0]} of {topology.world_size}, so its samples go "
+            "unread. Give each process its own rank in the loader's topology."
+        )

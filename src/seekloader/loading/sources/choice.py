@@ -1,0 +1,23 @@
+"""Choose and build the source for a loader's dataset and sampler."""
+
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from seekloader.loading.sources.indexed.source import IndexedSource
+from seekloader.loading.sources.indexed.stateful import StatefulSource
+from seekloader.loading.sources.iterable.source import IterableSource
+from seekloader.loading.sources.source import Source
+from seekloader.plain import has_state
+from seekloader.samplers.adopt import adopt
+
+
+def make_source(loader: Any, given_batch_sampler: Any) -> Source:
+    if isinstance(loader.dataset, IterableDataset):
+        return IterableSource(loader)
+    adopted = adopt(loader.dataset, loader.sampler, given_batch_sampler, loader.shard, loader.tail)
+    if given_batch_sampler is None:
+        adopted.batch_size, adopted.drop_last = loader.batch_size or 1, loader.drop_last
+    if adopted.drop_last and adopted.tracker.sampler_topology is None:
+        adopted.tail = "exact"  # An incomplete step is dropped, even if padding would fill it.
+    return (StatefulSource if has_state(loader.dataset) else IndexedSource)(adopted, loader)

@@ -1,0 +1,1 @@
+"""Map-style datasets, whose rows are read by the indices that a sampler gives."""

@@ -1,0 +1,159 @@
+"""From a batch of indices to a collated batch, here or in a worker."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import getitem
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from seekloader.loading import collate
+from seekloader.loading.executors.reader import Port, Reader, Reply
+from seekloader.loading.failures import explain
+from seekloader.loading.options import Options
+from seekloader.loading.sources.epochs import announce
+from seekloader.loading.sources.indexed.budget import Replaced, over_budget
+from seekloader.loading.sources.indexed.jobs import Job
+from seekloader.rng import Seeder
+
+_INDEX_SPREAD = 0x632BE5AB
+_MOST_SPARES_TRIED = 64
+
+
+class Fetcher(Reader):
+    """A reply's note lists the rows that were replaced."""
+
+    def __init__(self, options: Options) -> None:
+        self.dataset, self._collate = options.dataset, collate.quicker(options.collate_fn)
+        self._options, self._batching = options, options.batching
+        self._max_errors = options.max_errors
+        self._epoch: tuple[int, int] | None = None
+        collates = self._batching and options.collate_fn is default_collate
+        self.draws = not (collates and collate.is_table(self.dataset))
+        self._rng = options.rng if self.draws else None
+
+    def name(self, job: Job) -> str:
+        return f"dataset indices {job.indices!r} at {_when(job)}"
+
+    def read(self, job: Job, port: Port) -> Reply:
+        if job[:2] != self._epoch:
+            self.enter_epoch(job.seed, job.epoch)
+        if not self.draws and (batch := collate.select_rows(self.dataset, job.indices)):
+            return Reply(batch)
+        replaced: list[Replaced] = []
+        read_many = getattr(self.dataset, "__getitems__", None) if self._batching else None
+        if self._rng == "sample":
+            samples = self._read_seeded(job, read_many, replaced)
+            self._seed_batch(job)
+        elif read_many:
+            samples = self._read_together(job, read_many, replaced)
+        else:
+            self._seed_batch(job)
+            samples = self._read_each(job, self.dataset, replaced)
+        try:
+            return Reply(self._collate(samples if self._batching else samples[0]), None, replaced)
+        except Exception as error:
+            raise explain(error, f"while collating {self.name(job)}")  # noqa: B904
+
+    def _read_each(self, job: Job, rows: Any, replaced: list[Replaced]) -> list[Any]:
+        samples = []
+        for index in job.indices:
+            try:
+                samples.append(rows[index])
+            except Exception as error:
+                read = partial(getitem, rows)
+                samples.append(self._substitute(job, len(samples), error, read, replaced))
+        return samples
+
+    def _read_seeded(self, job: Job, read_many: Any, replaced: list[Replaced]) -> list[Any]:
+        def read(index: Any) -> Any:
+            self._sample_seeder.seed(_place(position, index))
+            return read_many([index]) if read_many else [self.dataset[index]]
+
+        samples: list[Any] = []
+        for offset, index in enumerate(job.indices):
+            position = job.positions.start + offset * job.positions.step
+            try:
+                rows = read(index)
+            except Exception as error:
+                rows = self._substitute(job, offset, error, read, replaced)
+            if not isinstance(rows, list):
+                raise TypeError(
+                    f'rng="sample" reads one row at a time, but {type(self.dataset).__name__}.'
+                    '__getitems__ does not return a list of rows. Use rng="batch".'
+                )
+            samples += rows
+        return samples
+
+    def _read_together(self, job: Job, read_many: Any, replaced: list[Replaced]) -> Any:
+        indices = list(job.indices)
+        self._seed_batch(job)
+        try:
+            return read_many(indices)
+        except Exception as error:
+            failure = explain(error, f"while reading {self.name(job)}")
+        self._seed_batch(job)
+        self._read_each(job, _Singly(read_many), replaced)  # to find the row
+        if not self._max_errors:
+            raise failure
+        indices = list(job.indices)
+        for row in replaced:
+            indices[row.offset] = row.substitute
+        self._seed_batch(job)
+        try:
+            return read_many(indices)
+        except Exception as error:
+            raise explain(error, f"while reading {self.name(job)}")  # noqa: B904
+
+    def _substitute(
+        self,
+        job: Job,
+        offset: int,
+        error: Exception,
+        read: Callable[[Any], Any],
+        replaced: list[Replaced],
+    ) -> Any:
+        """Read another row in place of the one at `offset`, or raise its error."""
+        index, spares = job.indices[offset], job.spares
+        error = explain(error, f"while reading dataset index {index!r} at {_when(job)}")
+        if not self._max_errors or isinstance(error, MemoryError):
+            raise error
+        if len(replaced) == self._max_errors:
+            raise over_budget(error, self._max_errors)
+        for turn in range(min(len(spares), _MOST_SPARES_TRIED)):
+            spare = spares[(offset + turn) % len(spares)]
+            try:
+                sample = read(spare)
+            except Exception:
+                continue
+            replaced.append(Replaced(offset, index, spare, error))
+            return sample
+        raise explain(error, "none of the rows tried in its place could be read either")
+
+    def _seed_batch(self, job: Job) -> None:
+        if self._rng is not None:
+            first = job.indices[0] if job.indices else None
+            self._batch_seeder.seed(_place(job.positions.start, first))
+
+    def enter_epoch(self, seed: int, epoch: int) -> None:
+        announce(self._options, seed, epoch)
+        self._batch_seeder = Seeder(seed, epoch, "batch")
+        self._sample_seeder = Seeder(seed, epoch, "sample")
+        self._epoch = (seed, epoch)
+
+
+class _Singly:
+    def __init__(self, read_many: Callable[[list[Any]], Any]) -> None:
+        self._read_many = read_many
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read_many([index])
+
+
+def _when(job: Job) -> str:
+    return f"step {job.number}, epoch {job.epoch}"
+
+
+def _place(position: int, index: Any) -> int:
+    # Ranks whose sampler shards itself share positions, and should not share noise.
+    return position + _INDEX_SPREAD * index if type(index) is int else position

@@ -1,0 +1,118 @@
+"""Jobs: the batches that this rank is to fetch, planned from the cursor on."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from seekloader.core.dealing import Layout, Step
+from seekloader.core.epochs import PureEpoch
+from seekloader.core.history import Place
+from seekloader.loading.executors.reader import Plan
+from seekloader.samplers.tracker import Tracker
+
+_FEWEST_SPARES = 16
+
+
+class Job(NamedTuple):
+    """One batch to fetch. It holds all that the result depends on, so it can be fetched again."""
+
+    seed: int
+    epoch: int
+    number: int
+    """The step's number in the whole run."""
+    span: Step
+    indices: list[Any]
+    positions: range
+    padding: int
+    spares: Sequence[Any] = ()
+    """Indices to try in place of rows that cannot be read."""
+
+
+class Dealing(NamedTuple):
+    layout: Layout
+    rank: int
+
+
+def plan_jobs(
+    tracker: Tracker, dealing: Dealing, place: Place, atomic: bool, endless: bool, spares: bool
+) -> Iterator[Job]:
+    """The jobs from `place` to its epoch's end, or through all later epochs if `endless`."""
+    seed, (epoch, position, number, _) = tracker.binding.seed, place
+
+    def jobs_of_epoch() -> Iterator[Job]:
+        nonlocal number
+        for step, hand in tracker.plan(*dealing, epoch, position):
+            if hand is not None:
+                if atomic:
+                    hand = hand._replace(indices=list(hand.indices[0]))
+                yield Job(seed, epoch, number, step, *hand)
+            number += 1
+
+    while True:
+        jobs, job = jobs_of_epoch(), None
+        if spares:
+            own_batches = atomic or not dealing.layout.batch_size
+            order = tracker.source.open(seed, epoch, position)
+            if isinstance(order, PureEpoch) and not own_batches:
+                jobs = _with_distant_spares(jobs, copy.copy(order))
+            else:
+                jobs = _with_near_spares(jobs, own_batches)
+        for job in jobs:
+            yield job
+        if not endless or job is None:
+            return
+        epoch, position = epoch + 1, 0
+
+
+def in_turns(jobs: Iterator[Job], workers: int, turn: int = 0) -> Plan:
+    """Give the workers a job each in turn, as torch does. Each new epoch starts at the first."""
+    epoch = None
+    for job in jobs:
+        if epoch not in (None, job.epoch):
+            turn = 0
+        yield turn % workers, job
+        turn, epoch = turn + 1, job.epoch
+
+
+def to_the_idle(jobs: Iterator[Job], workers: int, load: Callable[[int], int]) -> Plan:
+    return ((min(range(workers), key=load), job) for job in jobs)
+
+
+# Substitutes come from the order and never from the whole dataset, of which the sampler may be
+# holding a part out.
+
+
+def _with_distant_spares(jobs: Iterator[Job], order: PureEpoch) -> Iterator[Job]:
+    """Each sample's spare is the one half an epoch away, on any layout."""
+    length = order.length
+    for job in jobs:
+        positions = job.positions
+        spares: list[Any] = []
+        while len(spares) < len(positions):
+            start = (positions[len(spares)] + length // 2) % length
+            spares += order.take(
+                range(start, length, positions.step)[: len(positions) - len(spares)]
+            )
+        if len(spares) < _FEWEST_SPARES:
+            spares += order.take(range(start, length, positions.step)[1:_FEWEST_SPARES])
+        yield job._replace(spares=spares + job.indices)
+
+
+def _with_near_spares(jobs: Iterator[Job], own_batches: bool) -> Iterator[Job]:
+    """For orders that cannot be read at will, the spares are the neighbouring batches."""
+    waiting: deque[Job] = deque(islice(jobs, 1))
+    before: list[Any] = []
+    while waiting:
+        job = waiting.popleft()
+        own, after = job.indices, [index for job in waiting for index in job.indices]
+        while len(after) < _FEWEST_SPARES and (following := next(jobs, None)):
+            waiting.append(following)
+            after += following.indices
+        # A sampler that makes its own batches may have chosen their rows to fit together.
+        if own_batches and len(own) > 1:
+            yield job._replace(spares=own[1:] + own[:1] + after + before)
+        else:
+            yield job._replace(spares=after + own + before)
+        before = (own + before)[:_FEWEST_SPARES]

@@ -1,0 +1,258 @@
+"""One iterator over a stream, cut into batches."""
+
+import copy
+import pickle
+import random
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import reduce
+from itertools import islice, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from seekloader.core.dealing import Layout, Step, deal
+from seekloader.loading.collate import makes_copies, quicker
+from seekloader.loading.executors.reader import Port
+from seekloader.loading.options import Options
+from seekloader.loading.sources.epochs import announce
+from seekloader.loading.sources.iterable.fingerprints import Fingerprint, fingerprint
+from seekloader.loading.sources.iterable.kinds import Kind
+from seekloader.loading.sources.iterable.marks import Snapshot
+from seekloader.plain import has_state
+from seekloader.rng import Seeder
+from seekloader.topology import Topology
+
+_ROWS_AHEAD = 4  # Fewer could match by chance, when a resume checks a dataset's own state.
+_STATE_BYTES_PER_BATCH = 8192
+_LONGEST_GAP = 64
+
+
+class Cut(NamedTuple):
+    """How one rank makes batches of one epoch."""
+
+    seed: int
+    epoch: int
+    layout: Layout
+    """Its world size is 1 unless the loader deals the rows."""
+    rank: int
+    """This rank's place in `layout`."""
+    ranks: Topology
+    """The ranks for `Kind.view` to split the data over."""
+    draws: int
+    """Ranks with the same number here get the same random draws while reading."""
+
+
+class Chunk(NamedTuple):
+    """The rows that all ranks of the layout take one batch from."""
+
+    number: int
+    fingerprint: Fingerprint
+    own: Snapshot | None
+    """Taken right after it, if one was."""
+    positions: range
+    """Where this rank's rows stand in it."""
+    padding: int
+    batch: Any
+    collated: bool
+
+
+class _Rows(NamedTuple):
+    """A chunk as an epoch of one step, to be dealt like any other."""
+
+    rows: list[Any]
+    length: None = None
+
+    def reach(self, position: int) -> int:
+        return min(position, len(self.rows))
+
+    def batch_ends(self, position: int, count: int) -> Sequence[int]:
+        return ()
+
+    def take(self, positions: range) -> list[Any]:
+        return self.rows[positions.start : positions.stop : positions.step]
+
+
+def _generators() -> int:
+    return hash(
+        (
+            random.getstate()[1],
+            pickle.dumps(np.random.get_state(legacy=False)),
+            torch.get_rng_state().numpy().tobytes(),
+        )
+    )
+
+
+class Chunks:
+    """It reads a few chunks ahead: to know which is the last, and for a resume to check."""
+
+    def __init__(self, kind: Kind, options: Options, cut: Cut, reader: int, port: Port) -> None:
+        self.kind, self.options, self.cut = kind, options, cut
+        self.ahead: deque[Chunk] = deque()
+        self.count = 0
+        """Chunks read."""
+        self.ended = False
+        self.error: Exception | None = None
+        """It is raised in its turn, after the chunks before it."""
+        self.latest: Snapshot | None = None
+        """The last one from before the iterator ran out."""
+        self.trouble: str | None = None
+        """Why no snapshots are being taken of a dataset that offers them."""
+        self.watching = False
+        """Whether the next read is to set `drawn`."""
+        self.drawn: int | None = None
+        """Where that read left the global generators, if it drew from them."""
+        self._size = cut.layout.batch_size * cut.layout.world_size
+        self._depth = -(-_ROWS_AHEAD // self._size)
+        name = f"stream {cut.draws} {reader}"
+        self._batch_seeder = Seeder(cut.seed, cut.epoch, name)
+        self._sample_seeder = Seeder(cut.seed, cut.epoch, f"{name} sample")
+        self._collate_seeder = Seeder(cut.seed, cut.epoch, f"{name} collate {cut.rank}")
+        self._holders: tuple[Any, Any] = (None, None)
+        self._due: int | None = None
+        self._iterator: Any = None
+        self._port = port
+        self._collate_fn = quicker(options.collate_fn) if options.batching else options.collate_fn
+        self._fresh = makes_copies(options.collate_fn) and options.batching
+
+        announce(options, cut.seed, cut.epoch)
+        self.view = kind.view(options.dataset, cut.ranks, cut.seed, cut.epoch)
+
+    @property
+    def stateful(self) -> bool:
+        """Whether the dataset itself, not only its iterator, has a state to go by."""
+        return self.kind.inexact is None and has_state(self.view)
+
+    def start(self, snapshot: Snapshot | None = None) -> "Chunks":
+        """Make the iterator. States are loaded in torchdata's order."""
+        dataset_state, iterator_state = pickle.loads(snapshot.states) if snapshot else (None, None)
+        if dataset_state is not None:
+            self.view.load_state_dict(dataset_state)
+        elif iterator_state is not None and isinstance(self.view, Iterator):
+            # It is its own iterator, whose state is due after __iter__. Some look for it in there.
+            with suppress(Exception):
+                self.view.load_state_dict(copy.deepcopy(iterator_state))  # type: ignore[attr-defined]
+        if self.options.rng is not None:
+            self._batch_seeder.seed(0)
+        iterator = iter(self.view)
+        # islice would call iter() on it again, which starts some datasets over.
+        self._iterator = map(next, repeat(iterator))
+        if iterator_state is not None:
+            iterator.load_state_dict(iterator_state)
+        if self.kind.inexact is None:
+            self._holders = (
+                self.view if has_state(self.view) and iterator is not self.view else None,
+                iterator if has_state(iterator) else None,
+            )
+        if any(holder is not None for holder in self._holders):
+            self.count = snapshot.at if snapshot else 0
+            self.latest = snapshot
+            if snapshot is None:
+                self.snapshot()
+            # A generator has not run yet, so what its state_dict() needs may be missing so far.
+            self._due, self.trouble = self.count + 1, None
+        return self
+
+    def close(self) -> None:
+        """Let a generator's `finally` run now, not when the dataset is in use again."""
+        if self._iterator is not None:
+            self.kind.forget_loaded(self.view)
+        self._iterator, self._holders = None, (None, None)
+        self.ahead.clear()
+
+    def pass_over(self, rows: int) -> None:
+        deque(islice(self._iterator, rows), maxlen=0)
+
+    def fingerprints_ahead(self) -> tuple[Fingerprint, ...]:
+        return tuple([chunk.fingerprint for chunk in self.ahead])
+
+    def front(self) -> Fingerprint:
+        """One fingerprint for all the chunks that have been read ahead."""
+        return reduce(Fingerprint.then, self.fingerprints_ahead(), Fingerprint())
+
+    def read(self) -> list[Any]:
+        """The next chunk's rows, or none."""
+        if self.ended:
+            return []
+        size, rng = self._size, self.options.rng
+        if rng == "sample":
+            rows: list[Any] = []
+            while len(rows) < size:
+                self._sample_seeder.seed(self.count * size + len(rows))
+                if not (row := list(islice(self._iterator, 1))):
+                    break
+                rows += row
+        else:
+            if rng is not None:
+                self._batch_seeder.seed(self.count + 1)
+            before = _generators() if self.watching else None
+            rows = list(islice(self._iterator, size))
+            if self.watching:
+                self.drawn = None if (after := _generators()) == before else after
+                self.watching = False
+        self.ended = len(rows) < size
+        self.count += bool(rows)
+        return rows
+
+    def fill(self, unwanted: int = 0) -> "Chunks":
+        """Read a few rows ahead. The chunks up to number `unwanted` are not collated."""
+        try:
+            while len(self.ahead) < self._depth and self.error is None and (rows := self.read()):
+                if chunk := self._chunk(rows, self.count > unwanted):
+                    self.ahead.append(chunk)
+        except Exception as error:
+            self.error = error
+        return self
+
+    def pop(self, unwanted: int) -> Chunk:
+        """The next chunk, after reading on."""
+        chunk = self.ahead.popleft()
+        self.fill(unwanted)
+        return chunk
+
+    def collate(self, rows: list[Any], number: int, reseed: bool = True) -> Any:
+        if reseed and self.options.rng is not None:
+            self._collate_seeder.seed(number)
+        try:
+            batch = self._collate_fn(rows if self.options.batching else rows[0])
+        except StopIteration as error:
+            raise RuntimeError("collate_fn raised StopIteration") from error
+        return self._port.keep(batch, self._fresh)
+
+    def _chunk(self, rows: list[Any], wanted: bool) -> Chunk | None:
+        layout = self.cut.layout
+        if layout.drop_last and self.ended:
+            return None
+        own, positions, padding, shared = rows, range(len(rows)), 0, layout.world_size > 1
+        if shared:
+            hand = deal(_Rows(rows), Step(0, len(rows), self.ended), layout, self.cut.rank)
+            if hand is None:
+                return None
+            own, positions, padding = hand
+        found = fingerprint(rows)  # before collate_fn, which may change the rows
+        if not wanted:
+            return Chunk(self.count, found, None, positions, padding, own, False)
+        due = self._due is not None and self.count >= self._due and not self.ended
+        snapshot = self.snapshot() if due else None
+        batch = self.collate(own, self.count, shared or self.options.rng == "sample")
+        return Chunk(self.count, found, snapshot, positions, padding, batch, True)
+
+    def snapshot(self) -> Snapshot | None:
+        dataset, iterator = self._holders
+        try:
+            states = pickle.dumps(
+                (
+                    None if dataset is None else dataset.state_dict(),
+                    None if iterator is None else iterator.state_dict(),
+                )
+            )
+        except Exception as error:
+            self._due, self.latest = None, None
+            self.trouble = f"Its state_dict() could not be copied ({error!r})"
+            return None
+        # Copying a large state for every batch would cost more than reading a few again on resume.
+        self._due = self.count + min(1 + len(states) // _STATE_BYTES_PER_BATCH, _LONGEST_GAP)
+        self.latest = Snapshot(self.count, states)
+        return self.latest

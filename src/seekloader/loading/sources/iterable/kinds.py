@@ -1,0 +1,121 @@
+"""What is known about a kind of stream: who splits it, and whether its own state will do."""
+
+import sys
+from importlib import import_module
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.utils.data import IterDataPipe, get_worker_info, graph, graph_settings
+
+from seekloader.core.dealing import Layout
+from seekloader.core.keys import derive_key
+from seekloader.loading.sources.iterable.marks import Shape
+from seekloader.plain import has_state
+from seekloader.topology import Topology
+
+Splitter = Literal["dataset", "loader", "kind"]
+"""The dataset is split already or not at all; the loader deals its rows; or `Kind.view` does."""
+
+
+class Setup(NamedTuple):
+    """How the ranks share the stream, as things stand."""
+
+    topology: Topology
+    splitter: Splitter
+    layout: Layout
+    shape: Shape
+    votes: bool
+    """Whether the ranks have streams of their own, and are to end together."""
+
+    @property
+    def stride(self) -> int:
+        """The positions in one full step."""
+        return self.shape.rows * self.shape.streams
+
+    @property
+    def in_step(self) -> bool:
+        """Whether all ranks take the same steps."""
+        return self.layout.tail != "exact" or (self.shape.streams == 1 and self.layout.drop_last)
+
+
+class Kind:
+    """A stream that nothing is known about. It holds no dataset, and travels to the workers."""
+
+    carries = True
+    """Whether a pass may leave something in the dataset that the next one depends on."""
+    repeatable = False
+    """Whether a pass depends on nothing that only the dataset's own state would bring back."""
+    mismatch = ""
+    """The error for ranks whose signatures differ."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.name = type(dataset).__name__
+        self.stateful = has_state(dataset)
+        self.inexact: str | None = None
+        """Why the dataset's own state is of no use, if that is known."""
+
+    def splitter(self, shard: bool | None, topology: Topology) -> Splitter:
+        """Who splits the data over several ranks."""
+        if shard is None:
+            raise ValueError(
+                f"There are {topology.world_size} ranks, and the loader cannot tell whether "
+                f"{self.name} splits itself over them. Pass shard=True if it yields the same "
+                "samples on every rank, and the loader will split them. Pass shard=False if it "
+                "yields each rank its own, or if every rank should get them all."
+            )
+        return "loader" if shard else "dataset"
+
+    def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
+        """What to iterate over in this process. `ranks` is one rank unless this kind splits."""
+        return dataset
+
+    def reads_all(self, splitter: Splitter, world_size: int) -> bool:
+        """Whether all ranks go through the same rows, and so must make the same random draws."""
+        return splitter == "loader"
+
+    def signature(self) -> str | None:
+        """What must be equal on all ranks for this kind to split the data rightly."""
+        return None
+
+    def forget_loaded(self, view: Any) -> None:
+        """The state that was loaded has been used, and must not apply to another pass."""
+
+
+class _Pipe(Kind):
+    """Torch's own loader seeds a DataPipe's shufflers and sets up its `sharding_filter`."""
+
+    carries = False
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        self.name = "the DataPipe"
+        pipes = graph_settings.get_all_graph_pipes(graph.traverse_dps(dataset))
+        self._filters = any(hasattr(type(pipe), "apply_sharding") for pipe in pipes)
+
+    def splitter(self, shard: bool | None, topology: Topology) -> Splitter:
+        return "kind" if self._filters else super().splitter(shard, topology)
+
+    def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
+        info = get_worker_info()
+        reader, readers = (0, 1) if info is None else (info.id, info.num_workers)
+        size = ranks.world_size
+        graph_settings.apply_sharding(dataset, readers * size, reader * size + ranks.rank)
+        generator = torch.Generator().manual_seed(derive_key(seed, epoch, "pipe"))
+        with torch.device("cpu"):  # Torch draws from it on the default device.
+            return graph_settings.apply_random_seed(dataset, generator)
+
+    def reads_all(self, splitter: Splitter, world_size: int) -> bool:
+        return splitter != "dataset"
+
+
+def kind_of(dataset: Any) -> Kind:
+    if isinstance(dataset, IterDataPipe):
+        return _Pipe(dataset)
+    # Only a program that has imported `datasets` can hold one of its streams.
+    stream = getattr(sys.modules.get("datasets"), "IterableDataset", None)
+    if isinstance(stream, type):
+        held = (dataset, *getattr(dataset, "__dict__", {}).values())
+        if found := [value for value in held if isinstance(value, stream)]:
+            kind: Kind = import_module("seekloader.integrations.datasets").kind_of(dataset, found)
+            return kind
+    return Kind(dataset)

@@ -1,0 +1,190 @@
+"""Where a stream's readers stand, and that as JSON values."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from seekloader.core.errors import MAX_COUNT
+from seekloader.core.state import damaged
+from seekloader.loading.sources.iterable.fingerprints import Fingerprint
+from seekloader.plain import from_plain, to_plain
+
+
+class Snapshot(NamedTuple):
+    """The dataset's and its iterator's own states, after `at` batches of a pass."""
+
+    at: int
+    states: bytes
+    """Pickled, which is the quickest deep copy. A saved state holds them as plain values."""
+
+
+class Origin(NamedTuple):
+    """What earlier passes have left in a dataset object that outlives them."""
+
+    lead: Snapshot | None = None
+    """From just before the end of the pass that last changed the dataset's own state.
+
+    Loading it and reading on to the end does whatever the dataset does between passes. A state
+    from after the end would be taken for one to go on from.
+    """
+    laps: int = 0
+    """How many passes were begun."""
+    drained: bool = False
+    """Whether any of them ran to its end, which shows that the stream has one."""
+    remembers: bool = False
+    """Whether any of them changed the attributes of a dataset that has no state to show it."""
+    opening: Fingerprint = Fingerprint()
+    """The first few rows of the pass before."""
+
+
+class Mark(NamedTuple):
+    origin: Origin = Origin()
+    batches: int = 0
+    opening: Fingerprint = Fingerprint()
+    """The first few rows."""
+    past: Fingerprint = Fingerprint()
+    """All the batches so far."""
+    ahead: tuple[Fingerprint, ...] = ()
+    """The next few batches."""
+    own: Snapshot | None = None
+    sequel: Origin | None = None
+    """Once the reader has ended, the origin of its next pass."""
+
+    @property
+    def telling(self) -> bool:
+        """Whether integers and text vary from batch to batch, and so say which rows these are."""
+        alike = [found for found in self.ahead if found.rows == self.ahead[0].rows]
+        if alike and self.opening.rows == alike[0].rows:
+            alike.append(self.opening)
+        return len({found.discrete for found in alike}) > 1
+
+    def next_origin(self) -> Origin:
+        if self.sequel is not None:
+            return self.sequel
+        if not self.batches:
+            return self.origin
+        return self.origin._replace(laps=self.origin.laps + 1, opening=self.opening)
+
+
+class Shape(NamedTuple):
+    """All that the meaning of a reader's marks depends on."""
+
+    readers: int
+    rows: int
+    """Rows that a reader reads for one step."""
+    streams: int
+    """How many different streams the ranks read. 1 if the loader deals the rows of one."""
+    splitter: str
+    """Who made those streams, if there are several."""
+
+
+class Trail(NamedTuple):
+    """How far the readers have got in an epoch. The cursor may stand further on."""
+
+    epoch: int
+    shape: Shape
+    marks: tuple[Mark, ...]
+
+    @classmethod
+    def blank(cls, epoch: int, shape: Shape) -> "Trail":
+        return cls(epoch, shape, (Mark(),) * shape.readers)
+
+    def position(self) -> int:
+        return position_of(self.marks, self.shape)
+
+    def at_start(self, epoch: int) -> "Trail":
+        """The start of this epoch again, or of another."""
+        if epoch == self.epoch:
+            return self._replace(marks=tuple(Mark(mark.origin) for mark in self.marks))
+        return self.followed_by(epoch)
+
+    def followed_by(self, epoch: int) -> "Trail":
+        return Trail(epoch, self.shape, tuple(Mark(mark.next_origin()) for mark in self.marks))
+
+    @property
+    def inherits(self) -> bool:
+        """Whether this epoch depends on what earlier ones left in the dataset."""
+        return any(mark.origin.lead is not None for mark in self.marks)
+
+
+def position_of(marks: Sequence[Mark], shape: Shape) -> int:
+    if shape.streams == 1:
+        return marks[0].past.rows if len(marks) == 1 else sum([mark.past.rows for mark in marks])
+    # Other ranks' short batches are not known here, and all ranks must count alike.
+    return sum([mark.batches for mark in marks]) * shape.rows * shape.streams
+
+
+def save_mark(mark: Mark) -> dict[str, Any]:
+    """Raises TypeError if the dataset's own state has no plain form."""
+    return {
+        **mark._asdict(),
+        "origin": _save_origin(mark.origin),
+        "own": _save_snapshot(mark.own),
+        "sequel": mark.sequel and _save_origin(mark.sequel),
+    }
+
+
+def without_states(mark: Mark) -> Mark:
+    """The same place, to be found by replay alone."""
+
+    def bare(origin: Origin) -> Origin:
+        return origin._replace(lead=None, remembers=origin.remembers or origin.lead is not None)
+
+    return mark._replace(
+        origin=bare(mark.origin), own=None, sequel=mark.sequel and bare(mark.sequel)
+    )
+
+
+def read_mark(saved: Any) -> Mark:
+    try:
+        mark = Mark(
+            _read_origin(saved["origin"]),
+            _count(saved["batches"]),
+            _read_fingerprint(saved["opening"]),
+            _read_fingerprint(saved["past"]),
+            tuple(map(_read_fingerprint, saved["ahead"])),
+            _read_snapshot(saved["own"]),
+            None if saved["sequel"] is None else _read_origin(saved["sequel"]),
+        )
+        if mark.own is not None and mark.own.at > mark.batches:
+            raise ValueError
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged("its record of the stream cannot be read") from error
+    return mark
+
+
+def _save_origin(origin: Origin) -> list[Any]:
+    return [_save_snapshot(origin.lead), *origin[1:]]
+
+
+def _read_origin(saved: Any) -> Origin:
+    lead, laps, drained, remembers, opening = saved
+    return Origin(
+        _read_snapshot(lead),
+        _count(laps),
+        bool(drained),
+        bool(remembers),
+        _read_fingerprint(opening),
+    )
+
+
+def _save_snapshot(snapshot: Snapshot | None) -> Any:
+    return snapshot and [snapshot.at, *map(to_plain, pickle.loads(snapshot.states))]
+
+
+def _read_snapshot(saved: Any) -> Snapshot | None:
+    if saved is None:
+        return None
+    at, dataset, iterator = saved
+    return Snapshot(_count(at), pickle.dumps((from_plain(dataset), from_plain(iterator))))
+
+
+def _read_fingerprint(saved: Any) -> Fingerprint:
+    rows, discrete, floats = map(_count, saved)
+    return Fingerprint(rows, discrete, floats)
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value <= MAX_COUNT:
+        raise TypeError
+    return value

@@ -1,0 +1,157 @@
+"""What the iterator and the loader need from a source, whatever the kind of dataset."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from seekloader.core.dealing import Layout, Split, Step
+from seekloader.core.history import Place
+from seekloader.core.ledger import Ledger
+from seekloader.loading.executors.executor import Executor
+from seekloader.loading.options import Options, Settings
+from seekloader.samplers.binding import Binding
+from seekloader.topology import Topology
+
+
+class LastBatch(NamedTuple):
+    """What this rank was last handed."""
+
+    epoch: int
+    step: int
+    """Batches handed over before this one, in the whole run."""
+    indices: list[Any]
+    padding: int
+    """How many at the end of the batch are repeats."""
+
+
+class Handout(NamedTuple):
+    """All that is known of one batch. The ledger keeps the latest."""
+
+    epoch: int
+    step: int
+    indices: Sequence[Any]
+    padding: int
+    positions: Sequence[int]
+    """Where each sample stands in the epoch, for `gather` to put the ranks' values in order."""
+    span: Step
+    """The positions of all ranks together. The cursor moves to its end."""
+    layout: Layout
+    ends_pass: bool
+    """Whether it is this rank's last batch of the epoch."""
+
+
+Offer = tuple[list[Any], Handout, Any]
+"""A batch on its tray, what is known of it, and the readers' states after it."""
+
+
+class Source(ABC):
+    """Plans a pass's work, and says what a state holds. It changes only through its ledger."""
+
+    def __init__(self, ledger: Ledger, binding: Binding, loader: Any) -> None:
+        self.ledger, self.binding = ledger, binding
+        self.executor, self.settings = Executor(), Settings(loader)
+        self.split: Split | None = None
+        """Which rows of a step a rank gets, if not the source's own choice."""
+        self.divides_batch = False
+        """Whether the batch size is that of all ranks together."""
+
+    # A pass, in the order of the iterator's calls.
+
+    def begin(self, options: Options) -> None:
+        """Move the ledger to where a new pass starts."""
+        self.executor.begin(options)
+        self.ledger.progress = self.ledger.progress.begun()
+
+    def align(self) -> None:  # noqa: B027
+        """Before each plan: move the cursor on if the rest of its epoch makes no step."""
+
+    @abstractmethod
+    def steps(self, options: Options) -> Iterator[Offer]:
+        """This rank's batches from the cursor on. It is asked again if the cursor is moved.
+
+        If they run out before one that `ends_pass`, the source has rolled the cursor over itself.
+        """
+
+    def interrupt(self) -> None:
+        """An error has stopped the pass. New workers will see what the user has repaired."""
+        self.executor.stop()
+
+    def end(self, finished: bool) -> None:
+        """The latest pass has run out, or has been dropped."""
+        self.executor.end()
+
+    # The state.
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: Any, **lacking: Any) -> None: ...
+
+    @property
+    @abstractmethod
+    def per_rank(self) -> bool:
+        """Whether states differ by rank, so that a single copy must be merged from all."""
+
+    @abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """What all ranks must agree on, by the name to report it under."""
+
+    # The loader's other members.
+
+    @property
+    def topology(self) -> Topology:
+        """The data-parallel ranks, whoever splits the data."""
+        return self.binding.topology
+
+    def supply(self, seed: int | None = None, topology: Topology | None = None) -> None:
+        """Take a framework's seed and ranks. A run that has begun keeps its seed."""
+        self.binding.supply(None if self.ledger.progress.without_peek.step else seed, topology)
+
+    def place(self) -> Place:
+        return self.ledger.progress.shown
+
+    @abstractmethod
+    def length(self) -> int: ...
+
+    @abstractmethod
+    def remaining(self) -> int: ...
+
+    @abstractmethod
+    def set_epoch(self, epoch: int) -> None: ...
+
+    @abstractmethod
+    def seek(self, epoch: int, position: int) -> None: ...
+
+    @abstractmethod
+    def skip(self, samples: int) -> None: ...
+
+    @abstractmethod
+    def indices_at(self, step: int) -> list[Any]: ...
+
+    @abstractmethod
+    def gathering(self, latest: Handout) -> Topology:
+        """The ranks to gather a batch from. Raises, on all ranks alike, if it cannot be."""
+
+    def latest(self) -> Handout:
+        latest: Handout | None = self.ledger.entry.latest
+        if latest is None:
+            raise RuntimeError("gather() needs a batch. Call it inside the loop over the loader.")
+        return latest
+
+    def rank_batch_size(self, size: int) -> int:
+        """One rank's part of `batch_size`, which is 0 if the batches have no fixed size."""
+        ranks = self.topology.world_size if self.divides_batch else 1
+        if ranks > 1 and (not size or size % ranks):
+            raise ValueError(
+                f"To divide each batch among {ranks} ranks, the loader needs a batch_size that is "
+                f"a multiple of {ranks}. Change it, or stop splitting batches."
+            )
+        return size // ranks
+
+    def need_order(self, what: str) -> None:
+        if not self.settings.in_order:
+            raise RuntimeError(
+                f"{what} needs in_order=True. With in_order=False, the batches handed over are "
+                "not a prefix of the order, so no position describes them."
+            )
