@@ -12,6 +12,7 @@ import torch
 from seekloader.core.state import damaged
 
 _TAG = "$"
+_SCALARS = frozenset((bool, int, float, str))
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _DAMAGE = (KeyError, TypeError, ValueError, AttributeError, RuntimeError, zlib.error)
 
@@ -29,7 +30,8 @@ def to_plain(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, list):
-        return [to_plain(item) for item in value]
+        flat = _SCALARS.issuperset(map(type, value))  # A sampler's order, taken at every step.
+        return list(value) if flat else [to_plain(item) for item in value]
     if isinstance(value, Mapping):
         if all(type(key) is str and key != _TAG for key in value):
             return {key: to_plain(item) for key, item in value.items()}

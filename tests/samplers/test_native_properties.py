@@ -106,7 +106,7 @@ def test_alone_it_resumes_after_any_item(name, size, cut):
 @every_sampler
 @pytest.mark.parametrize("size", [1, 4097, 20011])
 def test_any_positions_can_be_looked_up_in_any_company(name, size):
-    order = NATIVES[name](size)._source.order
+    order = NATIVES[name](size)._sampling.order
     whole = order.indices(3, 2, np.arange(order.length))
     assert whole.dtype == np.int64 and whole.min() >= 0 and whole.max() < size
     if name in EACH_ROW_ONCE:

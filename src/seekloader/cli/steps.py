@@ -59,16 +59,16 @@ def _order(state: State, step: int) -> Order:
         raise Unknown(f"Its order takes a table of all {size} rows, too large to build here. {ask}")
     # Only these two orders need torch.
     if kind == _TORCH_SHUFFLE:
-        from seekloader.samplers.stock import TorchShuffleOrder
+        from seekloader.samplers.foreign.stock import TorchShuffleOrder
 
         seed = state.extra.get("seed") if isinstance(state.extra, dict) else None
         order = TorchShuffleOrder(size, seed).restored(state.extra, 0, 0)  # type: ignore[arg-type]
     if order is None:
         raise Unknown(f"Its order depends on data that a state does not hold. {ask}")
     if state.borrowed is not None:
-        from seekloader.samplers.migration.borrowed import with_borrowed
+        from seekloader.samplers.inherited import with_inherited
 
         if order.length > _MAX_TABLE:
             raise Unknown(f"Its epochs are too long to draw again here. {ask}")
-        order = with_borrowed(order, state.borrowed)
+        order = with_inherited(order, state.borrowed)
     return order

@@ -11,20 +11,19 @@ from seekloader.loading.options import Options
 from seekloader.loading.sources.epochs import tell_dataset
 from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.source import Handout
-from seekloader.rng import Borrowed, Seeder
-from seekloader.samplers.chain import chain_of, rank_attribute, tell_epoch
-from seekloader.samplers.loan import LOAN
-from seekloader.samplers.migration import reading as torchdata
-from seekloader.samplers.migration.borrowed import BorrowedOrder
+from seekloader.samplers.foreign.chain import chain_of, rank_attribute
+from seekloader.samplers.foreign.torchdata import reading as torchdata
+from seekloader.samplers.inherited import InheritedOrder
 from seekloader.samplers.native import NativeSampler
-from seekloader.samplers.replay import ReplaySource
+from seekloader.samplers.scope import loader_is_calling
 from seekloader.topology import Topology
 
 __all__ = [
-    "BorrowedOrder",
     "Handout",
+    "InheritedOrder",
     "PassHook",
     "chain_of",
+    "loader_is_calling",
     "rank_attribute",
     "tell_dataset",
     "torchdata",
@@ -61,21 +60,7 @@ def insides(loader: Loader) -> dict[str, Any]:
 def announce_epoch(loader: Loader, epoch: int) -> bool:
     """Tell foreign samplers the epoch before its first batch, and say whether there are any."""
     source = loader._batch_source
-    if not isinstance(source, IndexedSource) or not isinstance(source.tracker.source, ReplaySource):
-        return False
-    token = LOAN.set(source.tracker.source._sampler._loan(loader.seed, epoch))
-    try:
-        with Borrowed():
-            Seeder(loader.seed, epoch, "sampler").seed(0)
-            tell_epoch(source.adopted.chain, epoch)
-    finally:
-        LOAN.reset(token)
-    return True
-
-
-def loader_is_calling() -> bool:
-    """In a sampler's method: whether the call is a loader's own, and not the program's."""
-    return LOAN.get() is not None
+    return isinstance(source, IndexedSource) and source.adopted.tell_epoch(epoch)
 
 
 def side_pass(loader: Loader, epoch: int) -> Iterator[Any]:
@@ -145,8 +130,8 @@ def diagnose(loader: Loader) -> Diagnosis:
     try:
         splits = source.dealing().layout.world_size > 1 and tracker.sampler_topology is None
     except ValueError as error:  # The first pass would raise this.
-        return Diagnosis(tracker.source.resume, [str(error)], False, has_ranks)
-    return Diagnosis(tracker.source.resume, [], splits, has_ranks)
+        return Diagnosis(tracker.sampling.resume, [str(error)], False, has_ranks)
+    return Diagnosis(tracker.sampling.resume, [], splits, has_ranks)
 
 
 class SamplerFacts(NamedTuple):
@@ -159,7 +144,7 @@ class SamplerFacts(NamedTuple):
 
 def sampler_facts(sampler: NativeSampler[Any]) -> SamplerFacts:
     has_seed = sampler._tracker.binding.given_seed is not None
-    return SamplerFacts(sampler._source.batched, has_seed, sampler._in_loader)
+    return SamplerFacts(sampler._sampling.batched, has_seed, sampler._in_loader)
 
 
 def remainder(loader: Loader, step: Handout) -> int:

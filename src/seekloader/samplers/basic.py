@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from seekloader.core.errors import whole_number
 from seekloader.core.orders import Order, RandomOrder, SequentialOrder, SubsetOrder
-from seekloader.samplers.native import DEFAULT_SEED, NativeSampler, RowsOf
-from seekloader.samplers.source import OrderSource
+from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
+from seekloader.samplers.sampling import OrderSampling
 from seekloader.topology import TopologyLike
 
 
@@ -27,7 +27,7 @@ class SequentialSampler(NativeSampler[int]):
         topology: "TopologyLike | None" = None,
     ) -> None:
         self.data_source = data_source
-        super().__init__(OrderSource(self._order(), RowsOf(self), self._order), seed, topology)
+        super().__init__(OrderSampling(self._order(), self._order), seed, topology)
 
     def _order(self) -> Order:
         return SequentialOrder(count_rows(self.data_source))
@@ -53,7 +53,7 @@ class RandomSampler(NativeSampler[int]):
             raise TypeError(f"replacement must be True or False, but got {replacement!r}.")
         self.data_source, self.replacement = data_source, replacement
         self._num_samples = num_samples
-        super().__init__(OrderSource(self._order(), RowsOf(self), self._order), seed, topology)
+        super().__init__(OrderSampling(self._order(), self._order), seed, topology)
 
     def _order(self) -> Order:
         size = count_rows(self.data_source)
@@ -79,10 +79,10 @@ class SubsetRandomSampler(NativeSampler[int]):
         topology: "TopologyLike | None" = None,
     ) -> None:
         self.indices = indices
-        super().__init__(_SubsetSource(self), seed, topology)
+        super().__init__(_SubsetSampling(self), seed, topology)
 
 
-class _SubsetSource(OrderSource):
+class _SubsetSampling(OrderSampling):
     def __init__(self, sampler: SubsetRandomSampler) -> None:
         self._sampler = sampler
         super().__init__(self._read())

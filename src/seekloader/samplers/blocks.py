@@ -5,8 +5,8 @@ from collections.abc import Sized
 from seekloader.core.blocks import BlockOrder
 from seekloader.core.errors import whole_number
 from seekloader.samplers.basic import count_rows
-from seekloader.samplers.native import DEFAULT_SEED, NativeSampler, RowsOf
-from seekloader.samplers.source import OrderSource
+from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
+from seekloader.samplers.sampling import OrderSampling
 from seekloader.topology import TopologyLike
 
 
@@ -31,7 +31,7 @@ class BlockShuffleSampler(NativeSampler[int]):
         self.data_source = data_source
         self._block_size = whole_number("block_size", block_size, 1)
         self._window = whole_number("window", window, 1)
-        super().__init__(OrderSource(self._order(), RowsOf(self), self._order), seed, topology)
+        super().__init__(OrderSampling(self._order(), self._order), seed, topology)
 
     @property
     def block_size(self) -> int:

@@ -4,7 +4,7 @@ from seekloader.core.errors import whole_number
 from seekloader.core.lengths import LengthGroupedOrder, TokenBudgetOrder
 from seekloader.samplers.columns import Column, read_lengths
 from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
-from seekloader.samplers.source import OrderSource
+from seekloader.samplers.sampling import OrderSampling
 from seekloader.topology import TopologyLike
 
 
@@ -30,7 +30,7 @@ class LengthGroupedSampler(NativeSampler[int]):
     ) -> None:
         window, group = whole_number("window", window, 1), whole_number("group", group, 1)
         self._order = LengthGroupedOrder(read_lengths(lengths), window, group)
-        super().__init__(OrderSource(self._order), seed, topology)
+        super().__init__(OrderSampling(self._order), seed, topology)
 
     @property
     def window(self) -> int:
@@ -71,7 +71,7 @@ class TokenBudgetBatchSampler(NativeSampler[list[int]]):
                 f"{array.max()}."
             )
         self._order = TokenBudgetOrder(array, budget)
-        super().__init__(OrderSource(self._order), seed, topology)
+        super().__init__(OrderSampling(self._order), seed, topology)
 
     @property
     def max_tokens(self) -> int:

@@ -10,10 +10,10 @@ from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
 from seekloader.core.mixture import MixtureOrder, Shares, as_shares
 from seekloader.samplers.columns import Column, read_weights
-from seekloader.samplers.loan import LOAN
 from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
 from seekloader.samplers.reweighting import MixtureTracker
-from seekloader.samplers.source import OrderSource
+from seekloader.samplers.sampling import OrderSampling
+from seekloader.samplers.scope import SCOPE
 from seekloader.topology import TopologyLike
 
 
@@ -52,9 +52,9 @@ class MixtureSampler(NativeSampler[int]):
         self._sizes = [end - start for start, end in zip([0, *ends[:-1]], ends, strict=True)]
         shares = self._read_shares(weights)
         length = whole_number("num_samples", ends[-1] if num_samples is None else num_samples, 1)
-        source = OrderSource(MixtureOrder(self._sizes, length, shares))
-        super().__init__(source, seed, topology)
-        self._tracker = MixtureTracker(source, self._tracker.binding)
+        sampling = OrderSampling(MixtureOrder(self._sizes, length, shares))
+        super().__init__(sampling, seed, topology)
+        self._tracker = MixtureTracker(sampling, self._tracker.binding)
         self._wrapped = False
 
     @property
@@ -83,7 +83,7 @@ class MixtureSampler(NativeSampler[int]):
             )
 
     def _view(self, seed: int, place: Place) -> Iterator[Iterator[Any]]:
-        self._wrapped |= LOAN.get() is not None
+        self._wrapped |= SCOPE.get() is not None
         return super()._view(seed, place)
 
     def _need_cursor(self, what: str) -> None:

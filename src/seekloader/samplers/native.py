@@ -12,8 +12,9 @@ from seekloader.core import state as format_
 from seekloader.core.dealing import Layout
 from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
-from seekloader.samplers.loan import LOAN
-from seekloader.samplers.source import OrderSource
+from seekloader.samplers.foreign.torchdata.reading import state_of_native_sampler
+from seekloader.samplers.sampling import OrderSampling
+from seekloader.samplers.scope import SCOPE
 from seekloader.samplers.standalone import Puller, Walk, identify_puller, runs
 from seekloader.samplers.tracker import Tracker
 from seekloader.topology import Topology, TopologyLike
@@ -28,31 +29,21 @@ class _Unspoken(int):
 DEFAULT_SEED: int = _Unspoken(0)
 
 
-class RowsOf:
-    """The length of whatever a sampler's `data_source` is at the time."""
-
-    def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
-
-    def __len__(self) -> int:
-        return len(self._sampler.data_source)
-
-
 class NativeSampler(DistributedSampler[T_co]):
     """A sampler that shards itself and keeps its place. Subclasses supply the order.
 
     It is a `DistributedSampler` because that is how frameworks learn not to shard it again.
     """
 
-    def __init__(self, source: OrderSource, seed: int, topology: "TopologyLike | None") -> None:
+    def __init__(self, sampling: OrderSampling, seed: int, topology: "TopologyLike | None") -> None:
         # DistributedSampler.__init__ needs the process group now; here it is looked up on use.
-        self._source = source
-        self._tracker = Tracker(source)
+        self._sampling = sampling
+        self._tracker = Tracker(sampling)
         self._tracker.binding.default_seed = 0
         self._tracker.binding.give(None if isinstance(seed, _Unspoken) else seed, topology)
         self._has_ranks = topology is not None
         self._in_loader = False
-        self._lent = False  # A loader replays it, and keeps the place elsewhere.
+        self._replayed = False  # A loader replays it, and keeps the place elsewhere.
         self._walk: Walk | None = None
         self._puller = Puller()
         hooks.notify("sampler_built", self)
@@ -74,15 +65,15 @@ class NativeSampler(DistributedSampler[T_co]):
     @property
     def epoch(self) -> int:  # type: ignore[override]
         """The epoch that the next index comes from."""
-        if (loan := LOAN.get()) is not None:
-            return loan.upcoming(self._tracker, self.seed)[1]
+        if (scope := SCOPE.get()) is not None:
+            return scope.upcoming(self._tracker, self.seed)[1]
         return self._settled().ledger.progress.shown.epoch
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
         """Samples in an epoch, on all ranks together."""
         self._settled().refresh()
-        return self._source.order.length
+        return self._sampling.order.length
 
     @property
     def total_size(self) -> int:  # type: ignore[override]
@@ -94,24 +85,24 @@ class NativeSampler(DistributedSampler[T_co]):
 
     def __len__(self) -> int:
         """This rank's part of a whole epoch."""
-        tracker, loan = self._settled(), LOAN.get()
+        tracker, scope = self._settled(), SCOPE.get()
         tracker.refresh()
-        seed, epoch = loan.upcoming(tracker, self.seed) if loan else (self.seed, self.epoch)
-        return self._source.count(seed, epoch, 0, self._layout(), self.rank)
+        seed, epoch = scope.upcoming(tracker, self.seed) if scope else (self.seed, self.epoch)
+        return self._sampling.count(seed, epoch, 0, self._layout(), self.rank)
 
     def __iter__(self) -> Iterator[T_co]:
         return chain.from_iterable(self._runs())
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`. A place that was just restored is kept."""
-        if (loan := LOAN.get()) is not None:
-            loan.set_epoch(self._tracker, whole_number("epoch", epoch))
+        if (scope := SCOPE.get()) is not None:
+            scope.set_epoch(self._tracker, whole_number("epoch", epoch))
         elif not hooks.notify("epoch_set", self, epoch):
             self._settled().set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place, as plain JSON values. It is equal on all ranks and loads on any layout."""
-        self._warn_if_lent("state_dict")
+        self._warn_if_replayed("state_dict")
         if self._puller.reads_ahead and self._walk is not None and not self._walk.received:
             warnings.warn(
                 "This sampler is inside a loader that pulls indices ahead of training (torch's "
@@ -123,8 +114,8 @@ class NativeSampler(DistributedSampler[T_co]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved place, or raise `StateError` and change nothing."""
-        self._warn_if_lent("load_state_dict")
-        self._settled().load(state)
+        self._warn_if_replayed("load_state_dict")
+        self._settled().restore(state_of_native_sampler(state) or format_.decode(state))
         self._puller = Puller()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -135,8 +126,8 @@ class NativeSampler(DistributedSampler[T_co]):
         self.__dict__.update(state)
         hooks.notify("unpickled", self)
 
-    def _warn_if_lent(self, method: str) -> None:
-        if self._lent:
+    def _warn_if_replayed(self, method: str) -> None:
+        if self._replayed:
             warnings.warn(
                 f"This {type(self).__name__} is wrapped, or has an __iter__ of its own, so its "
                 f"state is not the loader's place. Call loader.{method} instead.",
@@ -150,25 +141,25 @@ class NativeSampler(DistributedSampler[T_co]):
         return self._tracker
 
     def _ranks(self) -> Topology:
-        loan, tracker = LOAN.get(), self._tracker
-        return loan.topology(tracker.binding.given_topology) if loan else tracker.dealt_to()
+        scope, tracker = SCOPE.get(), self._tracker
+        return scope.topology(tracker.binding.given_topology) if scope else tracker.dealt_to()
 
     def _layout(self) -> Layout:
-        if self._source.batched:
+        if self._sampling.batched:
             return Layout(0, self.num_replicas, split="whole")
         return Layout(1, self.num_replicas)
 
     def _runs(self) -> Iterator[Iterator[Any]]:
-        tracker, loan = self._settled(), LOAN.get()
-        if loan is not None:
+        tracker, scope = self._settled(), SCOPE.get()
+        if scope is not None:
             tracker.refresh()
-            seed, epoch = loan.begin(tracker, self.seed)
+            seed, epoch = scope.begin(tracker, self.seed)
             yield from self._view(seed, Place(epoch))
             return
         puller = identify_puller()
         if hooks.notify("sampler_iterated", self):
             puller = puller._replace(reads_ahead=True)
-        self._lent &= not puller.is_loader
+        self._replayed &= not puller.is_loader
         if self._in_loader and not puller.is_loader:
             # Only the loader's hand-over moves its cursor. Looking at its sampler does not.
             tracker.refresh()
@@ -176,9 +167,9 @@ class NativeSampler(DistributedSampler[T_co]):
                 yield from self._view(self.seed, tracker.ledger.progress.upcoming)
             return
         self._puller = puller
-        self._walk = Walk(tracker, self._source, self._layout(), self.rank, puller)
+        self._walk = Walk(tracker, self._sampling, self._layout(), self.rank, puller)
         yield from self._walk.runs()
 
     def _view(self, seed: int, place: Place) -> Iterator[Iterator[Any]]:
-        epoch = self._source.open(seed, place.epoch)
+        epoch = self._sampling.open(seed, place.epoch)
         return (iter(run.items) for run in runs(epoch, place.position, self._layout(), self.rank))

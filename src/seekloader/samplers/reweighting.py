@@ -7,7 +7,7 @@ from seekloader.core.history import Place, Record, locate
 from seekloader.core.mixture import MixtureOrder, Shares, same_shares
 from seekloader.core.state import State
 from seekloader.samplers.binding import Binding
-from seekloader.samplers.source import OrderSource
+from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.tracker import Tracker
 
 
@@ -18,15 +18,15 @@ class MixtureTracker(Tracker):
     moves back with the cursor.
     """
 
-    source: OrderSource
+    sampling: OrderSampling
 
-    def __init__(self, source: OrderSource, binding: Binding) -> None:
-        super().__init__(source)
+    def __init__(self, sampling: OrderSampling, binding: Binding) -> None:
+        super().__init__(sampling)
         self.binding = binding
 
     @property
     def _order(self) -> MixtureOrder:
-        return cast(MixtureOrder, self.source.order)
+        return cast(MixtureOrder, self.sampling.order)
 
     def shares(self) -> Shares:
         return self._order.shares_at(self._turn(self._next_place()))
@@ -53,7 +53,7 @@ class MixtureTracker(Tracker):
                 ledger.progress = ledger.progress.sought(place.epoch, place.position)
             cursor = ledger.progress.cursor._replace(history=history)
             ledger.progress = ledger.progress._replace(cursor=cursor)
-        self.source.order = order
+        self.sampling.order = order
         ledger.progress = ledger.progress.replanned()
         return True
 
@@ -74,7 +74,7 @@ class MixtureTracker(Tracker):
         built = self._order.built
         super().restore(state)
         if not same_shares(built, (saved := self._order).built):
-            self.source.order = MixtureOrder(saved.sizes, saved.length, built, saved.changes)
+            self.sampling.order = MixtureOrder(saved.sizes, saved.length, built, saved.changes)
             self.set_shares(built)
 
     def _next_place(self) -> Place:
@@ -97,7 +97,9 @@ class MixtureTracker(Tracker):
         """
 
         def turns_of(step: int) -> range:
-            epoch, _, found = locate(place, step, lambda n: self.source.look(self.binding.seed, n))
+            epoch, _, found = locate(
+                place, step, lambda n: self.sampling.look(self.binding.seed, n)
+            )
             first = self._order.turn_at(epoch, 0)
             return range(first + found.start, first + found.stop)
 

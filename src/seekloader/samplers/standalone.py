@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from seekloader.core.dealing import Layout, deal, next_step
 from seekloader.core.epochs import PureEpoch
 from seekloader.recognise import calls_from, is_a, owners
-from seekloader.samplers.source import OrderSource
+from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.tracker import Tracker
 
 _FIRST_RUN, _LONGEST_RUN = 64, 16384
@@ -74,9 +74,9 @@ class Walk:
     """One pass. Items leave through list iterators, at C speed, and are counted when asked."""
 
     def __init__(
-        self, tracker: Tracker, source: OrderSource, layout: Layout, rank: int, puller: Puller
+        self, tracker: Tracker, sampling: OrderSampling, layout: Layout, rank: int, puller: Puller
     ) -> None:
-        self._tracker, self._source, self._layout, self._rank = tracker, source, layout, rank
+        self._tracker, self._sampling, self._layout, self._rank = tracker, sampling, layout, rank
         self._puller = puller
         self._out: tuple[Run, Iterator[Any]] | None = None
         self._ended = False
@@ -127,7 +127,7 @@ class Walk:
     def _until_disturbed(self) -> Iterator[Iterator[Any]]:
         ledger = self._tracker.ledger
         number, position = ledger.progress.cursor[:2]
-        epoch = self._source.open(self._tracker.binding.seed, number)
+        epoch = self._sampling.open(self._tracker.binding.seed, number)
         for run in runs(epoch, position, self._layout, self._rank):
             self._out = (run, iter(run.items))
             yield self._out[1]

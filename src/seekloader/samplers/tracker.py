@@ -1,4 +1,4 @@
-"""A source, the progress through it, and the ranks that share it: all that a state describes."""
+"""A sampling, the progress through it, and the ranks that share it: all that a state describes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,20 +10,19 @@ from seekloader.core.history import Place, indices_at
 from seekloader.core.ledger import Ledger
 from seekloader.core.state import START_OVER, State, damaged
 from seekloader.samplers.binding import Binding
-from seekloader.samplers.migration.reading import is_torchdata_state
-from seekloader.samplers.source import Source
+from seekloader.samplers.sampling import Sampling
 from seekloader.topology import ALONE, Topology
 
 
 class Tracker:
     """A native sampler and the loader around it share one tracker, and so one state."""
 
-    def __init__(self, source: Source, epoch: int = 0) -> None:
-        self.source = source
+    def __init__(self, sampling: Sampling, epoch: int = 0) -> None:
+        self.sampling = sampling
         self.ledger = Ledger(epoch)
         self.binding = Binding()
         self.splits = True
-        """Whether the source's epochs are dealt to the ranks. If not, each rank has its own."""
+        """Whether the epochs are dealt to the ranks. If not, each rank has its own."""
         self.sampler_topology: Topology | None = None
         """The ranks of a DistributedSampler that is not ours. They win over all others."""
         self.doubt: str | None = None
@@ -36,7 +35,7 @@ class Tracker:
         return self.sampler_topology or self.binding.topology
 
     def dealt_to(self) -> Topology:
-        """The ranks that the source's epochs are dealt to."""
+        """The ranks that the epochs are dealt to."""
         if not self.splits:
             return ALONE
         topology = self.topology
@@ -47,7 +46,7 @@ class Tracker:
     @property
     def per_rank(self) -> bool:
         """Whether each rank runs an order of its own, so that states differ by rank."""
-        return not (self.splits or self.source.pure) and self.topology.world_size > 1
+        return not (self.splits or self.sampling.pure) and self.topology.world_size > 1
 
     def supply(self, seed: int | None, topology: Topology | None) -> None:
         """Take a framework's seed and ranks. A run that has begun keeps its seed."""
@@ -60,13 +59,14 @@ class Tracker:
         peeked = self.ledger.progress.peeking
         self.ledger.progress = self.ledger.progress.begun(peek_steps)
         if self.ledger.progress.cursor.position == 0 and not peeked:
-            self.source.forget(sought=False)
+            self.sampling.forget(sought=False)
         self.refresh()
         return self.ledger.progress.open
 
-    def refresh(self) -> None:
-        """Between epochs, follow a dataset that has changed its length."""
-        if self.ledger.progress.without_peek.position == 0 and self.source.refresh():
+    def refresh(self, at_once: bool = False) -> None:
+        """Follow a dataset that has changed its length: between epochs, or `at_once`."""
+        between = self.ledger.progress.without_peek.position == 0
+        if (at_once or between) and self.sampling.refresh():
             self.ledger.progress = self.ledger.progress.without_history()
 
     def leave_spent_epoch(self, layout: Layout) -> None:
@@ -82,9 +82,9 @@ class Tracker:
     def shown(self, layout: Layout) -> Place:
         """The place that the next batch comes from."""
         place = self.ledger.progress.shown
-        if place.position and layout.batch_size and self.source.length() is not None:
+        if place.position and layout.batch_size and self.sampling.length() is not None:
             seed = self.binding.seed
-            if not self.source.count(seed, place.epoch, place.position, layout, 0):
+            if not self.sampling.count(seed, place.epoch, place.position, layout, 0):
                 return place.moved(place.epoch + 1)
         return place
 
@@ -92,7 +92,7 @@ class Tracker:
         self, layout: Layout, rank: int, epoch: int, position: int
     ) -> Iterator[tuple[Step, Hand | None]]:
         """The steps from a position to its epoch's end, with this rank's part of each."""
-        order = self.source.open(self.binding.seed, epoch, position)
+        order = self.sampling.open(self.binding.seed, epoch, position)
         while (step := next_step(order, position, layout)) is not None:
             yield step, deal(order, step, layout, rank)
             if step.last:
@@ -101,17 +101,17 @@ class Tracker:
 
     def hand_over(self, step: Step, layout: Layout) -> None:
         self.ledger.progress = self.ledger.progress.handed(step.stop, step.last, layout)
-        if not self.source.pure:
-            self.source.handed(step)
+        if not self.sampling.pure:
+            self.sampling.handed(step)
 
     def count(self, layout: Layout, rank: int, place: Place) -> int:
         """The steps that `rank` takes from `place` to its epoch's end."""
-        return self.source.count(self.binding.seed, place.epoch, place.position, layout, rank)
+        return self.sampling.count(self.binding.seed, place.epoch, place.position, layout, rank)
 
     def indices_at(self, step: int, layout: Layout) -> list[Any]:
         place, seed = self.ledger.progress.without_peek.dealt_in(layout), self.binding.seed
         step = whole_number("step", step)
-        return indices_at(place, step, lambda epoch: self.source.look(seed, epoch))
+        return indices_at(place, step, lambda epoch: self.sampling.look(seed, epoch))
 
     def set_epoch(self, epoch: int) -> None:
         self.ledger.progress = self.ledger.progress.named(whole_number("epoch", epoch))
@@ -120,7 +120,7 @@ class Tracker:
     def seek(self, epoch: int, position: int) -> None:
         epoch, position = whole_number("epoch", epoch), whole_number("position", position)
         self.refresh()
-        length = self.source.length()
+        length = self.sampling.length()
         if position and length is not None and position >= length:
             if position > length:
                 raise ValueError(
@@ -128,7 +128,7 @@ class Tracker:
                     "a later epoch, or use skip(), which runs on into the next one."
                 )
             epoch, position = epoch + 1, 0
-        self.source.forget(sought=True)
+        self.sampling.forget(sought=True)
         self.ledger.progress = self.ledger.progress.sought(epoch, position)
         self._named = None
 
@@ -138,10 +138,11 @@ class Tracker:
         self.refresh()
         epoch, start = self.ledger.progress.origin[:2]
         position = start + int(samples)
-        if self.source.pure and (length := self.source.length()):
+        if self.sampling.pure and (length := self.sampling.length()):
             epoch, position = epoch + position // length, position % length
         else:
-            while (end := self._reach(epoch, start, position + 1)) <= position:
+            seed = self.binding.seed
+            while (end := self.sampling.open(seed, epoch, start).reach(position + 1)) <= position:
                 if end == 0:
                     raise ValueError(f"Cannot skip {samples} samples: epoch {epoch} has none.")
                 epoch, start, position = epoch + 1, 0, position - end
@@ -150,45 +151,32 @@ class Tracker:
         )
 
     def state(self) -> State:
+        """Safe to call from another thread or a signal handler."""
         self.refresh()
-        place = self.ledger.progress.place
-        state = self.describe(place, self.source.save(place))
-        return state._replace(borrowed=self.source.borrowed())
+        while True:
+            progress = self.ledger.progress
+            state = self.describe(progress.place, self.sampling.save(progress.place))
+            if progress is self.ledger.progress:  # Else its record may have been released.
+                return state._replace(borrowed=self.sampling.inherited())
 
     def describe(self, place: Place, saved: Any) -> State:
-        """The state at `place`, where `saved` is what the source needs there."""
-        state = State(self.source.identity(), self.binding.seed, place)
+        """The state at `place`, where `saved` is what the sampling needs there."""
+        state = State(self.sampling.identity(), self.binding.seed, place)
         if not self.per_rank:
             return state._replace(extra=saved)
         topology = self.topology
         entry = {"rank": topology.rank, "world_size": topology.world_size, "sampler": saved}
         return state._replace(ranks=(entry,))
 
-    def load(self, saved: Any, **lacking: Any) -> None:
-        """Go on from what `state_dict` returned, or raise `StateError` and change nothing.
-
-        A state of torchdata's opens too, with `lacking` for what it does not hold. Our own states
-        ignore `lacking`, so that one call serves before and after the move.
-        """
-        if format_.is_state(saved) or not is_torchdata_state(saved):
-            self.restore(format_.decode(saved))
-            return
-        # It knows every kind of source, and those are built on this module.
-        from seekloader.samplers.migration.translate import translate
-
-        if self.source.refresh():
-            self.ledger.progress = self.ledger.progress.without_history()
-        self.restore(translate(self, saved, **lacking))
-
     def restore(self, state: State) -> None:
-        if self.source.refresh():
-            self.ledger.progress = self.ledger.progress.without_history()
-        format_.check_identity(state.identity, self.source.identity())
-        if state.borrowed is not None and not self.source.pure:
+        """Go on from `state`, or raise `StateError` and change nothing."""
+        self.refresh(at_once=True)
+        format_.check_identity(state.identity, self.sampling.identity())
+        if state.borrowed is not None and not self.sampling.pure:
             raise damaged("a replayed sampler cannot have an epoch of torchdata's")
         saved, own = self._saved_for_this_rank(state)
         self.binding.check_seed(state.seed)
-        self.source.restore(state, saved, own)
+        self.sampling.restore(state, saved, own)
         self.binding.restored_seed = state.seed
         self.ledger.progress = self.ledger.progress.restored(state.place)
         self._named = None
@@ -212,7 +200,4 @@ class Tracker:
         return (entries[0].get("sampler") if entries else state.extra), False
 
     def step_at(self, epoch: int, position: int, layout: Layout) -> Step | None:
-        return next_step(self.source.open(self.binding.seed, epoch, position), position, layout)
-
-    def _reach(self, epoch: int, start: int, position: int) -> int:
-        return self.source.open(self.binding.seed, epoch, start).reach(position)
+        return next_step(self.sampling.open(self.binding.seed, epoch, position), position, layout)

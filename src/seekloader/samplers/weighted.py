@@ -7,7 +7,7 @@ from seekloader.core.keys import Floats
 from seekloader.core.weighted import WeightedOrder
 from seekloader.samplers.columns import Column, read_weights
 from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
-from seekloader.samplers.source import OrderSource
+from seekloader.samplers.sampling import OrderSampling
 from seekloader.topology import TopologyLike
 
 
@@ -39,7 +39,7 @@ class WeightedRandomSampler(NativeSampler[int]):
                 f"{len(array)} weights are positive. Draw fewer, or pass replacement=True."
             )
         self._order = WeightedOrder(array, length, replacement)
-        super().__init__(OrderSource(self._order), seed, topology)
+        super().__init__(OrderSampling(self._order), seed, topology)
 
     @property
     def replacement(self) -> bool:

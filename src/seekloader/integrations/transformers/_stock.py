@@ -38,7 +38,7 @@ def finish_stock_epoch(loader: DataLoader[Any], path: Path) -> None:
     placed = decode(loader.state_dict())
     if seed is not None:
         generator = torch.Generator().manual_seed(seed + epoch).get_state()
-        order = control.BorrowedOrder(RandomOrder(rows, rows, False), epoch, generator)
+        order = control.InheritedOrder(RandomOrder(rows, rows, False), epoch, generator)
         placed = placed._replace(borrowed=order.record)
     loader.load_state_dict(encode(placed))
 

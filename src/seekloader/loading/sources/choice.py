@@ -9,7 +9,7 @@ from seekloader.loading.sources.indexed.stateful import StatefulSource
 from seekloader.loading.sources.iterable.source import IterableSource
 from seekloader.loading.sources.source import Source
 from seekloader.plain import has_state
-from seekloader.samplers.adopt import adopt
+from seekloader.samplers.foreign.adopt import adopt
 
 
 def make_source(loader: Any, given_batch_sampler: Any) -> Source:

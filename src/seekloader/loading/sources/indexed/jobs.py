@@ -54,7 +54,7 @@ def plan_jobs(
         jobs, job = jobs_of_epoch(), None
         if spares:
             own_batches = atomic or not dealing.layout.batch_size
-            order = tracker.source.open(seed, epoch, position)
+            order = tracker.sampling.open(seed, epoch, position)
             if isinstance(order, PureEpoch) and not own_batches:
                 jobs = _with_distant_spares(jobs, copy.copy(order))
             else:

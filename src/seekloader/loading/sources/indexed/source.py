@@ -14,7 +14,7 @@ from seekloader.loading.sources.indexed.budget import Budget
 from seekloader.loading.sources.indexed.fetch import Fetcher
 from seekloader.loading.sources.indexed.jobs import Dealing, Job, in_turns, plan_jobs, to_the_idle
 from seekloader.loading.sources.source import Handout, Offer, Source
-from seekloader.samplers.adopt import Adopted
+from seekloader.samplers.foreign.adopt import Adopted
 from seekloader.topology import Topology
 
 _PROBE = 64
@@ -73,7 +73,7 @@ class IndexedSource(Source):
 
     def _runs_on(self, options: Options) -> bool:
         """Whether the workers may fetch on into the next epoch."""
-        return options.persistent_workers and options.in_order and self.tracker.source.pure
+        return options.persistent_workers and options.in_order and self.tracker.sampling.pure
 
     def _run(self, options: Options, jobs: Iterator[Job]) -> Iterator[Result]:
         workers = options.num_workers or 1
@@ -105,8 +105,8 @@ class IndexedSource(Source):
             if ends and endless:
                 following = (job.epoch + 1, 0, number + 1 + (not span.last))
                 self.executor.ahead = self._key(following), results
-            if not tracker.source.pure:
-                tracker.source.handed(span)
+            if not tracker.sampling.pure:
+                tracker.sampling.handed(span)
             step = Handout(
                 job.epoch, number, indices, job.padding, job.positions, span, layout, ends
             )
@@ -124,7 +124,7 @@ class IndexedSource(Source):
         (layout, rank), number = self._dealing, self.ledger.progress.cursor.epoch
         if layout.split == "whole":
             return next(self.tracker.plan(layout, rank, number, step.stop))[1] is None
-        epoch = self.tracker.source.open(self.binding.seed, number, step.stop)
+        epoch = self.tracker.sampling.open(self.binding.seed, number, step.stop)
         return epoch.reach(step.stop + rank + 1) <= step.stop + rank
 
     def _catch_up(self) -> None:
@@ -146,7 +146,7 @@ class IndexedSource(Source):
         return format_.encode(self.tracker.state())
 
     def load_state_dict(self, state: Any, **lacking: Any) -> None:
-        self.tracker.load(state, **lacking)
+        self.adopted.load(state, **lacking)
         self.ledger.entry = Entry(self.ledger.progress)
 
     @property
@@ -156,7 +156,7 @@ class IndexedSource(Source):
     def facts(self) -> dict[str, Any]:
         tracker, (layout, _), seed = self.tracker, self.dealing(), self.binding.seed
         tracker.refresh()
-        place, identity = self.ledger.progress.without_peek, tracker.source.identity()
+        place, identity = self.ledger.progress.without_peek, tracker.sampling.identity()
         facts = {
             "seed": seed,
             "dataset length": identity.size,
@@ -166,13 +166,13 @@ class IndexedSource(Source):
             "cursor (epoch, position)": place[:2],
             "step": place.step,
         }
-        if tracker.source.pure:
-            facts["order's settings"] = tracker.source.save(place)
-            facts["epoch from torchdata"] = tracker.source.borrowed() if tracker.splits else None
+        if tracker.sampling.pure:
+            facts["order's settings"] = tracker.sampling.save(place)
+            facts["epoch from torchdata"] = tracker.sampling.inherited() if tracker.splits else None
         elif tracker.splits:
-            epoch = tracker.source.open(seed, place.epoch, place.position)
+            epoch = tracker.sampling.open(seed, place.epoch, place.position)
             # With a state of its own, a sampler must not be read further than the next steps.
-            probe = _PROBE if tracker.source.resume != "sampler-state" else 0
+            probe = _PROBE if tracker.sampling.resume != "sampler-state" else 0
             stop = epoch.reach(place.position + probe)
             facts["sampler's next indices"] = repr(epoch.take(range(place.position, stop)))
         return facts

@@ -22,7 +22,7 @@ from seekloader.loading.sources.indexed.stateful_reader import (
 )
 from seekloader.loading.sources.source import Offer
 from seekloader.plain import from_plain, to_plain
-from seekloader.samplers.adopt import Adopted
+from seekloader.samplers.foreign.adopt import Adopted
 
 
 class Copies(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler
 
-from seekloader.samplers.adopt import Adopted
+from seekloader.samplers.foreign.adopt import Adopted
 
 
 class Wiring:

@@ -15,7 +15,7 @@ from seekloader.loading.sources.iterable.marks import (
     save_mark,
     without_states,
 )
-from seekloader.samplers.migration.reading import is_torchdata_state
+from seekloader.samplers.foreign.torchdata.reading import is_torchdata_state
 from seekloader.topology import Topology
 
 _IDENTITY = Identity("stream", 0, {})

@@ -9,13 +9,12 @@ from seekloader.core.keys import Indices, digest
 from seekloader.core.orders import Order, RandomOrder
 from seekloader.core.state import START_OVER, damaged
 from seekloader.plain import from_plain, to_plain
-from seekloader.samplers.migration.reading import checked_generator
 
 _LIBRARY = "torchdata"
 _DRAWS_AT_A_TIME = 32
 
 
-class BorrowedOrder(RandomOrder):
+class InheritedOrder(RandomOrder):
     """The shuffle of torchdata or a stock Trainer in one epoch, and ours in all others."""
 
     def __init__(self, own: RandomOrder, epoch: int, generator: torch.Tensor) -> None:
@@ -49,13 +48,21 @@ def draw_epoch(shape: RandomOrder, start: torch.Tensor) -> tuple[Indices, torch.
     return torch.cat(parts).numpy()[: shape.length], generator.get_state()
 
 
+def checked_generator(state: Any) -> torch.Tensor:
+    try:
+        # A checkpoint is often loaded with a map_location that moves every tensor.
+        return torch.Generator().set_state(state.cpu()).get_state()
+    except (AttributeError, TypeError, RuntimeError) as error:
+        raise damaged("the sampler's generator cannot be read") from error
+
+
 def record_of(order: Order) -> Any:
-    """The JSON values that `with_borrowed` takes."""
-    return order.record if isinstance(order, BorrowedOrder) else None
+    """The JSON values that `with_inherited` takes."""
+    return order.record if isinstance(order, InheritedOrder) else None
 
 
-def with_borrowed(order: Order, record: Any) -> Order:
-    """`order` with the borrowed epoch that a state describes, and with no other."""
+def with_inherited(order: Order, record: Any) -> Order:
+    """`order` with the inherited epoch that a state describes, and with no other."""
     if record == record_of(order):
         return order
     if not isinstance(order, RandomOrder):
@@ -65,11 +72,11 @@ def with_borrowed(order: Order, record: Any) -> Order:
     epoch = record.get("epoch") if isinstance(record, dict) else None
     if type(epoch) is not int or epoch < 0 or record.get("library") != _LIBRARY:
         raise damaged("its record of the epoch that another loader began cannot be read")
-    borrowed = BorrowedOrder(order, epoch, checked_generator(from_plain(record.get("generator"))))
-    if borrowed.record["digest"] != record.get("digest"):
+    inherited = InheritedOrder(order, epoch, checked_generator(from_plain(record.get("generator"))))
+    if inherited.record["digest"] != record.get("digest"):
         raise StateError(
             f"Epoch {epoch} of this state runs in the order of the loader that began it, and torch "
             f"{torch.__version__} does not draw the order that was saved. Finish that epoch on the "
             f"version of torch that saved the state. {START_OVER}"
         )
-    return borrowed
+    return inherited

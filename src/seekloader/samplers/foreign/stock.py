@@ -10,7 +10,7 @@ from seekloader.core.keys import MAX_SEED, MIN_SEED, Indices
 from seekloader.core.orders import Order, SequentialOrder
 from seekloader.core.state import State, damaged
 from seekloader.samplers.binding import warn_of_seed
-from seekloader.samplers.source import OrderSource
+from seekloader.samplers.sampling import OrderSampling
 
 
 class TorchShuffleOrder(Order):
@@ -43,30 +43,22 @@ class TorchShuffleOrder(Order):
         return TorchShuffleOrder(self.size, seed)
 
 
-class DistributedSource(OrderSource):
+class DistributedSampling(OrderSampling):
     """The whole order behind a DistributedSampler, so that it can be dealt to other ranks."""
 
     resume = "exact"
 
     def __init__(self, sampler: DistributedSampler[Any]) -> None:
         self._sampler = sampler
-        super().__init__(self._order(), sampler.dataset, self._order)  # type: ignore[arg-type]
+        super().__init__(self._order(), self._order)
 
     def restore(self, state: State, saved: Any, own: bool) -> None:
         super().restore(state, saved, own)
         if isinstance(self.order, TorchShuffleOrder):
             self._sampler.seed = self.order.seed
-            self._settings = (self._sampler.shuffle, self.order.seed)
-
-    def refresh(self) -> bool:
-        if self._settings == (self._sampler.shuffle, self._sampler.seed):
-            return super().refresh()
-        self.order = self._order()
-        return True
 
     def _order(self) -> Order:
         sampler = self._sampler
-        self._settings = (sampler.shuffle, sampler.seed)
         size = len(sampler.dataset)  # type: ignore[arg-type]
         return TorchShuffleOrder(size, sampler.seed) if sampler.shuffle else SequentialOrder(size)
 

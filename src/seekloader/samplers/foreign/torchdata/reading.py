@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from seekloader.core.errors import MAX_COUNT, StateError
-from seekloader.core.state import damaged
+from seekloader.core.state import State, damaged, decode, is_state
+from seekloader.samplers.inherited import checked_generator
 
 _FINISHED, _SNAPSHOT = "_iterator_finished", "_snapshot"
 
@@ -35,9 +36,8 @@ class Reading(NamedTuple):
 
 
 def is_torchdata_state(value: object) -> bool:
-    return isinstance(value, Mapping) and any(
-        key in value for key in (_FINISHED, _SNAPSHOT, "_sampler_iter_yielded")
-    )
+    keys = (_FINISHED, _SNAPSHOT, "_sampler_iter_yielded")
+    return isinstance(value, Mapping) and not is_state(value) and any(key in value for key in keys)
 
 
 def is_torchdata_shuffle(sampler: object) -> bool:
@@ -51,6 +51,22 @@ def read(saved: Mapping[str, Any]) -> Reading:
         return _read(saved)
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(f"it is not laid out as torchdata's states are ({error!r})") from error
+
+
+def state_of_native_sampler(saved: Any) -> State | None:
+    """The state of one of our samplers, if `saved` is torchdata's and holds one."""
+    if not is_torchdata_state(saved) or not is_state((found := read(saved)).sampler_state):
+        return None
+    if found.later_batches and not found.finished:
+        raise StateError(
+            f"The seekloader sampler in this torchdata state was saved {found.later_batches} "
+            "step(s) before the rest. Load a checkpoint from a step that is a multiple of "
+            "snapshot_every_n_steps."
+        )
+    state = decode(found.sampler_state)
+    if found.finished and (state.place.position or found.later_batches):
+        return state._replace(place=state.place.moved(state.place.epoch + 1))
+    return state
 
 
 def _read(saved: Mapping[str, Any]) -> Reading:
@@ -74,14 +90,6 @@ def _read(saved: Mapping[str, Any]) -> Reading:
         samples, generator = _count(iterator, "yielded"), checked_generator(iterator["generator"])
         iterator = None
     return Reading(batches, samples, later, saved[_FINISHED], generator, sampler, iterator)
-
-
-def checked_generator(state: Any) -> torch.Tensor:
-    try:
-        # A checkpoint is often loaded with a map_location that moves every tensor.
-        return torch.Generator().set_state(state.cpu()).get_state()
-    except (AttributeError, TypeError, RuntimeError) as error:
-        raise damaged("the generator of torchdata's sampler cannot be read") from error
 
 
 def _check_dataset(fetchers: list[Mapping[str, Any]]) -> None:

@@ -6,13 +6,14 @@ from typing import Any
 from seekloader.core.errors import StateError, whole_number
 from seekloader.core.history import Place
 from seekloader.core.orders import RandomOrder, SequentialOrder
-from seekloader.core.state import State, decode, is_state
+from seekloader.core.state import State
 from seekloader.plain import to_plain
-from seekloader.samplers.migration.borrowed import BorrowedOrder, draw_epoch
-from seekloader.samplers.migration.reading import Reading, is_torchdata_shuffle, read
-from seekloader.samplers.replay import ReplaySource
-from seekloader.samplers.source import OrderSource, Source
-from seekloader.samplers.stock import DistributedSource
+from seekloader.samplers.foreign.record import Prefix, Record
+from seekloader.samplers.foreign.replay import ReplaySampling
+from seekloader.samplers.foreign.stock import DistributedSampling
+from seekloader.samplers.foreign.torchdata.reading import Reading, is_torchdata_shuffle, read
+from seekloader.samplers.inherited import InheritedOrder, draw_epoch
+from seekloader.samplers.sampling import OrderSampling, Sampling
 from seekloader.samplers.tracker import Tracker
 
 _MEANINGS = {
@@ -31,9 +32,7 @@ def translate(
     batch_size: int | None = None,
     step: int = 0,
 ) -> State:
-    found, source = read(saved), tracker.source
-    if is_state(found.sampler_state):
-        return _of_native_sampler(found)
+    found, sampling = read(saved), tracker.sampling
     batch_size = found.batch_size or batch_size
     if world_size is None and not _may_have_been_split(tracker, found):
         world_size = 1
@@ -54,7 +53,7 @@ def translate(
         if ranks > 1:
             _check_split(tracker, found, ranks)
         samples = (found.samples or 0) + uncounted * size
-        length = _length(source, found)
+        length = _length(sampling, found)
         # The last batch may have been short, and the last step padded.
         if length is not None and (samples - (size if uncounted else 1)) * ranks >= length:
             raise StateError(
@@ -71,9 +70,9 @@ def translate(
         return state
     if ranks == 1 and (state := _of_stateful_sampler(tracker, found, place)):
         return state
-    if _has_own_state(found) or (place.position and not _repeats_order(source, found)):
+    if _has_own_state(found) or (place.position and not _repeats_order(sampling, found)):
         raise _refusal(found, place)
-    return tracker.describe(place, source.save(place))
+    return tracker.describe(place, sampling.save(place))
 
 
 def _ask(**lacking: bool) -> None:
@@ -107,9 +106,9 @@ def _check_split(tracker: Tracker, found: Reading, ranks: int) -> None:
 
 def _may_have_been_split(tracker: Tracker, found: Reading) -> bool:
     return (
-        isinstance(tracker.source, DistributedSource)
+        isinstance(tracker.sampling, DistributedSampling)
         or (tracker.splits and tracker.topology.world_size > 1)
-        or (tracker.source.pure and _is_distributed_samplers(found.sampler_state))
+        or (tracker.sampling.pure and _is_distributed_samplers(found.sampler_state))
     )
 
 
@@ -123,73 +122,56 @@ def _has_own_state(found: Reading) -> bool:
     return not plain or found.iterator_state is not None
 
 
-def _foreign_sampler(source: Source) -> Any:
-    return source._sampler.top if isinstance(source, ReplaySource) else None
+def _foreign_sampler(sampling: Sampling) -> Any:
+    return sampling.sampler.top if isinstance(sampling, ReplaySampling) else None
 
 
-def _length(source: Source, found: Reading) -> int | None:
-    sampler = _foreign_sampler(source)
-    if isinstance(sampler, Sized) and found.samples is not None and not source.batched:
+def _length(sampling: Sampling, found: Reading) -> int | None:
+    sampler = _foreign_sampler(sampling)
+    if isinstance(sampler, Sized) and found.samples is not None and not sampling.batched:
         return len(sampler)
-    return source.length()
+    return sampling.length()
 
 
-def _kept_shuffle(source: Source) -> RandomOrder | None:
-    """The settings of torchdata's RandomSampler, if the loader was given that very class."""
-    sampler = _foreign_sampler(source)
-    if not is_torchdata_shuffle(sampler):
-        return None
-    return RandomOrder(len(sampler.data_source), sampler.num_samples, sampler.replacement)
-
-
-def _repeats_order(source: Source, found: Reading) -> bool:
+def _repeats_order(sampling: Sampling, found: Reading) -> bool:
     """Whether the loader's own order is the one that a state with no order in it was saved in."""
-    in_order = isinstance(source, OrderSource) and isinstance(source.order, SequentialOrder)
-    listed = isinstance(_foreign_sampler(source), list | tuple | range) and bool(found.samples)
-    fixed = in_order or (listed and not source.batched) or isinstance(source, DistributedSource)
+    in_order = isinstance(sampling, OrderSampling) and isinstance(sampling.order, SequentialOrder)
+    listed = isinstance(_foreign_sampler(sampling), list | tuple | range) and bool(found.samples)
+    fixed = (
+        in_order or (listed and not sampling.batched) or isinstance(sampling, DistributedSampling)
+    )
     return fixed and found.generator is None
 
 
-def _of_native_sampler(found: Reading) -> State:
-    if found.later_batches and not found.finished:
-        raise StateError(
-            f"The seekloader sampler in this torchdata state was saved {found.later_batches} "
-            "step(s) before the rest. Load a checkpoint from a step that is a multiple of "
-            "snapshot_every_n_steps."
-        )
-    state = decode(found.sampler_state)
-    if found.finished and (state.place.position or found.later_batches):
-        return state._replace(place=state.place.moved(state.place.epoch + 1))
-    return state
-
-
 def _of_shuffle(tracker: Tracker, found: Reading, place: Place, ended: bool) -> State | None:
-    source, generator = tracker.source, found.generator
+    sampling, generator = tracker.sampling, found.generator
     assert generator is not None
-    if (shape := _kept_shuffle(source)) is not None:
+    if is_torchdata_shuffle(sampler := _foreign_sampler(sampling)):
+        shape = RandomOrder(len(sampler.data_source), sampler.num_samples, sampler.replacement)
         generator = draw_epoch(shape, generator)[1] if ended else generator
-        return tracker.describe(place, {"epoch": place.epoch, "generators": to_plain([generator])})
-    if ended or not (isinstance(source, OrderSource) and isinstance(source.order, RandomOrder)):
+        return tracker.describe(place, Record(place.epoch, to_plain([generator])).encode())
+    if ended or not (
+        isinstance(sampling, OrderSampling) and isinstance(sampling.order, RandomOrder)
+    ):
         return None
-    borrowed = BorrowedOrder(source.order, place.epoch, generator)
-    return tracker.describe(place, source.save(place))._replace(borrowed=borrowed.record)
+    inherited = InheritedOrder(sampling.order, place.epoch, generator)
+    return tracker.describe(place, sampling.save(place))._replace(borrowed=inherited.record)
 
 
 def _of_stateful_sampler(tracker: Tracker, found: Reading, place: Place) -> State | None:
     """The user's sampler takes its own state back, as it would from torchdata."""
-    source = tracker.source
-    if source.resume != "sampler-state" or source.batched or found.sampler_state is None:
+    sampling = tracker.sampling
+    if sampling.resume != "sampler-state" or sampling.batched or found.sampler_state is None:
         return None
     if found.samples is None or found.iterator_state is not None:
         return None
     if found.finished and found.later_batches:
         return None  # Its state is from the middle of the epoch that has ended.
-    saved = {"epoch": place.epoch, "generators": source.save(Place())["generators"]}
-    own = to_plain(found.sampler_state)
+    record = Record(place.epoch, sampling.save(Place())["generators"])
+    own, prefix = to_plain(found.sampler_state), Prefix(found.samples)
     if not place.position:
-        return tracker.describe(place, {**saved, "start": own})
-    mark = [found.samples, 0, 0]
-    return tracker.describe(place, {**saved, "own": own, "base": mark, "through": mark})
+        return tracker.describe(place, record._replace(start=own).encode())
+    return tracker.describe(place, record._replace(own=own, base=prefix, through=prefix).encode())
 
 
 def _refusal(found: Reading, place: Place) -> StateError:

@@ -3,15 +3,16 @@
 import weakref
 from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 from torch.utils.data import Dataset, Sampler
 
 from seekloader import hooks
 from seekloader.rng import PrivateStreams, Seeder
-from seekloader.samplers.binding import Binding
-from seekloader.samplers.loan import LOAN
 from seekloader.samplers.native import NativeSampler
+from seekloader.samplers.scope import loader_is_calling
+from seekloader.samplers.tracker import Tracker
 
 _WRAPPED_NAMES = ("sampler", "_sampler", "batch_sampler", "base_sampler")
 _RANK_NAMES = (
@@ -62,13 +63,7 @@ def sampler_streams(seed: int, epoch: int) -> PrivateStreams:
     return PrivateStreams(Seeder(seed, epoch, "sampler"))
 
 
-class Listener(Protocol):
-    binding: Binding
-
-    def set_epoch(self, epoch: int) -> None: ...
-
-
-def listen(chain: list[Any], listener: Listener) -> None:
+def listen(chain: list[Any], listener: Tracker) -> None:
     """Pass the user's calls of `sampler.set_epoch` on to `listener`.
 
     The loader sets the epoch before each pass. Unless it heard those calls, it would silently
@@ -78,19 +73,32 @@ def listen(chain: list[Any], listener: Listener) -> None:
         if callable(getattr(sampler, "set_epoch", None)) and hasattr(sampler, "__dict__"):
             if not isinstance(sampler.set_epoch, _Relay):
                 sampler.__dict__["set_epoch"] = _Relay(sampler, sampler.__dict__.get("set_epoch"))
+                sampler.__dict__["__reduce_ex__"] = partial(_reduce_without_relay, sampler)
             sampler.set_epoch.listeners.add(listener)
 
 
+def _reduce_without_relay(sampler: Any, protocol: int) -> Any:
+    """`copy` and `pickle` ask this. A shallow copy would else set the original's epoch."""
+    kind: Any = type(sampler)
+    parts = kind.__reduce_ex__(sampler, protocol)
+    if len(parts) < 3 or not isinstance(parts[2], dict):
+        return parts
+    state = {name: value for name, value in parts[2].items() if name != "__reduce_ex__"}
+    if isinstance(state.get("set_epoch"), _Relay) and (own := state.pop("set_epoch").own):
+        state["set_epoch"] = own
+    return (*parts[:2], state, *parts[3:])
+
+
 class _Relay:
-    """Stands in for one sampler object's `set_epoch`. Copies of it have no listeners."""
+    """Stands in for one sampler object's `set_epoch`."""
 
     def __init__(self, sampler: Any, own: Any) -> None:
-        self._sampler, self._own = sampler, own
-        self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+        self._sampler, self.own = sampler, own
+        self.listeners: weakref.WeakSet[Tracker] = weakref.WeakSet()
 
     def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
         # The loader's own calls name no new epoch. Nor does a wrapper's, whatever it passes on.
-        if LOAN.get() is not None or _RELAYING.get():
+        if loader_is_calling() or _RELAYING.get():
             return self._call(epoch, *args, **kwargs)
         if hooks.notify("epoch_set", self._sampler, epoch):
             return None
@@ -106,9 +114,9 @@ class _Relay:
             _RELAYING.reset(token)
 
     def _call(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
-        if self._own is not None:
-            return self._own(epoch, *args, **kwargs)
+        if self.own is not None:
+            return self.own(epoch, *args, **kwargs)
         return type(self._sampler).set_epoch(self._sampler, epoch, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Relay, (self._sampler, self._own)
+        return _Relay, (self._sampler, self.own)

@@ -1,6 +1,7 @@
 """Turn whatever sampler a loader was given into a tracker and a way of dealing."""
 
 from collections.abc import Sized
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,14 +9,20 @@ from torch.utils import data
 
 from seekloader.core.dealing import Layout, Split, Tail
 from seekloader.core.errors import whole_number
-from seekloader.core.orders import SequentialOrder
+from seekloader.core.state import decode
+from seekloader.samplers.basic import SequentialSampler
 from seekloader.samplers.binding import Binding
-from seekloader.samplers.chain import chain_of, listen, rank_attribute, tell_epoch
-from seekloader.samplers.loan import LOAN, Loan
+from seekloader.samplers.foreign.chain import chain_of, listen, rank_attribute, tell_epoch
+from seekloader.samplers.foreign.replay import ReplaySampling
+from seekloader.samplers.foreign.sampler import ForeignSampler
+from seekloader.samplers.foreign.stock import DistributedSampling, is_stock_distributed
+from seekloader.samplers.foreign.torchdata.reading import (
+    is_torchdata_state,
+    state_of_native_sampler,
+)
+from seekloader.samplers.foreign.torchdata.translate import translate
 from seekloader.samplers.native import NativeSampler
-from seekloader.samplers.replay import ReplaySource
-from seekloader.samplers.source import OrderSource
-from seekloader.samplers.stock import DistributedSource, is_stock_distributed
+from seekloader.samplers.scope import EpochScope
 from seekloader.samplers.tracker import Tracker
 from seekloader.topology import Topology
 
@@ -49,16 +56,32 @@ class Adopted:
             size = whole_number("batch_sampler.batch_size", self.batcher.batch_size, 1)
         return Layout(size, world_size, self.tail, self.drop_last, self.split)
 
+    def load(self, saved: Any, **lacking: Any) -> None:
+        """Go on from what `state_dict` returned, or raise `StateError` and change nothing.
+
+        A state of torchdata's opens too, with `lacking` for what it does not hold. Our own states
+        ignore `lacking`, so that one call serves before and after the move.
+        """
+        tracker = self.tracker
+        if not is_torchdata_state(saved):
+            return tracker.restore(decode(saved))
+        tracker.refresh(at_once=True)
+        return tracker.restore(
+            state_of_native_sampler(saved) or translate(tracker, saved, **lacking)
+        )
+
     def announce(self, epoch: int) -> None:
         """Tell samplers that are never run which epoch it is."""
-        if self.tracker.source.pure:
-            token = LOAN.set(
-                Loan(epoch, ranks=self.tracker.binding if self.tracker.splits else None)
-            )
-            try:
-                tell_epoch(self.chain if self.native is None else [self.native], epoch)
-            finally:
-                LOAN.reset(token)
+        tracker, chain = self.tracker, self.chain if self.native is None else [self.native]
+        if tracker.sampling.pure:
+            scope = EpochScope(epoch, ranks=tracker.binding if tracker.splits else None)
+            scope.call(nullcontext(), tell_epoch, chain, epoch)
+
+    def tell_epoch(self, epoch: int) -> bool:
+        """Tell a replayed sampler, if there is one, of a coming epoch: its length may differ."""
+        if isinstance(sampling := self.tracker.sampling, ReplaySampling):
+            sampling.sampler.caller(self.tracker.binding.seed, epoch)(tell_epoch, self.chain, epoch)
+        return not sampling.pure
 
 
 def adopt(
@@ -75,12 +98,12 @@ def adopt(
 
     # A subclass with an __iter__ of its own has its own order, and is replayed like any wrapper.
     if isinstance(sampler, NativeSampler) and type(sampler).__iter__ is NativeSampler.__iter__:
-        if sampler._source.batched != batched:
+        if sampler._sampling.batched != batched:
             right = "sampler" if batched else "batch_sampler"
             raise ValueError(f"Pass a {type(sampler).__name__} as {right}=.")
         _check_fit(sampler, dataset)
         tracker = sampler._settled()
-        sampler._in_loader, sampler._lent = True, False
+        sampler._in_loader, sampler._replayed = True, False
         tracker.splits = shard is not False or sampler._has_ranks
         split = "whole" if batched else "stride"
         return Adopted(tracker, batch_size, tail, drop_last, split, native=sampler)
@@ -91,18 +114,18 @@ def adopt(
     epoch = next((s.epoch for s in chain if _knows_epoch(s)), 0)
     atomic = False
     if is_stock_distributed(sampler) and not batched:
-        tracker, splits, split = Tracker(DistributedSource(sampler), epoch), True, "stride"
+        tracker, splits, split = Tracker(DistributedSampling(sampler), epoch), True, "stride"
         tail = "trim" if sampler.drop_last else tail
     elif type(sampler) is data.SequentialSampler and not batched:
-        tracker = Tracker(_SequentialSource(sampler.data_source))
+        tracker = Tracker(SequentialSampler(sampler.data_source)._sampling)
     else:
         if atomic := batched and not splits:
             batch_size, batched, split = 1, False, "stride"
         rows = len(dataset) if isinstance(dataset, Sized) else 0
         unit = "batch" if atomic else "sample"
         binding = Binding()
-        source = ReplaySource(sampler, rows, batched, unit, None if splits else binding)
-        tracker = Tracker(source, epoch)
+        foreign = ForeignSampler(sampler, batched, None if splits else binding)
+        tracker = Tracker(ReplaySampling(foreign, rows, unit), epoch)
         tracker.binding = binding
     tracker.splits = splits
     if splitter is not None:
@@ -116,17 +139,8 @@ def adopt(
     return Adopted(tracker, batch_size, tail, drop_last, split, atomic, chain)
 
 
-class _SequentialSource(OrderSource):
-    def __init__(self, rows: Sized) -> None:
-        self._rows = rows
-        super().__init__(self._order(), rows, self._order)
-
-    def _order(self) -> SequentialOrder:
-        return SequentialOrder(len(self._rows))
-
-
 def _check_fit(sampler: NativeSampler[Any], dataset: Any) -> None:
-    order = sampler._source.order
+    order = sampler._sampling.order
     if order.describes_rows and isinstance(dataset, Sized) and len(dataset) != order.size:
         raise ValueError(
             f"The {order.describes_rows} of this {type(sampler).__name__} cover {order.size} rows, "

@@ -1,7 +1,7 @@
-"""Sources: where the epochs of a run come from."""
+"""Samplings: which indices each epoch of a run has, and what a state must hold to find them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from typing import Any
 
 from seekloader.core.dealing import Layout, Step, steps_left
@@ -9,16 +9,16 @@ from seekloader.core.epochs import Epoch, PureEpoch
 from seekloader.core.history import Place
 from seekloader.core.orders import Order
 from seekloader.core.state import Identity, State, damaged
-from seekloader.samplers.migration.borrowed import record_of, with_borrowed
+from seekloader.samplers.inherited import record_of, with_inherited
 
 
-class Source(ABC):
+class Sampling(ABC):
     """A native order, or somebody's sampler made to behave like one."""
 
     resume: str
     """The guarantee that holds, as `describe` names it."""
     batched: bool
-    """Whether the source makes its own batches."""
+    """Whether it makes its own batches."""
     pure: bool
     """Whether any epoch may be read at any time, with no effect on anything."""
 
@@ -49,7 +49,7 @@ class Source(ABC):
     def restore(self, state: State, saved: Any, own: bool) -> None:
         """Take what `save` returned, on this rank if `own`; or raise, and change nothing."""
 
-    def borrowed(self) -> Any:
+    def inherited(self) -> Any:
         """JSON values for an epoch that runs in another library's order, if there is one."""
         return None
 
@@ -58,23 +58,20 @@ class Source(ABC):
         return False
 
     def handed(self, step: Step) -> None:  # noqa: B027
-        """The loop has received `step`. Pure sources are not told."""
+        """The loop is about to get `step`. Pure samplings are not told."""
 
     def forget(self, sought: bool) -> None:  # noqa: B027
         """The next epoch is to be read afresh. If `sought`, it need not match a saved run."""
 
 
-class OrderSource(Source):
-    """An `Order`. If `rebuild` is given, the order is made again when `data` changes its length."""
+class OrderSampling(Sampling):
+    """An `Order`. `rebuild` cheaply makes it anew, from what its sampler says at the time."""
 
     resume = "constant-time"
     pure = True
 
-    def __init__(
-        self, order: Order, data: Sized | None = None, rebuild: Callable[[], Order] | None = None
-    ) -> None:
-        self.order, self.batched = order, order.batched
-        self._data, self._rebuild = data, rebuild
+    def __init__(self, order: Order, rebuild: Callable[[], Order] | None = None) -> None:
+        self.order, self.batched, self._rebuild = order, order.batched, rebuild
         self._epochs: list[PureEpoch] = []
 
     def identity(self) -> Identity:
@@ -104,13 +101,17 @@ class OrderSource(Source):
         epoch, position = state.place[:2]
         if position and position >= self.order.length:
             raise damaged(f"position {position} is not inside an epoch of {self.order.length}")
-        self.order = with_borrowed(self.order.restored(saved, epoch, position), state.borrowed)
+        self.order = with_inherited(self.order.restored(saved, epoch, position), state.borrowed)
 
-    def borrowed(self) -> Any:
+    def inherited(self) -> Any:
         return record_of(self.order)
 
     def refresh(self) -> bool:
-        if self._data is None or self._rebuild is None or len(self._data) == self.order.size:
+        if self._rebuild is None or _terms(order := self._rebuild()) == _terms(self.order):
             return False
-        self.order = self._rebuild()
+        self.order = order
         return True
+
+
+def _terms(order: Order) -> tuple[Any, ...]:
+    return order.kind, order.size, order.params(), order.extra()

@@ -1,20 +1,31 @@
-"""What a native sampler is told while a loader replays somebody's wrapper around it."""
+"""What native samplers are told while a loader runs somebody's sampler around them."""
 
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from seekloader.core.keys import derive_key
 from seekloader.samplers.binding import Binding
 from seekloader.topology import ALONE, Topology
 
+T = TypeVar("T")
 
-class Loan:
-    """One run of the wrapper. It stands in for the cursors of the native samplers inside."""
+
+class EpochScope:
+    """One epoch of the outer sampler. It stands in for the cursors of the native ones inside."""
 
     def __init__(self, epoch: int, seed_shift: int = 0, ranks: Binding | None = None) -> None:
-        self._epoch, self._seed_shift = epoch, seed_shift
-        self._ranks = ranks
+        self._epoch, self._seed_shift, self._ranks = epoch, seed_shift, ranks
         self._next: WeakKeyDictionary[object, tuple[int, int]] = WeakKeyDictionary()
+
+    def call(self, streams: AbstractContextManager[Any], code: Callable[..., T], *args: Any) -> T:
+        """Run a sampler's code in this scope, with `streams` as the global generators."""
+        context = copy_context()  # Unlike a reset in `finally`, no interrupt can leave this set.
+        context.run(SCOPE.set, self)
+        with streams:
+            return context.run(code, *args)
 
     def topology(self, own: Topology | None) -> Topology:
         """The ranks for a sampler that was given `own`. One, if the loader does the splitting."""
@@ -29,7 +40,7 @@ class Loan:
         """The seed and the epoch of a sampler's next pass."""
         epoch, lap = self._next.get(owner, (self._epoch, 0))
         seed += self._seed_shift
-        # A further pass gets a seed of its own: the next epoch's order belongs to the next run.
+        # A further pass gets a seed of its own: the next epoch's order belongs to the next scope.
         return derive_key(seed, "lap", lap) if lap else seed, epoch
 
     def begin(self, owner: object, seed: int) -> tuple[int, int]:
@@ -40,4 +51,9 @@ class Loan:
         return found
 
 
-LOAN: ContextVar[Loan | None] = ContextVar("seekloader_loan", default=None)
+SCOPE: ContextVar[EpochScope | None] = ContextVar("seekloader_scope", default=None)
+
+
+def loader_is_calling() -> bool:
+    """Whether a sampler's code that runs now was called by a loader, and not by the user."""
+    return SCOPE.get() is not None

@@ -1,0 +1,1 @@
+"""Other people's samplers: adopting them, replaying them, and opening torchdata's states."""
