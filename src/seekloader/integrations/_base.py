@@ -45,6 +45,24 @@ class SidePasses:
         return bool(before)
 
 
+class StepLog:
+    """Watches a loader, and notes the rows of each batch of its latest pass."""
+
+    def __init__(self) -> None:
+        self.indices: list[list[Any]] = []
+
+    def __call__(self, loader: Loader) -> control.PassHook:
+        self.indices = []
+        return self
+
+    def hand_over(self, batch: Any, step: control.Handout) -> Any:
+        self.indices.append(list(step.indices))
+        return batch
+
+    def close(self) -> None:
+        pass
+
+
 def native_samplers(sampler: Any) -> list[NativeSampler[Any]]:
     """The native samplers at or beneath a sampler."""
     return [each for each in control.chain_of(sampler) if isinstance(each, NativeSampler)]

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from seekloader.integrations.accelerate._checkpoints import Checkpoints, verify_if_split
 from seekloader.integrations.accelerate._guards import skip_first_batches
-from seekloader.integrations.accelerate._metrics import GatherForMetrics
+from seekloader.integrations.accelerate._metrics import gather_for_metrics
 from seekloader.integrations.accelerate._seams import check_seams, unsupported
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
@@ -47,8 +47,8 @@ def _prepare(loader: DataLoader[Any], accelerator: Any, device_placement: bool |
     adopt(loader, accelerator, device_placement)
     if not accelerator.dataloader_config.even_batches:
         control.stop_padding(loader)
-    if not isinstance(vars(accelerator).get("gather_for_metrics"), GatherForMetrics):
-        accelerator.gather_for_metrics = GatherForMetrics(accelerator)
+    if getattr(accelerator.gather_for_metrics, "func", None) is not gather_for_metrics:
+        accelerator.gather_for_metrics = partial(gather_for_metrics, accelerator)
         accelerator.skip_first_batches = partial(skip_first_batches, accelerator)
         checkpoints = Checkpoints(accelerator)
         accelerator.register_save_state_pre_hook(checkpoints.save)

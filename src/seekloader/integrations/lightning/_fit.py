@@ -15,8 +15,7 @@ from seekloader.integrations._patching import Patches
 from seekloader.integrations.lightning import _seams
 from seekloader.integrations.lightning._adoption import ranks_can_talk, samplers_of
 from seekloader.integrations.lightning._epoch import Epoch, set_counters
-from seekloader.integrations.lightning._loaders import TrainLoaders
-from seekloader.integrations.lightning._passes import Passes
+from seekloader.integrations.lightning._loaders import Passes, TrainLoaders
 from seekloader.integrations.lightning._record import WAY_OUT, Record, Saved
 from seekloader.loading.loader import DataLoader
 from seekloader.recognise import is_a

@@ -1,14 +1,18 @@
 """The train loaders of a fit, taken together as Lightning's CombinedLoader reads them."""
 
+from collections.abc import Iterator
 from math import inf
 from typing import Any
 
 from seekloader.core.errors import StateError
-from seekloader.integrations.lightning._passes import Passes
+from seekloader.integrations._base import SidePasses
 from seekloader.integrations.lightning._record import Stage
-from seekloader.integrations.lightning._seams import require
+from seekloader.integrations.lightning._seams import TRAINERS, require
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
+from seekloader.recognise import calls_from, owners
+
+_COMBINERS = [f"{name}.utilities.combined_loader" for name in TRAINERS]
 
 
 def length_of(loader: Any) -> float:
@@ -23,6 +27,28 @@ def limited(length: float, limit: float) -> float:
     if isinstance(limit, int):
         return min(length, limit)
     return length if length == inf else max(int(length * limit), min(length, 1))
+
+
+class Passes(SidePasses):
+    """Tells the fit's own passes over a train loader from those that a hook makes to look."""
+
+    def __init__(self, fit_loop: Any) -> None:
+        super().__init__()
+        self.held = False
+        """Lightning reads an unsized loader's first batch before its epoch or state is known."""
+        self._loop = fit_loop
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of the loader is no part of the fit.
+
+    def __call__(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
+        combined = self._loop._combined_loader
+        if combined is None or not any(loader is each for each in combined.flattened):
+            return None
+        # Lightning opens a new lap of a loader that cycles in the middle of a step.
+        if any(caller is combined for caller in owners(calls_from(*_COMBINERS))):
+            return iter(()) if self.held else None
+        return self.open(loader, self._loop.epoch_progress.current.processed)
 
 
 class TrainLoaders:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler
 
+from seekloader.integrations._base import StepLog
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.lightning._adoption import (
     adopt,
@@ -23,27 +24,13 @@ from seekloader.loading.loader import DataLoader
 _VERIFIED: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
 
 
-class _Indices:
-    """Notes the rows of each batch of a pass."""
-
-    def __init__(self) -> None:
-        self.seen: list[list[Any]] = []
-
-    def hand_over(self, batch: Any, step: control.Handout) -> Any:
-        self.seen.append(list(step.indices))
-        return batch
-
-    def close(self) -> None:
-        pass
-
-
 class Run:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._patches = trainer, Patches()
         self._patches.around(trainer._data_connector, "_prepare_dataloader", self._prepare)
         self.fit = Fit(trainer, self._patches) if trainer.state.fn == "fit" else None
         self._validating = False
-        self._predicted: dict[DataLoader[Any], _Indices] = {}
+        self._predicted: dict[DataLoader[Any], StepLog] = {}
 
     def close(self) -> None:
         if self.fit is not None:
@@ -117,17 +104,12 @@ class Run:
                 self._patches.set(loader, name, value)
         if not self._predicted:
             self._patches.around(self._trainer.predict_loop, "_get_batch_indices", self._indices)
-        self._predicted[loader] = _Indices()
-        self._patches.watch(loader, self._note_indices)
-
-    def _note_indices(self, loader: DataLoader[Any]) -> control.PassHook:
-        self._predicted[loader] = _Indices()
-        return self._predicted[loader]
+        self._patches.watch(loader, self._predicted.setdefault(loader, StepLog()))
 
     def _indices(self, lightnings: Callable[[Any], Any], dataloader: Any) -> Any:
         """What a BasePredictionWriter gets as `batch_indices`."""
         ours = isinstance(dataloader, DataLoader)
-        return self._predicted[dataloader].seen if ours else lightnings(dataloader)
+        return self._predicted[dataloader].indices if ours else lightnings(dataloader)
 
     def _refuse_padding(self, loader: Any) -> None:
         if any(sampler.num_replicas > 1 for sampler in samplers_of(loader)):

@@ -5,11 +5,14 @@ from there, and most processes of a job never need them.
 """
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from importlib.abc import Loader, MetaPathFinder
+from collections.abc import Callable, Mapping
+from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
+
+from seekloader.integrations._patching import wrap
 
 Patch = Callable[[ModuleType], None]
 
@@ -27,33 +30,19 @@ class _Finder(MetaPathFinder):
         self._patches = patches
         self._finding: set[str] = set()
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        # Another hook of this kind may ask all finders in its turn.
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
         if name not in self._patches or name in self._finding:
             return None
-        self._finding.add(name)
+        self._finding.add(name)  # The search below asks this finder too.
         try:
-            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+            spec = find_spec(name)
         finally:
             self._finding.discard(name)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self._patches[name])
+            wrap(spec.loader, "exec_module", self._execute)
         return spec
 
-
-class _Loader(Loader):
-    def __init__(self, loader: Loader, patch: Patch) -> None:
-        self._loader, self._patch = loader, patch
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_loader"), name)
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        return self._loader.create_module(spec)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
-        self._patch(module)
+    def _execute(self, execute: Patch, module: ModuleType) -> None:
+        execute(module)
+        if module.__name__ in self._patches:  # One loader may serve many modules.
+            self._patches[module.__name__](module)
