@@ -13,7 +13,7 @@ STACK_FOLDER ?= .venv/stacks
 PYTHON_oldest ?= 3.11
 PYTHON_middle ?= 3.14
 PYTHON_newest ?= 3.15
-STACK_TESTS ?= -m "not verl" --ignore tests/peers --ignore tests/test_benchmarks.py
+STACK_TESTS ?= -m "not verl and not newest" --ignore tests/peers --ignore tests/test_benchmarks.py
 
 .PHONY: demo test test-floors test-verl test-versions bench
 
@@ -29,7 +29,8 @@ test: .venv/.dev .venv/.bench $(OVERLAYS)/verl/.done
 	$(MAKE) --no-print-directory test-verl test-floors
 
 test-floors: .venv/.dev $(OVERLAYS)/floors/.done
-	PYTHONPATH=$(OVERLAYS)/floors $(BIN)/python $(PYTEST) -m "not verl" tests/integrations tests/cli
+	PYTHONPATH=$(OVERLAYS)/floors $(BIN)/python $(PYTEST) -m "not verl and not newest" \
+		tests/integrations tests/cli
 
 test-verl: .venv/.dev $(OVERLAYS)/verl/.done
 	PYTHONPATH=$(OVERLAYS)/verl $(BIN)/python $(PYTEST) -m verl tests/integrations

@@ -23,7 +23,7 @@ ROWS = list(range(sum(SIZES)))
 @pytest.fixture(autouse=True)
 def no_sleep(monkeypatch):
     """`datasets` waits for seconds whenever an iterator over several Parquet files ends."""
-    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)
+    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
 
 
 @pytest.fixture(scope="module")

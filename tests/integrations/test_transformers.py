@@ -44,6 +44,7 @@ def order(loader):
     return flat(batch["row"].tolist() for batch in loader)
 
 
+@pytest.mark.newest
 @alone
 def test_the_loader_is_built_from_the_training_arguments(tmp_path):
     loader = make_trainer(
@@ -122,6 +123,7 @@ def test_length_grouping_is_ours_and_survives_a_change_of_layout(tmp_path):
     assert lengths.sum() > 0.85 * 4 * lengths.max(axis=1).sum()
 
 
+@pytest.mark.newest
 @on_two
 def test_batch_rebalance_gives_stocks_batches_and_resumes(tmp_path):
     common = {"train_sampling_strategy": "batch_rebalance", "batch": 2, "accumulation": 2}

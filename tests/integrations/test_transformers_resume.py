@@ -279,6 +279,7 @@ def test_a_checkpoint_of_other_data_is_refused_with_a_way_out(tmp_path):
         resume(tmp_path, 8)
 
 
+@pytest.mark.newest
 @alone
 def test_unordered_batches_resume_only_at_an_epochs_end(tmp_path):
     arguments = {"dataloader_in_order": False, "dataloader_num_workers": 1, "num_train_epochs": 2}

@@ -12,6 +12,11 @@ from seekloader.integrations.transformers import Trainer
 from tests.integrations.hf_support import LENGTHS
 from tests.support.data import Rows, flat
 
+# Older versions of Trainer load checkpoints to "cpu:0" on CPU ranks, which torch does not know.
+torch.serialization.register_package(
+    99, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+)
+
 
 class Examples(Rows):
     """Rows with augmentation, and with a column that the model does not take."""

@@ -10,6 +10,7 @@ from transformers.trainer_utils import seed_worker
 
 from seekloader.integrations._base import native_samplers
 from seekloader.integrations.accelerate._adoption import adopt, data_ranks
+from seekloader.integrations.transformers._seams import balances_ranks, worker_options
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 from seekloader.recognise import is_a
@@ -41,10 +42,9 @@ def build_loader(
         "num_workers": workers,
         "pin_memory": args.dataloader_pin_memory,
         "persistent_workers": args.dataloader_persistent_workers,
-        "multiprocessing_context": args.dataloader_multiprocessing_context,
         "prefetch_factor": args.dataloader_prefetch_factor,
-        "in_order": args.dataloader_in_order or not workers,
         "worker_init_fn": partial(seed_worker, num_workers=workers, rank=args.process_index),
+        **worker_options(args),
     }
     sampler = None
     if isinstance(dataset, data.IterableDataset):
@@ -53,7 +53,7 @@ def build_loader(
     else:
         sampler = None if sampler_fn is None else sampler_fn(dataset)
         options["rng"] = "batch" if _reads_batches(dataset) else "sample"
-    if isinstance(sampler, trainer_pt_utils.BatchRebalanceSampler):
+    if balances_ranks(sampler):
         options.update(batch_sampler=sampler, shard=False)
     elif isinstance(sampler, data.BatchSampler) or (
         isinstance(sampler, NativeSampler) and control.sampler_facts(sampler).makes_batches

@@ -23,7 +23,13 @@ from seekloader.integrations.transformers._record import (
     read_checkpoint,
 )
 from seekloader.integrations.transformers._run import Run
-from seekloader.integrations.transformers._seams import by_name, check_seams, unsupported
+from seekloader.integrations.transformers._seams import (
+    EpochLength,
+    by_name,
+    check_seams,
+    never_skipping,
+    unsupported,
+)
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 
@@ -168,12 +174,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             flow.should_log = flow.should_evaluate = flow.should_save = False
         else:
             run.expected = True
+        self.__length = EpochLength(batches)
+        self.__length.taken = past
         kwargs.update(
-            steps_in_epoch=batches,
+            steps_in_epoch=self.__length,
             num_update_steps_per_epoch=updates,
             steps_trained_in_current_epoch=past,
         )
-        return super()._run_epoch(**kwargs)
+        with never_skipping(kwargs["train_dataloader"]):
+            return super()._run_epoch(**kwargs)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """The loader is at its place already."""
@@ -190,6 +199,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         except StateError as error:  # A replay is checked when it is run.
             raise StateError(f"{error} {RESTART_EPOCH}") from error
         run.expected = False
+        self.__length.note(len(samples[0]), self.args.gradient_accumulation_steps)
         if not samples[0]:
             run.ran_out()
         return samples
