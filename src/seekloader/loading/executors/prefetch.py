@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from typing import Any
 
 from seekloader.loading.executors.pool import Pool, Ticket
 from seekloader.loading.executors.reader import Plan, Result
@@ -35,6 +36,10 @@ class Prefetch:
         self._top_up()
         return ticket.result()
 
+    def send(self, worker: int, work: Any) -> None:
+        """Add to the work under way. Its result comes after that of the rest."""
+        self._ahead.append(self._pool.submit(Ticket(worker, work)))
+
     def _wait(self) -> Ticket:
         ahead, since = self._ahead, time.monotonic()
         while True:
@@ -66,5 +71,5 @@ class Prefetch:
         if planned is None:
             self._plan = None
             return False
-        self._ahead.append(self._pool.submit(Ticket(*planned)))
+        self.send(*planned)
         return True

@@ -63,6 +63,10 @@ class Reader(ABC):
         """The state after a reply. It runs in the main process, and must change nothing."""
         return state if update is None else update
 
+    def idle(self) -> bool:
+        """In a worker that has no work: read ahead for a moment, and say whether there was any."""
+        return False
+
     def close(self) -> None:  # noqa: B027
         """No more work is coming until the next `start`."""
 

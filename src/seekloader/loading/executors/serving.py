@@ -54,6 +54,8 @@ def serve(
         failure = pickle.dumps(((), None, None, Portable(explain(error, "in worker_init_fn"))))
     with suppress(EOFError), closing(reader):
         while True:
+            while reader.idle() and not wait([end], 0):
+                pass
             for message in channel.receive():
                 channel.send(failure or server.answer(*pickle.loads(message)))
                 if channel.broken:
