@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from seekloader.audit.check import check_loader
     from seekloader.audit.describe import describe
     from seekloader.core.errors import DataWarning, StateError
+    from seekloader.data.sharded import ShardedStream
     from seekloader.loading.loader import DataLoader
     from seekloader.samplers.basic import RandomSampler, SequentialSampler, SubsetRandomSampler
     from seekloader.samplers.blocks import BlockShuffleSampler
@@ -23,6 +24,7 @@ __all__ = [
     "MixtureSampler",
     "RandomSampler",
     "SequentialSampler",
+    "ShardedStream",
     "StateError",
     "SubsetRandomSampler",
     "TokenBudgetBatchSampler",
@@ -41,6 +43,7 @@ _HOMES = {
     "MixtureSampler": "samplers.mixture",
     "RandomSampler": "samplers.basic",
     "SequentialSampler": "samplers.basic",
+    "ShardedStream": "data.sharded",
     "StateError": "core.errors",
     "SubsetRandomSampler": "samplers.basic",
     "TokenBudgetBatchSampler": "samplers.lengths",

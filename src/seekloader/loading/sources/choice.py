@@ -4,15 +4,19 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from seekloader.data.sharded import ShardedStream
 from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.indexed.stateful import StatefulSource
 from seekloader.loading.sources.iterable.source import IterableSource
+from seekloader.loading.sources.sharded.source import ShardedSource
 from seekloader.loading.sources.source import Source
 from seekloader.plain import has_state
 from seekloader.samplers.foreign.adopt import adopt
 
 
 def make_source(loader: Any, given_batch_sampler: Any) -> Source:
+    if isinstance(loader.dataset, ShardedStream):
+        return ShardedSource(loader)
     if isinstance(loader.dataset, IterableDataset):
         return IterableSource(loader)
     adopted = adopt(loader.dataset, loader.sampler, given_batch_sampler, loader.shard, loader.tail)

@@ -1,0 +1,91 @@
+"""A mixture of sharded streams: which source has each turn, and how far each of its lanes is.
+
+The sources are interleaved over the turns of all lanes together, so the shares are exact in the
+global order. A turn takes the next sample of its source in its lane.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from seekloader.core.errors import MAX_COUNT
+from seekloader.core.keys import Indices
+from seekloader.core.mixture import Change, MixtureOrder, Shares
+from seekloader.core.orders import Recent
+
+_CHUNK = 4096
+
+
+class LaneMixture:
+    """The weights of a whole run. A change of weights makes a new one."""
+
+    def __init__(self, built: Shares, changes: Sequence[Change] = ()) -> None:
+        self._order = MixtureOrder([1] * len(built), MAX_COUNT // 2, built, changes)
+        self._chunks: Recent[Indices] = Recent()
+        self.built = built
+        """The shares that the stream was built with."""
+
+    def shares_at(self, turn: int) -> Shares:
+        return self._order.shares_at(turn)
+
+    def changed(self, seed: int, turn: int, step: int, shares: Shares) -> "LaneMixture":
+        """The mixture with `shares` from `turn` on. This very one if that changes nothing."""
+        order, differing = self._order.changed(seed, turn, step, shares)
+        return LaneMixture(self.built, order.changes) if differing else self
+
+    def sources(self, seed: int, turns: range) -> Indices:
+        """The source of each of `turns`, which must not be empty."""
+        first, last = turns.start // _CHUNK, (turns.stop - 1) // _CHUNK
+        chunks = [self._chunks.get(self._chunk, seed, n) for n in range(first, last + 1)]
+        joined = chunks[0] if first == last else np.concatenate(chunks)
+        return joined[turns.start - first * _CHUNK : turns.stop - first * _CHUNK]
+
+    def moved(self, seed: int, counts: Indices, start: int, stop: int) -> Indices:
+        """`counts` are the samples taken by source and lane at turn `start`. Those at `stop`."""
+        lanes, low, high = counts.shape[1], min(start, stop), max(start, stop)
+        between = np.zeros(counts.size, np.int64)
+        for first in range(low, high, _CHUNK):
+            turns = range(first, min(first + _CHUNK, high))
+            cells = self.sources(seed, turns) * lanes + np.arange(first, turns.stop) % lanes
+            between += np.bincount(cells, minlength=counts.size)
+        return counts + (1 if start <= stop else -1) * between.reshape(counts.shape)
+
+    def knows(self, seed: int, turn: int) -> bool:
+        """Whether the weights from `turn` on are all on record. Old changes are let go."""
+        opening, *later = self._order.changes
+        if not later or turn >= later[0].turn:
+            return True
+        return LaneMixture(self.built, [opening])._order.counts_at(seed, later[0].turn) == (
+            later[0].counts
+        )
+
+    def saved(self, turn: int) -> Any:
+        """JSON values, with no more changes than a run from `turn` on needs."""
+        opening, *later = self._order.changes
+        past = sum(change.turn <= turn for change in later)
+        return LaneMixture(self.built, [opening, *later[max(past - 1, 0) :]])._order.extra()
+
+    @classmethod
+    def restored(cls, saved: Any, sources: int) -> "LaneMixture":
+        order = cls((1 / sources,) * sources)._order.restored(saved, 0, 0)
+        return cls(order.built, order.changes)
+
+    def rebuilt(self, built: Shares) -> "LaneMixture":
+        """The same past for a stream built with `built`, which may have new sources at its end."""
+        more = len(built) - len(self.built)
+        changes = [
+            change._replace(
+                shares=change.shares + (0.0,) * more,
+                counts=change.counts + (0,) * more,
+                owed=change.owed + (0.0,) * more,
+            )
+            for change in self._order.changes
+        ]
+        return LaneMixture(built, changes)
+
+    def _chunk(self, seed: int, number: int) -> Indices:
+        sources = np.empty(_CHUNK, np.int64)
+        for source, own, _ in self._order.sources_of(seed, np.arange(_CHUNK) + number * _CHUNK):
+            sources[own] = source
+        return sources

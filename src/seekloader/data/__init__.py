@@ -1,0 +1,1 @@
+"""Datasets that the library offers: sharded streams and packed documents."""

@@ -1,0 +1,87 @@
+"""What a shard is called in messages, and how a state recognises its list of shards.
+
+States hold digests of these names, so the name of a shard must never change.
+"""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+_ITEMS, _DEPTH, _TEXT = 8, 3, 1024
+_PARTS = 24
+_NUMBERS = (int, float, range, slice, np.generic, type(None))
+
+
+def name_of(shard: Any, depth: int = _DEPTH) -> str:
+    """Text that is the same in every process: it has no address in it, and no set's order."""
+    if isinstance(shard, str):
+        return shard[:_TEXT]
+    if isinstance(shard, _NUMBERS):
+        return str(shard)
+    if isinstance(shard, bytes):
+        return repr(shard[:_TEXT])
+    if isinstance(shard, os.PathLike):
+        return os.fsdecode(shard)
+    if not depth:
+        return type(shard).__name__
+    if isinstance(shard, list | tuple):
+        more = [f"... {len(shard)} in all"] if len(shard) > _ITEMS else []
+        return f"({', '.join([*(name_of(part, depth - 1) for part in shard[:_ITEMS]), *more])})"
+    fields = sorted((str(key), name_of(part, depth - 1)) for key, part in _fields(shard))
+    return f"{type(shard).__name__}({', '.join(map('='.join, fields))})"
+
+
+def _fields(shard: Any) -> list[tuple[Any, Any]]:
+    if isinstance(shard, Mapping):
+        return list(islice(shard.items(), 4 * _ITEMS))
+    if dataclasses.is_dataclass(shard):
+        return [(f.name, getattr(shard, f.name)) for f in dataclasses.fields(shard) if f.compare]
+    return [item for item in getattr(shard, "__dict__", {}).items() if item[0][0] != "_"]
+
+
+def file_size(shard: Any) -> int:
+    """The bytes of the local file that a shard is, or begins with. -1 if there is none."""
+    path = shard[0] if isinstance(shard, tuple | list) and shard else shard
+    is_file = isinstance(path, str | os.PathLike) and os.path.isfile(path)
+    return os.path.getsize(path) if is_file else -1
+
+
+def summary(shards: Sequence[Any]) -> str:
+    """A digest of the names, and then a byte for each part of the list, to find a difference by.
+
+    The folder that all shards share is left out, so that the data may move.
+    """
+    names = list(map(name_of, shards))
+    folder = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (Names are not all paths.)
+    parts = ([name[name.rfind("/") + 1 :] for name in names[part]] for part in _parts(len(names)))
+    return _digest([name[folder:] for name in names], 8) + "".join(_digest(p, 1) for p in parts)
+
+
+def difference(shards: Sequence[Any], count: int, saved: str) -> str | None:
+    """How the first `count` of `shards` differ from those whose summary is `saved`, if they do."""
+    if len(shards) >= count and summary(shards[:count]) == saved:
+        return None
+    for number, part in enumerate(_parts(count)):
+        names = list(map(name_of, shards[part]))
+        if not names:
+            return f"those after {name_of(shards[-1])!r} are missing"
+        if _digest([n[n.rfind("/") + 1 :] for n in names], 1) != saved[16 + 2 * number :][:2]:
+            if part.stop - part.start == 1:
+                return f"shard {part.start}, {names[0]!r}, was another"
+            return f"the first change is among {names[0]!r} to {names[-1]!r}"
+    return f"the shards from {name_of(shards[0])!r} on were others, or in other folders"
+
+
+def _parts(count: int) -> list[slice]:
+    size = -(-count // _PARTS)
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _digest(names: list[str], size: int) -> str:
+    text = "\0".join(names).encode(errors="backslashreplace")
+    return hashlib.blake2b(text, digest_size=size).hexdigest()

@@ -1,0 +1,1 @@
+"""Sharded streams: lanes that any layout of ranks and workers can read."""

@@ -1,0 +1,348 @@
+"""The source for a `ShardedStream`."""
+
+import logging
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from seekloader.core.dealing import Layout, Step, Tail
+from seekloader.core.errors import whole_number
+from seekloader.core.history import Place
+from seekloader.core.keys import derive_key
+from seekloader.core.lane_mixture import LaneMixture
+from seekloader.core.lanes import Dealer, default_lanes
+from seekloader.core.ledger import Entry, Ledger
+from seekloader.core.mixture import Shares
+from seekloader.core.state import State, decode, encode, merge
+from seekloader.data.sharded import MixedStream, ShardedStream
+from seekloader.loading.options import Options
+from seekloader.loading.ranks.store import Board, Meeting, meeting_of
+from seekloader.loading.sources.sharded import saving
+from seekloader.loading.sources.sharded.batches import Batcher, Budget
+from seekloader.loading.sources.sharded.horizons import Horizons
+from seekloader.loading.sources.sharded.lane import Anchor
+from seekloader.loading.sources.sharded.reader import LaneReader, Run
+from seekloader.loading.sources.sharded.reading import Reading
+from seekloader.loading.sources.sharded.requests import Requests
+from seekloader.loading.sources.sharded.steps import Steps
+from seekloader.loading.sources.sharded.weights import Weights
+from seekloader.loading.sources.source import Handout, Offer, Source
+from seekloader.rng import Seeder
+from seekloader.samplers.binding import Binding
+from seekloader.topology import Topology
+
+logger = logging.getLogger("seekloader")
+
+_LONG_PADDING = 16  # steps
+
+
+class ShardedSource(Source):
+    """The ledger holds a `Reading` once the lanes are fixed, by a first batch or a loaded state."""
+
+    resume = "shards"
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(Ledger(), Binding(), loader)
+        self.stream: ShardedStream = loader.dataset
+        self._shard, self._tail = loader.shard, loader.tail
+        self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
+        self._weights = Weights(self.stream) if isinstance(self.stream, MixedStream) else None
+        self._budget, self._reader = Budget(), LaneReader(self.stream)
+        self._before_peek: Reading | None = None
+        self._jumps = 0  # After one, samples that the loop has had may be asked for again.
+        self._running: weakref.ref[Steps] | None = None
+        self._boards: dict[Meeting, Board] = {}
+        self._claim_stream()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_reader": LaneReader(self.stream), "_running": None, "_boards": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._claim_stream()
+
+    def _claim_stream(self) -> None:
+        """A mixture's `weights` and `consumed` are those of the loader that used it last."""
+        if isinstance(self.stream, MixedStream):
+            self.stream._reader = weakref.ref(self)
+
+    def dealer(self, lanes: int) -> Dealer:
+        rank, ranks = self.topology.rank, self.topology.world_size
+        if self._shard is False and ranks > 1:
+            raise ValueError(
+                "The loader always splits a ShardedStream. Give every rank the same shards, and "
+                "leave shard=False out. For every rank to get all samples, pass "
+                "topology=Topology(0, 1)."
+            )
+        size = self.rank_batch_size(self._batch_size or 1)
+        tail: Tail = "pad" if self.stream.endless else self._tail
+        return Dealer(lanes, Layout(size, ranks, tail, self._drop_last, "block"), rank)
+
+    def reading_at(self, place: Place, readers: Reading | None) -> Reading:
+        stream, mixture = self.stream, None if self._weights is None else self._weights.mixture
+        peeked = self._before_peek
+        if peeked is not None and readers is not None and place[:2] < _place_of(readers):
+            readers = peeked if _place_of(peeked) <= place[:2] else readers
+        if readers is None:
+            shards = max(len(source.shards) for source in stream._sources)
+            layout = self.topology.world_size, self.settings.num_workers
+            lanes = stream.lanes or default_lanes(shards, *layout)
+            readers = Reading.blank(place.epoch, lanes, len(stream._sources), mixture is not None)
+        return readers.toward(place, stream.endless, mixture, self.binding.seed)
+
+    # A pass.
+
+    def begin(self, options: Options) -> None:
+        self.binding.check_launch()
+        self._claim_stream()
+        if unheard := self._unheard():
+            self.ledger.notices.tell("unheard", unheard)
+        super().begin(_for_readers(options))
+
+    def steps(self, options: Options) -> Iterator[Offer]:
+        (progress, readers, _), seed = self.ledger.entry[:3], self.binding.seed
+        place, reading = progress.cursor, self.reading_at(progress.cursor, readers)
+        self._before_peek = reading if progress.peeking else None
+        dealer = self.dealer(reading.front.lanes)
+        settings = options.max_errors, options.rng is not None, (progress.passes, self._jumps)
+        run = Run(seed, reading.origin, dealer.lanes, reading.growth, *settings)
+        self._reader.start(run)  # This copy names a dead worker's shards.
+        seeds = (seed, 0 if options.persistent_workers else place.epoch, dealer.rank)
+        requests = Requests(self.executor, _for_readers(options), self._reader, seeds, run)
+        horizons = None if self.stream.endless else self._horizons(dealer, reading)
+        steps = Steps(reading, dealer, requests, horizons, self._mixture_from, seed)
+        self._running = weakref.ref(steps)
+        seeder = Seeder(seed, reading.origin, f"collate {dealer.rank}")
+        batcher = Batcher(self.stream, options, dealer.layout, seeder)
+        return self._offers(steps, batcher, dealer, options.max_errors)
+
+    def _offers(
+        self, steps: Steps, batcher: Batcher, dealer: Dealer, max_errors: int
+    ) -> Iterator[Offer]:
+        ledger, layout, (epoch, start) = self.ledger, dealer.layout, self.ledger.progress.cursor[:2]
+        try:
+            padded = 0
+            for taken in steps if steps.pass_over(start) else ():
+                step, after = ledger.progress.cursor.step, taken.after
+                self._budget.spend(taken.faults, epoch, step, max_errors)
+                batch, turns = batcher.batch(taken, step)
+                if turns:
+                    padded = 0 if taken.turns else padded + 1
+                    if padded == _LONG_PADDING:
+                        _log_padding(dealer.rank)
+                    positions = [max(turn - after.offset, -1) for turn in turns]
+                    padding, span = (
+                        len(turns) - len(taken.turns),
+                        Step(start, after.position, taken.last),
+                    )
+                    handout = Handout(
+                        epoch, step, positions, padding, positions, span, layout, taken.last
+                    )
+                    tray, start = [batch], after.position
+                    del batch, taken
+                    yield tray, handout, after
+                elif taken.last:  # The other ranks take this step.
+                    progress = ledger.progress.handed(after.position, True, layout)
+                    ledger.entry = ledger.entry._replace(progress=progress, readers=after)
+                    return
+            self._budget.spend(steps.faults, epoch, ledger.progress.cursor.step, max_errors)
+            progress = ledger.progress.rolled_over()
+            ledger.entry = ledger.entry._replace(progress=progress, readers=steps.reading)
+        finally:
+            if self._running is not None and self._running() is steps:
+                steps.close()
+
+    def interrupt(self) -> None:
+        self._jumps += 1
+        self._reader.close()
+        super().interrupt()
+
+    def end(self, finished: bool) -> None:
+        self._reader.close()
+        super().end(finished)
+
+    def _mixture_from(self, reading: Reading) -> LaneMixture | None:
+        if self._weights is None:
+            return None
+        step = self.ledger.progress.cursor.step
+        return self._weights.settle(self.binding.seed, reading.front.total, step)
+
+    def _horizons(self, dealer: Dealer, reading: Reading) -> Horizons:
+        meeting = meeting_of(self.topology) if self.topology.world_size > 1 else None
+        name = derive_key(self.binding.seed, reading.epoch, dealer.lanes, str(reading.growth))
+        board = None if meeting is None else partial(self._board, meeting)
+        return Horizons(dealer, reading.front, board, str(name))
+
+    def _board(self, meeting: Meeting) -> Board | None:
+        """One for all passes, so that a peek on one rank leaves the ranks' boards in line."""
+        if meeting not in self._boards and meeting.poll():
+            source = self.stream._sources[0]
+            read = getattr(source.read, "__qualname__", "")
+            self._boards[meeting] = meeting.board(f"lanes {derive_key(source.summary, read)}")
+        return self._boards.get(meeting)
+
+    def _unheard(self) -> str | None:
+        ranks = self.topology
+        if self.stream.endless or self._tail == "exact" or ranks.world_size == 1:
+            return None
+        if meeting_of(ranks) is not None:
+            return None
+        return (
+            f"There is no process group for the {ranks.world_size} ranks, so each reads all shards "
+            "to find out when the epoch ends. Call torch.distributed.init_process_group() first, "
+            'or pass tail="exact" to let each rank end with its own shards.'
+        )
+
+    # The state.
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state_of(self.ledger.entry)
+
+    def state_of(self, entry: Entry) -> dict[str, Any]:
+        """The state at `entry`, which may be an earlier one, with all weights set since."""
+        place, seed = entry.progress.place, self.binding.seed
+        reading, weights = self.reading_at(place, entry.readers), None
+        if self._weights is not None:
+            weights = self._next_mixture(self.ledger.progress.place)[0].saved(reading.front.total)
+        dealer = self.dealer(reading.front.lanes)
+        own = {"rank": dealer.rank, "world_size": dealer.layout.world_size}
+        own |= saving.own_part(reading, dealer.arc())
+        if dealer.apart:
+            own |= saving.team_part(reading, place, dealer.team_lanes)
+        extra = saving.shared_part(reading, dealer.apart, weights)
+        return encode(State(saving.identity(self.stream), seed, place, extra, None, (own,)))
+
+    def load_state_dict(self, state: Any, appended: bool = False, **lacking: Any) -> None:
+        saved, stream = decode(merge(state) if isinstance(state, list) else state), self.stream
+        sizes = saving.saved_sizes(saved.identity, stream, appended)
+        self.binding.check_seed(saved.seed)
+        mixed = self._weights is not None
+        place, reading, uncounted = saving.restore(saved, len(sizes), stream.endless, mixed)
+        weights = self._weights and self._weights.restored(saved.extra.get("weights"), len(sizes))
+        reading, dealer = saving.grown(reading, stream, sizes), self.dealer(reading.front.lanes)
+        if uncounted & set(dealer.team_lanes if dealer.apart else range(dealer.lanes)):
+            raise saving.lacks_other_ranks()
+        lacking_lanes = {
+            lane
+            for source in range(len(sizes))
+            for lane in dealer.arc()
+            if reading.taken(source, lane) and (source, lane) not in reading.anchors
+        }
+        if lacking_lanes and len(saved.ranks) < max([1, *(e["world_size"] for e in saved.ranks)]):
+            self.ledger.notices.tell("replay", saving.replay_notice(len(lacking_lanes)))
+        self.binding.restored_seed, self._weights = saved.seed, weights
+        self._before_peek, self._jumps = None, self._jumps + 1
+        self.ledger.entry = Entry(self.ledger.progress.restored(place), reading)
+        self._claim_stream()
+
+    @property
+    def per_rank(self) -> bool:
+        return self.topology.world_size > 1
+
+    def facts(self) -> dict[str, Any]:
+        place = self.ledger.progress.without_peek
+        reading = self.reading_at(place, self.ledger.entry.readers)
+        layout, params = (
+            self.dealer(reading.front.lanes).layout,
+            saving.identity(self.stream).params,
+        )
+        facts: dict[str, Any] = {"list of shards": [params.pop("shards"), params.pop("names")]}
+        facts |= {
+            "stream": params,
+            "seed": self.binding.seed,
+            "number of lanes": reading.front.lanes,
+        }
+        facts |= {"batch size": layout.batch_size, "tail": layout[2:]}
+        if layout.tail != "exact":
+            facts |= {"cursor (epoch, position)": place[:2], "step": place.step}
+        return facts if self._weights is None else facts | {"weights": self.shares()}
+
+    def problems(self) -> list[str]:
+        try:
+            self.dealer(1)
+        except ValueError as error:
+            return [str(error)]
+        return [unheard] if (unheard := self._unheard()) else []
+
+    # The members of the loader, and of a mixture.
+
+    def shares(self) -> Shares:
+        mixture, turn = self._next_mixture(self.ledger.progress.origin)
+        return mixture.shares_at(turn)
+
+    def consumed(self) -> list[int]:
+        counts = self.reading_at(self.ledger.progress.origin, self.ledger.entry.readers).counts
+        assert counts is not None
+        return [int(count) for count in counts.sum(axis=1)]
+
+    def _next_mixture(self, place: Place) -> tuple[LaneMixture, int]:
+        assert self._weights is not None
+        turn = self.reading_at(place, self.ledger.entry.readers).front.total
+        return self._weights.at(self.binding.seed, turn, place.step), turn
+
+    def length(self) -> int:
+        reason = "is endless" if self.stream.endless else "is not counted until it has been read"
+        raise TypeError(f"The loader has no length, because its ShardedStream {reason}.")
+
+    def remaining(self) -> int:
+        return self.length()
+
+    def set_epoch(self, epoch: int) -> None:
+        self.ledger.progress = self.ledger.progress.named(whole_number("epoch", epoch))
+
+    def seek(self, epoch: int, position: int) -> None:
+        place = Place(whole_number("epoch", epoch), whole_number("position", position))
+        reading = self.reading_at(place, self.ledger.entry.readers)
+        # This is the way past a shard that has changed, so what was seen of it is forgotten.
+        unchecked = {key: Anchor(*anchor[:2]) for key, anchor in reading.anchors.items()}
+        self._jumps += 1
+        self._jump(place, reading._replace(anchors=unchecked))
+
+    def skip(self, samples: int) -> None:
+        if samples := whole_number("samples", samples):
+            origin = self.ledger.progress.origin
+            self._jumps += origin != self.ledger.progress.cursor  # A peek is undone.
+            place = Place(origin.epoch, whole_number("position", origin.position + samples))
+            reading = self.reading_at(origin, self.ledger.entry.readers)
+            self._mixture_from(reading)  # Weights that have been set hold for what is skipped.
+            self._jump(place, reading)
+
+    def _jump(self, place: Place, reading: Reading) -> None:
+        entry, self._before_peek = self.ledger.entry, None
+        progress = entry.progress.sought(place.epoch, place.position).replanned()
+        # Before the first batch the lanes stay open to choice: a framework may yet name the ranks.
+        self.ledger.entry = entry._replace(progress=progress, readers=entry.readers and reading)
+
+    def indices_at(self, step: int) -> list[Any]:
+        raise TypeError(
+            "A ShardedStream's samples have no indices. To see a step's batch again, load a state "
+            "from before it and call loader.skip() up to it."
+        )
+
+    def gathering(self, latest: Handout) -> Topology:
+        if self.topology.world_size > 1 and latest.layout.tail == "exact":
+            raise RuntimeError(
+                'With tail="exact", some ranks may have no batch in a stream\'s last steps, so '
+                'gather() could hang there. Use tail="pad": gather() removes the padding.'
+            )
+        return self.topology
+
+
+def _place_of(reading: Reading) -> tuple[int, int]:
+    return reading.epoch, reading.position
+
+
+def _for_readers(options: Options) -> Options:
+    """They give parts of batches, which are put together in order and pinned afterwards."""
+    return replace(options, pin_memory=False, in_order=True)
+
+
+def _log_padding(rank: int) -> None:
+    logger.warning(
+        "Rank %d has read all its shards, and repeats its last batch until the others have. "
+        "loader.last_batch.padding marks the repeats. To avoid them, pass drop_last=True or "
+        "endless=True, or use more and smaller shards.",
+        rank,
+    )
