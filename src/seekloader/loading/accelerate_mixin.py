@@ -36,6 +36,13 @@ class AccelerateMixin:
         dataset = _Dataset()
 
     @property
+    def gradient_state(self) -> Any:
+        """Under Accelerate: its `GradientState`, which cannot be pickled and so is not held."""
+        if "total_batch_size" not in self.__dict__:
+            raise AttributeError("Only a loader that Accelerate has prepared has a gradient_state.")
+        return sys.modules["accelerate.state"].GradientState()
+
+    @property
     def _is_accelerate_prepared(self) -> bool:
         """True makes an Accelerator keep this object. It would otherwise shard a copy again."""
         hooks.notify("loader_offered", self)

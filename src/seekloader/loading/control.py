@@ -63,7 +63,7 @@ def announce_epoch(loader: Loader, epoch: int) -> bool:
     return isinstance(source, IndexedSource) and source.adopted.tell_epoch(epoch)
 
 
-def side_pass(loader: Loader, epoch: int) -> Iterator[Any]:
+def side_pass(loader: Loader, epoch: int, hook: PassHook | None = None) -> Iterator[Any]:
     """An epoch of a map-style loader from its start. It moves nothing, and no watcher sees it."""
     try:
         source = copy.deepcopy(loader._batch_source, {id(loader.dataset): loader.dataset})
@@ -73,7 +73,17 @@ def side_pass(loader: Loader, epoch: int) -> Iterator[Any]:
             f"cannot be copied ({error}). Build another loader for this pass."
         ) from error
     source.seek(epoch, 0)
-    return Batches(source, Options.of(loader))
+    return Batches(source, Options.of(loader), hook)
+
+
+def tell(loader: Loader, cause: str, message: str) -> None:
+    """Give a `DataWarning`, once for each loader and cause."""
+    loader._batch_source.ledger.notices.tell(cause, message)
+
+
+def knows_of_padding(loader: Loader) -> bool:
+    """Whether the program has used `gather` or `last_batch`, the two ways to leave repeats out."""
+    return "_padding_shown" in vars(loader)
 
 
 def per_rank(loader: Loader) -> bool:

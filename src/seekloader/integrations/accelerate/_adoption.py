@@ -12,7 +12,12 @@ from torch.utils.data import IterableDataset
 from seekloader.integrations.accelerate._checkpoints import Checkpoints, verify_if_split
 from seekloader.integrations.accelerate._guards import skip_first_batches
 from seekloader.integrations.accelerate._metrics import gather_for_metrics
-from seekloader.integrations.accelerate._seams import check_seams, unsupported
+from seekloader.integrations.accelerate._seams import (
+    check_backend,
+    check_seams,
+    check_sequence_parallelism,
+    unsupported,
+)
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 from seekloader.recognise import calls_from
@@ -44,6 +49,7 @@ def loader_prepared(loader: DataLoader[Any]) -> None:
 
 
 def _prepare(loader: DataLoader[Any], accelerator: Any, device_placement: bool | None) -> None:
+    check_sequence_parallelism(accelerator)
     adopt(loader, accelerator, device_placement)
     if not accelerator.dataloader_config.even_batches:
         control.stop_padding(loader)
@@ -59,6 +65,12 @@ def _prepare(loader: DataLoader[Any], accelerator: Any, device_placement: bool |
 def adopt(loader: DataLoader[Any], accelerator: Any, device_placement: bool | None = None) -> None:
     """Give the loader the Accelerator's ranks, seed and device. Talks to no other rank."""
     check_seams(accelerator)
+    check_backend(accelerator)
+    if accelerator.distributed_type == "MEGATRON_LM" and vars(loader)["topology"] is None:
+        raise ValueError(
+            "Only Megatron-LM knows its data ranks. Give the loader "
+            "topology=megatron.core.mpu.get_data_parallel_group()."
+        )
     config = accelerator.dataloader_config
     control.supply(loader, config.data_seed, data_ranks(accelerator))
     # What Accelerate gathers comes rank after rank, and it cuts the padding off the end.
@@ -80,12 +92,20 @@ def adopt(loader: DataLoader[Any], accelerator: Any, device_placement: bool | No
 def data_ranks(accelerator: Any) -> Topology:
     """Processes that hold parts of one replica, or of one sequence, are one data rank."""
     rank, world_size = accelerator.process_index, accelerator.num_processes
-    if (mesh := getattr(accelerator.state, "ds_device_mesh", None)) is not None:
-        return Topology(rank // mesh.size(), world_size // mesh.size())  # DeepSpeed's "tp" alone
+    if (peers := _deepspeed_peers(accelerator.state)) > 1:
+        return Topology(rank // peers, world_size // peers)
     if (mesh := accelerator.torch_device_mesh) is not None:
         ranks = Topology.from_mesh(mesh, [dim for dim in _DATA_DIMS if dim in mesh.mesh_dim_names])
         rank, world_size = ranks.rank, ranks.world_size
     return Topology(rank, world_size)
+
+
+def _deepspeed_peers(state: Any) -> int:
+    """The size of DeepSpeed's tensor-parallel groups. Their mesh comes only with the model."""
+    if (mesh := getattr(state, "ds_device_mesh", None)) is not None:
+        return int(mesh.size())
+    config = getattr(getattr(state, "deepspeed_plugin", None), "deepspeed_config", None) or {}
+    return int(config.get("tensor_parallel", {}).get("autotp_size", 0))
 
 
 @dataclass

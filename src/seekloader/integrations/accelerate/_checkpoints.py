@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from seekloader.core.errors import StateError
+from seekloader.core.errors import DataWarning, StateError
 from seekloader.core.state import is_state
 from seekloader.integrations._base import cause_of
 from seekloader.loading import control
@@ -33,11 +33,12 @@ def _warn_if_evaluating(loader: DataLoader[Any], accelerator: Any) -> None:
     """A state does not say whether its pass was interrupted, or left for good with `break`."""
     models = accelerator._models
     if loader.position and models and not any(model.training for model in models):
-        warnings.warn(
+        control.tell(
+            loader,
+            "evaluation resumed",
             f"This pass starts at sample {loader.position}, where load_state() found the loader "
             "to have been left, and the model is in eval mode. If this is an evaluation that "
             "should start at the beginning, call loader.seek(0) before each one.",
-            stacklevel=3,
         )
 
 
@@ -73,6 +74,7 @@ class Checkpoints:
                     f"epoch {loader.epoch}, position {loader.position}. The checkpoint was saved "
                     "with another loader, or with in_order=False. Call loader.seek(epoch) to go "
                     "on from the start of an epoch.",
+                    DataWarning,
                     stacklevel=3,
                 )
                 continue

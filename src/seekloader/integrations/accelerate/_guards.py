@@ -7,6 +7,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from seekloader.integrations.accelerate._seams import refuse_megatron
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 from seekloader.recognise import calls_from, is_a, owners
@@ -17,7 +18,9 @@ _MODULE = "accelerate.data_loader"
 
 def dataset_read(caller: FrameType) -> None:
     """The dataset is what Accelerate reads first when it builds a copy of a loader."""
-    if caller.f_globals.get("__name__") != _MODULE:
+    if (module := caller.f_globals.get("__name__")) == "accelerate.utils.megatron_lm":
+        raise refuse_megatron("the seekloader.DataLoader's sampler")
+    if module != _MODULE:
         return
     if (function := caller.f_code.co_name) == "skip_first_batches":
         raise RuntimeError(
@@ -32,13 +35,16 @@ def dataset_read(caller: FrameType) -> None:
         f"accelerate.data_loader.{function}() would replace the seekloader.DataLoader with a copy "
         "that splits the data a second time and loses its place. Call accelerator.prepare(loader), "
         "which keeps the loader, or use it unprepared. If you did call prepare(), this version of "
-        "accelerate or this backend is not supported: seekloader is tested with accelerate 1.16."
+        "accelerate or this backend is not supported: seekloader is tested with accelerate "
+        "1.10.1 to 1.16."
     )
 
 
 def sampler_iterated(sampler: NativeSampler[Any]) -> bool:
     """A native sampler runs outside our loader. Returns whether Accelerate reads ahead of it."""
     name, callers = type(sampler).__name__, owners(calls_from(_MODULE))
+    if sampler.num_replicas > 1 and callers and _under_megatron():
+        raise refuse_megatron(f"seekloader's {name}")
     if sampler.num_replicas > 1 and any(_splits(caller) for caller in callers):
         raise RuntimeError(
             f"seekloader's {name} splits the data over {sampler.num_replicas} ranks, and "
@@ -77,6 +83,12 @@ def _batches_behind(loader: DataLoader[Any]) -> int | None:
         with suppress(TypeError):
             return len(loader) - loader.remaining
     return None if loader.position else 0
+
+
+def _under_megatron() -> bool:
+    from accelerate.state import AcceleratorState
+
+    return bool(AcceleratorState._shared_state.get("distributed_type") == "MEGATRON_LM")
 
 
 def _splits(caller: Any) -> bool:

@@ -27,6 +27,7 @@ def gather(tensor: torch.Tensor, batch: Handout, topology: Topology) -> torch.Te
         _check_rows([header])
         return tensor.detach()[: count - batch.padding]
     _need_group(topology, "gather")
+    home, tensor = tensor.device, tensor.to(_device_for(tensor, topology))
     headers = [
         h.tolist() for h in _all_gather(torch.tensor(header, device=tensor.device), topology)
     ]
@@ -51,7 +52,7 @@ def gather(tensor: torch.Tensor, batch: Handout, topology: Topology) -> torch.Te
         count, padding = headers[process][2:4]
         values.append(parts[process][: count - padding])
         positions.append(places[process][: count - padding])
-    return torch.cat(values)[torch.cat(positions).argsort(stable=True)]
+    return torch.cat(values)[torch.cat(positions).argsort(stable=True)].to(home)
 
 
 def verify(topology: Topology, get_facts: Callable[[], dict[str, Any]]) -> None:
@@ -96,6 +97,21 @@ def exchange(value: Any, topology: Topology) -> list[Any]:
     values: list[Any] = [None] * dist.get_world_size(topology.group)
     dist.all_gather_object(values, value, group=topology.group)
     return values
+
+
+def _device_for(tensor: torch.Tensor, topology: Topology) -> torch.device:
+    """The tensor's own device if the group can send from it. NCCL cannot from the CPU."""
+    config = dist.get_backend_config(topology.group)
+    kinds = [pair.partition(":")[0] for pair in config.split(",")]
+    if tensor.device.type in kinds:
+        return tensor.device
+    if not torch.get_device_module(kinds[0]).is_available():
+        raise RuntimeError(
+            f"gather() got a tensor on {tensor.device.type}, but the process group ({config}) "
+            f"sends only from {kinds[0]}, which this process does not have. Start the group with "
+            'a backend for the CPU too, as in init_process_group("cpu:gloo,cuda:nccl").'
+        )
+    return torch.device(kinds[0])  # the current one, as for all_gather_object
 
 
 def _all_gather(tensor: torch.Tensor, topology: Topology) -> list[torch.Tensor]:
