@@ -7,7 +7,10 @@ import runpy
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -225,6 +228,82 @@ def _ray_variables():
 
 def test_the_variable_is_passed_on_to_ray_actors(stock, ours):
     assert ours(_ray_variables) == {**stock(_ray_variables), VARIABLE: MODULE}
+
+
+def _actor_variables(running=False, of_job=None, of_config=None):
+    """verl's `run_ppo` over a stand-in for Ray: what its trainer's actor gets, and what is said."""
+    from omegaconf import OmegaConf
+    from ray.runtime_env.runtime_env import _merge_runtime_env
+    from verl.trainer import main_ppo
+
+    def environment(value):
+        return {"env_vars": {VARIABLE: value}} if value else {}
+
+    job, actor = environment(of_job), {}
+
+    def init(runtime_env, **_):
+        merged = _merge_runtime_env(job, runtime_env)
+        assert merged is not None, "Ray refuses a variable that the job and the driver both set."
+        job.update(merged)
+
+    class Runner:
+        def options(runtime_env):
+            actor.update(runtime_env["env_vars"])
+            return Runner
+
+        remote = mock.Mock()
+
+    config = OmegaConf.load(Path(main_ppo.__file__).parent / "config/_generated_ppo_trainer.yaml")
+    config.ray_kwargs.ray_init = {"runtime_env": environment(of_config)}
+    submitted = {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": job})}
+    with (
+        mock.patch.dict(os.environ, {} if running else submitted),
+        mock.patch.multiple(
+            "ray",
+            init=init,
+            get=mock.Mock(),
+            is_initialized=lambda: running,
+            get_runtime_context=lambda: SimpleNamespace(runtime_env=job),
+        ),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        main_ppo.run_ppo(config, task_runner_class=Runner)
+    Runner.remote.assert_called_once()
+    told = [str(each.message) for each in caught if each.category is seekloader.DataWarning]
+    return {**job.get("env_vars", {}), **actor}.get(VARIABLE), told
+
+
+def test_the_trainers_actor_gets_the_variable_however_ray_was_started(ours):
+    for running in (False, True):
+        assert ours(_actor_variables, running) == (MODULE, [])
+        assert ours(_actor_variables, running, f"other,{MODULE}") == (f"other,{MODULE}", [])
+    assert ours(_actor_variables, True, "other") == (f"other,{MODULE}", [])
+
+
+def test_a_setting_that_keeps_our_module_from_the_actor_is_told(ours):
+    for where, settings in (("Ray job's", ("other", None)), ("ray_init's", (None, "other"))):
+        value, (message,) = ours(_actor_variables, False, *settings)
+        assert value == "other"
+        assert "would use verl's own loader" in message
+        assert where in message
+
+
+def _entry_point_after_ray():
+    import hydra
+    import ray
+
+    os.environ[VARIABLE] = MODULE
+    hydra.main = lambda **_: lambda main: lambda: None
+    ray.is_initialized = lambda: True
+    ray.get_runtime_context = lambda: SimpleNamespace(runtime_env={})
+    with pytest.warns(seekloader.DataWarning) as caught:
+        runpy.run_module("verl.trainer.main_ppo", run_name="__main__", alter_sys=True)
+    return [str(each.message) for each in caught]
+
+
+def test_an_entry_point_that_runs_as_the_program_after_ray_has_started_is_told(before_verl):
+    assert any("Ray was started before" in text for text in before_verl(_entry_point_after_ray))
 
 
 def _loader_of_the_program(name, as_script):

@@ -1,6 +1,5 @@
 """Where verl is patched. Each seam is checked as its module is imported."""
 
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -9,11 +8,11 @@ from types import ModuleType
 from typing import Any
 
 from seekloader.integrations._patching import wrap
-from seekloader.integrations.verl import _resume
+from seekloader.integrations.verl import _ray, _resume
 from seekloader.integrations.verl._imports import when_imported
 from seekloader.integrations.verl._loader import DataLoader
+from seekloader.integrations.verl._ray import MODULE, VARIABLE
 
-_VARIABLE, _MODULE = "VERL_USE_EXTERNAL_MODULES", "seekloader.integrations.verl"
 _LOADER = "StatefulDataLoader"
 
 
@@ -26,6 +25,7 @@ def install() -> None:
             "verl.trainer.sft_trainer_ray": _swap_loader,
             "verl.utils.checkpoint.checkpoint_handler": _patch_handler,
             "verl.trainer.constants_ppo": _patch_ray_environment,
+            "verl.trainer.main_ppo": _patch_entry_point,
         }
     )
 
@@ -42,21 +42,25 @@ def _patch_handler(module: ModuleType) -> None:
     # An SFT trainer that runs as the program is never imported. It is importing this module now,
     # and has already imported torchdata's loader.
     program = sys.modules["__main__"]
-    file = Path(getattr(program, "__file__", None) or "")
-    if file.stem in ("sft_trainer", "sft_trainer_ray") and hasattr(program, _LOADER):
+    if _program() in ("sft_trainer", "sft_trainer_ray") and hasattr(program, _LOADER):
         _swap_loader(program)
 
 
 def _patch_ray_environment(module: ModuleType) -> None:
-    _wrap(module, "get_ppo_ray_runtime_env", _forward_variable)
+    _wrap(module, "get_ppo_ray_runtime_env", _ray.runtime_env)
+    if _program() == "main_ppo":
+        _ray.check_unwrapped_run()
 
 
-def _forward_variable(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The PPO trainer runs in a Ray actor, which on a running cluster inherits no variables."""
-    environment = original(*args, **kwargs)
-    modules = [*filter(None, os.environ.get(_VARIABLE, "").split(",")), _MODULE]
-    environment.setdefault("env_vars", {})[_VARIABLE] = ",".join(dict.fromkeys(modules))
-    return environment
+def _patch_entry_point(module: ModuleType) -> None:
+    _wrap(module, "run_ppo", _ray.run_ppo)
+    # It has the function by name already, if it was imported before this package.
+    if hasattr(module, "get_ppo_ray_runtime_env"):
+        wrap(module, "get_ppo_ray_runtime_env", _ray.runtime_env)
+
+
+def _program() -> str:
+    return Path(getattr(sys.modules["__main__"], "__file__", None) or "").stem
 
 
 def _swap_loader(module: ModuleType) -> None:
@@ -73,7 +77,7 @@ def _seam(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         version = getattr(sys.modules.get("verl"), "__version__", "of this version")
         raise RuntimeError(
-            f"{_MODULE} needs {owner.__name__}.{name}, which verl {version} does not have. Use "
-            f"verl 0.9.1, upgrade seekloader, or take {_MODULE} out of {_VARIABLE}."
+            f"{MODULE} needs {owner.__name__}.{name}, which verl {version} does not have. Use "
+            f"verl 0.9.1, upgrade seekloader, or take {MODULE} out of {VARIABLE}."
         )
     return getattr(owner, name)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from seekloader.core.errors import StateError
+from seekloader.core.errors import DataWarning, StateError
 from seekloader.core.state import decode
 from seekloader.integrations.verl._loader import DataLoader
 from seekloader.loading import control
@@ -116,6 +116,7 @@ def _load(loader: DataLoader[Any], state: Any, step: int, lacking: dict[str, int
             f"size. Epoch {loader.epoch} has {loader.remaining} batches left, and each later one "
             f"has {len(loader)}. Set trainer.total_training_steps to the step that the run should "
             "end on, and trainer.total_epochs high enough not to end it sooner.",
+            DataWarning,
             stacklevel=2,
         )
 
