@@ -15,7 +15,7 @@ PYTHON_middle ?= 3.14
 PYTHON_newest ?= 3.15
 STACK_TESTS ?= -m "not verl and not newest" --ignore tests/peers --ignore tests/test_benchmarks.py
 
-.PHONY: demo test test-floors test-verl test-versions bench
+.PHONY: demo test test-floors test-verl test-versions test-gpu bench
 
 demo: .venv/.base
 	$(BIN)/seekloader demo
@@ -34,6 +34,9 @@ test-floors: .venv/.dev $(OVERLAYS)/floors/.done
 
 test-verl: .venv/.dev $(OVERLAYS)/verl/.done
 	PYTHONPATH=$(OVERLAYS)/verl $(BIN)/python $(PYTEST) -m verl tests/integrations
+
+test-gpu: .venv/.dev
+	SEEKLOADER_TEST_DEVICE=cuda $(BIN)/python -m pytest --quiet tests/gpu
 
 test-versions: $(STACKS:%=test-stack-%)
 
