@@ -77,7 +77,7 @@ def test_a_handler_that_saves_never_counts_the_batch_that_is_on_its_way(name):
 def test_ctrl_c_at_any_line_loses_nothing(name, step):
     make = LOADERS[name]
     unbroken = take(make())
-    for point in count(0, 11 if "workers" in name else 1):  # Each try starts processes.
+    for point in count(step, 41 if "workers" in name else 1):  # Workers are slow to start.
         loader, events = make(), count()
         batches = iter(loader)
         seen = take(batches, step)

@@ -25,6 +25,7 @@ from tests.support.ranks import run_apart, run_ranks
 
 @pytest.mark.parametrize("stream", [streams.Noisy, streams.ContinuesNoisily])
 @pytest.mark.parametrize(("saved", "loaded"), [(2, 0), (2, 4), (0, 2), (3, 1)])
+@pytest.mark.filterwarnings("error::seekloader.DataWarning")
 def test_a_streams_epoch_is_finished_under_any_num_workers(stream, saved, loaded):
     loader = DataLoader(stream(29), 3, num_workers=saved)
     batches = iter(loader)
@@ -38,6 +39,15 @@ def test_a_streams_epoch_is_finished_under_any_num_workers(stream, saved, loaded
     fresh = DataLoader(stream(29), 3, num_workers=loaded)
     fresh.set_epoch(1)
     assert take(resumed) == take(fresh)
+
+
+def test_an_epoch_that_depends_on_earlier_ones_is_finished_by_a_worker():
+    loader = DataLoader(streams.CountsPasses(12), 2)
+    take(loader)
+    take(batches := iter(loader), 2)
+    resumed = DataLoader(streams.CountsPasses(12), 2, num_workers=2)
+    resumed.load_state_dict(loader.state_dict())
+    assert take(resumed) == take(batches)
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,7 @@ class PureEpoch:
         self.order, self.seed, self.epoch = order, seed, epoch
         self.length = order.length
         self.ends = order.batch_ends(seed, epoch) if order.batched else np.empty(0, np.int64)
-        self._chunk_positions = range(0)
-        self._chunk: list[int] = []
+        self._chunk: tuple[range, list[int]] = range(0), []  # one value, in case of Ctrl-C
 
     def reach(self, position: int) -> int:
         return position if position < self.length else self.length
@@ -48,7 +47,7 @@ class PureEpoch:
         return ends
 
     def take(self, positions: range) -> list[int]:
-        count, held = len(positions), self._chunk_positions
+        count, (held, indices) = len(positions), self._chunk
         offset, misaligned = divmod(positions.start - held.start, held.step)
         if misaligned or positions.step != held.step or not 0 <= offset <= len(held) - count:
             # Chunks grow only while each leads on to the next, so a first batch costs its own rows.
@@ -56,10 +55,9 @@ class PureEpoch:
             if self.order.windowed:
                 size = min(size, _LONGEST_SPAN // positions.step)
             ahead = range(positions.start, self.length, positions.step)
-            self._chunk_positions = ahead[: max(count, size)]
-            self._chunk = self.compute(self._chunk_positions)
-            offset = 0
-        return self._chunk[offset : offset + count]
+            held, offset = ahead[: max(count, size)], 0
+            self._chunk = held, (indices := self.compute(held))
+        return indices[offset : offset + count]
 
     def compute(self, positions: range) -> list[int]:
         """Like `take`, but with nothing computed ahead or kept."""

@@ -134,6 +134,8 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         if name in ("shard", "tail") and "_batch_source" in self.__dict__:
             raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
         super().__setattr__(name, value)
+        if name in ("num_workers", "in_order") and "_batch_source" in self.__dict__:
+            setattr(self._batch_source, name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

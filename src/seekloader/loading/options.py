@@ -1,6 +1,5 @@
 """A loader's settings for fetching, as they stand when a pass begins."""
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Literal
@@ -43,27 +42,3 @@ class Options:
     def same_as(self, other: "Options") -> bool:
         pairs = ((getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
         return all(a is b or (isinstance(a, int | float | str) and a == b) for a, b in pairs)
-
-
-class Settings:
-    """The two that matter outside a pass. Holding the loader would keep its workers alive."""
-
-    def __init__(self, loader: Any) -> None:
-        self._loader: Any = weakref.ref(loader)
-        self._latest: tuple[int, bool] = (loader.num_workers, loader.in_order)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_loader": None, "_latest": self._read()}
-
-    @property
-    def num_workers(self) -> int:
-        return self._read()[0]
-
-    @property
-    def in_order(self) -> bool:
-        return self._read()[1]
-
-    def _read(self) -> tuple[int, bool]:
-        if (loader := self._loader and self._loader()) is not None:
-            self._latest = (loader.num_workers, loader.in_order)
-        return self._latest

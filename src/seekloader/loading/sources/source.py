@@ -8,7 +8,7 @@ from seekloader.core.dealing import Layout, Split, Step
 from seekloader.core.history import Place
 from seekloader.core.ledger import Ledger
 from seekloader.loading.executors.executor import Executor
-from seekloader.loading.options import Options, Settings
+from seekloader.loading.options import Options
 from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
 
@@ -49,7 +49,10 @@ class Source(ABC):
 
     def __init__(self, ledger: Ledger, binding: Binding, loader: Any) -> None:
         self.ledger, self.binding = ledger, binding
-        self.executor, self.settings = Executor(), Settings(loader)
+        self.executor = Executor()
+        self.num_workers: int = loader.num_workers
+        self.in_order: bool = loader.in_order
+        """The loader keeps these two up to date, since a state depends on them."""
         self.split: Split | None = None
         """Which rows of a step a rank gets, if not the source's own choice."""
         self.divides_batch = False
@@ -150,7 +153,7 @@ class Source(ABC):
         return size // ranks
 
     def need_order(self, what: str) -> None:
-        if not self.settings.in_order:
+        if not self.in_order:
             raise RuntimeError(
                 f"{what} needs in_order=True. With in_order=False, the batches handed over are "
                 "not a prefix of the order, so no position describes them."

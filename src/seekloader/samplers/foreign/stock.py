@@ -21,14 +21,14 @@ class TorchShuffleOrder(Order):
     def __init__(self, size: int, seed: int) -> None:
         super().__init__(size)
         self.seed = seed
-        self._epoch: int | None = None
+        self._table: tuple[int, Indices] | None = None
 
     def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
-        if epoch != self._epoch:
+        if (table := self._table) is None or table[0] != epoch:
             generator = torch.Generator().manual_seed(self.seed + epoch)
-            self._table: Indices = torch.randperm(self.size, generator=generator).numpy()
-            self._epoch = epoch
-        return self._table[positions]
+            rows = torch.randperm(self.size, generator=generator, device="cpu")
+            table = self._table = epoch, rows.numpy()
+        return table[1][positions]
 
     def extra(self) -> Any:
         return {"seed": self.seed}

@@ -132,7 +132,7 @@ class StatefulSource(IndexedSource):
         record = {
             "main": to_plain(pickle.loads(main)),
             "workers": [[n, own.epoch, to_plain(pickle.loads(own.state))] for n, own in workers],
-            "num_workers": self.settings.num_workers,
+            "num_workers": self.num_workers,
             "turn": copies.turn if state.place.position else 0,
             "moves": copies.moves,
         }
@@ -181,7 +181,7 @@ class StatefulSource(IndexedSource):
                 )
             self._other_layout(state, f"world size {then}")
             return Copies({}, moves=True), None
-        if copies.moves and workers != self.settings.num_workers:
+        if copies.moves and workers != self.num_workers:
             if state.place.position or copies.workers:
                 self._other_layout(state, f"num_workers={workers}")
             return Copies({}, moves=True), main

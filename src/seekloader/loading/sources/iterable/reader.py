@@ -37,10 +37,10 @@ class Note(NamedTuple):
 class StreamReader(Reader):
     """All work is the same: the next batch. A reply's update is the mark after that batch."""
 
-    def __init__(self, kind: Kind, options: Options) -> None:
+    def __init__(self, kind: Kind, options: Options, in_worker: bool) -> None:
         self.options, self._kind = options, kind
         self._replies: Generator[Reply, None, None] | None = None
-        self._carries = kind.carries and (options.persistent_workers or not options.num_workers)
+        self._carries = kind.carries and (options.persistent_workers or not in_worker)
         self._fresh: bytes | None = None  # the dataset's own state before it was ever read
         self._holds: Origin | None = Origin()  # None in mid-pass
         self._laps = 0
@@ -161,7 +161,8 @@ class StreamReader(Reader):
 
     def _begin(self, cut: Cut, origin: Origin, unwanted: int, wind: bool = True) -> Chunks:
         """An iterator at the start of a pass, over a dataset that is as `origin` says."""
-        if not self._carries:
+        # A pass that is resumed may have begun in a dataset that outlived earlier ones.
+        if not (self._carries or (not wind and origin != Origin())):
             if self._holds is None and self._kind.carries:
                 self._load_fresh()
             return self._open(cut)

@@ -26,6 +26,8 @@ class Saved(NamedTuple):
     seed: int
     place: Place
     trail: Trail
+    unread: Any = None
+    """Before the run's first batch, the dataset's own state, as plain values."""
 
 
 def encode(
@@ -39,6 +41,8 @@ def encode(
         notices.tell("unsaved", f"{name} will be resumed by replay. {error}")
         marks = [save_mark(without_states(mark)) for mark in trail.marks]
     record = {"shape": trail.shape, "marks": marks}
+    if saved.unread is not None:
+        record["unread"] = saved.unread
     if own_rank is None:
         return format_.encode(State(_IDENTITY, seed, place, record))
     entry = {"rank": own_rank.rank, "world_size": own_rank.world_size, "in_step": in_step}
@@ -65,7 +69,8 @@ class Fit(NamedTuple):
         state = format_.decode(given)
         format_.check_identity(state.identity, _IDENTITY)
         if not state.ranks:
-            saved = Saved(state.seed, state.place, _read_trail(state.extra, state.place))
+            trail = _read_trail(state.extra, state.place)
+            saved = Saved(state.seed, state.place, trail, state.extra.get("unread"))
             return saved._replace(trail=self.trail(saved.trail, saved.place))
         entries = {entry["rank"]: _read_entry(entry) for entry in state.ranks}
         first, then = state.ranks[0], state.ranks[0]["world_size"]
@@ -88,7 +93,7 @@ class Fit(NamedTuple):
                 f'{saved.place.epoch - 1}. With tail="exact", it cannot tell that the others '
                 "had too.",
             )
-        return saved._replace(trail=trail)
+        return saved._replace(trail=trail, unread=None)
 
     def trail(self, trail: Trail, place: Place) -> Trail:
         """`trail` for readers of this shape. Those that are in mid-epoch keep their number."""
@@ -165,7 +170,7 @@ def _read_entry(entry: dict[str, Any]) -> Saved:
     if type(seed) is not int or not MIN_SEED <= seed <= MAX_SEED or not _counts(place, 3, 0):
         raise damaged(f"the place of rank {entry['rank']} cannot be read")
     found = Place(*entry["place"])
-    return Saved(seed, found, _read_trail(entry, found))
+    return Saved(seed, found, _read_trail(entry, found), entry.get("unread"))
 
 
 def _read_trail(record: Any, place: Place) -> Trail:

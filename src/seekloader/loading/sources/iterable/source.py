@@ -1,6 +1,7 @@
 """The source for iterable datasets."""
 
 from collections.abc import Iterator, Sized
+from contextlib import suppress
 from typing import Any
 
 from seekloader.core.dealing import Layout, count_steps
@@ -20,6 +21,7 @@ from seekloader.loading.sources.iterable.reader import Assignment, StreamReader
 from seekloader.loading.sources.iterable.steps import Steps, Trails
 from seekloader.loading.sources.iterable.turns import Turns, ask_in_turn
 from seekloader.loading.sources.source import Handout, Offer, Source
+from seekloader.plain import from_plain, to_plain
 from seekloader.samplers.binding import Binding
 from seekloader.topology import ALONE, Topology
 
@@ -33,6 +35,7 @@ class IterableSource(Source):
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._ending: Ending | None = None
         self._interrupted = False
+        self._unread: Any = None  # the dataset's own state before the first pass
         self._own_reader: StreamReader | None = None  # of this process's copy of the dataset
         _refuse_replacing(loader.max_errors)
 
@@ -45,13 +48,15 @@ class IterableSource(Source):
         splitter = self.kind.splitter(self._shard, topology) if ranks > 1 else "dataset"
         dealt, streams = (ranks, 1) if splitter == "loader" else (1, ranks)
         layout = Layout(size, dealt, self._tail, self._drop_last, self.split or "stride")
-        readers = max(self.settings.num_workers, 1)
+        readers = max(self.num_workers, 1)
         shape = Shape(readers, size * dealt, streams, splitter if streams > 1 else "")
         return Setup(topology, splitter, layout, shape, streams > 1 and self._tail != "exact")
 
     def begin(self, options: Options) -> None:
         _refuse_replacing(options.max_errors)
         self._setup = self.setup()
+        if not self.ledger.progress.passes:
+            self._unread = self._own_state()
         if self._shard is not False:
             self.binding.check_launch()
         if not self.ledger.progress.peeking:
@@ -110,8 +115,9 @@ class IterableSource(Source):
             for number, mark in enumerate(trail.marks)
         ]
         self.executor.end()
-        reader = StreamReader(self.kind, options)
-        if options.num_workers or count > 1:
+        in_workers = options.num_workers > 0 or count > 1
+        reader = StreamReader(self.kind, options, in_workers)
+        if in_workers:
             if self._own_reader is not None:
                 self._own_reader.rewind()
                 self._own_reader = None
@@ -151,6 +157,8 @@ class IterableSource(Source):
             setup = setup._replace(shape=trails.latest.shape)
         trail = self._trail_at(trails, progress.place, setup)
         saved = saving.Saved(self.binding.seed, progress.place, trail)
+        if not progress.place.step:
+            saved = saved._replace(unread=self._unread if progress.passes else self._own_state())
         own_rank = setup.topology if self.per_rank else None
         return saving.encode(saved, own_rank, setup.in_step, self.kind.name, self.ledger.notices)
 
@@ -158,8 +166,17 @@ class IterableSource(Source):
         setup = self.setup()
         saved = saving.Fit(setup.shape, self.kind, self.ledger.notices).state(state, setup.topology)
         self.binding.check_seed(saved.seed)
+        if saved.unread is not None and self._own_state() != saved.unread:
+            self._dataset.load_state_dict(from_plain(saved.unread))
+            self._own_reader, self._unread = None, saved.unread
+            self.executor.stop()
         self.binding.restored_seed, self._ending = saved.seed, None
         self.ledger.entry = Entry(self.ledger.progress.restored(saved.place), Trails(saved.trail))
+
+    def _own_state(self) -> Any:
+        """That of this process's copy of the dataset, which may have been moved by hand."""
+        with suppress(Exception):  # It may need a running iterator.
+            return to_plain(self._dataset.state_dict()) if self.kind.carries else None
 
     @property
     def per_rank(self) -> bool:
