@@ -87,7 +87,7 @@ class ShardedSource(Source):
             readers = peeked if _place_of(peeked) <= place[:2] else readers
         if readers is None:
             shards = max(len(source.shards) for source in stream._sources)
-            layout = self.topology.world_size, self.settings.num_workers
+            layout = self.topology.world_size, self.num_workers
             lanes = stream.lanes or default_lanes(shards, *layout)
             readers = Reading.blank(place.epoch, lanes, len(stream._sources), mixture is not None)
         return readers.toward(place, stream.endless, mixture, self.binding.seed)
