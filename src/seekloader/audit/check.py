@@ -210,7 +210,14 @@ class _Check:
 
 def _limits(base: Baseline) -> list[str]:
     """What the unbroken run could not show."""
-    notes = []
+    notes, firsts = [], [run.epochs[0] for run in base.runs]
+    if padding := sum(one.padding for one in firsts):
+        notes.append(
+            f"The loader marked {padding} more samples of epoch 0 as padding, for ranks whose "
+            "shards ended first. drop_last=True or endless=True avoids them."
+        )
+    if base.facts.endless:
+        return [f"The stream is endless, so {len(base.epochs[0])} steps stood for an epoch."]
     if not base.whole:
         notes.append(
             f"Epochs were stopped after {len(base.epochs[0])} steps, so `missing` and the cuts at "

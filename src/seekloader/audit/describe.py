@@ -20,6 +20,7 @@ from seekloader.topology import ALONE, Topology, has_process_group
 _GUARANTEES = {
     "constant-time": "exact and at once, on any layout",
     "exact": "exact in any epoch",
+    "shards": "exact on any layout, by reading one shard again for each lane",
     "sampler-state": "from the sampler's own state, as of the batch handed over",
     "replay": "by running the order again up to the saved place",
     "stream-state": "from the stream's own state",
@@ -101,7 +102,7 @@ def _read_ours(
 ) -> tuple[Topology, list[Split], int | None, str]:
     loader, batch_size = anatomy.base, anatomy.batch_size
     found, ranks = control.diagnose(loader), loader.topology
-    resume = found.resume if loader.in_order else "none"
+    resume = found.resume if loader.in_order or found.resume == "shards" else "none"
     problems += found.problems
     splits = [split for split in anatomy.splits if (split.world_size or ranks.world_size) > 1]
     own = Split(_OURS, ranks.rank, ranks.world_size)

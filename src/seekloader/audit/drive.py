@@ -40,7 +40,7 @@ from seekloader.loading.control import tell_dataset
 
 Cut = Literal["mid-epoch", "on the last batch", "after the epoch"]
 
-_UNSIZED_STEPS = 10_000
+_UNSIZED_STEPS, _ENDLESS_STEPS = 10_000, 100
 CUT_EPOCH = 1  # Not 0, where a loader that forgets its epoch is right by accident.
 _SEED = 20_011
 _GLANCE = 32
@@ -58,6 +58,8 @@ class Plan:
 class Pass(NamedTuple):
     batches: list[Batch]
     whole: bool
+    padding: int = 0
+    """Samples that the loader marked as repeats. They are left out of `batches`."""
 
 
 class Unbroken(NamedTuple):
@@ -131,20 +133,25 @@ class _Run:
     ) -> Pass:
         """One pass, or its first `limit` steps. `after` is told how many have been taken."""
         if limit is None:
-            limit = self.plan.max_steps or max(2 * (self.facts.steps or 0), _UNSIZED_STEPS)
+            least = _ENDLESS_STEPS if self.facts.endless else _UNSIZED_STEPS
+            limit = self.plan.max_steps or max(2 * (self.facts.steps or 0), least)
         batches: list[Batch] = []
         self.say(f"reading {doing}")
-        said = time.monotonic()
+        said, padding = time.monotonic(), 0
         for batch in self.loader:
             if len(batches) == limit:
-                return Pass(batches, whole=False)
-            batches.append(self.read(batch))
+                return Pass(batches, False, padding)
+            rows, values = self.read(batch)
+            if self.facts.sharded and (last := self.anatomy.base.last_batch).padding:
+                real = len(rows) * (len(last.indices) - last.padding) // len(last.indices)
+                rows, padding = rows[:real], padding + len(rows) - real
+            batches.append(Batch(rows, values))
             if after is not None:
                 after(len(batches))
             if time.monotonic() - said > _BEAT:
                 self.say(f"reading {doing}, after step {len(batches)}")
                 said = time.monotonic()
-        return Pass(batches, whole=True)
+        return Pass(batches, True, padding)
 
     def names(self, naming: Naming, indices: Iterable[Any]) -> dict[Row, Row]:
         """Names that mean the same on every rank, for datasets whose indices do not."""
@@ -221,7 +228,10 @@ def resumed(
     for cut, states in cuts:
         run = _Run(plan, say)
         say("loading the state")
-        run.holder.load_state_dict(pickle.loads(states[dist.get_rank() % len(states)]))
+        saved = list(map(pickle.loads, states))
+        own = saved[dist.get_rank() % len(saved)]
+        joined = run.facts.sharded and run.holder is run.anatomy.base
+        run.holder.load_state_dict(saved if joined else own)
         rest, following = None, f"epoch {CUT_EPOCH + 1} after the resume"
         if cut == "mid-epoch":
             run.announce(CUT_EPOCH)

@@ -15,6 +15,7 @@ from seekloader.audit.wrappers import (
     state_holder,
     stream_shuffles,
 )
+from seekloader.data.sharded import ShardedStream
 from seekloader.recognise import is_a
 from seekloader.samplers.native import NativeSampler
 
@@ -29,6 +30,9 @@ class Facts(NamedTuple):
     """The name of the sampler, or of the stream."""
     library: Literal["seekloader", "torchdata", "other"]
     stream: bool
+    sharded: bool
+    """It is our loader over a `ShardedStream`, which marks its padding and merges its states."""
+    endless: bool
     rows: int | None
     steps: int | None
     coverage: Coverage | None
@@ -50,6 +54,8 @@ def facts_of(anatomy: Anatomy) -> Facts:
     found = describe(loader) if anatomy.is_dataloader else None
     driver = anatomy.dataset if stream else anatomy.sampler
     rows = None if stream else length_of(anatomy.dataset)
+    sharded = is_ours(anatomy) and isinstance(anatomy.dataset, ShardedStream)
+    endless = sharded and anatomy.dataset.endless
     by_sample = (
         not stream
         and iterates_as_stock(driver)
@@ -62,14 +68,16 @@ def facts_of(anatomy: Anatomy) -> Facts:
             "seekloader" if is_ours(anatomy) else "torchdata" if is_torchdata(anatomy) else "other"
         ),
         stream=stream,
+        sharded=sharded,
+        endless=endless,
         rows=rows,
         steps=length_of(loader),
-        coverage=None if stream else _coverage(anatomy, rows),
+        coverage="repeats" if endless else None if stream else _coverage(anatomy, rows),
         shuffled=_shuffled(anatomy),
         has_state=state_holder(anatomy) is not None,
         drops_batch=anatomy.drops_batch or getattr(anatomy.base, "drop_last", False) is True,
         drops_samples=anatomy.drops_samples,
-        pads_batches=not by_sample,
+        pads_batches=not (by_sample or sharded),
         replaces=is_ours(anatomy) and anatomy.base.max_errors > 0,
         workers=anatomy.base.num_workers if anatomy.is_dataloader else 0,
         ranks=(found.rank, found.world_size) if found and found.split_by else None,

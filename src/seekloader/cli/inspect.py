@@ -11,9 +11,10 @@ from seekloader.cli.accumulation import optimizer_steps
 from seekloader.cli.checkpoints import Found, find_states
 from seekloader.cli.steps import Unknown, check_place, rows_at
 from seekloader.cli.text import fail, plain
-from seekloader.core.errors import StateError
+from seekloader.core.errors import StateError, whole_number
 from seekloader.core.history import Record
-from seekloader.core.state import State, decode
+from seekloader.core.lanes import SHARDED
+from seekloader.core.state import State, damaged, decode
 
 _LABEL, _WIDTH = 11, 100
 
@@ -64,6 +65,8 @@ def _entry(found: Found, state: State, step: int | None) -> dict[str, Any]:
         "borrowed_epoch": borrowed if type(borrowed) is int else None,
         "optimizer_steps": optimizer_steps(found, state),
     }
+    if state.identity.kind == SHARDED:
+        entry |= _lanes(state)
     if step is None:
         return entry
     try:
@@ -77,6 +80,18 @@ def _entry(found: Found, state: State, step: int | None) -> dict[str, Any]:
         "step_position": position,
         "indices": indices,
     }
+
+
+def _lanes(state: State) -> dict[str, Any]:
+    try:
+        return {
+            "lanes": whole_number("lanes", state.extra["lanes"], 1),
+            "ranks_held": len(state.ranks),
+            "ranks_saved": max(entry["world_size"] for entry in state.ranks),
+            "consumed": [sum(counts) for counts in state.extra.get("counts", ())] or None,
+        }
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged("its lanes cannot be read") from error
 
 
 def _layout(record: Record) -> dict[str, Any]:
@@ -105,7 +120,16 @@ def _lines(entry: dict[str, Any]) -> Iterator[str]:
     yield plain(entry["where"])
     shown = list(entry["params"].items())[:8]
     params = "".join(f", {name[:40]}={reprlib.repr(value)}" for name, value in shown)
-    yield from row("order", f"{entry['order'][:80]}, {entry['size']} rows{params}")
+    unit = "shards" if "lanes" in entry else "rows"
+    yield from row("order", f"{entry['order'][:80]}, {entry['size']} {unit}{params}")
+    if "lanes" in entry:
+        held, saved = entry["ranks_held"], entry["ranks_saved"]
+        alone = "; alone, it resumes the others' lanes by replay" if held < saved else ""
+        yield from row(
+            "lanes", f"{entry['lanes']}, with places from {held} of {saved} rank(s){alone}"
+        )
+        if entry["consumed"]:
+            yield from row("consumed", f"{reprlib.repr(entry['consumed'])} samples, by source")
     if entry["borrowed_epoch"] is not None:
         yield from row(
             "", f"epoch {entry['borrowed_epoch']} runs in the order of the loader that began it"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from seekloader.core.catalog import rebuild_order
 from seekloader.core.epochs import PureEpoch
 from seekloader.core.history import locate
+from seekloader.core.lanes import SHARDED
 from seekloader.core.orders import Order
 from seekloader.core.state import State, damaged
 
@@ -54,6 +55,11 @@ def rows_at(state: State, step: int) -> Rows:
 def _order(state: State, step: int) -> Order:
     kind, size, _ = state.identity
     ask = f"Build the loader as in training, load the state, and call loader.indices_at({step})."
+    if kind == SHARDED:
+        raise Unknown(
+            "A sharded stream's samples have no indices. Load a state from before the step, and "
+            "call loader.skip() up to it."
+        )
     order = rebuild_order(state)
     if (kind == _TORCH_SHUFFLE or state.borrowed is not None) and size > _MAX_TABLE:
         raise Unknown(f"Its order takes a table of all {size} rows, too large to build here. {ask}")

@@ -17,6 +17,8 @@ from typing import NamedTuple
 from seekloader.core.dealing import Layout
 from seekloader.core.errors import MAX_COUNT
 
+SHARDED = "sharded"
+"""The name of this order in a state."""
 MAX_LANES = 2**20
 
 

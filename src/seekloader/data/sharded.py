@@ -102,6 +102,11 @@ class ShardedStream(IterableDataset[Any]):
             Shards(shards, read, transform, bool(shuffle), window),
         )
 
+    @property
+    def shuffle(self) -> bool:
+        """Whether any of its sources is shuffled."""
+        return any(source.shuffle for source in self._sources)
+
     @staticmethod
     def mix(streams: Iterable["ShardedStream"], weights: Column) -> "MixedStream":
         """An endless mixture, in which each stream is always within 2 samples of its share.

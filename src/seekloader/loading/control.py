@@ -10,6 +10,7 @@ from seekloader.loading.loader import DataLoader
 from seekloader.loading.options import Options
 from seekloader.loading.sources.epochs import tell_dataset
 from seekloader.loading.sources.indexed.source import IndexedSource
+from seekloader.loading.sources.sharded.source import ShardedSource
 from seekloader.loading.sources.source import Handout
 from seekloader.samplers.foreign.chain import chain_of, rank_attribute
 from seekloader.samplers.foreign.torchdata import reading as torchdata
@@ -133,7 +134,9 @@ def diagnose(loader: Loader) -> Diagnosis:
     source: Any = loader._batch_source
     if not isinstance(source, IndexedSource):
         problems = source.problems()
-        splits = not problems and source.setup().splitter != "dataset"
+        splits = not problems and (
+            isinstance(source, ShardedSource) or source.setup().splitter != "dataset"
+        )
         return Diagnosis(source.resume, problems, splits, True)
     tracker = source.tracker
     has_ranks = bool(tracker.binding.given_topology or tracker.binding.supplied_topology)

@@ -11,7 +11,7 @@ import numpy as np
 
 from seekloader.core.errors import MAX_COUNT, StateError, whole_number
 from seekloader.core.history import Place
-from seekloader.core.lanes import MAX_LANES, Front
+from seekloader.core.lanes import MAX_LANES, SHARDED, Front
 from seekloader.core.shards import ShardOrder
 from seekloader.core.state import START_OVER, Identity, State, check_identity, damaged
 from seekloader.data.shard_names import difference, name_of
@@ -19,7 +19,6 @@ from seekloader.data.sharded import MixedStream, ShardedStream, Shards
 from seekloader.loading.sources.sharded.lane import Anchor
 from seekloader.loading.sources.sharded.reading import Reading
 
-KIND = "sharded"
 _GATHER = "Save loader.gather_state(), or load the list of all ranks' states."
 
 
@@ -33,13 +32,13 @@ def identity(stream: ShardedStream) -> Identity:
         "shards": [len(source.shards) for source in sources],
         "names": [source.summary for source in sources],
     }
-    return Identity(KIND, sum(len(source.shards) for source in sources), params)
+    return Identity(SHARDED, sum(len(source.shards) for source in sources), params)
 
 
 def saved_sizes(saved: Identity, stream: ShardedStream, appended: bool) -> list[int]:
     """How many shards each source had. Raises unless they are this stream's, or its first."""
     here = identity(stream)
-    if saved.kind != KIND:
+    if saved.kind != SHARDED:
         check_identity(saved, here)
     try:
         sizes = [whole_number("shards", size, 1) for size in saved.params["shards"]]
@@ -55,7 +54,7 @@ def saved_sizes(saved: Identity, stream: ShardedStream, appended: bool) -> list[
     for number, (source, size, summary) in enumerate(zip(sources, sizes, names, strict=False)):
         _check_shards(source, size, summary, appended, f"source {number}" * (count > 1))
     params = {k: v[:count] if isinstance(v, list) else v for k, v in here.params.items()}
-    check_identity(saved, Identity(KIND, sum(sizes), params | {"shards": sizes, "names": names}))
+    check_identity(saved, Identity(SHARDED, sum(sizes), params | {"shards": sizes, "names": names}))
     return sizes
 
 
