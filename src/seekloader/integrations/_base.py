@@ -22,10 +22,12 @@ class SidePasses:
     def __init__(self) -> None:
         self._before: dict[Loader, dict[str, Any]] = {}  # of the streams that a hook has read
 
-    def open(self, loader: Loader, epoch: int) -> Iterator[Any] | None:
+    def open(
+        self, loader: Loader, epoch: int, hook: control.PassHook | None = None
+    ) -> Iterator[Any] | None:
         """The pass to give the hook. None for a stream, which is read in place and put back."""
         if not isinstance(loader.dataset, IterableDataset):
-            return control.side_pass(loader, epoch)
+            return control.side_pass(loader, epoch, hook)
         if loader.in_order and loader not in self._before:
             self._before[loader] = loader.state_dict()
         return None
@@ -46,17 +48,21 @@ class SidePasses:
 
 
 class StepLog:
-    """Watches a loader, and notes the rows of each batch of its latest pass."""
+    """Watches a loader, and notes what its latest pass has handed over."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_indices: bool = False) -> None:
+        self._keeps_indices = keeps_indices
         self.indices: list[list[Any]] = []
+        self.steps = self.padding = 0
 
     def __call__(self, loader: Loader) -> control.PassHook:
-        self.indices = []
+        self.indices, self.steps, self.padding = [], 0, 0
         return self
 
     def hand_over(self, batch: Any, step: control.Handout) -> Any:
-        self.indices.append(list(step.indices))
+        self.steps, self.padding = self.steps + 1, self.padding + step.padding
+        if self._keeps_indices:
+            self.indices.append(list(step.indices))
         return batch
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from seekloader.integrations._base import exchange, of_all_ranks
+from seekloader.integrations._base import StepLog, exchange, of_all_ranks
 from seekloader.integrations._patching import missing, wrap
 from seekloader.integrations.lightning import _seams
 from seekloader.integrations.lightning._adoption import (
@@ -21,6 +21,7 @@ from seekloader.integrations.lightning._adoption import (
     warn_if_split_unasked,
 )
 from seekloader.integrations.lightning._seams import FABRICS
+from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 from seekloader.recognise import calls_from
 
@@ -155,6 +156,25 @@ def _loaders_in(state: Any) -> dict[Any, DataLoader[Any]]:
     return {key: each for key, each in found.items() if isinstance(each, DataLoader)}
 
 
+def _watch_for_reading_ahead(loader: DataLoader[Any], wrapper: Any) -> Iterator[Any]:
+    """A pass over what a strategy has put around the loader."""
+    taken = StepLog()
+    control.watch(loader, taken)
+    try:
+        for trained, batch in enumerate(wrapper, 1):
+            if taken.steps > trained:
+                control.tell(
+                    loader,
+                    "read ahead",
+                    f"The strategy's {type(wrapper).__name__} takes batches from the loader before "
+                    "they are trained on, so a place saved in mid-epoch would lose them. Save at "
+                    "the ends of epochs, or have process_dataloader() return the loader as it is.",
+                )
+            yield batch
+    finally:
+        control.watch(loader, None)
+
+
 class _Forwarding:
     """In place of Fabric's wrapper, which copies attributes once and has no methods of ours."""
 
@@ -173,7 +193,10 @@ class _Forwarding:
         setattr(self._loader, name, value)
 
     def __iter__(self) -> Iterator[Any]:
-        batches: Iterator[Any] = iter(self._dataloader)
+        if self._dataloader is self._loader or not isinstance(self._loader, DataLoader):
+            batches: Iterator[Any] = iter(self._dataloader)
+        else:
+            batches = _watch_for_reading_ahead(self._loader, self._dataloader)
         if self._device is None:
             return batches
         move = import_module(f"{self._package}.utilities").move_data_to_device

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import warnings
 from typing import Any
 
 from torch.utils import data
@@ -33,6 +32,12 @@ def concerns_us(loader: Any) -> bool:
 
 def adopt(loader: Any, strategy: Any, collective: bool = True) -> Any:
     """Bind a loader that `concerns_us`, and return the one to use in its place."""
+    if is_a(strategy, "XLAStrategy", "XLAFSDPStrategy"):
+        raise RuntimeError(
+            f"{type(strategy).__name__} puts each loader in an MpDeviceLoader, which reads ahead "
+            "of training, so a saved place would lose batches. Use torch's DataLoader and samplers "
+            "with it."
+        )
     if type(loader) is data.DataLoader:
         # Torch's loader has no state, and its workers pull the sampler ahead of training.
         loader = DataLoader(**arguments_of(loader), rng=None)
@@ -82,11 +87,12 @@ def warn_if_split_unasked(loader: Any) -> None:
     said = loader.shard is not None or vars(loader)["topology"] is not None
     foreign = (s for s in control.chain_of(loader.sampler) if not isinstance(s, NativeSampler))
     if not said and not any(isinstance(s, data.DistributedSampler) for s in foreign):
-        warnings.warn(
+        control.tell(
+            loader,
+            "split unasked",
             "use_distributed_sampler=False does not stop a seekloader.DataLoader from splitting "
             "the data over the ranks. Pass the loader shard=False if it should not, or shard=True "
             "to silence this warning.",
-            stacklevel=2,
         )
 
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from seekloader.core.errors import DataWarning
 from seekloader.integrations._base import of_all_ranks
 from seekloader.integrations._patching import missing
 from seekloader.integrations.lightning import _record, _seams
@@ -14,6 +15,7 @@ from seekloader.loading import control
 from seekloader.recognise import calls_from, owners
 from seekloader.samplers.native import NativeSampler
 
+_LOOPS = {"fit_loop": "on_advance_start", "evaluation_loop": "reset"}
 _RUN = "_seekloader_run"
 _LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
 
@@ -39,15 +41,19 @@ def run_of(trainer: Any) -> Run:
 
 
 def epoch_set(sampler: Any, epoch: int) -> bool:
-    """Overrule the fit loop's `set_epoch`, which would undo a resume in a loader that has cycled.
+    """Overrule the loops' calls of `set_epoch`, which would undo a resume or end a running epoch.
 
-    No hook comes between that call and the user's own, so the running calls must tell them apart.
+    No hook comes between those calls and the user's own, so the running calls must tell them apart.
     """
-    loops = [f"{name}.loops.fit_loop" for name in _seams.TRAINERS]
+    loops = [f"{name}.loops.{loop}" for name in _seams.TRAINERS for loop in _LOOPS]
     calls = calls_from(*loops, *(f"{name}.utilities.data" for name in _seams.FABRICS))[:2]
-    if [call.f_code.co_name for call in calls] != ["_set_sampler_epoch", "on_advance_start"]:
+    names = [call.f_code.co_name for call in calls]
+    if names not in (["_set_sampler_epoch", method] for method in _LOOPS.values()):
         return False
-    run_of(owners(calls)[0].trainer)  # which raises if nobody took the fit loop's place
+    trainer = owners(calls)[0].trainer
+    if names[1] == "reset" and not hasattr(trainer, _RUN):
+        return False
+    run_of(trainer)  # which raises if nobody took the fit loop's place
     # A native sampler in another library's loader is left to Lightning.
     return not isinstance(sampler, NativeSampler) or control.sampler_facts(sampler).in_loader
 
@@ -94,7 +100,12 @@ class Hooks:
         if fit := self._fit(trainer):
             fit.share()
 
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._acts_in(trainer) and hasattr(trainer, _RUN):
+            run_of(trainer).evaluation.end()
+
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self.on_test_end(trainer, pl_module)
         fit = self._fit(trainer)
         if fit and fit.epoch is not None and not trainer.sanity_checking:
             fit.epoch.validated = True
@@ -116,6 +127,7 @@ class Hooks:
                 "The loader's state differs by rank, and the other ranks cannot be asked for "
                 "theirs now, so this checkpoint may be refused on resume. To save on an exception, "
                 "use OnExceptionCheckpoint or ModelCheckpoint(save_on_exception=True).",
+                DataWarning,
                 stacklevel=2,
             )
         _record.write(checkpoint, saved)
@@ -140,7 +152,8 @@ class Hooks:
                 self._last_fit = None
                 self._last_fit = _place_of(run.fit, trainer)
         except Exception as error:  # It must not hide the exception that ended the fit.
-            warnings.warn(f"The loader's place cannot be saved: {error!r}", stacklevel=2)
+            message = f"The loader's place cannot be saved: {error!r}"
+            warnings.warn(message, DataWarning, stacklevel=2)
         finally:
             run.close()
 

@@ -37,6 +37,7 @@ class Epoch:
     def __init__(self, trainer: Any, loaders: TrainLoaders, record: Record) -> None:
         self.loaders, self.number = loaders, record.epoch
         self.validated = record.validated
+        self.resumed = record.stage in ("inside", "over")
         self._trainer, self._loop = trainer, trainer.fit_loop.epoch_loop
         self._progress = self._loop.batch_progress
         self._stage, self._built = record.stage, record.built

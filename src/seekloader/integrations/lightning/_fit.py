@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from seekloader.core.errors import StateError
+from seekloader.core.errors import DataWarning, StateError
 from seekloader.integrations._base import cause_of
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.lightning import _seams
@@ -17,6 +17,7 @@ from seekloader.integrations.lightning._adoption import ranks_can_talk, samplers
 from seekloader.integrations.lightning._epoch import Epoch, set_counters
 from seekloader.integrations.lightning._loaders import Passes, TrainLoaders
 from seekloader.integrations.lightning._record import WAY_OUT, Record, Saved
+from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 from seekloader.recognise import is_a
 
@@ -29,16 +30,16 @@ class Fit:
         self._trainer, self._loop, self._patches = trainer, trainer.fit_loop, patches
         self._seen = self._attached = False
         self._passes, self._watching = Passes(self._loop), Patches()
-        self._met_in_this_build = False
+        self._met: list[DataLoader[Any]] = []  # in this build of the loaders
         patches.around(self._loop, "setup_data", self._setup_data)
 
     def meet(self, loader: Any) -> None:
         """Lightning is setting up a train loader that is ours, or has a native sampler."""
         self._seen = True
         if isinstance(loader, DataLoader):
-            if not self._met_in_this_build:
+            if not self._met:
                 self.close()  # Those that are being replaced may go.
-            self._met_in_this_build = True
+            self._met.append(loader)
             self._watching.watch(loader, self._passes)
             if self.pending is not None:
                 self._loop._combined_loader_states_to_load = []
@@ -86,12 +87,21 @@ class Fit:
             self._enter(loaders, Record("before", number, 0, *counts))
 
     def _build(self, lightnings: Callable[[], None]) -> TrainLoaders | None:
-        self._passes.held, self._met_in_this_build = True, False
+        self._passes.held, self._met = True, []
         try:
             lightnings()
         finally:
             self._passes.held = False
         combined = self._loop._combined_loader
+        for loader in self._met:
+            if not any(loader is each for each in combined.flattened):
+                control.tell(
+                    loader,
+                    "wrapped",
+                    f"{type(self._trainer.strategy).__name__}.process_dataloader() has wrapped the "
+                    "seekloader.DataLoader, so checkpoints do not hold its place. Have that method "
+                    "return the loader as it is.",
+                )
         if self.epoch is not None and self.epoch.loaders.combined is combined:
             return self.epoch.loaders
         if combined is None or not any(isinstance(each, DataLoader) for each in combined.flattened):
@@ -104,6 +114,7 @@ class Fit:
     def _enter(self, loaders: TrainLoaders, record: Record) -> None:
         if not self._attached:
             self._attached = True
+            self._patches.around(self._loop.epoch_loop, "reset", self._reset)
             self._patches.around(self._loop.epoch_loop, "on_run_start", self._start)
             self._patches.around(self._loop.epoch_loop, "advance", self._advance)
         known = self.epoch is not None and self.epoch.loaders is loaders
@@ -114,6 +125,17 @@ class Fit:
         record = record._replace(built=built if isinstance(built, int) else None)
         self.epoch = Epoch(self._trainer, loaders, record)
         self.share()
+
+    def _reset(self, lightnings: Callable[[], None]) -> None:
+        """A resumed epoch keeps its counts of optimizer and scheduler steps."""
+        loop = self._loop.epoch_loop
+        counters = (loop.automatic_optimization.optim_progress, loop.scheduler_progress)
+        kept = [each.state_dict() for each in counters]
+        lightnings()
+        if self.epoch is not None and self.epoch.resumed:
+            for counter, state in zip(counters, kept, strict=True):
+                counter.load_state_dict(state)
+                counter.reset_on_restart()
 
     def _start(self, lightnings: Callable[[Any], None], fetcher: Any) -> None:
         if self.epoch is None:
@@ -187,6 +209,7 @@ class Fit:
             warnings.warn(
                 "The checkpoint holds the place of a seekloader.DataLoader, but this run does not "
                 "train on one. Samples of an unfinished epoch may be repeated or lost.",
+                DataWarning,
                 stacklevel=2,
             )
         elif self._seen and saved.stock_mid_epoch and not saved.states:

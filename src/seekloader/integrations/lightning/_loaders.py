@@ -81,6 +81,8 @@ class TrainLoaders:
         self.first_epochs = tuple(going_on.get(loader, epoch) for loader in self.ours)
         for loader, first in zip(self.ours, self.first_epochs, strict=True):
             loader.set_epoch(first)
+            if (start := control.next_position(loader)) != loader.position:
+                loader.seek(first, start)  # An earlier pass, such as the sanity check, was left.
             control.announce_epoch(loader, first)  # A length may depend on it.
         self._whole = {}
 

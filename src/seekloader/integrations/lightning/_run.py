@@ -16,6 +16,7 @@ from seekloader.integrations.lightning._adoption import (
     samplers_of,
     warn_if_split_unasked,
 )
+from seekloader.integrations.lightning._evaluation import Evaluation
 from seekloader.integrations.lightning._fit import Fit
 from seekloader.integrations.lightning._loaders import length_of, limited
 from seekloader.loading import control
@@ -29,10 +30,13 @@ class Run:
         self._trainer, self._patches = trainer, Patches()
         self._patches.around(trainer._data_connector, "_prepare_dataloader", self._prepare)
         self.fit = Fit(trainer, self._patches) if trainer.state.fn == "fit" else None
-        self._validating = False
+        self.evaluation, self._validating = Evaluation(trainer), False
+        if hasattr(trainer.strategy, "_auto_select_batch_size"):
+            self._patches.around(trainer.strategy, "_auto_select_batch_size", _micro_batch_size)
         self._predicted: dict[DataLoader[Any], StepLog] = {}
 
     def close(self) -> None:
+        self.evaluation.close()
         if self.fit is not None:
             self.fit.close()
         self._patches.undo()
@@ -61,8 +65,10 @@ class Run:
 
     def _prepare_evaluation(self, loader: DataLoader[Any]) -> None:
         trainer = self._trainer
-        if self.fit is None:
-            self._rewind(loader)
+        if trainer.predicting:
+            loader.set_epoch(trainer.fit_loop.epoch_progress.current.processed)
+        elif self.fit is None:
+            self.evaluation.begin(loader)
         elif not self._validating:
             self._validating = True
             self._patches.around(trainer.fit_loop.epoch_loop.val_loop, "reset", self._validate)
@@ -78,17 +84,10 @@ class Run:
         loop = self._trainer.fit_loop.epoch_loop.val_loop
         for index, loader in enumerate(loop._combined_loader.flattened):
             if isinstance(loader, DataLoader):
-                self._rewind(loader)
+                self.evaluation.begin(loader)
                 limit = self._trainer.limit_val_batches
                 loop._max_batches[index] = limited(length_of(loader), limit)
         lightnings_reset()
-
-    def _rewind(self, loader: DataLoader[Any]) -> None:
-        """An evaluation depends on the trainer's epoch, never on how many came before it."""
-        epoch = self._trainer.fit_loop.epoch_progress.current.processed
-        training = self.fit.epoch if self.fit else None
-        if training is None or loader not in training.loaders.ours:
-            loader.set_epoch(epoch)
 
     def _predict_each_row_once(self, loader: DataLoader[Any]) -> None:
         """Until the run ends, the loader neither pads nor drops, and notes each batch's rows."""
@@ -104,7 +103,7 @@ class Run:
                 self._patches.set(loader, name, value)
         if not self._predicted:
             self._patches.around(self._trainer.predict_loop, "_get_batch_indices", self._indices)
-        self._patches.watch(loader, self._predicted.setdefault(loader, StepLog()))
+        self._patches.watch(loader, self._predicted.setdefault(loader, StepLog(keeps_indices=True)))
 
     def _indices(self, lightnings: Callable[[Any], Any], dataloader: Any) -> Any:
         """What a BasePredictionWriter gets as `batch_indices`."""
@@ -118,3 +117,8 @@ class Run:
                 "ranks equal parts, so predict would return them twice. Use "
                 "seekloader.DataLoader, or predict on one device."
             )
+
+
+def _micro_batch_size(lightnings: Callable[[], int | None]) -> int:
+    """DeepSpeed needs a number, for its logs. A token budget has none, so it gets the default."""
+    return lightnings() or 1

@@ -13,6 +13,7 @@ _EPOCH_LOOP = (
     *("advance", "on_run_start", "on_advance_end", "update_lr_schedulers", "restarting"),
     *("_should_check_val_fx", "_batches_that_stepped", "batch_progress.is_last_batch"),
     *("batch_progress.total.processed", "batch_progress.current.increment_by"),
+    *("reset", "scheduler_progress", "automatic_optimization.optim_progress"),
     *("val_loop.reset", "val_loop._max_batches", "val_loop._combined_loader"),
 )
 _FIT_LOOP = (
@@ -39,5 +40,5 @@ def require(root: Any, paths: Iterable[str]) -> None:
         raise RuntimeError(
             f"This version of Lightning has no {type(root).__name__}.{lacking[0]}, which "
             "seekloader needs to split the data once and resume it exactly. Upgrade seekloader, "
-            "or install Lightning 2.6.6, which it is tested with."
+            "or install Lightning 2.5.6 to 2.6.6, which it is tested with."
         )
