@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from seekloader.audit.check import check_loader
     from seekloader.audit.describe import describe
     from seekloader.core.errors import DataWarning, StateError
+    from seekloader.data.packing import PackedDataset, pack
     from seekloader.data.sharded import ShardedStream
     from seekloader.loading.loader import DataLoader
     from seekloader.samplers.basic import RandomSampler, SequentialSampler, SubsetRandomSampler
@@ -22,6 +23,7 @@ __all__ = [
     "DataWarning",
     "LengthGroupedSampler",
     "MixtureSampler",
+    "PackedDataset",
     "RandomSampler",
     "SequentialSampler",
     "ShardedStream",
@@ -32,6 +34,7 @@ __all__ = [
     "WeightedRandomSampler",
     "check_loader",
     "describe",
+    "pack",
 ]
 
 # Names are imported on first use, so that the command line starts without torch.
@@ -41,6 +44,7 @@ _HOMES = {
     "DataWarning": "core.errors",
     "LengthGroupedSampler": "samplers.lengths",
     "MixtureSampler": "samplers.mixture",
+    "PackedDataset": "data.packing",
     "RandomSampler": "samplers.basic",
     "SequentialSampler": "samplers.basic",
     "ShardedStream": "data.sharded",
@@ -51,6 +55,7 @@ _HOMES = {
     "WeightedRandomSampler": "samplers.weighted",
     "check_loader": "audit.check",
     "describe": "audit.describe",
+    "pack": "data.packing",
 }
 
 if not TYPE_CHECKING:
