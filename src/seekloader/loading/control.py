@@ -2,14 +2,18 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Layout
+from seekloader.loading.from_torch import arguments_of
 from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.loader import DataLoader
 from seekloader.loading.options import Options
 from seekloader.loading.sources.epochs import tell_dataset
 from seekloader.loading.sources.indexed.source import IndexedSource
+from seekloader.loading.sources.iterable.saving import midway_shape
+from seekloader.loading.sources.iterable.source import IterableSource
 from seekloader.loading.sources.sharded.source import ShardedSource
 from seekloader.loading.sources.source import Handout
 from seekloader.samplers.foreign.chain import chain_of, rank_attribute
@@ -23,6 +27,7 @@ __all__ = [
     "Handout",
     "InheritedOrder",
     "PassHook",
+    "arguments_of",
     "chain_of",
     "loader_is_calling",
     "rank_attribute",
@@ -85,6 +90,26 @@ def tell(loader: Loader, cause: str, message: str) -> None:
 def knows_of_padding(loader: Loader) -> bool:
     """Whether the program has used `gather` or `last_batch`, the two ways to leave repeats out."""
     return "_padding_shown" in vars(loader)
+
+
+def saved_batch_ratio(loader: Loader, state: Any) -> Fraction | None:
+    """What `batch_size` must be multiplied by for a stream to take a state from mid-epoch.
+
+    None if it is no such state, or if no batch size would do.
+    """
+    source = loader._batch_source
+    if not isinstance(source, IterableSource) or loader.batch_size is None:
+        return None
+    then, now = midway_shape(state), source.setup()
+    if then is None or then.streams != now.shape.streams or then.rows % now.layout.world_size:
+        return None
+    return Fraction(then.rows, now.shape.rows)
+
+
+def resize_stream(loader: Loader, batch_size: int) -> None:
+    """Change the batch size of a stream's next pass."""
+    source: Any = loader._batch_source
+    vars(loader)["batch_size"] = source._batch_size = batch_size
 
 
 def per_rank(loader: Loader) -> bool:

@@ -1,7 +1,7 @@
 """The DataLoader: torch's arguments and the public members, over a source that does the work."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch.utils import data
@@ -10,6 +10,7 @@ from seekloader import hooks
 from seekloader.core.errors import whole_number
 from seekloader.core.keys import MAX_SEED, MIN_SEED
 from seekloader.loading.accelerate_mixin import AccelerateMixin
+from seekloader.loading.from_torch import taken_over
 from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.options import Options, Rng
 from seekloader.loading.ranks import collectives
@@ -115,6 +116,17 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         self._wiring = Wiring(self, source.adopted) if isinstance(source, IndexedSource) else None
         self._watcher: Callable[[DataLoader[Any]], PassHook | Iterator[Any] | None] | None = None
         hooks.notify("loader_built", self)
+
+    @classmethod
+    def from_torch(cls, loader: data.DataLoader[T_co], **keywords: Any) -> Self:
+        """Our loader with the dataset, samplers, collation and worker settings of another's.
+
+        `keywords` are any of the constructor's, and replace that loader's own. A class with an
+        iteration of its own, which would be lost, raises TypeError.
+        """
+        if isinstance(loader, DataLoader):
+            raise TypeError("This is a seekloader.DataLoader already. Use it as it is.")
+        return cls(**taken_over(loader, keywords))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if self._wiring is not None:

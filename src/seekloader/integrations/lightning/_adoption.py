@@ -1,6 +1,5 @@
 """What Trainer and Fabric share: finding our loaders, and giving them a seed and data ranks."""
 
-import inspect
 import os
 from typing import Any
 
@@ -14,7 +13,6 @@ from seekloader.recognise import is_a
 from seekloader.samplers.native import NativeSampler
 from seekloader.topology import ALONE, Topology, has_process_group
 
-_ARGUMENTS = tuple(inspect.signature(DataLoader).parameters)
 _KWARGS = "distributed_sampler_kwargs"
 _BASE_STRATEGIES = tuple(f"{name}.strategies.parallel" for name in (*TRAINERS, *FABRICS))
 
@@ -40,26 +38,13 @@ def adopt(loader: Any, strategy: Any, collective: bool = True) -> Any:
         )
     if type(loader) is data.DataLoader:
         # Torch's loader has no state, and its workers pull the sampler ahead of training.
-        loader = DataLoader(**arguments_of(loader), rng=None)
+        loader = DataLoader(**control.arguments_of(loader), rng=None)
     seed = int(os.environ["PL_GLOBAL_SEED"]) if "PL_GLOBAL_SEED" in os.environ else None
     if collective:  # Rank 0's seed holds, since `seed_everything(seed + rank)` is common.
         (seed,) = strategy.broadcast([seed]) or [seed]
     for part in [loader] if isinstance(loader, DataLoader) else samplers_of(loader):
         control.supply(part, seed, data_ranks(strategy))
     return loader
-
-
-def arguments_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
-    """What builds a loader like this one, around the same dataset and sampler."""
-    found = {name: value for name, value in vars(loader).items() if name in _ARGUMENTS}
-    found["multiprocessing_context"] = loader.multiprocessing_context
-    if isinstance(loader.dataset, data.IterableDataset):
-        derived = ["sampler", "batch_sampler"]
-    elif loader.batch_size is None and loader.batch_sampler is not None:
-        derived = ["sampler", "batch_size", "drop_last"]
-    else:
-        derived = ["batch_sampler"]
-    return {name: value for name, value in found.items() if name not in derived}
 
 
 def data_ranks(strategy: Any) -> Topology | None:

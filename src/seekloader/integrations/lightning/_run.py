@@ -10,7 +10,6 @@ from seekloader.integrations._base import StepLog
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.lightning._adoption import (
     adopt,
-    arguments_of,
     concerns_us,
     ranks_can_talk,
     samplers_of,
@@ -91,7 +90,11 @@ class Run:
 
     def _predict_each_row_once(self, loader: DataLoader[Any]) -> None:
         """Until the run ends, the loader neither pads nor drops, and notes each batch's rows."""
-        arguments = {**arguments_of(loader), "tail": "exact", "drop_last": False}
+        arguments = {
+            **control.arguments_of(loader, DataLoader),
+            "tail": "exact",
+            "drop_last": False,
+        }
         batches = arguments.get("batch_sampler")
         if type(batches) is BatchSampler and batches.drop_last:
             arguments["batch_sampler"] = BatchSampler(batches.sampler, batches.batch_size, False)

@@ -50,6 +50,17 @@ def encode(
     return format_.encode(State(_IDENTITY, seed, place, ranks=(entry,)))
 
 
+def midway_shape(given: Any) -> Shape | None:
+    """The shape of the readers that saved this state, if it is a stream's and from mid-epoch."""
+    if not format_.is_state(given) or (state := format_.decode(given)).identity != _IDENTITY:
+        return None
+    if not state.place.position:
+        return None
+    if state.ranks:
+        return _read_entry(state.ranks[0]).trail.shape
+    return _read_trail(state.extra, state.place).shape
+
+
 class Fit(NamedTuple):
     """Takes what was saved to readers of `shape`, or raises StateError if that cannot be exact."""
 
