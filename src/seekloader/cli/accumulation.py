@@ -84,7 +84,9 @@ def _steady_epoch(state: State) -> int | None:
         return None
     if state.place.epoch == 0:
         return MAX_COUNT  # No epoch has ended, so its length plays no part.
-    return None if order is None else count_steps(order.length, history[0].layout)
+    return (
+        None if order is None or state.place.edits else count_steps(order.length, history[0].layout)
+    )
 
 
 def _updates(steps: int, batches: int, window: int) -> int:

@@ -11,12 +11,15 @@ from seekloader.cli.accumulation import optimizer_steps
 from seekloader.cli.checkpoints import Found, find_states
 from seekloader.cli.steps import Unknown, check_place, rows_at
 from seekloader.cli.text import fail, plain
+from seekloader.core.catalog import rebuild_order
+from seekloader.core.edits import Growth, excluded
 from seekloader.core.errors import StateError, whole_number
 from seekloader.core.history import Record
 from seekloader.core.lanes import SHARDED
+from seekloader.core.mixture import MixtureOrder
 from seekloader.core.state import State, damaged, decode
 
-_LABEL, _WIDTH = 11, 100
+_LABEL, _WIDTH, _SHOWN_ROWS = 11, 100, 20
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -64,6 +67,9 @@ def _entry(found: Found, state: State, step: int | None) -> dict[str, Any]:
         "layouts": [_layout(record) for record in place.history],
         "borrowed_epoch": borrowed if type(borrowed) is int else None,
         "optimizer_steps": optimizer_steps(found, state),
+        "open": list(place.backlog.rows),
+        "appended": _appended(state),
+        "excluded": excluded(place.edits).tolist(),
     }
     if state.identity.kind == SHARDED:
         entry |= _lanes(state)
@@ -80,6 +86,22 @@ def _entry(found: Found, state: State, step: int | None) -> dict[str, Any]:
         "step_position": position,
         "indices": indices,
     }
+
+
+def _appended(state: State) -> list[dict[str, int]]:
+    """How many rows were added, and where the run stood."""
+    order, found = rebuild_order(state), []
+    if isinstance(order, MixtureOrder):
+        sizes = list(order.sizes)
+        for source, count, size in reversed(order.past.sizes):
+            found.append({"rows": sizes[source] - size, "source": source, "consumed": count})
+            sizes[source] = size
+    size = state.identity.size
+    for edit in reversed(state.place.edits):
+        if isinstance(edit, Growth):
+            found.append({"rows": size - edit.size, "epoch": edit.epoch, "position": edit.position})
+            size = edit.size
+    return found[::-1]
 
 
 def _lanes(state: State) -> dict[str, Any]:
@@ -140,6 +162,12 @@ def _lines(entry: dict[str, Any]) -> Iterator[str]:
     yield from row("steps", f"{entry['steps']} taken")
     for number, layout in enumerate(entry["layouts"]):
         yield from row("" if number else "layouts", _layout_text(layout))
+    if entry["open"]:
+        yield from row("open", f"{_rows_text(entry['open'])}; they come first")
+    for number, growth in enumerate(entry["appended"]):
+        yield from row("" if number else "appended", _growth_text(growth))
+    if entry["excluded"]:
+        yield from row("excluded", _rows_text(entry["excluded"]))
     yield from row("optimizer", entry["optimizer_steps"])
     if "step" not in entry:
         return
@@ -155,6 +183,17 @@ def _lines(entry: dict[str, Any]) -> Iterator[str]:
     )
     rows = list(map(str, entry["indices"]))
     yield from (" ".join(rows[start : start + 10]) for start in range(0, len(rows), 10))
+
+
+def _rows_text(rows: list[Any]) -> str:
+    more = " ... (--json lists all)" if len(rows) > _SHOWN_ROWS else ""
+    return f"{len(rows)} row(s): {' '.join(map(reprlib.repr, rows[:_SHOWN_ROWS]))}{more}"
+
+
+def _growth_text(growth: dict[str, int]) -> str:
+    if "source" in growth:
+        return "{rows} row(s) to source {source}, after {consumed} of its samples".format(**growth)
+    return "{rows} row(s) at epoch {epoch}, position {position}".format(**growth)
 
 
 def _layout_text(layout: dict[str, Any]) -> str:

@@ -4,11 +4,12 @@ import json
 from typing import NamedTuple
 
 from seekloader.core.catalog import rebuild_order
-from seekloader.core.epochs import PureEpoch
+from seekloader.core.edits import edited
 from seekloader.core.history import locate
 from seekloader.core.lanes import SHARDED
 from seekloader.core.orders import Order
 from seekloader.core.state import State, damaged
+from seekloader.samplers.editing import check_edits
 
 _TORCH_SHUFFLE = "torch-distributed"
 _MAX_TABLE = 2**28
@@ -38,18 +39,20 @@ def check_place(state: State) -> None:
             raise damaged(f"position {position} is not inside an epoch of {order.length}")
     if not order.batched and not all(record.layout.batch_size for record in state.place.history):
         raise damaged("a batch size in history is 0")
+    check_edits(state.place, order, order.batched)
 
 
 def rows_at(state: State, step: int) -> Rows:
-    order, seed = _order(state, step), state.seed
+    order, seed, place = _order(state, step), state.seed, state.place
     try:
-        number, epoch, found = locate(state.place, step, lambda n: PureEpoch(order, seed, n))
+        found = locate(
+            place, step, lambda n, revision: edited(order, seed, n, place.edits, revision)
+        )
     except ValueError as error:
         raise Unknown(str(error)) from None
-    if found.stop - found.start > _MAX_ROWS:
-        raise damaged(f"step {step} would hold {found.stop - found.start} samples")
-    assert isinstance(epoch, PureEpoch)
-    return Rows(number, found.start, epoch.compute(range(found.start, found.stop)))
+    if found.step.size > _MAX_ROWS:
+        raise damaged(f"step {step} would hold {found.step.size} samples")
+    return Rows(found.epoch, found.course.cursor(found.step.start), found.indices())
 
 
 def _order(state: State, step: int) -> Order:

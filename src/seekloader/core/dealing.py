@@ -39,6 +39,15 @@ class Step(NamedTuple):
     last: bool
     ends: Sequence[int] = ()
     """Where each batch ends, if batches are dealt whole."""
+    backlog: int = 0
+    """How many rows of the backlog come before those positions."""
+    holes: int = 0
+    """How many of those positions hold an excluded row."""
+
+    @property
+    def size(self) -> int:
+        """Its samples, without padding."""
+        return self.backlog + self.stop - self.start - self.holes
 
 
 class Hand(NamedTuple):

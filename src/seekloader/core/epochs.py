@@ -34,7 +34,7 @@ class PureEpoch:
 
     def __init__(self, order: Order, seed: int, epoch: int) -> None:
         self.order, self.seed, self.epoch = order, seed, epoch
-        self.length = order.length
+        self.length = order.length_of(epoch)
         self.ends = order.batch_ends(seed, epoch) if order.batched else np.empty(0, np.int64)
         self._chunk: tuple[range, list[int]] = range(0), []  # one value, in case of Ctrl-C
 

@@ -13,12 +13,15 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from seekloader.core.errors import MAX_COUNT
 from seekloader.core.forks import Fork, plan_forks
 from seekloader.core.keys import Floats, Indices, Words, derive_key, draw_fractions
 from seekloader.core.orders import Recent, grouped
 
 _ONE = 2**64  # Shares are fixed-point numbers of 64 bits.
+_CHUNK = 8192  # The working arrays of one chunk stay in the processor's cache.
 _HALF, _LOW = np.uint64(32), np.uint64(2**32 - 1)
 
 
@@ -65,6 +68,25 @@ class _Splits(NamedTuple):
         counts: Indices = np.clip(laps + taken, 0, turns)
         return counts
 
+    def turns_of(self, counts: Indices, light: NDArray[np.bool_], key: Words) -> Indices:
+        """The turns that a side, the `light` one or not, gets after having had `counts`."""
+        # A side is always within one turn of its due, which leaves a short stretch to bisect.
+        share, start = self.share / _ONE, self.whole_start + self.part_start / _ONE
+        share, start = np.where(light, share, 1 - share), np.where(light, start, -start)
+        due = counts - start
+        slack = 1.001 + np.abs(due) * 2.0**-48
+        low, high = (
+            np.maximum(np.clip(bound / share, 0, MAX_COUNT).astype(np.int64), counts)
+            for bound in (due - slack, due + 1 + slack)
+        )
+        while (left := np.flatnonzero(low < high)).size:
+            middle = low[left] + (high[left] - low[left]) // 2
+            had = _Splits._make(column[left] for column in self).light_turns(middle + 1, key[left])
+            reached = np.where(light[left], had, middle + 1 - had) > counts[left]
+            high[left[reached]], low[left[~reached]] = middle[reached], middle[~reached] + 1
+        turns: Indices = low
+        return turns
+
 
 class Interleaving:
     """`owed` is how many turns each source should get on top of its share. It sums to zero."""
@@ -101,6 +123,19 @@ class Interleaving:
             nodes[members] = np.where(light, splits.light, splits.heavy)
             before[members] = np.where(light, counts[0], reached - counts[0])
         return ((source, members, before[members]) for source, members in grouped(~nodes))
+
+    def turns_of(self, sources: Indices, before: Indices, key: int) -> Indices:
+        """Undo `turns`: when each of `sources` has its turn after having had `before`."""
+        # A source is the node `~source`, and so has its place at the array's end.
+        parents = np.empty(len(self._table) + self._count, np.int64)
+        parents[self._table["f0"]] = parents[self._table["f1"]] = np.arange(len(self._table))
+        nodes, turns = ~sources, before.copy()
+        while (members := np.flatnonzero(nodes != self._root)).size:
+            for part in np.array_split(members, -(-len(members) // _CHUNK)):
+                splits, keys = self._forks(parents[nodes[part]], key)
+                turns[part] = splits.turns_of(turns[part], splits.light == nodes[part], keys)
+            nodes[members] = parents[nodes[members]]
+        return turns
 
     def counts(self, turns: int, key: int) -> list[int]:
         """How many of the first `turns` each source gets."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from seekloader.core.commits import Commits
 from seekloader.core.errors import Notices
 from seekloader.core.history import Place
 from seekloader.core.progress import Progress
@@ -23,6 +24,8 @@ class Ledger:
 
     def __init__(self, epoch: int = 0) -> None:
         self.notices = Notices()
+        self.commits: Commits | None = None
+        """The steps that are open, if handing one over does not commit it."""
         self.entry = Entry(Progress(Place(epoch)))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -44,6 +47,12 @@ class Ledger:
     @progress.setter
     def progress(self, progress: Progress) -> None:
         self.entry = self.entry._replace(progress=progress)
+
+    def restore(self, place: Place, readers: Any = None) -> None:
+        """Go on from a saved place. The steps that were open are no longer this run's."""
+        self.entry = Entry(self.progress.restored(place), readers)
+        if self.commits is not None:
+            self.commits.restart(place.step)
 
     def offer(self, tray: list[Any], after: Entry) -> list[Any]:
         """Taking the batch off `tray` is what makes `after` the current entry.

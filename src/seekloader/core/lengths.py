@@ -22,6 +22,9 @@ class _ByLength(Order):
         self._lengths = _narrowed(lengths)
         self._tables: Recent[Indices] = Recent()
 
+    def _between(self, start: int, stop: int) -> Indices:
+        return self._lengths[start:stop].astype(np.int64)
+
 
 class LengthGroupedOrder(_ByLength):
     """Shuffle the rows, sort each window of them, cut it into groups, and shuffle those."""
@@ -44,6 +47,9 @@ class LengthGroupedOrder(_ByLength):
 
     def params(self) -> dict[str, Any]:
         return {"lengths": self._digest, "window": self.window, "group": self.group}
+
+    def part(self, start: int, stop: int) -> Order:
+        return LengthGroupedOrder(self._between(start, stop), self.window, self.group)
 
     def _arrange(self, seed: int, epoch: int, slab: int) -> Indices:
         start = slab * self._slab
@@ -97,6 +103,9 @@ class TokenBudgetOrder(_ByLength):
 
     def params(self) -> dict[str, Any]:
         return {"lengths": self._digest, "max_tokens": self.max_tokens}
+
+    def part(self, start: int, stop: int) -> Order:
+        return TokenBudgetOrder(self._between(start, stop), self.max_tokens)
 
     def _plan(self, seed: int, epoch: int) -> tuple[Indices, Indices]:
         """Where each of the epoch's batches ends, and how far from there it lies in the buckets."""

@@ -16,7 +16,8 @@ import numpy as np
 from seekloader.core.errors import MAX_COUNT, whole_number
 from seekloader.core.interleave import Interleaving
 from seekloader.core.keys import Indices, derive_key
-from seekloader.core.orders import Order, Recent, chained_shuffles, grouped
+from seekloader.core.laps import NO_PAST, Laps, Past, read_past
+from seekloader.core.orders import MAX_FOUND, MAX_LAPS, Order, Recent, grouped
 from seekloader.core.state import NEWER, damaged
 
 MAX_CHANGES = 32
@@ -30,7 +31,7 @@ class Change(NamedTuple):
 
     turn: int
     step: int
-    """The run's step when the change was made."""
+    """The run's step when the change was made, or one before the step of a state that lags it."""
     shares: Shares
     counts: tuple[int, ...]
     """Samples that each source had given by then."""
@@ -45,7 +46,12 @@ class MixtureOrder(Order):
     describes_rows = "concat_dataset"
 
     def __init__(
-        self, sizes: Sequence[int], length: int, built: Shares, changes: Sequence[Change] = ()
+        self,
+        sizes: Sequence[int],
+        length: int,
+        built: Shares,
+        changes: Sequence[Change] = (),
+        past: Past = NO_PAST,
     ) -> None:
         super().__init__(sum(sizes), length)
         self.sizes = tuple(sizes)
@@ -53,15 +59,61 @@ class MixtureOrder(Order):
         """The shares that the sampler was built with."""
         self.changes = tuple(changes) or (_opening(built, 0),)
         """The first is at turn 0. After it, only the latest are kept."""
-        self._starts = [0, *accumulate(sizes)]
+        self.past = past
+        self.starts = [0, *accumulate(sizes)]
         self._interleavings: Recent[Interleaving] = Recent()
 
     def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
         indices = np.empty_like(positions)
         for source, own, before in self.sources_of(seed, self.turn_at(epoch, 0) + positions):
-            rows = chained_shuffles(before, self.sizes[source], seed, "source", source)
-            indices[own] = self._starts[source] + rows
+            indices[own] = self.starts[source] + self._laps[source].rows(seed, before)
         return indices
+
+    @cached_property
+    def _laps(self) -> list[Laps]:
+        return self.past.laps(self.sizes)
+
+    @property
+    def repeats(self) -> bool:
+        return True
+
+    def length_of(self, epoch: int) -> int:
+        return next((length for end, length in self.past.lengths if epoch < end), self.length)
+
+    def steady_from(self, epoch: int) -> bool:
+        return all(end <= epoch for end, _ in self.past.lengths)
+
+    def positions_of(self, seed: int, epoch: int, rows: Indices) -> Indices | None:
+        first, end = self.turn_at(epoch, 0), self.turn_at(epoch, self.length_of(epoch))
+        spans = list(map(range, self.counts_at(seed, first), self.counts_at(seed, end)))
+        parts = np.split(rows, np.searchsorted(rows, self.starts[1:-1]))
+        own = {n: part - self.starts[n] for n, part in enumerate(parts) if part.size}
+        laps = {n: self._laps[n].count_laps(spans[n]) for n in own}
+        if max(laps.values()) > MAX_LAPS or sum(laps[n] * len(own[n]) for n in own) > MAX_FOUND:
+            return super().positions_of(seed, epoch, rows)
+        found = [self._laps[n].counts_of(seed, own[n], spans[n]) for n in own]
+        sources, before = np.repeat(list(own), list(map(len, found))), np.concatenate(found)
+        given = [np.array(change.counts)[sources] for change in self.changes]
+        turns = np.empty_like(before)
+        for number, members in grouped(np.sum([counts <= before for counts in given], 0) - 1):
+            turn, interleaving = self.changes[number].turn, self._interleave(number)
+            since, key = (before - given[number])[members], derive_key(seed, "mix", turn)
+            turns[members] = turn + interleaving.turns_of(sources[members], since, key)
+        return turns - first
+
+    def grown(
+        self, seed: int, epoch: int, position: int, sizes: Sequence[int], length: int
+    ) -> "MixtureOrder":
+        """The mixture with longer sources from that place on. Those that are new are paused."""
+        counts = self.counts_at(seed, self.turn_at(epoch, position))
+        past = self.past.grown(self.sizes, sizes, counts).lengthened(self.length, length, epoch)
+        more = len(sizes) - len(self.sizes)
+        none, no_share = (0,) * more, (0.0,) * more
+        changes = [
+            Change(turn, step, shares + no_share, given + none, owed + no_share)
+            for turn, step, shares, given, owed in self.changes
+        ]
+        return MixtureOrder(sizes, length, self.built + no_share, changes, past)
 
     def sources_of(self, seed: int, turns: Indices) -> Iterator[tuple[int, Indices, Indices]]:
         """For each source: which of `turns` are its own, and how many it had before each."""
@@ -76,7 +128,7 @@ class MixtureOrder(Order):
     def turn_at(self, epoch: int, position: int) -> int:
         if epoch * self.length > MAX_COUNT - self.length:
             raise ValueError(f"A mixture ends after {MAX_COUNT} samples, before epoch {epoch}.")
-        return epoch * self.length + position
+        return self.past.turns_before(epoch, self.length) + position
 
     def shares_at(self, turn: int) -> Shares:
         return self.changes[self._change_at(turn)].shares
@@ -109,16 +161,22 @@ class MixtureOrder(Order):
             # The first change stands in for those that are let go. Padding comes from an epoch's
             # start, so every turn must still have a sample.
             differing.append(range(kept.pop(1).turn, kept[1].turn))
-        return MixtureOrder(self.sizes, self.length, self.built, kept), differing
+        return self.but(changes=kept), differing
+
+    def but(self, built: Shares = (), changes: Sequence[Change] = ()) -> "MixtureOrder":
+        """The same mixture, but for what is given."""
+        built, changes = built or self.built, changes or self.changes
+        return MixtureOrder(self.sizes, self.length, built, changes, self.past)
 
     def params(self) -> dict[str, Any]:
         return {"sizes": list(self.sizes), "num_samples": self.length}
 
     def extra(self) -> Any:
         untouched = self.changes == (_opening(self.built, 0),)
+        past = {} if self.past == NO_PAST else {**NEWER, "past": self.past}
         if untouched or len(self.sizes) <= _FEW_SOURCES:
-            return {"built": self.built, "changes": [] if untouched else self.changes}
-        return {**NEWER, "built": _as_text(self.built), "changes": self._short_changes}
+            return {"built": self.built, "changes": [] if untouched else self.changes, **past}
+        return {**NEWER, "built": _as_text(self.built), "changes": self._short_changes, **past}
 
     @cached_property
     def _short_changes(self) -> list[list[Any]]:
@@ -135,7 +193,10 @@ class MixtureOrder(Order):
     def restored(self, extra: Any, epoch: int, position: int) -> "MixtureOrder":
         """The saved run's mixture. Its `built` may differ from this one's."""
         try:
-            if set(extra) - {*NEWER} != {"built", "changes"} or extra["changes"][1 + MAX_CHANGES :]:
+            if (
+                set(extra) - {*NEWER, "past", "built", "changes"}
+                or extra["changes"][1 + MAX_CHANGES :]
+            ):
                 raise ValueError
             built = self._read_shares(extra["built"])
             rows = accumulate(extra["changes"], self._read_change, initial=_opening(built, 0))
@@ -144,7 +205,8 @@ class MixtureOrder(Order):
             if turns != sorted(set(turns)) or any(turns[:1]):
                 raise ValueError
             self.turn_at(epoch, position)
-            return MixtureOrder(self.sizes, self.length, built, changes)
+            past = read_past(extra.get("past", NO_PAST), self.sizes, self.length)
+            return MixtureOrder(self.sizes, self.length, built, changes, past)
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise damaged("its weights or its place do not fit this mixture") from error
 
@@ -175,7 +237,7 @@ class MixtureOrder(Order):
         shares = last.shares if shares is None else self._read_shares(shares)
         owed = _owed_at(last, turn, counts) if owed is None else owed
         owed = self._read_floats(owed, -(2.0**20), 2.0**20)
-        return Change(turn, whole_number("step", step), shares, counts, owed)
+        return Change(turn, whole_number("step", step, -1), shares, counts, owed)
 
     def _read_shares(self, values: Any) -> Shares:
         shares = self._read_floats(values, 0.0, 1.0)

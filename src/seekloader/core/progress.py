@@ -7,7 +7,9 @@ save, and only the next pass decides whether it was a peek or the end of its epo
 from enum import Enum, auto
 from typing import NamedTuple
 
-from seekloader.core.dealing import Layout
+from seekloader.core.course import Backlog
+from seekloader.core.dealing import Layout, Step
+from seekloader.core.edits import Exclusion
 from seekloader.core.errors import StateError
 from seekloader.core.history import Place
 
@@ -101,12 +103,10 @@ class Progress(NamedTuple):
         peek = _Peek(start, now.cursor.step + peek_steps, now.announced) if now.first else None
         return now._replace(peek=peek, open=True, first=False)
 
-    def handed(self, stop: int, last: bool, layout: Layout, steps: int = 1) -> "Progress":
-        """The loop receives the samples up to position `stop`, the epoch's `last` or not."""
-        epoch, _, step, history = self.cursor.dealt_in(layout)
-        if last:
-            epoch, stop = epoch + 1, 0
-        return Progress(Place(epoch, stop, step + steps, history), _Guard.NONE, not last, *self[3:])
+    def handed(self, step: Step, layout: Layout, count: int = 1) -> "Progress":
+        """The loop receives `step`, which may stand for `count` steps in a row."""
+        place = self.cursor.dealt_in(layout).after(step, count)
+        return Progress(place, _Guard.NONE, not step.last, *self[3:])
 
     def rolled_over(self) -> "Progress":
         """The pass finds no step left in its epoch."""
@@ -128,8 +128,16 @@ class Progress(NamedTuple):
             return now._replace(pending=(epoch, self.cursor.step))
         return now._settled(start)
 
-    def sought(self, epoch: int, position: int) -> "Progress":
-        return self._settled(_Start(self.origin.moved(epoch, position), self._kept_guard()))
+    def sought(self, epoch: int, position: int, backlog: Backlog | None = None) -> "Progress":
+        place = self.origin.moved(epoch, position, backlog)
+        return self._settled(_Start(place, self._kept_guard()))
+
+    def excluding(self, rows: Exclusion) -> "Progress":
+        """The rows are left out from the next batch on, even if that undoes a peek."""
+        peek = self.peek if self.peeking else None
+        if peek is not None:
+            peek = peek._replace(before=peek.before._replace(place=peek.before.place.edited(rows)))
+        return self.replanned()._replace(cursor=self.cursor.edited(rows), peek=peek)
 
     def restored(self, place: Place) -> "Progress":
         now = self._settled(_Start(place, _Guard.RESTORED))
@@ -141,7 +149,7 @@ class Progress(NamedTuple):
 
     def without_history(self) -> "Progress":
         """The order has changed, so earlier steps can no longer be looked up."""
-        return self._moved(self.cursor._replace(history=()), self.guard).replanned()
+        return self._moved(self.cursor.forgetting(), self.guard).replanned()
 
     def _kept_guard(self) -> _Guard:
         restored = self.guard in (_Guard.RESTORED, _Guard.EMPTY)
@@ -168,7 +176,9 @@ class Progress(NamedTuple):
         return self._moved(*start)._replace(peek=None, pending=None)
 
     def _moved(self, place: Place, guard: _Guard) -> "Progress":
-        version = self.version + (place[:3] != self.cursor[:3])
+        version = self.version + (
+            (place.step, place.ahead) != (self.cursor.step, self.cursor.ahead)
+        )
         return self._replace(cursor=place, guard=guard, midway=False, version=version)
 
 

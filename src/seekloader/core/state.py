@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, get_args
 
 from seekloader.core.dealing import Layout, Split, Tail
 from seekloader.core.errors import MAX_COUNT, StateError
-from seekloader.core.history import MAX_RECORDS, Place, Record
+from seekloader.core.history import MAX_EDITED_RECORDS, MAX_RECORDS, Place, Record
 from seekloader.core.keys import MAX_SEED, MIN_SEED
+from seekloader.core.listing import Listing, read_course, write_course
 
 FORMAT, VERSION = "seekloader", 2
 NEWER = {"version": 2}
@@ -44,6 +45,8 @@ class State(NamedTuple):
     """An epoch that was begun by another library and runs in that library's order."""
     ranks: tuple[dict[str, Any], ...] = ()
     """What differs by rank. Each entry has "rank" and "world_size"; see `merge`."""
+    listing: Listing | None = None
+    """Whose rows the place's backlog holds, if ranks may have committed differently."""
 
     def of_rank(self, rank: int) -> dict[str, Any] | None:
         return next((entry for entry in self.ranks if entry["rank"] == rank), None)
@@ -51,9 +54,11 @@ class State(NamedTuple):
 
 def encode(state: State) -> dict[str, Any]:
     identity, place = state.identity, state.place
+    records = [[*record[:3], *record.layout] for record in place.history]
+    course = write_course(place, state.listing)
     return {
         "format": FORMAT,
-        "version": _version(state),
+        "version": 2 if course else _version(state),
         "order": identity.kind,
         "size": identity.size,
         "params": _dumps(identity.params),
@@ -61,7 +66,7 @@ def encode(state: State) -> dict[str, Any]:
         "epoch": place.epoch,
         "position": place.position,
         "step": place.step,
-        "history": _dumps([[*record[:3], *record.layout] for record in place.history]),
+        "history": _dumps({"records": records, **course} if course else records),
         "extra": _dumps(state.extra),
         "borrowed": _dumps(state.borrowed),
         "ranks": _dumps(state.ranks),
@@ -100,14 +105,15 @@ def decode(saved: Any) -> State:
     identity = Identity(
         saved["order"], _number("size", saved["size"]), _loads(saved, "params", dict)
     )
-    epoch, position, step = (_number(key, saved[key]) for key in ("epoch", "position", "step"))
+    place, listing = _place(saved)
     return State(
         identity,
         _number("seed", saved["seed"], MIN_SEED, MAX_SEED),
-        Place(epoch, position, step, _history(_loads(saved, "history", list), step)),
+        place,
         _loads(saved, "extra", dict | None),
         _loads(saved, "borrowed", dict | None),
         _ranks(_loads(saved, "ranks", list)),
+        listing,
     )
 
 
@@ -118,12 +124,29 @@ def merge(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {**states[0], "version": max(state["version"] for state in states), "ranks": ranks}
 
 
+def check_one_run(states: Sequence[State]) -> None:
+    """Raise if `states` cannot be those of one run's ranks, in the order of the ranks."""
+    for rank, state in enumerate(states):
+        misplaced = state.listing is not None and state.listing.rank not in (None, rank)
+        if misplaced or (state.seed, state.identity.kind) != (
+            states[0].seed,
+            states[0].identity.kind,
+        ):
+            raise StateError(
+                "These are not the states of one run's ranks. Pass one for each data rank, in the "
+                "order of the ranks."
+            )
+
+
 def check_identity(saved: Identity, here: Identity) -> None:
     """Raise if a state names other data than the loader has."""
+    remedy = "Build"
     if saved.kind != here.kind:
         difference = f"a {_show(saved.kind)} order, but this one is {here.kind!r}"
     elif saved.size != here.size:
         difference = f"a dataset of length {saved.size}, but this one has length {here.size}"
+        if here.size > saved.size:
+            remedy = "If rows were added at its end, pass appended=True. If not, build"
     elif saved.params != here.params:
         names = sorted(saved.params.keys() | here.params.keys())
         name = next((n for n in names if saved.params.get(n) != here.params.get(n)), names[0])
@@ -134,8 +157,8 @@ def check_identity(saved: Identity, here: Identity) -> None:
     else:
         return
     raise StateError(
-        f"This state was saved for {difference}. Build the loader over the data and sampler of "
-        f"the saved run. {START_OVER}"
+        f"This state was saved for {difference}. {remedy} the loader over the data and sampler "
+        f"of the saved run. {START_OVER}"
     )
 
 
@@ -143,8 +166,22 @@ def damaged(what: str) -> StateError:
     return StateError(f"This state is damaged: {what}. Load an earlier checkpoint. {START_OVER}")
 
 
-def _history(rows: list[Any], step: int) -> tuple[Record, ...]:
-    if len(rows) > MAX_RECORDS:
+def _place(saved: Mapping[str, Any]) -> tuple[Place, Listing | None]:
+    epoch, position, step = (_number(key, saved[key]) for key in ("epoch", "position", "step"))
+    history = _loads(saved, "history", list if saved["version"] == 1 else list | dict)
+    if isinstance(history, list):
+        return Place(epoch, position, step, _history(history, step, MAX_RECORDS)), None
+    if not isinstance(rows := history.pop("records", None), list):
+        raise damaged("history has no records")
+    place = Place(epoch, position, step, _history(rows, step, MAX_EDITED_RECORDS))
+    try:
+        return read_course(place, history)
+    except (TypeError, ValueError) as error:
+        raise damaged("its open, appended or excluded rows cannot be read") from error
+
+
+def _history(rows: list[Any], step: int, most: int) -> tuple[Record, ...]:
+    if len(rows) > most:
         raise damaged(f"history has {len(rows)} records")
     records: list[Record] = []
     for row in rows:

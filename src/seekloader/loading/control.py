@@ -187,10 +187,10 @@ def sampler_facts(sampler: NativeSampler[Any]) -> SamplerFacts:
 
 def remainder(loader: Loader, step: Handout) -> int:
     """On a pass's last batch: the samples of all ranks in its step, or 0 if it is full. Else -1."""
-    source, (start, stop, *_), layout = loader._batch_source, step.span, step.layout
+    source, size, layout = loader._batch_source, step.span.size, step.layout
     if not (step.ends_pass and isinstance(source, IndexedSource) and source.tracker.splits):
         return -1
-    return 0 if stop - start == layout.batch_size * layout.world_size else stop - start
+    return 0 if size == layout.batch_size * layout.world_size else size
 
 
 Watcher = Callable[[Loader], PassHook | Iterator[Any] | None]

@@ -84,13 +84,15 @@ class _Pass:
         if (offer := next(self._steps, None)) is None:
             self._ended = True
             return None
+        if ledger.progress.version != self._version:  # Another thread has changed what comes next.
+            return self._advance()
         tray, step, readers = offer
         if self._hook is not None:
             tray[0] = self._hook.hand_over(tray[0], step)
         if step.ends_pass:  # Frameworks never exhaust an iterator, so this is the time to tidy up.
             source.executor.end(in_use=True)
         self._last_tray = tray if step.ends_pass else None
-        progress = ledger.progress.handed(step.span.stop, step.span.last, step.layout)
+        progress = ledger.progress.handed(step.span, step.layout)
         return ledger.offer(tray, Entry(progress, readers, step))
 
     def _plan(self) -> None:
@@ -99,7 +101,7 @@ class _Pass:
         self._source.align()
         epoch = self._ledger.progress.cursor.epoch
         if self._epoch is None or epoch <= self._epoch:
-            self._steps = self._source.steps(self._options)
+            self._steps = self._source.offers(self._options)
             self._epoch, self._version = epoch, self._ledger.progress.version
 
     def _interrupt(self) -> None:

@@ -1,12 +1,14 @@
 """The DataLoader: torch's arguments and the public members, over a source that does the work."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch.utils import data
 
 from seekloader import hooks
+from seekloader.core.commits import Commits
 from seekloader.core.errors import whole_number
 from seekloader.core.keys import MAX_SEED, MIN_SEED
 from seekloader.loading.accelerate_mixin import AccelerateMixin
@@ -47,6 +49,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         rng: Seeds `random`, NumPy and torch around fetching, for each "batch" or each "sample".
             None leaves them to torch's rules.
         max_errors: How many unreadable samples an epoch may replace, on each rank.
+        auto_commit: If False, a state counts a batch only once `commit` has been called for it.
         snapshot_every_n_steps: Accepted for code written for torchdata. Every step can be saved.
     """
 
@@ -76,17 +79,21 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         tail: Literal["pad", "exact"] = "pad",
         rng: Rng = "batch",
         max_errors: int = 0,
+        auto_commit: bool = True,
         snapshot_every_n_steps: int | None = 1,
     ) -> None:
         _check_choice("shard", shard, (None, True, False))
         _check_choice("tail", tail, ("pad", "exact"))
         _check_choice("rng", rng, ("batch", "sample", None))
+        _check_choice("auto_commit", auto_commit, (True, False))
+        if not (auto_commit or in_order):
+            raise ValueError("auto_commit=False needs in_order=True, as state_dict() does.")
         if seed is not None:
             seed = whole_number("seed", seed, MIN_SEED, MAX_SEED)
         if prefetch_factor is not None:
             whole_number("prefetch_factor", prefetch_factor, 1)
         ranks = as_topology(topology)
-        self.shard, self.tail, self.rng = shard, tail, rng
+        self.shard, self.tail, self.rng, self.auto_commit = shard, tail, rng, auto_commit
         self.max_errors = whole_number("max_errors", max_errors)
         # Frameworks rebuild a loader from vars(loader), and must find the arguments as given.
         self.__dict__.update(seed=seed, topology=ranks)
@@ -113,6 +120,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             binding.default_seed = None if generator is None else generator.initial_seed()
         binding.give(seed, ranks)
         source = self._batch_source
+        source.ledger.commits = None if auto_commit else Commits(source.ledger.notices)
         self._wiring = Wiring(self, source.adopted) if isinstance(source, IndexedSource) else None
         self._watcher: Callable[[DataLoader[Any]], PassHook | Iterator[Any] | None] | None = None
         hooks.notify("loader_built", self)
@@ -143,7 +151,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         return self._batch_source.length()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("shard", "tail") and "_batch_source" in self.__dict__:
+        if name in ("shard", "tail", "auto_commit") and "_batch_source" in self.__dict__:
             raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
         super().__setattr__(name, value)
         if name in ("num_workers", "in_order") and "_batch_source" in self.__dict__:
@@ -186,17 +194,28 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         return latest and LastBatch(latest.epoch, latest.step, list(latest.indices), latest.padding)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the latest batch, as plain JSON values."""
-        return self._batch_source.state_dict()
+        """The place after the latest batch, or after what is committed, as plain JSON values."""
+        return self._batch_source.committed_state()
+
+    def commit(self, step: int | None = None, rows: Iterable[int] | None = None) -> None:
+        """With `auto_commit=False`: let states count a batch as trained on. Any thread may call it.
+
+        Args:
+            step: The batch's `last_batch.step`. By default the oldest that is open.
+            rows: Places in that batch. By default all that are open.
+        """
+        self._batch_source.commit(step, rows)
 
     def gather_state(self) -> dict[str, Any]:
         """Collective: one state that holds every rank's part, and is equal on all ranks."""
-        return collectives.gather_state(self.state_dict(), self.topology)
+        join = None if self.auto_commit else partial(self._batch_source.join, loading=False)
+        return collectives.gather_state(self.state_dict(), self.topology, join)
 
     def load_state_dict(
         self,
-        state: dict[str, Any],
+        state: dict[str, Any] | Sequence[dict[str, Any]],
         *,
+        appended: bool = False,
         epoch: int | None = None,
         world_size: int | None = None,
         batch_size: int | None = None,
@@ -204,14 +223,24 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     ) -> None:
         """Go on from a saved place, or raise `StateError` and change nothing.
 
-        A state of torchdata's StatefulDataLoader opens too. The keywords are for what such a state
-        does not hold: the `epoch` it was saved in, and that run's `world_size` and `batch_size`.
-        `step` is the number of steps taken so far, if `last_batch.step` is to go on from there.
+        `state` may be the list of all ranks' states, in their order. With `appended`, the data may
+        have grown at its end since it was saved.
+
+        A state of torchdata's StatefulDataLoader opens too. The other keywords are for what such
+        a state does not hold: the `epoch` it was saved in, and that run's `world_size` and
+        `batch_size`. `step` is the number of steps taken so far, for `last_batch.step` to go on.
         """
         given = {"epoch": epoch, "world_size": world_size, "batch_size": batch_size, "step": step}
-        self._batch_source.load_state_dict(
-            state, **{k: v for k, v in given.items() if v is not None}
-        )
+        _check_choice("appended", appended, (True, False))
+        source = self._batch_source
+        if isinstance(state, list | tuple) and state:
+            state = source.join(state, loading=True)
+        keywords = {name: value for name, value in given.items() if value is not None}
+        source.load_state_dict(state, appended=appended, **keywords)
+
+    def exclude(self, indices: Iterable[int]) -> None:
+        """Never hand these rows of the dataset over again. Call it on all ranks alike."""
+        self._batch_source.exclude(indices)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`. A place that was just restored or sought is kept."""
@@ -219,10 +248,12 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
 
     def seek(self, epoch: int, position: int = 0) -> None:
         """Move the cursor. Call it on all ranks alike."""
+        self._batch_source.need_commits("seek()")
         self._batch_source.seek(epoch, position)
 
     def skip(self, samples: int) -> None:
         """Pass over the next `samples` samples of all ranks together, without reading them."""
+        self._batch_source.need_commits("skip()")
         self._batch_source.skip(samples)
 
     def indices_at(self, step: int) -> list[Any]:

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from seekloader.core.errors import StateError
 from seekloader.core.keys import Indices, digest
-from seekloader.core.orders import Order, RandomOrder
+from seekloader.core.orders import Order, RandomOrder, among
 from seekloader.core.state import START_OVER, damaged
 from seekloader.plain import from_plain, to_plain
 
@@ -33,6 +34,11 @@ class InheritedOrder(RandomOrder):
         if epoch == self.epoch:
             return self._table[positions]
         return super().indices(seed, epoch, positions)
+
+    def positions_of(self, seed: int, epoch: int, rows: Indices) -> Indices | None:
+        if epoch == self.epoch:
+            return np.flatnonzero(among(self._table, rows))
+        return super().positions_of(seed, epoch, rows)
 
 
 def draw_epoch(shape: RandomOrder, start: torch.Tensor) -> tuple[Indices, torch.Tensor]:

@@ -88,7 +88,8 @@ class NativeSampler(DistributedSampler[T_co]):
         tracker, scope = self._settled(), SCOPE.get()
         tracker.refresh()
         seed, epoch = scope.upcoming(tracker, self.seed) if scope else (self.seed, self.epoch)
-        return self._sampling.count(seed, epoch, 0, self._layout(), self.rank)
+        start = Place(epoch, edits=() if scope else tracker.ledger.progress.cursor.edits)
+        return self._sampling.course(seed, start).count(self._layout(), self.rank)
 
     def __iter__(self) -> Iterator[T_co]:
         return chain.from_iterable(self._runs())
@@ -167,9 +168,9 @@ class NativeSampler(DistributedSampler[T_co]):
                 yield from self._view(self.seed, tracker.ledger.progress.upcoming)
             return
         self._puller = puller
-        self._walk = Walk(tracker, self._sampling, self._layout(), self.rank, puller)
+        self._walk = Walk(tracker, self._layout(), self.rank, puller)
         yield from self._walk.runs()
 
     def _view(self, seed: int, place: Place) -> Iterator[Iterator[Any]]:
-        epoch = self._sampling.open(seed, place.epoch)
-        return (iter(run.items) for run in runs(epoch, place.position, self._layout(), self.rank))
+        course = self._sampling.course(seed, place)
+        return (iter(run.items) for run in runs(course, self._layout(), self.rank))

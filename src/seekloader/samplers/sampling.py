@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from seekloader.core.course import Course
 from seekloader.core.dealing import Layout, Step, steps_left
+from seekloader.core.edits import Edits, edited
 from seekloader.core.epochs import Epoch, PureEpoch
-from seekloader.core.history import Place
+from seekloader.core.history import OpenEpoch, Place
 from seekloader.core.orders import Order
 from seekloader.core.state import Identity, State, damaged
+from seekloader.samplers.editing import check_edits, need_epoch_start, over_appended
 from seekloader.samplers.inherited import record_of, with_inherited
 
 
@@ -49,6 +52,20 @@ class Sampling(ABC):
     def restore(self, state: State, saved: Any, own: bool) -> None:
         """Take what `save` returned, on this rank if `own`; or raise, and change nothing."""
 
+    def course(self, seed: int, place: Place) -> Course:
+        """All that is left to train on in the epoch of `place`."""
+        return Course(self.open(seed, place.epoch, place.position), place.position, place.backlog)
+
+    def looker(self, seed: int, edits: Edits) -> OpenEpoch:
+        """Like `look`, for any revision of the data."""
+        return lambda epoch, revision: self.look(seed, epoch)
+
+    def appended(self, state: State) -> State:
+        """`state`, which is of fewer rows, as one that `restore` takes. Or raise `StateError`."""
+        need_epoch_start(state)
+        identity = state.identity._replace(size=self.identity().size)
+        return state._replace(identity=identity, place=state.place.forgetting())
+
     def inherited(self) -> Any:
         """JSON values for an epoch that runs in another library's order, if there is one."""
         return None
@@ -72,7 +89,7 @@ class OrderSampling(Sampling):
 
     def __init__(self, order: Order, rebuild: Callable[[], Order] | None = None) -> None:
         self.order, self.batched, self._rebuild = order, order.batched, rebuild
-        self._epochs: list[PureEpoch] = []
+        self._epochs: list[tuple[tuple[Any, ...], PureEpoch]] = []
 
     def identity(self) -> Identity:
         return Identity(self.order.kind, self.order.size, self.order.params())
@@ -81,12 +98,27 @@ class OrderSampling(Sampling):
         return self.order.length
 
     def open(self, seed: int, epoch: int, position: int = 0) -> PureEpoch:
-        for held in self._epochs:
-            if held.order is self.order and (held.seed, held.epoch) == (seed, epoch):
+        return self._edited(seed, epoch, (), 0)
+
+    def _edited(self, seed: int, epoch: int, edits: Edits, revision: int) -> PureEpoch:
+        key = (self.order, seed, epoch, edits, revision)
+        for known, held in self._epochs:
+            if known == key:
                 return held
         # Two are kept, because fetching runs ahead into the next epoch.
-        self._epochs = [*self._epochs[-1:], PureEpoch(self.order, seed, epoch)]
-        return self._epochs[-1]
+        held = edited(self.order, seed, epoch, edits, revision)
+        self._epochs = [*self._epochs[-1:], (key, held)]
+        return held
+
+    def course(self, seed: int, place: Place) -> Course:
+        epoch = self._edited(seed, place.epoch, place.edits, len(place.edits))
+        return Course(epoch, place.position, place.backlog)
+
+    def looker(self, seed: int, edits: Edits) -> OpenEpoch:
+        return lambda epoch, revision: self._edited(seed, epoch, edits, revision)
+
+    def appended(self, state: State) -> State:
+        return over_appended(state, self.order)
 
     def look(self, seed: int, epoch: int) -> PureEpoch:
         return self.open(seed, epoch)
@@ -99,9 +131,13 @@ class OrderSampling(Sampling):
 
     def restore(self, state: State, saved: Any, own: bool) -> None:
         epoch, position = state.place[:2]
-        if position and position >= self.order.length:
-            raise damaged(f"position {position} is not inside an epoch of {self.order.length}")
-        self.order = with_inherited(self.order.restored(saved, epoch, position), state.borrowed)
+        order = self.order.restored(saved, epoch, position)
+        # With a backlog the cursor may stand at the epoch's end, and stays if that is excluded.
+        last = order.length_of(epoch) - (not (state.place.backlog.rows or state.place.edits))
+        if position and position > last:
+            raise damaged(f"position {position} is not inside an epoch of {order.length}")
+        check_edits(state.place, order, self.batched)
+        self.order = with_inherited(order, state.borrowed)
 
     def inherited(self) -> Any:
         return record_of(self.order)

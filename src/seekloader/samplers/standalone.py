@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from operator import length_hint
 from typing import Any, NamedTuple
 
-from seekloader.core.dealing import Layout, deal, next_step
-from seekloader.core.epochs import PureEpoch
+from seekloader.core.course import Course
+from seekloader.core.dealing import Layout, Step, deal, next_step
 from seekloader.recognise import calls_from, is_a, owners
-from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.tracker import Tracker
 
 _FIRST_RUN, _LONGEST_RUN = 64, 16384
@@ -53,31 +52,27 @@ class Run(NamedTuple):
     """The items of several steps in a row, one item a step."""
 
     items: list[Any]
+    course: Course
     start: int
     stop: int
     last: bool
 
 
-def runs(epoch: PureEpoch, position: int, layout: Layout, rank: int) -> Iterator[Run]:
-    """This rank's items from `position` on. Many steps of one index are dealt as one large step."""
-    size = _FIRST_RUN if layout.batch_size else 0
-    while (
-        step := next_step(epoch, position, wide := layout._replace(batch_size=size))
-    ) is not None:
-        hand = deal(epoch, step, wide, rank)
+def runs(course: Course, layout: Layout, rank: int) -> Iterator[Run]:
+    """This rank's items. Many steps of one index are dealt as one large step."""
+    position, size = course.start, _FIRST_RUN if layout.batch_size else 0
+    while step := next_step(course, position, wide := layout._replace(batch_size=size)):
+        hand = deal(course.epoch_at(position), step, wide, rank)
         assert hand is not None  # Samplers always pad.
-        yield Run(hand.indices if size else [hand.indices], *step[:3])
+        yield Run(hand.indices if size else [hand.indices], course, *step[:3])
         position, size = step.stop, min(2 * size, _LONGEST_RUN)
 
 
 class Walk:
     """One pass. Items leave through list iterators, at C speed, and are counted when asked."""
 
-    def __init__(
-        self, tracker: Tracker, sampling: OrderSampling, layout: Layout, rank: int, puller: Puller
-    ) -> None:
-        self._tracker, self._sampling, self._layout, self._rank = tracker, sampling, layout, rank
-        self._puller = puller
+    def __init__(self, tracker: Tracker, layout: Layout, rank: int, puller: Puller) -> None:
+        self._tracker, self._layout, self._rank, self._puller = tracker, layout, rank, puller
         self._out: tuple[Run, Iterator[Any]] | None = None
         self._ended = False
 
@@ -102,9 +97,8 @@ class Walk:
         if taken:
             stop = run.start + taken * self._layout.world_size if left else run.stop
             self._ended = run.last and not left
-            self._tracker.ledger.progress = self._tracker.ledger.progress.handed(
-                stop, self._ended, self._layout, taken
-            )
+            ledger, step = self._tracker.ledger, Step(run.start, stop, self._ended)
+            ledger.progress = ledger.progress.handed(run.course.as_move(step), self._layout, taken)
 
     def runs(self) -> Iterator[Iterator[Any]]:
         tracker, ledger = self._tracker, self._tracker.ledger
@@ -126,9 +120,7 @@ class Walk:
 
     def _until_disturbed(self) -> Iterator[Iterator[Any]]:
         ledger = self._tracker.ledger
-        number, position = ledger.progress.cursor[:2]
-        epoch = self._sampling.open(self._tracker.binding.seed, number)
-        for run in runs(epoch, position, self._layout, self._rank):
+        for run in runs(self._tracker.course(ledger.progress.cursor), self._layout, self._rank):
             self._out = (run, iter(run.items))
             yield self._out[1]
             if self._out is None:  # Somebody has asked for the place, and may have moved it.

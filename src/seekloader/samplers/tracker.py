@@ -4,13 +4,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from seekloader.core import state as format_
-from seekloader.core.dealing import Hand, Layout, Step, deal, next_step
+from seekloader.core.commits import Snapshot
+from seekloader.core.course import NO_BACKLOG, Course
+from seekloader.core.dealing import Hand, Layout, Step, count_steps
+from seekloader.core.edits import Exclusion
+from seekloader.core.epochs import PureEpoch
 from seekloader.core.errors import StateError, whole_number
-from seekloader.core.history import Place, indices_at
+from seekloader.core.history import Place, locate
+from seekloader.core.keys import Indices
 from seekloader.core.ledger import Ledger
+from seekloader.core.listing import with_rows
+from seekloader.core.open_rows import committed
 from seekloader.core.state import START_OVER, State, damaged
+from seekloader.plain import from_plain, to_plain
 from seekloader.samplers.binding import Binding
-from seekloader.samplers.sampling import Sampling
+from seekloader.samplers.editing import check_edits
+from seekloader.samplers.sampling import OrderSampling, Sampling
 from seekloader.topology import ALONE, Topology
 
 
@@ -75,43 +84,35 @@ class Tracker:
         A loop that named this epoch gets an empty pass instead. It will name the next epoch too,
         and would otherwise train on that one twice.
         """
-        epoch, position = self.ledger.progress.cursor[:2]
-        if position and epoch != self._named and self.step_at(epoch, position, layout) is None:
+        place = self.ledger.progress.cursor
+        if place.position and place.epoch != self._named and not self.course(place).step(layout):
             self.ledger.progress = self.ledger.progress.rolled_over()
 
     def shown(self, layout: Layout) -> Place:
         """The place that the next batch comes from."""
         place = self.ledger.progress.shown
-        if place.position and layout.batch_size and self.sampling.length() is not None:
-            seed = self.binding.seed
-            if not self.sampling.count(seed, place.epoch, place.position, layout, 0):
-                return place.moved(place.epoch + 1)
-        return place
+        known = place.position and layout.batch_size and self.sampling.length() is not None
+        return place.moved(place.epoch + 1) if known and not self.count(layout, 0, place) else place
 
-    def plan(
-        self, layout: Layout, rank: int, epoch: int, position: int
-    ) -> Iterator[tuple[Step, Hand | None]]:
-        """The steps from a position to its epoch's end, with this rank's part of each."""
-        order = self.sampling.open(self.binding.seed, epoch, position)
-        while (step := next_step(order, position, layout)) is not None:
-            yield step, deal(order, step, layout, rank)
-            if step.last:
-                return
-            position = step.stop
+    def course(self, place: Place) -> Course:
+        return self.sampling.course(self.binding.seed, place)
 
-    def hand_over(self, step: Step, layout: Layout) -> None:
-        self.ledger.progress = self.ledger.progress.handed(step.stop, step.last, layout)
-        if not self.sampling.pure:
-            self.sampling.handed(step)
+    def plan(self, layout: Layout, rank: int, place: Place) -> Iterator[tuple[Step, Hand | None]]:
+        """The steps from a place to its epoch's end, with this rank's part of each."""
+        yield from self.course(place).steps(layout, rank)
 
     def count(self, layout: Layout, rank: int, place: Place) -> int:
         """The steps that `rank` takes from `place` to its epoch's end."""
-        return self.sampling.count(self.binding.seed, place.epoch, place.position, layout, rank)
+        if self.sampling.pure:
+            return self.course(place).count(layout, rank)
+        singly = Layout(min(layout.batch_size, 1), split="whole")
+        left = self.sampling.count(self.binding.seed, place.epoch, place.position, singly, 0)
+        return count_steps(left + len(place.backlog.sizes or place.backlog.rows), layout, rank)
 
     def indices_at(self, step: int, layout: Layout) -> list[Any]:
-        place, seed = self.ledger.progress.without_peek.dealt_in(layout), self.binding.seed
-        step = whole_number("step", step)
-        return indices_at(place, step, lambda epoch: self.sampling.look(seed, epoch))
+        place = self.ledger.progress.without_peek.dealt_in(layout)
+        looker = self.sampling.looker(self.binding.seed, place.edits)
+        return locate(place, whole_number("step", step), looker).indices()
 
     def set_epoch(self, epoch: int) -> None:
         self.ledger.progress = self.ledger.progress.named(whole_number("epoch", epoch))
@@ -120,44 +121,65 @@ class Tracker:
     def seek(self, epoch: int, position: int) -> None:
         epoch, position = whole_number("epoch", epoch), whole_number("position", position)
         self.refresh()
-        length = self.sampling.length()
-        if position and length is not None and position >= length:
+        sampling, origin = self.sampling, self.ledger.progress.origin
+        length = self._length_of(epoch) if sampling.pure else sampling.length()
+        backlog = origin.backlog if (epoch, position) == origin[:2] else NO_BACKLOG
+        if position and length is not None and position >= length + bool(backlog.rows):
             if position > length:
                 raise ValueError(
                     f"position {position} is past the end of an epoch of {length} samples. Name "
                     "a later epoch, or use skip(), which runs on into the next one."
                 )
             epoch, position = epoch + 1, 0
-        self.sampling.forget(sought=True)
-        self.ledger.progress = self.ledger.progress.sought(epoch, position)
+        sampling.forget(sought=True)
+        self.ledger.progress = self.ledger.progress.sought(epoch, position, backlog)
         self._named = None
 
     def skip(self, samples: int) -> None:
-        if not whole_number("samples", samples):
+        if not (left := whole_number("samples", samples)):
             return
         self.refresh()
-        epoch, start = self.ledger.progress.origin[:2]
-        position = start + int(samples)
-        if self.sampling.pure and (length := self.sampling.length()):
-            epoch, position = epoch + position // length, position % length
-        else:
-            seed = self.binding.seed
-            while (end := self.sampling.open(seed, epoch, start).reach(position + 1)) <= position:
-                if end == 0:
-                    raise ValueError(f"Cannot skip {samples} samples: epoch {epoch} has none.")
-                epoch, start, position = epoch + 1, 0, position - end
+        course = self.course(place := self.ledger.progress.origin)
+        while (end := course.reach(course.start + left + 1)) <= course.start + left:
+            if end == course.start and not place.position:
+                raise ValueError(f"Cannot skip {samples} samples: epoch {place.epoch} has none.")
+            epochs, left, epoch = 0, course.start + left - end, course.epoch
+            if (
+                isinstance(epoch, PureEpoch)
+                and epoch.length
+                and epoch.order.steady_from(place.epoch)
+            ):
+                epochs, left = divmod(left, epoch.length)
+            number = whole_number("the epoch after the skip", place.epoch + 1 + epochs)
+            course = self.course(place := Place(number, edits=place.edits))
         self.ledger.progress = self.ledger.progress.sought(
-            whole_number("the epoch after the skip", epoch), position
+            place.epoch, course.cursor(course.start + left), place.backlog.after(left)
         )
 
+    def exclude(self, rows: Indices) -> None:
+        if rows.size:
+            self.ledger.progress = self.ledger.progress.excluding(Exclusion(rows))
+
     def state(self) -> State:
-        """Safe to call from another thread or a signal handler."""
+        """What has been committed. Safe to call from another thread or a signal handler."""
         self.refresh()
+        sampling, commits = self.sampling, self.ledger.commits
         while True:
             progress = self.ledger.progress
-            state = self.describe(progress.place, self.sampling.save(progress.place))
+            book, saved = commits.book if commits else None, sampling.save(progress.place)
             if progress is self.ledger.progress:  # Else its record may have been released.
-                return state._replace(borrowed=self.sampling.inherited())
+                break
+        place, listing = progress.place, None
+        if book is not None:
+            place, kept, listing = committed(book, Snapshot(place, saved), self._length_of)
+            saved = saved if sampling.pure else kept
+        if not sampling.pure:
+            place, listing = with_rows(place, listing, to_plain)
+        return self.describe(place, saved)._replace(borrowed=sampling.inherited(), listing=listing)
+
+    def _length_of(self, epoch: int) -> int | None:
+        sampling = self.sampling
+        return sampling.order.length_of(epoch) if isinstance(sampling, OrderSampling) else None
 
     def describe(self, place: Place, saved: Any) -> State:
         """The state at `place`, where `saved` is what the sampling needs there."""
@@ -168,17 +190,34 @@ class Tracker:
         entry = {"rank": topology.rank, "world_size": topology.world_size, "sampler": saved}
         return state._replace(ranks=(entry,))
 
+    def appended(self, state: State) -> State:
+        """`state` as that of this data, if this is its data with more rows at the end."""
+        self.refresh(at_once=True)
+        saved, here = state.identity, self.sampling.identity()
+        longer = saved.kind == here.kind and saved.size < here.size
+        return self.sampling.appended(state) if longer else state
+
     def restore(self, state: State) -> None:
         """Go on from `state`, or raise `StateError` and change nothing."""
         self.refresh(at_once=True)
         format_.check_identity(state.identity, self.sampling.identity())
         if state.borrowed is not None and not self.sampling.pure:
             raise damaged("a replayed sampler cannot have an epoch of torchdata's")
+        if state.listing is not None and state.listing.rank is not None:
+            raise StateError(
+                f"This is the state of rank {state.listing.rank} alone, from a run that commits "
+                "single rows, so it does not tell what the other ranks have trained on. Load the "
+                "list of all ranks' states, or save loader.gather_state()."
+            )
+        place = state.place
+        if not self.sampling.pure:
+            check_edits(place, None, self.sampling.batched)
+            place, _ = with_rows(place, None, from_plain)
         saved, own = self._saved_for_this_rank(state)
         self.binding.check_seed(state.seed)
         self.sampling.restore(state, saved, own)
         self.binding.restored_seed = state.seed
-        self.ledger.progress = self.ledger.progress.restored(state.place)
+        self.ledger.restore(place)
         self._named = None
 
     def _saved_for_this_rank(self, state: State) -> tuple[Any, bool]:
@@ -198,6 +237,3 @@ class Tracker:
                 f"split the data (shard=True) to be free of this limit. {START_OVER}"
             )
         return (entries[0].get("sampler") if entries else state.extra), False
-
-    def step_at(self, epoch: int, position: int, layout: Layout) -> Step | None:
-        return next_step(self.sampling.open(self.binding.seed, epoch, position), position, layout)

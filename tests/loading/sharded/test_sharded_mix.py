@@ -119,7 +119,7 @@ def test_a_new_last_source_needs_appended():
     loader = loader_of(stream := mixture([1, 1, 2]), 8)
     with pytest.raises(StateError, match=r"2 source.*has 3.*appended=True"):
         loader.load_state_dict(first.states)
-    loader._batch_source.load_state_dict(first.states, appended=True)
+    loader.load_state_dict(first.states, appended=True)
     assert stream.consumed == [15, 15, 0]
     assert_in_shares(flat(real_rows(loader, 4)), [1, 1, 2])
 

@@ -223,7 +223,7 @@ def test_appended_shards_join_in_with_the_next_shuffle(endless):
     loader = loader_of(stream_of(new, endless=endless), 2)
     with pytest.raises(StateError, match=r"from '\(6, 5\)' on are new.*appended=True"):
         loader.load_state_dict(first.states)
-    loader._batch_source.load_state_dict(first.states, appended=True)
+    loader.load_state_dict(first.states, appended=True)
     seen = flat(first.steps) + flat(real_rows(loader, 3))
     resumed = loader_of(stream_of(new, endless=endless), 2)
     resumed.load_state_dict(loader.state_dict())

@@ -36,7 +36,7 @@ class DataLoader(loader.DataLoader[T_co]):
             )
         super().__init__(dataset, *args, **kwargs)
 
-    def load_state_dict(self, state: dict[str, Any], **lacking: Any) -> None:
+    def load_state_dict(self, state: Any, **lacking: Any) -> None:
         if self._held is None:
             super().load_state_dict(state, **lacking)
         else:

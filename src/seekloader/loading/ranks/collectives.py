@@ -84,12 +84,28 @@ def verify(topology: Topology, get_facts: Callable[[], dict[str, Any]]) -> None:
     _check_ranks({rank for rank, _, _ in reports}, topology)
 
 
-def gather_state(state: dict[str, Any], topology: Topology) -> dict[str, Any]:
-    """One state that every rank can load, from each one's own."""
+def gather_state(
+    state: dict[str, Any], topology: Topology, join: Callable[[list[Any]], dict[str, Any]] | None
+) -> dict[str, Any]:
+    """One state that every rank can load. `join` is for ranks that commit by hand."""
     if topology.world_size == 1:
         return state
     _need_group(topology, "gather_state")
-    return merge(exchange(state, topology))
+    ranks, states = zip(*exchange((topology.rank, state), topology), strict=True)
+    if join is None or all(one == state for one in states):
+        return merge(states)
+    # A foreign sampler can be looked up ahead of its place, but not always behind it.
+    slowest = min(range(len(states)), key=lambda process: states[process]["step"])
+    found: Any = None
+    if slowest == dist.get_rank(topology.group):
+        try:
+            found = join([states[ranks.index(rank)] for rank in range(topology.world_size)])
+        except ValueError as error:
+            found = error
+    found = exchange(found, topology)[slowest]
+    if isinstance(found, ValueError):
+        raise found
+    return dict(found)
 
 
 def exchange(value: Any, topology: Topology) -> list[Any]:

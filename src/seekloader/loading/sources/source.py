@@ -1,16 +1,22 @@
 """What the iterator and the loader need from a source, whatever the kind of dataset."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from seekloader.core.commits import OpenStep, Snapshot
 from seekloader.core.dealing import Layout, Split, Step
+from seekloader.core.errors import StateError
 from seekloader.core.history import Place
 from seekloader.core.ledger import Ledger
+from seekloader.core.state import check_one_run, decode, merge
 from seekloader.loading.executors.executor import Executor
 from seekloader.loading.options import Options
 from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
+
+_ROW_BYTES = 32  # what an index takes in a list
 
 
 class LastBatch(NamedTuple):
@@ -49,7 +55,7 @@ class Source(ABC):
 
     def __init__(self, ledger: Ledger, binding: Binding, loader: Any) -> None:
         self.ledger, self.binding = ledger, binding
-        self.executor = Executor()
+        self.executor, self._tail = Executor(), loader.tail
         self.num_workers: int = loader.num_workers
         self.in_order: bool = loader.in_order
         """The loader keeps these two up to date, since a state depends on them."""
@@ -74,6 +80,16 @@ class Source(ABC):
 
         If they run out before one that `ends_pass`, the source has rolled the cursor over itself.
         """
+
+    def offers(self, options: Options) -> Iterator[Offer]:
+        """`steps`. If they have to be committed, each is put on record as open."""
+
+        def recorded(offer: Offer) -> Offer:
+            self.record(offer[1].span, offer[1].layout, len(offer[1].indices))
+            return offer
+
+        steps = self.steps(options)
+        return steps if self.ledger.commits is None else map(recorded, steps)
 
     def interrupt(self) -> None:
         """An error has stopped the pass. New workers will see what the user has repaired."""
@@ -100,7 +116,78 @@ class Source(ABC):
     def facts(self) -> dict[str, Any]:
         """What all ranks must agree on, by the name to report it under."""
 
+    def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
+        """One state from those of all ranks, in their order. It is about to be loaded, or saved."""
+        found = [decode(state) for state in states]
+        check_one_run(found)
+        steps = [state.place.step for state in found]
+        if len(set(steps)) > 1 and self._tail != "exact":
+            raise StateError(
+                f"The ranks' states are from different steps ({steps}), and the rows in between "
+                "cannot be read again by index. Save when all ranks have committed the same steps."
+            )
+        return merge(states)
+
+    # Open steps.
+
+    @property
+    def in_order_because(self) -> str | None:
+        """Why steps can only be committed whole and in order, if that is so."""
+        return "a stream's rows cannot be read again by index."
+
+    def keep(self) -> Any:
+        """What `state_of` needs, to give the state of this moment later."""
+        return self.state_dict()
+
+    def state_of(self, kept: Any, /) -> dict[str, Any]:
+        return dict(kept)
+
+    def record(self, span: Step, layout: Layout, size: int) -> None:
+        """A step is about to be handed over, with `size` places in this rank's batch."""
+        assert self.ledger.commits is not None
+        place, kept = self.ledger.progress.cursor, self.keep()
+        cost = sum(map(sys.getsizeof, kept.values())) // _ROW_BYTES if isinstance(kept, dict) else 0
+        step = OpenStep(place.step, Snapshot(place, kept), size, None, cost)
+        self.ledger.commits.record(step, place.after(span))
+
+    def commit(self, step: Any, rows: Any) -> None:
+        if self.ledger.commits is None:
+            raise RuntimeError(
+                "commit() needs a loader built with auto_commit=False. This one commits each batch "
+                "as it hands it over."
+            )
+        handed = self.ledger.progress.cursor.step
+        self.ledger.commits.commit(handed, step, rows, self.in_order_because or "")
+
+    def committed_state(self) -> dict[str, Any]:
+        """`state_dict`, unless it is to be the one that was kept before the oldest open step."""
+        while self.ledger.commits is not None:
+            progress = self.ledger.progress
+            oldest = self._oldest_unlisted(progress.place)
+            state = self.state_of(oldest.before.kept) if oldest else self.state_dict()
+            if oldest or progress is self.ledger.progress:  # Another thread may be taking batches.
+                return state
+        return self.state_dict()
+
+    def need_commits(self, what: str) -> None:
+        """A state that is taken back to before the open steps would lose a change made now."""
+        if self._oldest_unlisted(self.ledger.progress.origin):
+            raise RuntimeError(
+                f"{what} cannot be saved while steps are open: {self.in_order_because} Commit "
+                "them first."
+            )
+
+    def _oldest_unlisted(self, place: Place) -> OpenStep | None:
+        steps = self.ledger.commits.book.open_before(place.step) if self.ledger.commits else ()
+        return steps[0] if steps and steps[0].dealt is None else None
+
     # The loader's other members.
+
+    def exclude(self, indices: Any) -> None:
+        raise TypeError(
+            "exclude() needs a map-style dataset: a stream's samples have no indices. Filter them "
+            "out in the stream."
+        )
 
     @property
     def topology(self) -> Topology:

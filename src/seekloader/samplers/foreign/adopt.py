@@ -56,7 +56,7 @@ class Adopted:
             size = whole_number("batch_sampler.batch_size", self.batcher.batch_size, 1)
         return Layout(size, world_size, self.tail, self.drop_last, self.split)
 
-    def load(self, saved: Any, **lacking: Any) -> None:
+    def load(self, saved: Any, appended: bool = False, **lacking: Any) -> None:
         """Go on from what `state_dict` returned, or raise `StateError` and change nothing.
 
         A state of torchdata's opens too, with `lacking` for what it does not hold. Our own states
@@ -64,7 +64,8 @@ class Adopted:
         """
         tracker = self.tracker
         if not is_torchdata_state(saved):
-            return tracker.restore(decode(saved))
+            state = decode(saved)
+            return tracker.restore(tracker.appended(state) if appended else state)
         tracker.refresh(at_once=True)
         return tracker.restore(
             state_of_native_sampler(saved) or translate(tracker, saved, **lacking)

@@ -127,6 +127,18 @@ class ReplaySampling(Sampling):
         ends = self._ends(state.seed, epoch)
         self._visit = _Visit(state.seed, epoch, record, ends, loaded=sampler.get_state())
 
+    def appended(self, state: State) -> State:
+        def unmeasured(saved: Any) -> Any:
+            """Over more rows, the sampler can repeat neither its length nor an earlier epoch."""
+            return decode_record(saved)._replace(length=None, through=None).encode()
+
+        ranks = [
+            {**entry, "sampler": unmeasured(entry["sampler"])} if "sampler" in entry else entry
+            for entry in state.ranks
+        ]
+        extra = state.extra and unmeasured(state.extra)
+        return super().appended(state)._replace(extra=extra, ranks=tuple(ranks))
+
     def _run_at(self, epoch: int, position: int) -> Run | None:
         visit = self._visit
         if visit is None or visit.run is None or visit.over or visit.epoch != epoch:

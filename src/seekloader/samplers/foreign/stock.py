@@ -17,6 +17,7 @@ class TorchShuffleOrder(Order):
     """The order that torch's DistributedSampler deals from. The loader's seed plays no part."""
 
     kind = "torch-distributed"
+    mixes = True
 
     def __init__(self, size: int, seed: int) -> None:
         super().__init__(size)
@@ -29,6 +30,9 @@ class TorchShuffleOrder(Order):
             rows = torch.randperm(self.size, generator=generator, device="cpu")
             table = self._table = epoch, rows.numpy()
         return table[1][positions]
+
+    def part(self, start: int, stop: int) -> Order:
+        return TorchShuffleOrder(stop - start, self.seed)
 
     def extra(self) -> Any:
         return {"seed": self.seed}

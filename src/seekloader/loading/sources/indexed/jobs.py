@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+from seekloader.core.course import Course
 from seekloader.core.dealing import Layout, Step
 from seekloader.core.epochs import PureEpoch
 from seekloader.core.history import Place
@@ -39,23 +40,25 @@ def plan_jobs(
     tracker: Tracker, dealing: Dealing, place: Place, atomic: bool, endless: bool, spares: bool
 ) -> Iterator[Job]:
     """The jobs from `place` to its epoch's end, or through all later epochs if `endless`."""
-    seed, (epoch, position, number, _) = tracker.binding.seed, place
+    seed, number, backlog = tracker.binding.seed, place.step, place.backlog
 
-    def jobs_of_epoch() -> Iterator[Job]:
-        nonlocal number
-        for step, hand in tracker.plan(*dealing, epoch, position):
+    def jobs_of_epoch(course: Course) -> Iterator[Job]:
+        nonlocal number, backlog
+        for step, hand in course.steps(*dealing):
             if hand is not None:
                 if atomic:
                     hand = hand._replace(indices=list(hand.indices[0]))
-                yield Job(seed, epoch, number, step, *hand)
+                yield Job(seed, place.epoch, number, step, *hand)
             number += 1
+            if step.backlog:
+                backlog = backlog.after(step.backlog)
 
     while True:
-        jobs, job = jobs_of_epoch(), None
+        course = tracker.course(place)
+        jobs, job, order = jobs_of_epoch(course), None, course.epoch
         if spares:
             own_batches = atomic or not dealing.layout.batch_size
-            order = tracker.sampling.open(seed, epoch, position)
-            if isinstance(order, PureEpoch) and not own_batches:
+            if isinstance(order, PureEpoch) and order.length and not own_batches:
                 jobs = _with_distant_spares(jobs, copy.copy(order))
             else:
                 jobs = _with_near_spares(jobs, own_batches)
@@ -63,7 +66,7 @@ def plan_jobs(
             yield job
         if not endless or job is None:
             return
-        epoch, position = epoch + 1, 0
+        place = Place(place.epoch + 1, backlog=backlog, edits=place.edits)
 
 
 def in_turns(jobs: Iterator[Job], workers: int, turn: int = 0) -> Plan:

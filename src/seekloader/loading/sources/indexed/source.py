@@ -1,12 +1,18 @@
 """The source for map-style datasets: a sampler's order, dealt to this rank and read by index."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 from seekloader.core import state as format_
+from seekloader.core.commits import OpenStep, Snapshot
+from seekloader.core.course import Course
 from seekloader.core.dealing import Layout, Step
+from seekloader.core.epochs import Epoch
+from seekloader.core.errors import MAX_COUNT
 from seekloader.core.history import Place
-from seekloader.core.ledger import Entry
+from seekloader.core.listing import fingerprint
+from seekloader.core.open_rows import dealt_in
 from seekloader.loading.executors.reader import Result
 from seekloader.loading.options import Options
 from seekloader.loading.sources.epochs import announce, epoch_listeners
@@ -14,7 +20,9 @@ from seekloader.loading.sources.indexed.budget import Budget
 from seekloader.loading.sources.indexed.fetch import Fetcher
 from seekloader.loading.sources.indexed.jobs import Dealing, Job, in_turns, plan_jobs, to_the_idle
 from seekloader.loading.sources.source import Handout, Offer, Source
+from seekloader.samplers.editing import new_exclusions
 from seekloader.samplers.foreign.adopt import Adopted
+from seekloader.samplers.joining import join
 from seekloader.topology import Topology
 
 _PROBE = 64
@@ -24,7 +32,8 @@ class IndexedSource(Source):
     def __init__(self, adopted: Adopted, loader: Any) -> None:
         self.adopted, self.tracker = adopted, adopted.tracker
         super().__init__(self.tracker.ledger, self.tracker.binding, loader)
-        self._budget = Budget()
+        self._dataset, self._budget = loader.dataset, Budget()
+        self._listed: tuple[Epoch, Epoch] | None = None
         self._announced: int | None = None  # in this pass
 
     def dealing(self) -> Dealing:
@@ -57,7 +66,7 @@ class IndexedSource(Source):
         # A dataset that hears of the epoch may share it with all workers, or change its length.
         endless = self._runs_on(options) and not epoch_listeners(options.dataset)
         if results is None or key != self._key(place[:3]):
-            step, hand = next(tracker.plan(layout, rank, *place[:2]), (None, None))
+            step, hand = next(tracker.plan(layout, rank, place), (None, None))
             if hand is None:
                 self._pass_over(step, layout)
                 return iter(())
@@ -92,9 +101,7 @@ class IndexedSource(Source):
     ) -> Iterator[Offer]:
         tracker, ledger, (layout, rank) = self.tracker, self.ledger, self._dealing
         # Out of order, the cursor counts the steps as if they had come in order.
-        spans = (
-            None if options.in_order else tracker.plan(layout, rank, *ledger.progress.cursor[:2])
-        )
+        spans = None if options.in_order else tracker.plan(layout, rank, ledger.progress.cursor)
         for result in results:
             job: Job = result.work
             number, indices = ledger.progress.cursor.step, job.indices
@@ -121,25 +128,80 @@ class IndexedSource(Source):
 
     def _is_left_out(self, step: Step) -> bool:
         """Whether this rank has no part in the step after `step`."""
-        (layout, rank), number = self._dealing, self.ledger.progress.cursor.epoch
+        layout, rank = self._dealing
+        if layout.drop_last:
+            return False
+        course = self.tracker.course(self.ledger.progress.cursor.after(step))
         if layout.split == "whole":
-            return next(self.tracker.plan(layout, rank, number, step.stop))[1] is None
-        epoch = self.tracker.sampling.open(self.binding.seed, number, step.stop)
-        return epoch.reach(step.stop + rank + 1) <= step.stop + rank
+            return next(course.steps(layout, rank))[1] is None
+        return course.reach(course.start + rank + 1) <= course.start + rank
 
     def _catch_up(self) -> None:
         """Take the epoch's last step with the other ranks, if this rank has no part in it."""
         progress, _, latest = self.ledger.entry
-        if latest is not None and latest.ends_pass and not latest.span.last:
-            place = (latest.epoch, latest.span.stop, latest.step + 1)
-            if progress.cursor[:3] == place:
-                self._pass_over(self.tracker.step_at(*place[:2], latest.layout), latest.layout)
+        if latest is None or latest.span.last or not latest.ends_pass:
+            return
+        if progress.cursor[:3] == (latest.epoch, latest.span.stop, latest.step + 1):
+            step, _ = next(self.tracker.plan(latest.layout, 0, progress.cursor), (None, None))
+            self._pass_over(step, latest.layout)
 
     def _pass_over(self, step: Step | None, layout: Layout) -> None:
+        ledger = self.ledger
         if step is None:
-            self.ledger.progress = self.ledger.progress.rolled_over()
+            ledger.progress = ledger.progress.rolled_over()
+            return
+        self.tracker.sampling.handed(step)
+        if ledger.commits is not None:
+            self.record(step, layout, 0)
+        ledger.progress = ledger.progress.handed(step, layout)
+
+    @property
+    def in_order_because(self) -> str | None:
+        if not (self.tracker.per_rank or self.adopted.atomic):
+            return None
+        return (
+            "the sampler and not the loader splits the data, so open rows could not be shared out "
+            "again. Let the loader split it (shard=True)."
+        )
+
+    def record(self, span: Step, layout: Layout, size: int) -> None:
+        if self.in_order_because is not None:
+            return super().record(span, layout, size)
+        assert self.ledger.commits is not None
+        sampling, place = self.tracker.sampling, self.ledger.progress.cursor
+        after, course = place.dealt_in(layout).after(span), self.tracker.course(place)
+        before, end = Snapshot(place), None
+        if sampling.pure:
+            # An epoch computes ahead for one rank's positions, so all ranks' need a copy of it.
+            if self._listed is None or self._listed[0] is not course.epoch:
+                self._listed = course.epoch, copy.copy(course.epoch)
+            course = Course(self._listed[1], place.position, place.backlog)
         else:
-            self.tracker.hand_over(step, layout)
+            before = Snapshot(place, sampling.save(place))
+            if span.last and span.stop:
+                inside = after._replace(epoch=place.epoch, position=span.stop)
+                end = Snapshot(inside, sampling.save(inside))
+        step = course.step(layout)
+        assert step is not None
+        dealt, rank = dealt_in(course, step, layout), self._dealing.rank
+        self.ledger.commits.record(
+            OpenStep(place.step, before, size, dealt, span.size, rank), after, end
+        )
+        return None
+
+    def exclude(self, indices: Any) -> None:
+        tracker, dataset = self.tracker, self._dataset
+        if not tracker.sampling.pure:
+            raise TypeError(
+                "exclude() needs shuffle=, a native sampler or torch's DistributedSampler. With "
+                "any other, the loader cannot tell where the rows will come, or how long an epoch "
+                "is. Leave them out in the sampler."
+            )
+        self.need_order("exclude()")
+        self.need_commits("exclude()")
+        tracker.refresh()
+        size = len(dataset) if isinstance(dataset, Sized) else MAX_COUNT
+        tracker.exclude(new_exclusions(indices, size, self.ledger.progress.cursor.edits))
 
     def state_dict(self) -> dict[str, Any]:
         self.need_order("state_dict()")
@@ -147,7 +209,21 @@ class IndexedSource(Source):
 
     def load_state_dict(self, state: Any, **lacking: Any) -> None:
         self.adopted.load(state, **lacking)
-        self.ledger.entry = Entry(self.ledger.progress)
+
+    def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
+        found = [format_.decode(state) for state in states]
+        if any(state.ranks for state in found) or all(state == states[0] for state in states):
+            return super().join(states, loading)
+        tracker = self.tracker
+        tracker.refresh(at_once=loading)
+        if tracker.sampling.pure or not loading:
+            return format_.encode(join(found, tracker.sampling))
+        before = tracker.state()
+        tracker.restore(min(found, key=lambda state: state.place.step)._replace(listing=None))
+        try:
+            return format_.encode(join(found, tracker.sampling))
+        finally:
+            tracker.restore(before._replace(listing=None))
 
     @property
     def per_rank(self) -> bool:
@@ -165,6 +241,7 @@ class IndexedSource(Source):
             "tail": layout[2:],
             "cursor (epoch, position)": place[:2],
             "step": place.step,
+            "open, appended and excluded rows": fingerprint(place),
         }
         if tracker.sampling.pure:
             facts["order's settings"] = tracker.sampling.save(place)
@@ -187,7 +264,8 @@ class IndexedSource(Source):
 
     def length(self) -> int:
         self.tracker.refresh()
-        return self.tracker.count(*self.dealing(), Place(self.place().epoch))
+        place = self.place()
+        return self.tracker.count(*self.dealing(), Place(place.epoch, edits=place.edits))
 
     def remaining(self) -> int:
         self.tracker.refresh()
@@ -223,8 +301,15 @@ class IndexedSource(Source):
         self.need_order("gather()")
         tracker, layout = self.tracker, latest.layout
         if layout.tail == "exact" and not layout.drop_last:
-            place, last_rank = Place(latest.epoch, latest.span.start), layout.world_size - 1
-            if tracker.count(layout, 0, place) != tracker.count(layout, last_rank, place):
+            if latest.span.last:
+                uneven = (len(latest.span.ends) or latest.span.size) < layout.world_size
+            else:
+                place = self.ledger.progress.cursor._replace(
+                    epoch=latest.epoch, position=latest.span.stop
+                )
+                last_rank = layout.world_size - 1
+                uneven = tracker.count(layout, 0, place) != tracker.count(layout, last_rank, place)
+            if uneven:
                 raise RuntimeError(
                     'With tail="exact", some ranks have no batch in this epoch\'s last step, so '
                     'gather() would hang there. Use tail="pad": gather() removes the padding.'

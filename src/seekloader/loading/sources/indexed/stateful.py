@@ -43,7 +43,7 @@ class StatefulSource(IndexedSource):
 
     def __init__(self, adopted: Adopted, loader: Any) -> None:
         super().__init__(adopted, loader)
-        self._dataset, self._name = loader.dataset, type(loader.dataset).__name__
+        self._name = type(loader.dataset).__name__
         self._persistent = loader.persistent_workers
         self._before_peek: tuple[Place, Copies] | None = None
         self._workers_hold: Copies | None = None  # if they have read no further
@@ -52,6 +52,10 @@ class StatefulSource(IndexedSource):
     @property
     def per_rank(self) -> bool:
         return self.topology.world_size > 1
+
+    @property
+    def in_order_because(self) -> str:
+        return f"{self._name} has a state of its own, so a row depends on those read before it."
 
     def steps(self, options: Options) -> Iterator[Offer]:
         progress = (entry := self.ledger.entry).progress

@@ -31,7 +31,7 @@ class IterableSource(Source):
         super().__init__(Ledger(), Binding(), loader)
         self.ledger.entry = Entry(self.ledger.progress, Trails())
         self.kind = kind_of(loader.dataset)
-        self._dataset, self._shard, self._tail = loader.dataset, loader.shard, loader.tail
+        self._dataset, self._shard = loader.dataset, loader.shard
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._ending: Ending | None = None
         self._interrupted = False
@@ -171,7 +171,7 @@ class IterableSource(Source):
             self._own_reader, self._unread = None, saved.unread
             self.executor.stop()
         self.binding.restored_seed, self._ending = saved.seed, None
-        self.ledger.entry = Entry(self.ledger.progress.restored(saved.place), Trails(saved.trail))
+        self.ledger.restore(saved.place, Trails(saved.trail))
 
     def _own_state(self) -> Any:
         """That of this process's copy of the dataset, which may have been moved by hand."""

@@ -15,7 +15,7 @@ from seekloader.core.lane_mixture import LaneMixture
 from seekloader.core.lanes import Dealer, default_lanes
 from seekloader.core.ledger import Entry, Ledger
 from seekloader.core.mixture import Shares
-from seekloader.core.state import State, decode, encode, merge
+from seekloader.core.state import State, decode, encode
 from seekloader.data.sharded import MixedStream, ShardedStream
 from seekloader.loading.options import Options
 from seekloader.loading.ranks.store import Board, Meeting, meeting_of
@@ -46,7 +46,7 @@ class ShardedSource(Source):
     def __init__(self, loader: Any) -> None:
         super().__init__(Ledger(), Binding(), loader)
         self.stream: ShardedStream = loader.dataset
-        self._shard, self._tail = loader.shard, loader.tail
+        self._shard = loader.shard
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._weights = Weights(self.stream) if isinstance(self.stream, MixedStream) else None
         self._budget, self._reader = Budget(), LaneReader(self.stream)
@@ -144,7 +144,7 @@ class ShardedSource(Source):
                     del batch, taken
                     yield tray, handout, after
                 elif taken.last:  # The other ranks take this step.
-                    progress = ledger.progress.handed(after.position, True, layout)
+                    progress = ledger.progress.handed(Step(start, after.position, True), layout)
                     ledger.entry = ledger.entry._replace(progress=progress, readers=after)
                     return
             self._budget.spend(steps.faults, epoch, ledger.progress.cursor.step, max_errors)
@@ -200,6 +200,9 @@ class ShardedSource(Source):
     def state_dict(self) -> dict[str, Any]:
         return self.state_of(self.ledger.entry)
 
+    def keep(self) -> Entry:
+        return self.ledger.entry._replace(latest=None)
+
     def state_of(self, entry: Entry) -> dict[str, Any]:
         """The state at `entry`, which may be an earlier one, with all weights set since."""
         place, seed = entry.progress.place, self.binding.seed
@@ -215,7 +218,7 @@ class ShardedSource(Source):
         return encode(State(saving.identity(self.stream), seed, place, extra, None, (own,)))
 
     def load_state_dict(self, state: Any, appended: bool = False, **lacking: Any) -> None:
-        saved, stream = decode(merge(state) if isinstance(state, list) else state), self.stream
+        saved, stream = decode(state), self.stream
         sizes = saving.saved_sizes(saved.identity, stream, appended)
         self.binding.check_seed(saved.seed)
         mixed = self._weights is not None
@@ -234,7 +237,7 @@ class ShardedSource(Source):
             self.ledger.notices.tell("replay", saving.replay_notice(len(lacking_lanes)))
         self.binding.restored_seed, self._weights = saved.seed, weights
         self._before_peek, self._jumps = None, self._jumps + 1
-        self.ledger.entry = Entry(self.ledger.progress.restored(place), reading)
+        self.ledger.restore(place, reading)
         self._claim_stream()
 
     @property

@@ -1,0 +1,82 @@
+"""Changes to the data under a run: reading rows to exclude, and fitting a state to longer data."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from seekloader.core.edits import MAX_EXCLUDED, Edits, Growth, excluded
+from seekloader.core.errors import StateError
+from seekloader.core.history import Place
+from seekloader.core.keys import Indices
+from seekloader.core.orders import Order, among
+from seekloader.core.state import START_OVER, Identity, State, check_identity, damaged
+
+
+def new_exclusions(indices: Any, size: int, edits: Edits) -> Indices:
+    """Those of `indices` that are not excluded yet, rising. The dataset has `size` rows."""
+    too_many = ValueError(
+        f"A run can exclude at most {MAX_EXCLUDED} rows, since its state lists them. To leave out "
+        "more, give a new run a Subset of the dataset."
+    )
+    if isinstance(indices, Iterable) and not (isinstance(indices, np.ndarray) and indices.ndim):
+        if isinstance(indices, range) and len(indices) > MAX_EXCLUDED:
+            raise too_many
+        indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+    rows = np.asarray(indices)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise TypeError(
+            f"indices must be a flat sequence of integers, but got values of type {rows.dtype} in "
+            f"shape {rows.shape}. For a mask, pass its nonzero positions."
+        )
+    if (outside := rows[(rows < 0) | (rows >= size)]).size:
+        raise ValueError(f"Cannot exclude index {outside[0]}: the dataset has {size} rows.")
+    rows, before = np.unique(rows.astype(np.int64)), excluded(edits)
+    rows = rows[~among(rows, before)] if before.size else rows
+    if len(rows) + len(before) > MAX_EXCLUDED:
+        raise too_many
+    return rows
+
+
+def over_appended(state: State, order: Order) -> State:
+    """`state` as that of a run that has taken in the further rows of `order` at its cursor."""
+    saved, place = state.identity, state.place
+    here = Identity(order.kind, order.size, order.params())
+    first = order.part(0, saved.size) if saved.size else None
+    if first is not None and state.borrowed is None:
+        check_identity(saved, Identity(first.kind, first.size, first.params()))
+        growth = Growth(place.epoch, place.position, saved.size)
+        return state._replace(identity=here, place=place.edited(growth))
+    inherited = state.borrowed is not None and state.borrowed.get("epoch") == place.epoch
+    # A draw owes nothing to those before it, and an inherited epoch that is over owes nothing.
+    if first is not None and not inherited:
+        return over_appended(state._replace(borrowed=None, place=place.forgetting()), order)
+    if not (order.replacement and saved.params.get("replacement")) or inherited:
+        need_epoch_start(state)
+    return state._replace(identity=here, place=place.forgetting(), borrowed=None)
+
+
+def need_epoch_start(state: State) -> None:
+    if state.place.position:
+        raise StateError(
+            f"This state was saved in mid-epoch, in an order ({state.identity.kind}) that new "
+            "rows change all through, so the unread rows cannot be told. Finish the epoch on the "
+            f"old data: a state from between two epochs loads with appended=True. {START_OVER}"
+        )
+
+
+def check_edits(place: Place, order: Order | None, batched: bool) -> None:
+    """Refuse edits and backlogs that this sampler cannot have had. A foreign one has no order."""
+    sizes = [edit.size for edit in place.edits if isinstance(edit, Growth)]
+    if order is None:
+        sound = not place.edits
+    else:
+        growths = (edit for edit in place.edits if isinstance(edit, Growth))
+        sound = all(0 < one.size >= one.position for one in growths)
+        sound &= [*sizes, order.size] == sorted({*sizes, order.size})
+        sound &= not sizes or order.part(0, 1) is not None
+    for backlog in (place.backlog, *(record.backlog for record in place.history)):
+        sound &= bool(backlog.sizes) == (batched and bool(backlog.rows))
+        sound &= order is None or all(type(row) is int for row in backlog.rows)
+    if not sound:
+        raise damaged("its open, appended or excluded rows do not fit this sampler")

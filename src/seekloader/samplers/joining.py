@@ -1,0 +1,57 @@
+"""One state from those of ranks that have committed differently."""
+
+from collections.abc import Sequence
+
+from seekloader.core.catalog import rebuild_order
+from seekloader.core.commits import Dealt
+from seekloader.core.errors import MAX_COUNT, StateError
+from seekloader.core.history import Place, locate
+from seekloader.core.listing import with_rows
+from seekloader.core.open_rows import Committed, dealt_in, furthest, joined
+from seekloader.core.state import State, check_identity, check_one_run
+from seekloader.plain import from_plain, to_plain
+from seekloader.samplers.sampling import OrderSampling, Sampling
+
+
+def join(states: Sequence[State], sampling: Sampling) -> State:
+    """The ranks' states, in their order. A foreign `sampling` must be where the slowest stands."""
+    check_one_run(states)
+    for state in states:
+        check_identity(state.identity, states[0].identity)
+    parts = [with_rows(state.place, state.listing, from_plain) for state in states]
+    saved = [Committed(place, None, listing) for place, listing in parts]
+    far, place = states[at := furthest(saved)], saved[at].place
+    if isinstance(sampling, OrderSampling):
+        sampling = _as_saved(far, sampling)
+
+    def look(step: int) -> Dealt:
+        try:
+            if step >= place.step:
+                raise ValueError("It is not on record.")
+            found = locate(place, step, sampling.looker(far.seed, place.edits))
+        except ValueError as error:
+            raise StateError(
+                f"Some ranks have committed step {step} and others have not, and its rows cannot "
+                f"be looked up. {error} Save when all ranks have committed the same steps."
+            ) from error
+        return dealt_in(found.course, found.step, found.layout)
+
+    def end_of(epoch: int) -> int:
+        return sampling.looker(far.seed, ())(epoch, 0).reach(MAX_COUNT)
+
+    place, _ = with_rows(joined(saved, look, end_of), None, to_plain)
+    # Only what it saves inside an epoch can take a foreign sampler back there.
+    extras = [s.extra for s in (far, *states) if sampling.pure or s.place.epoch == place.epoch]
+    extra = extras[0] if extras else sampling.save(Place(place.epoch))
+    return far._replace(place=place, extra=extra, listing=None)
+
+
+def _as_saved(state: State, sampling: OrderSampling) -> OrderSampling:
+    """The order that `state` was saved in, though the data may have grown since."""
+    order, size = sampling.order, state.identity.size
+    if size < order.size:
+        order = rebuild_order(state) or order.part(0, size) or order
+    twin = OrderSampling(order)
+    check_identity(state.identity, twin.identity())
+    twin.restore(state, state.extra, True)
+    return twin

@@ -1,0 +1,350 @@
+import copy
+import json
+import queue
+import random
+import threading
+import warnings
+from collections import Counter
+from itertools import chain, islice, repeat
+
+import pytest
+from torch.utils import data
+
+from seekloader import DataLoader, DataWarning, StateError, Topology
+from seekloader.core import commits
+from tests.samplers.natives import NATIVES, loader_around, ranks_of
+from tests.support.data import Countdown, Noisy, Rows, flat, loaders_of, take, through_json
+from tests.support.ranks import run_ranks
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        info = data.get_worker_info()
+        return iter(range(info.id, 22, info.num_workers) if info else range(22))
+
+
+class Counting(Rows):
+    """A map-style dataset whose rows depend on its state."""
+
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return 100 * self.reads + index
+
+    def state_dict(self):
+        return {"reads": self.reads}
+
+    def load_state_dict(self, state):
+        self.reads = state["reads"]
+
+
+class Pairs(data.Sampler):
+    """A foreign batch sampler whose indices are no integers."""
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        return ([(start, n) for n in range(1 + start % 3)] for start in range(6))
+
+
+class Echo(data.Dataset):
+    def __getitem__(self, index):
+        return index
+
+
+KINDS = {
+    "shuffled": lambda **k: DataLoader(Noisy(22), 4, True, **k),
+    "workers": lambda **k: DataLoader(
+        Rows(22), 4, True, num_workers=2, persistent_workers=True, **k
+    ),
+    "mixture": lambda **k: loader_around(NATIVES["mixture"](22), 22, **k),
+    "token budget": lambda **k: loader_around(NATIVES["token-budget"](22), 22, **k),
+    "foreign": lambda **k: DataLoader(Rows(22), 4, sampler=data.RandomSampler(range(22)), **k),
+    "stateful": lambda **k: DataLoader(Counting(22), 4, **k),
+    "stateful workers": lambda **k: DataLoader(Counting(22), 4, num_workers=2, **k),
+    "stream": lambda **k: DataLoader(Stream(), 4, **k),
+    "stream workers": lambda **k: DataLoader(Stream(), 4, num_workers=2, shard=False, **k),
+}
+
+
+def endless(loader):
+    return (batch.tolist() for batch in chain.from_iterable(repeat(loader)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_whole_steps_in_order_give_the_state_of_an_ordinary_loop(kind):
+    ordinary, batches = KINDS[kind](), []
+    states = [ordinary.state_dict()]
+    for batch in islice(endless(ordinary), 14):
+        batches.append(batch)
+        states.append(ordinary.state_dict())
+
+    loader = KINDS[kind](auto_commit=False)
+    ahead = endless(loader)
+    assert list(islice(ahead, 3)) == batches[:3]
+    for step in range(9):
+        assert loader.state_dict() == states[step]
+        loader.commit()
+        assert next(ahead) == batches[step + 3]
+    resumed = KINDS[kind](auto_commit=False)
+    resumed.load_state_dict(through_json(loader.state_dict()))
+    assert list(islice(endless(resumed), 5)) == batches[9:]
+
+
+@pytest.mark.parametrize("kind", ["stateful", "stream"])
+def test_what_cannot_be_read_again_by_index_is_committed_in_order(kind):
+    loader = KINDS[kind](auto_commit=False)
+    batches = iter(loader)
+    next(batches), next(batches)
+    for arguments in [(1,), (0, [1])]:
+        with pytest.raises(ValueError, match="Only whole steps"):
+            loader.commit(*arguments)
+    for move in (lambda: loader.skip(4), lambda: loader.seek(1)):
+        with pytest.raises(RuntimeError, match="open"):
+            move()
+    loader.commit(0, range(4))
+    loader.commit(1)
+    loader.skip(4)
+    assert loader.state_dict()["position"] == 12
+
+
+def train(build, epochs, seed):
+    """Commit rows at random, and resume at random on a new layout. Gives what was trained on."""
+    chance, state, trained = random.Random(seed), None, []
+    while True:
+        loaders = build(chance.randint(1, 3), chance.randint(1, 4))
+        for loader in loaders if state else ():
+            loader.load_state_dict(state)
+        passes = [chain.from_iterable(repeat(one, epochs - one.epoch)) for one in loaders]
+        flying, over = [], set()
+        for _ in range(chance.randint(3, 60)):
+            rank = chance.randrange(len(loaders))
+            loader = loaders[rank]
+            if chance.random() < 0.3:
+                if (batch := next(passes[rank], None)) is None:
+                    over.add(rank)
+                    continue
+                real = batch[: len(batch) - loader.last_batch.padding]
+                flying += [(loader, loader.last_batch.step, *row) for row in enumerate(real)]
+            elif flying:
+                loader, step, place, row = flying.pop(chance.randrange(len(flying)))
+                loader.commit(step, [place])
+                trained.append(row)
+        if len(over) == len(loaders) and not flying:
+            return trained
+        state = [through_json(loader.state_dict()) for loader in loaders]
+
+
+@pytest.mark.parametrize("tail", ["pad", "exact"])
+@pytest.mark.parametrize("name", ["random", "weighted", "token-budget", "length-grouped"])
+def test_rows_in_any_order_over_a_chain_of_resumes(name, tail):
+    def build(ranks, batch_size):
+        return ranks_of(name, 23, ranks, batch_size, tail=tail, collate_fn=list, auto_commit=False)
+
+    plain = loader_around(NATIVES[name](23), 23)
+    expected = Counter(flat(take(plain) + take(plain) + take(plain)))
+    for seed in range(6):
+        assert Counter(train(build, 3, seed)) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rows"),
+    [
+        (lambda size: {"sampler": Countdown(11), "batch_size": size}, list(range(11))),
+        (lambda size: {"batch_sampler": Pairs()}, flat(Pairs())),
+    ],
+    ids=["sampler", "batch sampler"],
+)
+def test_a_foreign_samplers_rows_in_any_order(arguments, rows):
+    def build(ranks, size):
+        return loaders_of(
+            ranks, Echo(), lambda: arguments(size), collate_fn=list, auto_commit=False
+        )
+
+    for seed in range(10):
+        assert Counter(train(build, 3, seed)) == Counter(rows * 3)
+
+
+def lists(size=10, batch_size=4, **arguments):
+    return DataLoader(Rows(size), batch_size, collate_fn=list, auto_commit=False, **arguments)
+
+
+def resumed(loader, **arguments):
+    again = lists(**arguments)
+    again.load_state_dict(through_json(loader.state_dict()))
+    return again
+
+
+def test_drop_last_loses_no_listed_row():
+    loader = lists(drop_last=True)
+    assert list(loader) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    loader.commit(1, [0, 1, 2])
+    again = resumed(loader, drop_last=True)
+    assert (again.epoch, again.remaining) == (0, 1)
+    assert list(again) == [[0, 1, 2, 3]]
+    assert list(again) == [[7, 0, 1, 2], [3, 4, 5, 6]]
+    assert [again.indices_at(step) for step in (1, 3)] == [[4, 5, 6, 7], [7, 0, 1, 2]]
+
+
+def test_a_change_of_weights_stays_behind_the_open_steps():
+    def build():
+        return loader_around(NATIVES["mixture"](200), 200, auto_commit=False)
+
+    for committed in (0, 1):
+        loader = build()
+        ahead = endless(loader)
+        batches = list(islice(ahead, 3))
+        loader.sampler.set_weights([0, 0, 1])
+        for _ in range(committed):
+            loader.commit()
+        state = loader.state_dict()
+        batches += islice(ahead, 3)
+        again = build()
+        again.load_state_dict(through_json(state))
+        again.set_epoch(0)
+        assert take(again, 6 - committed) == batches[committed:]
+        assert "backlog" not in state["history"]
+
+
+def test_open_rows_outlast_more_changes_of_weight_than_a_state_keeps():
+    loader, again = (loader_around(NATIVES["mixture"](400), 400, auto_commit=False) for _ in "12")
+    ahead, batches = endless(loader), []
+    for step in range(50):
+        batches.append(next(ahead))
+        loader.sampler.set_weights([1, 1 + step, 3])
+    again.load_state_dict(through_json(loader.state_dict()))
+    assert take(again, 53) == batches + list(islice(ahead, 3))
+
+
+def test_a_peek_leaves_nothing_open():
+    loader = lists()
+    next(iter(loader))
+    for _ in loader:
+        loader.commit()
+    assert loader.state_dict()["epoch"] == 1
+    with pytest.raises(ValueError, match="nothing to commit"):
+        loader.commit()
+
+
+def test_padding_may_be_committed_or_not():
+    loader = lists(5, topology=Topology(1, 2))
+    assert list(loader) == [[1, 3, 0]]
+    loader.commit(0, [0, 1])
+    assert loader.state_dict()["epoch"] == 1
+    loader.commit(0, [2])
+    with pytest.raises(ValueError, match="already"):
+        loader.commit(0, [2])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((0,), ValueError, "committed already"),
+        ((1, [2, 0]), ValueError, "Row 0 of step 1 is committed twice"),
+        ((1, [2, 2]), ValueError, "twice"),
+        ((1, [4]), ValueError, "not dataset indices"),
+        ((2,), ValueError, "not been handed over"),
+        ((-1,), ValueError, "at least 0"),
+        ((1, 2), TypeError, "sequence"),
+        ((1, [True]), TypeError, "integer"),
+    ],
+)
+def test_a_mistake_changes_nothing(arguments, error, message):
+    loader = lists()
+    batches = iter(loader)
+    next(batches), next(batches)
+    loader.commit()
+    loader.commit(rows=[0])
+    state = loader.state_dict()
+    with pytest.raises(error, match=message):
+        loader.commit(*arguments)
+    assert loader.state_dict() == state
+
+
+def test_other_misuse_is_refused():
+    with pytest.raises(RuntimeError, match="auto_commit=False"):
+        DataLoader(Rows(4)).commit()
+    with pytest.raises(ValueError, match="in_order"):
+        lists(in_order=False)
+    loader = lists()
+    list(loader)
+    loader.commit(1)
+    with pytest.raises(ValueError, match="before the state was loaded"):
+        resumed(loader).commit(0)
+
+
+def test_an_ordinary_loader_and_a_copy_take_the_open_rows():
+    loader = lists()
+    list(loader)
+    loader.commit(1)
+    ordinary = DataLoader(Rows(10), 4)
+    ordinary.load_state_dict(loader.state_dict())
+    assert flat(take(ordinary)) == [0, 1, 2, 3, 8, 9]
+    twin = copy.deepcopy(loader)
+    twin.commit()
+    assert (flat(resumed(twin)), flat(resumed(loader))) == ([8, 9], [0, 1, 2, 3, 8, 9])
+
+
+def test_a_loop_that_never_commits_is_told_and_memory_is_bounded(monkeypatch):
+    monkeypatch.setattr(commits, "MAX_OPEN_STEPS", 100)
+    loader = lists(40, 1, rng=None)
+    with pytest.warns(DataWarning, match="commit") as told:
+        assert len(list(islice(chain.from_iterable(repeat(loader)), 500))) == 500
+    assert len(told) == 1
+    assert loader.state_dict()["step"] == 0
+    for _ in range(100):
+        loader.commit()
+    with pytest.raises(RuntimeError, match="too many steps"):
+        loader.commit()
+    assert next(iter(resumed(loader, size=40, batch_size=1))) == [20]
+
+
+def test_a_deep_pool_gets_no_warning():
+    loader = lists(5000, 1, rng=None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for step, _ in enumerate(loader):
+            if step > 2048:
+                loader.commit()
+
+
+def test_another_thread_commits_and_saves():
+    loader, ready = lists(50, 2, rng=None), queue.Queue(3)
+
+    def read():
+        for batch in chain.from_iterable(repeat(loader, 40)):
+            ready.put(batch)
+
+    thread = threading.Thread(target=read, daemon=True)
+    thread.start()
+    for step in range(1, 1001):
+        ready.get(timeout=60)
+        loader.commit()
+        state = loader.state_dict()
+        assert (state["step"], state["epoch"], state["position"]) == (
+            step,
+            step // 25,
+            step % 25 * 2,
+        )
+    thread.join()
+
+
+def commit_differently(rank):
+    loader = lists(20, 2)
+    batches = iter(loader)
+    for _ in range(3 + rank):
+        next(batches)
+    loader.commit(*[(0,), (2, [1])][rank])
+    return loader.gather_state(), loader.state_dict()
+
+
+def test_ranks_that_commit_differently_save_together():
+    (gathered, _), (same, own) = run_ranks(2, commit_differently)
+    assert gathered == same
+    loader = lists(20, 5)
+    loader.load_state_dict(json.loads(json.dumps(gathered)))
+    assert flat(loader) == [row for row in range(20) if row not in (0, 2, 11)]
+    with pytest.raises(StateError, match="gather_state"):
+        loader.load_state_dict(own)
