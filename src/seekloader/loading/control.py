@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Layout
@@ -110,6 +111,14 @@ def resize_stream(loader: Loader, batch_size: int) -> None:
     """Change the batch size of a stream's next pass."""
     source: Any = loader._batch_source
     vars(loader)["batch_size"] = source._batch_size = batch_size
+
+
+def bookmark(loader: Loader) -> "partial[dict[str, Any]]":
+    """What gives this moment's state later. A mixture of streams adds the weights set since."""
+    source = loader._batch_source
+    if not loader.auto_commit:
+        return partial(dict, loader.state_dict())
+    return partial(source.state_of, source.keep())
 
 
 def per_rank(loader: Loader) -> bool:

@@ -50,6 +50,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             None leaves them to torch's rules.
         max_errors: How many unreadable samples an epoch may replace, on each rank.
         auto_commit: If False, a state counts a batch only once `commit` has been called for it.
+        appended: The default for `load_state_dict`, for when a framework makes that call.
         snapshot_every_n_steps: Accepted for code written for torchdata. Every step can be saved.
     """
 
@@ -80,12 +81,14 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         rng: Rng = "batch",
         max_errors: int = 0,
         auto_commit: bool = True,
+        appended: bool = False,
         snapshot_every_n_steps: int | None = 1,
     ) -> None:
         _check_choice("shard", shard, (None, True, False))
         _check_choice("tail", tail, ("pad", "exact"))
         _check_choice("rng", rng, ("batch", "sample", None))
         _check_choice("auto_commit", auto_commit, (True, False))
+        _check_choice("appended", appended, (True, False))
         if not (auto_commit or in_order):
             raise ValueError("auto_commit=False needs in_order=True, as state_dict() does.")
         if seed is not None:
@@ -94,7 +97,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             whole_number("prefetch_factor", prefetch_factor, 1)
         ranks = as_topology(topology)
         self.shard, self.tail, self.rng, self.auto_commit = shard, tail, rng, auto_commit
-        self.max_errors = whole_number("max_errors", max_errors)
+        self.max_errors, self.appended = whole_number("max_errors", max_errors), appended
         # Frameworks rebuild a loader from vars(loader), and must find the arguments as given.
         self.__dict__.update(seed=seed, topology=ranks)
 
@@ -215,7 +218,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         self,
         state: dict[str, Any] | Sequence[dict[str, Any]],
         *,
-        appended: bool = False,
+        appended: bool | None = None,
         epoch: int | None = None,
         world_size: int | None = None,
         batch_size: int | None = None,
@@ -231,6 +234,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         `batch_size`. `step` is the number of steps taken so far, for `last_batch.step` to go on.
         """
         given = {"epoch": epoch, "world_size": world_size, "batch_size": batch_size, "step": step}
+        appended = self.appended if appended is None else appended
         _check_choice("appended", appended, (True, False))
         source = self._batch_source
         if isinstance(state, list | tuple) and state:
