@@ -30,7 +30,7 @@ test: .venv/.dev .venv/.bench $(OVERLAYS)/verl/.done
 
 test-floors: .venv/.dev $(OVERLAYS)/floors/.done
 	PYTHONPATH=$(OVERLAYS)/floors $(BIN)/python $(PYTEST) -m "not verl and not newest" \
-		tests/integrations tests/cli
+		tests/integrations tests/cli/test_check.py tests/cli/test_inspect_frameworks.py
 
 test-verl: .venv/.dev $(OVERLAYS)/verl/.done
 	PYTHONPATH=$(OVERLAYS)/verl $(BIN)/python $(PYTEST) -m verl tests/integrations

@@ -20,6 +20,7 @@ def test_released_checkpoints_of_verl():
     run_apart(check)
 
 
+@pytest.mark.newest  # Older versions of datasets shuffle in another order.
 def test_hugging_face_streams():
     import datasets  # noqa: F401  Another test has usually paid for this already.
 

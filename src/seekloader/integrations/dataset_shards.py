@@ -11,6 +11,8 @@ from typing import Any
 from datasets import IterableDataset
 from datasets.formatting import get_formatter
 
+from seekloader.recognise import is_a
+
 _LEAVES = ("ExamplesIterable", "ArrowExamplesIterable")
 _CHAIN = "VerticallyConcatenatedMultiSourcesExamplesIterable"
 _ROW_BY_ROW = (
@@ -101,7 +103,9 @@ def _shards(stages: tuple[Any, ...]) -> Iterator[_Shard]:
 
 def _label(values: list[Any]) -> list[Any]:
     """A file is among the arguments in several forms. One will do, with the numbers beside it."""
-    path = next((value for value in values if isinstance(value, str)), None)
+    # In datasets 4.0, a file may come only as an iterable that was built from its path.
+    forms = [*values, *(value.args[0] for value in values if is_a(value, "FilesIterable"))]
+    path = next((value for value in forms if isinstance(value, str)), None)
     if path is None:
         return values
     outermost_first = "::".join(reversed(path.split("::")))  # as in gzip://rows::folder/rows.gz

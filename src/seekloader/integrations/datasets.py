@@ -29,7 +29,7 @@ def kind_of(dataset: Any, streams: list[Any]) -> Kind:
         raise RuntimeError(
             "This version of `datasets` builds its streams in a way that seekloader does not "
             "know, so it cannot tell whether they are split or shuffled. Upgrade seekloader, or "
-            "install datasets 5.2."
+            "install datasets 4.0 to 5.2."
         )
     kind = _Stream(dataset) if isinstance(dataset, IterableDataset) else Kind(dataset)
     if any(type(step).__name__ == _SHUFFLE for stream in streams for step in _steps(stream)):
