@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import re
 
@@ -9,7 +10,11 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+# Python 3.14 has another default. Tests of the other methods name them.
+multiprocessing.set_start_method("fork", force=True)
 
 settings.register_profile(
     "seeded",
@@ -19,6 +24,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def pretended_accelerator(monkeypatch):
+    """Has torch call a batch's own `pin_memory`."""
+    import torch
+
+    pretence = {"is_available": True, "current_accelerator": None, "current_device_index": 0}
+    for name, value in {**pretence, "set_device_index": None}.items():
+        monkeypatch.setattr(torch.accelerator, name, lambda *_, value=value: value)
+    if torch.__version__ < "2.7":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
 
 def pytest_itemcollected(item):

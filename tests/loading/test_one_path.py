@@ -187,10 +187,8 @@ def test_spawned_workers_outlive_the_use_of_the_last_batch():
 
 
 @pytest.mark.parametrize("dataset", [Rows(20), streams.Plain(20)], ids=["rows", "stream"])
+@pytest.mark.usefixtures("pretended_accelerator")
 def test_batches_are_pinned_as_they_arrive(monkeypatch, dataset):
-    pretence = {"is_available": True, "current_accelerator": None, "current_device_index": 0}
-    for name, value in {**pretence, "set_device_index": None}.items():
-        monkeypatch.setattr(torch.accelerator, name, lambda *_, value=value: value)
     monkeypatch.setattr(Episode, "pin_memory", lambda self: pinned.append(self) or self, False)
     pinned, threads = [], threading.active_count()
     batches = iter(DataLoader(dataset, num_workers=2, collate_fn=Episode, pin_memory=True))

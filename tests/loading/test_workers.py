@@ -211,10 +211,8 @@ class Pinnable:
 
 
 @pytest.mark.parametrize(("count", "thread"), [(0, "MainThread"), (2, "seekloader-pin_0")])
-def test_pinning_calls_a_custom_types_method(monkeypatch, count, thread):
-    pretence = {"is_available": True, "current_accelerator": None, "current_device_index": 0}
-    for name, value in {**pretence, "set_device_index": None}.items():
-        monkeypatch.setattr(torch.accelerator, name, lambda *_, value=value: value)
+@pytest.mark.usefixtures("pretended_accelerator")
+def test_pinning_calls_a_custom_types_method(count, thread):
     loader = DataLoader(Rows(8), 2, num_workers=count, collate_fn=Pinnable, pin_memory=True)
     found = []
     with pytest.raises(MemoryError):
@@ -223,6 +221,7 @@ def test_pinning_calls_a_custom_types_method(monkeypatch, count, thread):
     assert loader.position == 6
 
 
+@pytest.mark.newest  # Torch 2.6 says nothing.
 @pytest.mark.parametrize("count", [0, 1])
 def test_pinning_without_an_accelerator_warns_as_in_torch(monkeypatch, count):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
