@@ -88,6 +88,11 @@ def tell(loader: Loader, cause: str, message: str) -> None:
     loader._batch_source.ledger.notices.tell(cause, message)
 
 
+def warnings_of(loader: Loader) -> list[str]:
+    """The `DataWarning`s that the loader has given so far."""
+    return list(loader._batch_source.ledger.notices.told.values())
+
+
 def knows_of_padding(loader: Loader) -> bool:
     """Whether the program has used `gather` or `last_batch`, the two ways to leave repeats out."""
     return "_padding_shown" in vars(loader)
