@@ -10,7 +10,7 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from seekloader.integrations._base import StepLog, exchange, of_all_ranks
+from seekloader.integrations._base import StepLog, exchange
 from seekloader.integrations._patching import missing, wrap
 from seekloader.integrations.lightning import _seams
 from seekloader.integrations.lightning._adoption import (
@@ -116,8 +116,7 @@ def _save(
                     "The ranks' loaders have different seeds, and a checkpoint keeps only rank "
                     "0's. Give the loader the same seed= on every rank."
                 )
-        states = of_all_ranks([loader.state_dict() for loader in loaders.values()])
-        state = {**state, **dict(zip(loaders, states, strict=True))}
+        state = {**state, **{key: loader.gather_state() for key, loader in loaders.items()}}
     return stock(fabric, path, state, *args, **kwargs)
 
 

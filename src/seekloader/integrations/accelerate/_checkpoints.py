@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from seekloader.core.errors import DataWarning, StateError
-from seekloader.core.state import is_state
+from seekloader.core.state import decode, is_state, merge
 from seekloader.integrations._base import cause_of
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
@@ -42,6 +42,22 @@ def _warn_if_evaluating(loader: DataLoader[Any], accelerator: Any) -> None:
         )
 
 
+def _read(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _of_ranks(common: Path) -> list[Any]:
+    """The states that the saved run's processes wrote for themselves, in their order."""
+    paths = common.parent.glob(f"{common.stem}.rank*of*.bin")
+    return [_read(path) for path in sorted(paths, key=lambda path: (len(path.name), path.name))]
+
+
+def _with_other_ranks(state: Any, others: list[Any], loader: DataLoader[Any]) -> Any:
+    """For other processes than saved. If the main one saved alone, the rest are from earlier."""
+    uneven = loader.tail == "exact"
+    return merge([state, *(each for each in others if uneven or each["step"] == state["step"])])
+
+
 class Checkpoints:
     """The two hooks of one Accelerator."""
 
@@ -54,7 +70,7 @@ class Checkpoints:
             if not loader.in_order:
                 continue  # It has no place to save, and `load` says so.
             state = loader.state_dict()
-            differs = control.per_rank(loader) or loader.shard is False
+            differs = control.per_rank(loader) or loader.shard is False or not loader.auto_commit
             differs = differs and accelerator.num_processes > 1
             if accelerator.is_main_process:  # An earlier run may have saved to this folder.
                 for path in common.parent.glob(f"{common.stem}.rank*of*.bin"):
@@ -78,7 +94,7 @@ class Checkpoints:
                     stacklevel=3,
                 )
                 continue
-            state = torch.load(path, map_location="cpu", weights_only=True)
+            state = _read(path)
             if not is_state(state):
                 raise StateError(
                     f"{path} was saved by another loader, and does not say how the data was split. "
@@ -86,6 +102,10 @@ class Checkpoints:
                     "the start of an epoch."
                 )
             try:
+                if not loader.auto_commit:  # No rank knew what the others had open.
+                    state = _of_ranks(common) or state
+                elif path is common and decode(state).ranks:
+                    state = _with_other_ranks(state, _of_ranks(common), loader)
                 loader.load_state_dict(state)
             except StateError as error:
                 raise StateError(

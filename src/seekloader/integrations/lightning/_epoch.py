@@ -25,7 +25,7 @@ class _Batch(NamedTuple):
     total: int
     logged: int
     global_step: int
-    after: list[Any] | None
+    after: Callable[[], list[Any]] | None
     """The states after this batch, if Lightning reads one batch ahead."""
 
 
@@ -94,13 +94,18 @@ class Epoch:
         if self._counts():
             self._safe = self._here()
         self._batch = None
-        # The loop may have called skip() or seek().
+        # The loop may have called exclude(), skip() or seek().
+        if self.loaders.follow_exclusions(fetcher.fetched):
+            self.measure()
+            if fetcher.length is not None:
+                fetcher.length = self._trainer.num_training_batches
         if len(self.loaders.lengths) == 1:
             counted = fetcher.fetched
             if not self._align(fetcher, counted, self.loaders.taken(counted)):
                 self._end(fetcher, trained_last=False)
+                self._loop._batches_that_stepped -= 1  # Lightning is about to count a batch.
                 return
-        after = self.loaders.states() if getattr(fetcher, "batches", None) else None
+        after = self.loaders.bookmark() if getattr(fetcher, "batches", None) else None
         counters = (self._progress.current.ready, self._progress.total.ready)
         logged = self._loop._batches_that_stepped
         self._batch = _Batch(*counters, logged, self._trainer.global_step, after)
@@ -186,6 +191,6 @@ class Epoch:
         """The point after the latest batch."""
         batch = self._batch
         assert batch is not None
-        live = batch.after is None or self._progress.is_last_batch
-        states = self.loaders.states() if live else batch.after
-        return _Mark(batch.index + 1, batch.total + 1, batch.logged + 1, states or [])
+        after = None if self._progress.is_last_batch else batch.after
+        states = self.loaders.states() if after is None else after()
+        return _Mark(batch.index + 1, batch.total + 1, batch.logged + 1, states)

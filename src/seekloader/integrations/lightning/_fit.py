@@ -185,6 +185,8 @@ class Fit:
         record, every = saved.record, self._trainer.reload_dataloaders_every_n_epochs
         try:
             loaders.restore(saved.states, record.first_epochs)
+            if record.stage == "inside":
+                loaders.keep_count(saved.states, record.batch)
         except StateError as error:
             if record.stage == "after" and 0 < every <= record.epoch + 1 - (record.built or 0):
                 return False  # These loaders were about to be replaced.

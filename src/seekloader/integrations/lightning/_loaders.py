@@ -1,10 +1,14 @@
 """The train loaders of a fit, taken together as Lightning's CombinedLoader reads them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from math import inf
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from seekloader.core.errors import StateError
+from seekloader.core.state import decode, is_state
 from seekloader.integrations._base import SidePasses
 from seekloader.integrations.lightning._record import Stage
 from seekloader.integrations.lightning._seams import TRAINERS, require
@@ -27,6 +31,10 @@ def limited(length: float, limit: float) -> float:
     if isinstance(limit, int):
         return min(length, limit)
     return length if length == inf else max(int(length * limit), min(length, 1))
+
+
+def _opened(kept: list[Any]) -> list[Any]:
+    return [each() if isinstance(each, partial) else each for each in kept]
 
 
 class Passes(SidePasses):
@@ -59,6 +67,8 @@ class TrainLoaders:
         self.join = min if combined._mode == "min_size" else max
         self.lengths: list[float] = []
         self._whole: dict[int, float] = {}  # of a resumed epoch, by the loader's id
+        self._replayed: set[int] = set()  # the ids of those with a foreign sampler
+        self._measured: dict[int, float] = {}  # what `len` said last
         self._stateful = [
             each
             for each in combined.flattened
@@ -83,8 +93,14 @@ class TrainLoaders:
             loader.set_epoch(first)
             if (start := control.next_position(loader)) != loader.position:
                 loader.seek(first, start)  # An earlier pass, such as the sanity check, was left.
-            control.announce_epoch(loader, first)  # A length may depend on it.
+            self._announce(loader, first)
         self._whole = {}
+
+    def _announce(self, loader: DataLoader[Any], epoch: int) -> bool:
+        """Tell a foreign sampler the epoch, if there is one: its length may depend on that."""
+        if replayed := control.announce_epoch(loader, epoch):
+            self._replayed.add(id(loader))
+        return replayed
 
     def settle(self, stage: Stage) -> None:
         """The hooks before the epoch's first batch have run, and may have moved the loaders."""
@@ -97,6 +113,34 @@ class TrainLoaders:
         """A length may change from epoch to epoch, as with a token budget."""
         loaders = self.combined.flattened
         self.lengths = [self._whole.get(id(loader)) or length_of(loader) for loader in loaders]
+        self._measured = {id(loader): len(loader) for loader in self._editable()}
+
+    def follow_exclusions(self, counted: int) -> bool:
+        """Say whether `exclude` has shortened an epoch. The batches behind us still count."""
+        shorter = [each for each in self._editable() if len(each) != self._measured.get(id(each))]
+        for loader in shorter:
+            self._whole[id(loader)] = counted + loader.remaining
+        return bool(shorter)
+
+    def keep_count(self, states: list[Any], counted: int) -> None:
+        """At a resume, `len` leaves out rows that were excluded after they had been trained on."""
+        saved = {id(each): state for each, state in zip(self._stateful, states, strict=True)}
+        for loader in self._editable():
+            dealing, state = control.dealing(loader), saved[id(loader)]
+            edited = is_state(state) and state["version"] > 1
+            history = decode(state).place.history if edited else ()
+            if dealing and history and history[-1].layout == dealing.layout:
+                self._whole[id(loader)] = max(counted + loader.remaining, len(loader))
+
+    def _editable(self) -> list[DataLoader[Any]]:
+        """Those that rows can be excluded from, while they are in their first lap."""
+        return [
+            loader
+            for loader, first in zip(self.ours, self.first_epochs, strict=True)
+            if id(loader) not in self._replayed
+            and not isinstance(loader.dataset, IterableDataset)
+            and loader.epoch == first
+        ]
 
     def taken(self, counted: int) -> int:
         """How many of the epoch's batches are behind us, in today's layout.
@@ -112,7 +156,7 @@ class TrainLoaders:
                 left.append(max(length - counted, 0))
             elif loader.epoch > first:
                 left.append(0)
-            elif len(loader) == length:
+            elif id(loader) not in self._replayed or len(loader) == length:
                 left.append(loader.remaining)
             else:  # Its sampler's length is what it has left, which makes `remaining` too small.
                 step = dealing.layout.batch_size * dealing.layout.world_size
@@ -128,6 +172,16 @@ class TrainLoaders:
             for each in self._stateful
         ]
 
+    def bookmark(self) -> Callable[[], list[Any]]:
+        """Returns what gives this moment's states later, with the weights that were set since."""
+        if not all(loader.in_order for loader in self.ours):
+            return list
+        kept = [
+            control.bookmark(each) if isinstance(each, DataLoader) else each.state_dict()
+            for each in self._stateful
+        ]
+        return partial(_opened, kept)
+
     def restore(self, states: list[Any], first_epochs: tuple[int, ...]) -> None:
         stateful = self._stateful
         if (len(stateful), len(self.ours)) != (len(states), len(first_epochs)):
@@ -139,7 +193,7 @@ class TrainLoaders:
         epochs = iter(first_epochs)
         for loader, state in zip(stateful, states, strict=True):
             epoch = next(epochs) if isinstance(loader, DataLoader) else None
-            if epoch is not None and control.announce_epoch(loader, epoch):
+            if epoch is not None and self._announce(loader, epoch):
                 self._whole[id(loader)] = length_of(loader)
             if epoch is not None and control.torchdata.is_torchdata_state(state):
                 loader.load_state_dict(state, epoch=epoch)
