@@ -19,7 +19,10 @@ from seekloader.samplers.foreign.torchdata.reading import is_torchdata_state
 from seekloader.topology import Topology
 
 _IDENTITY = Identity("stream", 0, {})
-_ANY_LAYOUT = f"A state saved between epochs loads on any layout. {START_OVER}"
+_ANY_LAYOUT = (
+    "A state saved between epochs loads on any layout, and so does any state of a "
+    f"seekloader.ShardedStream. {START_OVER}"
+)
 
 
 class Saved(NamedTuple):

@@ -297,6 +297,6 @@ class IterableSource(Source):
 def _refuse_replacing(max_errors: int) -> None:
     if max_errors:
         raise ValueError(
-            "max_errors needs a map-style dataset: an iterator that has raised cannot go on. "
-            "Catch the error inside the stream's __iter__."
+            "max_errors needs a map-style dataset or a seekloader.ShardedStream: an iterator that "
+            "has raised cannot go on. Catch the error inside the stream's __iter__."
         )
