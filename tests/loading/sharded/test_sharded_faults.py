@@ -50,6 +50,17 @@ def test_spawned_workers_and_tensors():
     assert torch.cat(list(loader)).sort().values.tolist() == samples_of(SIZES)
 
 
+def test_samples_come_from_workers_as_they_were_made():
+    def make(n):
+        ragged, turned = torch.arange(n % 3), torch.full((2, 3), n).T
+        return {"pair": (torch.tensor(n), f"{n}"), "ragged": ragged, "turned": turned, "none": ()}
+
+    stream = stream_of([9, 7], transform=lambda n: make(n) if n != 5 else [n], lanes=2)
+    there, here = (flat(loader_of(stream, 6, num_workers=workers)) for workers in (1, 0))
+    assert repr(there) == repr(here) and len(here) == 16
+    assert {row["turned"].stride() for row in there if type(row) is dict} == {(1, 3)}
+
+
 def test_torchs_own_loader_gets_each_sample_once():
     loader = torch.utils.data.DataLoader(stream_of(SIZES), None, num_workers=2)
     assert sorted(loader) == sorted(DataLoader(stream_of(SIZES), None)) == samples_of(SIZES)

@@ -107,6 +107,26 @@ def test_one_ranks_state_resumes_by_replay_and_says_so(endless):
         loader_of(make(), 3, 1, 2).load_state_dict(first.states[1])
 
 
+@given(options_, legs_)
+def test_a_ranks_own_state_is_enough_on_the_same_layout(options, leg):
+    ranks, size, cut = leg
+    make = partial(stream_of, SIZES, endless=True, **options)
+    state, loader = (
+        simulate(make, ranks, size, cut).states[-1],
+        loader_of(make(), size, ranks - 1, ranks),
+    )
+    with warnings.catch_warnings(action="error"):
+        loader.load_state_dict(state)
+    assert real_rows(loader, 3) == simulate(make, ranks, size, cut + 3).batches[-1][cut:]
+
+
+def test_a_peek_leaves_the_lanes_open_to_choice():
+    loader = loader_of(stream_of(SIZES))
+    next(iter(loader))
+    loader.num_workers = 2
+    assert list(loader) == list(loader_of(stream_of(SIZES, lanes=2)))
+
+
 def test_with_an_exact_tail_one_ranks_state_serves_only_that_rank():
     make = partial(stream_of, SIZES, lanes=2)
     states = simulate(make, 2, 3, 5, tail="exact").states

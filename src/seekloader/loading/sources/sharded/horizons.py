@@ -8,6 +8,7 @@ talking saves work, and nothing else depends on it.
 import json
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -23,6 +24,7 @@ GRACE = 5.0
 """Seconds to wait for a rank that is not reading this epoch."""
 PATIENCE = 300.0
 """Seconds to wait for one that is."""
+_PEEK = 3  # how often a peek on one rank may read another's lane
 _UNHEARD = (
     "Rank %d has not heard from rank %d, and reads its shards too for now, to know when the epoch "
     'ends. For a loader that only some ranks run, pass tail="exact".'
@@ -49,6 +51,7 @@ class Horizons:
         self._told = ""
         self._present: set[int] = set()
         self._given_up: set[int] = set()
+        self._stand_ins, self._complained = Counter[int](), False
 
     def learn(self, lane: int, known: int, ended: bool) -> None:
         if lane not in self._known:
@@ -106,7 +109,9 @@ class Horizons:
         for lane in lanes:  # One at a time, in case that the others turn up meanwhile.
             rank = self._dealer.keeper(lane)
             if rank in self._given_up or waited > (PATIENCE if rank in self._present else GRACE):
-                if not self._given_up:
+                self._stand_ins[lane] += 1
+                if self._stand_ins[lane] == _PEEK + 1 and not self._complained:
+                    self._complained = True
                     logger.warning(_UNHEARD, self._dealer.rank, rank)
                 self._given_up.add(rank)
                 return [lane]

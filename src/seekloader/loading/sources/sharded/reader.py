@@ -3,11 +3,14 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
 
 from seekloader.core.shards import Growth
 from seekloader.data.sharded import ShardedStream
 from seekloader.loading.executors.reader import Port, Reader, Reply
+from seekloader.loading.sources.sharded.bundles import bundle
 from seekloader.loading.sources.sharded.lane import Anchor, Fault, Lane
 from seekloader.rng import Seeder
 
@@ -68,7 +71,8 @@ class LaneReader(Reader):
     def read(self, work: list[Ask], port: Port) -> Reply:
         assert self._run is not None
         seed = self._seeder.seed if self._run.seeds_samples else None
-        samples, answers = [], []
+        samples: list[Any] = []
+        answers = []
         for ask in work:
             lane = self._lane(ask, self._run)
             reach = max(ask.stop, ask.reach)
@@ -83,10 +87,10 @@ class LaneReader(Reader):
             del lane.faults[: len(faults)]
             failed = [i for i, s in zip(ask.indices, taken, strict=True) if type(s) is Fault]
             faults += [sample for sample in taken if type(sample) is Fault]
-            samples.append([sample for sample in taken if type(sample) is not Fault])
+            samples += [sample for sample in taken if type(sample) is not Fault]
             ended = lane.ended and not lane.faults  # No error may go untold at a lane's end.
             answers.append(Answer(lane.anchor(ask.stop), lane.known, ended, faults, failed))
-        return Reply(samples, None, answers)
+        return Reply(samples if get_worker_info() is None else bundle(samples), None, answers)
 
     def idle(self) -> bool:
         """Read the window after the one in use, for the lane that will need it first.

@@ -11,7 +11,7 @@ import numpy as np
 
 from seekloader.core.errors import MAX_COUNT, StateError, whole_number
 from seekloader.core.history import Place
-from seekloader.core.lanes import MAX_LANES, SHARDED, Front
+from seekloader.core.lanes import MAX_LANES, SHARDED, Dealer, Front
 from seekloader.core.shards import ShardOrder
 from seekloader.core.state import START_OVER, Identity, State, check_identity, damaged
 from seekloader.data.shard_names import difference, name_of
@@ -95,7 +95,7 @@ def own_part(reading: Reading, lanes: Collection[int]) -> dict[str, Any]:
         for lane in sorted(lanes)
         if (source, lane) in reading.anchors
     ]
-    return {"anchors": anchors}
+    return {"origin": reading.origin, "anchors": anchors}
 
 
 def team_part(reading: Reading, place: Place, lanes: range) -> dict[str, Any]:
@@ -148,6 +148,8 @@ def _shared(state: State, sources: int, endless: bool, mixed: bool) -> Reading:
 def _anchored(reading: Reading, entries: Sequence[dict[str, Any]]) -> Reading:
     """With the latest of all ranks' anchors for each lane."""
     anchors: dict[tuple[int, int], Anchor] = {}
+    # With tail="exact", a rank may still be in the epoch before, whose shards lay otherwise.
+    entries = [entry for entry in entries if _numbers([entry["origin"]]) == [reading.origin]]
     for source, lane, *numbers in (_numbers(row, -1) for e in entries for row in e["anchors"]):
         anchor, lanes = Anchor(*numbers), reading.front.lanes
         if min(source, *anchor[:4]) < 0 or anchor.slot % lanes != lane:
@@ -193,11 +195,23 @@ def lacks_other_ranks() -> StateError:
     )
 
 
-def replay_notice(lanes: int) -> str:
+def replay_notice(state: State, reading: Reading, dealer: Dealer) -> str | None:
+    """What to tell a rank that must read lanes again because other ranks' states are missing."""
+    own, records = state.of_rank(dealer.rank), state.place.history
+    if own is not None and records and records[-1].layout[:2] == dealer.layout[:2]:
+        return None  # It has the place of every lane that it has read so far.
+    lacking = {
+        lane
+        for source in range(len(reading.growth))
+        for lane in dealer.arc()
+        if reading.taken(source, lane) and (source, lane) not in reading.anchors
+    }
+    if not lacking or (state.ranks and len(state.ranks) == state.ranks[0]["world_size"]):
+        return None
     return (
-        f"This state lacks the places of {lanes} of the lanes that this rank reads, as one rank's "
-        "state does. The resume is exact, but replays those lanes from their start, which takes "
-        f"longer the further the run has come. {_GATHER}"
+        f"This state lacks the places of {len(lacking)} of the lanes that this rank reads, as one "
+        "rank's state does. The resume is exact, but replays those lanes from their start, which "
+        f"takes longer the further the run has come. {_GATHER}"
     )
 
 
@@ -207,11 +221,17 @@ def grown(reading: Reading, stream: ShardedStream, sizes: list[int]) -> Reading:
     for number, (size, before) in enumerate(zip(sizes, reading.growth, strict=True)):
         used = [lane for lane in range(lanes) if reading.taken(number, lane)]
         if size < len(stream._sources[number].shards) and used:
-            if stream.endless and any((number, lane) not in reading.anchors for lane in used):
-                raise StateError(f"appended=True needs the places of all ranks. {_GATHER}")
+            anchors = [reading.anchor(number, lane) for lane in used]
+            if stream.endless and any(
+                reading.taken(number, lane) > anchor.first + anchor.seen
+                for lane, anchor in zip(used, anchors, strict=True)
+            ):
+                raise StateError(
+                    "appended=True needs to know which shard every lane is in, and this state is "
+                    f"one rank's, or was saved just after a seek or skip. {_GATHER}"
+                )
             # The new shards join in with the first lap that no lane has begun.
             order = ShardOrder(size, lanes, False, stream.endless, 0, before)
-            anchors = [reading.anchor(number, lane) for lane in used]
             slot = max(anchor.slot - (0 if anchor.seen else lanes) for anchor in anchors)
             if not before or slot >= before[-1][0]:
                 before = (*before, (order.lap(max(slot, 0)).stop, size))

@@ -50,7 +50,7 @@ class ShardedSource(Source):
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._weights = Weights(self.stream) if isinstance(self.stream, MixedStream) else None
         self._budget, self._reader = Budget(), LaneReader(self.stream)
-        self._before_peek: Reading | None = None
+        self._before_peek: list[Reading | None] = []  # empty unless the latest pass may be one
         self._jumps = 0  # After one, samples that the loop has had may be asked for again.
         self._running: weakref.ref[Steps] | None = None
         self._boards: dict[Meeting, Board] = {}
@@ -82,15 +82,16 @@ class ShardedSource(Source):
 
     def reading_at(self, place: Place, readers: Reading | None) -> Reading:
         stream, mixture = self.stream, None if self._weights is None else self._weights.mixture
-        peeked = self._before_peek
-        if peeked is not None and readers is not None and place[:2] < _place_of(readers):
-            readers = peeked if _place_of(peeked) <= place[:2] else readers
-        if readers is None:
+        if (readers := self._without_peek(place, readers)) is None:
             shards = max(len(source.shards) for source in stream._sources)
             layout = self.topology.world_size, self.num_workers
             lanes = stream.lanes or default_lanes(shards, *layout)
             readers = Reading.blank(place.epoch, lanes, len(stream._sources), mixture is not None)
         return readers.toward(place, stream.endless, mixture, self.binding.seed)
+
+    def _without_peek(self, place: Place, readers: Reading | None) -> Reading | None:
+        undone = readers is not None and place[:2] < (readers.epoch, readers.position)
+        return self._before_peek[0] if undone and self._before_peek else readers
 
     # A pass.
 
@@ -103,8 +104,10 @@ class ShardedSource(Source):
 
     def steps(self, options: Options) -> Iterator[Offer]:
         (progress, readers, _), seed = self.ledger.entry[:3], self.binding.seed
-        place, reading = progress.cursor, self.reading_at(progress.cursor, readers)
-        self._before_peek = reading if progress.peeking else None
+        place, readers = progress.cursor, self._without_peek(progress.cursor, readers)
+        self.ledger.entry = self.ledger.entry._replace(readers=readers)
+        self._before_peek = [readers] if progress.peeking else []
+        reading = self.reading_at(place, readers)
         dealer = self.dealer(reading.front.lanes)
         settings = options.max_errors, options.rng is not None, (progress.passes, self._jumps)
         run = Run(seed, reading.origin, dealer.lanes, reading.growth, *settings)
@@ -133,10 +136,8 @@ class ShardedSource(Source):
                     if padded == _LONG_PADDING:
                         _log_padding(dealer.rank)
                     positions = [max(turn - after.offset, -1) for turn in turns]
-                    padding, span = (
-                        len(turns) - len(taken.turns),
-                        Step(start, after.position, taken.last),
-                    )
+                    padding = len(turns) - len(taken.turns)
+                    span = Step(start, after.position, taken.last)
                     handout = Handout(
                         epoch, step, positions, padding, positions, span, layout, taken.last
                     )
@@ -227,16 +228,10 @@ class ShardedSource(Source):
         reading, dealer = saving.grown(reading, stream, sizes), self.dealer(reading.front.lanes)
         if uncounted & set(dealer.team_lanes if dealer.apart else range(dealer.lanes)):
             raise saving.lacks_other_ranks()
-        lacking_lanes = {
-            lane
-            for source in range(len(sizes))
-            for lane in dealer.arc()
-            if reading.taken(source, lane) and (source, lane) not in reading.anchors
-        }
-        if lacking_lanes and len(saved.ranks) < max([1, *(e["world_size"] for e in saved.ranks)]):
-            self.ledger.notices.tell("replay", saving.replay_notice(len(lacking_lanes)))
+        if notice := saving.replay_notice(saved, reading, dealer):
+            self.ledger.notices.tell("replay", notice)
         self.binding.restored_seed, self._weights = saved.seed, weights
-        self._before_peek, self._jumps = None, self._jumps + 1
+        self._before_peek, self._jumps = [], self._jumps + 1
         self.ledger.restore(place, reading)
         self._claim_stream()
 
@@ -247,17 +242,11 @@ class ShardedSource(Source):
     def facts(self) -> dict[str, Any]:
         place = self.ledger.progress.without_peek
         reading = self.reading_at(place, self.ledger.entry.readers)
-        layout, params = (
-            self.dealer(reading.front.lanes).layout,
-            saving.identity(self.stream).params,
-        )
+        layout = self.dealer(reading.front.lanes).layout
+        params = saving.identity(self.stream).params
         facts: dict[str, Any] = {"list of shards": [params.pop("shards"), params.pop("names")]}
-        facts |= {
-            "stream": params,
-            "seed": self.binding.seed,
-            "number of lanes": reading.front.lanes,
-        }
-        facts |= {"batch size": layout.batch_size, "tail": layout[2:]}
+        facts |= {"stream": params, "number of lanes": reading.front.lanes}
+        facts |= {"seed": self.binding.seed, "batch size": layout.batch_size, "tail": layout[2:]}
         if layout.tail != "exact":
             facts |= {"cursor (epoch, position)": place[:2], "step": place.step}
         return facts if self._weights is None else facts | {"weights": self.shares()}
@@ -313,10 +302,12 @@ class ShardedSource(Source):
             self._jump(place, reading)
 
     def _jump(self, place: Place, reading: Reading) -> None:
-        entry, self._before_peek = self.ledger.entry, None
+        entry = self.ledger.entry
+        fixed = self._without_peek(entry.progress.origin, entry.readers) is not None
+        self._before_peek = []
         progress = entry.progress.sought(place.epoch, place.position).replanned()
         # Before the first batch the lanes stay open to choice: a framework may yet name the ranks.
-        self.ledger.entry = entry._replace(progress=progress, readers=entry.readers and reading)
+        self.ledger.entry = entry._replace(progress=progress, readers=reading if fixed else None)
 
     def indices_at(self, step: int) -> list[Any]:
         raise TypeError(
@@ -331,10 +322,6 @@ class ShardedSource(Source):
                 'gather() could hang there. Use tail="pad": gather() removes the padding.'
             )
         return self.topology
-
-
-def _place_of(reading: Reading) -> tuple[int, int]:
-    return reading.epoch, reading.position
 
 
 def _for_readers(options: Options) -> Options:

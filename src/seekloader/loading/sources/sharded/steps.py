@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from seekloader.core.lane_mixture import LaneMixture
 from seekloader.core.lanes import Dealer, Front, LaneStep
+from seekloader.loading.sources.sharded.bundles import unbundle
 from seekloader.loading.sources.sharded.horizons import Horizons
 from seekloader.loading.sources.sharded.lane import Fault
 from seekloader.loading.sources.sharded.reader import Answer, Ask
@@ -185,10 +186,10 @@ class Steps:
         for _ in range(replies):
             result = next(self._requests)
             answers: list[Answer] = result.note
-            for ask, answer, own in zip(result.work, answers, result.tray.pop(), strict=True):
+            own = iter(unbundle(result.tray.pop()))
+            for ask, answer in zip(result.work, answers, strict=True):
                 key = ask.source, ask.lane
-                indices = (index for index in ask.indices if index not in answer.failed)
-                samples |= {(*key, i): sample for i, sample in zip(indices, own, strict=True)}
+                samples |= {(*key, i): next(own) for i in ask.indices if i not in answer.failed}
                 self.faults += answer.faults
                 if answer.anchor is not None and answer.anchor != anchors.get(key):
                     anchors = {**anchors, key: answer.anchor}
