@@ -48,6 +48,7 @@ test-stack-%: .venv/.uv
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/bench.py
+	$(BIN)/python benchmarks/pretraining.py
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
