@@ -54,6 +54,11 @@ def to_plain(value: Any) -> Any:
     )
 
 
+def is_tagged(value: dict[str, Any]) -> bool:
+    """Whether a dict from `to_plain` stands for something else, such as an array."""
+    return _TAG in value
+
+
 def from_plain(value: Any) -> Any:
     """Undo `to_plain`."""
     try:

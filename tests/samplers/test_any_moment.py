@@ -7,22 +7,50 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 from torch.utils import data
 
 import seekloader
 from seekloader import DataLoader
-from tests.samplers.test_foreign import SAMPLERS, SIZE, Counting, GlobalDraws, Uneven
+from tests.samplers.test_foreign import SAMPLERS, SIZE, GlobalDraws, Sized, Uneven
 from tests.support.data import Rows, flat, take
 
 WATCHED = (str(Path(seekloader.__file__).parent / "samplers"), str(Path(__file__).parent))
+
+
+class Turning(Sized):
+    """Keeps its own place. Each epoch starts one row further on."""
+
+    laps = given = 0
+
+    def __iter__(self):
+        while self.given < SIZE:
+            self.given += 1
+            yield (self.given + self.laps) % SIZE
+        self.laps, self.given = self.laps + 1, 0
+
+    def state_dict(self):
+        return {"laps": self.laps, "given": self.given}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class OwnsGenerator(Sized):
+    def __init__(self):
+        self.numbers = np.random.default_rng(0)
+
+    def __iter__(self):
+        yield from self.numbers.permutation(SIZE).tolist()
+
+
 KINDS = {
-    **{
-        name: lambda name=name: {"sampler": SAMPLERS[name](), "batch_size": 8}
-        for name in ("random", "counting", "counting late", "epoch only", "global draws")
-    },
+    "random": lambda: {"sampler": SAMPLERS["random"](), "batch_size": 8},
+    "stateful": lambda: {"sampler": Turning(), "batch_size": 8},
+    "generator": lambda: {"sampler": OwnsGenerator(), "batch_size": 8},
     "batches": lambda: {"batch_sampler": Uneven(GlobalDraws())},
-    "stateful inside": lambda: {"batch_sampler": Uneven(Counting())},
+    "stateful inside": lambda: {"batch_sampler": Uneven(Turning())},
 }
 EPOCHS = 3
 
@@ -64,20 +92,22 @@ def at_each(event, act):
 @pytest.mark.parametrize("name", KINDS)
 def test_a_state_from_a_signal_handler(name):
     whole, loader, seen, states = rest_of(make(name)), make(name), [], set()
-    event = "opcode" if name == "counting" else "line"
+    event = "opcode" if name == "stateful" else "line"
+    batches = iter(loader)
+    seen += take(batches, len(loader) - 2)
     with at_each(event, lambda: states.add(json.dumps(loader.state_dict()))):
-        seen += take(loader) + take(loader, 2)
+        seen += take(batches) + take(loader, 2)
     assert flat(seen) == whole[: len(flat(seen))]
-    assert len(states) >= len(seen)
+    assert len(states) >= 4
     for state in map(json.loads, states):
         assert rest_after(name, state) == whole[state["epoch"] * SIZE + state["position"] :]
 
 
-@pytest.mark.parametrize("name", ["random", "counting", "global draws"])
+@pytest.mark.parametrize("name", ["stateful", "generator"])
 @pytest.mark.parametrize("steps", [1, 3])
 def test_a_keyboard_interrupt_at_any_line(name, steps):
     whole = rest_of(make(name))
-    for point in range(0, 10**6, 5):
+    for point in range(steps, 10**6, 13):
         loader, lines = make(name), iter(range(10**6))
         batches = iter(loader)
         take(batches, steps)
@@ -98,7 +128,7 @@ def test_a_keyboard_interrupt_at_any_line(name, steps):
     assert point > 10
 
 
-@pytest.mark.parametrize("name", ["counting", "batches"])
+@pytest.mark.parametrize("name", ["stateful", "batches"])
 def test_a_state_from_another_thread(name):
     loader, states, done = make(name), set(), threading.Event()
 

@@ -90,11 +90,14 @@ class EpochOnly(Sized):
 
 
 class OwnRandom(Sized):
+    """Draws from a source that has no state to be saved."""
+
     def __init__(self, seed=None):
-        self.random = random.Random(seed)
+        numbers = random.Random(seed)
+        self.draws = iter(lambda: numbers.random(), None)
 
     def __iter__(self):
-        return iter(self.random.sample(range(SIZE), SIZE))
+        return iter(sorted(range(SIZE), key=lambda _: next(self.draws)))
 
 
 class Uneven:

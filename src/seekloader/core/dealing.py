@@ -59,17 +59,31 @@ class Hand(NamedTuple):
     padding: int
 
 
+class Steerable:
+    """An epoch that the loop may change as it goes. Reading ahead would delay the change."""
+
+    def goes_on(self, position: int, layout: Layout) -> bool:
+        """Whether it is known, without reading on, that a step starts at `position`."""
+        raise NotImplementedError
+
+
 def next_step(epoch: Epoch, position: int, layout: Layout) -> Step | None:
     """The step that starts at `position`, or None if the epoch has no more."""
     if layout.split == "whole":
         ends = _whole_batches(epoch, position, layout)
         if not ends:
             return None
-        return Step(position, ends[-1], not _whole_batches(epoch, ends[-1], layout), ends)
+        more = _goes_on(epoch, ends[-1], layout) or bool(_whole_batches(epoch, ends[-1], layout))
+        return Step(position, ends[-1], not more, ends)
     stop = _stop(epoch, position, layout)
     if stop == position:
         return None
-    return Step(position, stop, _stop(epoch, stop, layout) == stop)
+    more = _goes_on(epoch, stop, layout) or _stop(epoch, stop, layout) != stop
+    return Step(position, stop, not more)
+
+
+def _goes_on(epoch: Epoch, position: int, layout: Layout) -> bool:
+    return isinstance(epoch, Steerable) and epoch.goes_on(position, layout)
 
 
 def _stop(epoch: Epoch, position: int, layout: Layout) -> int:

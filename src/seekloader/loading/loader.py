@@ -20,7 +20,7 @@ from seekloader.loading.sources.choice import make_source
 from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.indexed.wiring import Wiring
 from seekloader.loading.sources.source import LastBatch
-from seekloader.samplers.basic import RandomSampler, SequentialSampler
+from seekloader.samplers.defaults import RandomSampler, SequentialSampler
 from seekloader.topology import Topology, TopologyLike, as_topology
 
 T_co = TypeVar("T_co", covariant=True)
@@ -163,6 +163,16 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         hooks.notify("unpickled", self)
+
+    @property
+    def batch_size(self) -> int | None:
+        """As given, or as `batch_sampler.batch_size` has been set since."""
+        given: int | None = self.__dict__["batch_size"]
+        return given and getattr(self.__dict__.get("batch_sampler"), "batch_size", given)
+
+    @batch_size.setter
+    def batch_size(self, size: int | None) -> None:
+        self.__dict__["batch_size"] = size
 
     @property
     def seed(self) -> int:

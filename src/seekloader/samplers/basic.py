@@ -27,7 +27,9 @@ class SequentialSampler(NativeSampler[int]):
         topology: "TopologyLike | None" = None,
     ) -> None:
         self.data_source = data_source
-        super().__init__(OrderSampling(self._order(), self._order), seed, topology)
+        # As in torch, a missing __len__ is an error only once the rows are counted.
+        order = self._order() if isinstance(data_source, Sized) else SequentialOrder(0)
+        super().__init__(OrderSampling(order, self._order), seed, topology)
 
     def _order(self) -> Order:
         return SequentialOrder(count_rows(self.data_source))

@@ -3,7 +3,7 @@
 import os
 import warnings
 
-from seekloader.core.errors import whole_number
+from seekloader.core.errors import DataWarning, whole_number
 from seekloader.core.keys import MAX_SEED, MIN_SEED
 from seekloader.topology import ALONE, Topology, TopologyLike, as_topology, has_process_group
 
@@ -65,6 +65,7 @@ class Binding:
                 "every process reads all the data. Call torch.distributed.init_process_group() "
                 "first, or pass topology=seekloader.Topology.from_env() to split the data without "
                 "one, or shard=False if each process should read everything.",
+                DataWarning,
                 stacklevel=2,
             )
 
@@ -73,5 +74,6 @@ def warn_of_seed(saved: int, given: int | None) -> None:
     warnings.warn(
         f"The state was saved with seed {saved}, which wins over the seed given here, {given}: "
         "the run goes on in its own order. For another order, leave the state out and call seek().",
+        DataWarning,
         stacklevel=2,
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset
 
-from seekloader.core.errors import whole_number
+from seekloader.core.errors import DataWarning, whole_number
 from seekloader.core.history import Place
 from seekloader.core.mixture import MixtureOrder, Shares, as_shares
 from seekloader.samplers.columns import Column, read_weights
@@ -79,6 +79,7 @@ class MixtureSampler(NativeSampler[int]):
                 "This sampler is inside torch's DataLoader with workers, which has already pulled "
                 "the next batches in the old weights. For a change at the next batch, use "
                 "seekloader.DataLoader, or num_workers=0.",
+                DataWarning,
                 stacklevel=2,
             )
 

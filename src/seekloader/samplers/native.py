@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler
 from seekloader import hooks
 from seekloader.core import state as format_
 from seekloader.core.dealing import Layout
-from seekloader.core.errors import whole_number
+from seekloader.core.errors import DataWarning, whole_number
 from seekloader.core.history import Place
 from seekloader.samplers.foreign.torchdata.reading import state_of_native_sampler
 from seekloader.samplers.sampling import OrderSampling
@@ -109,6 +109,7 @@ class NativeSampler(DistributedSampler[T_co]):
                 "This sampler is inside a loader that pulls indices ahead of training (torch's "
                 "with workers, or Accelerate's). The saved position is therefore ahead, and a "
                 "resume would skip samples. Use seekloader.DataLoader.",
+                DataWarning,
                 stacklevel=2,
             )
         return format_.encode(self._settled().state())
@@ -132,6 +133,7 @@ class NativeSampler(DistributedSampler[T_co]):
             warnings.warn(
                 f"This {type(self).__name__} is wrapped, or has an __iter__ of its own, so its "
                 f"state is not the loader's place. Call loader.{method} instead.",
+                DataWarning,
                 stacklevel=3,
             )
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from seekloader.core.course import Course
 from seekloader.core.dealing import Layout, Step, steps_left
@@ -13,6 +13,10 @@ from seekloader.core.orders import Order
 from seekloader.core.state import Identity, State, damaged
 from seekloader.samplers.editing import check_edits, need_epoch_start, over_appended
 from seekloader.samplers.inherited import record_of, with_inherited
+
+Pace = Literal["free", "steady", "ahead"]
+"""How far steps may be planned ahead: any distance; just as far as in torch, since the loop may be
+steering the sampler; or one step less, since planning a step reads the next."""
 
 
 class Sampling(ABC):
@@ -73,6 +77,24 @@ class Sampling(ABC):
     def refresh(self) -> bool:
         """Follow a change in the dataset's length, and say whether there was one."""
         return False
+
+    def pace(self, layout: Layout) -> Pace:
+        """Asked once a pass's first step has been planned."""
+        return "free"
+
+    def review(self, step: Step | None, layout: Layout, prefetches: bool, chosen: bool) -> None:  # noqa: B027
+        """Warn of what `step`, or an epoch's unforeseen end, shows about a foreign sampler.
+
+        `chosen` says that `layout.split` was asked for.
+        """
+
+    def fingerprint(self, step: Step) -> int | None:
+        """Of all that a foreign sampler has given, through the step about to be handed over."""
+        return None
+
+    def opening(self, seed: int, epoch: int) -> int | None:
+        """A fingerprint of a foreign sampler's first indices in an epoch, taken from a copy."""
+        return None
 
     def handed(self, step: Step) -> None:  # noqa: B027
         """The loop is about to get `step`. Pure samplings are not told."""

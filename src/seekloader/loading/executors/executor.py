@@ -40,6 +40,7 @@ class Executor:
         seeds: tuple[int, ...],
         states: Sequence[Any] | None = None,
         deepen: bool = False,
+        shallow: bool = False,
     ) -> Iterator[Result]:
         """The results of `plan`, in its order. What an earlier call fetched ahead is discarded.
 
@@ -49,6 +50,7 @@ class Executor:
             states: Each reader's state to start from, if the work depends on it. There are then as
                 many workers as states, except that one state needs none.
             deepen: Whether workers may run further ahead while the loop waits for a slow batch.
+            shallow: Whether to keep one piece of work fewer under way, as the plan reads one ahead.
         """
         self.ahead, count = None, options.num_workers if states is None else len(states)
         if count <= 1 and not options.num_workers:
@@ -58,7 +60,7 @@ class Executor:
         if self._pool is None:
             self._pool = Pool(options, reader, count, _base_seed(options, seeds))
         self._pool.start(states)
-        return Prefetch(self._pool, plan, deepen and options.rng is not None)
+        return Prefetch(self._pool, plan, deepen and options.rng is not None, shallow)
 
     def load(self, worker: int) -> int:
         """How much work a worker has yet to do."""

@@ -16,12 +16,12 @@ EXTRA_BYTES = 2**27
 class Prefetch:
     """The results of one plan. Timing decides how early work is sent, never to whom."""
 
-    def __init__(self, pool: Pool, plan: Plan, deepen: bool) -> None:
+    def __init__(self, pool: Pool, plan: Plan, deepen: bool, shallow: bool = False) -> None:
         self._pool, self._deepen, self._in_order = pool, deepen, pool.options.in_order
         self._plan: Plan | None = plan
         self._planning_error: Exception | None = None
         self._each = pool.options.prefetch_factor or 2
-        self._depth = self._grown = self._each * len(pool.queues)
+        self._depth = self._grown = max(self._each * len(pool.queues) - shallow, 1)
         self._ahead: deque[Ticket] = deque()
 
     def __iter__(self) -> "Prefetch":

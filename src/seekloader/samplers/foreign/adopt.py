@@ -126,7 +126,8 @@ def adopt(
         unit = "batch" if atomic else "sample"
         binding = Binding()
         foreign = ForeignSampler(sampler, batched, None if splits else binding)
-        tracker = Tracker(ReplaySampling(foreign, rows, unit), epoch)
+        tracker = Tracker(replay := ReplaySampling(foreign, rows, unit), epoch)
+        replay.notices = tracker.ledger.notices
         tracker.binding = binding
     tracker.splits = splits
     if splitter is not None:

@@ -1,39 +1,21 @@
 """Other people's samplers as a `Sampling`: run under the epoch's seed, and run again to resume."""
 
 from collections.abc import Iterator, Sized
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from seekloader.core.dealing import Layout, Step, count_steps
-from seekloader.core.errors import StateError
+from seekloader.core.errors import MAX_COUNT, Notices, StateError
 from seekloader.core.history import Place
-from seekloader.core.keys import derive_key
 from seekloader.core.state import START_OVER, Identity, State, damaged
-from seekloader.plain import from_plain
 from seekloader.samplers.foreign import resume
-from seekloader.samplers.foreign.record import Prefix, Record, decode_record
+from seekloader.samplers.foreign.bookmark import Bookmark, decode_bookmark
+from seekloader.samplers.foreign.neighbours import Neighbours
 from seekloader.samplers.foreign.run import Run
-from seekloader.samplers.foreign.sampler import ForeignSampler
-from seekloader.samplers.sampling import Sampling
+from seekloader.samplers.foreign.sampler import CannotCopy, ForeignSampler
+from seekloader.samplers.foreign.visits import Visits
+from seekloader.samplers.sampling import Pace, Sampling
 
-_KEPT_EPOCHS = 64
-_PROBE = 4096
-
-
-class _Visit(NamedTuple):
-    """The epoch that the sampler is in. It is replaced whole, so a save never sees half of one."""
-
-    seed: int
-    epoch: int
-    record: Record
-    """Where the visit began. Until there is a run, this is what a state holds."""
-    ends: bool
-    run: Run | None = None
-    over: bool = False
-    """The cursor has been moved, so the epoch is to be read afresh."""
-    loaded: Any = None
-    """What the sampler said of its state after a restore, if it has not been run since."""
+_PROBE, _OPENING = 4096, 64
 
 
 class ReplaySampling(Sampling):
@@ -45,11 +27,9 @@ class ReplaySampling(Sampling):
         self.sampler, self.batched, self._rows, self._unit = sampler, sampler.batched, rows, unit
         by_state = "sampler-state" if sampler.stateful is sampler.top else "replay"
         self.resume = "exact" if sampler.trusted else by_state
-        self._visit: _Visit | None = None
-        self._handed = Step(0, 0, False)  # the visit's latest
+        self.notices = Notices()
+        self._visits, self._neighbours = Visits(sampler), Neighbours(sampler, rows)
         self._looked: tuple[int, int, Run] | None = None
-        self._given: dict[int, Prefix] = {}  # what each earlier epoch handed over
-        self._generators: dict[int, Any] = {}  # at each epoch's start
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_looked": None}
@@ -66,28 +46,59 @@ class ReplaySampling(Sampling):
             name = self.sampler.name
             raise TypeError(f"The loader has no length, because {name} has no __len__.")
         if self.batched and position:
-            position = self.open(seed, epoch, position).prefix(position).batches
+            position = self.open(seed, epoch, position).batches_before(position)
         return count_steps(max(self.sampler.count(seed, epoch) - position, 0), layout, rank)
 
     def open(self, seed: int, epoch: int, position: int) -> Run:
-        visit, run = self._visit, self._run_at(epoch, position)
-        if visit is None or run is None or run.broken or visit.seed != seed:
+        visit, run = self._visits.now, self._visits.run_at(epoch, position)
+        unusable = visit is None or run is None or run.broken or visit.seed != seed
+        # A peek's batch is given again, unless the loop has steered the sampler since.
+        if run is None or unusable or (not position and run.is_steered()):
             # A copy of the loader, or a retry after an error, is checked like any resume.
-            run = self._begin(seed, epoch, position)
+            run = self._visits.begin(seed, epoch, position, self.notices)
         run.skip_to(position)
         return run
 
+    def pace(self, layout: Layout) -> Pace:
+        run = self._run
+        if run.in_bulk or run.is_fixed:
+            return "free"
+        return "ahead" if run.reads_ahead(layout) else "steady"
+
+    def review(self, step: Step | None, layout: Layout, prefetches: bool, chosen: bool) -> None:
+        run = self._run
+        if run.is_late and not prefetches:
+            self.notices.tell(
+                "steered late",
+                f"The loop has changed {self.sampler.name}, and that takes effect one step later "
+                "than in torch's loader, because the sampler is read ahead to find the end of its "
+                'epoch. Give it a __len__ that is right, and leave tail="pad".',
+            )
+        if step is None or step.last:
+            self._check_length(run, layout)
+        if step and not chosen and (message := self._neighbours.review(run, step, layout)):
+            self.notices.tell("neighbours parted", message)
+
+    def fingerprint(self, step: Step) -> int | None:
+        return self._run.prefix(step.stop).fingerprint
+
+    def opening(self, seed: int, epoch: int) -> int | None:
+        try:
+            run = self._start_copy(self.sampler, seed, epoch, self._visits.bookmark(seed, epoch, 0))
+        except CannotCopy:
+            return None
+        return run.prefix(run.reach(_OPENING)).fingerprint
+
     def handed(self, step: Step) -> None:
-        assert self._visit is not None and self._visit.run is not None
-        self._visit.run.release(step.start)  # The cursor may yet stay at the step's start.
-        self._handed = step
+        self._run.release(step.start)  # The cursor may yet stay at the step's start.
+        self._visits.handed = step
 
     def forget(self, sought: bool) -> None:
-        visit, self._looked = self._visit, None
-        # What has been read of an iterator, as by verify(), cannot be read from it again.
-        unread = isinstance(self.sampler.top, Iterator) and not self._handed.stop
+        visit, self._looked = self._visits.now, None
+        # What has been read of an iterator cannot be read from it again.
+        unread = isinstance(self.sampler.top, Iterator) and not self._visits.handed.stop
         if visit is not None and (not unread if visit.run else sought):
-            self._visit = visit._replace(over=True)
+            self._visits.now = visit._replace(over=True)
 
     def look(self, seed: int, epoch: int) -> Run:
         if self._looked is None or self._looked[:2] != (seed, epoch):
@@ -96,17 +107,19 @@ class ReplaySampling(Sampling):
 
     def save(self, place: Place) -> Any:
         while True:
-            visit = self._visit
-            record = self._record(visit.seed if visit else 0, place.epoch, place.position)
-            if visit is self._visit:  # Else another thread has set the sampler going meanwhile.
-                return record._replace(length=self.length()).encode()
+            visit = self._visits.now
+            bookmark = self._visits.bookmark(
+                visit.seed if visit else 0, place.epoch, place.position
+            )
+            if visit is self._visits.now:  # Else another thread has set the sampler going.
+                return bookmark._replace(length=self.length()).encode()
 
     def restore(self, state: State, saved: Any, own: bool) -> None:
-        record, sampler, length = decode_record(saved), self.sampler, self.length()
-        epoch, position = state.place[:2]
-        if own and None not in (length, record.length) and length != record.length:
+        bookmark, sampler, length = decode_bookmark(saved), self.sampler, self.length()
+        position = state.place.position
+        if own and None not in (length, bookmark.length) and length != bookmark.length:
             raise StateError(
-                f"The saved {sampler.name} gave {record.length} samples an epoch, and this one "
+                f"The saved {sampler.name} gave {bookmark.length} samples an epoch, and this one "
                 f"gives {length}. Build it as in the saved run. {START_OVER}"
             )
         if length is not None and position > length:
@@ -118,19 +131,22 @@ class ReplaySampling(Sampling):
                     "the data itself and has a state of its own, which may differ by rank. Save "
                     "and load each rank's own state, or let the loader split the data."
                 )
-            record = record._replace(through=None)  # The rank that saved it does the checking.
-        resume.load(sampler, record)
-        origin = self._generators.get(0, sampler.get_generators())
-        self._generators = {0: origin, epoch: record.generators}
-        self._given = {record.epoch: record.through} if record.through else {}
-        self._looked, self._handed = None, Step(0, 0, False)
-        ends = self._ends(state.seed, epoch)
-        self._visit = _Visit(state.seed, epoch, record, ends, loaded=sampler.get_state())
+            # The rank that saved it does the checking, and this one has generators of its own.
+            if position and bookmark.owned:
+                self.notices.tell(
+                    "another rank's generators",
+                    f"This state holds another rank's generators of {sampler.name}. This rank's "
+                    "are brought there by a replay that cannot be checked, and is right only if "
+                    "they were seeded as in the saved run. Save loader.gather_state() instead.",
+                )
+            bookmark = Bookmark(state.place.epoch, bookmark.generators)
+        self._visits.restore(state.seed, state.place, bookmark, own)
+        self._looked = None
 
     def appended(self, state: State) -> State:
         def unmeasured(saved: Any) -> Any:
             """Over more rows, the sampler can repeat neither its length nor an earlier epoch."""
-            return decode_record(saved)._replace(length=None, through=None).encode()
+            return decode_bookmark(saved)._replace(length=None, through=None).encode()
 
         ranks = [
             {**entry, "sampler": unmeasured(entry["sampler"])} if "sampler" in entry else entry
@@ -139,136 +155,72 @@ class ReplaySampling(Sampling):
         extra = state.extra and unmeasured(state.extra)
         return super().appended(state)._replace(extra=extra, ranks=tuple(ranks))
 
-    def _run_at(self, epoch: int, position: int) -> Run | None:
-        visit = self._visit
-        if visit is None or visit.run is None or visit.over or visit.epoch != epoch:
-            return None
-        return visit.run if position >= visit.run.first else None
+    @property
+    def _run(self) -> Run:
+        """That of the pass under way."""
+        visit = self._visits.now
+        assert visit is not None and visit.run is not None
+        return visit.run
 
-    def _record(self, seed: int, epoch: int, position: int) -> Record:
-        """How a sampler gets to this place. The sampler is asked only where it stands still."""
-        visit, generators = self._visit, self._generators_at(seed, epoch)
-        if position and (run := self._run_at(epoch, position)):
-            pull = run.pull_at(position)
-            if pull.state is None:
-                return Record(epoch, generators, run.start, run.prefix(position))
-            return Record(epoch, generators, run.start, pull.stop, pull.start, pull.state)
-        if visit is None or visit.epoch != epoch:
-            start = self._state_after(visit)
-        elif visit.run is not None or visit.over:
-            start = visit.record.start
-        else:
-            may_be_changed = visit.loaded is not None and not visit.record.is_inside(epoch)
-            start = self.sampler.get_state() if may_be_changed else visit.loaded
-            if start == visit.loaded:
-                return visit.record
-        known = self.sampler.trusted or generators or start is not None
-        through = None if known else self._handed_in(epoch - 1)
-        return Record(max(epoch - 1, 0), generators, start, through)
-
-    def _begin(self, seed: int, epoch: int, position: int) -> Run:
-        sampler, old, record = self.sampler, self._visit, self._record(seed, epoch, position)
-        midway = record.is_inside(epoch)
-        restored = old is not None and old.run is None and old.epoch == epoch and not old.over
-        if not (midway or restored):
-            record = record._replace(through=None)  # This very sampler has just given it.
-        if old is not None and (given := self._handed_in(old.epoch)):
-            _remember(self._given, old.epoch, given)
-        self._generators.setdefault(0, sampler.get_generators())
-        _remember(self._generators, epoch, record.generators)
-        # Loading may have effects of its own, such as an offset for the next pass.
-        if old is not None and old.run is None:
-            has_start = restored and old.loaded is not None
-        else:
-            has_start = sampler.get_state() == record.start
-        self._visit = visit = _Visit(seed, epoch, record, False)
-        if midway:
-            run = resume.resume(sampler, seed, position, record)
-        else:
-            sampler.set_state(None if has_start else record.start)
-            run = resume.start(sampler, seed, epoch, record)
-        self._handed = Step(position, position, False)
-        self._visit = visit._replace(run=run, ends=self._ends(seed, epoch))
-        return run
-
-    def _ends(self, seed: int, epoch: int) -> bool:
-        remembers = self.sampler.stateful is not None or self.sampler.generators
-        return bool(remembers) and self.sampler.ends(seed, epoch)
-
-    def _handed_in(self, epoch: int) -> Prefix | None:
-        visit, handed = self._visit, self._handed.stop
-        if visit is not None and visit.run is not None and visit.epoch == epoch and handed:
-            return visit.run.prefix(handed)
-        return self._given.get(epoch)
-
-    def _state_after(self, visit: _Visit | None) -> Any:
-        """The sampler's own state for another epoch, however far `visit` was read ahead."""
-        sampler = self.sampler
-        if visit is None or sampler.stateful is None:
-            return sampler.get_state()
-        run, record = visit.run, visit.record
-        if run is None:
-            start, left = record.start, record.is_inside(visit.epoch)
-        else:
-            start, left = run.start, not (run.exhausted and (visit.ends or self._handed.last))
-        if left and visit.ends and start is not None:
-            twin = sampler.copy()
-            Run(twin, visit.seed, visit.epoch, start).skip_to()
-            return twin.get_state()
-        if left and run is not None and (state := run.pull_at(self._handed.stop).state) is not None:
-            return state  # It may be endless, so it goes on after the last batch handed over.
-        return sampler.get_state()
-
-    def _generators_at(self, seed: int, epoch: int) -> Any:
-        """The states that the sampler's generators have, or will have, at an epoch's start."""
-        sampler, visit, starts = self.sampler, self._visit, dict(self._generators)
-        if epoch in starts:
-            return starts[epoch]
-        if not sampler.generators or (epoch == 0 and not starts):
-            return sampler.get_generators()
-        if visit is not None and visit.run is not None and epoch == visit.epoch + 1:
-            # How far a pass left early was read ahead must not decide the next epoch's order.
-            now = sampler.get_generators()
-            if (visit.run.exhausted and visit.ends) or _seeds(now) != _seeds(starts[visit.epoch]):
-                return now
-        twin, known = sampler.copy(), max((n for n in starts if n < epoch), default=None)
-        if known is not None:
-            twin.set_generators(starts[known])
-        for number in range(known or 0, epoch):
-            if twin.ends(seed, number):
-                Run(twin, seed, number).skip_to()
-            else:
-                for generator in twin.generators:
-                    generator.manual_seed(derive_key(generator.initial_seed(), "next epoch"))
-        return twin.get_generators()
+    def _check_length(self, run: Run, layout: Layout) -> None:
+        visit = self._visits.now
+        counted = run.exhausted and not (run.resumed or self.sampler.trusted)
+        if not counted or run.claimed is None or visit is None:
+            return
+        steps = count_steps(run.given, layout)
+        if steps == count_steps(run.claimed, layout):
+            return
+        # It may know its length only once it has run, or the loop may have changed it.
+        claimed, run.claimed = self.sampler.promise(visit.seed, visit.epoch), None
+        if claimed is not None and steps != count_steps(claimed, layout):
+            self.sampler.length_is_wrong = True
+            self.notices.tell(
+                "sampler's length",
+                f"{self.sampler.name} has a length of {claimed}, but yielded {run.given} times in "
+                f"epoch {visit.epoch}. So len(loader) is wrong, as is a schedule or a count of "
+                "steps made from it. Correct its __len__, or remove it.",
+            )
 
     def _run_copy(self, seed: int, epoch: int) -> Run:
-        twin, record = self.sampler.copy(), self._record(seed, epoch, 0)
+        visits, origin = self._visits, self.sampler
+        bookmark = visits.bookmark(seed, epoch, 0)
+        reached = -1 if visits.now is None else visits.now.epoch + visits.handed.last
+        if epoch > reached and (looked := self._looked) and looked[:2] == (seed, epoch - 1):
+            # A later epoch begins where the copy that was run through the one before stands.
+            origin = looked[2].sampler
+            bookmark = Bookmark(epoch, bookmark.generators)
+        current = visits.run_at(epoch, MAX_COUNT)
 
         def fresh_run() -> Run:
-            twin.set_state(record.start)
-            run = resume.start(twin, seed, epoch, record._replace(through=None))
-            run.in_bulk = True
-            return run
+            if current is None or not current.updates.log:
+                return self._start_copy(origin, seed, epoch, bookmark, in_bulk=True)
+            steered = bookmark._replace(epoch=epoch, updates=current.updates)
+            return resume.replay(seed, steered, current.start, origin.copy())
 
-        if twin.trusted:
+        if origin.trusted:
             return fresh_run()
         # Either it must give what it is known to have given, or the same twice running.
-        prefix = self._handed_in(epoch) or (run := fresh_run()).prefix(run.reach(_PROBE))
+        prefix = visits.handed_in(epoch) or (run := fresh_run()).prefix(run.reach(_PROBE))
         if not (run := fresh_run()).repeats(prefix, keep_from=0):
             raise ValueError(
-                f"{twin.name} gives another order when epoch {epoch} is run again, so its steps "
+                f"{origin.name} gives another order when epoch {epoch} is run again, so its steps "
                 f"cannot be looked up. {resume.REPEATABLE} Or log loader.last_batch."
             )
+        run.in_bulk = True
         return run
 
-
-def _seeds(states: Any) -> list[int]:
-    return [torch.Generator().set_state(state).initial_seed() for state in from_plain(states)]
-
-
-def _remember(by_epoch: dict[int, Any], epoch: int, value: Any) -> None:
-    by_epoch[epoch] = value
-    if len(by_epoch) > _KEPT_EPOCHS:
-        # The first is kept, to wind forward from.
-        del by_epoch[min(number for number in sorted(by_epoch)[1:] if number != epoch)]
+    def _start_copy(
+        self,
+        origin: ForeignSampler,
+        seed: int,
+        epoch: int,
+        bookmark: Bookmark,
+        in_bulk: bool = False,
+    ) -> Run:
+        twin = origin.copy()
+        twin.owned.set(bookmark.owned)
+        if loads := bookmark.start not in (None, twin.get_state()):
+            twin.set_state(bookmark.start)
+        run = resume.start(twin, seed, epoch, bookmark, loads)
+        run.in_bulk |= in_bulk
+        return run

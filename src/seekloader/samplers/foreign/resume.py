@@ -1,74 +1,138 @@
-"""Bringing a foreign sampler to the place that a record describes, and checking that it is."""
+"""Bringing a foreign sampler to the place of a bookmark, and checking that it is there."""
 
-import warnings
+from collections.abc import Callable
+from functools import partial
 
-from seekloader.core.errors import DataWarning, StateError
+from seekloader.core.errors import Notices, StateError
+from seekloader.core.state import damaged
 from seekloader.plain import from_plain
-from seekloader.samplers.foreign.record import Record
+from seekloader.samplers.foreign import rehearsal
+from seekloader.samplers.foreign.bookmark import Bookmark
 from seekloader.samplers.foreign.run import Run
 from seekloader.samplers.foreign.sampler import ForeignSampler
 from seekloader.samplers.inherited import checked_generator
 
 REPEATABLE = (
-    "Make it depend only on set_epoch() and the global random generators, or give it state_dict() "
-    "and load_state_dict()."
+    "Make it depend only on set_epoch() and on the global random generators or its own, or give it "
+    "state_dict() and load_state_dict() that hold all that the loop changes in it."
 )
 
 
-def load(sampler: ForeignSampler, record: Record) -> None:
+def load(sampler: ForeignSampler, bookmark: Bookmark) -> None:
     """Give the sampler its saved state back; or raise `StateError`, and change nothing."""
-    if len(record.generators) != len(sampler.generators):
+    if len(bookmark.generators) != len(sampler.generators):
         raise StateError(
-            f"The saved {sampler.name} had {len(record.generators)} generator(s) of its own, and "
+            f"The saved {sampler.name} had {len(bookmark.generators)} generator(s) of its own, and "
             f"this one has {len(sampler.generators)}. Build it as in the saved run."
         )
-    for state in from_plain(record.generators):
+    for state in from_plain(bookmark.generators):
         checked_generator(state)
-    before = sampler.get_state()
+    owned = sampler.owned
+    before, owned_before = sampler.get_state(), owned.get(undrawn_too=True)
+    owned.drawn |= set(bookmark.owned or ())
     try:
-        sampler.set_state(record.start if record.own is None else record.own)
+        for states in (bookmark.owned_before, bookmark.owned_at_base, bookmark.owned):
+            owned.set(states)
     except Exception as error:
+        owned.set(owned_before)
+        raise damaged(
+            "a generator of the sampler's cannot be read, or is of another kind"
+        ) from error
+    try:
+        own = (bookmark.latest, bookmark.own, bookmark.start)
+        sampler.set_state(next((state for state in own if state is not None), None))
+    except Exception as error:
+        owned.set(owned_before)
         sampler.set_state(before)
         raise StateError(f"{sampler.name} refused its saved state: {error!r}") from error
 
 
-def start(sampler: ForeignSampler, seed: int, epoch: int, record: Record) -> Run:
-    """Run an epoch from its start. The sampler has the record's own state already."""
-    if record.through is not None:
-        earlier = Run(sampler, seed, record.epoch)
-        if not earlier.repeats(record.through):
-            warnings.warn(
-                f"{sampler.name} does not repeat epoch {record.epoch} of the saved run. No sample "
-                "is lost, but later epochs may come in another order than in an unbroken run. "
-                + REPEATABLE,
-                DataWarning,
-                stacklevel=2,
-            )
-        elif sampler.ends(seed, record.epoch):
-            earlier.skip_to()
-    sampler.set_generators(record.generators)
+def repeat_last_epoch(
+    sampler: ForeignSampler, seed: int, bookmark: Bookmark, notices: Notices
+) -> None:
+    """Between epochs, check the sampler against the epoch before."""
+    assert bookmark.through is not None
+    sampler.owned.set(bookmark.owned_before)
+    run = Run(sampler, seed, bookmark.epoch)
+    if not run.repeats(bookmark.through):
+        notices.tell(
+            "sampler does not repeat",
+            f"{sampler.name} does not repeat epoch {bookmark.epoch} of the saved run. No sample "
+            f"is lost, but later epochs may come in another order than in an unbroken run. "
+            + REPEATABLE,
+        )
+    elif run.promised is not None:
+        run.skip_to()
+
+
+def start(sampler: ForeignSampler, seed: int, epoch: int, bookmark: Bookmark, loaded: bool) -> Run:
+    """Run an epoch from its start. The sampler has the bookmark's state, perhaps `loaded`."""
+    sampler.set_generators(bookmark.generators)
+    if loaded and bookmark.left:
+        Run(sampler, seed, epoch).reach(1)  # This uses up the place in the pass that was left.
+        sampler.owned.set(bookmark.owned)
     run = Run(sampler, seed, epoch)
-    if record.start is not None and not run.reach(1):
-        run = Run(sampler, seed, epoch)  # Its state said "at the end of an epoch".
+    if loaded and not run.reach(1):  # Its state said "at the end of an epoch".
+        sampler.owned.set(run.owned)
+        run = Run(sampler, seed, epoch)
     return run
 
 
-def resume(sampler: ForeignSampler, seed: int, position: int, record: Record) -> Run:
+def resume(
+    sampler: ForeignSampler, seed: int, position: int, bookmark: Bookmark, notices: Notices
+) -> Run:
     """Go on in mid-epoch: from the sampler's own state if that holds the place, else by replay."""
-    assert record.through is not None
-    has_own = record.base is not None and record.base.position <= position
-    ways = [(record.own, record.base)] * has_own + [(record.start, None), (None, None)]
-    for state, base in ways:
-        sampler.set_generators(record.generators)
-        run = Run(sampler, seed, record.epoch, state, base)
-        if run.repeats(record.through, position):
-            run.start = record.start
-            return run
-        if base is None and run.pulled:  # Else `start` said "at the end of an epoch".
+    assert bookmark.through is not None
+    owned = sampler.owned.get(undrawn_too=True) | (bookmark.owned or {})
+    for way in _ways(sampler, seed, position, bookmark):
+        run = way(sampler)
+        if run.repeats(bookmark.through, position):
             break
-    raise StateError(
-        f"{sampler.name} does not give the indices that it gave in epoch {record.epoch} of the "
-        "saved run (the checksum of the replay differs), so going on would repeat some samples "
-        f"and lose others. Build it as it was then. {REPEATABLE} To start the epoch over, call "
-        f"loader.seek({record.epoch})."
-    )
+    else:
+        if not bookmark.updates.folded:
+            raise StateError(
+                f"{sampler.name} does not give the indices that it gave in epoch {bookmark.epoch} "
+                "of the saved run (the checksum of the replay differs), so going on would repeat "
+                f"some samples and lose others. Build it as it was then. {REPEATABLE} To start the "
+                f"epoch over, call loader.seek({bookmark.epoch})."
+            )
+        notices.tell(
+            "too many updates",
+            f"The loop changed {sampler.name} more in epoch {bookmark.epoch} than a state keeps. "
+            "It goes on at the saved position and with the latest changes, but not with the very "
+            "indices of an unbroken run. For those, keep its place in its state_dict().",
+        )
+        run = replay(seed, bookmark, bookmark.start, sampler)
+        run.skip_to(bookmark.through.position, position)
+    run.catch_up()
+    run.start, run.owned = bookmark.start, owned
+    return run
+
+
+def _ways(
+    sampler: ForeignSampler, seed: int, position: int, bookmark: Bookmark
+) -> list[Callable[[ForeignSampler], Run]]:
+    ways: list[Callable[[ForeignSampler], Run]] = [partial(replay, seed, bookmark, bookmark.start)]
+    if bookmark.start is not None:  # Loading it may have set an offset, which is used up by now.
+        ways.append(partial(replay, seed, bookmark, None))
+    if bookmark.base is None or bookmark.base.position > position:
+        return ways
+    sized, anew = sampler.promise(seed, bookmark.epoch) is not None, bookmark.base.position > 0
+    if not anew and sized and bookmark.updates.log:  # The check will not show if it has a place.
+        anew = not rehearsal.goes_on(sampler, seed, bookmark.epoch)
+    by_state = partial(_from_own_state, seed, bookmark, anew)
+    if anew and sized and rehearsal.overruns(sampler, by_state):
+        return [*ways, by_state]
+    return [by_state, *ways]
+
+
+def replay(seed: int, bookmark: Bookmark, state: object, sampler: ForeignSampler) -> Run:
+    sampler.set_generators(bookmark.generators)
+    sampler.owned.set(bookmark.owned)
+    return Run(sampler, seed, bookmark.epoch).load(state, bookmark.updates)
+
+
+def _from_own_state(seed: int, bookmark: Bookmark, anew: bool, sampler: ForeignSampler) -> Run:
+    sampler.set_generators(bookmark.generators)
+    run = Run(sampler, seed, bookmark.epoch)
+    return run.load(bookmark.own, bookmark.updates, bookmark.base, bookmark.owned_at_base, anew)

@@ -2,16 +2,20 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain, islice
-from operator import attrgetter
+from itertools import accumulate, chain, islice, repeat
+from operator import attrgetter, length_hint
 from typing import Any, NamedTuple
 
+from seekloader.core.dealing import Layout, Steerable, count_steps
 from seekloader.core.errors import MAX_COUNT
 from seekloader.samplers.foreign.chain import tell_epoch
-from seekloader.samplers.foreign.record import Prefix
+from seekloader.samplers.foreign.owned import States
+from seekloader.samplers.foreign.prefix import Prefix
 from seekloader.samplers.foreign.sampler import ForeignSampler
+from seekloader.samplers.foreign.updates import Update, Updates, edited, edits_between
 
 _BULK, _LONGEST_PULL = 1024, 65536
+_EAGER = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 _START, _STOP = attrgetter("start.position"), attrgetter("stop.position")
 
 
@@ -25,37 +29,76 @@ class Pull(NamedTuple):
     """Where each batch ends, for a batch sampler."""
     state: Any = None
     """The sampler's own state just before."""
+    owned: States | None = None
 
 
-class Run:
+class _Sighting(NamedTuple):
+    """The sampler as a pull left it. Whatever differs later is the loop's doing."""
+
+    state: Any
+    settings: Any
+
+
+class Run(Steerable):
     """An `Epoch` that holds the pulls from the latest step handed over to the latest planned.
 
-    It starts under the epoch's seed; if the sampler's own `state` is given, from there, which is
-    after `base`.
+    It starts under the epoch's seed, from the sampler as it is. To start elsewhere, call `load`.
     """
 
     length = None
 
     def __init__(
-        self,
-        sampler: ForeignSampler,
-        seed: int,
-        epoch: int,
-        state: Any = None,
-        base: Prefix | None = None,
+        self, sampler: ForeignSampler, seed: int, epoch: int, in_bulk: bool = False
     ) -> None:
-        self._sampler, self._call = sampler, sampler.caller(seed, epoch)
+        self.sampler, self._seed, self._epoch = sampler, seed, epoch
+        self._call = sampler.caller(seed, epoch)
+        sampler.owned.find()
+        self.owned = sampler.owned.get(undrawn_too=True)
+        """The sampler's generators at the epoch's start."""
         self._call(tell_epoch, sampler.chain, epoch)
-        self._call(sampler.set_state, state)  # after set_epoch, which may reset its position
-        self._iterator: Iterator[Any] | None = None
-        self._pulls: tuple[Pull, ...] = (Pull(base or Prefix(), base or Prefix()),)
+        self.claimed = self.promised = sampler.promise(seed, epoch)
+        """The sampler's length. `promised` is corrected where its iterator knows better."""
         self.start = sampler.get_state()
         """The sampler's own state at the epoch's start."""
-        self.exhausted = False
+        self.updates = Updates()
+        self.given = 0
+        """How many items it has yielded in this run."""
+        self.exhausted = self.resumed = False
+        self.is_late = False
+        """The loop has changed it while a step was waiting that had been read ahead."""
+        self.is_fixed = False
+        """Its iterator is that of a list, so the whole epoch has been decided."""
         self.broken = False
         """A pull is under way, or was cut short, so the sampler is not where the pulls end."""
-        self.in_bulk = sampler.trusted or type(sampler.top) in (list, tuple, range)
+        self.in_bulk = in_bulk or sampler.trusted or type(sampler.top) in (list, tuple, range)
         """Whether to read far ahead, which is quicker. Other samplers may adapt to training."""
+        self._iterator: Iterator[Any] | None = None
+        self._pulls: tuple[Pull, ...] = (Pull(Prefix(), Prefix()),)
+        self._due: list[Update] = []  # of the saved run, yet to be made again
+        self._iterates_anew = self._ahead = False
+        self._left_as: _Sighting | None = None
+        self._unsteady: Any = None
+
+    def load(
+        self,
+        state: Any,
+        updates: Updates = Updates(),  # noqa: B008
+        base: Prefix | None = None,
+        owned: States | None = None,
+        iterates_anew: bool = False,
+    ) -> "Run":
+        """Start from the sampler's own `state`, after `base`, and repeat the loop's `updates`.
+
+        A sampler whose state holds its place may need a new iterator after each of those.
+        """
+        self.sampler.owned.set(owned)
+        self._call(self.sampler.set_state, state)  # after set_epoch, which may reset its position
+        self._pulls = (Pull(base or Prefix(), base or Prefix()),)
+        self._due = [
+            update for update in updates.log if not base or update.position > base.position
+        ]
+        self.updates, self._iterates_anew, self.resumed = updates, iterates_anew, state is not None
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy knows what has been read, but cannot read on."""
@@ -70,10 +113,33 @@ class Run:
     def pulled(self) -> int:
         return self._pulls[-1].stop.position
 
+    @property
+    def tip(self) -> Prefix:
+        """All that has been pulled."""
+        return self._pulls[-1].stop
+
     def reach(self, position: int) -> int:
         while self.pulled < position and not self.exhausted:
-            self._pull(1 if self._sampler.batched else position - self.pulled)
+            self._pull(1 if self.sampler.batched else position - self.pulled)
         return min(position, self.pulled)
+
+    def reads_ahead(self, layout: Layout) -> bool:
+        """Whether only the step after can tell that a step is a rank's last."""
+        uneven = layout.tail == "exact" and not layout.drop_last and layout.world_size > 1
+        return self.promised is None or uneven or self.sampler.length_is_wrong
+
+    def goes_on(self, position: int, layout: Layout) -> bool:
+        self._ahead = self.reads_ahead(layout)
+        if self._ahead or self.promised is None or self.exhausted:
+            return False
+        done = self.batches_before(position) if self.sampler.batched else position
+        self._ahead = not count_steps(max(self.promised - done, 0), layout)
+        return not self._ahead
+
+    def pull_items(self, count: int) -> bool:
+        """Have the sampler yield `count` more times, and say whether it did."""
+        self._pull(count)
+        return not self.exhausted
 
     def batch_ends(self, position: int, count: int) -> Sequence[int]:
         self.reach(position)
@@ -101,8 +167,22 @@ class Run:
     def prefix(self, position: int) -> Prefix:
         """The prefix that ends at `position`, or as near to it as is held."""
         pull = self.pull_at(position)
+        if position >= pull.stop.position:
+            return pull.stop
         items = pull.items[: max(position - pull.start.position, 0)]
         return pull.start.extended(items, bisect_right(pull.ends, position))
+
+    def batches_before(self, position: int) -> int:
+        pull = self.pull_at(position)
+        return pull.start.batches + bisect_right(pull.ends, position)
+
+    def state_at(self, position: int) -> Any:
+        """The sampler's own state at `position` or just before, with the loop's later updates."""
+        seen, pull = self._left_as, self.pull_at(position)
+        if seen is not None and position >= self.pulled and not self.exhausted:
+            return seen.state
+        later = (each.edits for each in self.updates.log if each.position > pull.start.position)
+        return edited(self.start if pull.state is None else pull.state, *later)
 
     def release(self, position: int) -> None:
         """Forget the pulls that lie wholly before `position`, but never the latest."""
@@ -111,35 +191,107 @@ class Run:
     def skip_to(self, position: int = MAX_COUNT, keep_from: int = MAX_COUNT) -> int:
         """Like `reach`, in bounded memory."""
         while self.pulled < position and not self.exhausted:
-            self.reach(min(position, self.pulled + (1 if self._sampler.batched else _LONGEST_PULL)))
+            self.reach(min(position, self.pulled + (1 if self.sampler.batched else _LONGEST_PULL)))
             self.release(min(position, keep_from))
         return min(position, self.pulled)
 
     def repeats(self, prefix: Prefix, keep_from: int = MAX_COUNT) -> bool:
         """Read on through `prefix`, and say whether this run began with the same samples."""
-        reached = self.skip_to(prefix.position, keep_from) == prefix.position
-        return reached and self.prefix(prefix.position).checksum == prefix.checksum
+        self.skip_to(prefix.position, keep_from)
+        return self.prefix(prefix.position).matches(prefix)
+
+    def fresh_edits(self) -> Any:
+        """What the loop has changed in the sampler's state since the last pull, in any thread."""
+        seen = self._left_as
+        if seen is None or seen.state is None or self.broken:
+            return None
+        try:
+            state = self.sampler.get_state()
+        except Exception:
+            if self.broken or seen is not self._left_as:
+                return None
+            raise
+        if self.broken or seen is not self._left_as:  # That pull has logged them by now.
+            return None
+        edits = edits_between(seen.state, state)
+        if isinstance(edits, dict) and isinstance(self._unsteady, dict):
+            return {key: edits[key] for key in edits if key not in self._unsteady} or None
+        return None if self._unsteady is not None else edits
+
+    def is_steered(self) -> bool:
+        """Whether the loop has changed the sampler since the last pull."""
+        seen = self._left_as
+        if seen is None or self.in_bulk:
+            return False
+        return (
+            seen.settings not in (None, self.sampler.settings()) or self.fresh_edits() is not None
+        )
+
+    def catch_up(self) -> None:
+        """Read as far as the saved run had at its last update, and make that one too."""
+        if self._due:
+            self.reach(self._due[-1].position)
+            self._make_due_updates(MAX_COUNT)
+
+    def _make_due_updates(self, position: int) -> None:
+        while self._due and self._due[0].position <= position:
+            state = edited(self._call(self.sampler.get_state), self._due.pop(0).edits)
+            if self._iterates_anew:
+                self._iterator, self._call = None, self.sampler.caller(self._seed, self._epoch)
+            self._call(self.sampler.set_state, state)
+            self._left_as = self._call(self._sight)
 
     def _pull(self, count: int) -> None:
         count, start = max(count, _BULK if self.in_bulk else 1), self._pulls[-1].stop
-        self.broken = True
-        state, given = self._call(self._read, count)
+        self._make_due_updates(start.position)
+        if self._due:
+            count = min(
+                count, 1 if self.sampler.batched else self._due[0].position - start.position
+            )
+        # A list's iterator runs no code of the sampler's, and so needs no scope.
+        state, owned, given = self._read(count) if self.is_fixed else self._call(self._read, count)
+        if not self.given and self._left_as is not None:
+            # A state may hold the global generators, which are others outside the epoch's scope.
+            self._unsteady = edits_between(self._left_as.state, self.sampler.get_state())
+        self.given += len(given)
         items, ends = given, []
-        if self._sampler.batched:
+        if self.sampler.batched:
             items = list(chain.from_iterable(given))
             ends = list(accumulate(filter(None, map(len, given)), initial=start.position))[1:]
         if items:
-            self._pulls += (Pull(start, start.extended(items, len(ends)), items, ends, state),)
+            self._pulls += (
+                Pull(start, start.extended(items, len(ends)), items, ends, state, owned),
+            )
         self.exhausted, self.broken = len(given) < count, False
 
-    def _read(self, count: int) -> tuple[Any, list[Any]]:
-        sampler = self._sampler
-        state = sampler.get_state() if sampler.stateful is sampler.top else None
+    def _read(self, count: int) -> tuple[Any, States | None, list[Any]]:
+        sampler, seen = self.sampler, self._left_as
+        state, owned, updates = sampler.get_state(), None, self.updates
+        if state is not None:
+            owned = sampler.owned.get(undrawn_too=True)
+            if seen is not None and (edits := edits_between(seen.state, state)) is not None:
+                self.updates = self.updates.plus(Update(self.pulled, edits), self.first)
+        steered = False
+        if self._ahead and seen is not None and not self.is_fixed:
+            steered = updates is not self.updates or seen.settings not in (None, sampler.settings())
+        self.broken = True
         if self._iterator is None:
-            self._iterator = iter(sampler.top)
-        given = islice(self._iterator, count)
+            iterator = iter(sampler.top)
+            self.is_fixed = type(iterator) in _EAGER and state is None
+            if self.is_fixed and self.promised is not None:
+                self.promised = length_hint(iterator)
+            # islice would call `__iter__` again, which resets a sampler that is its own iterator.
+            self._iterator = iterator if self.is_fixed else map(next, repeat(iterator))
+        items = islice(self._iterator, count)
         # A batch sampler may fill the same list again for its next batch.
-        return state, list(map(_as_batch, given) if sampler.batched else given)
+        given = list(map(_as_batch, items) if sampler.batched else items)
+        self._left_as = self._sight()
+        self.is_late |= steered and bool(given)
+        return state, owned, given
+
+    def _sight(self) -> _Sighting:
+        watched = self._ahead or not self.first  # A peek may be taken back.
+        return _Sighting(self.sampler.get_state(), self.sampler.settings() if watched else None)
 
 
 def _as_batch(item: Any) -> list[Any]:

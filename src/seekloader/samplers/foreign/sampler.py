@@ -1,16 +1,20 @@
 """A foreign sampler: calling its code, and reaching what it remembers between epochs."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sized
 from functools import partial
+from types import GeneratorType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
+from seekloader.generators import parts_of, same_state
 from seekloader.plain import from_plain, has_state, to_plain
 from seekloader.samplers.binding import Binding
 from seekloader.samplers.foreign.chain import chain_of, sampler_streams
+from seekloader.samplers.foreign.owned import OwnedGenerators, is_not_the_samplers
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.scope import EpochScope
 
@@ -22,7 +26,12 @@ _TORCH_TYPES = (
     data.SubsetRandomSampler,
     data.WeightedRandomSampler,
 )
+_PLAIN = frozenset((bool, int, float, str))
 _ENDLESS = 2**31  # People ask for this many draws to get a sampler that never ends.
+
+
+class CannotCopy(ValueError):
+    """A sampler holds something, such as an open file, that has no copy."""
 
 
 class ForeignSampler:
@@ -41,30 +50,59 @@ class ForeignSampler:
             native._replayed = self.stateful is None
         self.generators = [sampler.generator for sampler in others if _has_generator(sampler)]
         """The `generator` arguments of torch's and torchdata's samplers."""
+        self.length_is_wrong = False
+        self.is_table = type(top) in (list, tuple, range, np.ndarray, torch.Tensor)
+        self.owned = OwnedGenerators(top, self.generators, not (self.trusted or self.is_table))
 
     def caller(self, seed: int, epoch: int) -> Callable[..., Any]:
         """A function that calls the sampler's code under the epoch's seed, alike on all ranks."""
         shift = 0 if self._native_seed is None else seed - self._native_seed
-        return partial(EpochScope(epoch, shift, self._ranks).call, sampler_streams(seed, epoch))
+        scope = EpochScope(epoch, shift, self._ranks)
+        return partial(scope.call, sampler_streams(seed, epoch), self.owned.watch)
 
     def count(self, seed: int, epoch: int) -> int:
-        """Its length. Some samplers draw their batches to count them, and keep what they drew."""
+        """Its length. Some samplers draw their batches to count them; those draws are undone."""
+        if self.is_table or not (self.owned.found() or self.generators):
+            return int(self.caller(seed, epoch)(len, self.top))
+        owned, generators = self.owned.get(undrawn_too=True), self.get_generators()
+        attributes = [(vars(s), dict(vars(s))) for s in self.chain if hasattr(s, "__dict__")]
+        held = [value for _, old in attributes for value in old.values()]
+        sizes = [(value, len(value)) for value in held if type(value) in (list, dict)]
         length: int = self.caller(seed, epoch)(len, self.top)
+        drew = not same_state(owned, self.owned.get(True)) or generators != self.get_generators()
+        # What it has added to a cache in place cannot be taken back, so the draw has to stand.
+        if drew and all(len(value) == size for value, size in sizes):
+            self.owned.set(owned)
+            self.set_generators(generators)
+            for now, old in attributes:
+                now.update(old)
+                for name in now.keys() - old.keys():
+                    del now[name]
         return length
 
-    def ends(self, seed: int, epoch: int) -> bool:
-        """Whether an epoch can be run to its end."""
+    def promise(self, seed: int, epoch: int) -> int | None:
+        """Its length, if it has one that an epoch can be run to."""
         try:
-            return self.count(seed, epoch) < _ENDLESS
-        except (NotImplementedError, OverflowError, TypeError):
-            return False
+            length = self.count(seed, epoch) if isinstance(self.top, Sized) else _ENDLESS
+        except (AttributeError, NotImplementedError, OverflowError, TypeError, ValueError):
+            return None
+        return length if length < _ENDLESS else None
+
+    def settings(self) -> list[dict[str, Any]]:
+        """Its attributes that are plain numbers or text: what a loop would assign to steer it."""
+        spaces = (list(getattr(sampler, "__dict__", {}).items()) for sampler in self.chain)
+        return [{name: value for name, value in each if type(value) in _PLAIN} for each in spaces]
 
     def get_state(self) -> Any:
-        return None if self.stateful is None else to_plain(self.stateful.state_dict())
+        if self.stateful is None:
+            return None
+        with self.owned.apart():
+            return to_plain(self.stateful.state_dict())
 
     def set_state(self, state: Any) -> None:
         if self.stateful is not None and state is not None:
-            self.stateful.load_state_dict(from_plain(state))
+            with self.owned.apart():
+                self.stateful.load_state_dict(from_plain(state))
 
     def get_generators(self) -> Any:
         return to_plain([generator.get_state() for generator in self.generators])
@@ -74,22 +112,30 @@ class ForeignSampler:
             generator.set_state(state)
 
     def copy(self) -> "ForeignSampler":
-        """A copy to experiment on. It shares the dataset."""
-        shared = {
+        """A copy to experiment on. It shares the dataset. Raises `CannotCopy`."""
+        if self.is_table:
+            return self
+        memo = {
             id(value): value
             for sampler in self.chain
             for name, value in getattr(sampler, "__dict__", {}).items()
-            if isinstance(value, data.Dataset) or name in ("dataset", "data_source")
+            if name in ("dataset", "data_source")
         }
-        shared[id(torch.default_generator)] = torch.default_generator
+        memo[id(torch.default_generator)] = torch.default_generator
+        for _, part in parts_of(self.top, is_not_the_samplers)[1:]:
+            if is_not_the_samplers(part) or type(part) is np.memmap:
+                memo[id(part)] = part
+            elif type(part) is GeneratorType and isinstance(self.top, Iterator):
+                memo[id(part)] = iter(())  # Its running pass. `__iter__` will begin another.
         try:
-            top = copy.deepcopy(self.top, shared)
-        except TypeError as error:
-            raise ValueError(
+            twin = ForeignSampler(copy.deepcopy(self.top, memo), self.batched, self._ranks)
+        except Exception as error:
+            raise CannotCopy(
                 f"{self.name} cannot be copied ({error}), so another epoch or step cannot be "
                 "looked up without disturbing it. Log loader.last_batch instead."
             ) from error
-        return ForeignSampler(top, self.batched, self._ranks)
+        twin.owned.part_from(self.owned)
+        return twin
 
 
 def _has_generator(sampler: Any) -> bool:

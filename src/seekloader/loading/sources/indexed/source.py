@@ -25,8 +25,6 @@ from seekloader.samplers.foreign.adopt import Adopted
 from seekloader.samplers.joining import join
 from seekloader.topology import Topology
 
-_PROBE = 64
-
 
 class IndexedSource(Source):
     def __init__(self, adopted: Adopted, loader: Any) -> None:
@@ -90,7 +88,9 @@ class IndexedSource(Source):
             plan = in_turns(jobs, workers)
         else:
             plan = to_the_idle(jobs, workers, self.executor.load)
-        return self.executor.run(options, Fetcher(options), plan, self._seeds(), deepen=True)
+        pace = self.tracker.sampling.pace(self._dealing.layout)
+        depth = {"deepen": pace == "free", "shallow": pace == "ahead"}
+        return self.executor.run(options, Fetcher(options), plan, self._seeds(), None, **depth)
 
     def _readers_after(self, result: Result) -> Any:
         """The readers' states, for the ledger. Those of a plain dataset have none."""
@@ -102,6 +102,8 @@ class IndexedSource(Source):
         tracker, ledger, (layout, rank) = self.tracker, self.ledger, self._dealing
         # Out of order, the cursor counts the steps as if they had come in order.
         spans = None if options.in_order else tracker.plan(layout, rank, ledger.progress.cursor)
+        reviewed = (layout, options.num_workers > 0, self.split is not None)
+        ends = False
         for result in results:
             job: Job = result.work
             number, indices = ledger.progress.cursor.step, job.indices
@@ -113,11 +115,15 @@ class IndexedSource(Source):
                 following = (job.epoch + 1, 0, number + 1 + (not span.last))
                 self.executor.ahead = self._key(following), results
             if not tracker.sampling.pure:
+                tracker.sampling.review(span, *reviewed)
                 tracker.sampling.handed(span)
             step = Handout(
                 job.epoch, number, indices, job.padding, job.positions, span, layout, ends
             )
             yield result.tray, step, self._readers_after(result)
+        if not (ends or tracker.sampling.pure):  # The sampler has ended sooner than it said.
+            self._pass_over(None, layout)
+            tracker.sampling.review(None, *reviewed)
 
     def _key(self, place: tuple[int, int, int]) -> tuple[Any, ...]:
         """All that the batches from `place` on are planned for."""
@@ -246,12 +252,8 @@ class IndexedSource(Source):
         if tracker.sampling.pure:
             facts["order's settings"] = tracker.sampling.save(place)
             facts["epoch from torchdata"] = tracker.sampling.inherited() if tracker.splits else None
-        elif tracker.splits:
-            epoch = tracker.sampling.open(seed, place.epoch, place.position)
-            # With a state of its own, a sampler must not be read further than the next steps.
-            probe = _PROBE if tracker.sampling.resume != "sampler-state" else 0
-            stop = epoch.reach(place.position + probe)
-            facts["sampler's next indices"] = repr(epoch.take(range(place.position, stop)))
+        elif tracker.splits and layout.world_size > 1:
+            facts["sampler's first indices"] = tracker.sampling.opening(seed, place.epoch)
         return facts
 
     @property

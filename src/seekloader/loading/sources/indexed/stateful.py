@@ -81,7 +81,10 @@ class StatefulSource(IndexedSource):
         states = [copies.workers.get(worker) for worker in range(options.num_workers)]
         states = [own._replace(epoch=-1) if own and not midway else own for own in states]
         plan = in_turns(jobs, options.num_workers, copies.turn * midway)
-        return self.executor.run(options, StatefulFetcher(options), plan, self._seeds(), states)
+        reader, pace = StatefulFetcher(options), self.tracker.sampling.pace(self._dealing.layout)
+        return self.executor.run(
+            options, reader, plan, self._seeds(), states, shallow=pace == "ahead"
+        )
 
     def _run_here(self, options: Options, jobs: Iterator[Job]) -> Iterator[Result]:
         """While the dataset is being read, the ledger has its state from before."""

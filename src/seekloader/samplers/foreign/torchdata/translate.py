@@ -8,7 +8,8 @@ from seekloader.core.history import Place
 from seekloader.core.orders import RandomOrder, SequentialOrder
 from seekloader.core.state import State
 from seekloader.plain import to_plain
-from seekloader.samplers.foreign.record import Prefix, Record
+from seekloader.samplers.foreign.bookmark import Bookmark
+from seekloader.samplers.foreign.prefix import Prefix
 from seekloader.samplers.foreign.replay import ReplaySampling
 from seekloader.samplers.foreign.stock import DistributedSampling
 from seekloader.samplers.foreign.torchdata.reading import Reading, is_torchdata_shuffle, read
@@ -149,7 +150,7 @@ def _of_shuffle(tracker: Tracker, found: Reading, place: Place, ended: bool) -> 
     if is_torchdata_shuffle(sampler := _foreign_sampler(sampling)):
         shape = RandomOrder(len(sampler.data_source), sampler.num_samples, sampler.replacement)
         generator = draw_epoch(shape, generator)[1] if ended else generator
-        return tracker.describe(place, Record(place.epoch, to_plain([generator])).encode())
+        return tracker.describe(place, Bookmark(place.epoch, to_plain([generator])).encode())
     if ended or not (
         isinstance(sampling, OrderSampling) and isinstance(sampling.order, RandomOrder)
     ):
@@ -167,11 +168,11 @@ def _of_stateful_sampler(tracker: Tracker, found: Reading, place: Place) -> Stat
         return None
     if found.finished and found.later_batches:
         return None  # Its state is from the middle of the epoch that has ended.
-    record = Record(place.epoch, sampling.save(Place())["generators"])
+    bookmark = Bookmark(place.epoch, sampling.save(Place())["generators"])
     own, prefix = to_plain(found.sampler_state), Prefix(found.samples)
     if not place.position:
-        return tracker.describe(place, record._replace(start=own).encode())
-    return tracker.describe(place, record._replace(own=own, base=prefix, through=prefix).encode())
+        return tracker.describe(place, bookmark._replace(start=own).encode())
+    return tracker.describe(place, bookmark._replace(own=own, base=prefix, through=prefix).encode())
 
 
 def _refusal(found: Reading, place: Place) -> StateError:

@@ -1,0 +1,99 @@
+"""Finding out how a foreign sampler behaves, by trying it on copies."""
+
+from collections.abc import Callable
+
+from seekloader.core.dealing import next_step
+from seekloader.core.history import Place
+from seekloader.samplers.foreign.bookmark import Bookmark
+from seekloader.samplers.foreign.prefix import Prefix
+from seekloader.samplers.foreign.run import Run
+from seekloader.samplers.foreign.sampler import CannotCopy, ForeignSampler
+
+_LONGEST_COUNTED, _OPENING = 2**22, 64
+
+
+def goes_on(sampler: ForeignSampler, seed: int, epoch: int) -> bool:
+    """Whether a stateful sampler's new pass goes on where the last was left, or restarts."""
+    try:
+        whole = sampler.copy()
+        for _ in range(2):  # It may stand at the very end of an epoch.
+            broken = whole.copy()
+            if Run(whole, seed, epoch).pull_items(2):
+                break
+    except CannotCopy:
+        return True
+    for _ in range(2):
+        Run(broken, seed, epoch).pull_items(1)
+    return bool(whole.get_state() == broken.get_state())
+
+
+def overruns(sampler: ForeignSampler, resumed: Callable[[ForeignSampler], Run]) -> bool:
+    """Whether its state lacks the count of an epoch's samples, so that `resumed` gives too many."""
+    try:
+        run = resumed(sampler.copy())
+    except CannotCopy:
+        return False
+    if run.promised is None or run.promised > _LONGEST_COUNTED:
+        return False
+    run.in_bulk = True
+    while not run.exhausted and _count(run) <= run.promised:
+        run.skip_to(run.pulled + 1)
+    return _count(run) > run.promised
+
+
+def _count(run: Run) -> int:
+    return run.tip.batches if run.sampler.batched else run.pulled
+
+
+def needs_earlier_epochs(
+    sampler: ForeignSampler, seed: int, bookmark: Bookmark, epoch: int
+) -> bool:
+    """Whether a newly built sampler lacks something that the saved one carried between epochs.
+
+    That may be a list that it shuffles in place. One that gives a new order on every try lacks
+    nothing that a replay could bring back.
+    """
+    through = bookmark.through
+    owned = bookmark.owned if bookmark.is_inside(epoch) else bookmark.owned_before
+
+    def attempt(passes: int = 1) -> Prefix:
+        twin = sampler.copy()
+        twin.set_generators(bookmark.generators)
+        twin.owned.set(owned)
+        for _ in range(passes):
+            run = Run(twin, seed, bookmark.epoch, in_bulk=True)
+            prefix = run.prefix(run.skip_to(_OPENING if through is None else through.position))
+        return prefix
+
+    try:
+        first = attempt()
+        # Another rank's state has no checksum for this sampler, which is tried twice instead.
+        return not first.matches(through or attempt(2)) and first == attempt()
+    except CannotCopy:
+        return False
+
+
+def run_earlier_epochs(sampler: ForeignSampler, seed: int, place: Place, until: int) -> None:
+    """Take a newly built sampler through the saved run's passes before epoch `until`."""
+    history = place.history
+    for epoch in range(min(history[0].epoch, until) if history and history[0].step else 0):
+        run = Run(sampler, seed, epoch, in_bulk=True)  # The history no longer reaches back so far.
+        run.skip_to(run.promised or 1)
+    running: tuple[int, Run] | None = None
+    ends = [*(record.step for record in history[1:]), place.step]
+    for (step, epoch, position, layout, *_), end in zip(history, ends, strict=False):
+        while step < end and epoch < until:
+            if (
+                running is None
+                or running[0] != epoch
+                or position < running[1].first
+                or not position
+            ):
+                running = epoch, Run(sampler, seed, epoch, in_bulk=True)
+            running[1].skip_to(position)
+            found = next_step(running[1], position, layout)
+            if found is None and not position:
+                return
+            step += found is not None
+            epoch, position = (epoch + 1, 0) if found is None or found.last else (epoch, found.stop)
+            running[1].release(position)
