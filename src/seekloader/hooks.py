@@ -9,6 +9,7 @@ has imported, if the adapter has one:
     sampler_iterated(sampler) -> bool      at the first `next` of a native sampler; may raise.
                                            True says that its wrapper reads ahead
     epoch_set(sampler, epoch) -> bool      before a sampler's set_epoch; True ignores the call
+    loader_epoch_set(loader, epoch)        after a loader's set_epoch
     loader_offered(loader)                 something asks if Accelerate has prepared the loader
     loader_prepared(loader)                something marks the loader as prepared
     dataset_read(frame)                    that call reads `loader.dataset`; may raise

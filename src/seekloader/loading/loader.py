@@ -259,6 +259,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`. A place that was just restored or sought is kept."""
         self._batch_source.set_epoch(epoch)
+        hooks.notify("loader_epoch_set", self, epoch)
 
     def seek(self, epoch: int, position: int = 0) -> None:
         """Move the cursor. Call it on all ranks alike."""
