@@ -1,6 +1,7 @@
 """Kill workers and whole jobs at random, change the layout in between, and check the result.
 
-What the ranks trained on, up to each checkpoint, must be the order of an unbroken run, with intact
+Three runs take turns: a plain one, one that commits single rows, and one over a sharded stream.
+What each trained on, up to each checkpoint, must be what an unbroken run gives, with intact
 batches. Nothing may grow while a job runs, or be left when it has been killed. Linux only.
 """
 
@@ -13,9 +14,9 @@ import signal
 import tempfile
 import time
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter, deque
 from contextlib import suppress
-from itertools import chain, count, islice, repeat, zip_longest
+from itertools import chain, cycle, islice, repeat, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,23 +24,92 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from seekloader import DataLoader, RandomSampler
+from seekloader import DataLoader, RandomSampler, ShardedStream
 
-ROWS = 509
+ROWS, SAVE_EVERY = 509, 7
 PATIENCE = 120  # seconds
 ALLOWED_GROWTH = {"descriptors": 0, "processes": 0, "private MB": 16, "slabs of dead workers": 0}
 MOST_SLABS = 32  # for each worker
 
 
-class Blocks(torch.utils.data.Dataset):
+def block(index):
     """From four rows on, a batch stays in shared memory. Smaller ones are copied out."""
+    time.sleep(0.001)  # so that most kills find the worker busy
+    return torch.full((2**15,), index, dtype=torch.int32)
 
+
+class Blocks(torch.utils.data.Dataset):
     def __len__(self):
         return ROWS
 
     def __getitem__(self, index):
-        time.sleep(0.001)  # so that most kills find the worker busy
-        return torch.full((2**15,), index, dtype=torch.int32)
+        return block(index)
+
+
+class Plain:
+    """Each batch is trained on as it comes."""
+
+    def __init__(self, seed):
+        self.seed = seed
+
+    def loader(self, batch_size, **arguments):
+        return DataLoader(Blocks(), batch_size, True, seed=self.seed, **arguments)
+
+    def train(self, loader, rows):
+        """Take a batch's rows, and return those that are trained on now."""
+        return rows
+
+    def check(self, trained, state):
+        assert len(trained) == ROWS * state["epoch"] + state["position"]
+        unbroken = chain.from_iterable(repeat(RandomSampler(range(ROWS), seed=self.seed)))
+        assert trained == list(islice(unbroken, len(trained))), "another order"
+
+
+class Rollouts(Plain):
+    """Single rows are committed in any order, and differently on each rank."""
+
+    def loader(self, batch_size, **arguments):
+        self.flying, self.chance = [], random.Random(os.getpid())
+        return super().loader(batch_size, auto_commit=False, **arguments)
+
+    def train(self, loader, rows):
+        self.flying += [(loader.last_batch.step, place, row) for place, row in enumerate(rows)]
+        self.chance.shuffle(self.flying)
+        self.flying, finished = self.flying[:10], self.flying[10:]
+        for step, place, _ in finished:
+            loader.commit(step, [place])
+        return [row for _, _, row in finished]
+
+    def check(self, trained, state):
+        rest = RandomSampler(range(ROWS), seed=self.seed)
+        rest.load_state_dict(state)
+        whole = Counter(dict.fromkeys(range(ROWS), state["epoch"] + 1))
+        assert Counter(chain(trained, rest)) == whole, "rows lost or repeated"
+
+
+class Shards(Plain):
+    """An endless sharded stream, trained on and committed two steps behind the loader."""
+
+    def stream(self, transform):
+        shards = [range(start, min(start + 23, ROWS)) for start in range(0, ROWS, 23)]
+        return ShardedStream(shards, list, transform=transform, window=8, lanes=6, endless=True)
+
+    def loader(self, batch_size, **arguments):
+        self.waiting, stream = deque(), self.stream(block)
+        return DataLoader(stream, batch_size, seed=self.seed, auto_commit=False, **arguments)
+
+    def train(self, loader, rows):
+        self.waiting.append(rows)
+        if len(self.waiting) <= 2:
+            return []
+        loader.commit()
+        return self.waiting.popleft()
+
+    def check(self, trained, state):
+        assert len(trained) == state["position"]
+        # The ranks get a step's samples lane by lane, so the order within a step may differ.
+        unbroken = DataLoader(self.stream(None), len(trained), seed=self.seed, collate_fn=list)
+        assert Counter(trained) == Counter(next(iter(unbroken))), "other samples"
 
 
 class Layout(NamedTuple):
@@ -49,30 +119,32 @@ class Layout(NamedTuple):
     persistent: bool
 
 
-def train(rank, layout, seed, folder, checkpoint):
+def train(rank, layout, run, folder, checkpoint):
     os.setpgid(0, 0)
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "This DataLoader will create|DataLoader worker")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=layout.ranks)
     arguments = {"num_workers": layout.workers, "persistent_workers": layout.persistent}
-    loader = DataLoader(Blocks(), layout.batch_size, True, seed=seed, **arguments)
+    loader = run.loader(layout.batch_size, **arguments)
     if checkpoint.exists():
-        loader.load_state_dict(json.loads(checkpoint.read_text()))
+        loader.load_state_dict(json.loads(checkpoint.read_text())["loader"])
     held = []
     with (folder / f"{rank}.log").open("a", buffering=1) as log:
-        for batch in chain.from_iterable(repeat(loader)):
-            _, step, indices, padding = loader.last_batch[:4]
-            held = [*held[-5:], (batch, torch.tensor(indices)[:, None])]
-            assert all((block[:, ::512] == rows).all() for block, rows in held), "a damaged batch"
-            rows = batch[: len(batch) - padding, 0].tolist()
-            print(json.dumps([step, rows, resources() if step % 4 == 0 else None]), file=log)
+        for line, batch in enumerate(chain.from_iterable(repeat(loader)), 1):
+            held = [*held[-5:], (batch, batch[:, :1].clone())]
+            assert all((rows[:, ::512] == first).all() for rows, first in held), "a damaged batch"
+            rows, last = batch[:, 0].tolist(), loader.last_batch
+            assert isinstance(run, Shards) or rows == last.indices, "other rows than were named"
+            rows = run.train(loader, rows[: len(rows) - last.padding])
+            print(json.dumps([rows, resources() if line % 4 == 1 else None]), file=log)
             try:
                 dist.barrier()
+                state = None if line % SAVE_EVERY else loader.gather_state()
             except RuntimeError:  # The other ranks have been killed first.
                 signal.pause()
-            if rank == 0 and step % 7 == 0:
-                (folder / "next").write_text(json.dumps(loader.state_dict()))
+            if rank == 0 and state is not None:
+                (folder / "next").write_text(json.dumps({"loader": state, "lines": line}))
                 (folder / "next").replace(checkpoint)
 
 
@@ -80,11 +152,11 @@ def resources():
     maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
     # Without a name, shared memory cannot outlive the processes that map it.
     assert not [line for line in maps if line[-1].startswith("/dev/shm/")], "named shared memory"
-    memory, workers = psutil.Process().memory_info(), psutil.Process().children()
+    memory, workers = psutil.Process().memory_info(), children(os.getpid())
     slabs = Counter(int(line[5].split("-")[1]) for line in maps if "/memfd:seekloader" in line[-2])
     assert max(slabs.values(), default=0) <= MOST_SLABS, "too much shared memory"
     for worker in workers:
-        del slabs[worker.pid]
+        del slabs[worker]
     return {
         "descriptors": psutil.Process().num_fds(),
         "processes": len(workers),
@@ -105,6 +177,15 @@ def wait_until(condition, what):
         time.sleep(0.01)
 
 
+def children(pid):
+    """Unlike psutil's, it does not look at every process of the machine."""
+    found = []
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):  # The thread has ended.
+            found += map(int, (thread / "children").read_text().split())
+    return found
+
+
 def members(groups):
     """The live processes of the ranks' process groups."""
     found = []
@@ -115,10 +196,10 @@ def members(groups):
     return found
 
 
-def run_job(layout, seed, folder, checkpoint, worker_kills, chance):
+def run_job(layout, run, folder, checkpoint, worker_kills, chance):
     """Start the ranks, kill some of their workers, then the ranks alone. Returns the growth."""
     start = multiprocessing.get_context("fork").Process
-    arguments = (layout, seed, folder, checkpoint)
+    arguments = (layout, run, folder, checkpoint)
     ranks = [start(target=train, args=(rank, *arguments)) for rank in range(layout.ranks)]
     for rank in ranks:
         rank.start()
@@ -126,14 +207,15 @@ def run_job(layout, seed, folder, checkpoint, worker_kills, chance):
 
     def steps():
         assert all(rank.is_alive() for rank in ranks), "a rank has failed"
-        return len(read_log(folder / "0.log"))
+        log = folder / "0.log"
+        return log.read_bytes().count(b"\n") if log.exists() else 0
 
     def let_it_train():
-        goal = steps() + chance.randint(8, 24)
+        goal = max(steps(), SAVE_EVERY) + chance.randint(4, 16)
         wait_until(lambda: steps() >= goal, "progress")
 
     def kill_a_worker(draw):
-        workers = [pid for pid in members(groups) if pid not in groups]
+        workers = [worker for rank in groups for worker in children(rank)]
         with suppress(IndexError, ProcessLookupError):  # Between epochs there may be none.
             os.kill(workers[int(draw * len(workers))], signal.SIGKILL)
             return True
@@ -162,12 +244,10 @@ def run_job(layout, seed, folder, checkpoint, worker_kills, chance):
     return grown
 
 
-def checkpointed_rows(logs, steps):
-    """What the ranks trained on before step `steps`, in the global order."""
-    parts = defaultdict(list)
-    for step, rows, _ in chain(*logs):
-        parts[step].append(rows)
-    turns = (zip_longest(*parts[step]) for step in sorted(parts) if step < steps)
+def checkpointed_rows(logs, lines):
+    """What the ranks trained on in their first `lines` steps, in the global order."""
+    steps = islice(zip(*logs, strict=False), lines)
+    turns = (zip_longest(*(rows for rows, _ in step)) for step in steps)
     return [row for turn in chain(*turns) for row in turn if row is not None]
 
 
@@ -182,27 +262,33 @@ def growth(log, layout):
 
 def soak(kills, seed):
     """Raises AssertionError at the first fault, or returns what was done and measured."""
-    chance, trained, done, grown = random.Random(seed), [], Counter(), Counter()
+    chance, done, grown = random.Random(seed), Counter(), Counter()
+    runs = [Plain(seed), Rollouts(seed), Shards(seed)]
+    trained = {run: [] for run in runs}
     with tempfile.TemporaryDirectory() as name:
-        checkpoint = Path(name, "checkpoint.json")
-        for job in count():
+        for job, run in enumerate(cycle(runs)):
             if (left := kills - done.total()) == 0:
                 break
             sizes = chance.randint(1, 3), chance.randint(1, 8), chance.randint(1, 3)
             layout = Layout(*sizes, persistent=job % 2 == 0)
-            # The first job lives long, so that a leak for each dead worker would add up.
-            worker_kills = min(chance.randint(0, 4) if job else kills // 3, left - 1)
+            # Each run's first job lives long, so that a leak for each dead worker would add up.
+            worker_kills = min(chance.randint(0, 4) if trained[run] else kills // 6, left - 1)
             (folder := Path(name, str(job))).mkdir()
-            grown |= run_job(layout, seed, folder, checkpoint, worker_kills, chance)
+            checkpoint = Path(name, f"{type(run).__name__}.json")
+            grown |= run_job(layout, run, folder, checkpoint, worker_kills, chance)
             done.update({"workers killed": worker_kills, "jobs killed": 1})
             logs = [read_log(folder / f"{rank}.log") for rank in range(layout.ranks)]
-            state = json.loads(checkpoint.read_text())
-            trained += checkpointed_rows(logs, state["step"])
-            assert len(trained) == ROWS * state["epoch"] + state["position"], layout
-            unbroken = chain.from_iterable(repeat(RandomSampler(range(ROWS), seed=seed)))
-            assert trained == list(islice(unbroken, len(trained))), f"another order, in {layout}"
+            saved = json.loads(checkpoint.read_text())
+            trained[run] += checkpointed_rows(logs, saved["lines"])
+            try:
+                run.check(trained[run], saved["loader"])
+            except AssertionError as error:
+                error.add_note(f"in job {job}, {type(run).__name__} on {layout}")
+                raise
     most = {f"most growth in {name}": grown[name] for name in ALLOWED_GROWTH}
-    return {**done, "samples in the unbroken order": len(trained), **most}
+    plain, rollouts, shards = map(len, trained.values())
+    samples = {"samples in the unbroken order": plain + shards, "of them from shards": shards}
+    return {**done, **samples, "rows committed in any order": rollouts, **most}
 
 
 if __name__ == "__main__":

@@ -7,3 +7,5 @@ def test_a_short_soak():
     assert found["workers killed"] + found["jobs killed"] == 15
     assert found["jobs killed"] >= 3
     assert found["samples in the unbroken order"] > ROWS
+    assert found["of them from shards"] > 0
+    assert found["rows committed in any order"] > 0
