@@ -222,3 +222,20 @@ def test_a_damaged_list_is_refused(damage):
             {**state, "history": state["history"].replace('"excluded":[3]', damage)}
         )
     assert loader.state_dict() == state
+
+
+def test_a_mixture_with_many_excluded_rows_over_several_laps():
+    def build():
+        sampler = seekloader.MixtureSampler(sources_of(5000, 700, 0, 3), [5, 3, 0, 0.01], 12_001)
+        return DataLoader(Rows(5703), 500, sampler=sampler, rng=None)
+
+    plain, loader = build(), build()
+    for each in (plain, loader):
+        take(each, 2)
+        each.sampler.set_weights([1, 2, 0, 0.1])
+        each.seek(0, 1000)
+    loader.exclude(range(0, 5703, 2))
+    for _ in range(2):
+        remaining, batches = loader.remaining, take(loader)
+        assert flat(batches) == [row for row in flat(take(plain)) if row % 2]
+        assert remaining == len(batches)

@@ -69,9 +69,9 @@ class BlockOrder(Order):
         line = self._line(seed, epoch)
         return self._in_windows(unpermute, line.without_gap(line.places(rows)), line, seed, epoch)
 
-    def windows_of(self, seed: int, epoch: int, rows: Indices) -> Indices:
+    def windows_of(self, seed: int, epoch: int, rows: Indices) -> tuple[Indices, Indices]:
         line = self._line(seed, epoch)
-        return line.without_gap(line.places(rows) // line.span * line.span)
+        return line.without_gap(line.places(rows) // line.span * line.span), rows
 
     def part(self, start: int, stop: int) -> Order:
         return BlockOrder(stop - start, self.block_size, self.window)

@@ -94,13 +94,13 @@ class JoinedOrder(Order):
             positions[members] = start + found
         return positions
 
-    def windows_of(self, seed: int, epoch: int, rows: Indices) -> Indices | None:
+    def windows_of(self, seed: int, epoch: int, rows: Indices) -> tuple[Indices, Indices] | None:
         windows = np.empty_like(rows)
         for part, start, members in self._split(rows):
             if (found := part.windows_of(seed, epoch, rows[members] - start)) is None:
                 return None
-            windows[members] = start + found
-        return windows
+            windows[members] = start + found[0]
+        return windows, rows
 
     def _split(self, values: Indices) -> Iterator[tuple[Order, int, Indices]]:
         for number, members in grouped(np.searchsorted(self._starts, values, side="right") - 1):

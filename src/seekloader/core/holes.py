@@ -66,9 +66,11 @@ class ThinnedOrder(Order):
         windows = windows[windows >= 0]
         for window in windows[self._rough[windows]]:
             first, stop = self._edges[window : window + 2]
-            found = self._whole.positions_of(self._seed, self._epoch, self._rows[first:stop])
+            rows = np.unique(self._rows[first:stop])
+            found = self._whole.positions_of(self._seed, self._epoch, rows)
             assert found is not None
-            self._holes[first:stop] = np.sort(found)
+            # These rows may come in other windows too.
+            self._holes[first:stop] = np.sort(found[found >= self._windows[window]])[: stop - first]
             self._kept_before[first:stop] = self._holes[first:stop] - np.arange(first, stop)
             self._rough[window] = False
 
@@ -109,7 +111,7 @@ def without_rows(order: Order, seed: int, epoch: int, rows: Indices) -> PureEpoc
     if not rows.size:
         return PureEpoch(order, seed, epoch)
     if (windows := order.windows_of(seed, epoch, rows)) is not None:
-        return PureEpoch(ThinnedOrder(order, seed, epoch, windows, rows), seed, epoch)
+        return PureEpoch(ThinnedOrder(order, seed, epoch, *windows), seed, epoch)
     if (holes := order.positions_of(seed, epoch, rows)) is not None:
         return PureEpoch(ThinnedOrder(order, seed, epoch, holes, rows[:0]), seed, epoch)
     return PureEpoch(RedrawnOrder(order, epoch, rows), seed, epoch)

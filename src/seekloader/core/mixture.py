@@ -22,6 +22,7 @@ from seekloader.core.state import NEWER, damaged
 
 MAX_CHANGES = 32
 _FEW_SOURCES = 64  # The changes of up to this many are saved as plain numbers.
+_FEW_ROWS, _WINDOWS = 2048, 32  # More excluded rows are found a part of the epoch at a time.
 
 Shares = tuple[float, ...]
 
@@ -83,23 +84,39 @@ class MixtureOrder(Order):
     def steady_from(self, epoch: int) -> bool:
         return all(end <= epoch for end, _ in self.past.lengths)
 
-    def positions_of(self, seed: int, epoch: int, rows: Indices) -> Indices | None:
+    def _visits(self, seed: int, epoch: int, rows: Indices) -> dict[int, Indices] | None:
+        """By source: how many samples it has given each time that it gives one of `rows`."""
         first, end = self.turn_at(epoch, 0), self.turn_at(epoch, self.length_of(epoch))
         spans = list(map(range, self.counts_at(seed, first), self.counts_at(seed, end)))
         parts = np.split(rows, np.searchsorted(rows, self.starts[1:-1]))
         own = {n: part - self.starts[n] for n, part in enumerate(parts) if part.size}
         laps = {n: self._laps[n].count_laps(spans[n]) for n in own}
         if max(laps.values()) > MAX_LAPS or sum(laps[n] * len(own[n]) for n in own) > MAX_FOUND:
+            return None
+        return {n: self._laps[n].counts_of(seed, own[n], spans[n]) for n in own}
+
+    def windows_of(self, seed: int, epoch: int, rows: Indices) -> tuple[Indices, Indices] | None:
+        visits = self._visits(seed, epoch, rows) if len(rows) > _FEW_ROWS else None
+        if visits is None:
+            return None
+        starts = np.arange(_WINDOWS) * (self.length_of(epoch) // _WINDOWS)
+        given = np.array([self.counts_at(seed, self.turn_at(epoch, at)) for at in starts.tolist()])
+        windows = [np.searchsorted(given[:, n], visits[n], side="right") - 1 for n in visits]
+        found = [self.starts[n] + self._laps[n].rows(seed, visits[n]) for n in visits]
+        return starts[np.concatenate(windows)], np.concatenate(found)
+
+    def positions_of(self, seed: int, epoch: int, rows: Indices) -> Indices | None:
+        if (visits := self._visits(seed, epoch, rows)) is None:
             return super().positions_of(seed, epoch, rows)
-        found = [self._laps[n].counts_of(seed, own[n], spans[n]) for n in own]
-        sources, before = np.repeat(list(own), list(map(len, found))), np.concatenate(found)
+        sources = np.repeat(list(visits), list(map(len, visits.values())))
+        before = np.concatenate(list(visits.values()))
         given = [np.array(change.counts)[sources] for change in self.changes]
         turns = np.empty_like(before)
         for number, members in grouped(np.sum([counts <= before for counts in given], 0) - 1):
             turn, interleaving = self.changes[number].turn, self._interleave(number)
             since, key = (before - given[number])[members], derive_key(seed, "mix", turn)
             turns[members] = turn + interleaving.turns_of(sources[members], since, key)
-        return turns - first
+        return turns - self.turn_at(epoch, 0)
 
     def grown(
         self, seed: int, epoch: int, position: int, sizes: Sequence[int], length: int

@@ -84,10 +84,10 @@ class Order(ABC):
             found.append(positions[among(self.indices(seed, epoch, positions), rows)])
         return np.concatenate(found)
 
-    def windows_of(self, seed: int, epoch: int, rows: Indices) -> Indices | None:
-        """If each row comes once, in a window that is shuffled by itself: where its window starts.
+    def windows_of(self, seed: int, epoch: int, rows: Indices) -> tuple[Indices, Indices] | None:
+        """For each time that one of `rows` comes: where its part of the epoch starts, and the row.
 
-        That is far quicker than `positions_of`, which has to undo the shuffle of every window.
+        An order has this if it is far quicker than `positions_of`.
         """
         return None
 
