@@ -10,11 +10,12 @@ from itertools import chain, islice, repeat
 import pytest
 from torch.utils import data
 
-from seekloader import DataLoader, DataWarning, StateError, Topology
+from seekloader import DataLoader, DataWarning, ShardedStream, StateError, Topology
 from seekloader.core import commits
 from tests.samplers.natives import NATIVES, loader_around, ranks_of
 from tests.support.data import Countdown, Noisy, Rows, flat, loaders_of, take, through_json
 from tests.support.ranks import run_ranks
+from tests.support.shards import stream_of
 
 
 class Stream(data.IterableDataset):
@@ -64,6 +65,10 @@ KINDS = {
     "foreign": lambda **k: DataLoader(Rows(22), 4, sampler=data.RandomSampler(range(22)), **k),
     "stateful": lambda **k: DataLoader(Counting(22), 4, **k),
     "stateful workers": lambda **k: DataLoader(Counting(22), 4, num_workers=2, **k),
+    "shards": lambda **k: DataLoader(stream_of([9, 5, 8], lanes=2), 4, **k),
+    "endless shards": lambda **k: DataLoader(
+        stream_of([9, 5, 8], endless=True), 4, num_workers=2, **k
+    ),
     "stream": lambda **k: DataLoader(Stream(), 4, **k),
     "stream workers": lambda **k: DataLoader(Stream(), 4, num_workers=2, shard=False, **k),
 }
@@ -93,7 +98,7 @@ def test_whole_steps_in_order_give_the_state_of_an_ordinary_loop(kind):
     assert list(islice(endless(resumed), 5)) == batches[9:]
 
 
-@pytest.mark.parametrize("kind", ["stateful", "stream"])
+@pytest.mark.parametrize("kind", ["stateful", "stream", "shards"])
 def test_what_cannot_be_read_again_by_index_is_committed_in_order(kind):
     loader = KINDS[kind](auto_commit=False)
     batches = iter(loader)
@@ -188,15 +193,19 @@ def test_drop_last_loses_no_listed_row():
     assert [again.indices_at(step) for step in (1, 3)] == [[4, 5, 6, 7], [7, 0, 1, 2]]
 
 
-def test_a_change_of_weights_stays_behind_the_open_steps():
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_change_of_weights_stays_behind_the_open_steps(sharded):
     def build():
-        return loader_around(NATIVES["mixture"](200), 200, auto_commit=False)
+        if not sharded:
+            return loader_around(NATIVES["mixture"](200), 200, auto_commit=False)
+        streams = [stream_of([30, 30], first=2 * number, lanes=2) for number in range(3)]
+        return DataLoader(ShardedStream.mix(streams, [5, 3, 2]), 4, auto_commit=False)
 
     for committed in (0, 1):
         loader = build()
         ahead = endless(loader)
         batches = list(islice(ahead, 3))
-        loader.sampler.set_weights([0, 0, 1])
+        (loader.dataset if sharded else loader.sampler).set_weights([0, 0, 1])
         for _ in range(committed):
             loader.commit()
         state = loader.state_dict()
@@ -348,3 +357,23 @@ def test_ranks_that_commit_differently_save_together():
     assert flat(loader) == [row for row in range(20) if row not in (0, 2, 11)]
     with pytest.raises(StateError, match="gather_state"):
         loader.load_state_dict(own)
+
+
+def test_states_that_cannot_be_joined_are_refused():
+    def states(build, commits):
+        loaders = [build(topology=Topology(rank, 2)) for rank in range(2)]
+        for loader, arguments in zip(loaders, commits, strict=True):
+            list(islice(loader, 2))
+            for each in arguments:
+                loader.commit(*each)
+        return [loader.state_dict() for loader in loaders]
+
+    by_rows = states(lambda **k: lists(20, **k), [[(0, [0])], [(0, [1])]])
+    with pytest.raises(StateError, match="order of the ranks"):
+        lists(20).load_state_dict(by_rows[::-1])
+    unsplit = states(lambda **k: lists(20, shard=False, **k), [[(0, [0])], [(0, [1])]])
+    with pytest.raises(StateError, match="its own state"):
+        lists(20).load_state_dict(unsplit)
+    stateful = states(lambda **k: KINDS["stateful"](auto_commit=False, **k), [[(0,)], []])
+    with pytest.raises(StateError, match="different steps"):
+        KINDS["stateful"]().load_state_dict(stateful)

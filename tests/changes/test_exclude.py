@@ -8,6 +8,7 @@ from seekloader import DataLoader, StateError, Topology
 from seekloader.core.permutation import permute, unpermute
 from tests.samplers.natives import NATIVES, is_batched, loader_around, ranks_of, sources_of
 from tests.support.data import Countdown, Rows, flat, global_steps, take, through_json
+from tests.support.ranks import run_ranks
 
 
 @pytest.mark.parametrize("size", [1, 7, 4096, 4097, 10**9 + 7, 2**62])
@@ -239,3 +240,18 @@ def test_a_mixture_with_many_excluded_rows_over_several_laps():
         remaining, batches = loader.remaining, take(loader)
         assert flat(batches) == [row for row in flat(take(plain)) if row % 2]
         assert remaining == len(batches)
+
+
+def gather_without(rank):
+    loader = DataLoader(Rows(12), 2)
+    loader.exclude([0, 5, 6])
+    loader.verify()
+    gathered = [loader.gather(batch).tolist() for batch in loader]
+    loader.exclude([1 + rank])
+    with pytest.raises(RuntimeError, match="excluded rows"):
+        loader.verify()
+    return gathered
+
+
+def test_ranks_gather_what_is_left_and_must_exclude_alike():
+    assert run_ranks(2, gather_without) == [[[1, 2, 3, 4], [7, 8, 9, 10], [11]]] * 2

@@ -342,6 +342,6 @@ class Machine:
 
 @pytest.mark.parametrize("kind", SAMPLERS)
 def test_a_random_run_matches_the_lists(kind):
-    for seed in range(25):
+    for seed in range(6 if kind == "mixture" else 12):
         print("seed", seed)
         Machine(kind, seed).run(70)

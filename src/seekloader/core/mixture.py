@@ -190,7 +190,9 @@ class MixtureOrder(Order):
 
     def extra(self) -> Any:
         untouched = self.changes == (_opening(self.built, 0),)
-        past = {} if self.past == NO_PAST else {**NEWER, "past": self.past}
+        past: dict[str, Any] = {} if self.past == NO_PAST else {**NEWER, "past": self.past}
+        if self.changes[-1].step < 0:
+            past |= NEWER
         if untouched or len(self.sizes) <= _FEW_SOURCES:
             return {"built": self.built, "changes": [] if untouched else self.changes, **past}
         return {**NEWER, "built": _as_text(self.built), "changes": self._short_changes, **past}

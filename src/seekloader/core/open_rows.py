@@ -86,7 +86,14 @@ def joined(states: Sequence[Committed], look: Callable[[int], Dealt], end_of: En
         owners = (whole if number >= one.frontier else one.steps.get(number) for one in listings)
         hands = [owner.hands[rank] if owner else [] for rank, owner in enumerate(owners)]
         steps.append(whole._replace(hands=hands))
-    carried = far.backlog.after(len(far.backlog.rows) - listing.carried)
+    carried = _carried(states[at])
+    if any(
+        _carried(one) != carried for one in states if _listing(one).frontier == listing.frontier
+    ):
+        raise StateError(
+            "These states are from one step and have different rows open, but the loader did not "
+            "split their data. Give each rank its own state back."
+        )
     backlog = _backlog(steps, carried).without(excluded(far.edits))
     latest = max((far, *(state.place for state in states)), key=lambda place: place.step)
     if len(latest.edits) != len(far.edits):
@@ -97,6 +104,10 @@ def joined(states: Sequence[Committed], look: Callable[[int], Dealt], end_of: En
 
 def _listing(state: Committed) -> Listing:
     return state.listing or Listing(state.place.step, len(state.place.backlog.rows), None, {})
+
+
+def _carried(state: Committed) -> Backlog:
+    return state.place.backlog.after(len(state.place.backlog.rows) - _listing(state).carried)
 
 
 def _still_open(step: OpenStep) -> Dealt:
