@@ -81,9 +81,9 @@ class Course:
 
     def steps(self, layout: Layout, rank: int) -> Iterator[tuple[Step, Hand | None]]:
         """Each step as it moves the cursor, with this rank's part of it."""
-        at = self.start
-        while (step := next_step(rows := self.epoch_at(at), at, layout)) is not None:
-            yield self.as_move(step), deal(rows, step, layout, rank)
+        at, plain = self.start, not (self._thinned or self.backlog.rows)
+        while step := next_step(rows := self.epoch if plain else self.epoch_at(at), at, layout):
+            yield step if plain else self.as_move(step), deal(rows, step, layout, rank)
             if step.last:
                 return
             at = step.stop

@@ -116,7 +116,8 @@ class MixtureOrder(Order):
             turn, interleaving = self.changes[number].turn, self._interleave(number)
             since, key = (before - given[number])[members], derive_key(seed, "mix", turn)
             turns[members] = turn + interleaving.turns_of(sources[members], since, key)
-        return turns - self.turn_at(epoch, 0)
+        turns -= self.turn_at(epoch, 0)
+        return turns
 
     def grown(
         self, seed: int, epoch: int, position: int, sizes: Sequence[int], length: int
