@@ -108,6 +108,23 @@ class OwnShare(data.Sampler):
         self.random.setstate(state["random"])
 
 
+class Reshuffling(data.Sampler):
+    """Batches of two. Each call of `set_epoch` draws a new order from its own generator."""
+
+    def __init__(self, size):
+        self.size, self.random = size, random.Random(0)
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch):
+        self.epoch, self.rows = epoch, self.random.sample(range(self.size), self.size)
+
+    def __len__(self):
+        return self.size // 2
+
+    def __iter__(self):
+        return (self.rows[start : start + 2] for start in range(0, self.size, 2))
+
+
 def shuffled_stream(size):
     """A Hugging Face stream of four shards, with a shuffle buffer."""
     rows = list(range(size))

@@ -12,7 +12,7 @@ from accelerate.utils import megatron_lm
 from torch.utils import data
 
 from seekloader import DataLoader, SequentialSampler, Topology
-from tests.integrations.hf_support import Scenarios
+from tests.integrations.hf_support import Reshuffling, Scenarios
 from tests.support.data import Countdown, Rows, flat, take
 
 on_two, on_four, alone = Scenarios(2), Scenarios(4), Scenarios(1)
@@ -72,3 +72,26 @@ def test_a_prepared_loader_has_the_gradient_state():
     Accelerator(cpu=True).prepare(loader)
     assert [loader.gradient_state.end_of_dataloader for _ in loader] == [False, True]
     assert pickle.loads(pickle.dumps(loader)).gradient_state.num_steps == 1
+
+
+@alone
+def test_a_prepared_loader_tells_its_sampler_the_epoch_at_once_and_still_resumes():
+    def make():
+        return Accelerator(cpu=True).prepare(DataLoader(Rows(8), batch_sampler=Reshuffling(8)))
+
+    def run(loader, states):
+        batches = []
+        for epoch in range(loader.epoch, 3):
+            loader.set_epoch(epoch)
+            assert loader.batch_sampler.epoch == epoch or loader.position
+            for batch in loader:
+                batches.append(batch.tolist())
+                states.append(loader.state_dict())
+        return batches
+
+    whole = run(make(), states := [])
+    unprepared = DataLoader(Rows(8), batch_sampler=Reshuffling(8))
+    assert whole == flat(take(unprepared) for _ in range(3))
+    for step, state in enumerate(states, 1):
+        (resumed := make()).load_state_dict(state)
+        assert run(resumed, []) == whole[step:], step

@@ -4,6 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from seekloader import DataLoader, ShardedStream, StateError
+from tests.integrations.hf_support import Reshuffling
 from tests.integrations.lightning.harness import (
     Saver,
     assert_resumes_everywhere,
@@ -135,3 +136,16 @@ def test_rows_are_excluded_on_two_ranks_and_from_one_of_two_loaders():
     module = fit({"long": plain(24), "short": plain(8)}, validation(), hook=hook, max_epochs=1)
     assert rows_of(flat(step["long"] for step in module.trained())) == kept
     assert module.events[-2][0] == "validate"
+
+
+def test_a_train_loader_that_nobody_would_commit_for_is_refused():
+    with pytest.raises(ValueError, match="Leave auto_commit=False out"):
+        fit(plain(auto_commit=False))
+
+
+def test_a_sampler_that_draws_its_order_in_set_epoch_resumes(tmp_path):
+    def make():
+        return plain(6, 1, batch_sampler=Reshuffling(6))
+
+    names = [*STEP_ENDS, "on_train_epoch_start", "on_train_epoch_end"]
+    assert_resumes_everywhere(tmp_path, make, names=names)

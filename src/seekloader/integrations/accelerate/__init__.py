@@ -4,7 +4,18 @@ Nothing here is for users to call: these are the handlers of `seekloader.hooks`.
 imported in any program that has imported Accelerate, so it must load under every version of it.
 """
 
-from seekloader.integrations.accelerate._adoption import loader_offered, loader_prepared
+from seekloader.integrations.accelerate._adoption import (
+    loader_epoch_set,
+    loader_offered,
+    loader_prepared,
+)
 from seekloader.integrations.accelerate._guards import dataset_read, epoch_set, sampler_iterated
 
-__all__ = ["dataset_read", "epoch_set", "loader_offered", "loader_prepared", "sampler_iterated"]
+__all__ = [
+    "dataset_read",
+    "epoch_set",
+    "loader_epoch_set",
+    "loader_offered",
+    "loader_prepared",
+    "sampler_iterated",
+]

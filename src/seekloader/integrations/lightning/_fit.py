@@ -37,6 +37,11 @@ class Fit:
         """Lightning is setting up a train loader that is ours, or has a native sampler."""
         self._seen = True
         if isinstance(loader, DataLoader):
+            if not loader.auto_commit:
+                raise ValueError(
+                    "Leave auto_commit=False out of the train loader. Under Lightning's Trainer, a "
+                    "checkpoint counts only the batches that its weights were trained on already."
+                )
             if not self._met:
                 self.close()  # Those that are being replaced may go.
             self._met.append(loader)
