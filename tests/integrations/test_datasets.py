@@ -15,6 +15,7 @@ from datasets.io.parquet import ParquetDatasetReader
 from torch.utils import data
 
 from seekloader import DataLoader, StateError, Topology, describe
+from tests.integrations.old_versions import allow_replays_of_old_datasets
 from tests.support.ranks import run_apart, run_ranks
 from tests.support.streams import as_list, check_resumes, rows_of, run
 
@@ -93,8 +94,7 @@ def test_every_kind_of_chain_resumes_exactly(files, kind):
         for name, chain in CHAINS.items():
             stream = chain(load(files, kind))
             with warnings.catch_warnings(action="error", category=UserWarning):
-                if datasets.__version__.startswith("4."):  # Some of its states are inexact.
-                    warnings.filterwarnings("ignore", "The saved state .* is replayed")
+                allow_replays_of_old_datasets()
                 check_resumes(lambda: DataLoader(stream, 8), 2, ends)  # noqa: B023
             expected = "stream-replay" if "shuffled" in name else "stream-state"
             assert describe(DataLoader(stream)).resume == expected

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import data
 from trl import SFTConfig, SFTTrainer
@@ -22,8 +21,10 @@ from tests.integrations.trainer_support import (
     Examples,
     assert_resumes,
     collate,
+    finish,
     make_trainer,
     resume,
+    tokenizer,
     train,
     training_arguments,
 )
@@ -243,19 +244,42 @@ def test_a_loader_of_the_users_own(tmp_path):
 
     whole = assert_resumes(tmp_path, (4,), kind=returning(seekloader.DataLoader))
     assert sorted(whole.rows[:24]) == list(range(24))
+    assert assert_resumes(tmp_path, (4,), kind=returning(data.DataLoader)).rows == whole.rows
+    with pytest.raises(TypeError, match=r"cannot keep its place.*has its own __iter__"):
+        train(
+            tmp_path, kind=returning(type("Own", (data.DataLoader,), {"__iter__": list.__iter__}))
+        )
     with pytest.raises(TypeError, match=r"Build it with seekloader\.DataLoader"):
-        train(tmp_path, kind=returning(data.DataLoader))
+        train(tmp_path, kind=returning(lambda *args, **kwargs: []))
     with pytest.raises(ValueError, match="Trainer would hang"):
         train(tmp_path, kind=returning(seekloader.DataLoader, 17, tail="exact"))
 
 
-def tokenizer():
-    words = ["<pad>", "<eos>", *map(str, range(30))]
-    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>"
-    )
+@on_two
+def test_an_unprepared_loader_is_not_split_again(tmp_path):
+    rank = dist.get_rank()
+    for sampler in (range(rank, 24, 2), data.DistributedSampler(range(24))):
+
+        class Own(Trainer):
+            order = sampler
+
+            def get_train_dataloader(self):
+                collator = self._get_collator_with_removed_columns(collate)
+                return data.DataLoader(Examples(24), 4, sampler=self.order, collate_fn=collator)
+
+        whole = assert_resumes(tmp_path, (4,), kind=Own, num_train_epochs=2)
+        assert sorted(whole.rows[:24]) == sorted(whole.rows[24:]) == list(range(24))
+
+
+@alone
+def test_a_checkpoint_for_ray_tune_holds_the_place(tmp_path):
+    class Tuning(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            trainer._tune_save_checkpoint(str(tmp_path))
+
+    trainer = make_trainer(tmp_path, callbacks=[Tuning()], save_strategy="no")
+    whole = finish(trainer)
+    assert resume(tmp_path, 8).steps == whole.after(8).steps
 
 
 def assert_subclass_resumes(folder, base, build):

@@ -4,8 +4,16 @@ import pytest
 import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
 
+from seekloader import StateError
 from tests.integrations.hf_support import Scenarios, launch, shuffled_stream
-from tests.integrations.trainer_support import ExampleStream, assert_resumes, resume, train
+from tests.integrations.trainer_support import (
+    ExampleStream,
+    assert_resumes,
+    finish,
+    make_trainer,
+    resume,
+    train,
+)
 
 on_two, alone = Scenarios(2), Scenarios(1)
 
@@ -62,3 +70,55 @@ def test_batches_beyond_the_length_are_not_dropped_in_silence(tmp_path):
     with pytest.warns(UserWarning, match="had more, which go unread"):
         whole = train(tmp_path, **common)
         assert resume(tmp_path, 3, **common) == whole.after(3)
+
+
+def by_step(result):
+    return {step: sorted(pairs) for step, pairs in result.steps.items()}
+
+
+SPLITS = [(2, 2), (1, 4), (4, 1)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_resumes_on_another_split_of_the_global_batch(workers, tmp_path):
+    common = {"dataset": ExampleStream(32), "max_steps": 8, "dataloader_num_workers": workers}
+
+    def check(batch, accumulation, others):
+        whole = by_step(train(tmp_path, batch=batch, accumulation=accumulation, **common))
+        for size, count in others:
+            rest = resume(tmp_path, 1, batch=size, accumulation=count, **common)
+            # The saved epoch has the same steps, augmentation included, and the next is whole.
+            assert [by_step(rest)[step] for step in (2, 3, 4)] == [whole[s] for s in (2, 3, 4)]
+            assert sorted(rest.after(4).rows) == list(range(32))
+        return whole
+
+    whole = launch(2, check, 2, 2, [(1, 4), (4, 1)])[0]
+    rest = launch(1, lambda: resume(tmp_path, 2, batch=1, accumulation=8, **common))[0]
+    assert [by_step(rest)[step] for step in (3, 4)] == [whole[3], whole[4]]
+
+
+@on_two
+def test_a_hugging_face_stream_changes_its_split_twice_in_one_epoch(tmp_path):
+    common = {"dataset": shuffled_stream(42), "max_steps": 8}
+    whole = by_step(train(tmp_path, batch=4, **common))
+    halves = resume(tmp_path, 1, batch=2, accumulation=2, save_strategy="steps", **common)
+    assert {step: set(by_step(halves)[step]) for step in range(2, 7)} == {
+        step: set(whole[step]) for step in range(2, 7)
+    }
+    for batch, accumulation in SPLITS:
+        rest = resume(tmp_path / "resumed", 3, batch=batch, accumulation=accumulation, **common)
+        assert [set(by_step(rest)[step]) for step in (4, 5, 6)] == [
+            set(whole[s]) for s in (4, 5, 6)
+        ]
+
+
+@alone
+def test_another_split_keeps_the_batch_size_and_repeats_nothing_at_the_end(tmp_path):
+    common = {"dataset": SizedStream(13), "num_train_epochs": 2}
+    whole = train(tmp_path, batch=4, **common)
+    trainer, sizes = make_trainer(tmp_path / "rest", batch=2, accumulation=2, **common), []
+    trainer.model.register_forward_hook(lambda *call: sizes.append(len(call[-1]["logits"])))
+    assert finish(trainer, f"{tmp_path}/checkpoint-2").rows == whole.after(2).rows
+    assert sizes == [2, 2, 1, *[2] * 6, 1]
+    with pytest.raises(StateError, match="ignore_data_skip"):
+        resume(tmp_path, 2, batch=3, **common)

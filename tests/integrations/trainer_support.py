@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import transformers
 from accelerate.utils import gather_object
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import TrainerCallback, TrainingArguments
 
 from seekloader.integrations.transformers import Trainer
@@ -49,6 +50,15 @@ def collate(examples):
     assert "text" not in examples[0]
     names = ("row", "noise", "labels")
     return {name: torch.tensor([example[name] for example in examples]) for name in names}
+
+
+def tokenizer():
+    words = ["<pad>", "<eos>", *map(str, range(30))]
+    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>"
+    )
 
 
 class Model(torch.nn.Module):

@@ -47,12 +47,9 @@ def build_loader(
         **worker_options(args),
     }
     sampler = None
-    if isinstance(dataset, data.IterableDataset):
-        # Trainer splits any stream. The loader can tell whether one of these is split already.
-        options["shard"] = None if is_a(dataset, "IterableDataset", of=("datasets",)) else True
-    else:
-        sampler = None if sampler_fn is None else sampler_fn(dataset)
-        options["rng"] = "batch" if _reads_batches(dataset) else "sample"
+    if sampler_fn is not None and not isinstance(dataset, data.IterableDataset):
+        sampler = sampler_fn(dataset)
+    options |= data_options(trainer, dataset, sampler)
     if balances_ranks(sampler):
         options.update(batch_sampler=sampler, shard=False)
     elif isinstance(sampler, data.BatchSampler) or (
@@ -61,11 +58,22 @@ def build_loader(
         options.update(batch_sampler=sampler)
     else:
         options.update(sampler=sampler, batch_size=batch_size, drop_last=args.dataloader_drop_last)
-    if not any(control.sampler_facts(each).has_seed for each in native_samplers(sampler)):
-        options["seed"] = data_seed(args)
     loader: DataLoader[Any] = DataLoader(dataset, **{**options, **trainer.loader_options})
     adopt(loader, trainer.accelerator)
     return loader
+
+
+def data_options(trainer: Any, dataset: Any, sampler: Any) -> dict[str, Any]:
+    """The arguments that torch's loader does not have."""
+    options: dict[str, Any] = {}
+    if isinstance(dataset, data.IterableDataset):
+        # Trainer splits any stream. The loader can tell whether one of these is split already.
+        options["shard"] = None if is_a(dataset, "IterableDataset", of=("datasets",)) else True
+    else:
+        options["rng"] = "batch" if _reads_batches(dataset) else "sample"
+    if not any(control.sampler_facts(each).has_seed for each in native_samplers(sampler)):
+        options["seed"] = data_seed(trainer.args)
+    return options
 
 
 def data_seed(args: Any) -> int:

@@ -34,6 +34,15 @@ class Record(NamedTuple):
     """What `max_steps` was worked out from. While that is unchanged, it stands."""
     grouping: list[int] | None = None
     """The window and group of length grouping."""
+    repeats: int | None = None
+    """Under TRL's online trainers, the batches that one generation lasts."""
+
+    def as_saved(self) -> dict[str, Any]:
+        """Without the field that earlier releases do not know, where it says nothing."""
+        fields = self._asdict()
+        if self.repeats is None:
+            del fields["repeats"]
+        return fields
 
 
 NO_PLACE = Record(None, -1, 0, 0, "batches", [])

@@ -1,8 +1,8 @@
 """One call of `train`: where it starts, how long it is, and what its checkpoints hold."""
 
 import sys
-import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -14,6 +14,7 @@ from seekloader.core.errors import StateError
 from seekloader.integrations._base import SidePasses, of_all_ranks
 from seekloader.integrations.transformers._loader import grouping_of
 from seekloader.integrations.transformers._record import RESTART_EPOCH, Record, Saved, Stage
+from seekloader.integrations.transformers._recut import Recut
 from seekloader.integrations.transformers._schedule import Schedule
 from seekloader.integrations.transformers._stock import finish_stock_epoch
 from seekloader.loading import control
@@ -24,8 +25,18 @@ from seekloader.topology import has_process_group
 class Run(TrainerCallback):  # type: ignore[misc]
     """As a callback, it only notes how far the epoch has come."""
 
-    def __init__(self, loader: DataLoader[Any], args: Any, saved: Saved | None) -> None:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        args: Any,
+        saved: Saved | None,
+        global_batch: int,
+        repeats: int | None,
+    ) -> None:
         self.loader, self._args, self._saved = loader, args, saved
+        self._global_batch, self._repeats = global_batch, repeats
+        self.recut: Recut | None = None
+        """Set while a stream's epoch is finished in batches of another size than today's."""
         self.first_epoch = 0
         self.epoch: int | None = None
         """The running epoch."""
@@ -37,10 +48,11 @@ class Run(TrainerCallback):  # type: ignore[misc]
         if saved is not None:
             self._restore(saved)
         if not loader.in_order and args.save_strategy == "steps":
-            warnings.warn(
+            control.tell(
+                loader,
+                "unordered",
                 "With dataloader_in_order=False, a checkpoint from the middle of an epoch cannot "
                 'be resumed exactly. Leave that argument out, or pass save_strategy="epoch".',
-                stacklevel=2,
             )
         self.expected = False
         """Whether Trainer is opening an epoch's pass. No callback runs meanwhile."""
@@ -55,14 +67,24 @@ class Run(TrainerCallback):  # type: ignore[misc]
 
     def close(self) -> None:
         self._side_passes.put_back()
+        self._end_recut()
         if control.watcher_of(self.loader) == self._open_pass:
             control.watch(self.loader, self._accelerates)
+
+    def _end_recut(self) -> None:
+        if self.recut is not None:
+            self.recut.end()
+        self.recut = None
 
     def verify(self) -> None:
         """Collective: raise unless the ranks agree on the data and will take equal steps."""
         if self._args.world_size == 1 or not has_process_group():
             return
-        self.loader.verify()
+        try:
+            with self.recut or nullcontext():
+                self.loader.verify()
+        except StateError as error:  # A replay is checked when it is run.
+            raise StateError(f"{error} {RESTART_EPOCH}") from error
         lengths = gather_object([len(self.loader) if has_length(self.loader) else None])
         if len(set(lengths)) > 1:
             raise ValueError(
@@ -70,9 +92,9 @@ class Run(TrainerCallback):  # type: ignore[misc]
                 'split the data, with tail="pad" or dataloader_drop_last=True.'
             )
 
-    def plan(self, epochs: int, max_steps: int, global_batch: int) -> tuple[int, int]:
+    def plan(self, epochs: int, max_steps: int) -> tuple[int, int]:
         """Correct Trainer's `num_train_epochs` and `max_steps`, which assume a fresh run."""
-        args, saved = self._args, self._saved
+        args, saved, global_batch = self._args, self._saved, self._global_batch
         self._plan = [max_steps, global_batch]
         if saved is None:
             return epochs, max_steps
@@ -98,6 +120,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
         resumed = self.epoch is None and self._saved is not None
         if not resumed:
             self._updates, self._stage = 0, "batches"
+            self._end_recut()
         self.epoch, self._before_step = epoch, None
         self._side_passes.put_back()
         accumulation = self._args.gradient_accumulation_steps
@@ -116,6 +139,12 @@ class Run(TrainerCallback):  # type: ignore[misc]
             self._stage = "end"
         return past + schedule.left, -(-(past + schedule.left) // accumulation), past
 
+    def expect_pass(self) -> None:
+        """Trainer is about to open the epoch's pass."""
+        self.expected = True
+        if self.recut is not None:
+            self.recut.begin()
+
     def begin_step(self) -> None:
         """Trainer is about to take the batches of a step, all at once."""
         if self._stage == "batches":
@@ -133,26 +162,29 @@ class Run(TrainerCallback):  # type: ignore[misc]
         if record.loader is not None and control.per_rank(self.loader):
             (merged,) = of_all_ranks([record.loader], group=self.loader.topology.group)
             record = record._replace(loader=merged)
-        return record._replace(global_step=global_step)._asdict()
+        return record._replace(global_step=global_step).as_saved()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._updates, self._before_step = self._updates + 1, None
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_epoch_end(self, args: Any, state: Any, flow: Any, **kwargs: Any) -> None:
         self.expected = False
         # Trainer also ends an epoch when training stops in the middle of it.
-        cut_short = control.should_training_stop and not control.should_epoch_stop
+        cut_short = flow.should_training_stop and not flow.should_epoch_stop
         stage = (self._before_step or self._record()).stage
-        if stage == "batches" and not (control.should_training_stop or control.should_epoch_stop):
-            warnings.warn(
+        if stage == "batches" and not (flow.should_training_stop or flow.should_epoch_stop):
+            control.tell(
+                self.loader,
+                "unread",
                 f"Trainer has ended epoch {self.epoch} after len(loader) batches, but the loader "
                 "had more, which go unread. The __len__ of the sampler or the stream is too low, "
                 "or each worker ends the stream with a short batch. For a stream, remove __len__ "
                 "and pass max_steps.",
-                stacklevel=2,
             )
         if not cut_short or stage == "end":
             self._stage, self._before_step = "nothing", None
+        if self.recut is not None and not self.loader.position:
+            self._end_recut()  # before any callback reads the next epoch
 
     def _record(self) -> Record:
         loader = self.loader
@@ -160,7 +192,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
         ended = self._side_passes.epoch_of(loader) > epoch
         stage = "end" if self._stage == "batches" and ended else self._stage
         state = self._side_passes.state_of(loader) if loader.in_order else None
-        return Record(state, 0, epoch, self._updates, stage, self._plan, grouping_of(loader))
+        order = grouping_of(loader), self._repeats
+        return Record(state, 0, epoch, self._updates, stage, self._plan, *order)
 
     def _schedule(self, epoch: int) -> Schedule:
         left = 0 if self._stage == "end" else self.loader.remaining
@@ -174,7 +207,11 @@ class Run(TrainerCallback):  # type: ignore[misc]
             return
         if record.loader is not None:
             try:
-                loader.load_state_dict(record.loader)
+                if record.plan[1:] == [self._global_batch] and self._repeats is None:
+                    accumulation = self._args.gradient_accumulation_steps
+                    self.recut = Recut.of(loader, record.loader, accumulation)
+                with self.recut or nullcontext():
+                    loader.load_state_dict(record.loader)
                 _check_batches_left(loader)
             except StateError as error:
                 raise StateError(f"{saved.path}: {error} {RESTART_EPOCH}") from error

@@ -1,6 +1,6 @@
 """The methods of transformers.Trainer that decide which samples a step gets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from seekloader.core.errors import StateError
+from seekloader.integrations._patching import wrap
 from seekloader.integrations.accelerate._adoption import adopt
+from seekloader.integrations.transformers._generations import align, repeats_of, with_todays_repeats
 from seekloader.integrations.transformers._loader import (
     OPTIONS,
     build_loader,
     data_seed,
     native_sampler,
 )
+from seekloader.integrations.transformers._own_loader import take_over
 from seekloader.integrations.transformers._record import (
     KEY,
     NO_PLACE,
@@ -62,6 +65,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 f"TrainerMixin has no effect after the Trainer. Name it first: class "
                 f"{cls.__name__}(TrainerMixin, ...)."
             )
+        if "get_train_dataloader" in vars(cls):  # It comes before ours.
+            wrap(cls, "get_train_dataloader", take_over)
 
     def __init__(
         self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
@@ -77,6 +82,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
 
     # Building the loader. Evaluation and prediction keep Trainer's own.
+
+    def get_train_dataloader(self) -> Any:
+        inherited = super().get_train_dataloader
+        return take_over(lambda _: inherited(), self)
 
     def _get_dataloader(
         self,
@@ -139,10 +148,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             )
         adopt(dataloader, self.accelerator)
         control.supply(dataloader, data_seed(args), None)
-        run = self.__run = Run(dataloader, args, self.__saved)
+        saved = self.__saved and with_todays_repeats(self.__saved, self, dataloader)
+        global_batch = self.get_total_train_batch_size(args)
+        run = self.__run = Run(dataloader, args, saved, global_batch, repeats_of(self))
         run.verify()
         epochs, *rest, max_steps = super().set_initial_training_values(args, dataloader)
-        epochs, max_steps = run.plan(epochs, max_steps, self.get_total_train_batch_size(args))
+        epochs, max_steps = run.plan(epochs, max_steps)
         return (epochs, *rest, max_steps)
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
@@ -150,8 +161,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super()._init_training_state(*args, **kwargs)
         if self.state.global_step and self.__saved is None:
             raise self.__bypassed("_inner_training_loop")
-        self.state.stateful_callbacks[KEY] = NO_PLACE._asdict()
+        self.state.stateful_callbacks[KEY] = NO_PLACE.as_saved()
         self.callback_handler.callbacks.insert(0, run)  # before any callback that saves
+        align(self, run.loader)
         return run.first_epoch, 0
 
     def _load_callback_state(self) -> None:
@@ -173,7 +185,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             flow = self.control
             flow.should_log = flow.should_evaluate = flow.should_save = False
         else:
-            run.expected = True
+            run.expect_pass()
         self.__length = EpochLength(batches)
         self.__length.taken = past
         kwargs.update(
@@ -188,14 +200,19 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """The loader is at its place already."""
         return dataloader
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, *args: Any, **kwargs: Any
+    ) -> Any:
         if (run := self.__run) is None or run.epoch is None:
             if self.is_in_train:
                 raise self.__bypassed("_run_epoch")
-            return super().get_batch_samples(*args, **kwargs)
+            return super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
         try:
             run.begin_step()
-            samples = super().get_batch_samples(*args, **kwargs)
+            if run.recut is not None:
+                batches = run.recut.step(epoch_iterator)
+                epoch_iterator, num_batches = iter(batches), len(batches)
+            samples = super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
         except StateError as error:  # A replay is checked when it is run.
             raise StateError(f"{error} {RESTART_EPOCH}") from error
         run.expected = False
@@ -205,17 +222,23 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return samples
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        if self.__run is not None:
-            record = self.__run.record(self.state.global_step, self.control)
-            self.state.stateful_callbacks[KEY] = record
+        self.__note_place()
         return super()._save_checkpoint(*args, **kwargs)
+
+    def _tune_save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        self.__note_place()  # Ray Tune's checkpoints do not go through the method above.
+        return super()._tune_save_checkpoint(*args, **kwargs)
 
     def save_state(self) -> None:
         # The main process may be alone here, so states that differ by rank cannot be gathered.
         if self.__run is not None and not control.per_rank(self.__run.loader):
+            self.__note_place()
+        super().save_state()
+
+    def __note_place(self) -> None:
+        if self.__run is not None:
             record = self.__run.record(self.state.global_step, self.control)
             self.state.stateful_callbacks[KEY] = record
-        super().save_state()
 
     def __started(self, method: str) -> Run:
         if self.__run is None:

@@ -1,0 +1,205 @@
+"""TRL's trainers with the mixin, on tiny random models."""
+
+import warnings
+from typing import NamedTuple
+
+import datasets
+import pytest
+import torch.distributed as dist
+import transformers
+import trl
+from accelerate.utils import gather_object
+from datasets.distributed import split_dataset_by_node
+
+from seekloader import DataWarning, StateError
+from seekloader.integrations.transformers import TrainerMixin
+from tests.integrations.hf_support import Scenarios, launch
+from tests.integrations.old_versions import allow_replays_of_old_datasets
+from tests.integrations.trainer_support import tokenizer, training_arguments
+from tests.support.data import flat
+
+alone, on_two = Scenarios(1), Scenarios(2)
+KINDS = {name: getattr(trl, f"{name}Trainer") for name in ("GRPO", "RLOO", "DPO", "SFT")}
+PROMPTS = 12  # A generation is 4 prompts with 2 completions each, so an epoch has 3.
+
+
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    monkeypatch.setenv("CI", "true")
+
+
+def prompts(stream=False, size=PROMPTS, **columns):
+    rows = {"prompt": [f"{row} " for row in range(size)]}
+    table = datasets.Dataset.from_dict(rows | {name: [v] * size for name, v in columns.items()})
+    # With as many files as ranks, a split by file would give each rank whole generations.
+    return table.to_iterable_dataset(num_shards=2) if stream else table
+
+
+class Result(NamedTuple):
+    rows: list
+    """The prompts of all ranks, for each generation or else for each batch."""
+    advantages: list
+    weights: list
+
+
+def run(folder, name, dataset, start=None, source="whole", constant=False, told=False, **arguments):
+    """An unbroken run, or the rest of it from step `start`. Any warning about data is an error."""
+    rows, advantages, online = [], [], name in ("GRPO", "RLOO")
+
+    def reward(prompts, completion_ids, **_):
+        rows.append(gather_object([int(prompt) for prompt in prompts]))
+        noise = [0 if constant else sum(ids) for ids in completion_ids]
+        return [float(prompt) + value for prompt, value in zip(prompts, noise, strict=True)]
+
+    class Mixed(TrainerMixin, KINDS[name]):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            if online:
+                advantages.extend(inputs["advantages"].flatten().tolist())
+            else:
+                firsts = inputs["input_ids"][: self.args.train_batch_size, 0] - 2
+                rows.append(gather_object(firsts.tolist()))
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def model():
+        transformers.set_seed(0)
+        sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 8}
+        config = transformers.GPT2Config(vocab_size=32, bos_token_id=1, eos_token_id=1, **sizes)
+        return transformers.GPT2LMHeadModel(config)
+
+    extra = {"reward_funcs": reward} if online else {"ref_model": model()} if name == "DPO" else {}
+    settings = {"bf16": False, "gradient_checkpointing": False, "max_steps": 7}
+    if online:
+        settings |= {"num_generations": 2, "max_completion_length": 2, "beta": 0.0}
+    if start is not None:
+        settings["save_strategy"] = "no"
+    config = getattr(trl, f"{name}Config")
+    arguments = training_arguments(
+        folder / ("rest" if start else "whole"), config, **settings | arguments
+    )
+    trainer = Mixed(
+        model(), args=arguments, train_dataset=dataset, processing_class=tokenizer(), **extra
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    with warnings.catch_warnings():
+        if not told:
+            warnings.simplefilter("error", DataWarning)
+            allow_replays_of_old_datasets()
+        trainer.train(start and f"{folder / source}/checkpoint-{start}")
+    trainer.accelerator.wait_for_everyone()
+    return Result(rows, advantages, [weight.tolist() for weight in trainer.model.parameters()])
+
+
+# TRL's online trainers take streams only in its newer versions.
+DATA = pytest.mark.parametrize(
+    "stream",
+    [pytest.param(False, id="table"), pytest.param(True, id="stream", marks=pytest.mark.newest)],
+)
+
+
+@DATA
+@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
+def test_an_online_trainer_resumes_in_any_epoch_and_on_other_ranks(name, stream, tmp_path):
+    def on_two_ranks():
+        whole = run(tmp_path, name, prompts(stream))
+        assert any(whole.advantages)
+        for start in (3, 4):
+            rest = run(tmp_path, name, prompts(stream), start)
+            assert (rest.rows, rest.weights) == (whole.rows[start:], whole.weights)
+        return whole.rows
+
+    def on_one_rank():
+        assert run(tmp_path, name, prompts(stream), 4, batch=8).rows == whole[4:]
+        for start in (3, 4):  # A generation now lasts two batches.
+            rest = run(
+                tmp_path, name, prompts(stream), start, accumulation=2, save_strategy="steps"
+            )
+            assert rest.rows == whole[start:]
+
+    whole = launch(2, on_two_ranks)[0]
+    assert all(rows[::2] == rows[1::2] for rows in whole)
+    first, second = flat(whole[:3])[::2], flat(whole[3:6])[::2]
+    assert sorted(first) == sorted(second) == list(range(PROMPTS))
+    assert first != second
+    launch(1, on_one_rank)
+    assert launch(2, run, tmp_path, name, prompts(stream), 5, "rest")[0].rows == whole[5:]
+
+
+@DATA
+def test_a_reward_that_is_constant_for_a_prompt_gives_no_advantage(stream, tmp_path):
+    def check():
+        # Each group has completions on both ranks.
+        layout = {"batch": 3, "num_generations": 2, "max_steps": 4, "save_strategy": "no"}
+        assert set(run(tmp_path, "GRPO", prompts(stream), constant=True, **layout).advantages) == {
+            0
+        }
+
+    launch(2, check)
+
+
+@DATA
+def test_a_generation_that_lasts_several_steps(stream, tmp_path):
+    common = {"generation_batch_size": 8, "batch": 2}
+    whole = launch(2, lambda: run(tmp_path, "GRPO", prompts(stream), max_steps=12, **common))[
+        0
+    ].rows
+
+    def on_two_ranks():
+        assert run(tmp_path, "GRPO", prompts(stream), 8, max_steps=12, **common).rows == whole[4:]
+        with pytest.warns(DataWarning, match="saved inside a generation"):
+            rest = run(tmp_path, "GRPO", prompts(stream), 9, told=True, max_steps=12, **common)
+        assert rest.rows == whole[4:]
+
+    def on_one_rank():
+        # A generation now lasts 4 steps, and step 2 would be in the middle of one.
+        rest = run(tmp_path, "GRPO", prompts(stream), 2, max_steps=14, **common)
+        assert rest.rows == whole[1:4]
+        with pytest.raises(StateError, match="inside a generation that lasts 2 batches"):
+            run(tmp_path, "GRPO", prompts(stream), 3, **common)
+        with pytest.raises(StateError, match="ignore_data_skip"):
+            run(tmp_path, "GRPO", prompts(stream, size=16), 2, **common)
+        with pytest.raises(StateError, match="ignore_data_skip"):
+            run(tmp_path, "GRPO", prompts(stream), 2, generation_batch_size=4, batch=2)
+
+    launch(2, on_two_ranks)
+    launch(1, on_one_rank)
+
+
+@pytest.mark.newest
+@on_two
+def test_prompts_that_were_split_beforehand_are_told(tmp_path):
+    own = split_dataset_by_node(prompts(True), dist.get_rank(), 2)
+    with pytest.warns(DataWarning, match="same stream of prompts"):
+        run(tmp_path, "GRPO", own, told=True, batch=2, max_steps=1, save_strategy="no")
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["table", "stream"])
+def test_dpo_resumes_in_any_epoch_and_on_another_layout(stream, tmp_path):
+    def train(start=None, **layout):
+        pairs = prompts(stream, chosen="3 4 ", rejected="5 6 ")
+        return run(tmp_path, "DPO", pairs, start, **{"batch": 2, **layout})
+
+    def check():
+        whole = train()
+        assert sorted(flat(whole.rows[:3])) == sorted(flat(whole.rows[3:6])) == list(range(PROMPTS))
+        rest = train(4)
+        assert (rest.rows, rest.weights) == (whole.rows[4:], whole.weights)
+        halves = train(4, batch=1, accumulation=2).rows
+        steps = [sorted(a + b) for a, b in zip(halves[::2], halves[1::2], strict=True)]
+        assert steps == [sorted(rows) for rows in whole.rows[4:]]
+        return whole.rows
+
+    whole = launch(2, check)[0]
+    if stream:  # Each rank has read its own files, so only an epoch's end goes to other ranks.
+        assert sorted(flat(launch(1, lambda: train(3, batch=4))[0].rows[:3])) == list(
+            range(PROMPTS)
+        )
+    else:
+        assert launch(1, lambda: train(4, batch=4))[0].rows == whole[4:]
+
+
+@alone
+def test_sft_over_a_stream_resumes_at_half_the_batch_size(tmp_path):
+    texts = prompts(True, completion="3 4 ").shuffle(seed=0, buffer_size=4)
+    whole = run(tmp_path, "SFT", texts, batch=2, max_steps=8)
+    rest = run(tmp_path, "SFT", texts, 2, batch=1, accumulation=2, max_steps=8)
+    assert flat(rest.rows) == flat(whole.rows[2:])
