@@ -25,6 +25,7 @@ KEYS = (
 START_OVER = "To go on without the saved place, leave the state out and call loader.seek(epoch)."
 
 _MAX_WORLD, _MAX_BATCH = 2**24, 2**36
+_ALL_RANKS = {"rank": 0, "world_size": 1}
 
 
 class Identity(NamedTuple):
@@ -33,6 +34,14 @@ class Identity(NamedTuple):
     kind: str
     size: int
     params: dict[str, Any]
+
+
+class Rows(NamedTuple):
+    """Which rows a dataset holds. A state keeps it where a reader of version 1 passes over it."""
+
+    size: int
+    fingerprint: str
+    """Empty if there is nothing to say."""
 
 
 class State(NamedTuple):
@@ -47,12 +56,14 @@ class State(NamedTuple):
     """What differs by rank. Each entry has "rank" and "world_size"; see `merge`."""
     listing: Listing | None = None
     """Whose rows the place's backlog holds, if ranks may have committed differently."""
+    rows: Rows | None = None
 
     def of_rank(self, rank: int) -> dict[str, Any] | None:
         return next((entry for entry in self.ranks if entry["rank"] == rank), None)
 
 
 def encode(state: State) -> dict[str, Any]:
+    state = _with_rows_inside(state)
     identity, place = state.identity, state.place
     records = [[*record[:3], *record.layout] for record in place.history]
     course = write_course(place, state.listing)
@@ -71,6 +82,27 @@ def encode(state: State) -> dict[str, Any]:
         "borrowed": _dumps(state.borrowed),
         "ranks": _dumps(state.ranks),
     }
+
+
+def _with_rows_inside(state: State) -> State:
+    if state.rows is None or not state.rows.fingerprint:
+        return state
+    if state.identity.kind != "mixture":
+        return state._replace(extra={**(state.extra or {}), "rows": state.rows})
+    # Version 1 refuses an unknown key in a mixture's `extra`, but not an unknown entry of `ranks`.
+    return state._replace(ranks=state.ranks or ({**_ALL_RANKS, "rows": state.rows},))
+
+
+def _with_rows_outside(state: State) -> State:
+    if state.extra and "rows" in state.extra:
+        rows, state = state.extra.pop("rows"), state._replace(extra=state.extra or None)
+    elif len(state.ranks) == 1 and set(state.ranks[0]) == {*_ALL_RANKS, "rows"}:
+        rows, state = state.ranks[0]["rows"], state._replace(ranks=())
+    else:
+        return state
+    if not (isinstance(rows, list) and len(rows) == 2 and isinstance(rows[1], str)):
+        raise damaged(f"the rows' fingerprint is {_show(rows)}")
+    return state._replace(rows=Rows(_number("the number of rows", rows[0]), rows[1]))
 
 
 def _version(state: State) -> int:
@@ -106,7 +138,7 @@ def decode(saved: Any) -> State:
         saved["order"], _number("size", saved["size"]), _loads(saved, "params", dict)
     )
     place, listing = _place(saved)
-    return State(
+    state = State(
         identity,
         _number("seed", saved["seed"], MIN_SEED, MAX_SEED),
         place,
@@ -115,12 +147,13 @@ def decode(saved: Any) -> State:
         _ranks(_loads(saved, "ranks", list)),
         listing,
     )
+    return _with_rows_outside(state)
 
 
 def merge(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Join the states of all ranks into one that each of them can load."""
     entries = {entry["rank"]: entry for state in states for entry in decode(state).ranks}
-    ranks = _dumps([entries[rank] for rank in sorted(entries)])
+    ranks = _dumps([entries[rank] for rank in sorted(entries)]) if entries else states[0]["ranks"]
     return {**states[0], "version": max(state["version"] for state in states), "ranks": ranks}
 
 

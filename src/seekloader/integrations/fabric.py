@@ -146,7 +146,7 @@ def _verify(fabric: Any, loader: Any) -> None:
     # With shard=False, ranks may have data of their own.
     ours = isinstance(loader, DataLoader) and loader.shard is not False
     if ours and ranks_can_talk(fabric.strategy):
-        loader.verify()
+        control.verify(loader)
 
 
 def _loaders_in(state: Any) -> dict[Any, DataLoader[Any]]:

@@ -11,6 +11,8 @@ from seekloader.loading.from_torch import arguments_of
 from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.loader import DataLoader
 from seekloader.loading.options import Options
+from seekloader.loading.ranks import collectives
+from seekloader.loading.rows import fingerprint as fingerprint_of
 from seekloader.loading.sources.epochs import tell_dataset
 from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.iterable.saving import midway_shape
@@ -30,6 +32,7 @@ __all__ = [
     "PassHook",
     "arguments_of",
     "chain_of",
+    "fingerprint_of",
     "loader_is_calling",
     "rank_attribute",
     "tell_dataset",
@@ -124,6 +127,11 @@ def bookmark(loader: Loader) -> "partial[dict[str, Any]]":
     if not loader.auto_commit:
         return partial(dict, loader.state_dict())
     return partial(source.state_of, source.keep())
+
+
+def verify(loader: Loader) -> None:
+    """`loader.verify()` for a program that has not asked for it. Other rows are only told."""
+    collectives.verify(loader.topology, loader._batch_source.facts)
 
 
 def per_rank(loader: Loader) -> bool:

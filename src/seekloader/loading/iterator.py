@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from seekloader.core.ledger import Entry
 from seekloader.loading.options import Options
+from seekloader.loading.ranks.check import PassCheck, RankCheck
 from seekloader.loading.sources.source import Handout, Offer, Source
 from seekloader.samplers.standalone import SUPERSEDED
 
@@ -27,8 +28,14 @@ class Batches(map):  # type: ignore[type-arg]
 
     _source: Source
 
-    def __new__(cls, source: Source, options: Options, hook: PassHook | None = None) -> "Batches":
-        batches = super().__new__(cls, list.pop, _Pass(source, options, hook))
+    def __new__(
+        cls,
+        source: Source,
+        options: Options,
+        hook: PassHook | None = None,
+        ranks: RankCheck | None = None,
+    ) -> "Batches":
+        batches = super().__new__(cls, list.pop, _Pass(source, options, hook, ranks))
         batches._source = source
         return batches
 
@@ -39,9 +46,12 @@ class Batches(map):  # type: ignore[type-arg]
 class _Pass:
     """Yields each batch on a tray. Nothing happens until the first is asked for."""
 
-    def __init__(self, source: Source, options: Options, hook: PassHook | None) -> None:
+    def __init__(
+        self, source: Source, options: Options, hook: PassHook | None, ranks: RankCheck | None
+    ) -> None:
         self._source, self._options, self._hook = source, options, hook
-        self._ledger = source.ledger
+        self._ledger, self._ranks = source.ledger, ranks
+        self._check: PassCheck | None = None
         self._number: int | None = None  # of the pass
         self._epoch: int | None = None
         self._version: int | None = None  # of the progress that `_steps` were planned for
@@ -61,6 +71,8 @@ class _Pass:
             raise
         if tray is None:
             self._close(finished=True)
+            if self._check is not None:
+                self._check.finish()
             raise StopIteration
         return tray
 
@@ -74,6 +86,8 @@ class _Pass:
         if self._number is None:
             source.begin(self._options)
             self._number, self._ended = ledger.progress.passes, not ledger.progress.open
+            if self._ranks is not None and not self._ended:
+                self._check = self._ranks.begin(source)
         if self._ended or self._last_tray == []:
             return None
         progress = ledger.progress
@@ -87,6 +101,8 @@ class _Pass:
         if ledger.progress.version != self._version:  # Another thread has changed what comes next.
             return self._advance()
         tray, step, readers = offer
+        if self._check is not None:
+            self._check.step(step)
         if self._hook is not None:
             tray[0] = self._hook.hand_over(tray[0], step)
         if step.ends_pass:  # Frameworks never exhaust an iterator, so this is the time to tidy up.
@@ -116,6 +132,8 @@ class _Pass:
                 self._interrupt()
             self._source.end(finished)
             self._ledger.progress = self._ledger.progress.closed(finished)
+        if self._check is not None:
+            self._check.close()
         if self._hook is not None:
             self._hook.close()
 

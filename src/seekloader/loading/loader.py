@@ -16,10 +16,11 @@ from seekloader.loading.from_torch import taken_over
 from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.options import Options, Rng
 from seekloader.loading.ranks import collectives
+from seekloader.loading.ranks.check import RankCheck
 from seekloader.loading.sources.choice import make_source
 from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.indexed.wiring import Wiring
-from seekloader.loading.sources.source import LastBatch
+from seekloader.loading.sources.source import ROWS, LastBatch
 from seekloader.samplers.defaults import RandomSampler, SequentialSampler
 from seekloader.topology import Topology, TopologyLike, as_topology
 
@@ -126,6 +127,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         source.ledger.commits = None if auto_commit else Commits(source.ledger.notices)
         self._wiring = Wiring(self, source.adopted) if isinstance(source, IndexedSource) else None
         self._watcher: Callable[[DataLoader[Any]], PassHook | Iterator[Any] | None] | None = None
+        self._rank_check = RankCheck()
         hooks.notify("loader_built", self)
 
     @classmethod
@@ -146,7 +148,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         return (
             found
             if isinstance(found, Iterator)
-            else Batches(self._batch_source, Options.of(self), found)
+            else Batches(self._batch_source, Options.of(self), found, self._rank_check)
         )
 
     def __len__(self) -> int:
@@ -282,8 +284,9 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         return collectives.gather(tensor, latest, self._batch_source.gathering(latest))
 
     def verify(self) -> None:
-        """Collective: raise on all ranks if they disagree on the order, batch size or cursor."""
-        collectives.verify(self._batch_source.topology, self._batch_source.facts)
+        """Collective: raise on all ranks if they disagree on rows, order, batch size or cursor."""
+        source = self._batch_source
+        collectives.verify(source.topology, lambda: source.facts() | {ROWS: source.rows()})
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -15,7 +15,7 @@ from seekloader.core.keys import Indices
 from seekloader.core.ledger import Ledger
 from seekloader.core.listing import with_rows
 from seekloader.core.open_rows import committed
-from seekloader.core.state import START_OVER, State, damaged
+from seekloader.core.state import START_OVER, Rows, State, damaged
 from seekloader.plain import from_plain, to_plain
 from seekloader.samplers.binding import Binding
 from seekloader.samplers.editing import check_edits
@@ -36,6 +36,8 @@ class Tracker:
         """The ranks of a DistributedSampler that is not ours. They win over all others."""
         self.doubt: str | None = None
         """The error to raise on several ranks, if it is unclear who splits the data."""
+        self.rows: Rows | None = None
+        """Those of the dataset, if a loader has one."""
         self._named: int | None = None  # by the latest set_epoch
 
     @property
@@ -51,6 +53,11 @@ class Tracker:
         if self.doubt is not None and topology.world_size > 1:
             raise ValueError(self.doubt)
         return topology
+
+    @property
+    def shares_rows(self) -> bool:
+        """Whether every rank must hold the same dataset."""
+        return self.splits or self.sampler_topology is not None or self.topology.world_size == 1
 
     @property
     def per_rank(self) -> bool:
@@ -183,7 +190,8 @@ class Tracker:
 
     def describe(self, place: Place, saved: Any) -> State:
         """The state at `place`, where `saved` is what the sampling needs there."""
-        state = State(self.sampling.identity(), self.binding.seed, place)
+        rows = self.rows if self.shares_rows else None
+        state = State(self.sampling.identity(), self.binding.seed, place, rows=rows)
         if not self.per_rank:
             return state._replace(extra=saved)
         topology = self.topology

@@ -26,7 +26,7 @@ def verify_if_split(loader: DataLoader[Any], accelerator: Any) -> None:
     """A loader that the ranks share must be prepared and restored on all of them."""
     shared = loader.shard is not False and loader.topology.world_size > 1
     if shared and accelerator.num_processes > 1 and has_process_group():
-        loader.verify()
+        control.verify(loader)
 
 
 def _warn_if_evaluating(loader: DataLoader[Any], accelerator: Any) -> None:

@@ -125,7 +125,7 @@ class Fit:
         known = self.epoch is not None and self.epoch.loaders is loaders
         if not known and ranks_can_talk(self._trainer.strategy):
             for loader in loaders.ours:
-                loader.verify()
+                control.verify(loader)
         built = self._loop._last_train_dl_reload_epoch
         record = record._replace(built=built if isinstance(built, int) else None)
         self.epoch = Epoch(self._trainer, loaders, record)

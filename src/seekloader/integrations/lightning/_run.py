@@ -76,7 +76,7 @@ class Run:
         checkable = loader.shard is not False and loader not in _VERIFIED
         if checkable and ranks_can_talk(trainer.strategy):
             _VERIFIED.add(loader)
-            loader.verify()
+            control.verify(loader)
 
     def _validate(self, lightnings_reset: Callable[[], None]) -> None:
         """Before each validation in a fit. Lightning would keep the first one's lengths."""

@@ -55,7 +55,7 @@ def load_sft_checkpoint(original: Callable[..., Any], handler: Any, *args: Any, 
     loader = _our_loader(handler)
     step = original(handler, *args, **kw)
     if handler.mode.name == "SPMD":  # All ranks are here, resuming or not.
-        loader.verify()
+        control.verify(loader)
     return step
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from seekloader.core.state import merge
-from seekloader.loading.sources.source import Handout
+from seekloader.loading.sources.source import ROWS, Handout
 from seekloader.topology import Topology, has_process_group
 
 
@@ -74,12 +74,15 @@ def verify(topology: Topology, get_facts: Callable[[], dict[str, Any]]) -> None:
             raise RuntimeError(f"The loader cannot run on rank {process}: {message}")
     for name in dict.fromkeys(name for _, theirs, _ in reports for name in theirs):
         values = [theirs.get(name) for _, theirs, _ in reports]
+        if name == ROWS and None in values:
+            continue
         if (odd := next((p for p, v in enumerate(values) if v != values[0]), None)) is not None:
             raise RuntimeError(
                 f"The ranks disagree on the loader's {name}: rank 0 has {str(values[0])[:200]}, "
                 f"and rank {odd} has {str(values[odd])[:200]}. They would repeat some samples and "
                 "lose others. Build the loader from the same data, arguments and seed on every "
                 "rank, and load the same state on all of them."
+                + (" If each is meant to hold its own, pass shard=False." if name == ROWS else "")
             )
     _check_ranks({rank for rank, _, _ in reports}, topology)
 

@@ -20,7 +20,11 @@ from seekloader.topology import Topology, has_process_group
 logger = logging.getLogger("seekloader")
 T = TypeVar("T")
 
+PATIENCE = 10.0
+"""Seconds that a loader's first pass waits for ranks that show no sign of running it."""
 _COMPLAINT, _LINGER = 60.0, 30.0
+GIVEN_UP = "given up"
+"""The key with which a rank marks a board that the others never came to."""
 _WAY_OUT = (
     "Every rank must run the same loaders in the same order. For a loader that only some ranks "
     'run, pass tail="exact", which does not communicate.'
@@ -32,7 +36,7 @@ class Board:
 
     def __init__(self, store: Any, ranks: Topology, name: str) -> None:
         self.store = dist.PrefixStore(name, store)  # type: ignore[attr-defined]
-        self.ranks, self._outer = ranks, store
+        self.name, self.ranks, self._outer = name, ranks, store
         self._seen: dict[str, str] = {}
 
     def first(self, key: str, value: str) -> str:
@@ -58,6 +62,18 @@ class Board:
         """Add this data rank to a count, for the n-th time."""
         if self.lift(f"{key}/{self.ranks.rank}", time_):
             self.store.add(key, 1)
+
+    def sign(self, key: str) -> None:
+        """Like `count_in`, but it may be repeated through any `Board` of this name."""
+        mine = uuid.uuid4().hex
+        if self.first(f"{key}/{self.ranks.rank}", mine) == mine:
+            self.store.add(key, 1)
+
+    def attend(self, key: str, here: bool) -> None:
+        """Come or go. The count is of the data ranks of which some process is here."""
+        change = 1 if here else -1
+        if self.store.add(f"{key}/{self.ranks.rank}", change) == here:
+            self.store.add(key, change)
 
     def count(self, key: str) -> int:
         return self.store.add(key, 0)
@@ -101,13 +117,16 @@ class Meeting:
     An old round that was never sealed stays so, since its opener is dead.
     """
 
-    def __init__(self, store: Any, ranks: Topology) -> None:
+    def __init__(self, store: Any, ranks: Topology, one_each: bool = True) -> None:
+        self.one_each = one_each
+        """Whether each data rank is one process."""
         self._store, self._ranks, self._name = store, ranks, f"seekloader/{ranks.world_size}"
         self.lobby = Board(store, ranks, self._name)
         """Its keys may be those of an earlier start."""
         self._me = f"{dist.get_rank()} {uuid.uuid4().hex}"
         self._round, self._sealed = "", False
         self._uses: Counter[str] = Counter()
+        self._standing: dict[str, Board] = {}
 
     def poll(self) -> bool:
         """Do this process's part, without waiting, and say whether all ranks have met."""
@@ -135,10 +154,30 @@ class Meeting:
         self.hold()
         return self.notice_board(f"{self._round}/{name}")
 
+    def next_board(self, name: str, take: bool) -> Board:
+        """Like `board`, but in the round of the latest `poll`, whether or not that is sealed.
+
+        It passes over boards that a rank has given up. Unless it is taken, it stays the next.
+        """
+        name = f"{self._round}/{name}"
+        while (board := self._board(f"{name}/{self._uses[name] + 1}")).read(GIVEN_UP):
+            self._uses[name] += 1
+        self._uses[name] += take
+        return board
+
+    def standing_board(self) -> Board:
+        """The one board that all loaders share, in the round of the latest `poll`."""
+        if self._round not in self._standing:
+            self._standing = {self._round: self._board(f"{self._round}/standing")}
+        return self._standing[self._round]
+
     def notice_board(self, name: str) -> Board:
         """Like `board`, but at once. It may hold what an earlier start wrote."""
         self._uses[name] += 1
-        return Board(self._store, self._ranks, f"{self._name}/{name}/{self._uses[name]}")
+        return self._board(f"{name}/{self._uses[name]}")
+
+    def _board(self, name: str) -> Board:
+        return Board(self._store, self._ranks, f"{self._name}/{name}")
 
 
 _meetings: "weakref.WeakKeyDictionary[Any, dict[Any, Meeting]]" = weakref.WeakKeyDictionary()
@@ -158,5 +197,6 @@ def meeting_of(ranks: Topology) -> Meeting | None:
             return None
         if store is None:  # MPI groups have none.
             return None
-        known[key] = Meeting(store, Topology(ranks.rank, ranks.world_size))
+        one_each = group.size() == ranks.world_size
+        known[key] = Meeting(store, Topology(ranks.rank, ranks.world_size), one_each)
     return known[key]

@@ -18,6 +18,9 @@ from seekloader.topology import Topology
 
 _ROW_BYTES = 32  # what an index takes in a list
 
+ROWS, INDICES = "rows", "sampler's indices"
+"""The names of two facts whose values are fingerprints."""
+
 
 class LastBatch(NamedTuple):
     """What this rank was last handed."""
@@ -115,6 +118,21 @@ class Source(ABC):
     @abstractmethod
     def facts(self) -> dict[str, Any]:
         """What all ranks must agree on, by the name to report it under."""
+
+    @abstractmethod
+    def shared_facts(self) -> dict[str, Any] | None:
+        """Like `facts`, at a pass's start, but only what would spoil the split. It runs nothing.
+
+        None if the ranks need not agree, or not all have to run the loader.
+        """
+
+    def first_step_facts(self, step: Handout) -> dict[str, Any]:
+        """Those of the `shared_facts` that were None until the pass's first step."""
+        return {}
+
+    def rows(self) -> str | None:
+        """The fingerprint of the rows that all ranks must hold, if it can be taken."""
+        return None
 
     def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
         """One state from those of all ranks, in their order. It is about to be loaded, or saved."""

@@ -13,17 +13,20 @@ from seekloader.core.errors import MAX_COUNT
 from seekloader.core.history import Place
 from seekloader.core.listing import fingerprint
 from seekloader.core.open_rows import dealt_in
+from seekloader.loading import rows
 from seekloader.loading.executors.reader import Result
 from seekloader.loading.options import Options
 from seekloader.loading.sources.epochs import announce, epoch_listeners
 from seekloader.loading.sources.indexed.budget import Budget
 from seekloader.loading.sources.indexed.fetch import Fetcher
 from seekloader.loading.sources.indexed.jobs import Dealing, Job, in_turns, plan_jobs, to_the_idle
-from seekloader.loading.sources.source import Handout, Offer, Source
+from seekloader.loading.sources.source import INDICES, ROWS, Handout, Offer, Source
 from seekloader.samplers.editing import new_exclusions
 from seekloader.samplers.foreign.adopt import Adopted
 from seekloader.samplers.joining import join
 from seekloader.topology import Topology
+
+_PROBE = 64  # indices of a native order that the ranks compare
 
 
 class IndexedSource(Source):
@@ -33,6 +36,7 @@ class IndexedSource(Source):
         self._dataset, self._budget = loader.dataset, Budget()
         self._listed: tuple[Epoch, Epoch] | None = None
         self._announced: int | None = None  # in this pass
+        self.tracker.rows = rows.to_save(self._dataset)
 
     def dealing(self) -> Dealing:
         ranks, adopted = self.tracker.dealt_to(), self.adopted
@@ -211,9 +215,14 @@ class IndexedSource(Source):
 
     def state_dict(self) -> dict[str, Any]:
         self.need_order("state_dict()")
+        self.tracker.rows = rows.to_save(self._dataset, self.tracker.rows)
         return format_.encode(self.tracker.state())
 
     def load_state_dict(self, state: Any, **lacking: Any) -> None:
+        tracker, appended = self.tracker, lacking.get("appended", False)
+        saved = format_.decode(state).rows if format_.is_state(state) else None
+        if tracker.shares_rows and rows.differ(saved, self._dataset, tracker.rows, appended):
+            self.ledger.notices.tell("other rows", rows.OTHER_ROWS)
         self.adopted.load(state, **lacking)
 
     def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
@@ -253,8 +262,38 @@ class IndexedSource(Source):
             facts["order's settings"] = tracker.sampling.save(place)
             facts["epoch from torchdata"] = tracker.sampling.inherited() if tracker.splits else None
         elif tracker.splits and layout.world_size > 1:
-            facts["sampler's first indices"] = tracker.sampling.opening(seed, place.epoch)
+            facts["sampler's next indices"] = tracker.sampling.opening(seed, place.epoch)
         return facts
+
+    def shared_facts(self) -> dict[str, Any] | None:
+        tracker, sampling, place = self.tracker, self.tracker.sampling, self.ledger.progress.cursor
+        if not tracker.shares_rows:
+            return None
+        facts: dict[str, Any] = {"dataset length": rows.length(self._dataset), ROWS: self.rows()}
+        if not tracker.splits:
+            return facts
+        identity, layout = sampling.identity(), self._dealing.layout
+        facts |= {
+            "order": (identity.kind, identity.size, identity.params),
+            "batch size": layout.batch_size,
+            "tail": layout[2:],
+            "cursor (epoch, position)": place[:2],
+            "open, appended and excluded rows": fingerprint(place),
+            INDICES: None,
+        }
+        if sampling.pure:
+            # Seeds may differ where they have no say in the order, so its indices are compared.
+            epoch = sampling.open(self.binding.seed, place.epoch, place.position)
+            positions = range(place.position, epoch.reach(place.position + _PROBE))
+            facts[INDICES] = epoch.take(positions)
+        return facts
+
+    def first_step_facts(self, step: Handout) -> dict[str, Any]:
+        found = self.tracker.sampling.fingerprint(step.span) if self.tracker.splits else None
+        return {} if found is None else {INDICES: found}
+
+    def rows(self) -> str | None:
+        return rows.fingerprint(self._dataset) if self.tracker.shares_rows else None
 
     @property
     def topology(self) -> Topology:

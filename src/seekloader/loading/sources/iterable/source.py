@@ -9,7 +9,7 @@ from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
 from seekloader.core.ledger import Entry, Ledger
 from seekloader.loading.options import Options
-from seekloader.loading.ranks.ending import Ending
+from seekloader.loading.ranks.ending import Company, Ending
 from seekloader.loading.ranks.store import meeting_of
 from seekloader.loading.sources.epochs import announce
 from seekloader.loading.sources.iterable import saving
@@ -34,6 +34,7 @@ class IterableSource(Source):
         self._dataset, self._shard = loader.dataset, loader.shard
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._ending: Ending | None = None
+        self._company = Company(self.ledger.notices)
         self._interrupted = False
         self._unread: Any = None  # the dataset's own state before the first pass
         self._own_reader: StreamReader | None = None  # of this process's copy of the dataset
@@ -92,6 +93,8 @@ class IterableSource(Source):
             self._note(self._trails.latest)
         if self._own_reader is not None:
             self._own_reader.close()
+        if self._ending is not None:
+            self._ending.pause()
         super().end(finished)
 
     def _meet(self, setup: Setup, place: Place) -> None:
@@ -99,7 +102,10 @@ class IterableSource(Source):
         if not setup.votes or (meeting := meeting_of(setup.topology)) is None:
             self._ending = None
         elif self._ending is None or self._ending.name != name:
-            self._ending = Ending(meeting, name, place.position // setup.stride, self._drop_last)
+            base = place.position // setup.stride
+            self._ending = Ending(meeting, name, base, self._drop_last, self._company)
+        if self._ending is not None:
+            self._ending.attend()
 
     def _read(self, options: Options, setup: Setup, trail: Trail, place: Place) -> Turns:
         """Start the readers. As many finish an epoch as began it, whatever `num_workers`."""
@@ -198,6 +204,13 @@ class IterableSource(Source):
             marks = self._trail_at(self._trails, place, setup).marks
             facts["samples so far"] = [mark.past for mark in marks]
         return facts
+
+    def shared_facts(self) -> dict[str, Any] | None:
+        if self._setup.splitter == "dataset" or self._setup.votes:  # `Ending` meets the others.
+            return None
+        # Whether the seed matters shows in the first samples, which `Checks` compares.
+        harmless = ("seed", "step", "samples so far")
+        return {name: value for name, value in self.facts().items() if name not in harmless}
 
     @property
     def resume(self) -> str:

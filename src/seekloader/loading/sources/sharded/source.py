@@ -251,6 +251,11 @@ class ShardedSource(Source):
             facts |= {"cursor (epoch, position)": place[:2], "step": place.step}
         return facts if self._weights is None else facts | {"weights": self.shares()}
 
+    def shared_facts(self) -> dict[str, Any] | None:
+        seeded = self._weights is not None or self.stream.shuffle
+        harmless = ("step",) if seeded else ("step", "seed")
+        return {name: value for name, value in self.facts().items() if name not in harmless}
+
     def problems(self) -> list[str]:
         try:
             self.dealer(1)
