@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,6 +82,13 @@ class Unsized(SavesPlace):
     __len__ = None
 
 
+class Endless(Unsized):
+    def __iter__(self):
+        while True:
+            self.given += 1
+            yield 1000 * self.level + self.given
+
+
 def train(loader, step=0, states=None, every=3, save_first=False):
     seen = []
     if save_first and step and step % every == 0:
@@ -95,11 +103,13 @@ def train(loader, step=0, states=None, every=3, save_first=False):
                 loader.sampler.level = step
             if states is not None and not save_first:
                 states.append(through_json(loader.state_dict()))
+            if step == 2 * STEPS:
+                break
     return seen
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("kind", [Levels, SavesPlace, Unsized])
+@pytest.mark.parametrize("kind", [Levels, SavesPlace, Unsized, Endless])
 def test_a_change_comes_as_late_as_in_torch(kind, workers):
     expected = train(data.DataLoader(ROWS, 2, sampler=kind(), num_workers=workers))
     loader = DataLoader(ROWS, 2, sampler=kind(), num_workers=workers)
@@ -112,7 +122,9 @@ def test_a_change_comes_as_late_as_in_torch(kind, workers):
 
 @pytest.mark.parametrize("save_first", [False, True])
 @pytest.mark.parametrize("every", [1, 5])
-@pytest.mark.parametrize("kind", [SavesLevel, SavesPlace, SavesOffset, Draws, SavesGenerator])
+@pytest.mark.parametrize(
+    "kind", [SavesLevel, SavesPlace, SavesOffset, Draws, SavesGenerator, Endless]
+)
 def test_a_resume_keeps_the_changes(kind, every, save_first):
     states, habits = [], {"every": every, "save_first": save_first}
     expected = train(DataLoader(ROWS, 2, sampler=kind()), 0, states, **habits)
@@ -164,6 +176,21 @@ def test_a_state_that_holds_the_global_generator_is_not_taken_for_a_change():
     resumed.load_state_dict(loader.state_dict())
     assert "updates" not in json.loads(loader.state_dict()["extra"])
     assert take(resumed) == take(batches)
+
+
+def test_a_pinned_state_with_changes_and_a_generator_goes_on():
+    class Pinned(SavesLevel):
+        def __init__(self):
+            self.numbers = np.random.PCG64()
+
+        def __iter__(self):
+            return (1000 * self.level + self.numbers.random_raw() % 1000 for _ in range(SIZE))
+
+    state = json.loads((Path(__file__).parent / "steered_state.json").read_text())
+    loader = DataLoader(ROWS, 2, sampler=Pinned())
+    loader.load_state_dict(state)
+    assert loader.state_dict() == state
+    assert take(loader, 2) == [[2428, 2130], [2034, 2434]]
 
 
 def test_more_changes_than_a_state_keeps(monkeypatch):

@@ -1,9 +1,11 @@
 """One run of a foreign sampler through an epoch, read only as far as it is needed."""
 
+import dis
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, repeat
 from operator import attrgetter, length_hint
+from types import GeneratorType
 from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Layout, Steerable, count_steps
@@ -75,7 +77,7 @@ class Run(Steerable):
         self._iterator: Iterator[Any] | None = None
         self._pulls: tuple[Pull, ...] = (Pull(Prefix(), Prefix()),)
         self._due: list[Update] = []  # of the saved run, yet to be made again
-        self._iterates_anew = self._ahead = False
+        self._iterates_anew = self._ahead = self._endless = False
         self._left_as: _Sighting | None = None
         self._unsteady: Any = None
 
@@ -126,12 +128,13 @@ class Run(Steerable):
     def reads_ahead(self, layout: Layout) -> bool:
         """Whether only the step after can tell that a step is a rank's last."""
         uneven = layout.tail == "exact" and not layout.drop_last and layout.world_size > 1
-        return self.promised is None or uneven or self.sampler.length_is_wrong
+        unknown = self.promised is None or uneven or self.sampler.length_is_wrong
+        return unknown and not self._endless
 
     def goes_on(self, position: int, layout: Layout) -> bool:
         self._ahead = self.reads_ahead(layout)
-        if self._ahead or self.promised is None or self.exhausted:
-            return False
+        if self._endless or self._ahead or self.promised is None or self.exhausted:
+            return self._endless
         done = self.batches_before(position) if self.sampler.batched else position
         self._ahead = not count_steps(max(self.promised - done, 0), layout)
         return not self._ahead
@@ -277,6 +280,7 @@ class Run(Steerable):
         self.broken = True
         if self._iterator is None:
             iterator = iter(sampler.top)
+            self._endless = _cannot_end(iterator)
             self.is_fixed = type(iterator) in _EAGER and state is None
             if self.is_fixed and self.promised is not None:
                 self.promised = length_hint(iterator)
@@ -292,6 +296,14 @@ class Run(Steerable):
     def _sight(self) -> _Sighting:
         watched = self._ahead or not self.first  # A peek may be taken back.
         return _Sighting(self.sampler.get_state(), self.sampler.settings() if watched else None)
+
+
+def _cannot_end(iterator: Iterator[Any]) -> bool:
+    """Whether it is a generator with no way out, as after `while True`."""
+    if not isinstance(iterator, GeneratorType):
+        return False
+    names = {instruction.opname for instruction in dis.get_instructions(iterator.gi_code)}
+    return not any(name.startswith("RETURN_") for name in names - {"RETURN_GENERATOR"})
 
 
 def _as_batch(item: Any) -> list[Any]:
