@@ -114,10 +114,15 @@ def test_a_change_comes_as_late_as_in_torch(kind, workers):
     expected = train(data.DataLoader(ROWS, 2, sampler=kind(), num_workers=workers))
     loader = DataLoader(ROWS, 2, sampler=kind(), num_workers=workers)
     if kind is Unsized and not workers:
-        with pytest.warns(DataWarning, match="one step later.*__len__"):
+        with pytest.warns(DataWarning, match="later than in torch.*__len__"):
             train(loader)
     else:
         assert train(loader) == expected
+
+
+def test_reading_ahead_for_substitutes_is_told():
+    with pytest.warns(DataWarning, match="later than in torch.*max_errors"):
+        train(DataLoader(ROWS, 2, sampler=Levels(), max_errors=1), every=1)
 
 
 @pytest.mark.parametrize("save_first", [False, True])

@@ -48,7 +48,7 @@ def identify_puller() -> Puller:
     return Puller(True, reads_ahead, batch_size * (1 + ahead), weakref.ref(loop))
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """The items of several steps in a row, one item a step."""
 
     items: list[Any]
@@ -58,13 +58,13 @@ class Run(NamedTuple):
     last: bool
 
 
-def runs(course: Course, layout: Layout, rank: int) -> Iterator[Run]:
+def runs(course: Course, layout: Layout, rank: int) -> Iterator[Stretch]:
     """This rank's items. Many steps of one index are dealt as one large step."""
     position, size = course.start, _FIRST_RUN if layout.batch_size else 0
     while step := next_step(course, position, wide := layout._replace(batch_size=size)):
         hand = deal(course.epoch_at(position), step, wide, rank)
         assert hand is not None  # Samplers always pad.
-        yield Run(hand.indices if size else [hand.indices], course, *step[:3])
+        yield Stretch(hand.indices if size else [hand.indices], course, *step[:3])
         position, size = step.stop, min(2 * size, _LONGEST_RUN)
 
 
@@ -73,7 +73,7 @@ class Walk:
 
     def __init__(self, tracker: Tracker, layout: Layout, rank: int, puller: Puller) -> None:
         self._tracker, self._layout, self._rank, self._puller = tracker, layout, rank, puller
-        self._out: tuple[Run, Iterator[Any]] | None = None
+        self._out: tuple[Stretch, Iterator[Any]] | None = None
         self._ended = False
 
     @property

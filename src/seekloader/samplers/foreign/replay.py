@@ -67,12 +67,14 @@ class ReplaySampling(Sampling):
 
     def review(self, step: Step | None, layout: Layout, prefetches: bool, chosen: bool) -> None:
         run = self._run
+        run.is_watched = not (prefetches or run.in_bulk) and bool(step and run.pulled > step.stop)
         if run.is_late and not prefetches:
             self.notices.tell(
                 "steered late",
-                f"The loop has changed {self.sampler.name}, and that takes effect one step later "
-                "than in torch's loader, because the sampler is read ahead to find the end of its "
-                'epoch. Give it a __len__ that is right, and leave tail="pad".',
+                f"The loop has changed {self.sampler.name}, and that takes effect later than in "
+                "torch's loader, because the sampler is read ahead, for the end of its epoch or "
+                'for substitutes. Give it a __len__ that is right, and leave tail="pad" and '
+                "max_errors=0.",
             )
         if step is None or step.last:
             self._check_length(run, layout)

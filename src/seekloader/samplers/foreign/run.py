@@ -66,8 +66,10 @@ class Run(Steerable):
         self.given = 0
         """How many items it has yielded in this run."""
         self.exhausted = self.resumed = False
+        self.is_watched = False
+        """Whether to look out for the loop's changes, as steps wait that were read ahead."""
         self.is_late = False
-        """The loop has changed it while a step was waiting that had been read ahead."""
+        """The loop has changed it while such a step was waiting."""
         self.is_fixed = False
         """Its iterator is that of a list, so the whole epoch has been decided."""
         self.broken = False
@@ -275,7 +277,7 @@ class Run(Steerable):
             if seen is not None and (edits := edits_between(seen.state, state)) is not None:
                 self.updates = self.updates.plus(Update(self.pulled, edits), self.first)
         steered = False
-        if self._ahead and seen is not None and not self.is_fixed:
+        if (self._ahead or self.is_watched) and seen is not None and not self.is_fixed:
             steered = updates is not self.updates or seen.settings not in (None, sampler.settings())
         self.broken = True
         if self._iterator is None:
@@ -294,7 +296,7 @@ class Run(Steerable):
         return state, owned, given
 
     def _sight(self) -> _Sighting:
-        watched = self._ahead or not self.first  # A peek may be taken back.
+        watched = self._ahead or self.is_watched or not self.first  # A peek may be taken back.
         return _Sighting(self.sampler.get_state(), self.sampler.settings() if watched else None)
 
 
