@@ -43,6 +43,18 @@ def test_the_prepared_loader_is_the_one_given():
 
 
 @on_two
+def test_the_end_is_known_though_a_sampler_overstates_its_length():
+    class Overstates(Countdown):
+        def __iter__(self):
+            yield from range(12)
+
+    accelerator = accelerator_of()
+    loader = accelerator.prepare(DataLoader(Rows(40), 2, sampler=Overstates(40)))
+    with pytest.warns(seekloader.DataWarning, match="length of 40"):
+        assert [loader.end_of_dataloader for _ in loader] == [False, False, True]
+
+
+@on_two
 def test_global_batches_are_those_of_a_plain_loader():
     accelerator = accelerator_of()
     loader = accelerator.prepare(DataLoader(Rows(45), 4, shuffle=True, seed=3))

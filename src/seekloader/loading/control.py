@@ -53,6 +53,12 @@ def deal_in_blocks(loader: Loader, divide_batch: bool) -> None:
     source.split, source.divides_batch = source.split or "block", divide_batch
 
 
+def read_ahead(loader: Loader) -> None:
+    """Read a foreign sampler one step ahead, for a framework whose own loader does."""
+    if isinstance(source := loader._batch_source, IndexedSource):
+        source.adopted.read_ahead()
+
+
 def stop_padding(loader: Loader) -> None:
     """Make a map-style loader's tail "exact"."""
     if isinstance(source := loader._batch_source, IndexedSource):

@@ -89,6 +89,7 @@ def adopt(loader: DataLoader[Any], accelerator: Any, device_placement: bool | No
     control.supply(loader, config.data_seed, data_ranks(accelerator))
     # What Accelerate gathers comes rank after rank, and it cuts the padding off the end.
     control.deal_in_blocks(loader, config.split_batches)
+    control.read_ahead(loader)  # `end_of_dataloader` must hold even if a sampler's len is wrong.
     if device_placement is None:
         device_placement = accelerator.device_placement
     device = accelerator.device if device_placement else None

@@ -78,6 +78,11 @@ class Adopted:
             scope = EpochScope(epoch, ranks=tracker.binding if tracker.splits else None)
             scope.call(nullcontext(), tell_epoch, chain, epoch)
 
+    def read_ahead(self) -> None:
+        """Always find a replayed sampler's last step by reading on, and never by its length."""
+        if isinstance(sampling := self.tracker.sampling, ReplaySampling):
+            sampling.sampler.is_expected_ahead = True
+
     def tell_epoch(self, epoch: int) -> bool:
         """Tell a replayed sampler, if there is one, of a coming epoch: its length may differ."""
         if isinstance(sampling := self.tracker.sampling, ReplaySampling):

@@ -63,12 +63,14 @@ class ReplaySampling(Sampling):
         run = self._run
         if run.in_bulk or run.is_fixed:
             return "free"
-        return "ahead" if run.reads_ahead(layout) else "steady"
+        return (
+            "ahead" if run.reads_ahead(layout) and not self.sampler.is_expected_ahead else "steady"
+        )
 
     def review(self, step: Step | None, layout: Layout, prefetches: bool, chosen: bool) -> None:
         run = self._run
         run.is_watched = not (prefetches or run.in_bulk) and bool(step and run.pulled > step.stop)
-        if run.is_late and not prefetches:
+        if run.is_late and not (prefetches or self.sampler.is_expected_ahead):
             self.notices.tell(
                 "steered late",
                 f"The loop has changed {self.sampler.name}, and that takes effect later than in "

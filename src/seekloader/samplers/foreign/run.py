@@ -131,12 +131,14 @@ class Run(Steerable):
         """Whether only the step after can tell that a step is a rank's last."""
         uneven = layout.tail == "exact" and not layout.drop_last and layout.world_size > 1
         unknown = self.promised is None or uneven or self.sampler.length_is_wrong
-        return unknown and not self._endless
+        return self.sampler.is_expected_ahead or (unknown and not self._endless)
 
     def goes_on(self, position: int, layout: Layout) -> bool:
         self._ahead = self.reads_ahead(layout)
-        if self._endless or self._ahead or self.promised is None or self.exhausted:
-            return self._endless
+        if self._ahead or self.exhausted:
+            return False
+        if self._endless or self.promised is None:
+            return True
         done = self.batches_before(position) if self.sampler.batched else position
         self._ahead = not count_steps(max(self.promised - done, 0), layout)
         return not self._ahead

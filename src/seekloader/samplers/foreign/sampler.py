@@ -51,6 +51,8 @@ class ForeignSampler:
         self.generators = [sampler.generator for sampler in others if _has_generator(sampler)]
         """The `generator` arguments of torch's and torchdata's samplers."""
         self.length_is_wrong = False
+        self.is_expected_ahead = False
+        """The loader that ours replaces reads it one step ahead too."""
         self.is_table = type(top) in (list, tuple, range, np.ndarray, torch.Tensor)
         self.owned = OwnedGenerators(top, self.generators, not (self.trusted or self.is_table))
 
