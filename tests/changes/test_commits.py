@@ -377,3 +377,20 @@ def test_states_that_cannot_be_joined_are_refused():
     stateful = states(lambda **k: KINDS["stateful"](auto_commit=False, **k), [[(0,)], []])
     with pytest.raises(StateError, match="different steps"):
         KINDS["stateful"]().load_state_dict(stateful)
+
+
+def test_saving_with_nothing_ever_committed_is_told():
+    loader = lists(100, 1, rng=None)
+    list(loader)
+    with pytest.warns(DataWarning, match="100 steps are open"):
+        loader.state_dict()
+
+
+@pytest.mark.parametrize("row", ["10", "-1", "null", "[1]"])
+def test_a_damaged_open_row_is_refused(row):
+    loader = lists()
+    list(loader)
+    loader.commit(1)
+    state = loader.state_dict()
+    with pytest.raises(StateError, match="damaged"):
+        lists().load_state_dict({**state, "history": state["history"].replace("2,3]", f"2,{row}]")})

@@ -110,7 +110,7 @@ class Commits:
 
     def record(self, step: OpenStep, after: Place, epoch_end: Snapshot | None = None) -> None:
         """`step` is about to be handed over. If this rank has no part in it, its size is 0."""
-        self._warn(step)
+        self.check_use()
         with self._lock:
             book, number = self.book, step.number
             if book.lost is not None and book.lost < number:
@@ -162,12 +162,13 @@ class Commits:
             else:
                 self.book = _padding_committed(book, number, places, handed)
 
-    def _warn(self, step: OpenStep) -> None:
-        book = self.book
-        never = book.newest < book.first and book.open
-        epochs = step.before.place.epoch - book.open[0].before.place.epoch if never else 0
-        waited = book.waited >= (_LEAST_PATIENCE if epochs > 1 else _PATIENCE)
-        if book.open and (waited or book.lost is not None):
+    def check_use(self, saving: bool = False) -> None:
+        """Tell a loop that does not commit, but not one that is still filling a deep pool."""
+        if not (book := self.book).open:
+            return
+        epochs = book.open[-1].before.place.epoch - book.open[0].before.place.epoch
+        suspect = book.newest < book.first and (saving or epochs > 1)
+        if book.waited >= (_LEAST_PATIENCE if suspect else _PATIENCE) or book.lost is not None:
             self._notices.tell(
                 "uncommitted",
                 f"This loader has auto_commit=False, and {len(book.open)} steps are open, the "

@@ -9,7 +9,7 @@ from seekloader.core.edits import MAX_EXCLUDED, Edits, Growth, excluded
 from seekloader.core.errors import StateError
 from seekloader.core.history import Place
 from seekloader.core.keys import Indices
-from seekloader.core.orders import Order, among
+from seekloader.core.orders import Order, SubsetOrder, among
 from seekloader.core.state import START_OVER, Identity, State, check_identity, damaged
 
 
@@ -77,6 +77,10 @@ def check_edits(place: Place, order: Order | None, batched: bool) -> None:
         sound &= not sizes or order.part(0, 1) is not None
     for backlog in (place.backlog, *(record.backlog for record in place.history)):
         sound &= bool(backlog.sizes) == (batched and bool(backlog.rows))
-        sound &= order is None or all(type(row) is int for row in backlog.rows)
+        sound &= order is None or all(_is_row(row, order) for row in backlog.rows)
     if not sound:
         raise damaged("its open, appended or excluded rows do not fit this sampler")
+
+
+def _is_row(row: Any, order: Order) -> bool:
+    return type(row) is int and (isinstance(order, SubsetOrder) or 0 <= row < order.size)

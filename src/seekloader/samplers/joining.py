@@ -8,16 +8,34 @@ from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import Place, locate
 from seekloader.core.listing import with_rows
 from seekloader.core.open_rows import Committed, dealt_in, furthest, joined
-from seekloader.core.state import State, check_identity, check_one_run
+from seekloader.core.state import State, check_identity, check_one_run, damaged
 from seekloader.plain import from_plain, to_plain
 from seekloader.samplers.sampling import OrderSampling, Sampling
+from seekloader.samplers.tracker import Tracker
 
 
-def join(states: Sequence[State], sampling: Sampling) -> State:
-    """The ranks' states, in their order. A foreign `sampling` must be where the slowest stands."""
+def join(states: Sequence[State], tracker: Tracker, loading: bool) -> State:
+    """`states` are in the ranks' order. Unless `loading`, `tracker` is the slowest rank's."""
     check_one_run(states)
     for state in states:
         check_identity(state.identity, states[0].identity)
+    tracker.refresh(at_once=loading)
+    # A foreign sampler can be looked up ahead of its place, but not always behind it.
+    before = tracker.state() if loading and not tracker.sampling.pure else None
+    if before is not None:
+        tracker.restore(min(states, key=lambda state: state.place.step)._replace(listing=None))
+    try:
+        return _joined(states, tracker.sampling)
+    except StateError:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
+        raise damaged("the ranks' open rows cannot be read") from error
+    finally:
+        if before is not None:
+            tracker.restore(before._replace(listing=None))
+
+
+def _joined(states: Sequence[State], sampling: Sampling) -> State:
     parts = [with_rows(state.place, state.listing, from_plain) for state in states]
     saved = [Committed(place, None, listing) for place, listing in parts]
     far, place = states[at := furthest(saved)], saved[at].place

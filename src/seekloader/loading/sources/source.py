@@ -1,11 +1,9 @@
 """What the iterator and the loader need from a source, whatever the kind of dataset."""
 
-import sys
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from seekloader.core.commits import OpenStep, Snapshot
 from seekloader.core.dealing import Layout, Split, Step
 from seekloader.core.errors import StateError
 from seekloader.core.history import Place
@@ -13,10 +11,9 @@ from seekloader.core.ledger import Ledger
 from seekloader.core.state import check_one_run, decode, merge
 from seekloader.loading.executors.executor import Executor
 from seekloader.loading.options import Options
+from seekloader.loading.sources.committing import Committing
 from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
-
-_ROW_BYTES = 32  # what an index takes in a list
 
 ROWS, INDICES = "rows", "sampler's indices"
 """The names of two facts whose values are fingerprints."""
@@ -53,7 +50,7 @@ Offer = tuple[list[Any], Handout, Any]
 """A batch on its tray, what is known of it, and the readers' states after it."""
 
 
-class Source(ABC):
+class Source(Committing):
     """Plans a pass's work, and says what a state holds. It changes only through its ledger."""
 
     def __init__(self, ledger: Ledger, binding: Binding, loader: Any) -> None:
@@ -74,7 +71,7 @@ class Source(ABC):
         self.executor.begin(options)
         self.ledger.progress = self.ledger.progress.begun()
 
-    def align(self) -> None:  # noqa: B027
+    def align(self) -> None:
         """Before each plan: move the cursor on if the rest of its epoch makes no step."""
 
     @abstractmethod
@@ -103,9 +100,6 @@ class Source(ABC):
         self.executor.end()
 
     # The state.
-
-    @abstractmethod
-    def state_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def load_state_dict(self, state: Any, **lacking: Any) -> None: ...
@@ -145,59 +139,6 @@ class Source(ABC):
                 "cannot be read again by index. Save when all ranks have committed the same steps."
             )
         return merge(states)
-
-    # Open steps.
-
-    @property
-    def in_order_because(self) -> str | None:
-        """Why steps can only be committed whole and in order, if that is so."""
-        return "a stream's rows cannot be read again by index."
-
-    def keep(self) -> Any:
-        """What `state_of` needs, to give the state of this moment later."""
-        return self.state_dict()
-
-    def state_of(self, kept: Any, /) -> dict[str, Any]:
-        return dict(kept)
-
-    def record(self, span: Step, layout: Layout, size: int) -> None:
-        """A step is about to be handed over, with `size` places in this rank's batch."""
-        assert self.ledger.commits is not None
-        place, kept = self.ledger.progress.cursor, self.keep()
-        cost = sum(map(sys.getsizeof, kept.values())) // _ROW_BYTES if isinstance(kept, dict) else 0
-        step = OpenStep(place.step, Snapshot(place, kept), size, None, cost)
-        self.ledger.commits.record(step, place.after(span))
-
-    def commit(self, step: Any, rows: Any) -> None:
-        if self.ledger.commits is None:
-            raise RuntimeError(
-                "commit() needs a loader built with auto_commit=False. This one commits each batch "
-                "as it hands it over."
-            )
-        handed = self.ledger.progress.cursor.step
-        self.ledger.commits.commit(handed, step, rows, self.in_order_because or "")
-
-    def committed_state(self) -> dict[str, Any]:
-        """`state_dict`, unless it is to be the one that was kept before the oldest open step."""
-        while self.ledger.commits is not None:
-            progress = self.ledger.progress
-            oldest = self._oldest_unlisted(progress.place)
-            state = self.state_of(oldest.before.kept) if oldest else self.state_dict()
-            if oldest or progress is self.ledger.progress:  # Another thread may be taking batches.
-                return state
-        return self.state_dict()
-
-    def need_commits(self, what: str) -> None:
-        """A state that is taken back to before the open steps would lose a change made now."""
-        if self._oldest_unlisted(self.ledger.progress.origin):
-            raise RuntimeError(
-                f"{what} cannot be saved while steps are open: {self.in_order_because} Commit "
-                "them first."
-            )
-
-    def _oldest_unlisted(self, place: Place) -> OpenStep | None:
-        steps = self.ledger.commits.book.open_before(place.step) if self.ledger.commits else ()
-        return steps[0] if steps and steps[0].dealt is None else None
 
     # The loader's other members.
 

@@ -1,18 +1,13 @@
 """The source for map-style datasets: a sampler's order, dealt to this rank and read by index."""
 
-import copy
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 from seekloader.core import state as format_
-from seekloader.core.commits import OpenStep, Snapshot
-from seekloader.core.course import Course
 from seekloader.core.dealing import Layout, Step
-from seekloader.core.epochs import Epoch
 from seekloader.core.errors import MAX_COUNT
 from seekloader.core.history import Place
 from seekloader.core.listing import fingerprint
-from seekloader.core.open_rows import dealt_in
 from seekloader.loading import rows
 from seekloader.loading.executors.reader import Result
 from seekloader.loading.options import Options
@@ -20,6 +15,7 @@ from seekloader.loading.sources.epochs import announce, epoch_listeners
 from seekloader.loading.sources.indexed.budget import Budget
 from seekloader.loading.sources.indexed.fetch import Fetcher
 from seekloader.loading.sources.indexed.jobs import Dealing, Job, in_turns, plan_jobs, to_the_idle
+from seekloader.loading.sources.indexed.recorder import Recorder
 from seekloader.loading.sources.source import INDICES, ROWS, Handout, Offer, Source
 from seekloader.samplers.editing import new_exclusions
 from seekloader.samplers.foreign.adopt import Adopted
@@ -34,7 +30,7 @@ class IndexedSource(Source):
         self.adopted, self.tracker = adopted, adopted.tracker
         super().__init__(self.tracker.ledger, self.tracker.binding, loader)
         self._dataset, self._budget = loader.dataset, Budget()
-        self._listed: tuple[Epoch, Epoch] | None = None
+        self._recorder = Recorder(self.tracker)
         self._announced: int | None = None  # in this pass
         self.tracker.rows = rows.to_save(self._dataset)
 
@@ -175,29 +171,10 @@ class IndexedSource(Source):
         )
 
     def record(self, span: Step, layout: Layout, size: int) -> None:
-        if self.in_order_because is not None:
-            return super().record(span, layout, size)
-        assert self.ledger.commits is not None
-        sampling, place = self.tracker.sampling, self.ledger.progress.cursor
-        after, course = place.dealt_in(layout).after(span), self.tracker.course(place)
-        before, end = Snapshot(place), None
-        if sampling.pure:
-            # An epoch computes ahead for one rank's positions, so all ranks' need a copy of it.
-            if self._listed is None or self._listed[0] is not course.epoch:
-                self._listed = course.epoch, copy.copy(course.epoch)
-            course = Course(self._listed[1], place.position, place.backlog)
+        if self.in_order_because is None:
+            self._recorder.record(span, self._dealing.rank, layout, size)
         else:
-            before = Snapshot(place, sampling.save(place))
-            if span.last and span.stop:
-                inside = after._replace(epoch=place.epoch, position=span.stop)
-                end = Snapshot(inside, sampling.save(inside))
-        step = course.step(layout)
-        assert step is not None
-        dealt, rank = dealt_in(course, step, layout), self._dealing.rank
-        self.ledger.commits.record(
-            OpenStep(place.step, before, size, dealt, span.size, rank), after, end
-        )
-        return None
+            super().record(span, layout, size)
 
     def exclude(self, indices: Any) -> None:
         tracker, dataset = self.tracker, self._dataset
@@ -229,16 +206,7 @@ class IndexedSource(Source):
         found = [format_.decode(state) for state in states]
         if any(state.ranks for state in found) or all(state == states[0] for state in states):
             return super().join(states, loading)
-        tracker = self.tracker
-        tracker.refresh(at_once=loading)
-        if tracker.sampling.pure or not loading:
-            return format_.encode(join(found, tracker.sampling))
-        before = tracker.state()
-        tracker.restore(min(found, key=lambda state: state.place.step)._replace(listing=None))
-        try:
-            return format_.encode(join(found, tracker.sampling))
-        finally:
-            tracker.restore(before._replace(listing=None))
+        return format_.encode(join(found, self.tracker, loading))
 
     @property
     def per_rank(self) -> bool:

@@ -1,0 +1,40 @@
+"""Putting a map-style step on record as open, with the rows of all ranks."""
+
+import copy
+
+from seekloader.core.commits import OpenStep, Snapshot
+from seekloader.core.course import Course
+from seekloader.core.dealing import Layout, Step
+from seekloader.core.epochs import Epoch
+from seekloader.core.open_rows import dealt_in
+from seekloader.samplers.tracker import Tracker
+
+
+class Recorder:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._twins: tuple[Epoch, Epoch] | None = None
+
+    def record(self, span: Step, rank: int, layout: Layout, size: int) -> None:
+        """`span` is the step at the cursor, and has `size` places in this rank's batch."""
+        ledger, sampling = self._tracker.ledger, self._tracker.sampling
+        place = ledger.progress.cursor
+        after, course = place.dealt_in(layout).after(span), self._tracker.course(place)
+        before, end = Snapshot(place), None
+        if sampling.pure:
+            # An epoch computes ahead for one rank's positions, so all ranks' need a copy of it.
+            if self._twins is None or self._twins[0] is not course.epoch:
+                self._twins = course.epoch, copy.copy(course.epoch)
+            course = Course(self._twins[1], place.position, place.backlog)
+        else:
+            # A foreign sampler cannot say later what a state needed here.
+            before = Snapshot(place, sampling.save(place))
+            if span.last and span.stop:
+                inside = after._replace(epoch=place.epoch, position=span.stop)
+                end = Snapshot(inside, sampling.save(inside))
+        step = course.step(layout)
+        assert step is not None and ledger.commits is not None
+        dealt = dealt_in(course, step, layout)
+        ledger.commits.record(
+            OpenStep(place.step, before, size, dealt, span.size, rank), after, end
+        )
