@@ -42,3 +42,11 @@ def pytest_itemcollected(item):
     """An adapter's test is marked if its path, name or parameter has the word verl."""
     if {"integrations", "verl"} <= set(re.findall("[a-z]+", item.nodeid)):
         item.add_marker("verl")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A shuffling loader tells of any other seed, such as one that an earlier test has left."""
+    import torch
+
+    torch.manual_seed(0)

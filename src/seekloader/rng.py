@@ -5,11 +5,14 @@ its own streams back as they were.
 """
 
 import ctypes
+import pickle
 import random
 import struct
 import sys
+import time
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,49 +22,48 @@ from seekloader.core.keys import derive_key
 _MASK = 2**32 - 1  # NumPy's and torch's generators use only 32 bits of a seed.
 _SPREAD = 0x9E3779B1  # odd, so that the positions of an epoch get distinct seeds
 _NUMPY: Any = np.random  # Its annotations lack the documented get_ and set_bit_generator.
+_NAMES = ("python", "numpy", "torch", "seed_fn")
 _ANY_WORDS = {"bit_generator": "MT19937", "state": {"key": [1] * 624, "pos": 0}}
 
 
-class Streams(NamedTuple):
-    """The states of the three global generators, for this process alone."""
-
-    python: Any
-    numpy: Any
-    torch: torch.Tensor
+Streams = tuple[Any, Any, torch.Tensor, Any]
+"""The states of the global generators of `random`, NumPy, torch and CUDA, in this process."""
 
 
 def get_streams() -> Streams:
     streams = _take_streams()
-    _set_numpy(streams.numpy)
+    _set_numpy(streams[1])
     return streams
 
 
 def set_streams(streams: Streams) -> None:
-    _set_python(streams.python)
-    _set_numpy(streams.numpy)
-    torch.default_generator.set_state(streams.torch)
+    python, numpy, torch_, cuda = streams
+    if _PYTHON_WORDS is None:
+        random.setstate(python)
+    else:
+        _PYTHON_WORDS.raw, _PYTHON.gauss_next = python
+    _set_numpy(numpy)
+    torch.default_generator.set_state(torch_)
+    if cuda is not None:
+        _cuda_generator(cuda[0]).set_state(cuda[1])
 
 
 def _take_streams() -> Streams:
     """Like `get_streams`, but NumPy's generator may be left anywhere."""
-    return Streams(_get_python(), _take_numpy(), torch.default_generator.get_state())
+    python = random.getstate() if _PYTHON_WORDS is None else (_PYTHON_WORDS.raw, _PYTHON.gauss_next)
+    cuda = None
+    if torch.cuda.is_initialized():  # A process that has not started CUDA is not made to.
+        device = torch.cuda.current_device()
+        cuda = device, _cuda_generator(device).get_state()
+    return python, _take_numpy(), torch.default_generator.get_state(), cuda
+
+
+def _cuda_generator(device: int) -> torch.Generator:
+    return torch.cuda.default_generators[device]
 
 
 # The getters and setters of `random` and NumPy convert 624 words one by one, which takes as long as
 # reading a small batch. So the words are copied at once, where they are found to lie as expected.
-
-
-def _get_python() -> Any:
-    if _PYTHON_WORDS is None:
-        return random.getstate()
-    return _PYTHON_WORDS.raw, _PYTHON.gauss_next
-
-
-def _set_python(saved: Any) -> None:
-    if _PYTHON_WORDS is None:
-        random.setstate(saved)
-    else:
-        _PYTHON_WORDS.raw, _PYTHON.gauss_next = saved
 
 
 def _python_memory(generator: Any) -> Any:
@@ -84,32 +86,27 @@ _PYTHON: Any = getattr(random.getstate, "__self__", None)
 _PYTHON_WORDS = _python_memory(_PYTHON)
 
 
-class _Twister(NamedTuple):
-    generator: Any
-    words: bytes
-    gaussian: float | None
-    """Normal draws are made in pairs. This is the second, if it is still waiting."""
-
-
-def _take_numpy() -> Any:
+def _take_numpy() -> tuple[Any, Any, Any, float | None]:
+    """The generator, where its words lie, what they are, and a normal draw that is waiting."""
     generator = _NUMPY.get_bit_generator()
     memory = _numpy_memory(generator)
     if memory is None:
-        return generator, np.random.get_state(legacy=False)
+        return generator, None, np.random.get_state(legacy=False), None
     words = memory.raw
-    draw = np.random.standard_normal()  # It uses no words if it was waiting.
-    return _Twister(generator, words, draw if memory.raw == words else None)
+    draw = np.random.standard_normal()  # They are made in pairs, so the second uses no words.
+    return generator, memory, words, draw if memory.raw == words else None
 
 
 def _set_numpy(saved: Any) -> None:
-    _NUMPY.set_bit_generator(saved[0])  # This also forgets a waiting Gaussian.
-    if not isinstance(saved, _Twister):
-        np.random.set_state(saved[1])
+    generator, memory, words, gaussian = saved
+    _NUMPY.set_bit_generator(generator)  # This also forgets a waiting Gaussian.
+    if memory is None:
+        np.random.set_state(words)
         return
-    if saved.gaussian is not None:
-        state: Any = {**_ANY_WORDS, "has_gauss": 1, "gauss": saved.gaussian}
+    if gaussian is not None:
+        state: Any = {**_ANY_WORDS, "has_gauss": 1, "gauss": gaussian}
         np.random.set_state(state)
-    _numpy_memory(saved.generator).raw = saved.words
+    memory.raw = words
 
 
 @lru_cache(maxsize=4)
@@ -123,18 +120,25 @@ def _numpy_memory(generator: Any) -> Any:
 
 
 class Seeder:
-    """Seeds the global generators for each place of one epoch."""
+    """Seeds the global generators for each place of one epoch, and calls `also` with a seed."""
 
-    def __init__(self, seed: int, epoch: int, purpose: str) -> None:
+    def __init__(
+        self, seed: int, epoch: int, purpose: str, also: Callable[[int], object] | None = None
+    ) -> None:
         # All three are Mersenne Twisters, and one seed would give NumPy and torch one stream.
-        self._keys = [derive_key(seed, epoch, purpose, name) for name in Streams._fields]
+        self._keys = [derive_key(seed, epoch, purpose, name) for name in _NAMES]
+        self._also = also
 
     def seed(self, place: int) -> None:
-        python, numpy, torch_ = self._keys
+        python, numpy, torch_, own = self._keys
         offset = place * _SPREAD
         random.seed(python + offset)
         np.random.seed((numpy + offset) & _MASK)
         torch.default_generator.manual_seed((torch_ + offset) & _MASK)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed((torch_ + offset) & _MASK)
+        if self._also is not None:
+            self._also((own + offset) & _MASK)
 
 
 class Borrowed:
@@ -153,7 +157,13 @@ class PrivateStreams(Borrowed):
     def __init__(self, seeder: Seeder, place: int = 0) -> None:
         with Borrowed():
             seeder.seed(place)
-            self._own = get_streams()
+            self._own = self._seeded = get_streams()
+
+    @property
+    def used(self) -> bool:
+        """Whether anything has been drawn in it."""
+        now, then = (pickle.dumps((s[0], s[1][2], s[2].numpy())) for s in (self._own, self._seeded))
+        return now != then
 
     def __enter__(self) -> None:
         self._saved = _take_streams()
@@ -162,3 +172,17 @@ class PrivateStreams(Borrowed):
     def __exit__(self, *error: object) -> None:
         self._own = _take_streams()
         super().__exit__(*error)
+
+
+def where_generators_stand() -> int:
+    """A number that changes with every draw from a global generator."""
+    cuda = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
+    states = np.random.get_state(legacy=False), torch.get_rng_state().numpy(), cuda
+    return hash((random.getstate(), pickle.dumps(states)))
+
+
+def drawn_from_elsewhere(seconds: float) -> bool:
+    """Whether another thread draws from the global generators while this one sleeps."""
+    before = where_generators_stand()
+    time.sleep(seconds)
+    return where_generators_stand() != before

@@ -21,9 +21,10 @@ class Notices:
 
     def __init__(self) -> None:
         self.told: dict[str, str] = {}
+        self.silent = False
 
     def tell(self, cause: str, message: str) -> None:
-        if cause not in self.told:
+        if cause not in self.told and not self.silent:
             self.told[cause] = message
             warnings.warn(message, DataWarning, stacklevel=2)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from seekloader.core.course import NO_BACKLOG, Backlog, Course
-from seekloader.core.dealing import Layout, Step, next_step
+from seekloader.core.dealing import Layout, Step, count_steps, next_step
 from seekloader.core.edits import Edits, Exclusion, Growth, compacted
 from seekloader.core.epochs import Epoch, PureEpoch
 
@@ -101,6 +101,24 @@ class Found(NamedTuple):
     def indices(self) -> list[Any]:
         """The samples of all ranks together, without padding."""
         return self.course.take(range(self.step.start, self.step.stop))
+
+
+def contradicts_history(place: Place, length: int | None) -> bool:
+    """Whether the last record cannot lead to `place`, in epochs of `length` if that is known."""
+    if not place.history or place.edits or place.history[-1].backlog != NO_BACKLOG:
+        return False
+    step, epoch, position, layout = place.history[-1][:4]
+    steps, stride = place.step - step, layout.batch_size * layout.world_size
+    if place.epoch != epoch:
+        if place.epoch < epoch or length is None or not stride:
+            return steps < max(place.epoch - epoch, 0) or place.epoch < epoch
+        steps -= count_steps(max(length - position, 0), layout)
+        steps, position = steps - (place.epoch - epoch - 1) * count_steps(length, layout), 0
+    moved = place.position - position
+    if not stride:
+        return not 0 <= steps <= moved or (moved > 0 and not steps)
+    # Where the length is not known, a short step may not have been known for the last.
+    return moved != steps * stride if length is not None else -(-moved // stride) != steps
 
 
 def locate(place: Place, step: int, open_epoch: OpenEpoch) -> Found:

@@ -53,6 +53,7 @@ class Progress(NamedTuple):
     peek: _Peek | None = None
     pending: tuple[int, int] | None = None
     """The epoch that `set_epoch` named in mid-pass, and the step at which it did."""
+    last_named: int | None = None
 
     @property
     def place(self) -> Place:
@@ -94,6 +95,16 @@ class Progress(NamedTuple):
         """Whether the latest pass will count as a peek if it goes no further."""
         return self.peek is not None and self.cursor.step <= self.peek.last_step
 
+    @property
+    def overtaken(self) -> int | None:
+        """The epoch that the loop last named, if whole passes that it did not name have followed.
+
+        Those may have been evaluations. A resumed loop that names the next epoch must get it whole.
+        """
+        place, named = self.place, self.last_named
+        between = not (self.open or place.position)
+        return named if between and named is not None and named < place.epoch - 1 else None
+
     def begun(self, peek_steps: int = 1) -> "Progress":
         """A pass starts. It is `open` if it may have batches."""
         now = self._settled(self._next_start())._replace(passes=self.passes + 1)
@@ -122,7 +133,10 @@ class Progress(NamedTuple):
 
     def named(self, epoch: int) -> "Progress":
         """`set_epoch` is called."""
-        start, now = self._next_start(epoch), self._replace(announced=True)
+        now, (place, guard) = self._replace(announced=True, last_named=epoch), self._next_start()
+        if guard is _Guard.RESTORED and self.last_named == epoch - 1 < place.epoch - 1:
+            return now._settled(_Start(place.moved(epoch)))  # See `overtaken`.
+        start = self._next_start(epoch)
         if self.open and self.midway:
             # The pass may be abandoned or still running. In torch, set_epoch does not end one.
             return now._replace(pending=(epoch, self.cursor.step))
@@ -130,7 +144,7 @@ class Progress(NamedTuple):
 
     def sought(self, epoch: int, position: int, backlog: Backlog | None = None) -> "Progress":
         place = self.origin.moved(epoch, position, backlog)
-        return self._settled(_Start(place, self._kept_guard()))
+        return self._settled(_Start(place, self._kept_guard()))._replace(last_named=None)
 
     def excluding(self, rows: Exclusion) -> "Progress":
         """The rows are left out from the next batch on, even if that undoes a peek."""
@@ -141,7 +155,7 @@ class Progress(NamedTuple):
 
     def restored(self, place: Place) -> "Progress":
         now = self._settled(_Start(place, _Guard.RESTORED))
-        return now.replanned()._replace(first=True, announced=False)
+        return now.replanned()._replace(first=True, announced=False, last_named=None)
 
     def replanned(self) -> "Progress":
         """What was planned ahead no longer holds, though the cursor may not have moved."""

@@ -157,6 +157,19 @@ def merge(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {**states[0], "version": max(state["version"] for state in states), "ranks": ranks}
 
 
+def with_named_epoch(saved: dict[str, Any], epoch: int) -> dict[str, Any]:
+    """A state that also holds `Progress.overtaken`."""
+    history = json.loads(saved["history"])
+    history = history if isinstance(history, dict) else {"records": history}
+    return {**saved, "version": 2, "history": _dumps({**history, "named": epoch})}
+
+
+def named_epoch(saved: Any) -> int | None:
+    """What `with_named_epoch` has put in a state that is known to be sound."""
+    history = _loads(saved, "history", list | dict) if is_state(saved) else None
+    return history.get("named") if isinstance(history, dict) else None
+
+
 def check_one_run(states: Sequence[State]) -> None:
     """Raise if `states` cannot be those of one run's ranks, in the order of the ranks."""
     for rank, state in enumerate(states):
@@ -207,6 +220,10 @@ def _place(saved: Mapping[str, Any]) -> tuple[Place, Listing | None]:
     if not isinstance(rows := history.pop("records", None), list):
         raise damaged("history has no records")
     place = Place(epoch, position, step, _history(rows, step, MAX_EDITED_RECORDS))
+    if "named" in history:
+        _number("the named epoch", history.pop("named"))
+        if not history:
+            return place, None
     try:
         return read_course(place, history)
     except (TypeError, ValueError) as error:

@@ -58,7 +58,7 @@ class _Stream(Kind):
         self._partial = any(map(_has_some_files_only, _steps(dataset)))
         self._signature = f"{derive_key(*map(_describe, _steps(dataset))):016x}"
 
-    def splitter(self, shard: bool | None, topology: Topology) -> Splitter:
+    def splitter(self, shard: bool | None, topology: Topology, by_rows: bool) -> Splitter:
         if shard is False or self._split == (topology.rank, topology.world_size):
             return "dataset"
         if self._split is not None and self._split[1] > 1:
@@ -75,17 +75,17 @@ class _Stream(Kind):
                 "Pass shard=False if each rank has its own files, or shard=True if all have the "
                 "same ones."
             )
-        return "kind"
+        return "loader" if by_rows else "kind"
 
     def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
         if ranks.world_size > 1:
-            dataset = split_dataset_by_node(dataset, ranks.rank, ranks.world_size)
-            dataset.set_epoch(epoch)
+            whole, dataset = dataset, split_dataset_by_node(dataset, ranks.rank, ranks.world_size)
+            dataset.set_epoch(whole.epoch)
         return dataset
 
     def reads_all(self, splitter: Splitter, world_size: int) -> bool:
-        if splitter == "dataset" and self._split is None:
-            return False
+        if splitter == "loader" or (splitter == "dataset" and self._split is None):
+            return splitter == "loader"
         return self._by_rows or (not self._by_files and self._shards % world_size != 0)
 
     def signature(self) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 from torch.utils.data._utils.collate import (  # Torch documents the map for extending.
+    collate_int_fn,
     collate_tensor_fn,
     default_collate_fn_map,
 )
@@ -58,6 +59,11 @@ def _collate(rows: Any) -> Any:
         return default_collate(rows)
     if function is collate_tensor_fn and _is_ordinary(first) and get_worker_info() is None:
         return _stack_here(rows)
+    # Torch converts Python's integers several times slower than NumPy does.
+    if function is collate_int_fn and type(first) is int and set(map(type, rows)) == {int}:
+        array = np.array(rows)
+        if array.dtype == np.int64:
+            return torch.tensor(array)
     return function(rows, collate_fn_map=default_collate_fn_map)
 
 

@@ -1,14 +1,14 @@
 """All that the adapters and the audit may ask of a loader or sampler, beyond its public members."""
 
-import copy
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Layout
+from seekloader.loading import preview
 from seekloader.loading.from_torch import arguments_of
-from seekloader.loading.iterator import Batches, PassHook
+from seekloader.loading.iterator import PassHook
 from seekloader.loading.loader import DataLoader
 from seekloader.loading.options import Options
 from seekloader.loading.ranks import collectives
@@ -81,15 +81,7 @@ def announce_epoch(loader: Loader, epoch: int) -> bool:
 
 def side_pass(loader: Loader, epoch: int, hook: PassHook | None = None) -> Iterator[Any]:
     """An epoch of a map-style loader from its start. It moves nothing, and no watcher sees it."""
-    try:
-        source = copy.deepcopy(loader._batch_source, {id(loader.dataset): loader.dataset})
-    except TypeError as error:
-        raise RuntimeError(
-            "A second pass over the train loader would move the run's place, and its sampler "
-            f"cannot be copied ({error}). Build another loader for this pass."
-        ) from error
-    source.seek(epoch, 0)
-    return Batches(source, Options.of(loader), hook)
+    return preview.side_pass(loader._batch_source, Options.of(loader), epoch, hook)
 
 
 def tell(loader: Loader, cause: str, message: str) -> None:

@@ -65,9 +65,11 @@ class _Pass:
     def __next__(self) -> list[Any]:
         try:
             tray = self._advance()
-        except BaseException:
+        except BaseException as error:
             if self._is_latest():
                 self._interrupt()
+                if isinstance(error, Exception):
+                    self._source.watch.failed(self._ledger.progress.cursor, error)
             raise
         if tray is None:
             self._close(finished=True)
@@ -95,6 +97,8 @@ class _Pass:
             raise RuntimeError(SUPERSEDED)
         if progress.version != self._version:
             self._plan()
+        if source.watch.active:
+            source.watch.before_step(self._options, ledger.progress)
         if (offer := next(self._steps, None)) is None:
             self._ended = True
             return None

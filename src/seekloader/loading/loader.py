@@ -11,18 +11,23 @@ from seekloader import hooks
 from seekloader.core.commits import Commits
 from seekloader.core.errors import whole_number
 from seekloader.core.keys import MAX_SEED, MIN_SEED
+from seekloader.core.state import named_epoch, with_named_epoch
+from seekloader.loading import subclassing
 from seekloader.loading.accelerate_mixin import AccelerateMixin
 from seekloader.loading.from_torch import taken_over
 from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.options import Options, Rng
+from seekloader.loading.preview import side_pass
 from seekloader.loading.ranks import collectives
 from seekloader.loading.ranks.check import RankCheck
+from seekloader.loading.seeds import DrawnSeed
 from seekloader.loading.sources.choice import make_source
 from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.indexed.wiring import Wiring
 from seekloader.loading.sources.source import ROWS, LastBatch
+from seekloader.loading.subclassing import member
 from seekloader.samplers.defaults import RandomSampler, SequentialSampler
-from seekloader.topology import Topology, TopologyLike, as_topology
+from seekloader.topology import Topology, TopologyLike, as_topology, has_process_group
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -40,7 +45,8 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
 
     Args:
         seed: Seeds the order and the fetch RNG. By default a native sampler's seed, else
-            `generator.initial_seed()`, else the framework's seed, else 0.
+            `generator.initial_seed()`, else the framework's seed, else 0. "torch" draws
+            it from torch's global generator, on data rank 0.
         topology: The data-parallel ranks, as a `Topology`, process group or 1-D `DeviceMesh`. By
             default the framework's, else the default process group, else one process.
         shard: Whether the loader splits the data. By default it does, unless the sampler is a
@@ -50,6 +56,9 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         rng: Seeds `random`, NumPy and torch around fetching, for each "batch" or each "sample".
             None leaves them to torch's rules.
         max_errors: How many unreadable samples an epoch may replace, on each rank.
+        split: Whether a rank takes every `world_size`-th row of a step, or a block of neighbours.
+        seed_fn: Called as `seed_fn(dataset, seed)` wherever `rng` seeds the global generators, for
+            transforms that own a generator.
         auto_commit: If False, a state counts a batch only once `commit` has been called for it.
         appended: The default for `load_state_dict`, for when a framework makes that call.
         snapshot_every_n_steps: Accepted for code written for torchdata. Every step can be saved.
@@ -75,12 +84,14 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        seed: int | None = None,
+        seed: int | Literal["torch"] | None = None,
         topology: "TopologyLike | None" = None,
         shard: bool | None = None,
         tail: Literal["pad", "exact"] = "pad",
         rng: Rng = "batch",
         max_errors: int = 0,
+        split: Literal["stride", "block"] | None = None,
+        seed_fn: Callable[[Any, int], object] | None = None,
         auto_commit: bool = True,
         appended: bool = False,
         snapshot_every_n_steps: int | None = 1,
@@ -92,7 +103,10 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         _check_choice("appended", appended, (True, False))
         if not (auto_commit or in_order):
             raise ValueError("auto_commit=False needs in_order=True, as state_dict() does.")
-        if seed is not None:
+        _check_choice("split", split, (None, "stride", "block"))
+        if seed_fn is not None and (rng is None or not callable(seed_fn)):
+            raise ValueError("seed_fn must be a function of a dataset and a seed, and needs rng.")
+        if seed is not None and not (isinstance(seed, str) and seed == "torch"):
             seed = whole_number("seed", seed, MIN_SEED, MAX_SEED)
         if prefetch_factor is not None:
             whole_number("prefetch_factor", prefetch_factor, 1)
@@ -100,7 +114,8 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         self.shard, self.tail, self.rng, self.auto_commit = shard, tail, rng, auto_commit
         self.max_errors, self.appended = whole_number("max_errors", max_errors), appended
         # Frameworks rebuild a loader from vars(loader), and must find the arguments as given.
-        self.__dict__.update(seed=seed, topology=ranks)
+        self.__dict__.update(seed=seed, topology=ranks, seed_fn=seed_fn)
+        self.__dict__.setdefault("split", split)  # A subclass may have its own use for the word.
 
         indexed = not isinstance(dataset, data.IterableDataset)
         own_sampler = indexed and sampler is None and batch_sampler is None
@@ -118,16 +133,20 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         if batch_sampler is not None:
             # Torch puts a SequentialSampler here, which has no say in the order.
             self.__dict__["sampler"] = getattr(batch_sampler, "sampler", batch_sampler)
-        self._batch_source = make_source(self, batch_sampler)
-        binding = self._batch_source.binding
+        self._batch_source = source = make_source(self, batch_sampler, split)
+        source.split, binding = split, source.binding
         if own_sampler or binding.default_seed is None:
             binding.default_seed = None if generator is None else generator.initial_seed()
-        binding.give(seed, ranks)
-        source = self._batch_source
+        binding.give(None if isinstance(seed, str) else seed, ranks)
+        if isinstance(seed, str):
+            binding.drawn_seed = DrawnSeed(dataset, shard is not False, source.ledger.notices)
+            if binding.topology.rank == 0 and has_process_group():
+                binding.drawn_seed(binding.topology)  # The others need not wait for its first pass.
         source.ledger.commits = None if auto_commit else Commits(source.ledger.notices)
         self._wiring = Wiring(self, source.adopted) if isinstance(source, IndexedSource) else None
         self._watcher: Callable[[DataLoader[Any]], PassHook | Iterator[Any] | None] | None = None
         self._rank_check = RankCheck()
+        self._iterators_made = 0
         hooks.notify("loader_built", self)
 
     @classmethod
@@ -142,14 +161,22 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         return cls(**taken_over(loader, keywords))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        notices, before = self._batch_source.ledger.notices, self._iterators_made
+        subclassing.tell_of_hidden_iteration(type(self), DataLoader, notices)
+        batches = self._get_iterator()
+        if self._iterators_made == before:
+            subclassing.tell_of_bypass(type(self), notices)
+        return batches
+
+    def _get_iterator(self) -> Iterator[Any]:  # type: ignore[override]
+        """Subclasses of torch's loader override this, to work on each batch."""
+        self._iterators_made += 1
         if self._wiring is not None:
             self._wiring.check(self)
         found = self._watcher and self._watcher(self)
-        return (
-            found
-            if isinstance(found, Iterator)
-            else Batches(self._batch_source, Options.of(self), found, self._rank_check)
-        )
+        if isinstance(found, Iterator):
+            return found
+        return Batches(self._batch_source, Options.of(self), found, self._rank_check)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
@@ -176,32 +203,32 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     def batch_size(self, size: int | None) -> None:
         self.__dict__["batch_size"] = size
 
-    @property
+    @member
     def seed(self) -> int:
         """The seed in effect."""
         return self._batch_source.binding.seed
 
-    @property
+    @member
     def topology(self) -> Topology:
         """The data-parallel ranks in effect."""
         return self._batch_source.topology
 
-    @property
+    @member
     def epoch(self) -> int:
         """The epoch that the next batch comes from."""
         return self._batch_source.place().epoch
 
-    @property
+    @member
     def position(self) -> int:
         """Samples of this epoch that all ranks together have been handed."""
         return self._batch_source.place().position
 
-    @property
+    @member
     def remaining(self) -> int:
         """This rank's batches left in this epoch."""
         return self._batch_source.remaining()
 
-    @property
+    @member
     def last_batch(self) -> LastBatch | None:
         """The `epoch`, `step`, `indices` and `padding` of the latest batch, if there was one."""
         latest = self._batch_source.ledger.entry.latest
@@ -210,7 +237,9 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the latest batch, or after what is committed, as plain JSON values."""
-        return self._batch_source.committed_state()
+        progress, state = self._batch_source.ledger.progress, self._batch_source.committed_state()
+        named = progress.overtaken if state["step"] == progress.place.step else None
+        return state if named is None else with_named_epoch(state, named)
 
     def commit(self, step: int | None = None, rows: Iterable[int] | None = None) -> None:
         """With `auto_commit=False`: let states count a batch as trained on. Any thread may call it.
@@ -253,6 +282,8 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             state = source.join(state, loading=True)
         keywords = {name: value for name, value in given.items() if value is not None}
         source.load_state_dict(state, appended=appended, **keywords)
+        source.ledger.progress = source.ledger.progress._replace(last_named=named_epoch(state))
+        source.dataset_epochs.restored()
 
     def exclude(self, indices: Iterable[int]) -> None:
         """Never hand these rows of the dataset over again. Call it on all ranks alike."""
@@ -272,6 +303,10 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         """Pass over the next `samples` samples of all ranks together, without reading them."""
         self._batch_source.need_commits("skip()")
         self._batch_source.skip(samples)
+
+    def preview(self) -> Iterator[Any]:
+        """This rank's batches of the current epoch, from its start. It moves nothing."""
+        return side_pass(self._batch_source, Options.of(self), self._batch_source.place().epoch)
 
     def indices_at(self, step: int) -> list[Any]:
         """The samples of all ranks at a past or future step, in order and without padding."""

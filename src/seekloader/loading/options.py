@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, Literal
 
 import torch
+
+from seekloader.rng import Seeder
 
 Rng = Literal["batch", "sample"] | None
 
@@ -28,12 +31,17 @@ class Options:
     in_order: bool
     rng: Rng
     max_errors: int
+    seed_fn: Callable[[Any, int], object] | None
 
     @classmethod
     def of(cls, loader: Any) -> "Options":
         names = (field.name for field in fields(cls) if field.name != "batching")
         batching = loader.batch_sampler is not None
         return cls(batching=batching, **{name: getattr(loader, name) for name in names})
+
+    def seeder(self, seed: int, epoch: int, purpose: str) -> Seeder:
+        """Seeds the global generators, and through `seed_fn` the dataset's own."""
+        return Seeder(seed, epoch, purpose, self.seed_fn and partial(self.seed_fn, self.dataset))
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker has no use for these two, which cannot always be pickled."""

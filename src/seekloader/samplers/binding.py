@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 
 from seekloader.core.errors import DataWarning, whole_number
 from seekloader.core.keys import MAX_SEED, MIN_SEED
@@ -13,6 +14,7 @@ class Binding:
 
     def __init__(self) -> None:
         self.restored_seed: int | None = None
+        self.drawn_seed: Callable[[Topology], int] | None = None
         self.given_seed: int | None = None
         self.default_seed: int | None = None
         self.supplied_seed: int | None = None
@@ -38,6 +40,8 @@ class Binding:
 
     @property
     def seed(self) -> int:
+        if self.restored_seed is None and self.drawn_seed is not None:
+            return self.drawn_seed(self.topology)
         for seed in (self.restored_seed, self.given_seed, self.default_seed, self.supplied_seed):
             if seed is not None:
                 return seed
@@ -51,7 +55,7 @@ class Binding:
 
     def check_seed(self, saved: int) -> None:
         """Warn if a state is about to override the seed that the user gave."""
-        if self.given_seed not in (None, saved):
+        if self.given_seed not in (None, saved) and self.drawn_seed is None:
             warn_of_seed(saved, self.given_seed)
 
     def check_launch(self) -> None:

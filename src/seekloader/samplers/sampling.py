@@ -70,6 +70,10 @@ class Sampling(ABC):
         identity = state.identity._replace(size=self.identity().size)
         return state._replace(identity=identity, place=state.place.forgetting())
 
+    @abstractmethod
+    def follows_seed(self) -> bool:
+        """Whether the loader's seed has had a say in the order."""
+
     def inherited(self) -> Any:
         """JSON values for an epoch that runs in another library's order, if there is one."""
         return None
@@ -115,6 +119,9 @@ class OrderSampling(Sampling):
 
     def identity(self) -> Identity:
         return Identity(self.order.kind, self.order.size, self.order.params())
+
+    def follows_seed(self) -> bool:
+        return self.order.kind not in ("sequential", "torch-distributed")
 
     def length(self) -> int:
         return self.order.length

@@ -10,7 +10,7 @@ from seekloader.core.dealing import Hand, Layout, Step, count_steps
 from seekloader.core.edits import Exclusion
 from seekloader.core.epochs import PureEpoch
 from seekloader.core.errors import StateError, whole_number
-from seekloader.core.history import Place, locate
+from seekloader.core.history import Place, contradicts_history, locate
 from seekloader.core.keys import Indices
 from seekloader.core.ledger import Ledger
 from seekloader.core.listing import with_rows
@@ -221,6 +221,9 @@ class Tracker:
         if not self.sampling.pure:
             check_edits(place, None, self.sampling.batched)
             place, _ = with_rows(place, None, from_plain)
+        length = self.sampling.length() if self.sampling.pure else None
+        if contradicts_history(state.place, length):
+            raise damaged(f"position {state.place.position} does not follow from its steps")
         saved, own = self._saved_for_this_rank(state)
         self.binding.check_seed(state.seed)
         self.sampling.restore(state, saved, own)

@@ -4,10 +4,11 @@ import os
 import pickle
 import signal
 import socket
+import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ class Worker:
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         self._receiver = Receiver(self.channel.detach)
-        with theirs:
+        with theirs, _ctrl_c_held_back():
             arguments = (reader, options.dataset, options.worker_init_fn, role, theirs)
             self.process = context.Process(target=serve, args=arguments, daemon=True)
             self.process.start()
@@ -103,6 +104,22 @@ class Worker:
             return f"exited with code {code}"
         hint = ", perhaps for lack of memory" if code == -9 else ""
         return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+
+@contextmanager
+def _ctrl_c_held_back() -> Iterator[None]:
+    """A fork runs callbacks, and Python drops a KeyboardInterrupt that is raised in one."""
+    handler, pressed = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: pressed.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pressed:
+            handler(*pressed[0])
 
 
 def listen(

@@ -11,6 +11,7 @@ import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -25,6 +26,7 @@ PATIENCE = 10.0
 _COMPLAINT, _LINGER = 60.0, 30.0
 GIVEN_UP = "given up"
 """The key with which a rank marks a board that the others never came to."""
+_ENDING = "to hear whether the other ranks' streams go on"
 _WAY_OUT = (
     "Every rank must run the same loaders in the same order. For a loader that only some ranks "
     'run, pass tail="exact", which does not communicate.'
@@ -83,7 +85,7 @@ class Board:
         self.first("failure", f"rank {self.ranks.rank}: {error}")
         return error
 
-    def wait(self, answer: Callable[[float], T | None]) -> T:
+    def wait(self, answer: Callable[[float], T | None], what: str = _ENDING) -> T:
         """Ask until there is an answer. `answer` is told how long it has been."""
         started, pause, complained = time.monotonic(), 5e-5, False
         while (found := answer(waited := time.monotonic() - started)) is None:
@@ -92,7 +94,7 @@ class Board:
             if 0 < self._outer.timeout.total_seconds() < waited:
                 raise TimeoutError(
                     f"Rank {self.ranks.rank} has waited {waited:.0f} s, the process group's "
-                    f"timeout, to hear whether the other ranks' streams go on. {_WAY_OUT}"
+                    f"timeout, {what}. {_WAY_OUT}"
                 )
             if waited > _COMPLAINT and not complained:
                 complained = True
@@ -183,19 +185,27 @@ class Meeting:
 _meetings: "weakref.WeakKeyDictionary[Any, dict[Any, Meeting]]" = weakref.WeakKeyDictionary()
 
 
+def _group_of(ranks: Topology) -> Any:
+    group = (ranks.group or dist.group.WORLD) if has_process_group() else None
+    return None if group is None or group.size() < ranks.world_size else group
+
+
+def store_of(ranks: Topology) -> Any:
+    """None if there is no process group of these ranks, or it is MPI's, which has no store."""
+    group = _group_of(ranks)
+    with suppress(KeyError, RuntimeError):
+        # Older versions of torch have no `get_group_store`.
+        return None if group is None else dist.distributed_c10d._get_process_group_store(group)
+    return None
+
+
 def meeting_of(ranks: Topology) -> Meeting | None:
     """None if the ranks have no store to talk through."""
-    group = (ranks.group or dist.group.WORLD) if has_process_group() else None
-    if group is None or group.size() < ranks.world_size:
+    if (group := _group_of(ranks)) is None:
         return None
     known, key = _meetings.setdefault(group, {}), (os.getpid(), ranks.rank, ranks.world_size)
     if key not in known:
-        try:
-            # Older versions of torch have no `get_group_store`.
-            store = dist.distributed_c10d._get_process_group_store(group)
-        except (KeyError, RuntimeError):
-            return None
-        if store is None:  # MPI groups have none.
+        if (store := store_of(ranks)) is None:
             return None
         one_each = group.size() == ranks.world_size
         known[key] = Meeting(store, Topology(ranks.rank, ranks.world_size), one_each)

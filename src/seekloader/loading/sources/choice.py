@@ -4,7 +4,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from seekloader.core.dealing import Split
 from seekloader.data.sharded import ShardedStream
+from seekloader.loading.sources.indexed.fetch import is_tensordict
 from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.indexed.stateful import StatefulSource
 from seekloader.loading.sources.iterable.source import IterableSource
@@ -14,14 +16,16 @@ from seekloader.plain import has_state
 from seekloader.samplers.foreign.adopt import adopt
 
 
-def make_source(loader: Any, given_batch_sampler: Any) -> Source:
+def make_source(loader: Any, given_batch_sampler: Any, split: Split | None) -> Source:
     if isinstance(loader.dataset, ShardedStream):
         return ShardedSource(loader)
     if isinstance(loader.dataset, IterableDataset):
-        return IterableSource(loader)
+        return IterableSource(loader, split)
     adopted = adopt(loader.dataset, loader.sampler, given_batch_sampler, loader.shard, loader.tail)
     if given_batch_sampler is None:
         adopted.batch_size, adopted.drop_last = loader.batch_size or 1, loader.drop_last
     if adopted.drop_last and adopted.tracker.sampler_topology is None:
         adopted.tail = "exact"  # An incomplete step is dropped, even if padding would fill it.
-    return (StatefulSource if has_state(loader.dataset) else IndexedSource)(adopted, loader)
+    # A TensorDict's `state_dict` is its rows, which reading does not change.
+    stateful = has_state(loader.dataset) and not is_tensordict(loader.dataset)
+    return (StatefulSource if stateful else IndexedSource)(adopted, loader)

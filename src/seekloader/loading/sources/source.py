@@ -10,8 +10,10 @@ from seekloader.core.history import Place
 from seekloader.core.ledger import Ledger
 from seekloader.core.state import check_one_run, decode, merge
 from seekloader.loading.executors.executor import Executor
+from seekloader.loading.habits import LoopWatch
 from seekloader.loading.options import Options
 from seekloader.loading.sources.committing import Committing
+from seekloader.loading.sources.epochs import DatasetEpochs
 from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
 
@@ -63,6 +65,14 @@ class Source(Committing):
         """Which rows of a step a rank gets, if not the source's own choice."""
         self.divides_batch = False
         """Whether the batch size is that of all ranks together."""
+        self.dataset_epochs = DatasetEpochs(loader.dataset)
+        self.watch = LoopWatch(ledger.notices)
+        self.is_twin = False
+        """Whether it is a copy, for a pass that moves nothing and talks to no other rank."""
+
+    def shared_with_twin(self, options: Options) -> dict[int, Any]:
+        """By their ids, what a twin is to have in place of deep copies of this source's parts."""
+        return {id(options.dataset): options.dataset}
 
     # A pass, in the order of the iterator's calls.
 

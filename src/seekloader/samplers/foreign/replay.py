@@ -13,6 +13,7 @@ from seekloader.samplers.foreign.neighbours import Neighbours
 from seekloader.samplers.foreign.run import Run
 from seekloader.samplers.foreign.sampler import CannotCopy, ForeignSampler
 from seekloader.samplers.foreign.visits import Visits
+from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import Pace, Sampling
 
 _PROBE, _OPENING = 4096, 64
@@ -36,6 +37,10 @@ class ReplaySampling(Sampling):
 
     def identity(self) -> Identity:
         return Identity("replay", self._rows, {"sampler": self.sampler.name, "unit": self._unit})
+
+    def follows_seed(self) -> bool:
+        natives = (part for part in self.sampler.chain if isinstance(part, NativeSampler))
+        return self.sampler.draws or any(native.shuffle for native in natives)
 
     def length(self) -> int | None:
         known = self.sampler.trusted and self._unit == "sample" and not self.batched

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sized
-from functools import partial
+from itertools import count
 from types import GeneratorType
 from typing import Any
 
@@ -29,6 +29,8 @@ _TORCH_TYPES = (
 _PLAIN = frozenset((bool, int, float, str))
 _ENDLESS = 2**31  # People ask for this many draws to get a sampler that never ends.
 
+_CALLS_TO_FIRST_INDEX = 4
+
 
 class CannotCopy(ValueError):
     """A sampler holds something, such as an open file, that has no copy."""
@@ -36,6 +38,9 @@ class CannotCopy(ValueError):
 
 class ForeignSampler:
     """A native sampler inside splits the data over `ranks`. None if the loader splits instead."""
+
+    draws = False
+    """Whether it has been seen to draw from the global generators."""
 
     def __init__(self, top: Any, batched: bool, ranks: Binding | None) -> None:
         self.top, self.name, self.chain = top, type(top).__name__, chain_of(top)
@@ -60,7 +65,15 @@ class ForeignSampler:
         """A function that calls the sampler's code under the epoch's seed, alike on all ranks."""
         shift = 0 if self._native_seed is None else seed - self._native_seed
         scope = EpochScope(epoch, shift, self._ranks)
-        return partial(scope.call, sampler_streams(seed, epoch), self.owned.watch)
+        streams, calls = sampler_streams(seed, epoch), count()
+
+        def call(*arguments: Any) -> Any:
+            result = scope.call(streams, self.owned.watch, *arguments)
+            if not self.draws and next(calls) < _CALLS_TO_FIRST_INDEX:
+                self.draws = streams.used
+            return result
+
+        return call
 
     def count(self, seed: int, epoch: int) -> int:
         """Its length. Some samplers draw their batches to count them; those draws are undone."""

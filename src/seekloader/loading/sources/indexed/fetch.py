@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
@@ -11,33 +11,53 @@ from seekloader.loading import collate
 from seekloader.loading.executors.reader import Port, Reader, Reply
 from seekloader.loading.failures import explain
 from seekloader.loading.options import Options
-from seekloader.loading.sources.epochs import announce
+from seekloader.loading.sources.epochs import Shifts, announce
 from seekloader.loading.sources.indexed.budget import Replaced, over_budget
 from seekloader.loading.sources.indexed.jobs import Job
-from seekloader.rng import Seeder
+from seekloader.recognise import is_a
 
-_INDEX_SPREAD = 0x632BE5AB
+_INDEX_SPREAD, _RANK_SPREAD = 0x632BE5AB, 0x2545F491
 _MOST_SPARES_TRIED = 64
+
+
+class Draws(NamedTuple):
+    """What keeps the noise of ranks apart, when they share positions because each runs an order."""
+
+    rank: int = 0
+    by_index: bool = False
+    """Whether the sampler splits the data, so that a plain integer index does that already."""
+
+    def place(self, position: int, index: Any) -> int:
+        if type(index) is not int:
+            return position + _RANK_SPREAD * self.rank
+        return position + _INDEX_SPREAD * index + (0 if self.by_index else _RANK_SPREAD * self.rank)
+
+
+def is_tensordict(dataset: Any) -> bool:
+    return is_a(dataset, "TensorDictBase", of=("tensordict",))
 
 
 class Fetcher(Reader):
     """A reply's note lists the rows that were replaced."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, draws: Draws) -> None:
         self.dataset, self._collate = options.dataset, collate.quicker(options.collate_fn)
         self._options, self._batching = options, options.batching
         self._max_errors = options.max_errors
-        self._epoch: tuple[int, int] | None = None
+        self._epoch: tuple[int, int, Shifts] | None = None
+        self._place = draws.place
         collates = self._batching and options.collate_fn is default_collate
         self.draws = not (collates and collate.is_table(self.dataset))
         self._rng = options.rng if self.draws else None
+        if self._rng == "sample" and is_tensordict(self.dataset):
+            self._rng = "batch"  # It gives a batch as one table, and draws nothing for a row.
 
     def name(self, job: Job) -> str:
         return f"dataset indices {job.indices!r} at {_when(job)}"
 
     def read(self, job: Job, port: Port) -> Reply:
-        if job[:2] != self._epoch:
-            self.enter_epoch(job.seed, job.epoch)
+        if job.epoch_key != self._epoch:
+            self.enter_epoch(*job.epoch_key)
         if not self.draws and (batch := collate.select_rows(self.dataset, job.indices)):
             return Reply(batch)
         replaced: list[Replaced] = []
@@ -67,7 +87,7 @@ class Fetcher(Reader):
 
     def _read_seeded(self, job: Job, read_many: Any, replaced: list[Replaced]) -> list[Any]:
         def read(index: Any) -> Any:
-            self._sample_seeder.seed(_place(position, index))
+            self._sample_seeder.seed(self._place(position, index))
             return read_many([index]) if read_many else [self.dataset[index]]
 
         samples: list[Any] = []
@@ -133,13 +153,13 @@ class Fetcher(Reader):
     def _seed_batch(self, job: Job) -> None:
         if self._rng is not None:
             first = job.indices[0] if job.indices else None
-            self._batch_seeder.seed(_place(job.positions.start, first))
+            self._batch_seeder.seed(self._place(job.positions.start, first))
 
-    def enter_epoch(self, seed: int, epoch: int) -> None:
-        announce(self._options, seed, epoch)
-        self._batch_seeder = Seeder(seed, epoch, "batch")
-        self._sample_seeder = Seeder(seed, epoch, "sample")
-        self._epoch = (seed, epoch)
+    def enter_epoch(self, seed: int, epoch: int, shifts: Shifts) -> None:
+        announce(self._options, seed, epoch, shifts)
+        self._batch_seeder = self._options.seeder(seed, epoch, "batch")
+        self._sample_seeder = self._options.seeder(seed, epoch, "sample")
+        self._epoch = (seed, epoch, shifts)
 
 
 class _Singly:
@@ -152,8 +172,3 @@ class _Singly:
 
 def _when(job: Job) -> str:
     return f"step {job.number}, epoch {job.epoch}"
-
-
-def _place(position: int, index: Any) -> int:
-    # Ranks whose sampler shards itself share positions, and should not share noise.
-    return position + _INDEX_SPREAD * index if type(index) is int else position

@@ -11,6 +11,7 @@ from seekloader.core.dealing import Layout, Step
 from seekloader.core.epochs import PureEpoch
 from seekloader.core.history import Place
 from seekloader.loading.executors.reader import Plan
+from seekloader.loading.sources.epochs import Shifts
 from seekloader.samplers.tracker import Tracker
 
 _FEWEST_SPARES = 16
@@ -29,6 +30,11 @@ class Job(NamedTuple):
     padding: int
     spares: Sequence[Any] = ()
     """Indices to try in place of rows that cannot be read."""
+    shifts: Shifts = ()
+
+    @property
+    def epoch_key(self) -> tuple[int, int, Shifts]:
+        return self.seed, self.epoch, self.shifts
 
 
 class Dealing(NamedTuple):

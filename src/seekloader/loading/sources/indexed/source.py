@@ -8,17 +8,21 @@ from seekloader.core.dealing import Layout, Step
 from seekloader.core.errors import MAX_COUNT
 from seekloader.core.history import Place
 from seekloader.core.listing import fingerprint
+from seekloader.generators import find_generators
 from seekloader.loading import rows
 from seekloader.loading.executors.reader import Result
 from seekloader.loading.options import Options
+from seekloader.loading.seeds import review_seed
 from seekloader.loading.sources.epochs import announce, epoch_listeners
 from seekloader.loading.sources.indexed.budget import Budget
-from seekloader.loading.sources.indexed.fetch import Fetcher
+from seekloader.loading.sources.indexed.fetch import Draws, Fetcher
 from seekloader.loading.sources.indexed.jobs import Dealing, Job, in_turns, plan_jobs, to_the_idle
 from seekloader.loading.sources.indexed.recorder import Recorder
 from seekloader.loading.sources.source import INDICES, ROWS, Handout, Offer, Source
 from seekloader.samplers.editing import new_exclusions
 from seekloader.samplers.foreign.adopt import Adopted
+from seekloader.samplers.foreign.chain import rank_attribute
+from seekloader.samplers.foreign.replay import ReplaySampling
 from seekloader.samplers.joining import join
 from seekloader.topology import Topology
 
@@ -47,6 +51,8 @@ class IndexedSource(Source):
         self._catch_up()
         self.executor.begin(options)
         self.tracker.begin()
+        progress = self.ledger.progress
+        self._afresh = not (progress.announced or any(progress.cursor[:3]))
 
     def align(self) -> None:
         self.tracker.leave_spent_epoch(self._dealing.layout)
@@ -55,7 +61,8 @@ class IndexedSource(Source):
         tracker, ledger, (layout, rank) = self.tracker, self.ledger, self._dealing
         if (epoch := ledger.progress.cursor.epoch) != self._announced:
             self.adopted.announce(epoch)
-            announce(options, self.binding.seed, epoch)
+            self._shifts = self.dataset_epochs.shifts(epoch)
+            announce(options, self.binding.seed, epoch, self._shifts)
             tracker.refresh()  # The dataset may have changed its length.
             self._announced = epoch
         place = ledger.progress.cursor
@@ -70,6 +77,8 @@ class IndexedSource(Source):
                 return iter(())
             atomic, spares = self.adopted.atomic, options.max_errors > 0
             jobs = plan_jobs(tracker, self._dealing, place, atomic, endless, spares)
+            if any(shifts := self._shifts):
+                jobs = (job._replace(shifts=shifts) for job in jobs)
             results = self._run(options, jobs)
         return self._offers(options, results, endless)
 
@@ -89,8 +98,24 @@ class IndexedSource(Source):
         else:
             plan = to_the_idle(jobs, workers, self.executor.load)
         pace = self.tracker.sampling.pace(self._dealing.layout)
-        depth = {"deepen": pace == "free", "shallow": pace == "ahead"}
-        return self.executor.run(options, Fetcher(options), plan, self._seeds(), None, **depth)
+        depth = {"deepen": pace == "free" and _may_deepen(options), "shallow": pace == "ahead"}
+        reader = Fetcher(options, self._draws())
+        return self.executor.run(options, reader, plan, self._seeds(), None, **depth)
+
+    def _draws(self) -> Draws:
+        tracker, chain = self.tracker, self.adopted.chain
+        if tracker.splits:
+            return Draws()
+        by_index = tracker.sampler_topology is not None or any(map(rank_attribute, chain))
+        return Draws(self.topology.rank, by_index)
+
+    def shared_with_twin(self, options: Options) -> dict[int, Any]:
+        shared = super().shared_with_twin(options)
+        if isinstance(sampling := self.tracker.sampling, ReplaySampling):
+            own, twin = sampling.sampler, sampling.sampler.copy()
+            parts = zip([own, *own.chain], [twin, *twin.chain], strict=False)
+            shared |= {id(part): copied for part, copied in parts}
+        return shared
 
     def _readers_after(self, result: Result) -> Any:
         """The readers' states, for the ledger. Those of a plain dataset have none."""
@@ -111,6 +136,8 @@ class IndexedSource(Source):
                 indices = self._budget.spend(result.note, job, number, options.max_errors)
             span = job.span if spans is None else next(spans)[0]
             ends = span.last or (layout.tail == "exact" and rank > 0 and self._is_left_out(span))
+            if number < 2 and not self.is_twin:
+                review_seed(tracker, options, self._afresh and (ends or number == 1))
             if ends and endless:
                 following = (job.epoch + 1, 0, number + 1 + (not span.last))
                 self.executor.ahead = self._key(following), results
@@ -324,3 +351,10 @@ class IndexedSource(Source):
                     'gather() would hang there. Use tail="pad": gather() removes the padding.'
                 )
         return self.topology if tracker.per_rank else tracker.dealt_to()
+
+
+def _may_deepen(options: Options) -> bool:
+    """Work that is given up moves a dataset's own generator, so its amount must be fixed."""
+    if not options.num_workers or options.seed_fn is not None:
+        return True
+    return not find_generators((options.dataset, options.collate_fn))

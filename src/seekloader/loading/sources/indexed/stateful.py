@@ -71,6 +71,11 @@ class StatefulSource(IndexedSource):
         self._note(copies._replace(main=None if options.num_workers else self._midway))
         return super().steps(options)
 
+    def shared_with_twin(self, options: Options) -> dict[int, Any]:
+        shared = super().shared_with_twin(options)
+        del shared[id(options.dataset)]  # Reading changes it.
+        return shared
+
     def _runs_on(self, options: Options) -> bool:
         return False
 
@@ -81,15 +86,16 @@ class StatefulSource(IndexedSource):
         states = [copies.workers.get(worker) for worker in range(options.num_workers)]
         states = [own._replace(epoch=-1) if own and not midway else own for own in states]
         plan = in_turns(jobs, options.num_workers, copies.turn * midway)
-        reader, pace = StatefulFetcher(options), self.tracker.sampling.pace(self._dealing.layout)
+        reader = StatefulFetcher(options, self._draws())
+        pace = self.tracker.sampling.pace(self._dealing.layout)
         return self.executor.run(
             options, reader, plan, self._seeds(), states, shallow=pace == "ahead"
         )
 
     def _run_here(self, options: Options, jobs: Iterator[Job]) -> Iterator[Result]:
         """While the dataset is being read, the ledger has its state from before."""
-        reader, dataset = Fetcher(options), self._dataset
-        reader.enter_epoch(self.binding.seed, self.ledger.progress.cursor.epoch)
+        reader, dataset = Fetcher(options, self._draws()), self._dataset
+        reader.enter_epoch(self.binding.seed, self.ledger.progress.cursor.epoch, self._shifts)
         if self._midway is not None:
             dataset.load_state_dict(pickle.loads(self._midway))
         results = self.executor.run(options, reader, in_turns(jobs, 1), self._seeds())

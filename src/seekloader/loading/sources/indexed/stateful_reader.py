@@ -4,6 +4,7 @@ import pickle
 from typing import Any, NamedTuple
 
 from seekloader.loading.executors.reader import Port, Reply
+from seekloader.loading.sources.epochs import Shifts
 from seekloader.loading.sources.indexed.fetch import Fetcher
 from seekloader.loading.sources.indexed.jobs import Job
 from seekloader.loading.values import same
@@ -42,12 +43,12 @@ class StatefulFetcher(Fetcher):
         self._changed = self._changed or not same_state(state, self._unread or b"")
         return reply._replace(update=Copy(job.epoch, state) if self._changed else None)
 
-    def enter_epoch(self, seed: int, epoch: int) -> None:
+    def enter_epoch(self, seed: int, epoch: int, shifts: Shifts) -> None:
         """In mid-epoch, `set_epoch` must not undo the saved state."""
         saved, self._saved = self._saved, None
         if saved is not None and saved.epoch != epoch:
             self.dataset.load_state_dict(pickle.loads(saved.state))
-        super().enter_epoch(seed, epoch)
+        super().enter_epoch(seed, epoch, shifts)
         if saved is not None and saved.epoch == epoch:
             self.dataset.load_state_dict(pickle.loads(saved.state))
         self._unread = snapshot(self.dataset)

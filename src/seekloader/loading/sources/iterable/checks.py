@@ -23,6 +23,7 @@ class Checks(NamedTuple):
     setup: Setup
     options: Options
     shard: bool | None
+    alone: bool
 
     def is_left_midway(self, marks: Sequence[Mark]) -> bool:
         """Whether a dataset that outlives this pass stands in the middle of it."""
@@ -53,6 +54,15 @@ class Checks(NamedTuple):
                 "another order. Peek at a copy of the dataset, or give it a state.",
             )
 
+    def padding(self) -> None:
+        """This rank is about to pad a second step."""
+        self.notices.tell(
+            "padding",
+            f"The stream of rank {self.setup.topology.rank} ran out more than a step before the "
+            "longest, so its rows are trained on again as padding. Give the ranks equal parts, "
+            "pass drop_last=True to end with the shortest, or use seekloader.ShardedStream.",
+        )
+
     def inspect(self, result: Result, marks: Sequence[Mark]) -> None:
         """Pass on a reader's warnings, and hold its first rows against the other readers'."""
         for cause, message in result.note.warnings:
@@ -80,7 +90,7 @@ class Checks(NamedTuple):
         if ending is not None and (signature := kind.signature()) is not None:
             if ending.board.first("signature", signature) != signature and self.shard is not False:
                 raise ending.board.fail(ValueError(kind.mismatch))
-        elif setup.splitter == "loader" and setup.layout.tail != "exact":
+        elif setup.splitter == "loader" and setup.layout.tail != "exact" and not self.alone:
             meeting, mine = meeting_of(setup.topology), repr(tuple(mark.opening))
             with suppress(RuntimeError):  # Nobody waits here, so the store's host may have left.
                 if meeting and meeting.notice_board(f"{kind.name}/{epoch}").first("", mine) != mine:

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import random
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,19 +9,16 @@ from functools import reduce
 from itertools import islice, repeat
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from seekloader.core.dealing import Layout, Step, deal
 from seekloader.loading.collate import makes_copies, quicker
 from seekloader.loading.executors.reader import Port
 from seekloader.loading.options import Options
-from seekloader.loading.sources.epochs import announce
+from seekloader.loading.sources.epochs import Shifts, announce
 from seekloader.loading.sources.iterable.fingerprints import Fingerprint, fingerprint
 from seekloader.loading.sources.iterable.kinds import Kind
 from seekloader.loading.sources.iterable.marks import Snapshot
 from seekloader.plain import has_state
-from seekloader.rng import Seeder
+from seekloader.rng import where_generators_stand
 from seekloader.topology import Topology
 
 _ROWS_AHEAD = 4  # Fewer could match by chance, when a resume checks a dataset's own state.
@@ -43,6 +39,9 @@ class Cut(NamedTuple):
     """The ranks for `Kind.view` to split the data over."""
     draws: int
     """Ranks with the same number here get the same random draws while reading."""
+    shifts: Shifts
+    whole: bool = True
+    """Whether fingerprints cover the whole of a row. Those of version 1 do not."""
 
 
 class Chunk(NamedTuple):
@@ -75,16 +74,6 @@ class _Rows(NamedTuple):
         return self.rows[positions.start : positions.stop : positions.step]
 
 
-def _generators() -> int:
-    return hash(
-        (
-            random.getstate()[1],
-            pickle.dumps(np.random.get_state(legacy=False)),
-            torch.get_rng_state().numpy().tobytes(),
-        )
-    )
-
-
 class Chunks:
     """It reads a few chunks ahead: to know which is the last, and for a resume to check."""
 
@@ -104,12 +93,14 @@ class Chunks:
         """Whether the next read is to set `drawn`."""
         self.drawn: int | None = None
         """Where that read left the global generators, if it drew from them."""
+        self.next_rows: list[Fingerprint] | None = None
+        """If it is set to a list, the next two rows are noted there."""
         self._size = cut.layout.batch_size * cut.layout.world_size
         self._depth = -(-_ROWS_AHEAD // self._size)
         name = f"stream {cut.draws} {reader}"
-        self._batch_seeder = Seeder(cut.seed, cut.epoch, name)
-        self._sample_seeder = Seeder(cut.seed, cut.epoch, f"{name} sample")
-        self._collate_seeder = Seeder(cut.seed, cut.epoch, f"{name} collate {cut.rank}")
+        self._batch_seeder = options.seeder(cut.seed, cut.epoch, name)
+        self._sample_seeder = options.seeder(cut.seed, cut.epoch, f"{name} sample")
+        self._collate_seeder = options.seeder(cut.seed, cut.epoch, f"{name} collate {cut.rank}")
         self._holders: tuple[Any, Any] = (None, None)
         self._due: int | None = None
         self._iterator: Any = None
@@ -117,7 +108,7 @@ class Chunks:
         self._collate_fn = quicker(options.collate_fn) if options.batching else options.collate_fn
         self._fresh = makes_copies(options.collate_fn) and options.batching
 
-        announce(options, cut.seed, cut.epoch)
+        announce(options, cut.seed, cut.epoch, cut.shifts)
         self.view = kind.view(options.dataset, cut.ranks, cut.seed, cut.epoch)
 
     @property
@@ -187,10 +178,10 @@ class Chunks:
         else:
             if rng is not None:
                 self._batch_seeder.seed(self.count + 1)
-            before = _generators() if self.watching else None
+            before = where_generators_stand() if self.watching else None
             rows = list(islice(self._iterator, size))
             if self.watching:
-                self.drawn = None if (after := _generators()) == before else after
+                self.drawn = None if (after := where_generators_stand()) == before else after
                 self.watching = False
         self.ended = len(rows) < size
         self.count += bool(rows)
@@ -231,7 +222,9 @@ class Chunks:
             if hand is None:
                 return None
             own, positions, padding = hand
-        found = fingerprint(rows)  # before collate_fn, which may change the rows
+        if self.next_rows is not None and len(self.next_rows) < 2:
+            self.next_rows += [fingerprint([row], True) for row in rows[: 2 - len(self.next_rows)]]
+        found = fingerprint(rows, self.cut.whole)  # before collate_fn, which may change the rows
         if not wanted:
             return Chunk(self.count, found, None, positions, padding, own, False)
         due = self._due is not None and self.count >= self._due and not self.ended

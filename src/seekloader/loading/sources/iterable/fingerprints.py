@@ -1,11 +1,14 @@
 """Fingerprints: a cheap way to tell that a stream gives what it gave before.
 
-They are saved in states, so the fingerprint of a sample must never change.
+They are saved in states, so the fingerprint of a sample must never change. Format version 1 read a
+few parts of a long value, which padded rows can share. That way remains, to check such states.
 """
 
 import random
 import struct
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -15,6 +18,8 @@ import torch
 from torch.utils.data import Dataset
 
 _ITEMS, _ELEMENTS, _FIELDS, _DEPTH = 8, 256, 32, 5
+_LOW, _WHOLE = 2**32 - 1, 2**32
+_MOST_PARTS, _MOST_BYTES, _BLOCK = 4096, 2**16, 64
 _pack_float = struct.Struct("<d").pack
 
 
@@ -27,10 +32,11 @@ class Fingerprint(NamedTuple):
 
     def then(self, later: "Fingerprint") -> "Fingerprint":
         """The fingerprint of these rows followed by others."""
+        (rows, discrete, floats), (more, next_discrete, next_floats) = self, later
         return Fingerprint(
-            self.rows + later.rows,
-            (self.discrete * 1000003 + later.discrete) & 0xFFFFFFFF,
-            (self.floats * 1000003 + later.floats) & 0xFFFFFFFF,
+            rows + more,
+            (discrete * 1000003 + next_discrete) & _LOW,
+            (floats * 1000003 + next_floats) & _LOW | (floats | next_floats) & _WHOLE,
         )
 
     @property
@@ -38,50 +44,119 @@ class Fingerprint(NamedTuple):
         """Whether nothing in the rows could be read."""
         return not (self.discrete or self.floats)
 
-
-def fingerprint(rows: Sequence[Any]) -> Fingerprint:
-    """From the first, middle and last rows, and a bounded part of each."""
-    discrete: list[bytes] = []
-    floats: list[bytes] = []
-    for row in rows if len(rows) <= 3 else (rows[0], rows[len(rows) // 2], rows[-1]):
-        _read(row, discrete, floats, _DEPTH)
-    return Fingerprint(len(rows), crc32(b",".join(discrete)), crc32(b"".join(floats)))
+    @property
+    def whole(self) -> bool:
+        """Whether it covers more of some value than version 1 would have."""
+        return self.floats >= _WHOLE
 
 
-def _read(value: Any, discrete: list[bytes], floats: list[bytes], depth: int) -> None:
-    parts: Any
-    if type(value) is dict and depth:  # The commonest row goes first.
-        for part in _fields(value):
-            _read(part, discrete, floats, depth - 1)
-    elif isinstance(value, int):
-        discrete.append(b"%x" % value)
-    elif type(value) is torch.Tensor and depth:
-        _read_array(_of_tensor(value), discrete, floats)
-    elif isinstance(value, float):
-        floats.append(_pack_float(value))
-    elif isinstance(value, str):
-        discrete.append(_spread(value, _ELEMENTS).encode(errors="replace"))
-    elif isinstance(value, bytes | bytearray):
-        discrete.append(bytes(_spread(value, _ELEMENTS)))
-    elif depth:
-        if isinstance(value, list | tuple):
-            parts = _spread(value, _ITEMS)
+def fingerprint(rows: Sequence[Any], whole: bool = False) -> Fingerprint:
+    """From the first, middle and last rows: the `whole` of each, or a bounded part."""
+    count, parts = len(rows), _Parts(whole)
+    for row in rows if count <= 3 else (rows[0], rows[count // 2], rows[-1]):
+        parts.read(row, _DEPTH)
+    floats = crc32(b"".join(parts.floats)) | parts.widened
+    return Fingerprint(count, crc32(b",".join(parts.discrete)), floats)
+
+
+class _Parts:
+    __slots__ = ("discrete", "floats", "whole", "widened")
+
+    def __init__(self, whole: bool) -> None:
+        self.discrete: list[bytes] = []
+        self.floats: list[bytes] = []
+        self.whole, self.widened = whole, 0
+
+    def read(self, value: Any, depth: int) -> None:
+        parts = None
+        if isinstance(value, int):  # The commonest values go first.
+            self.discrete.append(b"%x" % value)
+        elif type(value) is torch.Tensor and depth:
+            self._array(self._of_tensor(value))
+        elif type(value) is dict and depth:
+            parts = self._fields(value)
+        elif isinstance(value, float):
+            self.floats.append(_pack_float(value))
+        elif isinstance(value, str):
+            self.discrete.append(self._some(value, _ELEMENTS).encode(errors="replace"))
+        elif isinstance(value, bytes | bytearray):
+            self.discrete.append(bytes(self._some(value, _ELEMENTS)))
+        elif not depth:
+            pass
+        elif isinstance(value, list | tuple):
+            parts = self._items(value)
         elif isinstance(value, dict):
-            parts = _fields(value)
-        elif (array := _as_array(value)) is None:
-            parts = _fields(value if isinstance(value, Mapping) else _attributes(value))
-        elif array.dtype.hasobject:
-            parts = _spread(array.flat, _ITEMS)
+            parts = self._fields(value)
+        elif (found := self._as_array(value)) is None:
+            parts = self._fields(value if isinstance(value, Mapping) else _attributes(value))
+        elif found.dtype.hasobject:
+            parts = self._items(found.ravel())
         else:
-            _read_array(array, discrete, floats)
-            return
-        for part in parts:
-            _read(part, discrete, floats, depth - 1)
+            self._array(found)
+        if parts is not None:
+            for part in parts:
+                self.read(part, depth - 1)
 
+    def _takes_all(self, count: int, most: int) -> bool:
+        if count > most and self.whole:
+            self.widened = _WHOLE
+        return count <= most or self.whole
 
-def _read_array(array: Any, discrete: list[bytes], floats: list[bytes]) -> None:
-    sample = array if array.size <= _ELEMENTS else _spread(array.flat, _ELEMENTS)
-    (floats if array.dtype.kind in "fc" else discrete).append(sample.tobytes())
+    def _some(self, values: Any, most: int) -> Any:
+        return values if self._takes_all(len(values), most) else _spread(values, most)
+
+    def _items(self, items: Any) -> Any:
+        if len(items) <= _ITEMS or not self._takes_all(len(items), _ITEMS):
+            return _spread(items, _ITEMS)
+        for code, parts in (("q", self.discrete), ("d", self.floats)):
+            if type(items[0]) in (int, float):
+                with suppress(TypeError, OverflowError, ValueError):
+                    parts.append(array(code, items).tobytes())
+                    return ()
+        # A row may refer to something as large as its whole dataset.
+        room = _MOST_PARTS - len(self.discrete) - len(self.floats)
+        return _spread(items, max(room, _ITEMS))
+
+    def _fields(self, value: Mapping[Any, Any]) -> Iterable[Any]:
+        # By name, since the order of keys that came from a set differs between processes.
+        keys: Any = value
+        if len(value) > _FIELDS:
+            keys = islice(value, _MOST_PARTS if self._takes_all(len(value), _FIELDS) else _FIELDS)
+        return map(value.__getitem__, sorted(keys, key=str))
+
+    def _array(self, values: Any) -> None:
+        parts = self.floats if values.dtype.kind in "fc" else self.discrete
+        if values.size <= _ELEMENTS:
+            pass
+        elif not self._takes_all(values.size, _ELEMENTS):
+            values = _spread(values.flat, _ELEMENTS)
+        elif values.nbytes > _MOST_BYTES:
+            # Sums see every byte too, in a fraction of a checksum's time.
+            raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+            body = len(raw) - len(raw) % (8 * _BLOCK * _BLOCK)
+            words = raw[:body].view("<u8").reshape(-1, _BLOCK * _BLOCK)
+            parts += words.sum(0).tobytes(), words.sum(1).tobytes()
+            values = raw[body:]
+        parts.append(values.tobytes())
+
+    def _of_tensor(self, tensor: torch.Tensor) -> Any:
+        try:
+            return tensor.numpy()
+        except (TypeError, RuntimeError):
+            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+                return np.empty(0)
+            few = self._some(tensor.detach().flatten(), _ELEMENTS).cpu()
+            if few.is_quantized:
+                return few.int_repr().numpy()
+            return (few.float() if few.is_floating_point() else few).numpy(force=True)
+
+    def _as_array(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._of_tensor(value)
+        if hasattr(type(value), "__array_interface__") or hasattr(type(value), "__array__"):
+            with suppress(TypeError, ValueError):
+                return np.asarray(value)
+        return None
 
 
 def _spread(values: Any, most: int) -> Any:
@@ -89,37 +164,9 @@ def _spread(values: Any, most: int) -> Any:
     return values if len(values) <= most else values[:: len(values) // most | 1]
 
 
-def _fields(value: Mapping[Any, Any]) -> list[Any]:
-    # By name, since the order of keys that came from a set differs from one process to the next.
-    return [value[key] for key in sorted(islice(value, _FIELDS), key=str)]
-
-
 def _attributes(value: Any) -> dict[str, Any]:
     names = getattr(value, "__dataclass_fields__", None) or getattr(value, "__dict__", ())
     return {name: getattr(value, name, None) for name in names if not name.startswith("_")}
-
-
-def _of_tensor(tensor: torch.Tensor) -> Any:
-    try:
-        return tensor.numpy()
-    except (TypeError, RuntimeError):
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-            return np.empty(0)
-        few = _spread(tensor.detach().flatten(), _ELEMENTS).cpu()
-        if few.is_quantized:
-            return few.int_repr().numpy()
-        return (few.float() if few.is_floating_point() else few).numpy(force=True)
-
-
-def _as_array(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return _of_tensor(value)
-    if hasattr(type(value), "__array_interface__") or hasattr(type(value), "__array__"):
-        try:
-            return np.asarray(value)
-        except (TypeError, ValueError):
-            pass
-    return None
 
 
 def memory_of(dataset: Any, depth: int = 3) -> list[Any]:

@@ -51,11 +51,13 @@ class Kind:
     def __init__(self, dataset: Any) -> None:
         self.name = type(dataset).__name__
         self.stateful = has_state(dataset)
+        self.unrepeatable: str | None = None
+        """Why a replay cannot give the same samples again, if that is known."""
         self.inexact: str | None = None
         """Why the dataset's own state is of no use, if that is known."""
 
-    def splitter(self, shard: bool | None, topology: Topology) -> Splitter:
-        """Who splits the data over several ranks."""
+    def splitter(self, shard: bool | None, topology: Topology, by_rows: bool) -> Splitter:
+        """Who splits the data over several ranks. `by_rows` says that `split=` was given."""
         if shard is None:
             raise ValueError(
                 f"There are {topology.world_size} ranks, and the loader cannot tell whether "
@@ -92,8 +94,8 @@ class _Pipe(Kind):
         pipes = graph_settings.get_all_graph_pipes(graph.traverse_dps(dataset))
         self._filters = any(hasattr(type(pipe), "apply_sharding") for pipe in pipes)
 
-    def splitter(self, shard: bool | None, topology: Topology) -> Splitter:
-        return "kind" if self._filters else super().splitter(shard, topology)
+    def splitter(self, shard: bool | None, topology: Topology, by_rows: bool) -> Splitter:
+        return "kind" if self._filters else super().splitter(shard, topology, by_rows)
 
     def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
         info = get_worker_info()
@@ -118,4 +120,8 @@ def kind_of(dataset: Any) -> Kind:
         if found := [value for value in held if isinstance(value, stream)]:
             kind: Kind = import_module("seekloader.integrations.datasets").kind_of(dataset, found)
             return kind
-    return Kind(dataset)
+    kind = Kind(dataset)
+    if "webdataset" in sys.modules:
+        find = import_module("seekloader.integrations.webdataset").unrepeatable_stage
+        kind.unrepeatable = find(dataset)
+    return kind

@@ -58,6 +58,13 @@ class Mark(NamedTuple):
             alike.append(self.opening)
         return len({found.discrete for found in alike}) > 1
 
+    @property
+    def whole(self) -> bool:
+        """Whether any fingerprint in it covers more than version 1 would have."""
+        after = () if self.sequel is None else (self.sequel.opening,)
+        found = (self.origin.opening, self.opening, self.past, *self.ahead, *after)
+        return any(each.whole for each in found)
+
     def next_origin(self) -> Origin:
         if self.sequel is not None:
             return self.sequel
@@ -147,6 +154,8 @@ def read_mark(saved: Any) -> Mark:
             None if saved["sequel"] is None else _read_origin(saved["sequel"]),
         )
         if mark.own is not None and mark.own.at > mark.batches:
+            raise ValueError
+        if mark.past.rows < mark.batches:
             raise ValueError
     except (KeyError, TypeError, ValueError) as error:
         raise damaged("its record of the stream cannot be read") from error

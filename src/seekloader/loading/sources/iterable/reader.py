@@ -49,6 +49,10 @@ class StreamReader(Reader):
         self._state_before: bytes | None = None  # the dataset's own, before the latest iterator
         self._memory: list[Any] = []  # its attributes, likewise
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy knows what its dataset has been through, but cannot read on."""
+        return {**vars(self), **dict.fromkeys(("_replies", "_chunks", "_port", "_pulse"))}
+
     def start(self, state: Assignment) -> None:
         self.close()
         self._assignment = state
@@ -75,6 +79,8 @@ class StreamReader(Reader):
     ) -> Generator[Reply, None, None]:
         if mark.sequel is not None:
             return
+        if mark.batches:  # It is checked, and goes on, in the way that it was taken.
+            cut = cut._replace(whole=mark.whole)
         self._number, info = number, f" in worker {number}" if get_worker_info() else ""
         self._pulse = Pulse(self._kind.name + info, self._port.beat)
         notes: Warnings = []

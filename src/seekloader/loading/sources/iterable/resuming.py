@@ -1,6 +1,7 @@
 """Bringing a new iterator to a mark: by the dataset's own state if it is exact, or by replay."""
 
 import logging
+import pickle
 import time
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ from seekloader.core.errors import StateError
 from seekloader.loading.sources.iterable.chunks import Chunks
 from seekloader.loading.sources.iterable.fingerprints import Fingerprint
 from seekloader.loading.sources.iterable.marks import Mark, Snapshot
+from seekloader.loading.values import same
 
 logger = logging.getLogger("seekloader")
 
@@ -59,6 +61,7 @@ def by_state(new_chunks: Callable[[], Chunks], mark: Mark, notes: Warnings) -> C
                 chunks.read()
         except Exception as error:
             chunks.error = error
+        chunks.next_rows = []
         chunks.fill()
         return chunks, chunks.fingerprints_ahead()[: len(mark.ahead)]
 
@@ -67,6 +70,12 @@ def by_state(new_chunks: Callable[[], Chunks], mark: Mark, notes: Warnings) -> C
     for lag in (0, 1, 0):
         chunks, found = attempt(lag)
         if found == mark.ahead:
+            rows = chunks.next_rows or []
+            if not (lag or chunks.kind.repeatable) and len(rows) == 2 and rows[0] == rows[1]:
+                # In a run of equal rows, one row earlier looks the same. A replay counts them.
+                if _may_lag(new_chunks(), mark.own) and attempt(1)[1] == mark.ahead:
+                    return None
+                chunks = attempt(0)[0]
             if chunks.drawn is None:
                 return chunks
             if not _draws_as_it_starts(new_chunks, mark.own):
@@ -107,6 +116,13 @@ def by_state(new_chunks: Callable[[], Chunks], mark: Mark, notes: Warnings) -> C
     )
     notes.append(("noise", text))
     return attempt(lag)[0]
+
+
+def _may_lag(chunks: Chunks, own: Snapshot) -> bool:
+    """Whether giving one sample leaves the state as it was loaded."""
+    chunks.start(own).pass_over(1)
+    after = chunks.snapshot()
+    return after is None or same(pickle.loads(after.states), pickle.loads(own.states))
 
 
 def _draws_as_it_starts(new_chunks: Callable[[], Chunks], own: Snapshot) -> bool:

@@ -23,6 +23,7 @@ _ANY_LAYOUT = (
     "A state saved between epochs loads on any layout, and so does any state of a "
     f"seekloader.ShardedStream. {START_OVER}"
 )
+_IDLE_PASSES = 1000  # Peeks and empty passes take no step.
 
 
 class Saved(NamedTuple):
@@ -43,13 +44,19 @@ def encode(
     except TypeError as error:
         notices.tell("unsaved", f"{name} will be resumed by replay. {error}")
         marks = [save_mark(without_states(mark)) for mark in trail.marks]
-    record = {"shape": trail.shape, "marks": marks}
+    record: dict[str, Any] = {"shape": trail.shape, "marks": marks}
+    if any(mark.whole for mark in trail.marks):
+        record |= format_.NEWER
     if saved.unread is not None:
         record["unread"] = saved.unread
     if own_rank is None:
         return format_.encode(State(_IDENTITY, seed, place, record))
-    entry = {"rank": own_rank.rank, "world_size": own_rank.world_size, "in_step": in_step}
-    entry |= {"seed": seed, "place": place[:3], **record}  # type: ignore[dict-item]
+    entry: dict[str, Any] = {
+        "rank": own_rank.rank,
+        "world_size": own_rank.world_size,
+        "in_step": in_step,
+    }
+    entry |= {"seed": seed, "place": place[:3], **record}
     return format_.encode(State(_IDENTITY, seed, place, ranks=(entry,)))
 
 
@@ -200,6 +207,8 @@ def _read_trail(record: Any, place: Place) -> Trail:
     trail = Trail(place.epoch, Shape(*shape), tuple(map(read_mark, marks)))
     if trail.position() > place.position:
         raise damaged(f"position {place.position} is before its record of the stream")
+    if any(mark.origin.laps > place.step + place.epoch + _IDLE_PASSES for mark in trail.marks):
+        raise damaged(f"it counts more passes than {place.step} steps can have taken")
     return trail
 
 

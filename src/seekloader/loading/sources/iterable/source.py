@@ -1,14 +1,18 @@
 """The source for iterable datasets."""
 
+import copy
 from collections.abc import Iterator, Sized
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from seekloader.core.dealing import Layout, count_steps
+from seekloader.core.dealing import Layout, Split, count_steps
 from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
 from seekloader.core.ledger import Entry, Ledger
+from seekloader.loading.iterator import Batches
 from seekloader.loading.options import Options
+from seekloader.loading.preview import twin_of
 from seekloader.loading.ranks.ending import Company, Ending
 from seekloader.loading.ranks.store import meeting_of
 from seekloader.loading.sources.epochs import announce
@@ -27,12 +31,13 @@ from seekloader.topology import ALONE, Topology
 
 
 class IterableSource(Source):
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, split: Split | None) -> None:
         super().__init__(Ledger(), Binding(), loader)
         self.ledger.entry = Entry(self.ledger.progress, Trails())
         self.kind = kind_of(loader.dataset)
         self._dataset, self._shard = loader.dataset, loader.shard
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
+        self._by_rows = split is not None
         self._ending: Ending | None = None
         self._company = Company(self.ledger.notices)
         self._interrupted = False
@@ -41,12 +46,20 @@ class IterableSource(Source):
         _refuse_replacing(loader.max_errors)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_own_reader": None, "_ending": None}
+        return {**self.__dict__, "_ending": None}
+
+    def shared_with_twin(self, options: Options) -> dict[int, Any]:
+        """Without workers, a second iterator needs a dataset of its own."""
+        if options.num_workers and self._own_reader is None:
+            return super().shared_with_twin(options)
+        return {id(self._dataset): copy.copy(self._dataset)} if self.kind.repeatable else {}
 
     def setup(self) -> Setup:
         topology, size = self.topology, self.rank_batch_size(self._batch_size or 1)
         ranks = topology.world_size
-        splitter = self.kind.splitter(self._shard, topology) if ranks > 1 else "dataset"
+        splitter = (
+            self.kind.splitter(self._shard, topology, self._by_rows) if ranks > 1 else "dataset"
+        )
         dealt, streams = (ranks, 1) if splitter == "loader" else (1, ranks)
         layout = Layout(size, dealt, self._tail, self._drop_last, self.split or "stride")
         readers = max(self.num_workers, 1)
@@ -73,7 +86,7 @@ class IterableSource(Source):
         progress, (latest, before_peek), _ = self.ledger.entry
         place, trail = progress.cursor, self._trail_at(self._trails, progress.cursor, self._setup)
         setup = self._setup._replace(shape=trail.shape)
-        checks = Checks(self.ledger.notices, self.kind, setup, options, self._shard)
+        checks = Checks(self.ledger.notices, self.kind, setup, options, self._shard, self.is_twin)
         if latest is not None and latest.epoch != place.epoch and not before_peek:
             checks.rewinding(latest)
         if latest is not None and trail is before_peek and trail is not latest:
@@ -81,7 +94,23 @@ class IterableSource(Source):
         self._note(trail, trail if progress.peeking else None)
         self._meet(setup, place)
         turns = self._read(options, setup, trail, place)
-        return iter(Steps(self.ledger, setup, turns, self._ending, checks))
+        again = partial(self._rows_again, options, place.epoch)
+        return iter(Steps(self.ledger, setup, turns, self._ending, checks, again))
+
+    def _rows_again(self, options: Options, epoch: int, size: int) -> Iterator[tuple[Any, range]]:
+        """This rank's rows over and over, in batches of `size`, for as long as that can be done."""
+        rows = True
+        while rows:
+            twin: Any
+            try:
+                twin, own = twin_of(self, options)
+            except RuntimeError:
+                return
+            twin._batch_size, twin.divides_batch, rows = size, False, False
+            twin.seek(epoch, 0)
+            for batch in Batches(twin, own):
+                rows = True
+                yield batch, range(len(twin.ledger.entry.latest.positions))
 
     def interrupt(self) -> None:
         self._interrupted = True
@@ -99,7 +128,7 @@ class IterableSource(Source):
 
     def _meet(self, setup: Setup, place: Place) -> None:
         name = f"{self.kind.name}/{setup.splitter}/{place.epoch}"
-        if not setup.votes or (meeting := meeting_of(setup.topology)) is None:
+        if self.is_twin or not setup.votes or (meeting := meeting_of(setup.topology)) is None:
             self._ending = None
         elif self._ending is None or self._ending.name != name:
             base = place.position // setup.stride
@@ -113,7 +142,8 @@ class IterableSource(Source):
         draws = 0 if self.kind.reads_all(splitter, topology.world_size) else topology.rank
         ranks = Topology(topology.rank, topology.world_size) if splitter == "kind" else ALONE
         rank = topology.rank if splitter == "loader" else 0
-        cut = Cut(self.binding.seed, place.epoch, setup.layout, rank, ranks, draws)
+        shifts = self.dataset_epochs.shifts(place.epoch)
+        cut = Cut(self.binding.seed, place.epoch, setup.layout, rank, ranks, draws, shifts)
         # However the readers end, each has had its share of the steps before the cursor, or all.
         steps = 0 if trail.position() else place.position // setup.stride
         states = [
@@ -128,7 +158,7 @@ class IterableSource(Source):
                 self._own_reader.rewind()
                 self._own_reader = None
             # This copy hears first. If it shares its epoch with the workers, they must not race.
-            announce(options, cut.seed, cut.epoch)
+            announce(options, cut.seed, cut.epoch, shifts)
         else:
             reader = self._own_reader = self._own_reader or reader
             reader.options = options
@@ -162,6 +192,8 @@ class IterableSource(Source):
         if trails.latest and trails.latest.position():
             setup = setup._replace(shape=trails.latest.shape)
         trail = self._trail_at(trails, progress.place, setup)
+        if self.kind.unrepeatable and progress.place.position:
+            self.ledger.notices.tell("unrepeatable", self._unrepeatable())
         saved = saving.Saved(self.binding.seed, progress.place, trail)
         if not progress.place.step:
             saved = saved._replace(unread=self._unread if progress.passes else self._own_state())
@@ -222,11 +254,18 @@ class IterableSource(Source):
 
     def problems(self) -> list[str]:
         found = [text for cause, text in self.ledger.notices.told.items() if cause in LASTING]
+        found += [self._unrepeatable()] if self.kind.unrepeatable else []
         try:
             unheard = self._unheard(self.setup())
         except ValueError as error:
             return [str(error), *found]
         return [*found, unheard] if unheard else found
+
+    def _unrepeatable(self) -> str:
+        return (
+            f"{self.kind.name} cannot be resumed in mid-epoch, since a second run gives its "
+            f"samples in another order. {self.kind.unrepeatable}"
+        )
 
     def _unheard(self, setup: Setup) -> str | None:
         if not setup.votes or meeting_of(setup.topology) is not None:

@@ -1,7 +1,8 @@
 """A stream's steps: take each batch, and learn whether it is the last, here and on other ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Layout, Step
@@ -29,12 +30,20 @@ class Steps:
     """The steps from the cursor to the epoch's end."""
 
     def __init__(
-        self, ledger: Ledger, setup: Setup, turns: Turns, ending: Ending | None, checks: Checks
+        self,
+        ledger: Ledger,
+        setup: Setup,
+        turns: Turns,
+        ending: Ending | None,
+        checks: Checks,
+        again: Callable[[int], Iterator[tuple[Any, range]]],
     ) -> None:
         self._ledger, self._setup, self._turns = ledger, setup, turns
         self._ending, self._checks = ending, checks
         self._epoch = ledger.progress.cursor.epoch
         self._filler: tuple[Any, range] | None = None  # to pad with, once this stream has ended
+        self._again = again
+        self._padding: Iterator[tuple[Any, range]] | None = None
 
     def __iter__(self) -> Iterator[Offer]:
         ledger, turns, ending, checks = self._ledger, self._turns, self._ending, self._checks
@@ -96,11 +105,21 @@ class Steps:
         """A tray, its rows' places in their chunk, and how many of them are padding."""
         if result is None:
             assert self._filler is not None
-            batch, positions = self._filler
-            return [copy_of(batch)], positions, len(positions)
+            batch, positions = self._pad(self._filler[1]) or copy_of(self._filler)
+            return [batch], positions, len(positions)
         if keep:
             self._filler = copy_of(result.tray[0]), result.note.positions
         return result.tray, result.note.positions, result.note.padding
+
+    def _pad(self, last: range) -> tuple[Any, range] | None:
+        """After one step with the last batch, padding goes through the rank's rows in turn."""
+        step = self._ledger.progress.cursor.position // self._setup.stride
+        if not (earlier := step - sum(mark.batches for mark in self._turns.marks)):
+            return None
+        if self._padding is None:
+            self._checks.padding()
+            self._padding = islice(self._again(len(last)), earlier - 1, None)
+        return next(self._padding, None)
 
     def _next_epoch(self) -> Trail:
         turns = self._turns

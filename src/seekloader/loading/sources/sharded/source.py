@@ -1,5 +1,6 @@
 """The source for a `ShardedStream`."""
 
+import copy
 import logging
 import weakref
 from collections.abc import Iterator
@@ -62,6 +63,9 @@ class ShardedSource(Source):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._claim_stream()
+
+    def shared_with_twin(self, options: Options) -> dict[int, Any]:
+        return {id(self.stream): copy.copy(self.stream)}  # which the twin may claim
 
     def _claim_stream(self) -> None:
         """A mixture's `weights` and `consumed` are those of the loader that used it last."""
@@ -171,7 +175,8 @@ class ShardedSource(Source):
         return self._weights.settle(self.binding.seed, reading.front.total, step)
 
     def _horizons(self, dealer: Dealer, reading: Reading) -> Horizons:
-        meeting = meeting_of(self.topology) if self.topology.world_size > 1 else None
+        alone = self.is_twin or self.topology.world_size == 1
+        meeting = None if alone else meeting_of(self.topology)
         name = derive_key(self.binding.seed, reading.epoch, dealer.lanes, str(reading.growth))
         board = None if meeting is None else partial(self._board, meeting)
         return Horizons(dealer, reading.front, board, str(name))
