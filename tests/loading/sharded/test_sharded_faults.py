@@ -4,11 +4,14 @@ import os
 import signal
 import time
 from functools import partial
+from itertools import islice
 
 import pytest
 import torch
 
 from seekloader import DataLoader, ShardedStream, StateError
+from seekloader.loading.executors import prefetch
+from seekloader.loading.sources.sharded import lane
 from tests.support.shards import (
     Logged,
     count_up,
@@ -76,6 +79,30 @@ def test_an_idle_worker_reads_one_window_ahead(tmp_path):
         opened = read.path.read_text().split()
     next(batches), time.sleep(0.2)
     assert read.calls() == [0, 1]
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_slow_windows_send_steps_in_groups_and_change_nothing(monkeypatch, tmp_path, endless):
+    monkeypatch.setattr(lane, "_SLOW", 0)
+    transform = Logged(fails, tmp_path / "transform")
+    make = partial(stream_of, [90, 0, 200, 150, 30], transform=transform, lanes=3, endless=endless)
+    loader, seen = loader_of(make(), 3, num_workers=2, max_errors=9), []
+    batches = iter(loader)
+    while len(transform.path.read_text().split()) < 3 * len(seen) + 40:  # more than is prefetched
+        seen.append(next(batches))
+        time.sleep(0.02 * (len(seen) < 100))
+    seen += islice(batches, 150 - len(seen))
+    resumed = loader_of(make(), 3, max_errors=9)
+    resumed.load_state_dict(loader.state_dict())
+    assert seen + real_rows(resumed, 50) == real_rows(loader_of(make(), 3, max_errors=9), 200)
+
+
+def test_large_samples_are_not_fetched_far_ahead(monkeypatch, tmp_path):
+    monkeypatch.setattr(lane, "_SLOW", 0)
+    monkeypatch.setattr(prefetch, "EXTRA_BYTES", 2**20)
+    transform = Logged(lambda _: bytes(2**18), tmp_path / "transform")
+    real_rows(loader_of(stream_of([900], transform=transform), 2, num_workers=1), 20)
+    assert len(transform.calls()) <= 2 * (20 + 3)
 
 
 @pytest.mark.parametrize("where", ["read", "transform"])

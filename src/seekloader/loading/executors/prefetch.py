@@ -40,6 +40,10 @@ class Prefetch:
         """Add to the work under way. Its result comes after that of the rest."""
         self._ahead.append(self._pool.submit(Ticket(worker, work)))
 
+    def room(self) -> int:
+        """How many results as large as the recent ones may be held."""
+        return EXTRA_BYTES // max(self._pool.batch_bytes, 1)
+
     def _wait(self) -> Ticket:
         ahead, since = self._ahead, time.monotonic()
         while True:

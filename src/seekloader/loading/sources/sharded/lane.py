@@ -1,5 +1,6 @@
 """One lane of a sharded stream: its shards, read window by window."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -14,6 +15,8 @@ from seekloader.loading.failures import Portable, explain
 from seekloader.loading.sources.indexed.budget import over_budget
 from seekloader.loading.sources.iterable.fingerprints import Fingerprint, fingerprint
 from seekloader.rng import PrivateStreams, Seeder
+
+_SLOW = 0.1  # seconds for a window
 
 
 class Anchor(NamedTuple):
@@ -65,6 +68,7 @@ class _OpenShard:
         self.samples: Iterator[Any] | None = None
         self.waiting: list[Any] = []
         self.seen = Fingerprint()
+        self.seconds = 0.0  # spent on the window that is being read
 
 
 class Lane:
@@ -79,18 +83,17 @@ class Lane:
         self.floor = anchor.first
         """Samples before this one are no longer to be had."""
         self.ended = False
+        self.slow_window = 0
+        """The size of the latest window that was slow to read."""
         self.faults: list[tuple[int, Fault]] = []
         """The shards that broke, each with the index of its last window."""
         self._open = self._open_shard(anchor)
         self._windows: deque[_Window] = deque()
         self._transformed: dict[int, Any] = {}
         self._empty: set[int] = set()  # the shards since the last sample
+        self._slow = False
         self._broken: set[int] = set()
         self._failure: Exception | None = None
-
-    @property
-    def can_read(self) -> bool:
-        return self._open is not None and self._failure is None
 
     @property
     def shard_name(self) -> str | None:
@@ -124,9 +127,11 @@ class Lane:
                 raise
         return self.known >= count
 
-    def window_end(self, index: int) -> int:
-        """Where the window with sample `index` ends, or `known` if it has not been read."""
-        return next((w.indices.stop for w in self._windows if index < w.indices.stop), self.known)
+    def has_room(self, asked: int) -> bool:
+        """Whether to read another window, once the samples before `asked` are on their way."""
+        ahead = sum(window.indices.start >= asked for window in self._windows)
+        room = ahead <= self._slow and self.known - asked <= self._source.window
+        return room and self._open is not None and self._failure is None
 
     def take(self, index: int, seed: Callable[[int], None] | None) -> Any:
         """A sample that has been reached, transformed. With `max_errors`, perhaps a `Fault`."""
@@ -171,6 +176,7 @@ class Lane:
         size, waiting, last, fault = self._source.window, shard.waiting, True, None
         if shard.expected.seen and min(shard.size, shard.expected.size) >= 0:
             self._check(shard, shard.size == shard.expected.size)
+        started = time.monotonic()
         try:
             with shard.streams:
                 if shard.samples is None:
@@ -184,6 +190,11 @@ class Lane:
                         return False
         except Exception as error:
             fault = self._pass_over(shard, error)
+        finally:
+            shard.seconds += time.monotonic() - started
+        if shard.seconds > _SLOW:
+            self.slow_window, self._slow = len(waiting), True
+        shard.seconds = 0.0
         if fault is not None:
             self.faults.append((self.known, fault))
         shard.waiting = waiting[size:]

@@ -52,6 +52,8 @@ class Answer(NamedTuple):
     faults: list[Fault]
     failed: list[int]
     """The indices whose transform raised. Their samples are left out."""
+    slow_window: int
+    """The size of a window that has been slow to read since the last answer, or 0."""
 
 
 class LaneReader(Reader):
@@ -82,25 +84,29 @@ class LaneReader(Reader):
                     f"Lane {ask.lane} ends after {lane.known} samples here, but has more on "
                     "another rank. read() must give the same samples of a shard on every rank."
                 )
-            taken = [lane.take(index, seed) for index in ask.indices]
+            taken = []
+            for index in ask.indices:
+                taken.append(lane.take(index, seed))
+                port.beat()
             faults = [fault for index, fault in lane.faults if index <= reach]
             del lane.faults[: len(faults)]
             failed = [i for i, s in zip(ask.indices, taken, strict=True) if type(s) is Fault]
             faults += [sample for sample in taken if type(sample) is Fault]
             samples += [sample for sample in taken if type(sample) is not Fault]
             ended = lane.ended and not lane.faults  # No error may go untold at a lane's end.
-            answers.append(Answer(lane.anchor(ask.stop), lane.known, ended, faults, failed))
+            slow, lane.slow_window = lane.slow_window, 0
+            answers.append(Answer(lane.anchor(ask.stop), lane.known, ended, faults, failed, slow))
         return Reply(samples if get_worker_info() is None else bundle(samples), None, answers)
 
     def idle(self) -> bool:
-        """Read the window after the one in use, for the lane that will need it first.
+        """Read on in the lane that will need it first.
 
         Without this, one worker would wait while another reads a window, and then read its own.
         """
         left = {
             key: lane.known - self._asked[key]
             for key, lane in self._lanes.items()
-            if lane.can_read and lane.window_end(self._asked[key]) == lane.known
+            if lane.has_room(self._asked[key])
         }
         if not left:
             return False
@@ -115,7 +121,8 @@ class LaneReader(Reader):
             lane.close()
 
     def name(self, work: list[Ask]) -> str:
-        shards = (self._shard_at(ask) for ask in work)
+        oldest = {(ask.source, ask.lane): ask for ask in reversed(work)}
+        shards = (self._shard_at(ask) for ask in oldest.values())
         return f"the samples of the shards from {', '.join(map(repr, filter(None, shards)))} on"
 
     def _shard_at(self, ask: Ask) -> str | None:

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from seekloader.core.lane_mixture import LaneMixture
 from seekloader.core.lanes import Dealer, Front, LaneStep
-from seekloader.loading.sources.sharded.bundles import unbundle
 from seekloader.loading.sources.sharded.horizons import Horizons
 from seekloader.loading.sources.sharded.lane import Fault
-from seekloader.loading.sources.sharded.reader import Answer, Ask
+from seekloader.loading.sources.sharded.reader import Ask
 from seekloader.loading.sources.sharded.reading import Reading
 from seekloader.loading.sources.sharded.requests import Requests
 
@@ -33,7 +32,7 @@ class _Sent(NamedTuple):
     last: bool
     turns: dict[tuple[int, int, int], int]
     """By source, lane and index."""
-    replies: int
+    answers: int
 
 
 class _NotYet(Exception):
@@ -76,8 +75,9 @@ class Steps:
     def __iter__(self) -> Iterator[Taken]:
         while True:
             if (mixture := self._mixture_from(self.reading)) is not self._mixture:
-                for _ in range(sum(sent.replies for sent in self._sent)):
-                    self.faults += [f for a in next(self._requests).note for f in a.faults]
+                for _ in range(sum(sent.answers for sent in self._sent)):
+                    self.faults += self._requests.receive()[1].faults
+                self._requests.slow_down()
                 self._mixture, self._next, self._sent = mixture, None, deque()
             self._top_up()
             if not self._sent:
@@ -170,36 +170,30 @@ class Steps:
         return Ask(source, lane, anchor, floor, stop, indices, reach)
 
     def _submit(self, asks: list[Ask]) -> int:
-        """Send each ask to its lane's worker, and say how many replies will come."""
-        work: dict[int, list[Ask]] = defaultdict(list)
-        for ask in asks:
-            place = self._places.get(ask.lane, ask.lane) + ask.source
-            work[place % self._requests.workers].append(ask)
-        for worker, own in work.items():
-            self._requests.send(worker, own)
-        return len(work)
+        """Send each ask to its lane's worker, and say how many answers will come."""
+        layout, workers = self._dealer.layout, self._requests.workers
+        work = [((self._places.get(a.lane, a.lane) + a.source) % workers, a) for a in asks]
+        self._requests.send(work, layout.batch_size * layout.world_size / self._dealer.lanes)
+        return len(asks)
 
-    def _collect(self, replies: int, after: Reading) -> dict[tuple[int, int, int], Any]:
+    def _collect(self, answers: int, after: Reading) -> dict[tuple[int, int, int], Any]:
         """Move on to `after`, and return the samples by source, lane and index."""
         samples: dict[tuple[int, int, int], Any] = {}
         anchors = self.reading.anchors
-        for _ in range(replies):
-            result = next(self._requests)
-            answers: list[Answer] = result.note
-            own = iter(unbundle(result.tray.pop()))
-            for ask, answer in zip(result.work, answers, strict=True):
-                key = ask.source, ask.lane
-                samples |= {(*key, i): next(own) for i in ask.indices if i not in answer.failed}
-                self.faults += answer.faults
-                if answer.anchor is not None and answer.anchor != anchors.get(key):
-                    anchors = {**anchors, key: answer.anchor}
-                if self._horizons is not None:
-                    self._horizons.learn(ask.lane, answer.known, answer.ended)
+        for _ in range(answers):
+            ask, answer, own = self._requests.receive()
+            key = ask.source, ask.lane
+            samples |= {(*key, index): sample for index, sample in own.items()}
+            self.faults += answer.faults
+            if answer.anchor is not None and answer.anchor != anchors.get(key):
+                anchors = {**anchors, key: answer.anchor}
+            if self._horizons is not None:
+                self._horizons.learn(ask.lane, answer.known, answer.ended)
         self.reading = after._replace(anchors=anchors)
         return samples
 
     def _receive(self, sent: _Sent) -> Taken:
-        samples = self._collect(sent.replies, sent.after)
+        samples = self._collect(sent.answers, sent.after)
         if self._horizons is not None:
             self._horizons.tell(self.reading.anchors)
         keys = sorted(samples, key=sent.turns.__getitem__)
