@@ -11,7 +11,7 @@ import trl
 from accelerate.utils import gather_object
 from datasets.distributed import split_dataset_by_node
 
-from seekloader import DataWarning, StateError
+from seekloader import DataWarning, ShardedStream, StateError, pack
 from seekloader.integrations.transformers import TrainerMixin
 from tests.integrations.hf_support import Scenarios, launch
 from tests.integrations.old_versions import allow_replays_of_old_datasets
@@ -203,3 +203,32 @@ def test_sft_over_a_stream_resumes_at_half_the_batch_size(tmp_path):
     whole = run(tmp_path, "SFT", texts, batch=2, max_steps=8)
     rest = run(tmp_path, "SFT", texts, 2, batch=1, accumulation=2, max_steps=8)
     assert flat(rest.rows) == flat(whole.rows[2:])
+
+
+def tokenised(shard):
+    return ({"input_ids": [2 + row, 3, 4]} for row in range(4 * shard, 4 * shard + 4))
+
+
+def test_sft_resumes_a_sharded_stream_on_other_ranks(tmp_path):
+    def steps(batch, start=None):
+        stream = ShardedStream(range(6), tokenised, lanes=6)
+        return [sorted(rows) for rows in run(tmp_path, "SFT", stream, start, batch=batch).rows]
+
+    whole = launch(2, steps, 3)[0]
+    assert sorted(flat(whole[:4])) == list(range(24))
+    assert launch(3, steps, 2, 2)[0] == whole[2:]
+
+
+@alone
+def test_sft_says_what_it_cannot_do_to_a_sharded_stream(tmp_path):
+    def stream(*samples):
+        return ShardedStream([0], lambda shard: samples)
+
+    with pytest.raises(ValueError, match="cannot tokenise"):
+        run(tmp_path, "SFT", stream({"text": "3 4"}))
+    with pytest.raises(ValueError, match="cannot make labels"):
+        run(tmp_path, "SFT", stream({"input_ids": [3, 4], "completion_mask": [0, 1]}))
+    with pytest.raises(ValueError, match="cannot pack"):
+        run(tmp_path, "SFT", stream({"input_ids": [3, 4]}), packing=True)
+    with pytest.warns(DataWarning, match="position_ids"):
+        run(tmp_path, "SFT", stream(*pack([[3, 4], [5, 6]], 4)), max_steps=1)

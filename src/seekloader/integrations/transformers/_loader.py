@@ -18,7 +18,7 @@ from seekloader.samplers.basic import RandomSampler, SequentialSampler
 from seekloader.samplers.lengths import LengthGroupedSampler
 from seekloader.samplers.native import NativeSampler
 
-OPTIONS = ("shard", "rng", "max_errors", "timeout", "topology")
+OPTIONS = ("shard", "rng", "max_errors", "timeout", "topology", "appended")
 """The loader's arguments that TrainingArguments has no word for."""
 
 _BATCHES_IN_WINDOW, _GROUPS_IN_WINDOW = 128, 16

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from seekloader.core.errors import StateError
+from seekloader.data.sharded import ShardedStream
 from seekloader.integrations._patching import wrap
 from seekloader.integrations.accelerate._adoption import adopt
 from seekloader.integrations.transformers._generations import align, repeats_of, with_todays_repeats
@@ -33,8 +34,10 @@ from seekloader.integrations.transformers._seams import (
     never_skipping,
     unsupported,
 )
+from seekloader.integrations.transformers._sft import stand_in, swap_in
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
+from seekloader.recognise import is_a
 
 if TYPE_CHECKING:
     _Base = Any
@@ -49,8 +52,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             pass
 
     Args:
-        loader_options: Any of the DataLoader's `shard`, `rng`, `max_errors`, `timeout` and
-            `topology`. All other arguments go to the Trainer.
+        loader_options: Any of the DataLoader's `shard`, `rng`, `max_errors`, `timeout`,
+            `topology` and `appended`. All other arguments go to the Trainer.
     """
 
     loader_options: Mapping[str, Any] = MappingProxyType({})
@@ -79,7 +82,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 f"loader_options takes {', '.join(OPTIONS)}, but got {unknown[0]!r}. Set the rest "
                 "in the TrainingArguments, or override _get_train_sampler()."
             )
-        super().__init__(*args, **kwargs)
+        stream = kwargs.get("train_dataset")
+        if isinstance(stream, ShardedStream) and is_a(self, "SFTTrainer", of=("trl",)):
+            sample = stand_in(stream)
+            super().__init__(*args, **{**kwargs, "train_dataset": sample})
+            swap_in(self, stream, sample.column_names)
+        else:
+            super().__init__(*args, **kwargs)
 
     # Building the loader. Evaluation and prediction keep Trainer's own.
 
@@ -146,14 +155,22 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 "DeepSpeed's sequence parallelism reads batches ahead of training, so the "
                 "loader's place would be wrong. Use transformers.Trainer for it."
             )
+        if not dataloader.auto_commit:
+            raise ValueError(
+                "Leave auto_commit=False out of the train loader. Under Trainer, a checkpoint "
+                "counts only the batches that its weights were trained on already."
+            )
         adopt(dataloader, self.accelerator)
         control.supply(dataloader, data_seed(args), None)
         saved = self.__saved and with_todays_repeats(self.__saved, self, dataloader)
         global_batch = self.get_total_train_batch_size(args)
+        # Rows that the saved run excluded make the loader shorter, but never changed its plan.
+        edited = saved is not None and (saved.record.loader or {}).get("version", 1) != 1
+        unedited = super().set_initial_training_values(args, dataloader)[-1] if edited else None
         run = self.__run = Run(dataloader, args, saved, global_batch, repeats_of(self))
         run.verify()
         epochs, *rest, max_steps = super().set_initial_training_values(args, dataloader)
-        epochs, max_steps = run.plan(epochs, max_steps)
+        epochs, max_steps = run.plan(epochs, unedited or max_steps)
         return (epochs, *rest, max_steps)
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
@@ -172,6 +189,19 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
         kwargs = by_name("_run_epoch", args, kwargs)
+        while True:
+            state, step = self.state, self.state.global_step
+            result = self.__run_epoch(**kwargs)
+            # Trainer has worked its epochs out from max_steps, and they may have got shorter.
+            last = self.args.max_steps > 0 and kwargs["epoch"] + 1 >= state.num_train_epochs
+            short = step < state.global_step < state.max_steps
+            if not (last and short) or self.control.should_training_stop:
+                return result
+            kwargs["epoch"] += 1
+            state.num_train_epochs = kwargs["epoch"] + 1
+            self.control = self.callback_handler.on_epoch_begin(self.args, state, self.control)
+
+    def __run_epoch(self, **kwargs: Any) -> Any:
         run = self.__started("set_initial_training_values")
         if run not in self.callback_handler.callbacks:
             raise self.__bypassed("_init_training_state")
