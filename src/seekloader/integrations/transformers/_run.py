@@ -82,7 +82,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
             return
         try:
             with self.recut or nullcontext():
-                self.loader.verify()
+                control.verify(self.loader)
         except StateError as error:  # A replay is checked when it is run.
             raise StateError(f"{error} {RESTART_EPOCH}") from error
         lengths = gather_object([len(self.loader) if has_length(self.loader) else None])

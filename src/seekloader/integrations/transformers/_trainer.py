@@ -59,6 +59,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     loader_options: Mapping[str, Any] = MappingProxyType({})
     __saved: Saved | None = None
     __run: Run | None = None
+    control: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
