@@ -158,6 +158,12 @@ def _sound(rank):
     def the_opener_leaves_early():
         take(shuffled(400), 3 if rank == 0 else None)
 
+    def one_after_the_other_left_early():
+        time.sleep(0.6 * (rank == 2))
+        for _ in islice(shuffled(500), 12):
+            time.sleep(0.03 * (rank == 0))
+        take(shuffled(600))
+
     def two_at_once():
         for _ in zip(shuffled(160), shuffled(160, seed=1), strict=True):
             time.sleep(0.01 * (rank == 0))
@@ -180,8 +186,10 @@ def _sound(rank):
 
     scripts = [
         *(the_opener_leaves_early, slow, looks_on_one_rank, two_at_once, rebuilt),
-        *(warm_cache, local_files),
+        *(one_after_the_other_left_early, warm_cache, local_files),
         lambda: take(DataLoader(Rows(30), 4, generator=own)),
+        lambda: take(shuffled(seed="torch")),
+        lambda: rank or take(shuffled(90).preview()),
         lambda: take(DataLoader(Rows(31), 4, sampler=DistributedSampler(Rows(31)), seed=rank)),
         lambda: take(DataLoader(Rows(32), 4, sampler=torch.utils.data.RandomSampler(Rows(32)))),
         lambda: take(DataLoader(Rows(1), 4, sampler=[0], tail="exact")),
@@ -264,6 +272,7 @@ def _late(rank):
         time.sleep(0.6 * rank)
         loader = DataLoader(streams.Plain(16 + 8 * rank), 2, shard=False, drop_last=drop_last)
         with warnings.catch_warnings(action="error"):
+            warnings.filterwarnings("ignore", ".*as padding")
             for step, _ in enumerate(loader, 1):
                 if step % 4 == 0:  # as under gradient accumulation
                     dist.barrier()

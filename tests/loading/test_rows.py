@@ -40,6 +40,7 @@ KINDS = {
     "array": np.array,
     "tensor": torch.tensor,
     "tensors": lambda rows: TensorDataset(torch.zeros(len(rows)), torch.tensor(rows).bfloat16()),
+    "few values": lambda rows: TensorDataset(torch.tensor(rows) % 5),
     "images": lambda rows: TensorDataset(torch.stack([image(row) for row in rows])),
     "padded tokens": lambda rows: [{"input_ids": padded(row), "mask": [1]} for row in rows],
     "list of tensors": lambda rows: [torch.tensor(padded(row)) for row in rows],
@@ -201,6 +202,30 @@ def test_a_dataset_that_reorders_itself_each_epoch_resumes_untold():
     take(loader), take(loader, 2)
     resumed.load_state_dict(loader.state_dict())
     assert len(take(resumed)) == 3
+
+
+def test_a_dataset_whose_own_state_holds_its_order_resumes_untold():
+    class Stateful(Holder):
+        def set_epoch(self, epoch):
+            self.files = self.files[1:] + self.files[:1]
+
+        def state_dict(self):
+            return {"files": self.files}
+
+        def load_state_dict(self, state):
+            self.files = state["files"]
+
+    def make(seed):
+        return DataLoader(Stateful(files=random.Random(seed).sample(files(range(20)), 20)), 4)
+
+    take(loader := make(0), 2)
+    make(1).load_state_dict(loader.state_dict())
+
+
+def test_a_tensor_can_still_be_resized():
+    table = torch.rand(8, 3)
+    assert rows_of(TensorDataset(table)) and rows_of(list(table))
+    assert len(table.resize_(100, 3)) == 100
 
 
 @pytest.mark.parametrize("kind", ["files", "subset", "concatenation", "tensors"])

@@ -2,7 +2,7 @@
 
 Reading rows would draw from generators, open handles, and show random transforms as differences.
 A dataset's attributes are free of that, but hold caches and the like beside its real table. So of
-all columns with an entry for each row, only the one that best tells the rows apart is taken.
+all columns with an entry for each row, one is taken: the first that tells most rows apart.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from seekloader.core.state import Rows
 from seekloader.loading.tables import Column, columns_of, parts_of, table_length
@@ -31,6 +31,7 @@ _MOST_SOURCES = 64
 _MOST_COLUMNS = 8
 _DEPTH = 4
 _TELLING = 0.9  # A cache of numbers that is partly filled has fewer distinct entries than this.
+_ENOUGH = 0.75  # distinct entries, to look at no further column
 
 
 def fingerprint(dataset: Any, first: int | None = None) -> str | None:
@@ -83,7 +84,8 @@ def _of(dataset: Any, rows: Sequence[int], size: int | None, depth: int) -> str 
     for holder in found:
         if isinstance(holder, Subset | ConcatDataset):
             return _of(holder, rows, size, depth - 1)
-    if best := _best_column(found, rows, is_dataset=any(table is dataset for table in found)):
+    is_dataset = isinstance(dataset, TensorDataset) or any(table is dataset for table in found)
+    if best := _best_column(found, rows, is_dataset):
         return _digest(best, [order for order in _orders(found, rows) if order != best])
     return None
 
@@ -103,15 +105,16 @@ def _of_sources(dataset: ConcatDataset[Any], rows: Sequence[int], depth: int) ->
 def _holders(value: Any, least: int, size: int | None, depth: int) -> Iterator[Any]:
     """The tables with an entry for each row, in the order in which they were assigned."""
     nested = isinstance(value, Subset | ConcatDataset)
-    length = len(value) if nested else table_length(value)
-    if length is not None and (length >= least if size is None else length == size):
+    count = len(value) if nested else table_length(value)
+    if count is not None and (count >= least if size is None else count == size):
         yield value
-    elif depth > 0 and not nested and (length is None or type(value) in (list, tuple)):
+    elif depth > 0 and not nested and (count is None or type(value) in (list, tuple)):
         for part in parts_of(value):
             yield from _holders(part, least, size, depth - 1)
 
 
 def _best_column(tables: list[Any], rows: Sequence[int], is_dataset: bool) -> Column | None:
+    """If the tables are the dataset, none of them can be a cache."""
     best, most, possible = None, 0.0, len(set(rows))
     columns = (column for table in tables for column in columns_of(table, rows))
     for column in islice(columns, _MOST_COLUMNS):
@@ -125,7 +128,7 @@ def _best_column(tables: list[Any], rows: Sequence[int], is_dataset: bool) -> Co
             distinct = 1 / _MOST_ROWS**2  # Rows that are numbered by their place all look alike.
         if distinct > most:
             best, most = column, distinct
-        if most >= 1:
+        if most >= _ENOUGH:
             break
     return best
 

@@ -25,21 +25,21 @@ Column = list[Any]
 
 _MOST_PARTS = 64  # attributes of one object
 _MOST_FIELDS = 8  # columns of one table
-_MOST_NUMBERS = 512  # of one entry
+_MOST_NUMBERS = 512  # of one entry of an array
+_LISTED = 48  # numbers from a list's start, which padding leaves alone, and as many from its rest
 _MOST_TEXT = 256  # characters at each end of an entry
-_MOST_MAPPED = 128  # rows of an Arrow table, each of which may be a read from disk
+_MOST_COSTLY = 256  # rows of an Arrow table, which may lie on disk, or of a list of arrays
 _DEPTH = 3
 
 
 def table_length(value: Any) -> int | None:
     """The number of entries, if `value` is a table that can be looked at without side effects."""
-    if type(value) in (list, tuple, range, deque) or _is_frame(value) or _is_arrow(value):
-        return len(value)
     if isinstance(value, np.ndarray):
         return len(value) if value.ndim and not isinstance(value, np.memmap) else None
     if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested:
         return len(value) if value.ndim and value.is_cpu and not value.is_quantized else None
-    return None
+    listed = type(value) in (list, tuple, range, deque)
+    return len(value) if listed or _is_frame(value) or _is_arrow(value) else None
 
 
 def parts_of(value: Any) -> list[Any]:
@@ -62,7 +62,7 @@ def columns_of(table: Any, rows: Sequence[int]) -> Iterator[Column]:
     elif isinstance(table, np.ndarray) and table.dtype.kind in "OUST":
         yield from _fields(table[list(rows)].tolist())
     elif isinstance(table, np.ndarray | torch.Tensor):
-        picked = _thinned(table, skip=1)[list(rows)].reshape(len(rows), -1)
+        picked = _as_numpy(_thinned(table, skip=1)[list(rows)]).reshape(len(rows), -1)
         yield picked[:, 0].tolist() if picked.shape[1] == 1 else [*map(_checksum, picked)]
     elif _is_frame(table):
         picked = table.iloc[list(rows)]
@@ -70,9 +70,13 @@ def columns_of(table: Any, rows: Sequence[int]) -> Iterator[Column]:
         for column in islice(series, _MOST_FIELDS):
             yield from _fields(column.tolist())
     elif _is_arrow(table):
-        yield from _arrow_columns(table, rows[:: -(-len(rows) // _MOST_MAPPED)])
+        yield from _arrow_columns(table, _fewer(rows))
     else:
         yield from _fields([table[row] for row in rows])
+
+
+def _fewer(entries: Sequence[Any]) -> list[Any]:
+    return list(entries[:: -(-len(entries) // _MOST_COSTLY)])
 
 
 def _is_frame(value: Any) -> bool:
@@ -111,6 +115,8 @@ def _from_arrow(scalar: Any) -> Any:
 def _fields(entries: list[Any], depth: int = _DEPTH) -> Iterator[Column]:
     """Entries such as (path, label) or {"image": path} make a column for each field."""
     if not (names := list(islice(_record(entries[0]), _MOST_FIELDS))):
+        if isinstance(entries[0], torch.Tensor | np.ndarray):
+            entries = _fewer(entries)
         yield [_plain(entry) for entry in _without_root(entries)]
     elif depth:
         records = [_record(entry) for entry in entries]
@@ -149,13 +155,13 @@ def _plain(entry: Any) -> Any:
     if isinstance(entry, int | float):
         return entry
     if isinstance(entry, list | tuple):
-        numbers = entry[:: 1 + len(entry) // (_MOST_NUMBERS + 1)]
+        numbers = [*entry[:_LISTED], *entry[_LISTED :: 1 + len(entry) // _LISTED]]
         with suppress(struct.error):
             return (zlib.crc32(struct.pack(f"<{len(numbers)}d", *numbers)),)
     if isinstance(entry, np.generic) or (isinstance(entry, torch.Tensor) and not entry.ndim):
         return _plain(entry.item())
     if isinstance(entry, np.ndarray | torch.Tensor) and table_length(entry) is not None:
-        return _checksum(_thinned(entry, skip=0))
+        return _checksum(_as_numpy(_thinned(entry, skip=0)))
     return None
 
 
@@ -165,16 +171,20 @@ def _checksum(array: NDArray[Any]) -> Any:
     return (zlib.crc32(array.tobytes()),)
 
 
-def _thinned(array: Any, skip: int) -> NDArray[Any]:
-    """A view that keeps evenly spread numbers of the dimensions after the first `skip`."""
+def _as_numpy(array: Any) -> NDArray[Any]:
     if isinstance(array, torch.Tensor):
-        array = array.detach()
+        array = array.detach().clone()  # A tensor that NumPy has seen cannot be resized.
         array = (array.view(torch.int16) if array.dtype == torch.bfloat16 else array).numpy()
+    return np.asarray(array)
+
+
+def _thinned(array: Any, skip: int) -> Any:
+    """A view that keeps evenly spread numbers of the dimensions after the first `skip`."""
     shape = list(array.shape[skip:])
     if math.prod(shape) <= _MOST_NUMBERS:
-        return np.asarray(array)
+        return array
     kept = list(shape)
     while math.prod(kept) > _MOST_NUMBERS:
         kept[kept.index(max(kept))] = (max(kept) + 1) // 2
     steps = [-(-size // count) for size, count in zip(shape, kept, strict=True)]
-    return np.asarray(array)[(slice(None),) * skip + tuple(slice(None, None, n) for n in steps)]
+    return array[(slice(None),) * skip + tuple(slice(None, None, n) for n in steps)]

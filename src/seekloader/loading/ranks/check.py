@@ -63,8 +63,6 @@ class _Memory:
     finished: Counter[int] = field(default_factory=Counter)
     """For each digest, how many passes that all had signed this process has had to their end."""
     finished_by_all: Counter[int] = field(default_factory=Counter)
-    running: set[str] = field(default_factory=set)
-    """The keys of the passes under way."""
     judged: set[str] = field(default_factory=set)
     """The serials of rank 0's cards whose differences have been told here."""
     shown: dict[str, _Card] = field(default_factory=dict)
@@ -93,6 +91,8 @@ class RankCheck:
 
 
 class PassCheck:
+    """One pass's part in a `RankCheck`."""
+
     def __init__(
         self, check: RankCheck, source: Source, meeting: Meeting, facts: dict[str, Any]
     ) -> None:
@@ -130,15 +130,9 @@ class PassCheck:
             with suppress(RuntimeError):
                 self._board.sign(f"{self._digest}.{self._memory.finished[self._digest]} finished")
             self._memory.finished[self._digest] += 1
-        self.close()
 
     def close(self) -> None:
-        """The pass is over. If it was left early, its facts are nobody's measure."""
-        if self._card is not None:
-            self._memory.running.discard(self._card.key)
-            self._withdraw()
-
-    def _withdraw(self) -> None:
+        """Take the card down. One that was found to differ stays, for slower ranks to read."""
         if self._card is not None and self._card.serial not in self._memory.judged:
             with suppress(RuntimeError):
                 self._show(False)
@@ -157,7 +151,7 @@ class PassCheck:
         self._looked = time.monotonic()
         if message is not None or self._ended:
             self._check._answered = True
-            self._withdraw()
+            self.close()
         if message is not None:
             self._source.ledger.notices.tell("ranks disagree", message)
 
@@ -169,7 +163,7 @@ class PassCheck:
         if self._agreed:
             # Until the ranks have met, the names might be those of an earlier start of the job.
             self._check._answered = met
-            self._withdraw()
+            self.close()
             return None
         if self._steps < _UNDER_WAY and not self._ended:
             return None
@@ -189,9 +183,8 @@ class PassCheck:
         verdict = f"verdict/{theirs.serial}"
         if theirs.facts == card.facts or theirs.key in self._keys:
             return board.read(verdict)
-        # It may be another loader that runs at the same time, here or on rank 0.
-        another = theirs.key in self._memory.running
-        if another or self._is_full(board, theirs.key) or board.read(f"{card.key}/0") is not None:
+        # If either rank has signed for the other's facts too, these are two loaders.
+        if board.read(f"{theirs.key}/{self._ranks.rank}") or board.read(f"{card.key}/0"):
             return None
         for name, value in (card.facts | theirs.facts).items():
             mine = card.facts.get(name)
@@ -221,7 +214,6 @@ class PassCheck:
                 board.sign(key)
             self._board = board
             memory.shown.pop(self._card.serial, None)
-        memory.running.add(self._card.key)
         return board, self._card
 
     def _is_full(self, board: Board, key: str) -> bool:

@@ -9,6 +9,7 @@ from seekloader.core.errors import StateError
 from seekloader.core.history import Place
 from seekloader.core.ledger import Entry
 from seekloader.core.state import START_OVER, State, damaged
+from seekloader.loading import rows
 from seekloader.loading.executors.reader import Result
 from seekloader.loading.options import Options
 from seekloader.loading.sources.indexed.fetch import Fetcher
@@ -136,6 +137,10 @@ class StatefulSource(IndexedSource):
         return copies, copies.main or snapshot(self._dataset)
 
     def state_dict(self) -> dict[str, Any]:
+        built = self.tracker.rows
+        if built and built.fingerprint and rows.fingerprint(self._dataset) != built.fingerprint:
+            # Its own state may hold their order, which a new run then has to begin differently.
+            self.tracker.rows = built._replace(fingerprint="")
         entry = None
         while entry is not self.ledger.entry:  # Another thread may be taking batches.
             entry = self.ledger.entry
