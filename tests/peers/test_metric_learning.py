@@ -56,3 +56,9 @@ def test_it_resumes_at_any_step_of_any_epoch(own_generator, monkeypatch):
 def test_two_ranks_are_told_to_take_blocks(m):
     with pytest.warns(DataWarning, match='MPerClassSampler.*split="block"'):
         list(make(m=m, batch_size=8, topology=Topology(0, 2)))
+
+
+def test_in_blocks_every_row_keeps_its_partner():
+    for rank in range(2):
+        loader = make(batch_size=8, topology=Topology(rank, 2), split="block")
+        assert [bool((labels[::2] == labels[1::2]).all()) for _, labels in loader] == [True] * 8

@@ -345,6 +345,7 @@ def test_a_sampler_whose_neighbours_belong_together_is_told_to_use_blocks():
     with pytest.warns(DataWarning, match='split="block"'):
         take(DataLoader(Rows(128), 8, sampler=ByLabel(True), topology=Topology(1, 2)))
     take(DataLoader(Rows(128), 8, sampler=ByLabel(True)))
+    take(DataLoader(Rows(128), 8, sampler=ByLabel(True), topology=Topology(1, 2), split="stride"))
 
 
 @pytest.mark.parametrize("classes", [2, 3, 32])

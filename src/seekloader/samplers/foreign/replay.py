@@ -58,7 +58,11 @@ class ReplaySampling(Sampling):
         visit, run = self._visits.now, self._visits.run_at(epoch, position)
         unusable = visit is None or run is None or run.broken or visit.seed != seed
         # A peek's batch is given again, unless the loop has steered the sampler since.
-        if run is None or unusable or (not position and run.is_steered()):
+        if (
+            run is None
+            or unusable
+            or (not (position or run.in_bulk) and run.steering.has_changed())
+        ):
             # A copy of the loader, or a retry after an error, is checked like any resume.
             run = self._visits.begin(seed, epoch, position, self.notices)
         run.skip_to(position)
@@ -74,8 +78,9 @@ class ReplaySampling(Sampling):
 
     def review(self, step: Step | None, layout: Layout, prefetches: bool, chosen: bool) -> None:
         run = self._run
-        run.is_watched = not (prefetches or run.in_bulk) and bool(step and run.pulled > step.stop)
-        if run.is_late and not (prefetches or self.sampler.is_expected_ahead):
+        harmless = prefetches or run.in_bulk or run.is_fixed or self.sampler.is_expected_ahead
+        run.steering.is_watched = not harmless and step is not None and run.pulled > step.stop
+        if run.steering.came_late:
             self.notices.tell(
                 "steered late",
                 f"The loop has changed {self.sampler.name}, and that takes effect later than in "
@@ -201,9 +206,9 @@ class ReplaySampling(Sampling):
         current = visits.run_at(epoch, MAX_COUNT)
 
         def fresh_run() -> Run:
-            if current is None or not current.updates.log:
+            if current is None or not current.steering.updates.log:
                 return self._start_copy(origin, seed, epoch, bookmark, in_bulk=True)
-            steered = bookmark._replace(epoch=epoch, updates=current.updates)
+            steered = bookmark._replace(epoch=epoch, updates=current.steering.updates)
             return resume.replay(seed, steered, current.start, origin.copy())
 
         if origin.trusted:

@@ -14,7 +14,8 @@ from seekloader.samplers.foreign.chain import tell_epoch
 from seekloader.samplers.foreign.owned import States
 from seekloader.samplers.foreign.prefix import Prefix
 from seekloader.samplers.foreign.sampler import ForeignSampler
-from seekloader.samplers.foreign.updates import Update, Updates, edited, edits_between
+from seekloader.samplers.foreign.steering import Steering
+from seekloader.samplers.foreign.updates import Update, Updates, edited
 
 _BULK, _LONGEST_PULL = 1024, 65536
 _EAGER = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
@@ -32,13 +33,6 @@ class Pull(NamedTuple):
     state: Any = None
     """The sampler's own state just before."""
     owned: States | None = None
-
-
-class _Sighting(NamedTuple):
-    """The sampler as a pull left it. Whatever differs later is the loop's doing."""
-
-    state: Any
-    settings: Any
 
 
 class Run(Steerable):
@@ -62,14 +56,10 @@ class Run(Steerable):
         """The sampler's length. `promised` is corrected where its iterator knows better."""
         self.start = sampler.get_state()
         """The sampler's own state at the epoch's start."""
-        self.updates = Updates()
+        self.steering = Steering(sampler)
         self.given = 0
         """How many items it has yielded in this run."""
         self.exhausted = self.resumed = False
-        self.is_watched = False
-        """Whether to look out for the loop's changes, as steps wait that were read ahead."""
-        self.is_late = False
-        """The loop has changed it while such a step was waiting."""
         self.is_fixed = False
         """Its iterator is that of a list, so the whole epoch has been decided."""
         self.broken = False
@@ -79,9 +69,7 @@ class Run(Steerable):
         self._iterator: Iterator[Any] | None = None
         self._pulls: tuple[Pull, ...] = (Pull(Prefix(), Prefix()),)
         self._due: list[Update] = []  # of the saved run, yet to be made again
-        self._iterates_anew = self._ahead = self._endless = False
-        self._left_as: _Sighting | None = None
-        self._unsteady: Any = None
+        self._iterates_anew = self._endless = False
 
     def load(
         self,
@@ -101,7 +89,8 @@ class Run(Steerable):
         self._due = [
             update for update in updates.log if not base or update.position > base.position
         ]
-        self.updates, self._iterates_anew, self.resumed = updates, iterates_anew, state is not None
+        self.steering.updates, self._iterates_anew = updates, iterates_anew
+        self.resumed = state is not None
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -134,14 +123,12 @@ class Run(Steerable):
         return self.sampler.is_expected_ahead or (unknown and not self._endless)
 
     def goes_on(self, position: int, layout: Layout) -> bool:
-        self._ahead = self.reads_ahead(layout)
-        if self._ahead or self.exhausted:
+        if self.reads_ahead(layout) or self.exhausted:
             return False
         if self._endless or self.promised is None:
             return True
         done = self.batches_before(position) if self.sampler.batched else position
-        self._ahead = not count_steps(max(self.promised - done, 0), layout)
-        return not self._ahead
+        return count_steps(max(self.promised - done, 0), layout) > 0
 
     def pull_items(self, count: int) -> bool:
         """Have the sampler yield `count` more times, and say whether it did."""
@@ -185,10 +172,11 @@ class Run(Steerable):
 
     def state_at(self, position: int) -> Any:
         """The sampler's own state at `position` or just before, with the loop's later updates."""
-        seen, pull = self._left_as, self.pull_at(position)
-        if seen is not None and position >= self.pulled and not self.exhausted:
-            return seen.state
-        later = (each.edits for each in self.updates.log if each.position > pull.start.position)
+        latest, pull = self.steering.state, self.pull_at(position)
+        if latest is not None and position >= self.pulled and not self.exhausted:
+            return latest
+        log = self.steering.updates.log
+        later = (each.edits for each in log if each.position > pull.start.position)
         return edited(self.start if pull.state is None else pull.state, *later)
 
     def release(self, position: int) -> None:
@@ -207,33 +195,6 @@ class Run(Steerable):
         self.skip_to(prefix.position, keep_from)
         return self.prefix(prefix.position).matches(prefix)
 
-    def fresh_edits(self) -> Any:
-        """What the loop has changed in the sampler's state since the last pull, in any thread."""
-        seen = self._left_as
-        if seen is None or seen.state is None or self.broken:
-            return None
-        try:
-            state = self.sampler.get_state()
-        except Exception:
-            if self.broken or seen is not self._left_as:
-                return None
-            raise
-        if self.broken or seen is not self._left_as:  # That pull has logged them by now.
-            return None
-        edits = edits_between(seen.state, state)
-        if isinstance(edits, dict) and isinstance(self._unsteady, dict):
-            return {key: edits[key] for key in edits if key not in self._unsteady} or None
-        return None if self._unsteady is not None else edits
-
-    def is_steered(self) -> bool:
-        """Whether the loop has changed the sampler since the last pull."""
-        seen = self._left_as
-        if seen is None or self.in_bulk:
-            return False
-        return (
-            seen.settings not in (None, self.sampler.settings()) or self.fresh_edits() is not None
-        )
-
     def catch_up(self) -> None:
         """Read as far as the saved run had at its last update, and make that one too."""
         if self._due:
@@ -246,20 +207,18 @@ class Run(Steerable):
             if self._iterates_anew:
                 self._iterator, self._call = None, self.sampler.caller(self._seed, self._epoch)
             self._call(self.sampler.set_state, state)
-            self._left_as = self._call(self._sight)
+            self._call(self.steering.after_pull, not self.first)
 
     def _pull(self, count: int) -> None:
         count, start = max(count, _BULK if self.in_bulk else 1), self._pulls[-1].stop
         self._make_due_updates(start.position)
         if self._due:
-            count = min(
-                count, 1 if self.sampler.batched else self._due[0].position - start.position
-            )
+            until_due = 1 if self.sampler.batched else self._due[0].position - start.position
+            count = min(count, until_due)
         # A list's iterator runs no code of the sampler's, and so needs no scope.
         state, owned, given = self._read(count) if self.is_fixed else self._call(self._read, count)
-        if not self.given and self._left_as is not None:
-            # A state may hold the global generators, which are others outside the epoch's scope.
-            self._unsteady = edits_between(self._left_as.state, self.sampler.get_state())
+        if not self.given:
+            self.steering.calibrate()
         self.given += len(given)
         items, ends = given, []
         if self.sampler.batched:
@@ -272,15 +231,9 @@ class Run(Steerable):
         self.exhausted, self.broken = len(given) < count, False
 
     def _read(self, count: int) -> tuple[Any, States | None, list[Any]]:
-        sampler, seen = self.sampler, self._left_as
-        state, owned, updates = sampler.get_state(), None, self.updates
-        if state is not None:
-            owned = sampler.owned.get(undrawn_too=True)
-            if seen is not None and (edits := edits_between(seen.state, state)) is not None:
-                self.updates = self.updates.plus(Update(self.pulled, edits), self.first)
-        steered = False
-        if (self._ahead or self.is_watched) and seen is not None and not self.is_fixed:
-            steered = updates is not self.updates or seen.settings not in (None, sampler.settings())
+        sampler, state = self.sampler, self.sampler.get_state()
+        owned = None if state is None else sampler.owned.get(undrawn_too=True)
+        late = self.steering.before_pull(state, self.pulled, self.first)
         self.broken = True
         if self._iterator is None:
             iterator = iter(sampler.top)
@@ -293,13 +246,9 @@ class Run(Steerable):
         items = islice(self._iterator, count)
         # A batch sampler may fill the same list again for its next batch.
         given = list(map(_as_batch, items) if sampler.batched else items)
-        self._left_as = self._sight()
-        self.is_late |= steered and bool(given)
+        self.steering.after_pull(may_be_a_peek=not self.first)
+        self.steering.came_late |= late and bool(given)
         return state, owned, given
-
-    def _sight(self) -> _Sighting:
-        watched = self._ahead or self.is_watched or not self.first  # A peek may be taken back.
-        return _Sighting(self.sampler.get_state(), self.sampler.settings() if watched else None)
 
 
 def _cannot_end(iterator: Iterator[Any]) -> bool:

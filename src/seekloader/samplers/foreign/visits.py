@@ -130,14 +130,12 @@ class Visits:
                 resume.repeat_last_epoch(sampler, seed, bookmark, notices)
             sampler.owned.set(bookmark.owned)
             # Loading may have effects of its own, such as an offset for the next pass.
-            untouched = (
-                old is None or old.run is not None
-            ) and sampler.get_state() == bookmark.start
+            ran = old is None or old.run is not None
+            untouched = ran and sampler.get_state() == bookmark.start
             if not untouched and restore is None:
                 sampler.set_state(bookmark.start)
-            run = resume.start(
-                sampler, seed, epoch, bookmark, bookmark.start is not None and not untouched
-            )
+            loaded = bookmark.start is not None and not untouched
+            run = resume.start(sampler, seed, epoch, bookmark, loaded)
         _remember(self._owned, epoch, run.owned)
         self.handed = Step(position, position, False)
         self.now = visit._replace(run=run)
@@ -187,10 +185,12 @@ class Visits:
                 return sampler.get_state(), bookmark.left
             length, fresh = sampler.promise(seed, epoch), None
         else:
-            length, fresh = run.promised, run.fresh_edits()
+            length, fresh = run.promised, run.steering.fresh_edits()
             if run.exhausted and (length is not None or self.handed.last):
                 return sampler.get_state(), False
-            bookmark = bookmark._replace(start=run.start, updates=run.updates, owned=run.owned)
+            bookmark = bookmark._replace(
+                start=run.start, updates=run.steering.updates, owned=run.owned
+            )
         if length is not None and bookmark.start is not None:  # The pass counts as finished.
             twin = sampler.copy()
             twin.owned.set(bookmark.owned)
@@ -212,8 +212,9 @@ def _inside(run: Run, position: int, bookmark: Bookmark) -> Bookmark:
     if sampler.stateful is None:
         return bookmark._replace(through=run.prefix(position))
     # In this order, each part covers those before it, though another thread may be pulling.
-    pull, tip, edits, updates = run.pull_at(position), run.tip, run.fresh_edits(), run.updates
-    if edits is not None and tip == run.tip:
+    pull, tip = run.pull_at(position), run.tip
+    edits, updates = run.steering.fresh_edits(), run.steering.updates
+    if edits is not None and not run.broken and tip == run.tip:
         updates = updates.plus(Update(tip.position, edits), run.first)
     bookmark = bookmark._replace(through=tip, updates=updates)
     if sampler.stateful is sampler.top and pull.state is not None:
@@ -229,8 +230,8 @@ def _edits(visit: Visit) -> list[Any]:
     """All that the loop has changed in this visit."""
     if visit.run is None:
         return [update.edits for update in visit.bookmark.updates.log]
-    fresh = visit.run.fresh_edits()
-    return [*(update.edits for update in visit.run.updates.log), fresh]
+    fresh = visit.run.steering.fresh_edits()
+    return [*(update.edits for update in visit.run.steering.updates.log), fresh]
 
 
 def _remember(by_epoch: dict[int, Any], epoch: int, value: Any) -> None:
