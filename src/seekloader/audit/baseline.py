@@ -12,9 +12,11 @@ from seekloader.audit.tally import (
     draw_map,
     drop_allowance,
     flatten,
+    lap_of,
     looks_shuffled,
     same_order,
     steps_of,
+    steps_within,
     tally,
 )
 
@@ -31,13 +33,22 @@ class Baseline:
         if self._ranks_stamp_their_rows():
             self.naming = "index"
         self.epochs = [self.steps([run.epochs[n] for run in self.runs]) for n in range(2)]
+        self.lap: int | None = None
+        """How many rows there are, if a pass goes through them again and again."""
+        self.lap_rows: set[Row] = set()
+        """The rows that a lap should hold, if that is known."""
         self.coverage = self.facts.coverage or self._coverage_alone()
         self.expected = self._expected() if self.whole else None
         self.tallies = [self.tally(steps) for steps in self.epochs]
         self.shuffled = self.facts.shuffled
         if self.shuffled is None:
             by_id = self.facts.stream or keyed or self.naming == "content"
-            self.shuffled = looks_shuffled(self.epochs[0], dense=by_id)
+            order = self.epochs[0]
+            if self.lap is not None and reference is not None:
+                order = steps_within(steps_of(reference.epochs[:1], [{}]), self.lap)
+            self.shuffled = looks_shuffled(order, dense=by_id)
+        self.replays: bool | None = None
+        """Whether a stream that is built again begins as it did. None if that was not tried."""
         self.repeats_order = self.shuffled and same_order(*self.epochs)
 
     def steps(self, passes: list[Pass]) -> Steps:
@@ -46,8 +57,11 @@ class Baseline:
 
     def tally(self, steps: Steps) -> Tally:
         """Hold an epoch against what the sampler promises."""
+        if self.lap is not None:
+            return self._tally_laps(steps, self.lap)
         if self.coverage == "repeats":
-            return Tally(_copied_draws(steps), Counter(), Counter(), Counter())
+            copies = Counter[Row]() if self._share_one_order() else _copied_draws(steps)
+            return Tally(copies, Counter(), Counter(), Counter())
         return tally(steps, self.expected, self.facts, drop_allowance(self.facts, steps))
 
     @property
@@ -59,6 +73,26 @@ class Baseline:
             return ""
         worst = next((n for n, found in enumerate(self.tallies) if not found.sound), 0)
         return draw_map(self.expected or flatten(self.epochs[worst]), self.tallies[worst])
+
+    def _share_one_order(self) -> bool:
+        """Whether the ranks together give what one rank does, as when each row stands twice."""
+        if self.reference is None or not self.reference.epochs:
+            return False
+        steps, alone = self.epochs[0], rows_of(self.reference.epochs[0])
+        rows = flatten(steps)
+        beyond = Counter(rows) - Counter(alone if self.whole else alone[: len(rows)])
+        return len(steps) > 1 and beyond.total() < len(flatten(steps[:1]))
+
+    def _tally_laps(self, steps: Steps, lap: int) -> Tally:
+        """Ranks and workers with unequal parts end their laps apart, so only what is sure counts.
+
+        No row may come twice in the first half of a lap, and each must come once in three laps.
+        """
+        early = Counter(flatten(steps_within(steps, lap // 2)))
+        repeated, lost = early - Counter(set(early)), Counter[Row]()
+        if len(rows := flatten(steps)) >= 3 * lap:
+            lost = Counter(self.lap_rows - set(rows))
+        return Tally(repeated or _copied_draws(steps), lost, Counter(), Counter())
 
     def _data_ranks(self, runs: list[Unbroken]) -> list[Unbroken]:
         """One process of each model replica, if several share each replica's data on purpose."""
@@ -86,10 +120,17 @@ class Baseline:
             return "all"
         first, second = (rows_of(one) for one in alone.epochs)
         if len(set(first)) < len(first):
-            self.notes.append(
-                f"{self.facts.driver} repeats rows within an epoch on one rank too, so it is taken "
-                "to sample with replacement."
-            )
+            self.lap = lap_of(first)
+            if self.lap is not None:
+                if self._keyed or self.naming == "index":
+                    numbered = not self._keyed and all(type(row) is int for row in first)
+                    self.lap_rows = {*first, *(range(self.facts.rows or 0) if numbered else ())}
+                how = f"goes through its {self.lap} rows again and again, so it is judged by laps"
+            elif alone.epochs[0].whole:
+                how = "repeats rows within an epoch, so it is taken to sample with replacement"
+            else:
+                how = "repeats rows and was not seen to end, so repeats are not counted as faults"
+            self.notes.append(f"On one rank too, {self.facts.driver} {how}.")
             return "repeats"
         slack = drop_allowance(alone.facts, steps_of(alone.epochs[:1], [{}]))
         if all(one.whole for one in alone.epochs) and len(set(second) - set(first)) > slack:
@@ -115,7 +156,13 @@ class Baseline:
         if alone is not None and alone.names and not by_index:
             return Counter(alone.names.values())
         if alone is not None and alone.epochs and alone.epochs[0].whole:
-            return Counter(rows_of(alone.epochs[0]))
+            rows = Counter(rows_of(alone.epochs[0]))
+            if not rows.keys().isdisjoint(seen):
+                return rows
+            self.notes.append(
+                "`missing` was not checked: no row has the id that it has on one rank. Pass a key "
+                "that gives a row the same id in every run."
+            )
         return None
 
 

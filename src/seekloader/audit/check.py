@@ -1,24 +1,31 @@
 """`check_loader`: run a loader on real ranks, cut and resume it, and report what goes wrong."""
 
 import pickle
+import re
+import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from typing import Any, get_args
 
 from seekloader.audit import drive
 from seekloader.audit.baseline import Baseline
-from seekloader.audit.drive import Cut, Plan, Reference, Resumed, Unbroken
+from seekloader.audit.drive import Cut, Pass, Plan, Reference, Resumed, Unbroken
 from seekloader.audit.epochs import judge_epochs
 from seekloader.audit.launch import Failure, Job, Outcome, Say, can_fork, launch
 from seekloader.audit.named import Named
 from seekloader.audit.naming import Naming
+from seekloader.audit.noise import judge_noise
+from seekloader.audit.probe import Trace, read_traces
 from seekloader.audit.report import Finding, Report
 from seekloader.audit.resumes import judge_resumes, judge_values
-from seekloader.audit.tally import flatten
+from seekloader.audit.tags import Row
+from seekloader.audit.tally import flatten, steps_within
 from seekloader.core.errors import whole_number
 
 _MAX_RANKS = 64
+_PROBED_BATCHES, _SOME_STEPS = 3, 32
 
 
 class CheckError(RuntimeError):
@@ -93,17 +100,22 @@ class _Check:
     def __init__(self, plan: Plan, ranks: int, timeout: float, progress: Say | None) -> None:
         self._plan, self._ranks, self._timeout, self._progress = plan, ranks, timeout, progress
         self._notes: list[str] = []
+        self._warnings: dict[str, str] = {}
 
     def run(self, resume_ranks: int) -> Report:
         outcome = self._launch(self._ranks, partial(drive.unbroken, self._plan))
         if outcome.failure is not None:
             raise CheckError(str(outcome.failure))
         runs: list[Unbroken] = outcome.results[0]
+        self._keep(outcome.warnings, "")
         base = Baseline(runs, self._reference(runs), keyed=self._plan.key is not None)
         if not flatten(base.epochs[0]):
             raise CheckError("The loader gave no batch on any rank, so there is nothing to check.")
-        findings = judge_epochs(base)
+        findings = judge_epochs(base) + self._noise(base, runs)
         self._notes += base.notes + _limits(base)
+        if base.lap is not None and not base.whole:  # A few laps show as much as thousands.
+            enough = len(steps_within(base.epochs[0], 4 * base.lap)) + _SOME_STEPS
+            self._plan = replace(self._plan, max_steps=min(enough, len(base.epochs[0])))
         if cuts := self._cuts(runs, base):
             findings += self._resume(base, runs, cuts, self._ranks)
             if resume_ranks != self._ranks and base.sound and len(base.runs) == len(runs):
@@ -116,7 +128,12 @@ class _Check:
             f"{base.facts.driver} on {self._ranks} rank(s): {len(flatten(steps))} samples in "
             f"{len(steps)} steps {'an epoch' if base.whole else 'read of each epoch'}."
         )
-        return Report(summary, findings, self._notes, base.map())
+        return Report(summary, findings, self._notes, base.map(), [*self._warnings.values()])
+
+    def _keep(self, warnings: list[str], when: str) -> None:
+        """Those that differ only in a rank's or an epoch's number count once."""
+        for text in warnings:
+            self._warnings.setdefault(re.sub(r"\d+", "", text), when + text)
 
     def _launch(self, world_size: int, job: Job) -> Outcome:
         def watch(doing: str) -> None:
@@ -144,6 +161,39 @@ class _Check:
         )
         return None
 
+    def _noise(self, base: Baseline, runs: list[Unbroken]) -> list[Finding]:
+        """Start the loader again under a probe. That also shows whether a stream replays."""
+        facts = base.facts
+        if not facts.is_dataloader or not (facts.workers or facts.stream or self._ranks > 1):
+            return []
+        openings, traces = self._probe(base, None)
+        if openings and facts.stream and facts.in_order:
+            pairs = zip((run.epochs[0] for run in runs), openings, strict=True)
+            base.replays = all(_begin_alike(*pair) for pair in pairs)
+
+        def makes_noise(generator: str) -> bool:
+            jolted, _ = self._probe(base, generator)
+            alike = all(map(_begin_alike, openings, jolted))
+            return bool(jolted) and alike and jolted != openings
+
+        finding = judge_noise(base, traces, makes_noise)
+        return [] if finding is None else [finding]
+
+    def _probe(self, base: Baseline, jolted: str | None) -> tuple[list[Pass], list[Trace]]:
+        batches: list[list[Row]] = []
+        if self._plan.key is None and base.naming == "index":
+            seen = base.runs[0].epochs[0].batches
+            batches = [batch.rows for batch in seen[:: len(seen) // _PROBED_BATCHES + 1]]
+        if not all(type(row) is int for batch in batches for row in batch):
+            batches = []  # Only a number's name is the index itself.
+        with tempfile.TemporaryDirectory(prefix="seekloader-check-") as folder:
+            job = partial(drive.probed, self._plan, folder, batches, jolted)
+            results, failure, _ = self._launch(self._ranks, job)
+            if failure is None:
+                return results[0], read_traces(folder)
+        self._notes.append(f"`same-noise` was not checked: {failure.what}")
+        return [], []
+
     def _cuts(self, runs: list[Unbroken], base: Baseline) -> list[Cut]:
         refusal = next((run.refusal for run in runs if run.refusal), None)
         if not base.facts.has_state or refusal:
@@ -152,6 +202,11 @@ class _Check:
                 f"`resume` and `augmentation` were not checked. {why} A restarted run starts its "
                 "epoch over."
             )
+            if base.replays is False:
+                self._notes.append(
+                    f"{base.facts.driver} cannot be replayed: built again with the same seeds, it "
+                    "gives another order. No loader can resume it until its shuffle is seeded."
+                )
             return []
         cuts = [cut for cut in get_args(Cut) if all(cut in run.states for run in runs)]
         if "mid-epoch" not in cuts:
@@ -198,7 +253,8 @@ class _Check:
         while left:
             states = [(cut, [run.states[cut] for run in runs]) for cut in left]
             job = partial(drive.resumed, self._plan, states, naming)
-            results, failure = self._launch(world_size, job)
+            results, failure, warnings = self._launch(world_size, job)
+            self._keep(warnings, f"After a resume on {world_size} rank(s): ")
             for ranks in results:
                 resumed[left.pop(0)] = ranks
             if failure is not None and left:
@@ -206,6 +262,10 @@ class _Check:
                 if not failure.raised:
                     break  # Each further hang would cost another timeout.
         return resumed, failures
+
+
+def _begin_alike(one: Pass, other: Pass) -> bool:
+    return all(a.rows == b.rows for a, b in zip(one.batches, other.batches, strict=False))
 
 
 def _limits(base: Baseline) -> list[str]:
@@ -219,9 +279,12 @@ def _limits(base: Baseline) -> list[str]:
     if base.facts.endless:
         return [f"The stream is endless, so {len(base.epochs[0])} steps stood for an epoch."]
     if not base.whole:
+        unseen = (
+            "" if base.lap and len(flatten(base.epochs[0])) >= 3 * base.lap else "`missing` and "
+        )
         notes.append(
-            f"Epochs were stopped after {len(base.epochs[0])} steps, so `missing` and the cuts at "
-            "an epoch's end were not checked."
+            f"Epochs were stopped after {len(base.epochs[0])} steps, so {unseen}the cuts at an "
+            "epoch's end were not checked."
         )
         notes += [f"From its parts, though: {problem}" for problem in base.facts.problems]
     if base.facts.coverage in ("distinct", "repeats"):

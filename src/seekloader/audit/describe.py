@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from seekloader.audit.exactness import noise_problems, resume_limit
+from seekloader.audit.tags import real_dataset
 from seekloader.audit.wrappers import (
     Anatomy,
     Split,
@@ -48,6 +50,10 @@ class Description:
     """The name of each part that splits the data over several ranks."""
     resume: str
     problems: list[str]
+    limit: str | None = None
+    """What keeps any loader of this kind from resuming exactly."""
+    rows: str | None = None
+    """A fingerprint of a map-style dataset's tables, to compare between ranks or runs."""
 
     def __str__(self) -> str:
         sampler = "none: the dataset decides" if self.sampler is None else _name(self.sampler)
@@ -57,8 +63,11 @@ class Description:
             ("batch size", self.batch_size or "not fixed"),
             ("rank", f"{self.rank} of {self.world_size}"),
             ("split by", ", ".join(self.split_by) or "nothing"),
+            *([("rows", self.rows)] if self.rows else []),
             ("resume", f"{self.resume} ({meaning})" if meaning else self.resume),
-            *([("problem", problem) for problem in self.problems] or [("problems", "none")]),
+            *([("limit", self.limit)] if self.limit else []),
+            *(("problem", problem) for problem in self.problems),
+            *([] if self.limit or self.problems else [("problems", "none")]),
         ]
         return "\n".join(f"{label:<12}{value}" for label, value in rows)
 
@@ -85,15 +94,31 @@ def describe(loader: Any) -> Description:
         ranks = _ranks_of(splits, job)
         if not splits and job.world_size > 1 and not anatomy.on_mesh:
             problems.append(_not_sharded(anatomy, job))
-    problems += _split_problems(splits, job)
+    problems += _split_problems(splits, job, is_ours(anatomy))
     if anatomy.reshuffled_by and not is_a(anatomy.sampler, *_RANDOM):
         problems.append(
             f"order lost: {anatomy.reshuffled_by} shuffles what {_name(anatomy.sampler)} yields. "
-            f"Use {_OURS}, which keeps the sampler's order."
+            + (
+                "Give the loader that sampler without the wrapper."
+                if is_ours(anatomy)
+                else f"Use {_OURS}, which keeps the sampler's order."
+            )
         )
-    names = [split.name for split in splits]
+    problems += noise_problems(anatomy, resume)
+    if is_ours(anatomy):
+        problems += [told for told in control.warnings_of(anatomy.base) if told not in problems]
+    names, limit = [split.name for split in splits], resume_limit(anatomy, resume)
+    rows = None if anatomy.is_stream else control.fingerprint_of(real_dataset(anatomy.dataset))
     return Description(
-        anatomy.sampler, batch_size, ranks.rank, ranks.world_size, names, resume, problems
+        anatomy.sampler,
+        batch_size,
+        ranks.rank,
+        ranks.world_size,
+        names,
+        resume,
+        problems,
+        limit,
+        rows,
     )
 
 
@@ -107,7 +132,7 @@ def _read_ours(
     splits = [split for split in anatomy.splits if (split.world_size or ranks.world_size) > 1]
     own = Split(_OURS, ranks.rank, ranks.world_size)
     if anatomy.is_stream:
-        if ranks.world_size > 1 and not splits and not problems:
+        if ranks.world_size > 1 and not splits and found.splits is not None:
             splits = [own if found.splits else own._replace(name=_name(anatomy.dataset))]
         return ranks, splits, batch_size, resume
 
@@ -168,9 +193,11 @@ def _not_sharded(anatomy: Anatomy, ranks: Topology) -> str:
         fix = "Leave shard=False out."
     elif not has_process_group() and (is_ours(anatomy) or not anatomy.is_stream):
         fix = (
-            f"There is no process group: make one, or give {_OURS} "
+            f"There is no process group: make one, or give {'it' if is_ours(anatomy) else _OURS} "
             "topology=seekloader.Topology.from_env()."
         )
+    elif is_ours(anatomy):
+        fix = "Give the loader the real data ranks as its topology."
     else:
         fix = f"Use {_OURS}, which splits the data."
     return (
@@ -179,11 +206,12 @@ def _not_sharded(anatomy: Anatomy, ranks: Topology) -> str:
     )
 
 
-def _split_problems(splits: list[Split], job: Topology) -> list[str]:
+def _split_problems(splits: list[Split], job: Topology, ours: bool) -> list[str]:
     if len(splits) > 1:
+        otherwise = "" if ours else f", or use {_OURS}"
         return [
             f"sharded twice: by {splits[-1].name} and then by {splits[0].name}, so most samples "
-            f"reach no rank. Leave one of them out, or use {_OURS}."
+            f"reach no rank. Leave one of them out{otherwise}."
         ]
     parts = splits[0].world_size if splits else None
     if parts and has_process_group() and job.world_size % parts:

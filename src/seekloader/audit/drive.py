@@ -26,6 +26,7 @@ from seekloader.audit.naming import (
     read_sample,
     seed_all,
 )
+from seekloader.audit.probe import READS, Probe
 from seekloader.audit.tags import (
     Batch,
     Key,
@@ -33,6 +34,7 @@ from seekloader.audit.tags import (
     attach,
     keys_of,
     name_of,
+    real_collate,
     real_dataset,
 )
 from seekloader.audit.wrappers import dissect, reread_settings, state_holder
@@ -43,7 +45,8 @@ Cut = Literal["mid-epoch", "on the last batch", "after the epoch"]
 _UNSIZED_STEPS, _ENDLESS_STEPS = 10_000, 100
 CUT_EPOCH = 1  # Not 0, where a loader that forgets its epoch is right by accident.
 _SEED = 20_011
-_GLANCE = 32
+_GLANCE, _OPENING = 32, 8
+_ENOUGH_LAPS = 8
 _BEAT = 0.2
 
 
@@ -65,6 +68,7 @@ class Pass(NamedTuple):
 class Unbroken(NamedTuple):
     """One rank's run of two epochs."""
 
+    rank: int
     facts: Facts
     epochs: list[Pass]
     unannounced: Pass | None
@@ -113,7 +117,7 @@ class _Run:
             self.anatomy.base.num_workers = 1
             reread_settings(self.anatomy)
         self.holder = state_holder(self.anatomy)
-        self.collate: Any = getattr(self.anatomy.base, "collate_fn", None)
+        self.collate: Any = real_collate(getattr(self.anatomy.base, "collate_fn", None))
         self.read = attach(self.anatomy, key)
         self.dataset = real_dataset(self.anatomy.dataset)
 
@@ -129,9 +133,12 @@ class _Run:
         return bool(parts)
 
     def take(
-        self, doing: str, limit: int | None = None, after: Callable[[int], None] | None = None
+        self,
+        doing: str,
+        limit: int | None = None,
+        after: Callable[[list[Batch]], bool | None] | None = None,
     ) -> Pass:
-        """One pass, or its first `limit` steps. `after` is told how many have been taken."""
+        """One pass, or its first `limit` steps. `after` sees those so far, and may say "enough"."""
         if limit is None:
             least = _ENDLESS_STEPS if self.facts.endless else _UNSIZED_STEPS
             limit = self.plan.max_steps or max(2 * (self.facts.steps or 0), least)
@@ -146,8 +153,8 @@ class _Run:
                 real = len(rows) * (len(last.indices) - last.padding) // len(last.indices)
                 rows, padding = rows[:real], padding + len(rows) - real
             batches.append(Batch(rows, values))
-            if after is not None:
-                after(len(batches))
+            if after is not None and after(batches):
+                limit = len(batches)
             if time.monotonic() - said > _BEAT:
                 self.say(f"reading {doing}, after step {len(batches)}")
                 said = time.monotonic()
@@ -199,10 +206,10 @@ def unbroken(plan: Plan, say: Say) -> Iterator[Unbroken]:
             except Exception as error:
                 refusals.append(f"{type(error).__name__}: {error}")
 
-    def after(steps: int) -> None:
-        if steps == cut_step:
+    def after(batches: list[Batch]) -> None:
+        if len(batches) == cut_step:
             save("mid-epoch")
-        if first.whole and steps >= last_step:
+        if first.whole and len(batches) >= last_step:
             save("on the last batch")
 
     told = run.announce(CUT_EPOCH)
@@ -218,7 +225,28 @@ def unbroken(plan: Plan, say: Say) -> Iterator[Unbroken]:
     naming = "index" if plan.key is not None else choose_naming(run.dataset)
     names = run.names(naming, rows_of(*epochs))
     refusal = refusals[0] if refusals else None
-    yield Unbroken(run.facts, epochs, unannounced, cut_step, states, refusal, naming, names)
+    yield Unbroken(
+        dist.get_rank(), run.facts, epochs, unannounced, cut_step, states, refusal, naming, names
+    )
+
+
+def probed(
+    plan: Plan, folder: str, batches: list[list[Row]], jolted: str | None, say: Say
+) -> Iterator[Pass]:
+    """Start a new loader under a `Probe`, which reads `batches`. Yields how epoch 0 begins."""
+    run = _Run(plan, say)
+    indices = [b if run.facts.batching or len(b) > 1 else b[0] for b in batches]
+    probe = Probe(folder, indices, jolted)
+    probe.attach(run.anatomy, run.collate)
+    steps = max((READS + 1) * run.facts.workers, _OPENING if run.facts.stream else READS)
+    run.announce(0)
+    # Where nobody names the epoch, only a whole pass is sure to bring the next.
+    first = run.take("epoch 0 for its noise", steps if plan.set_epoch else None)
+    if run.facts.workers and jolted is None:
+        probe.epoch = 1
+        run.announce(1)
+        run.take("epoch 1 for its noise", steps)
+    yield Pass(first.batches[:steps], whole=False)
 
 
 def resumed(
@@ -255,9 +283,9 @@ def reference(plan: Plan, naming: Naming, whole: bool, limit: int, say: Say) -> 
     if facts.coverage is None:
         for epoch in range(2):
             run.announce(epoch)
-            epochs.append(
-                run.take(f"epoch {epoch} on one rank", max(limit, whole * (facts.steps or 0)))
-            )
+            steps = max(limit, whole * (facts.steps or 0))
+            after = None if whole else _goes_round()
+            epochs.append(run.take(f"epoch {epoch} on one rank", steps, after))
     elif facts.coverage == "subset":
         subset = [name_of(index) for index in run.anatomy.sampler.indices]
     names = run.names(naming, range(facts.rows or 0) if whole else rows_of(*epochs))
@@ -269,6 +297,21 @@ def reference(plan: Plan, naming: Naming, whole: bool, limit: int, say: Say) -> 
                 [sample] if batching else sample, plan.key, collate, batching
             )
     yield Reference(facts, epochs, subset, names)
+
+
+def _goes_round() -> Callable[[list[Batch]], bool]:
+    """A test that a pass has given each of its rows many times, so that no new one is to come."""
+    seen: set[Row] = set()
+    stale = 0
+
+    def after(batches: list[Batch]) -> bool:
+        nonlocal stale
+        rows = batches[-1].rows
+        stale = stale + len(rows) if seen.issuperset(rows) else 0
+        seen.update(rows)
+        return stale > _ENOUGH_LAPS * max(len(seen), _GLANCE)
+
+    return after
 
 
 def rows_of(*passes: Pass) -> list[Row]:

@@ -11,12 +11,15 @@ from seekloader.audit.tally import (
     flatten,
     same_order,
     steps_of,
+    steps_within,
 )
 
 _UNREADABLE = (
     "Most likely rows could not be read, and max_errors had others stand in for them.",
     "Repair them. With max_errors=0, the error names each.",
 )
+
+_LEAST_LAP = 8  # Fewer rows may come in the same order by chance.
 
 
 def judge_epochs(base: Baseline) -> list[Finding]:
@@ -33,34 +36,54 @@ def _duplicated(base: Baseline) -> Finding | None:
     holders = Counter(row for part in parts for row in set(part))
     shared = sum(holders[row] > 1 for row in repeated)
     padded = any(len(set(part)) == len(part) for part in parts)  # The longest has no repeats.
-    if base.coverage == "repeats":
+    ours = facts.library == "seekloader"
+    if base.lap is not None:  # Later laps may well give a row to another rank.
+        early = steps_within(steps, base.lap // 2) or steps[:1]
+        parts = [[row for step in early for row in step[r]] for r in range(len(base.runs))]
+        holders = Counter(row for part in parts for row in set(part))
+        shared = sum(holders[row] > 1 for row in repeated)
+    if base.coverage == "repeats" and base.lap is None:
         cause = "Ranks draw the very same samples: their samplers share a seed."
         fix = "Use seekloader.DataLoader, which splits one sequence of draws over the ranks."
+        if ours:
+            fix = "Pass shard=True, and the loader splits one sequence of draws over the ranks."
     elif facts.replaces and base.tallies[epoch].lost:
         cause, fix = _UNREADABLE
-    elif not shared and facts.stream and facts.library == "seekloader" and padded:
+    elif not shared and facts.stream and ours and padded and base.lap is None:
         cause = "The ranks' streams differ in length, and the shorter repeat to keep in step."
         fix = "Give the ranks equal parts, or let the loader split one stream (shard=True)."
     elif not shared and facts.stream and facts.workers > 1:
         cause = f"Each of the {facts.workers} workers reads the whole stream."
         fix = "Split the stream by torch.utils.data.get_worker_info(), or use one worker."
-    elif facts.ranks is None and shared >= 0.9 * len(holders):
+    elif not shared and base.lap is not None:
+        cause = "Some rank's part is so small that it begins again long before the others."
+        fix = "Give the ranks equal parts."
+    elif (ours or facts.ranks is None) and shared >= 0.9 * len(holders):
         cause = f"Nothing splits the data: every rank reads all that {facts.driver} gives."
         fix = (
             "Split the stream by rank, or use seekloader.DataLoader with shard=True."
             if facts.stream
             else "Use seekloader.DataLoader without shard=False, or a DistributedSampler."
         )
+        if ours:
+            fix = "Pass shard=True, and no topology but that of the real data ranks."
     else:
         cause = (
             "The ranks' parts overlap. Most often each rank shuffles with a seed of its own "
             "before it takes its part, or is given a wrong rank or world size."
         )
         fix = "Give all ranks one seed and their real rank, or let seekloader.DataLoader split."
+        if ours:
+            fix = (
+                "Build the same dataset, in the same order, on every rank, give all ranks one "
+                "seed, and let the loader alone split the data."
+            )
+    when = f"epoch {epoch}" if base.lap is None else f"the first lap of epoch {epoch}"
     where = f"{shared} of them on several ranks" if shared else "each within one rank"
+    most = len(flatten(steps)) if base.lap is None else max(base.lap, repeated.total())
     summary = (
-        f"{len(repeated)} rows come more than once in epoch {epoch}, {where}: "
-        f"{repeated.total()} of its {len(flatten(steps))} samples are repeats."
+        f"{len(repeated)} rows come more than once in {when}, {where}: "
+        f"{repeated.total()} of its {most} samples are repeats."
     )
     counts = {"rows": len(repeated), "repeats": repeated.total(), "on_several_ranks": shared}
     return Finding("duplicated", summary, counts, examples(repeated), cause, fix)
@@ -68,11 +91,13 @@ def _duplicated(base: Baseline) -> Finding | None:
 
 def _missing(base: Baseline) -> Finding | None:
     epoch = next((n for n, found in enumerate(base.tallies) if found.lost), None)
-    if epoch is None or base.expected is None:
+    if epoch is None:
         return None
     facts, found, alone = base.facts, base.tallies[epoch], base.reference
-    lost, total = found.lost.total(), base.expected.total()
+    lost, total = found.lost.total(), len(base.lap_rows) or (base.expected or found.lost).total()
     fix = "Leave the split to seekloader.DataLoader."
+    if ours := facts.library == "seekloader":
+        fix = "Split the data once: pass shard=False if the sampler or dataset does it already."
     if problem := next((p for p in facts.problems if p.startswith("sharded")), None):
         cause, _, fix = (problem[0].upper() + problem[1:]).partition(". ")
         cause += "."
@@ -89,7 +114,7 @@ def _missing(base: Baseline) -> Finding | None:
         fix = "Make it yield every row. If it filters on purpose, say so with a Subset."
     elif lost < len(base.runs) and not facts.stream:
         cause = "The rows that the ranks cannot share equally are cut off, with no drop_last."
-    elif facts.stream and facts.library == "seekloader":
+    elif facts.stream and ours and facts.drops_batch:
         cause = "The ranks' parts of the stream differ in length, and all end with the shortest."
         fix = "Give the ranks equal parts, or let the loader split the stream (shard=True)."
     else:
@@ -119,6 +144,11 @@ def _uneven(base: Baseline) -> Finding | None:
         "with more steps wait for ever at the next gradient all-reduce."
     )
     fix = 'Use seekloader.DataLoader with its default tail="pad", which keeps ranks in step.'
+    if base.facts.library == "seekloader":
+        fix = (
+            'Leave tail="exact" out. If each rank has its own sampler or dataset, make them '
+            "equally long, or let the loader split one."
+        )
     extra = examples(flatten(base.epochs[epoch][min(steps) :]))
     counts = {"fewest": min(steps), "most": max(steps)}
     return Finding("uneven-steps", summary, counts, extra, cause, fix)
@@ -127,6 +157,8 @@ def _uneven(base: Baseline) -> Finding | None:
 def _same_order(base: Baseline) -> Finding | None:
     facts, runs = base.facts, base.runs
     told = [run.unannounced for run in runs if run.unannounced is not None]
+    if base.lap is not None and not base.whole:  # It has no second epoch, but a second lap.
+        return _same_laps(base, base.lap)
     if not base.repeats_order:
         second, third = [run.epochs[1] for run in runs], told
         unnamed: list[dict[Row, Row]] = [{}] * len(runs)
@@ -145,8 +177,27 @@ def _same_order(base: Baseline) -> Finding | None:
         "Seed each epoch's shuffle with the seed and the epoch, and call set_epoch() in the "
         "loop; or use seekloader.DataLoader(shuffle=True), which needs neither."
     )
+    if facts.library == "seekloader":
+        fix = (
+            f"Give {facts.driver} a set_epoch(), which the loader calls, and seed each shuffle "
+            "with the epoch; or shuffle with a global generator that you do not seed there."
+        )
     if facts.shuffled is None:
         fix += f" If the order is fixed on purpose, give {facts.driver} `shuffle = False`."
     rows = flatten(base.epochs[1])
     summary = f"Epoch 1 has the same shuffled order as epoch 0, in all {len(rows)} samples read."
     return Finding("same-order", summary, {"samples": len(rows)}, rows[:5], cause, fix)
+
+
+def _same_laps(base: Baseline, lap: int) -> Finding | None:
+    assert base.reference is not None
+    rows = rows_of(base.reference.epochs[0])
+    second = rows[lap : 2 * lap]
+    if not base.shuffled or len(second) < _LEAST_LAP or second != rows[: len(second)]:
+        return None
+    summary = f"Each lap of {lap} rows has the same shuffled order as the first."
+    cause = f"{base.facts.driver} shuffles once and repeats the result, as itertools.cycle does."
+    fix = "Shuffle anew for each lap."
+    if base.facts.shuffled is None:
+        fix += f" If the order is fixed on purpose, give {base.facts.driver} `shuffle = False`."
+    return Finding("same-order", summary, {"samples": len(second)}, rows[:5], cause, fix)

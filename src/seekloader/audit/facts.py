@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from torch.utils import data
 
 from seekloader.audit.describe import describe
+from seekloader.audit.exactness import owned_generators
 from seekloader.audit.wrappers import (
     Anatomy,
     is_ours,
@@ -16,6 +17,7 @@ from seekloader.audit.wrappers import (
     stream_shuffles,
 )
 from seekloader.data.sharded import ShardedStream
+from seekloader.plain import has_state
 from seekloader.recognise import is_a
 from seekloader.samplers.native import NativeSampler
 
@@ -30,6 +32,9 @@ class Facts(NamedTuple):
     """The name of the sampler, or of the stream."""
     library: Literal["seekloader", "torchdata", "other"]
     stream: bool
+    is_dataloader: bool
+    batching: bool
+    """Whether `collate_fn` gets a list of samples."""
     sharded: bool
     """It is our loader over a `ShardedStream`, which marks its padding and merges its states."""
     endless: bool
@@ -38,12 +43,21 @@ class Facts(NamedTuple):
     coverage: Coverage | None
     shuffled: bool | None
     has_state: bool
+    resume: str | None
+    """The guarantee that `describe` names."""
+    dataset_has_state: bool
+    seeds_noise: bool
+    """It is our loader, and its `rng` is not None."""
+    has_seed_fn: bool
+    generators: list[str]
+    """Those that the dataset and `collate_fn` own."""
     drops_batch: bool
     drops_samples: bool
     pads_batches: bool
     replaces: bool
     """It may replace rows that cannot be read."""
     workers: int
+    in_order: bool
     ranks: tuple[int, int] | None
     """The data rank and world size, if something splits the data."""
     problems: list[str]
@@ -68,6 +82,8 @@ def facts_of(anatomy: Anatomy) -> Facts:
             "seekloader" if is_ours(anatomy) else "torchdata" if is_torchdata(anatomy) else "other"
         ),
         stream=stream,
+        is_dataloader=anatomy.is_dataloader,
+        batching=getattr(anatomy.base, "batch_sampler", None) is not None,
         sharded=sharded,
         endless=endless,
         rows=rows,
@@ -75,11 +91,19 @@ def facts_of(anatomy: Anatomy) -> Facts:
         coverage="repeats" if endless else None if stream else _coverage(anatomy, rows),
         shuffled=_shuffled(anatomy),
         has_state=state_holder(anatomy) is not None,
+        resume=found.resume if found else None,
+        dataset_has_state=has_state(anatomy.dataset),
+        seeds_noise=is_ours(anatomy) and anatomy.base.rng is not None,
+        has_seed_fn=is_ours(anatomy) and anatomy.base.seed_fn is not None,
+        generators=list(
+            owned_generators(anatomy.dataset, anatomy.base.collate_fn) if found else ()
+        ),
         drops_batch=anatomy.drops_batch or getattr(anatomy.base, "drop_last", False) is True,
         drops_samples=anatomy.drops_samples,
         pads_batches=not (by_sample or sharded),
         replaces=is_ours(anatomy) and anatomy.base.max_errors > 0,
         workers=anatomy.base.num_workers if anatomy.is_dataloader else 0,
+        in_order=getattr(anatomy.base, "in_order", True),
         ranks=(found.rank, found.world_size) if found and found.split_by else None,
         problems=found.problems if found else [],
     )

@@ -1,6 +1,7 @@
 """Real gloo ranks on loopback, watched for hangs, and ended with all that they started."""
 
 import gc
+import json
 import multiprocessing
 import os
 import signal
@@ -9,6 +10,7 @@ import tempfile
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
@@ -21,6 +23,7 @@ import torch.distributed as dist
 
 from seekloader.audit.ports import free_port
 from seekloader.audit.wrappers import CPU_VARIABLES, forget_frameworks
+from seekloader.core.errors import DataWarning
 from seekloader.topology import has_process_group
 
 Say = Callable[[str], None]
@@ -30,6 +33,7 @@ Job = Callable[[Say], Iterator[Any]]
 _POLL, _GRACE = 0.1, 2.0
 _LONG = timedelta(days=1)  # The parent keeps the time, and can tell which rank is stuck where.
 _FRAMES = 6
+_WARNINGS = "warnings"
 
 
 class Failure(NamedTuple):
@@ -48,6 +52,8 @@ class Outcome(NamedTuple):
     results: list[list[Any]]
     """For each result that all ranks yielded, the ranks' values."""
     failure: Failure | None
+    warnings: list[str]
+    """The ranks' `DataWarning`s."""
 
 
 def launch(world_size: int, job: Job, timeout: float, watch: Say | None = None) -> Outcome:
@@ -63,7 +69,9 @@ def launch(world_size: int, job: Job, timeout: float, watch: Say | None = None) 
             _stop(ranks)
         if failure is not None and not failure.what:
             failure = _hang(ranks, timeout)
-        return Outcome([list(r) for r in zip(*(r.results for r in ranks), strict=False)], failure)
+        results = [list(values) for values in zip(*(rank.results for rank in ranks), strict=False)]
+        told = _read(Path(folder, _WARNINGS)).split("\n")[:-1]
+        return Outcome(results, failure, list(map(json.loads, told)))
 
 
 def can_fork() -> bool:
@@ -165,6 +173,7 @@ def _rank_main(
     os.dup2(log, 1)
     os.dup2(log, 2)
     sys.stdout = sys.stderr = open(log, "w", buffering=1, errors="replace")  # noqa: SIM115
+    _record_warnings(folder / _WARNINGS)
     arguments = (pipe, parent, folder / f"{rank}.stack")
     watchdog = threading.Thread(target=_watchdog, args=arguments, daemon=True)
     watchdog.start()
@@ -178,6 +187,21 @@ def _rank_main(
     except BaseException as error:
         pipe.send(("error", _explain(error)))
     watchdog.join()  # Leaving first would make the other ranks fail too.
+
+
+def _record_warnings(path: Path) -> None:
+    """Through a file, since any thread or forked worker may warn."""
+    show = warnings.showwarning
+
+    def record(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+        show(message, category, *where, **more)
+        if issubclass(category, DataWarning):
+            with path.open("a") as file:
+                file.write(json.dumps(str(message)) + "\n")
+
+    # A fork has its parent's filters, under which a warning may be hidden, or end the check.
+    warnings.simplefilter("always", DataWarning)
+    warnings.showwarning = record
 
 
 def _join(rank: int, world_size: int, folder: Path, port: int) -> None:

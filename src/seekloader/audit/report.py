@@ -8,8 +8,10 @@ from typing import Any, Literal
 from seekloader.audit.tags import Row
 from seekloader.audit.tally import BOTH, LEFT_OUT, LOST, ONCE, REPEATED
 
-Kind = Literal["duplicated", "missing", "uneven-steps", "same-order", "resume", "augmentation"]
-Style = Literal["title", "good", "bad", "text", "map", "note"]
+Kind = Literal[
+    "duplicated", "missing", "uneven-steps", "same-order", "same-noise", "resume", "augmentation"
+]
+Style = Literal["title", "good", "bad", "text", "map", "warning", "note"]
 
 _LEGEND = {
     ONCE: "seen once",
@@ -46,6 +48,8 @@ class Report:
     """What was not checked and why, and what holds only if the loop plays its part."""
     map: str = ""
     """An epoch, one character for each stretch of rows."""
+    warnings: list[str] = field(default_factory=list)
+    """The `DataWarning`s that the ranks gave, each once."""
 
     @property
     def ok(self) -> bool:
@@ -85,10 +89,17 @@ def lines(report: Report, width: int = _WIDTH) -> Iterator[tuple[Style, str]]:
         yield from paragraph("text", "  cause: ", finding.cause)
         yield from paragraph("text", "  fix:   ", finding.fix)
     yield "text", ""
+    for warning in report.warnings:
+        yield from paragraph("warning", "warning: ", warning)
     for note in report.notes:
         yield from paragraph("note", "note: ", note)
     kinds = ", ".join(dict.fromkeys(finding.kind for finding in report.findings))
-    yield ("good", "OK: no fault found.") if report.ok else ("bad", f"FAILED: {kinds}.")
+    if not report.ok:
+        yield "bad", f"FAILED: {kinds}."
+    elif report.warnings:
+        yield "warning", "OK: no fault found, but the loader warned."
+    else:
+        yield "good", "OK: no fault found."
 
 
 def _map_lines(cells: str) -> Iterator[tuple[Style, str]]:

@@ -1,12 +1,15 @@
 """Judging the resumed runs against the unbroken one: `resume` and `augmentation`."""
 
 from collections import Counter
+from itertools import takewhile
 from typing import NamedTuple
 
 from seekloader.audit.baseline import Baseline
 from seekloader.audit.drive import CUT_EPOCH, Cut, Resumed
+from seekloader.audit.exactness import listed, seeding_fix
+from seekloader.audit.facts import Facts
 from seekloader.audit.report import Finding
-from seekloader.audit.tags import Row
+from seekloader.audit.tags import Batch, Row
 from seekloader.audit.tally import (
     Steps,
     Tally,
@@ -16,6 +19,7 @@ from seekloader.audit.tally import (
     flatten,
     same_order,
     steps_of,
+    steps_within,
     tally,
 )
 
@@ -49,7 +53,12 @@ def judge_resumes(
         return None
     worst = max(faults, key=lambda fault: fault.repeated.total() + fault.lost.total())
     repeated, lost = worst.repeated.total(), worst.lost.total()
-    if errors and not (repeated or lost):
+    if base.replays is False:
+        cause = (
+            f"{base.facts.driver} cannot be replayed: built again with the same seeds, it gives "
+            "another order. Most often it shuffles with a seed from the clock or the system."
+        )
+    elif errors and not (repeated or lost):
         cause = "The loader cannot go on from a state of its own."
     elif not same:
         cause = "The state counts each rank's own samples, which means nothing on other ranks."
@@ -61,14 +70,28 @@ def judge_resumes(
         cause = "The state is ahead of training, or its position is applied to the wrong epoch."
     else:
         cause = "The state lacks the position or the epoch, so the loader goes back."
-    fix = _FIX
-    if base.facts.library == "seekloader":
-        fix = "Make the sampler's or dataset's own state_dict() exact, or remove it for a replay."
+    fix = _resume_fix(base.facts, base.replays)
     where = f"the same {world_size}" if same else f"{world_size} instead of {len(base.runs)}"
     summary = f"Resumed on {where} rank(s): {'; '.join(fault.text for fault in faults)}."
     counts = {"ranks": world_size, "repeated": repeated, "lost": lost, "cuts": len(faults)}
     rows = examples(worst.repeated or worst.lost)
     return Finding("resume", summary, counts, rows, cause, fix, worst.map)
+
+
+def _resume_fix(facts: Facts, replays: bool | None) -> str:
+    seed_it = (
+        f"Have {facts.driver} take its order only from a fixed seed, set_epoch() and the global "
+        "generators, or give it a state_dict() and load_state_dict() that hold the order."
+    )
+    if replays is False:
+        return seed_it
+    if facts.library != "seekloader":
+        return _FIX
+    if facts.resume in ("sampler-state", "stream-state"):
+        return f"Make the state_dict() of {facts.driver} exact, or remove it for a replay."
+    if facts.resume in ("replay", "stream-replay"):
+        return seed_it
+    return "Build the loader as in the saved run: the same rows in the same order, and one seed."
 
 
 def _judge_rest(
@@ -79,6 +102,9 @@ def _judge_rest(
     if steps[: len(unbroken)] == unbroken and (len(steps) == len(unbroken) or not base.whole):
         return None
     if not base.whole:
+        if base.lap is not None:  # Further on, every row comes again anyway.
+            near = max(base.lap // 2, 2 * len(flatten(unbroken[:1])))
+            rest = steps_within(rest, near) or rest[:1]
         found = _judge_window(base, unbroken[:cut], unbroken[cut:], rest, ended)
         dropped = ended and found.lost.total() <= may_drop
         return _fault(found._replace(lost=Counter()) if dropped else found, steps)
@@ -140,24 +166,45 @@ def judge_values(base: Baseline, ranks: list[Resumed]) -> Finding | None:
     """Compare the batches after a cut in mid-epoch with the unbroken run's of the same rows."""
     compared, changed = 0, []
     for run, rank in zip(base.runs, ranks, strict=True):
-        known: dict[tuple[Row, ...], set[bytes]] = {}
-        for batch in run.epochs[CUT_EPOCH].batches[run.cut_step :]:
-            known.setdefault(tuple(batch.rows), set()).add(batch.values)
-        for batch in rank.rest.batches if rank.rest else ():
-            if (values := known.get(tuple(batch.rows))) is not None:
-                compared += 1
-                if batch.values not in values:
-                    changed.append([run.names.get(row, row) for row in batch.rows])
+        due, rest = run.epochs[CUT_EPOCH].batches[run.cut_step :], rank.rest
+        for before, after in _same_batches(due, rest.batches if rest else [], base.whole):
+            compared += 1
+            if before.values != after.values:
+                changed.append([run.names.get(row, row) for row in after.rows])
     if not changed:
         return None
     summary = (
         f"After a resume, {len(changed)} of {compared} batches hold the same rows as in the "
         "unbroken run, but other values."
     )
-    cause = "The dataset or collate_fn draws from a random generator that the state does not hold."
-    fix = (
-        'Use seekloader.DataLoader with rng="batch" (the default) or "sample", and draw from the '
-        "global generators of random, NumPy or torch, not from one that the dataset keeps."
-    )
+    cause, fix = _why_other_values(base.facts)
     counts = {"batches": len(changed), "compared": compared}
     return Finding("augmentation", summary, counts, examples(changed[0]), cause, fix)
+
+
+def _same_batches(due: list[Batch], got: list[Batch], whole: bool) -> list[tuple[Batch, Batch]]:
+    """Each batch after the resume beside its own. Rows that come again may have other noise."""
+    pairs = list(takewhile(lambda pair: pair[0].rows == pair[1].rows, zip(due, got, strict=False)))
+    if whole:  # Out of step, only rows that both runs have once are known to be the same batch.
+        counts = Counter(tuple(batch.rows) for batch in due + got)
+        later = {tuple(batch.rows): batch for batch in due[len(pairs) :]}
+        for batch in got[len(pairs) :]:
+            if (rows := tuple(batch.rows)) in later and counts[rows] == 2:
+                pairs.append((later[rows], batch))
+    return pairs
+
+
+def _why_other_values(facts: Facts) -> tuple[str, str]:
+    cause = "The dataset or collate_fn draws from a random generator that the state does not hold"
+    if facts.library != "seekloader":
+        own = " Give it a seed_fn for generators that the dataset owns." * bool(facts.generators)
+        return f"{cause}.", f"Use seekloader.DataLoader, which seeds each batch by its place.{own}"
+    if not facts.seeds_noise:
+        return f"{cause}.", "Leave rng=None out, and the loader seeds each batch by its place."
+    if facts.generators and not facts.has_seed_fn:
+        return f"{cause}: {listed(facts.generators)}.", seeding_fix(True, facts.generators)
+    keep = "its state_dict()" if facts.dataset_has_state else "a state_dict() for the dataset"
+    return (
+        f"{cause}, or its rows depend on the clock, the process or earlier reads.",
+        f"Seed every such generator in seed_fn(dataset, seed), and keep the rest in {keep}.",
+    )

@@ -7,13 +7,13 @@ real batch would.
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from seekloader.audit.wrappers import Anatomy, reread_settings
+from seekloader.audit.wrappers import Anatomy, plain_index, reread_settings
 
 Row = int | str
 Key = Callable[[Any], Any]
@@ -41,7 +41,7 @@ def attach(anatomy: Anatomy, key: Key | None) -> Callable[[Any], Batch]:
         raise ValueError(f"{name} has no indices to tell its samples apart by. {NEEDS_KEY}")
     base = anatomy.base
     if not isinstance(base.collate_fn, _Tagger):  # A factory may return one loader every time.
-        recorder = _Recorder(base.dataset) if key is None else None
+        recorder = _Recorder(base.dataset, []) if key is None else None
         tagger = _Tagger(base.collate_fn, base.batch_sampler is not None, key, recorder)
         base.collate_fn = tagger
         if recorder is not None:
@@ -51,11 +51,18 @@ def attach(anatomy: Anatomy, key: Key | None) -> Callable[[Any], Batch]:
 
 
 def real_dataset(dataset: Any) -> Any:
-    return object.__getattribute__(dataset, "_real") if type(dataset) is _Recorder else dataset
+    while issubclass(type(dataset), StandIn):
+        dataset = dataset._real
+    return dataset
+
+
+def real_collate(collate: Any) -> Any:
+    return collate._collate if isinstance(collate, _Tagger) else collate
 
 
 def name_of(value: Any) -> Row:
     """An id as an int or a short text, the same in every process."""
+    value = plain_index(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if type(value) is int and abs(value) < 10**40:
@@ -73,25 +80,18 @@ def digest(value: Any) -> bytes:
     return hasher.digest()
 
 
-class _Recorder:
-    """Stands in for a map-style dataset, and notes the indices that it is asked for."""
+class StandIn:
+    """Passes for a map-style dataset. `own` is what a subclass keeps of the reads."""
 
-    __slots__ = ("_real", "_seen")
+    __slots__ = ("_own", "_real")
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, own: Any) -> None:
         object.__setattr__(self, "_real", dataset)
-        object.__setattr__(self, "_seen", [])
-
-    def __getitem__(self, index: Any) -> Any:
-        sample = self._real[index]
-        self._seen.append(index)
-        return sample
+        object.__setattr__(self, "_own", own)
 
     def __getitems__(self, indices: list[Any]) -> Any:
         read_many = getattr(self._real, "__getitems__", None)
-        samples = read_many(indices) if read_many else [self._real[index] for index in indices]
-        self._seen.extend(indices)
-        return samples
+        return read_many(indices) if read_many else [self._real[index] for index in indices]
 
     def __len__(self) -> int:
         return len(self._real)
@@ -107,11 +107,27 @@ class _Recorder:
         return type(self._real)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _recorder, (self._real,)
+        return _stand_in, (type(self), self._real, self._own)
 
 
-def _recorder(dataset: Any) -> _Recorder:
-    return _Recorder(dataset)
+def _stand_in(kind: type[StandIn], dataset: Any, own: Any) -> StandIn:
+    return kind(dataset, own)
+
+
+class _Recorder(StandIn):
+    """Notes the indices that it is asked for."""
+
+    __slots__ = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        sample = self._real[index]
+        self._own.append(index)
+        return sample
+
+    def __getitems__(self, indices: list[Any]) -> Any:
+        samples = super().__getitems__(indices)
+        self._own.extend(indices)
+        return samples
 
 
 class _Tagger:
@@ -124,7 +140,7 @@ class _Tagger:
 
     def __call__(self, samples: Any) -> torch.Tensor:
         if self._recorder is not None:
-            rows, batch = self._indices(self._recorder._seen, samples), self._collate(samples)
+            rows, batch = self._indices(self._recorder._own, samples), self._collate(samples)
         else:
             assert self._key is not None
             rows, batch = keys_of(samples, self._key, self._collate, self._batching)
@@ -160,10 +176,12 @@ def keys_of(samples: Any, key: Key, collate: Key, batching: bool) -> tuple[list[
 
 
 def _several(ids: Any) -> list[Row]:
-    """The names in a list, array or tensor of ids, or the name of a single id."""
+    """The names in a collection of ids, or the name of a single id, which may be a tuple."""
     if hasattr(ids, "tolist"):
         ids = ids.tolist()
-    return [name_of(one) for one in ids] if isinstance(ids, list | range) else [name_of(ids)]
+    if isinstance(ids, str | bytes | tuple | Mapping) or not isinstance(ids, Iterable):
+        return [name_of(ids)]
+    return [name_of(one) for one in ids]
 
 
 def _read(tag: Any) -> Batch:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import pairwise, zip_longest
+from itertools import accumulate, pairwise, zip_longest
 from typing import NamedTuple
 
 from seekloader.audit.drive import Pass
@@ -105,6 +105,21 @@ def same_order(first: Steps, second: Steps) -> bool:
     """Whether two epochs agree, as far as both were read, in more rows than chance explains."""
     length = min(len(first), len(second))
     return first[:length] == second[:length] and len(set(flatten(first[:length]))) >= _LEAST_SHUFFLE
+
+
+def lap_of(rows: list[Row]) -> int | None:
+    """The number of rows, if these go through all of them again and again, each once a lap."""
+    size = len(set(rows))
+    if len(rows) < size + _LEAST_SHUFFLE:
+        return None
+    laps = (rows[start : start + size] for start in range(0, len(rows), size))
+    return size if all(len(set(lap)) == len(lap) for lap in laps) else None
+
+
+def steps_within(steps: Steps, samples: int) -> Steps:
+    """The first steps, as many as hold no more than `samples`."""
+    totals = accumulate(len(flatten([step])) for step in steps)
+    return steps[: sum(total <= samples for total in totals)]
 
 
 def looks_shuffled(steps: Steps, dense: bool) -> bool:

@@ -1,6 +1,6 @@
 """Seeing through other libraries' wrappers, by class name, without importing them.
 
-This is the one module of the audit that knows Accelerate, Lightning, torchdata and datasets.
+Only this module of the audit knows Accelerate, Lightning, torchdata, datasets and lhotse.
 Nothing here calls a method that could move a loader or a sampler.
 """
 
@@ -139,6 +139,11 @@ def stream_shuffles(dataset: Any) -> bool:
     while stage is not None and "Shuffle" not in type(stage).__name__:
         stage = getattr(stage, "ex_iterable", None)
     return stage is not None
+
+
+def plain_index(index: Any) -> Any:
+    """lhotse's samplers give cuts, and write on each which rank it went to."""
+    return index.id if type(index) is not int and is_a(index, "Cut", of=("lhotse",)) else index
 
 
 def forget_frameworks() -> None:

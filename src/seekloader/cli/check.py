@@ -10,7 +10,13 @@ from rich.text import Text
 from seekloader.audit.named import Named
 from seekloader.cli.text import fail, plain
 
-_STYLES = {"title": "bold", "good": "bold green", "bad": "bold red", "note": "dim"}
+_STYLES = {
+    "title": "bold",
+    "good": "bold green",
+    "bad": "bold red",
+    "warning": "yellow",
+    "note": "dim",
+}
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -168,8 +168,8 @@ class Diagnosis(NamedTuple):
     resume: str
     """The guarantee that holds, as `describe` names it."""
     problems: list[str]
-    splits: bool
-    """Whether the loader, and not its sampler or stream, splits the data over several ranks."""
+    splits: bool | None
+    """Whether the loader, and not its sampler or stream, splits the data. None if it refuses."""
     has_ranks: bool
     """Whether the user or a framework has named the data ranks."""
 
@@ -178,17 +178,17 @@ def diagnose(loader: Loader) -> Diagnosis:
     """What the loader knows of itself without reading anything."""
     source: Any = loader._batch_source
     if not isinstance(source, IndexedSource):
-        problems = source.problems()
-        splits = not problems and (
-            isinstance(source, ShardedSource) or source.setup().splitter != "dataset"
-        )
-        return Diagnosis(source.resume, problems, splits, True)
+        try:
+            splits = isinstance(source, ShardedSource) or source.setup().splitter != "dataset"
+        except ValueError:  # It is among the problems.
+            splits = None
+        return Diagnosis(source.resume, source.problems(), splits, True)
     tracker = source.tracker
     has_ranks = bool(tracker.binding.given_topology or tracker.binding.supplied_topology)
     try:
         splits = source.dealing().layout.world_size > 1 and tracker.sampler_topology is None
     except ValueError as error:  # The first pass would raise this.
-        return Diagnosis(tracker.sampling.resume, [str(error)], False, has_ranks)
+        return Diagnosis(tracker.sampling.resume, [str(error)], None, has_ranks)
     return Diagnosis(tracker.sampling.resume, [], splits, has_ranks)
 
 

@@ -13,9 +13,6 @@ from seekloader.loading.sources.epochs import epoch_listeners
 from seekloader.loading.sources.iterable.kinds import Kind, Setup
 from seekloader.loading.sources.iterable.marks import Mark, Trail
 
-LASTING = ("replay", "workers", "ranks")
-"""The causes that `describe` lists as problems once they have been told."""
-
 
 class Checks(NamedTuple):
     notices: Notices

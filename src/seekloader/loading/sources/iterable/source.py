@@ -17,7 +17,7 @@ from seekloader.loading.ranks.ending import Company, Ending
 from seekloader.loading.ranks.store import meeting_of
 from seekloader.loading.sources.epochs import announce
 from seekloader.loading.sources.iterable import saving
-from seekloader.loading.sources.iterable.checks import LASTING, Checks
+from seekloader.loading.sources.iterable.checks import Checks
 from seekloader.loading.sources.iterable.chunks import Cut
 from seekloader.loading.sources.iterable.kinds import Setup, kind_of
 from seekloader.loading.sources.iterable.marks import Shape, Trail
@@ -253,8 +253,7 @@ class IterableSource(Source):
         return "stream-state" if stateful and usable else "stream-replay"
 
     def problems(self) -> list[str]:
-        found = [text for cause, text in self.ledger.notices.told.items() if cause in LASTING]
-        found += [self._unrepeatable()] if self.kind.unrepeatable else []
+        found = [self._unrepeatable()] if self.kind.unrepeatable else []
         try:
             unheard = self._unheard(self.setup())
         except ValueError as error:
