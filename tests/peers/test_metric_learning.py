@@ -14,14 +14,12 @@ from tests.support.data import through_json
 pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
 
 LABELS, EPOCHS = torch.arange(128) % 32, 3
-DATASET = data.TensorDataset(
-    torch.randn(128, 4, generator=torch.Generator().manual_seed(0)), LABELS
-)
+POINTS = torch.randn(128, 4, generator=torch.Generator().manual_seed(0))
 
 
 def make(loader=DataLoader, m=2, batch_size=32, **keywords):
     sampler = MPerClassSampler(LABELS, m, length_before_new_iter=128)
-    return loader(DATASET, batch_size, sampler=sampler, **keywords)
+    return loader(data.TensorDataset(POINTS, LABELS), batch_size, sampler=sampler, **keywords)
 
 
 def train(loader, weights=None, first_epoch=0, checkpoints=None):
