@@ -34,13 +34,17 @@ def test_three_ranks_share_two_of_eight_lanes():
     st.lists(st.integers(0, 20), min_size=1, max_size=8),
     st.lists(st.tuples(ranks_, sizes_), min_size=1, max_size=4),
     st.booleans(),
+    st.sampled_from([0, 10**6]),
 )
-def test_every_turn_is_dealt_once_whatever_the_layout_of_each_step(lengths, layouts, drop_last):
+def test_every_turn_is_dealt_once_whatever_the_layout_of_each_step(
+    lengths, layouts, drop_last, shards
+):
     lanes, front, dealt = len(lengths), Front(len(lengths)), []
     for ranks, size in layouts * 200:
         layout = Layout(size, ranks, "pad", drop_last)
         steps = [
-            Dealer(lanes, layout, r).step(front, dict(enumerate(lengths))) for r in range(ranks)
+            Dealer(lanes, layout, r, shards).step(front, dict(enumerate(lengths)))
+            for r in range(ranks)
         ]
         if steps[0] is None:
             assert steps == [None] * ranks

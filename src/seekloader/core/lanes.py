@@ -20,6 +20,7 @@ from seekloader.core.errors import MAX_COUNT
 SHARDED = "sharded"
 """The name of this order in a state."""
 MAX_LANES = 2**20
+_SHARDS_A_RANK, _SHARDS_A_LANE = 32, 4
 
 
 class Front(NamedTuple):
@@ -62,13 +63,16 @@ class LaneStep(NamedTuple):
 class Dealer:
     """Deals the lanes' samples to one rank. `lengths` are those of the lanes known to end."""
 
-    def __init__(self, lanes: int, layout: Layout, rank: int) -> None:
+    def __init__(self, lanes: int, layout: Layout, rank: int, shards: int = 0) -> None:
         self.lanes, self.layout, self.rank = lanes, layout, rank
         self._teams = math.gcd(lanes, layout.world_size)
         self._members = layout.world_size // self._teams
         self.team_lanes = range(rank % self._teams, lanes, self._teams)
         self.apart = layout.tail == "exact" and self._teams > 1
         """Whether each team ends by itself. It then takes the others' lanes to go on for ever."""
+        # Sharing the last lanes out saves padding, but opens some shards again on other ranks.
+        plenty = shards >= layout.world_size * max(_SHARDS_A_RANK, _SHARDS_A_LANE * lanes)
+        self._shares_tail = layout.drop_last or (plenty and layout.tail == "pad")
 
     def step(self, front: Front, lengths: Mapping[int, int]) -> LaneStep | None:
         """The step from `front` on, or None if the epoch has no more."""
@@ -86,12 +90,13 @@ class Dealer:
         mine = parts[team]
         if self.apart and len(mine) < (full if self.layout.drop_last else 1):
             return None
-        if self.layout.drop_last and any(len(part) < full for part in parts):
-            # Ending here would drop the other teams' samples, so all ranks become one team.
+        if self._shares_tail and any(len(part) < full for part in parts):
+            # A team has run short, so all ranks become one team.
             everyone = _lowest(front, range(self.lanes), lengths, size * ranks)
-            if len(everyone) < size * ranks:
+            if len(everyone) < (size * ranks if self.layout.drop_last else 1):
                 return None
-            return LaneStep(front.after(everyone), self._block(everyone, self.rank, ranks), size)
+            own = self._block(everyone, self.rank, ranks)
+            return LaneStep(front.after(everyone), own, -(-len(everyone) // ranks))
         if not any(parts):
             return None
         after = front.after(turn for part in parts for turn in part)

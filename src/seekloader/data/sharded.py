@@ -103,6 +103,12 @@ class ShardedStream(IterableDataset[Any]):
         )
 
     @property
+    def transform(self) -> Any:
+        """As given, for a `seed_fn` to reach. A mixture has its sources' in a tuple."""
+        transforms = tuple(source.transform for source in self._sources)
+        return transforms if isinstance(self, MixedStream) else transforms[0]
+
+    @property
     def shuffle(self) -> bool:
         """Whether any of its sources is shuffled."""
         return any(source.shuffle for source in self._sources)

@@ -22,6 +22,7 @@ CASES = {
     "noise": lambda: stream_of([3, 4], transform=noisy, endless=True),
     "many": lambda: ShardedStream([f"a/{n}.tar" for n in range(5000)], lambda s: [s], lanes=2),
     "mixture": mixture,
+    "shared tail": lambda: stream_of([0] * 94 + [4, 50], window=4, lanes=2),
 }
 
 

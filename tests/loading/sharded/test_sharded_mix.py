@@ -133,6 +133,15 @@ def test_a_copy_of_the_loader_has_its_own_mixture():
     assert_in_shares([n for n, _ in zip(loader.dataset, range(40), strict=False)], [1, 3])
 
 
+def test_a_preview_moves_neither_the_loader_nor_the_mixtures_counts():
+    loader = loader_of(stream := mixture([1, 3]), 4)
+    batches = iter(loader)
+    first = next(batches)
+    next(batches)
+    assert next(loader.preview()) == first and stream.consumed == [2, 6]
+    assert next(batches) == real_rows(loader_of(mixture([1, 3]), 4), 3)[2]
+
+
 def test_what_cannot_be_mixed_is_refused():
     one = stream_of([3])
     with pytest.raises(ValueError, match=r"2 entries.*1 streams"):

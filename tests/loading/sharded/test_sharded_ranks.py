@@ -1,5 +1,6 @@
 """Sharded streams on real ranks."""
 
+import random
 import warnings
 from functools import partial
 
@@ -77,6 +78,16 @@ def test_a_chain_of_resumes_into_the_tail(tmp_path):
 def test_fewer_shards_than_ranks(lanes):
     done = job(3, partial(stream_of, [11, 0], lanes=lanes), 2)
     assert sorted(flat(done.steps)) == samples_of([11])
+
+
+@pytest.mark.parametrize(("ranks", "lanes"), [(2, 4), (3, 3)])
+def test_with_many_shards_the_last_lanes_are_shared_out_in_place_of_padding(tmp_path, ranks, lanes):
+    sizes = random.Random(ranks).choices(range(16), k=32 * ranks)
+    read = Logged(count_up, tmp_path / "read")
+    done = job(ranks, partial(stream_of, sizes, read, lanes=lanes, window=4), 6, num_workers=1)
+    assert sorted(flat(done.steps)) == samples_of(sizes)
+    assert len(done.steps) == -(-sum(sizes) // (6 * ranks))
+    assert len(read.calls()) <= 1.3 * len(sizes)
 
 
 def test_drop_last_shares_the_last_lanes_out():

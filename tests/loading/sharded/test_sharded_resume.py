@@ -1,6 +1,7 @@
 """The guarantees of a sharded stream, as seeded properties, with ranks run one after another."""
 
 import json
+import random
 import warnings
 from collections import Counter
 from functools import partial
@@ -223,6 +224,21 @@ def test_the_saved_number_of_lanes_wins():
     first = simulate(partial(stream_of, SIZES, lanes=3), 1, 4, 3)
     rest = simulate(partial(stream_of, SIZES, lanes=5), 1, 4, None, first.states)
     assert first.batches[0] + rest.batches[0] == list(loader_of(stream_of(SIZES, lanes=3), 4))
+
+
+class Jitter(random.Random):
+    def __call__(self, sample):
+        return sample, self.random()
+
+
+def test_seed_fn_reaches_a_transforms_own_generator():
+    def make():
+        return stream_of(SIZES, transform=Jitter(), lanes=4, endless=True)
+
+    run = partial(simulate, make, steps=5, seed_fn=lambda stream, seed: stream.transform.seed(seed))
+    steps = run(1, 6).steps
+    assert steps == run(2, 3, num_workers=1).steps
+    assert len({noise for _, noise in flat(steps)}) == 30
 
 
 def test_draws_in_read_repeat_and_the_loops_generator_is_left_alone():

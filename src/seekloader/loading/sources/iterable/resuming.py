@@ -35,7 +35,8 @@ class Pulse:
                 f"{done:,} of {total:,} batches" if total else f"{done:,} batches of a past epoch"
             )
             logger.warning(
-                "Resuming %s by replay: %s, after %.0f s.", self._name, where, now - self._started
+                "Resuming %s by replay: %s, after %.0f s. A seekloader.ShardedStream needs none.",
+                *(self._name, where, now - self._started),
             )
 
 

@@ -8,7 +8,7 @@ talking saves work, and nothing else depends on it.
 import json
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -24,6 +24,7 @@ GRACE = 5.0
 """Seconds to wait for a rank that is not reading this epoch."""
 PATIENCE = 300.0
 """Seconds to wait for one that is."""
+_KEPT = 64  # anchors of each lane, for when this rank takes it over
 _PEEK = 3  # how often a peek on one rank may read another's lane
 _UNHEARD = (
     "Rank %d has not heard from rank %d, and reads its shards too for now, to know when the epoch "
@@ -42,8 +43,7 @@ class Horizons:
         self._known = {lane: front.taken(lane) for lane in lanes}  # of those not known to end
         self._sure = 0  # No lane ends below this turn.
         self.lengths: dict[int, int] = {}
-        self.anchors: dict[int, Anchor] = {}
-        """Those that other ranks have told, for when this one takes over a lane."""
+        self._anchors: dict[int, deque[Anchor]] = defaultdict(lambda: deque(maxlen=_KEPT))
         self._kept = [lane for lane in dealer.team_lanes if dealer.keeper(lane) == dealer.rank]
         own = dealer.team_lanes if len(dealer.team_lanes) == 1 else self._kept
         self.followed = set(lanes if board is None else own)
@@ -99,8 +99,13 @@ class Horizons:
             (self._present.add if present else self._present.discard)(rank)
             for lane, known, length, anchor in rows:
                 self.learn(lane, length if known is None else known, known is None)
-                if anchor is not None:
-                    self.anchors[lane] = Anchor(*anchor)
+                told = self._anchors[lane]
+                if anchor is not None and not (told and told[-1].first >= anchor[0]):
+                    told.append(Anchor(*anchor))
+
+    def anchor(self, lane: int, floor: int) -> Anchor | None:
+        """The latest before `floor` that the lane's keeper has told. It may be ahead of us."""
+        return next((a for a in reversed(self._anchors.get(lane, ())) if a.first <= floor), None)
 
     def to_read(self, lanes: list[int], waited: float) -> list[int]:
         """Those of the unsure `lanes` to read now. If there are none, it pauses for a moment."""

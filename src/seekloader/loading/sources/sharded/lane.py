@@ -225,7 +225,7 @@ class Lane:
     def _add_window(self, shard: _OpenShard, samples: list[Any], last: bool, broken: bool) -> None:
         expected, start = shard.expected, shard.seen.rows
         for sample in samples:
-            shard.seen = shard.seen.then(fingerprint([sample]))
+            shard.seen = shard.seen.then(fingerprint([sample], whole=True))
         seen, digest = shard.seen.rows, shard.seen.discrete ^ shard.seen.floats
         if start < expected.seen and (last or seen >= expected.seen):
             self._check(shard, (seen, digest) == (expected.seen, expected.fingerprint))

@@ -10,9 +10,9 @@ from torch.utils.data import get_worker_info
 from seekloader.core.shards import Growth
 from seekloader.data.sharded import ShardedStream
 from seekloader.loading.executors.reader import Port, Reader, Reply
+from seekloader.loading.options import Options
 from seekloader.loading.sources.sharded.bundles import bundle
 from seekloader.loading.sources.sharded.lane import Anchor, Fault, Lane
-from seekloader.rng import Seeder
 
 _IDLE_SLICE = 0.001  # seconds of reading ahead between two looks for work
 
@@ -61,6 +61,7 @@ class LaneReader(Reader):
 
     def __init__(self, stream: ShardedStream) -> None:
         self._stream = stream
+        self.options: Options | None = None
         self._run: Run | None = None
         self._lanes: dict[tuple[int, int], Lane] = {}
         self._asked: dict[tuple[int, int], int] = {}  # the latest `stop`
@@ -68,7 +69,11 @@ class LaneReader(Reader):
     def start(self, state: Run) -> None:
         if state != self._run:
             self.close()
-            self._run, self._seeder = state, Seeder(state.seed, state.epoch, "transform")
+            assert self.options is not None
+            self._run, self._seeder = (
+                state,
+                self.options.seeder(state.seed, state.epoch, "transform"),
+            )
 
     def read(self, work: list[Ask], port: Port) -> Reply:
         assert self._run is not None

@@ -30,7 +30,6 @@ from seekloader.loading.sources.sharded.requests import Requests
 from seekloader.loading.sources.sharded.steps import Steps
 from seekloader.loading.sources.sharded.weights import Weights
 from seekloader.loading.sources.source import Handout, Offer, Source
-from seekloader.rng import Seeder
 from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
 
@@ -62,15 +61,18 @@ class ShardedSource(Source):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._claim_stream()
+        self._claim_stream(if_free=True)  # The copy that `preview` reads must not take it.
 
     def shared_with_twin(self, options: Options) -> dict[int, Any]:
         return {id(self.stream): copy.copy(self.stream)}  # which the twin may claim
 
-    def _claim_stream(self) -> None:
-        """A mixture's `weights` and `consumed` are those of the loader that used it last."""
-        if isinstance(self.stream, MixedStream):
-            self.stream._reader = weakref.ref(self)
+    def _claim_stream(self, if_free: bool = False) -> None:
+        """A mixture's `weights` and `consumed` are those of the loader last built or loaded."""
+        stream = self.stream
+        if isinstance(stream, MixedStream) and not (
+            if_free and stream._reader and stream._reader()
+        ):
+            stream._reader = weakref.ref(self)
 
     def dealer(self, lanes: int) -> Dealer:
         rank, ranks = self.topology.rank, self.topology.world_size
@@ -80,9 +82,14 @@ class ShardedSource(Source):
                 "leave shard=False out. For every rank to get all samples, pass "
                 "topology=Topology(0, 1)."
             )
+        if self.split == "stride":
+            raise ValueError(
+                'A ShardedStream is split by lanes, and not by stride. Leave split="stride" out.'
+            )
         size = self.rank_batch_size(self._batch_size or 1)
+        shards = len(self.stream._sources[0].shards)
         tail: Tail = "pad" if self.stream.endless else self._tail
-        return Dealer(lanes, Layout(size, ranks, tail, self._drop_last, "block"), rank)
+        return Dealer(lanes, Layout(size, ranks, tail, self._drop_last, "block"), rank, shards)
 
     def reading_at(self, place: Place, readers: Reading | None) -> Reading:
         stream, mixture = self.stream, None if self._weights is None else self._weights.mixture
@@ -101,7 +108,7 @@ class ShardedSource(Source):
 
     def begin(self, options: Options) -> None:
         self.binding.check_launch()
-        self._claim_stream()
+        self._claim_stream(if_free=True)
         if unheard := self._unheard():
             self.ledger.notices.tell("unheard", unheard)
         super().begin(_for_readers(options))
@@ -115,13 +122,14 @@ class ShardedSource(Source):
         dealer = self.dealer(reading.front.lanes)
         settings = options.max_errors, options.rng is not None, (progress.passes, self._jumps)
         run = Run(seed, reading.origin, dealer.lanes, reading.growth, *settings)
+        self._reader.options = options
         self._reader.start(run)  # This copy names a dead worker's shards.
         seeds = (seed, 0 if options.persistent_workers else place.epoch, dealer.rank)
         requests = Requests(self.executor, _for_readers(options), self._reader, seeds, run)
         horizons = None if self.stream.endless else self._horizons(dealer, reading)
         steps = Steps(reading, dealer, requests, horizons, self._mixture_from, seed)
         self._running = weakref.ref(steps)
-        seeder = Seeder(seed, reading.origin, f"collate {dealer.rank}")
+        seeder = options.seeder(seed, reading.origin, f"collate {dealer.rank}")
         batcher = Batcher(self.stream, options, dealer.layout, seeder)
         return self._offers(steps, batcher, dealer, options.max_errors)
 

@@ -164,8 +164,8 @@ class Steps:
 
     def _ask(self, source: int, lane: int, stop: int, indices: Sequence[int], reach: int) -> Ask:
         floor, anchor = self.reading.taken(source, lane), self.reading.anchor(source, lane)
-        told = None if self._horizons is None else self._horizons.anchors.get(lane)
-        if told is not None and anchor.first < told.first <= floor:
+        told = None if self._horizons is None else self._horizons.anchor(lane, floor)
+        if told is not None and anchor.first < told.first:
             anchor = told
         return Ask(source, lane, anchor, floor, stop, indices, reach)
 
