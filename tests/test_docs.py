@@ -1,9 +1,10 @@
-"""The Python blocks of each page run, in order, and its links lead somewhere."""
+"""The Python blocks of each page run, in order and with no DataWarning, and its links work."""
 
 import os
 import re
 import sys
 import types
+import warnings
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,7 @@ def name(page):
 def test_the_python_blocks_run(page, tmp_path):
     def run():
         os.chdir(tmp_path)
+        warnings.simplefilter("error", seekloader.DataWarning)
         script = sys.modules["__main__"] = types.ModuleType("__main__")
         for block in blocks(page, "python"):
             exec(compile(block, str(page), "exec"), vars(script))
