@@ -42,7 +42,7 @@ test-versions: $(STACKS:%=test-stack-%)
 
 test-stack-%: .venv/.uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON_$*) $(STACK_FOLDER)/$*
-	$(BIN)/uv pip install --quiet --upgrade --python $(STACK_FOLDER)/$* \
+	$(BIN)/uv pip install --quiet --upgrade --compile-bytecode --python $(STACK_FOLDER)/$* \
 		--requirement requirements/stacks/$*.txt --editable .
 	$(STACK_FOLDER)/$*/bin/python $(PYTEST) $(STACK_TESTS)
 

@@ -18,7 +18,7 @@ from seekloader.samplers.basic import RandomSampler, SequentialSampler
 from seekloader.samplers.lengths import LengthGroupedSampler
 from seekloader.samplers.native import NativeSampler
 
-OPTIONS = ("shard", "rng", "max_errors", "timeout", "topology", "appended")
+OPTIONS = ("shard", "rng", "max_errors", "timeout", "topology", "split", "seed_fn", "appended")
 """The loader's arguments that TrainingArguments has no word for."""
 
 _BATCHES_IN_WINDOW, _GROUPS_IN_WINDOW = 128, 16
@@ -69,6 +69,8 @@ def data_options(trainer: Any, dataset: Any, sampler: Any) -> dict[str, Any]:
     if isinstance(dataset, data.IterableDataset):
         # Trainer splits any stream. The loader can tell whether one of these is split already.
         options["shard"] = None if is_a(dataset, "IterableDataset", of=("datasets",)) else True
+        if _arranges_rows(trainer):
+            options["split"] = "block"
     else:
         options["rng"] = "batch" if _reads_batches(dataset) else "sample"
     if not any(control.sampler_facts(each).has_seed for each in native_samplers(sampler)):
@@ -109,6 +111,12 @@ def _grouping(rows: int, global_batch: int) -> list[int]:
     window = max(min(_BATCHES_IN_WINDOW, rows // (4 * global_batch)), 1)
     group = max(window // _GROUPS_IN_WINDOW, 1)
     return [window // group * group * global_batch, group * global_batch]
+
+
+def _arranges_rows(trainer: Any) -> bool:
+    """TRL's trainers make their own loader in order to lay out groups of rows across the ranks."""
+    kinds = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl."))
+    return any("get_train_dataloader" in vars(kind) for kind in kinds)
 
 
 def _reads_batches(dataset: Any) -> bool:

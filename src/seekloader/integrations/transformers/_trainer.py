@@ -53,7 +53,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     Args:
         loader_options: Any of the DataLoader's `shard`, `rng`, `max_errors`, `timeout`,
-            `topology` and `appended`. All other arguments go to the Trainer.
+            `topology`, `split`, `seed_fn` and `appended`. All other arguments go to the Trainer.
     """
 
     loader_options: Mapping[str, Any] = MappingProxyType({})
