@@ -199,3 +199,12 @@ def test_a_mixture_of_a_billion_rows_grows():
     loader.seek(0, 10**9)
     rows = flat(take(grown(loader, build, 2 * 10**9, 10**9), 50))
     assert 100 < sum(10**9 <= row < 2 * 10**9 for row in rows) < 170
+
+
+def test_a_mixture_grows_behind_the_open_rows_of_a_finished_epoch():
+    first, loader = (loader_around(NATIVES["mixture"](n), n, auto_commit=False) for n in (14, 26))
+    steps = take(first)
+    first.commit(3)
+    loader.load_state_dict(first.state_dict(), appended=True)
+    assert [len(loader.indices_at(step)) for step in range(4)] == list(map(len, steps))
+    assert [len(flat(take(loader))) for _ in range(2)] == [12, 26]

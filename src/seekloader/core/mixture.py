@@ -124,7 +124,9 @@ class MixtureOrder(Order):
     ) -> "MixtureOrder":
         """The mixture with longer sources from that place on. Those that are new are paused."""
         counts = self.counts_at(seed, self.turn_at(epoch, position))
-        past = self.past.grown(self.sizes, sizes, counts).lengthened(self.length, length, epoch)
+        # An epoch that has only open rows left keeps its length, or its last step would change.
+        first = epoch + (position == self.length_of(epoch))
+        past = self.past.grown(self.sizes, sizes, counts).lengthened(self.length, length, first)
         more = len(sizes) - len(self.sizes)
         none, no_share = (0,) * more, (0.0,) * more
         changes = [
