@@ -168,7 +168,6 @@ def test_describe_names_what_a_resume_would_not_repeat():
         (data.DataLoader(Owner(), num_workers=2), own),
         (ours(Owner(), seed_fn=reseed, num_workers=2), []),
         (ours(Saving()), []),
-        (ours(Stream(True)), []),
         (ours(Noisy(4), num_workers=2), []),
         (ours(torch.arange(4), rng=None), []),
         (ours(Rows(4), shuffle=True, generator=torch.Generator()), []),
@@ -184,9 +183,10 @@ def test_describe_names_what_a_resume_would_not_repeat():
         (lambda: seekloader.DataLoader(Rows(4), in_order=False), "in_order=False"),
         (lambda: data.DataLoader(Rows(4)), "cannot keep its place"),
         (lambda: StatefulDataLoader(Noisy(4)), "global generators"),
+        (lambda: seekloader.DataLoader(Stream(True)), "seeds dataset.rng alike"),
     ],
 )
-def test_describe_states_the_limit_of_a_kind_of_loader(make, words):
+def test_describe_states_the_limit_of_a_guarantee(make, words):
     found = describe(make())
     assert words in found.limit and words in str(found)
     assert "problems" not in str(found)

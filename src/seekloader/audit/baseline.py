@@ -39,6 +39,9 @@ class Baseline:
         """The rows that a lap should hold, if that is known."""
         self.coverage = self.facts.coverage or self._coverage_alone()
         self.expected = self._expected() if self.whole else None
+        if self.expected is not None:
+            names = reference.names if reference else {}
+            self.expected -= Counter(names.get(row, row) for row in self.facts.excluded)
         self.tallies = [self.tally(steps) for steps in self.epochs]
         self.shuffled = self.facts.shuffled
         if self.shuffled is None:

@@ -51,7 +51,7 @@ class Description:
     resume: str
     problems: list[str]
     limit: str | None = None
-    """What keeps any loader of this kind from resuming exactly."""
+    """What the guarantee that `resume` names leaves out, if anything."""
     rows: str | None = None
     """A fingerprint of a map-style dataset's tables, to compare between ranks or runs."""
 

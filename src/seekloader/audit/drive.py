@@ -86,6 +86,7 @@ class Resumed(NamedTuple):
     following: Pass
     empty_first: bool
     names: dict[Row, Row]
+    fingerprint: str | None
 
 
 class Reference(NamedTuple):
@@ -149,6 +150,8 @@ class _Run:
             if len(batches) == limit:
                 return Pass(batches, False, padding)
             rows, values = self.read(batch)
+            if self.facts.library == "seekloader" and not self.anatomy.base.auto_commit:
+                self.anatomy.base.commit()
             if self.facts.sharded and (last := self.anatomy.base.last_batch).padding:
                 real = len(rows) * (len(last.indices) - last.padding) // len(last.indices)
                 rows, padding = rows[:real], padding + len(rows) - real
@@ -272,8 +275,9 @@ def resumed(
             run.announce(CUT_EPOCH + 1)
             after = run.take(following)
         names = run.names(naming, rows_of(rest or after, after))
+        fingerprint = run.facts.fingerprint
         del run
-        yield Resumed(rest, after, empty_first, names)
+        yield Resumed(rest, after, empty_first, names, fingerprint)
 
 
 def reference(plan: Plan, naming: Naming, whole: bool, limit: int, say: Say) -> Iterator[Reference]:

@@ -76,7 +76,7 @@ def _duplicated(base: Baseline) -> Finding | None:
         if ours:
             fix = (
                 "Build the same dataset, in the same order, on every rank, give all ranks one "
-                "seed, and let the loader alone split the data."
+                'seed (seed="torch" takes that of rank 0), and let the loader alone split the data.'
             )
     when = f"epoch {epoch}" if base.lap is None else f"the first lap of epoch {epoch}"
     where = f"{shared} of them on several ranks" if shared else "each within one rank"

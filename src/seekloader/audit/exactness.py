@@ -92,7 +92,7 @@ def noise_problems(anatomy: Anatomy, resume: str) -> list[str]:
 
 
 def resume_limit(anatomy: Anatomy, resume: str) -> str | None:
-    """Why a loader of this kind cannot go on exactly, whatever it reads."""
+    """What the guarantee that `resume` names leaves out."""
     if not is_ours(anatomy):
         if resume == "none":
             return "It cannot keep its place. seekloader.DataLoader does."
@@ -101,6 +101,14 @@ def resume_limit(anatomy: Anatomy, resume: str) -> str | None:
         return "Its state is not known to hold the global generators, so noise may not resume."
     if resume == "none":
         return "With in_order=False it cannot keep its place. Leave in_order out."
+    if resume.startswith("stream") and anatomy.base.seed_fn is None:
+        dataset = anatomy.dataset
+        owned = owned_generators(dataset, None).items()
+        if names := [name for name, one in owned if not _is_in_state(dataset, one)]:
+            return (
+                f"It resumes only if every run seeds {listed(names)} alike, or never draws from "
+                "it. check_loader can test that."
+            )
     return None
 
 
@@ -112,13 +120,15 @@ def _unsaved(anatomy: Anatomy, owned: dict[str, Any]) -> list[str]:
     if ours and anatomy.is_stream:
         # Where its state does not lead to the next batch, the stream is read again, uncollated.
         return [name for name in names if not name.startswith("dataset")]
-    if (ours or is_torchdata(anatomy)) and has_state(dataset):
+    if ours or is_torchdata(anatomy):
         return [name for name in names if not _is_in_state(dataset, owned[name])]
     return names
 
 
 def _is_in_state(dataset: Any, generator: Any) -> bool:
     """Whether the dataset's state changes with the generator, which is put back as it was."""
+    if not has_state(dataset):
+        return False
     saved = get_state(generator)
     try:
         before = digest(dataset.state_dict())

@@ -17,6 +17,7 @@ from seekloader.audit.wrappers import (
     stream_shuffles,
 )
 from seekloader.data.sharded import ShardedStream
+from seekloader.loading import control
 from seekloader.plain import has_state
 from seekloader.recognise import is_a
 from seekloader.samplers.native import NativeSampler
@@ -39,6 +40,9 @@ class Facts(NamedTuple):
     """It is our loader over a `ShardedStream`, which marks its padding and merges its states."""
     endless: bool
     rows: int | None
+    fingerprint: str | None
+    """That of the tables which say what row stands at each index."""
+    excluded: list[int]
     steps: int | None
     coverage: Coverage | None
     shuffled: bool | None
@@ -87,6 +91,8 @@ def facts_of(anatomy: Anatomy) -> Facts:
         sharded=sharded,
         endless=endless,
         rows=rows,
+        fingerprint=found.rows if found else None,
+        excluded=control.excluded_rows(anatomy.base) if is_ours(anatomy) else [],
         steps=length_of(loader),
         coverage="repeats" if endless else None if stream else _coverage(anatomy, rows),
         shuffled=_shuffled(anatomy),

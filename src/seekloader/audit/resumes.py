@@ -24,6 +24,10 @@ from seekloader.audit.tally import (
 )
 
 _FIX = "Use seekloader.DataLoader, whose state is exact at any step and on any number of ranks."
+_OTHER_ROWS = (
+    "Built again, the dataset holds other rows at the same indices, or in another order.",
+    "Build it alike in every run: sort a list of files, and seed a random split.",
+)
 
 
 class _Fault(NamedTuple):
@@ -53,7 +57,11 @@ def judge_resumes(
         return None
     worst = max(faults, key=lambda fault: fault.repeated.total() + fault.lost.total())
     repeated, lost = worst.repeated.total(), worst.lost.total()
-    if base.replays is False:
+    fix = _resume_fix(base.facts)
+    if same and any(_has_other_rows(base, ranks) for ranks in runs.values()):
+        cause, fix = _OTHER_ROWS
+    elif same and base.replays is False:
+        fix = _seed_it(base.facts)
         cause = (
             f"{base.facts.driver} cannot be replayed: built again with the same seeds, it gives "
             "another order. Most often it shuffles with a seed from the clock or the system."
@@ -70,7 +78,6 @@ def judge_resumes(
         cause = "The state is ahead of training, or its position is applied to the wrong epoch."
     else:
         cause = "The state lacks the position or the epoch, so the loader goes back."
-    fix = _resume_fix(base.facts, base.replays)
     where = f"the same {world_size}" if same else f"{world_size} instead of {len(base.runs)}"
     summary = f"Resumed on {where} rank(s): {'; '.join(fault.text for fault in faults)}."
     counts = {"ranks": world_size, "repeated": repeated, "lost": lost, "cuts": len(faults)}
@@ -78,19 +85,25 @@ def judge_resumes(
     return Finding("resume", summary, counts, rows, cause, fix, worst.map)
 
 
-def _resume_fix(facts: Facts, replays: bool | None) -> str:
-    seed_it = (
+def _has_other_rows(base: Baseline, ranks: list[Resumed]) -> bool:
+    pairs = zip(base.runs, ranks, strict=True)
+    return any(run.facts.fingerprint != rank.fingerprint for run, rank in pairs)
+
+
+def _seed_it(facts: Facts) -> str:
+    return (
         f"Have {facts.driver} take its order only from a fixed seed, set_epoch() and the global "
         "generators, or give it a state_dict() and load_state_dict() that hold the order."
     )
-    if replays is False:
-        return seed_it
+
+
+def _resume_fix(facts: Facts) -> str:
     if facts.library != "seekloader":
         return _FIX
     if facts.resume in ("sampler-state", "stream-state"):
         return f"Make the state_dict() of {facts.driver} exact, or remove it for a replay."
     if facts.resume in ("replay", "stream-replay"):
-        return seed_it
+        return _seed_it(facts)
     return "Build the loader as in the saved run: the same rows in the same order, and one seed."
 
 
@@ -173,13 +186,15 @@ def judge_values(base: Baseline, ranks: list[Resumed]) -> Finding | None:
                 changed.append([run.names.get(row, row) for row in after.rows])
     if not changed:
         return None
+    counts, rows = {"batches": len(changed), "compared": compared}, examples(changed[0])
+    if _has_other_rows(base, ranks):
+        summary = f"After a resume, {len(changed)} of {compared} batches hold other rows."
+        return Finding("resume", summary, counts, rows, *_OTHER_ROWS)
     summary = (
         f"After a resume, {len(changed)} of {compared} batches hold the same rows as in the "
         "unbroken run, but other values."
     )
-    cause, fix = _why_other_values(base.facts)
-    counts = {"batches": len(changed), "compared": compared}
-    return Finding("augmentation", summary, counts, examples(changed[0]), cause, fix)
+    return Finding("augmentation", summary, counts, rows, *_why_other_values(base.facts))
 
 
 def _same_batches(due: list[Batch], got: list[Batch], whole: bool) -> list[tuple[Batch, Batch]]:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Layout
+from seekloader.core.edits import excluded
 from seekloader.loading import preview
 from seekloader.loading.from_torch import arguments_of
 from seekloader.loading.iterator import PassHook
@@ -92,6 +93,11 @@ def tell(loader: Loader, cause: str, message: str) -> None:
 def warnings_of(loader: Loader) -> list[str]:
     """The `DataWarning`s that the loader has given so far."""
     return list(loader._batch_source.ledger.notices.told.values())
+
+
+def excluded_rows(loader: Loader) -> list[int]:
+    """The rows that `exclude` has been given."""
+    return list(excluded(loader._batch_source.ledger.progress.cursor.edits).tolist())
 
 
 def knows_of_padding(loader: Loader) -> bool:
