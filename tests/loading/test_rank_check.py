@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler, Subset
 
-from seekloader import DataLoader, DataWarning, ShardedStream, Topology
+from seekloader import DataLoader, DataWarning, ShardedStream, Topology, describe
 from seekloader.loading.ranks import ending, store
-from seekloader.loading.rows import fingerprint
 from tests.support import streams
 from tests.support.data import Noisy, Rows, take
 from tests.support.ranks import run_ranks
@@ -288,7 +287,8 @@ def _verify(rank):
     loader = DataLoader(Subset(Rows(40), range(rank, 40, 2)), 4)
     with pytest.raises(RuntimeError, match="disagree on the loader's rows"):
         loader.verify()
-    return fingerprint(loader.dataset)
+    assert told(take, loader) == describe(loader).problems != []
+    return describe(loader).rows
 
 
 def test_verify_and_describe_show_that_rows_differ():
