@@ -202,8 +202,11 @@ class PassCheck:
             self._digest = derive_key(json.dumps(facts))
             # A loader that is built again needs new names. This rank signs for its own n-th such
             # pass, and asks for those of the first that not all have finished.
-            laps = memory.finished_by_all
-            while self._is_full(board, f"{self._digest}.{laps[self._digest]} finished"):
+            # It may be behind a process with its data rank, which has finished in its name.
+            laps, own = memory.finished_by_all, memory.finished[self._digest]
+            while (lap := laps[self._digest]) < own and self._is_full(
+                board, f"{self._digest}.{lap} finished"
+            ):
                 laps[self._digest] += 1
             key = f"{self._digest}.{laps[self._digest]}"
             self._card = _Card(uuid.uuid4().hex, key, facts, self._source.binding.seed)
