@@ -39,6 +39,13 @@ def find_generators(owner: Any, skip: Callable[[Any], bool] = lambda _: False) -
     return {path: part for path, part in parts_of(owner, skip) if _is_owned_generator(part)}
 
 
+def global_generators() -> dict[int, Any]:
+    """By their ids, as `copy.deepcopy` takes what a copy is to share."""
+    methods: tuple[Any, ...] = (random.random, np.random.random)
+    found = (torch.default_generator, random, np.random, *(method.__self__ for method in methods))
+    return {id(generator): generator for generator in found}
+
+
 def get_state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
@@ -126,9 +133,7 @@ def _is(part: Any, kinds: Any) -> bool:
 def _is_owned_generator(part: Any) -> bool:
     if not _is(part, _KINDS) or _is(part, random.SystemRandom):
         return False
-    methods: tuple[Any, ...] = (random.random, np.random.random)
-    shared = (torch.default_generator, *(method.__self__ for method in methods))
-    return all(part is not other for other in shared)
+    return id(part) not in global_generators()
 
 
 def _items(part: Any, whole: bool) -> list[tuple[str, Any]]:

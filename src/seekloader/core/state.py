@@ -157,17 +157,28 @@ def merge(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {**states[0], "version": max(state["version"] for state in states), "ranks": ranks}
 
 
-def with_named_epoch(saved: dict[str, Any], epoch: int) -> dict[str, Any]:
-    """A state that also holds `Progress.overtaken`."""
+class Named(NamedTuple):
+    """The epochs that the loop has named, where a resume must know them."""
+
+    named: int | None = None
+    """See `Progress.overtaken`."""
+    datasets: list[list[int]] | None = None
+    """For each dataset, the epoch that it was given, and how far it is ahead of the loader."""
+
+
+def with_named_epochs(saved: dict[str, Any], named: Named) -> dict[str, Any]:
+    if named == Named():
+        return saved
     history = json.loads(saved["history"])
     history = history if isinstance(history, dict) else {"records": history}
-    return {**saved, "version": 2, "history": _dumps({**history, "named": epoch})}
+    history |= {key: value for key, value in named._asdict().items() if value is not None}
+    return {**saved, "version": 2, "history": _dumps(history)}
 
 
-def named_epoch(saved: Any) -> int | None:
-    """What `with_named_epoch` has put in a state that is known to be sound."""
+def named_epochs(saved: Any) -> Named:
+    """What `with_named_epochs` has put in a state that is known to be sound."""
     history = _loads(saved, "history", list | dict) if is_state(saved) else None
-    return history.get("named") if isinstance(history, dict) else None
+    return Named(*map(history.get, Named._fields)) if isinstance(history, dict) else Named()
 
 
 def check_one_run(states: Sequence[State]) -> None:
@@ -220,8 +231,12 @@ def _place(saved: Mapping[str, Any]) -> tuple[Place, Listing | None]:
     if not isinstance(rows := history.pop("records", None), list):
         raise damaged("history has no records")
     place = Place(epoch, position, step, _history(rows, step, MAX_EDITED_RECORDS))
-    if "named" in history:
-        _number("the named epoch", history.pop("named"))
+    if history.keys() & set(Named._fields):
+        _number("the named epoch", history.pop("named", 0))
+        pairs = history.pop("datasets", [])
+        for pair in pairs if isinstance(pairs, list) else [pairs]:
+            if not isinstance(pair, list) or [*map(type, pair)] != [int, int]:
+                raise damaged(f"a dataset's epoch is {_show(pair)}")
         if not history:
             return place, None
     try:

@@ -11,7 +11,7 @@ from seekloader import hooks
 from seekloader.core.commits import Commits
 from seekloader.core.errors import whole_number
 from seekloader.core.keys import MAX_SEED, MIN_SEED
-from seekloader.core.state import named_epoch, with_named_epoch
+from seekloader.core.state import Named, named_epochs, with_named_epochs
 from seekloader.loading import subclassing
 from seekloader.loading.accelerate_mixin import AccelerateMixin
 from seekloader.loading.from_torch import taken_over
@@ -239,7 +239,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         """The place after the latest batch, or after what is committed, as plain JSON values."""
         progress, state = self._batch_source.ledger.progress, self._batch_source.committed_state()
         named = progress.overtaken if state["step"] == progress.place.step else None
-        return state if named is None else with_named_epoch(state, named)
+        return with_named_epochs(state, Named(named, self._batch_source.dataset_epochs.save()))
 
     def commit(self, step: int | None = None, rows: Iterable[int] | None = None) -> None:
         """With `auto_commit=False`: let states count a batch as trained on. Any thread may call it.
@@ -282,8 +282,9 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             state = source.join(state, loading=True)
         keywords = {name: value for name, value in given.items() if value is not None}
         source.load_state_dict(state, appended=appended, **keywords)
-        source.ledger.progress = source.ledger.progress._replace(last_named=named_epoch(state))
-        source.dataset_epochs.restored()
+        named, progress = named_epochs(state), source.ledger.progress
+        source.ledger.progress = progress._replace(last_named=named.named)
+        source.dataset_epochs.restore(named.datasets, progress.cursor)
 
     def exclude(self, indices: Iterable[int]) -> None:
         """Never hand these rows of the dataset over again. Call it on all ranks alike."""
@@ -292,6 +293,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`. A place that was just restored or sought is kept."""
         self._batch_source.set_epoch(epoch)
+        self._batch_source.dataset_epochs.named()
         hooks.notify("loader_epoch_set", self, epoch)
 
     def seek(self, epoch: int, position: int = 0) -> None:

@@ -5,16 +5,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from seekloader.generators import find_generators, get_state, global_generators, set_state
 from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.options import Options
 from seekloader.loading.sources.source import Source
 
 
-def twin_of(source: Source, options: Options) -> tuple[Source, Options]:
-    """A source that reads as this one does, but tells nobody and talks to no other rank."""
+def twin_of(source: Source, options: Options, dataset: Any = None) -> tuple[Source, Options]:
+    """A source that reads as this one does, but tells nobody and talks to no other rank.
+
+    `dataset` is the copy for it to read, if the source is not to choose.
+    """
     source.binding.seed  # noqa: B018  (A drawn seed is agreed on once, and not by the copy.)
     try:
         memo = {id(options.collate_fn): options.collate_fn, **source.shared_with_twin(options)}
+        memo |= {id(source.dataset_epochs): source.dataset_epochs.twin(), **global_generators()}
+        if dataset is not None:
+            memo[id(options.dataset)] = dataset
         twin, dataset = copy.deepcopy((source, options.dataset), memo)
     except Exception as error:
         raise RuntimeError(
@@ -31,4 +38,29 @@ def side_pass(
     """This rank's batches of an epoch, from its start."""
     twin, options = twin_of(source, options)
     twin.seek(epoch, 0)
-    return Batches(twin, options, hook)
+    batches = Batches(twin, options, hook)
+    owned = {} if options.num_workers else find_generators((options.dataset, options.collate_fn))
+    return _Aside(batches, list(owned.values())) if owned else batches
+
+
+class _Aside(Iterator[Any]):
+    """Batches that leave the generators of a dataset's transforms where the run has them."""
+
+    def __init__(self, batches: Batches, generators: list[Any]) -> None:
+        self._batches, self._generators = batches, generators
+        self._states = [*map(get_state, generators)]
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __next__(self) -> Any:
+        self._swap()
+        try:
+            return next(self._batches)
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        states, self._states = self._states, [*map(get_state, self._generators)]
+        for generator, state in zip(self._generators, states, strict=True):
+            set_state(generator, state)

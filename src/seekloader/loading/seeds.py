@@ -2,20 +2,27 @@
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.utils import data
 
 from seekloader.core.errors import Notices
+from seekloader.core.ledger import Ledger
 from seekloader.loading.options import Options
-from seekloader.loading.ranks.store import Board, meeting_of, store_of
-from seekloader.samplers.tracker import Tracker
+from seekloader.loading.ranks.store import PATIENCE, Board, meeting_of, store_of
+from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
 
 _PATIENCE = 30.0  # seconds
 _SHORT = 1024
+_WRAPPERS: dict[type, str] = {
+    data.TensorDataset: "tensors",
+    data.Subset: "dataset",
+    data.ConcatDataset: "datasets",
+}
 _built: Counter[str] = Counter()
 
 
@@ -30,9 +37,10 @@ class DrawnSeed:
         self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
         self._split, self._notices, self._shared = split, notices, False
         # The n-th such loader of a rank meets the n-th of the others.
-        name = f"{type(dataset).__name__}/{len(dataset) if split and _is_sized(dataset) else ''}"
-        _built[name] += 1
-        self._key = f"{name}/{_built[name]}"
+        kind = f"{type(dataset).__name__}/{split}"
+        names = f"{kind}/{_length(dataset) if split else None}", kind
+        _built.update(names)
+        self._key, self._any_length = (f"{name}#{_built[name]}" for name in names)
 
     def __call__(self, ranks: Topology) -> int:
         if self._shared:
@@ -51,39 +59,50 @@ class DrawnSeed:
             def answer(waited: float) -> str | None:
                 # A loader that is not split may be one that rank 0 never builds.
                 if ranks.rank == 0 or (not self._split and waited > _PATIENCE):
+                    board.first(self._any_length, own)
                     return board.first(self._key, own)
-                return board.read(self._key)
+                # Ranks whose datasets differ in length must get as far as being told so.
+                found = board.read(self._key)
+                return found or (board.read(self._any_length) if waited > PATIENCE else None)
 
             self._seed, self._shared = int(board.wait(answer, "for the seed of rank 0")), True
         return self._seed
 
 
-def _is_sized(dataset: Any) -> bool:
-    return isinstance(dataset, Sized) and not isinstance(dataset, torch.utils.data.IterableDataset)
+class SeedReview:
+    """With no seed given, an order stays the same where torch's would not. One for each pass."""
 
+    def __init__(self, ledger: Ledger, binding: Binding, ranks: Topology, options: Options) -> None:
+        self._ledger, self._binding, self._ranks, self._options = ledger, binding, ranks, options
+        self._afresh = not (ledger.progress.announced or any(ledger.progress.cursor[:3]))
+        self._use: _Use | None = None
 
-def review_seed(tracker: Tracker, options: Options, afresh: bool) -> None:
-    """With no seed given, the order stays the same where torch's would not.
-
-    `afresh` says that the pass is past a peek at an epoch 0 that nobody named.
-    """
-    binding, notices, generator = tracker.binding, tracker.ledger.notices, options.generator
-    named = (binding.restored_seed, binding.drawn_seed, binding.given_seed, binding.supplied_seed)
-    # A native sampler inside a wrapper may have been given one too.
-    if named != (None,) * 4 or (generator is None and binding.seed):
-        return
-    if not tracker.sampling.follows_seed():
-        return
-    if generator is None and _seeded_by_hand(tracker.topology):
-        notices.tell(
-            "manual seed",
-            f"torch.manual_seed({torch.initial_seed()}) has no effect on this loader's order, "
-            'which is that of seed 0 in every run. Pass seed="torch" for it to follow '
-            "torch.manual_seed, or a number as seed=.",
-        )
-    if afresh:
-        order = (tracker.sampling.identity(), binding.seed, tracker.topology)
-        _tell_if_repeated(options.dataset, generator, order, notices)
+    def review(self, order: Any, last: bool, rows: Any = None) -> None:
+        """Call it before each of a run's first two steps, if the order follows the seed."""
+        binding, generator, ledger = self._binding, self._options.generator, self._ledger
+        named = binding.restored_seed, binding.drawn_seed, binding.given_seed, binding.supplied_seed
+        # A native sampler inside a wrapper may have been given one too.
+        if named != (None,) * 4 or (generator is None and binding.seed):
+            return
+        if generator is None and _seeded_by_hand(self._ranks):
+            ledger.notices.tell(
+                "manual seed",
+                f"torch.manual_seed({torch.initial_seed()}) has no effect on this loader's order "
+                'and draws, which are those of seed 0 in every run. Pass seed="torch" for them to '
+                "follow torch.manual_seed, or a number as seed=.",
+            )
+        if not self._afresh:
+            return
+        if self._use is None:
+            self._use = _Use(self._options, (order, binding.seed, self._ranks), rows, ledger)
+        if (last or ledger.progress.cursor.step) and self._use.repeats():
+            ledger.notices.tell(
+                "same order",
+                "Another loader has shuffled this dataset, or one that is read beside it, in the "
+                "very same order, since both have one seed and start at epoch 0. If the loader is "
+                "built anew each epoch, build it once or call loader.set_epoch(epoch). For loaders "
+                'that differ, pass seed="torch".',
+            )
 
 
 def _seeded_by_hand(ranks: Topology) -> bool:
@@ -101,43 +120,58 @@ def _seeded_by_hand(ranks: Topology) -> bool:
 
 
 class _Use:
-    """An order that a loader has begun over a dataset object, with no seed or epoch named."""
+    """An order that a loader has begun over a dataset, with no seed or epoch named."""
 
-    def __init__(self, dataset: Any, generator: Any, order: tuple[Any, ...], loader: Any) -> None:
-        self.order, self.generator, self.loader = order, generator, weakref.ref(loader)
-        self._name, self._held = (id(dataset), type(dataset), len(dataset)), None
-        self._alive: Any = None
-        with suppress(TypeError):
-            self._alive = weakref.ref(dataset)
-        if self._alive is None and len(dataset) <= _SHORT:
-            self._held = dataset  # Another short list could soon be at the same address.
+    def __init__(self, options: Options, order: Any, rows: Any, ledger: Ledger) -> None:
+        self._order, self._generator, self._ledger = order, options.generator, weakref.ref(ledger)
+        parts = _parts(options.dataset)
+        self._name = [rows, *((id(part), type(part), _length(part)) for part in parts)]
+        self._parts = [_reference(part) for part in parts]
+        self._is_past_peek = False
+        self._beside = [use for use in self._alike() if use._step() == 1]
+        _uses.append(self)
 
-    def is_over(self, dataset: Any) -> bool:
-        alive = self._alive is None or self._alive() is not None
-        return alive and self._name == (id(dataset), type(dataset), len(dataset))
-
-
-_uses: deque[_Use] = deque(maxlen=8)
-
-
-def _tell_if_repeated(
-    dataset: Any, generator: Any, order: tuple[Any, ...], notices: Notices
-) -> None:
-    """A loader is past a peek at `order`. Has another one shuffled the same rows alike?"""
-    if not isinstance(dataset, Sized):
-        return
-    repeated = any(
-        use.order == order
-        and use.generator is generator
-        and use.is_over(dataset)
-        and use.loader() is not notices
-        for use in _uses
-    )
-    _uses.append(_Use(dataset, generator, order, notices))
-    if repeated:
-        notices.tell(
-            "same order",
-            "Another loader has shuffled this dataset in the very same order, since both have one "
-            "seed and start at epoch 0. If the loader is built anew each epoch, build it once or "
-            'call loader.set_epoch(epoch). For loaders that differ, pass seed="torch".',
+    def repeats(self) -> bool:
+        """This one is past a peek. Did another shuffle the same rows alike, or keep in step?"""
+        self._is_past_peek = True
+        zipped, self._beside = any(use._step() == 2 for use in self._beside), []
+        return zipped or any(
+            use._is_past_peek and use._name == self._name and use._is_alive()
+            for use in self._alike()
         )
+
+    def _alike(self) -> list["_Use"]:
+        others = (use for use in _uses if use._ledger() is not self._ledger())
+        return [u for u in others if u._order == self._order and u._generator is self._generator]
+
+    def _step(self) -> int | None:
+        ledger = self._ledger()
+        return ledger.progress.cursor.step if ledger and ledger.progress.open else None
+
+    def _is_alive(self) -> bool:
+        return all(part() is not None for part in self._parts)
+
+
+_uses: deque[_Use] = deque(maxlen=16)
+
+
+def _parts(dataset: Any) -> list[Any]:
+    """What stays the same when a loop builds one of torch's wrappers anew."""
+    name = _WRAPPERS.get(type(dataset))
+    if name is None:
+        return [dataset]
+    held = [dataset.dataset] if name == "dataset" else getattr(dataset, name)
+    return [part for inner in held for part in _parts(inner)]
+
+
+def _reference(part: Any) -> Callable[[], object]:
+    with suppress(TypeError):
+        return weakref.ref(part)
+    # Another short list could soon be at the same address.
+    held = part if (_length(part) or 0) <= _SHORT else True
+    return lambda: held
+
+
+def _length(dataset: Any) -> int | None:
+    is_stream = isinstance(dataset, data.IterableDataset)
+    return len(dataset) if isinstance(dataset, Sized) and not is_stream else None

@@ -1,5 +1,6 @@
 """Telling a dataset which epoch it is, without undoing what the loop has told it."""
 
+import copy
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -11,8 +12,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
+from seekloader.core.history import Place
 from seekloader.loading.options import Options
 from seekloader.rng import Borrowed
+from seekloader.samplers.stored_epoch import stored_epoch
 
 Shifts = tuple[int, ...]
 """For each of a dataset's `epoch_listeners`, how far its epoch is ahead of the loader's."""
@@ -20,8 +23,10 @@ Shifts = tuple[int, ...]
 
 def epoch_listeners(dataset: Any) -> list[Any]:
     """The datasets to call `set_epoch` on: this one, or else those that it wraps."""
-    if callable(getattr(dataset, "set_epoch", None)):
-        return [dataset]
+    if callable(method := getattr(dataset, "set_epoch", None)):
+        owner = getattr(method, "__self__", dataset)  # A wrapper may hand out its dataset's method.
+        forwarded = not isinstance(owner, type) and getattr(owner, "set_epoch", None) == method
+        return [owner if forwarded else dataset]
     if not isinstance(dataset, Dataset):
         return []
     inner = vars(dataset).get("datasets", [vars(dataset).get("dataset")])
@@ -35,9 +40,22 @@ def tell_dataset(dataset: Any, epoch: int, shifts: Shifts = ()) -> None:
     token = _TELLING.set(True)
     try:
         for number, listener in enumerate(epoch_listeners(dataset)):
-            listener.set_epoch(max(epoch + sum(shifts[number : number + 1]), 0))
+            listener.set_epoch(_shifted(epoch, shifts, number))
     finally:
         _TELLING.reset(token)
+
+
+def told_otherwise(listeners: list[Any], epoch: int, shifts: Shifts) -> bool:
+    """Whether another loader over the same dataset has told it another epoch."""
+    calls = (_calls.get(id(listener)) for listener in listeners)
+    return any(
+        call is not None and call.told not in (None, _shifted(epoch, shifts, number))
+        for number, call in enumerate(calls)
+    )
+
+
+def _shifted(epoch: int, shifts: Shifts, number: int) -> int:
+    return max(epoch + sum(shifts[number : number + 1]), 0)
 
 
 def announce(options: Options, seed: int, epoch: int, shifts: Shifts) -> None:
@@ -53,10 +71,20 @@ class _Call(NamedTuple):
     """The program's latest call of a dataset's `set_epoch`."""
 
     epoch: int
-    stands: bool
-    """Whether no loader has told the dataset another since."""
     name: object
     """Tells this call from others of the same number."""
+    told: int | None = None
+    """What loaders have told the dataset since, once one has told it another epoch."""
+
+
+class _Followed(NamedTuple):
+    """The call that a loader counts on from."""
+
+    name: object = None
+    epoch: int = 0
+    shift: int = 0
+    expected: bool = False
+    """Whether the program has yet to repeat, as it starts up, this call of the saved run."""
 
 
 class DatasetEpochs:
@@ -64,29 +92,60 @@ class DatasetEpochs:
 
     def __init__(self, dataset: Any) -> None:
         self._listeners = epoch_listeners(dataset)
-        self._shifts = [0] * len(self._listeners)
-        self._followed: list[object] = []
         for listener in self._listeners:
             _listen(listener)
-            call = _calls.get(id(listener))
-            self._followed.append(None if call is None or call.stands else call.name)
+            if id(listener) not in _calls and (epoch := stored_epoch(listener)):
+                _note(listener, epoch)
+        self._followed = tuple(
+            _Followed(None if call is None or call.told is None else call.name)
+            for call in self._latest_calls()
+        )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_followed": [None] * len(self._followed)}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for listener in self._listeners:
+            _listen(listener)
+
+    def twin(self) -> "DatasetEpochs":
+        """A copy that hears the same datasets."""
+        return copy.copy(self)
 
     def shifts(self, epoch: int) -> Shifts:
         """For a pass over the loader's `epoch`."""
-        for number, listener in enumerate(self._listeners):
-            call = _calls.get(id(listener))
-            if call is not None and call.name is not self._followed[number]:
-                self._shifts[number], self._followed[number] = call.epoch - epoch, call.name
-        return tuple(self._shifts)
+        found = []
+        for followed, call in zip(self._followed, self._latest_calls(), strict=True):
+            if call is not None and call.name not in (None, followed.name):
+                repeated = followed.expected and call.epoch == followed.epoch
+                shift = followed.shift if repeated else call.epoch - epoch
+                followed = _Followed(call.name, call.epoch, shift)
+            found.append(followed._replace(expected=False))
+        self._followed = tuple(found)
+        return tuple(followed.shift for followed in found)
 
-    def restored(self) -> None:
-        """A script may start its dataset at epoch 0 before it knows that it is resuming."""
-        for number, listener in enumerate(self._listeners):
-            if (call := _calls.get(id(listener))) is not None and call.epoch == 0:
-                self._followed[number] = call.name
+    def named(self) -> None:
+        """The loader has been given an epoch. It replaces one that an earlier pass has had."""
+        self._followed = tuple(_Followed(followed.name) for followed in self._followed)
+
+    def save(self) -> list[list[int]] | None:
+        """What a resume needs in order to count on."""
+        saved = [[followed.epoch, followed.shift] for followed in self._followed]
+        return saved if any(shift for _, shift in saved) else None
+
+    def restore(self, saved: list[list[int]] | None, place: Place) -> None:
+        """A script may give its dataset the run's first epoch before it knows that it resumes."""
+        known = saved is not None and len(saved) == len(self._listeners)
+        found = []
+        for number, call in enumerate(self._latest_calls()):
+            epoch, shift = saved[number] if saved and known else (0, 0)
+            early = call and (call.epoch in (0, epoch) if known else call.epoch <= place.epoch)
+            name = call.name if call and early else self._followed[number].name
+            # A loop that names every pass has not let the loader count past its latest call.
+            counted_on = known and place.epoch + shift - (not place.position) > epoch
+            found.append(_Followed(name, epoch, shift, counted_on))
+        self._followed = tuple(found)
+
+    def _latest_calls(self) -> list[_Call | None]:
+        return [_calls.get(id(listener)) for listener in self._listeners]
 
 
 _TELLING = ContextVar("seekloader_telling", default=False)
@@ -101,10 +160,6 @@ def _listen(dataset: Any) -> None:
         owner = next(each for each in kind.__mro__ if "set_epoch" in vars(each))
         if vars(owner)["set_epoch"] is method:  # and not a staticmethod
             owner.set_epoch = _heard(method)  # type: ignore[attr-defined]
-    # The call may have come before any loader was there to hear it.
-    epoch = getattr(dataset, "epoch", None)
-    if id(dataset) not in _calls and type(epoch) is int and epoch > 0:
-        _note(dataset, epoch)
 
 
 def _heard(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -124,8 +179,8 @@ def _note(dataset: Any, epoch: Any) -> None:
         if (call := _calls.get(key)) is None:
             weakref.finalize(dataset, _calls.pop, key, None).atexit = False  # type: ignore[misc, unused-ignore]
         if not _TELLING.get():
-            _calls[key] = _Call(number, True, object())
+            _calls[key] = _Call(number, object())
         elif call is None:
-            _calls[key] = _Call(number, False, None)
-        elif number != call.epoch:
-            _calls[key] = call._replace(stands=False)
+            _calls[key] = _Call(number, None, number)
+        elif call.told is not None or number != call.epoch:
+            _calls[key] = call._replace(told=number)

@@ -12,7 +12,13 @@ from seekloader.core.errors import whole_number
 from seekloader.core.state import decode
 from seekloader.samplers.basic import SequentialSampler
 from seekloader.samplers.binding import Binding
-from seekloader.samplers.foreign.chain import chain_of, listen, rank_attribute, tell_epoch
+from seekloader.samplers.foreign.chain import (
+    chain_of,
+    first_epoch,
+    listen,
+    rank_attribute,
+    tell_epoch,
+)
 from seekloader.samplers.foreign.replay import ReplaySampling
 from seekloader.samplers.foreign.sampler import ForeignSampler
 from seekloader.samplers.foreign.stock import DistributedSampling, is_stock_distributed
@@ -117,7 +123,7 @@ def adopt(
     chain = chain_of(sampler)
     splitter = _splitter(chain, shard)
     splits = shard is not False and splitter is None
-    epoch = next((s.epoch for s in chain if _knows_epoch(s)), 0)
+    epoch = first_epoch(chain)
     atomic = False
     if is_stock_distributed(sampler) and not batched:
         tracker, splits, split = Tracker(DistributedSampling(sampler), epoch), True, "stride"
@@ -192,9 +198,3 @@ def _doubt(chain: list[Any]) -> str | None:
                 "rank's part, or shard=True if it gives the same, whole order on every rank."
             )
     return None
-
-
-def _knows_epoch(sampler: Any) -> bool:
-    """Whether set_epoch may have been called before the loader was built."""
-    epoch = getattr(sampler, "epoch", None)
-    return hasattr(sampler, "set_epoch") and type(epoch) is int and epoch >= 0

@@ -12,6 +12,7 @@ from seekloader import hooks
 from seekloader.rng import PrivateStreams, Seeder
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.scope import loader_is_calling
+from seekloader.samplers.stored_epoch import stored_epoch
 from seekloader.samplers.tracker import Tracker
 
 _WRAPPED_NAMES = ("sampler", "_sampler", "batch_sampler", "base_sampler")
@@ -58,6 +59,17 @@ def tell_epoch(chain: list[Any], epoch: int) -> None:
             sampler.set_epoch(epoch)
 
 
+def first_epoch(chain: list[Any]) -> int:
+    """Where a new loader starts: `set_epoch` may have been called before it was built."""
+    for sampler in chain:
+        relay = getattr(sampler, "set_epoch", None)
+        # What an earlier loader told a sampler counts only if it shows in a public `epoch`.
+        unnamed = isinstance(relay, _Relay) and not relay.stands and not hasattr(sampler, "epoch")
+        if relay is not None and not unnamed and (epoch := stored_epoch(sampler)) is not None:
+            return epoch
+    return 0
+
+
 def sampler_streams(seed: int, epoch: int) -> PrivateStreams:
     """The global generators as a sampler's code finds them in an epoch, alike on all ranks."""
     return PrivateStreams(Seeder(seed, epoch, "sampler"))
@@ -94,9 +106,17 @@ class _Relay:
 
     def __init__(self, sampler: Any, own: Any) -> None:
         self._sampler, self.own = sampler, own
+        self._named: int | None = None
+        self.stands = True
+        """Whether the sampler is at the epoch that the program last named."""
         self.listeners: weakref.WeakSet[Tracker] = weakref.WeakSet()
 
     def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
+        if not loader_is_calling():
+            self._named = epoch
+        elif self._named is None:
+            self._named = stored_epoch(self._sampler) or 0
+        self.stands = epoch == self._named
         # The loader's own calls name no new epoch. Nor does a wrapper's, whatever it passes on.
         if loader_is_calling() or _RELAYING.get():
             return self._call(epoch, *args, **kwargs)

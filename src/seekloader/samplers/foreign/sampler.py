@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from seekloader.generators import parts_of, same_state
+from seekloader.generators import global_generators, parts_of, same_state
 from seekloader.plain import from_plain, has_state, to_plain
 from seekloader.samplers.binding import Binding
 from seekloader.samplers.foreign.chain import chain_of, sampler_streams
@@ -136,7 +136,7 @@ class ForeignSampler:
             for name, value in getattr(sampler, "__dict__", {}).items()
             if name in ("dataset", "data_source")
         }
-        memo[id(torch.default_generator)] = torch.default_generator
+        memo |= global_generators()
         for _, part in parts_of(self.top, is_not_the_samplers)[1:]:
             if is_not_the_samplers(part) or type(part) is np.memmap:
                 memo[id(part)] = part

@@ -11,7 +11,7 @@ from seekloader.loading import collate
 from seekloader.loading.executors.reader import Port, Reader, Reply
 from seekloader.loading.failures import explain
 from seekloader.loading.options import Options
-from seekloader.loading.sources.epochs import Shifts, announce
+from seekloader.loading.sources.epochs import Shifts, announce, epoch_listeners, told_otherwise
 from seekloader.loading.sources.indexed.budget import Replaced, over_budget
 from seekloader.loading.sources.indexed.jobs import Job
 from seekloader.recognise import is_a
@@ -45,7 +45,7 @@ class Fetcher(Reader):
         self._options, self._batching = options, options.batching
         self._max_errors = options.max_errors
         self._epoch: tuple[int, int, Shifts] | None = None
-        self._place = draws.place
+        self._place, self._listeners = draws.place, epoch_listeners(self.dataset)
         collates = self._batching and options.collate_fn is default_collate
         self.draws = not (collates and collate.is_table(self.dataset))
         self._rng = options.rng if self.draws else None
@@ -58,6 +58,8 @@ class Fetcher(Reader):
     def read(self, job: Job, port: Port) -> Reply:
         if job.epoch_key != self._epoch:
             self.enter_epoch(*job.epoch_key)
+        elif self._listeners and told_otherwise(self._listeners, job.epoch, job.shifts):
+            announce(self._options, *job.epoch_key)
         if not self.draws and (batch := collate.select_rows(self.dataset, job.indices)):
             return Reply(batch)
         replaced: list[Replaced] = []

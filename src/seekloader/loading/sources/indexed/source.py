@@ -12,7 +12,7 @@ from seekloader.generators import find_generators
 from seekloader.loading import rows
 from seekloader.loading.executors.reader import Result
 from seekloader.loading.options import Options
-from seekloader.loading.seeds import review_seed
+from seekloader.loading.seeds import SeedReview
 from seekloader.loading.sources.epochs import announce, epoch_listeners
 from seekloader.loading.sources.indexed.budget import Budget
 from seekloader.loading.sources.indexed.fetch import Draws, Fetcher
@@ -38,6 +38,9 @@ class IndexedSource(Source):
         self._announced: int | None = None  # in this pass
         self.tracker.rows = rows.to_save(self._dataset)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_review": None}
+
     def dealing(self) -> Dealing:
         ranks, adopted = self.tracker.dealt_to(), self.adopted
         layout = adopted.layout(ranks.world_size)
@@ -51,8 +54,7 @@ class IndexedSource(Source):
         self._catch_up()
         self.executor.begin(options)
         self.tracker.begin()
-        progress = self.ledger.progress
-        self._afresh = not (progress.announced or any(progress.cursor[:3]))
+        self._review = SeedReview(self.ledger, self.binding, self.topology, options)
 
     def align(self) -> None:
         self.tracker.leave_spent_epoch(self._dealing.layout)
@@ -136,8 +138,8 @@ class IndexedSource(Source):
                 indices = self._budget.spend(result.note, job, number, options.max_errors)
             span = job.span if spans is None else next(spans)[0]
             ends = span.last or (layout.tail == "exact" and rank > 0 and self._is_left_out(span))
-            if number < 2 and not self.is_twin:
-                review_seed(tracker, options, self._afresh and (ends or number == 1))
+            if number < 2 and not self.is_twin and tracker.sampling.follows_seed():
+                self._review.review(tracker.sampling.identity(), ends, tracker.rows)
             if ends and endless:
                 following = (job.epoch + 1, 0, number + 1 + (not span.last))
                 self.executor.ahead = self._key(following), results

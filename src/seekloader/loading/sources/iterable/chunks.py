@@ -3,11 +3,11 @@
 import copy
 import pickle
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from itertools import islice, repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from seekloader.core.dealing import Layout, Step, deal
 from seekloader.loading.collate import makes_copies, quicker
@@ -24,6 +24,8 @@ from seekloader.topology import Topology
 _ROWS_AHEAD = 4  # Fewer could match by chance, when a resume checks a dataset's own state.
 _STATE_BYTES_PER_BATCH = 8192
 _LONGEST_GAP = 64
+_LOOKS = 3
+T = TypeVar("T")
 
 
 class Cut(NamedTuple):
@@ -93,6 +95,8 @@ class Chunks:
         """Whether the next read is to set `drawn`."""
         self.drawn: int | None = None
         """Where that read left the global generators, if it drew from them."""
+        self.drew = False
+        """Whether making the iterator, or its first read, drew from the seeded generators."""
         self.next_rows: list[Fingerprint] | None = None
         """If it is set to a list, the next two rows are noted there."""
         self._size = cut.layout.batch_size * cut.layout.world_size
@@ -103,6 +107,7 @@ class Chunks:
         self._collate_seeder = options.seeder(cut.seed, cut.epoch, f"{name} collate {cut.rank}")
         self._holders: tuple[Any, Any] = (None, None)
         self._due: int | None = None
+        self._looks = 0
         self._iterator: Any = None
         self._port = port
         self._collate_fn = quicker(options.collate_fn) if options.batching else options.collate_fn
@@ -127,7 +132,7 @@ class Chunks:
                 self.view.load_state_dict(copy.deepcopy(iterator_state))  # type: ignore[attr-defined]
         if self.options.rng is not None:
             self._batch_seeder.seed(0)
-        iterator = iter(self.view)
+        iterator = self._noting_draws(iter, self.view)
         # islice would call iter() on it again, which starts some datasets over.
         self._iterator = map(next, repeat(iterator))
         if iterator_state is not None:
@@ -172,20 +177,32 @@ class Chunks:
             rows: list[Any] = []
             while len(rows) < size:
                 self._sample_seeder.seed(self.count * size + len(rows))
-                if not (row := list(islice(self._iterator, 1))):
+                if not (row := self._take(1)):
                     break
                 rows += row
         else:
             if rng is not None:
                 self._batch_seeder.seed(self.count + 1)
             before = where_generators_stand() if self.watching else None
-            rows = list(islice(self._iterator, size))
+            rows = self._take(size)
             if self.watching:
                 self.drawn = None if (after := where_generators_stand()) == before else after
                 self.watching = False
         self.ended = len(rows) < size
         self.count += bool(rows)
         return rows
+
+    def _take(self, count: int) -> list[Any]:
+        rows = islice(self._iterator, count)
+        return list(rows) if self.count else self._noting_draws(list, rows)
+
+    def _noting_draws(self, function: Callable[[Any], T], argument: Any) -> T:
+        if self.drew or self.options.rng is None or self._looks >= _LOOKS:
+            return function(argument)
+        self._looks += 1
+        before, result = where_generators_stand(), function(argument)
+        self.drew = where_generators_stand() != before
+        return result
 
     def fill(self, unwanted: int = 0) -> "Chunks":
         """Read a few rows ahead. The chunks up to number `unwanted` are not collated."""

@@ -32,6 +32,8 @@ class Note(NamedTuple):
     padding: int = 0
     warnings: tuple[tuple[str, str], ...] = ()
     """Causes and messages, for the main process to give."""
+    drew: bool = False
+    """Whether the stream began by drawing from the global generators, which the loader seeds."""
 
 
 class StreamReader(Reader):
@@ -123,7 +125,9 @@ class StreamReader(Reader):
                 notes.append(("replay", text))
                 chunks.trouble = None
             mark = Mark(origin, batches, opening, past, chunks.fingerprints_ahead(), chunk.own)
-            yield Reply(chunk.batch, mark, Note(chunk.positions, chunk.padding, (*notes,)))
+            yield Reply(
+                chunk.batch, mark, Note(chunk.positions, chunk.padding, (*notes,), chunks.drew)
+            )
             notes.clear()
         if chunks.error is not None:
             raise chunks.error
@@ -132,7 +136,7 @@ class StreamReader(Reader):
             yield Reply(None, mark, Note(warnings=(*notes,)))
             return
         batch = chunk.batch if chunk.collated else chunks.collate(chunk.batch, batches)
-        yield Reply(batch, mark, Note(chunk.positions, chunk.padding, (*notes,)))
+        yield Reply(batch, mark, Note(chunk.positions, chunk.padding, (*notes,), chunks.drew))
 
     def _end(self, chunks: Chunks, origin: Origin, opening: Fingerprint) -> Origin:
         if not self._carries:

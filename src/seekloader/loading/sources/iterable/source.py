@@ -15,6 +15,7 @@ from seekloader.loading.options import Options
 from seekloader.loading.preview import twin_of
 from seekloader.loading.ranks.ending import Company, Ending
 from seekloader.loading.ranks.store import meeting_of
+from seekloader.loading.seeds import SeedReview
 from seekloader.loading.sources.epochs import announce
 from seekloader.loading.sources.iterable import saving
 from seekloader.loading.sources.iterable.checks import Checks
@@ -46,7 +47,7 @@ class IterableSource(Source):
         _refuse_replacing(loader.max_errors)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_ending": None}
+        return {**self.__dict__, "_ending": None, "_seeds": None}
 
     def shared_with_twin(self, options: Options) -> dict[int, Any]:
         """Without workers, a second iterator needs a dataset of its own."""
@@ -81,6 +82,7 @@ class IterableSource(Source):
         if unheard := self._unheard(self._setup):
             self.ledger.notices.tell("unheard", unheard)
         super().begin(options)
+        self._seeds = SeedReview(self.ledger, self.binding, self._setup.topology, options)
 
     def steps(self, options: Options) -> Iterator[Offer]:
         progress, (latest, before_peek), _ = self.ledger.entry
@@ -95,17 +97,18 @@ class IterableSource(Source):
         self._meet(setup, place)
         turns = self._read(options, setup, trail, place)
         again = partial(self._rows_again, options, place.epoch)
-        return iter(Steps(self.ledger, setup, turns, self._ending, checks, again))
+        seeds = None if self.is_twin else self._seeds
+        return iter(Steps(self.ledger, setup, turns, self._ending, checks, again, seeds))
 
     def _rows_again(self, options: Options, epoch: int, size: int) -> Iterator[tuple[Any, range]]:
-        """This rank's rows over and over, in batches of `size`, for as long as that can be done."""
+        """This rank's rows over and over, in batches of `size`."""
         rows = True
         while rows:
             twin: Any
             try:
                 twin, own = twin_of(self, options)
-            except RuntimeError:
-                return
+            except RuntimeError:  # It holds a file or a lock, which the run's pass is done with.
+                twin, own = twin_of(self, options, copy.copy(options.dataset))
             twin._batch_size, twin.divides_batch, rows = size, False, False
             twin.seek(epoch, 0)
             for batch in Batches(twin, own):
