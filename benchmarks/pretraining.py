@@ -41,7 +41,7 @@ class Setting(NamedTuple):
     row_group: int = 1000
     row_groups: int = 5
     steps: tuple = (100, 1000, 10_000)
-    rounds: int = 3
+    rounds: int = 2
 
     @property
     def files(self):
@@ -74,7 +74,7 @@ def texts_of(shard):
 def tokenize(setting, texts):
     for start in range(0, len(texts), 32):
         part = texts[start : start + 32]
-        yield from setting.tokenizer(part, return_attention_mask=False, verbose=False)["input_ids"]
+        yield from setting.tokenizer(part, return_attention_mask=False)["input_ids"]
 
 
 def packs_of(setting, texts):
@@ -87,30 +87,17 @@ def ours(setting):
     return loader, loader.state_dict, loader.load_state_dict
 
 
-def hub_rows(setting):
-    import datasets
-
-    return datasets.IterableDataset.from_parquet(setting.files)
-
-
-def ours_over_datasets(setting):
-    def read(rows):
-        return packs_of(setting, [row["text"] for row in rows])
-
-    stream = ShardedStream(hub_rows(setting), read, endless=True)
-    loader = DataLoader(stream, BATCH, num_workers=WORKERS)
-    return loader, loader.state_dict, loader.load_state_dict
-
-
 def torchdata(setting):
     """With no shuffle buffer, which its state would leave out."""
+    from datasets import IterableDataset
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     def to_packs(batch):
         packs = list(packs_of(setting, batch["text"]))
         return {name: [one[name] for one in packs] for name in packs[0]}
 
-    rows = hub_rows(setting).map(to_packs, batched=True, remove_columns="text")
+    rows = IterableDataset.from_parquet(setting.files)
+    rows = rows.map(to_packs, batched=True, remove_columns="text")
     loader = StatefulDataLoader(rows, BATCH, num_workers=WORKERS)
     return loader, loader.state_dict, loader.load_state_dict
 
@@ -142,7 +129,6 @@ def zephon(setting, **options):
 
 CONTENDERS = {
     OURS: ours,
-    "seekloader over `datasets`": ours_over_datasets,
     ZEPHON: zephon,
     "Zephon, chunks of 1,024": partial(zephon, chunk_size=1024),
     "`datasets` under torchdata": torchdata,
@@ -179,7 +165,7 @@ def resume(name, setting, state):
 def bare(setting):
     """Tokens a second of as many processes as workers, which get their text in memory."""
     context = multiprocessing.get_context("fork")
-    texts = [texts_of(shard) for shard in setting.shards[:: setting.row_groups]]
+    texts = [texts_of(shard) for shard in setting.shards[:: 2 * setting.row_groups]]
     total = context.Value("q")
 
     def count(number):
@@ -258,12 +244,14 @@ def main():
     mode.add_argument("--tiny", action="store_true", help="only show that it runs")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create|.*set_vital")
+    names = [name for name in CONTENDERS if not (args.tiny and "chunks" in name)]
     with tempfile.TemporaryDirectory() as folder:
         if args.tiny:
             setting = Setting(Path(folder), byte_tokenizer(), 16, 10, 1, (1, 2, 3), 1)
         else:
-            setting = Setting(Path(folder), AutoTokenizer.from_pretrained("openai-community/gpt2"))
-        text = tables(setting, *measure(setting, CONTENDERS))
+            gpt2 = AutoTokenizer.from_pretrained("openai-community/gpt2", model_max_length=10**6)
+            setting = Setting(Path(folder), gpt2)
+        text = tables(setting, *measure(setting, names))
     print(f"\n{text}")
     if args.write:
         page = report.DOCS / "sharded.md"
