@@ -5,9 +5,11 @@ import pytest
 from torch.utils import data
 
 import seekloader
-from seekloader import DataLoader, MixtureSampler, StateError
-from tests.samplers.natives import NATIVES, loader_around, sources_of
+from seekloader import DataLoader, DataWarning, MixtureSampler, StateError
+from tests.samplers.natives import NATIVES, loader_around
 from tests.support.data import Countdown, Rows, flat, take, through_json
+
+pytestmark = pytest.mark.filterwarnings("error:This state was saved over a dataset that held other")
 
 GROWING = {
     name: NATIVES[name]
@@ -192,7 +194,7 @@ def test_a_mixture_may_only_grow():
 
 def test_a_mixture_of_a_billion_rows_grows():
     def build(*sizes):
-        dataset = sources_of(*sizes)
+        dataset = data.ConcatDataset(map(range, sizes))
         return DataLoader(dataset, 8, sampler=MixtureSampler(dataset, [1, 1]))
 
     loader = build(10**9, 10**9)
@@ -208,3 +210,13 @@ def test_a_mixture_grows_behind_the_open_rows_of_a_finished_epoch():
     loader.load_state_dict(first.state_dict(), appended=True)
     assert [len(loader.indices_at(step)) for step in range(4)] == list(map(len, steps))
     assert [len(flat(take(loader))) for _ in range(2)] == [12, 26]
+
+
+def test_a_source_whose_old_rows_have_moved_is_told():
+    def build(first):
+        dataset = data.ConcatDataset([list(first), list("ABCDEF")])
+        return DataLoader(dataset, 2, sampler=MixtureSampler(dataset, [1, 1]))
+
+    grown(build("abcd"), build, "abcdef")
+    with pytest.warns(DataWarning, match="other rows"):
+        grown(build("abcd"), build, "efabcd")

@@ -5,6 +5,7 @@ A dataset's attributes are free of that, but hold caches and the like beside its
 all columns with an entry for each row, one is taken: the first that tells most rows apart.
 """
 
+import copy
 import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,9 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from seekloader.core.state import Rows
+from seekloader.core.catalog import rebuild_order
+from seekloader.core.mixture import MixtureOrder
+from seekloader.core.state import Rows, State
 from seekloader.loading.tables import Column, columns_of, parts_of, table_length
 
 COUNTING = ""
@@ -56,11 +59,17 @@ def to_save(dataset: Any, before: Rows | None = None) -> Rows:
     return before if before and before.size == size else Rows(size, fingerprint(dataset) or "")
 
 
-def differ(saved: Rows | None, dataset: Any, built: Rows | None, appended: bool) -> bool:
+def differ(state: State, dataset: Any, built: Rows | None, appended: bool) -> bool:
     """Whether a state was saved over other rows than those that `dataset` has, or begins with."""
-    size = length(dataset)
+    saved, size = state.rows, length(dataset)
     if saved is None or saved == built or saved.size > size or (saved.size < size and not appended):
         return False
+    if saved.size < size and isinstance(order := rebuild_order(state), MixtureOrder):
+        # Each source may have grown, so the old rows are the first of each.
+        if not isinstance(dataset, ConcatDataset):
+            return False
+        dataset = copy.copy(dataset)
+        dataset.cumulative_sizes = order.starts[1:]
     return fingerprint(dataset, saved.size) not in (saved.fingerprint, None)
 
 
@@ -98,7 +107,8 @@ def _of_sources(dataset: ConcatDataset[Any], rows: Sequence[int], depth: int) ->
     for number, own in groups[:: -(-len(groups) // _MOST_SOURCES)]:
         start = ends[number - 1] if number else 0
         own = [row - start for row in own]
-        prints.append(_of(dataset.datasets[number], own, ends[number] - start, depth))
+        source: Any = dataset.datasets[number]
+        prints.append(_of(source, own, len(source), depth))
     return _digest(prints) if any(prints) else None
 
 

@@ -226,8 +226,8 @@ class IndexedSource(Source):
 
     def load_state_dict(self, state: Any, **lacking: Any) -> None:
         tracker, appended = self.tracker, lacking.get("appended", False)
-        saved = format_.decode(state).rows if format_.is_state(state) else None
-        if tracker.shares_rows and rows.differ(saved, self._dataset, tracker.rows, appended):
+        saved = format_.decode(state) if tracker.shares_rows and format_.is_state(state) else None
+        if saved and rows.differ(saved, self._dataset, tracker.rows, appended):
             self.ledger.notices.tell("other rows", rows.OTHER_ROWS)
         self.adopted.load(state, **lacking)
 
