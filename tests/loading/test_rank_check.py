@@ -205,7 +205,7 @@ def test_sound_scripts_are_told_nothing():
 
 
 def _pairs(rank):
-    store.PATIENCE, topology = 1.5, Topology(rank // 2, 2)
+    topology = Topology(rank // 2, 2)
     groups = [dist.new_group(members) for members in ([0, 2], [1, 3])]
     stage = Holder(files=files(range(rank % 2, 80, 2)))  # Each stage of a pipeline has its own.
     sound = [
@@ -214,6 +214,7 @@ def _pairs(rank):
         told(in_step, DataLoader(stage, 2, topology=groups[rank % 2])),
         told(lambda: rank % 2 or take(shuffled(70, topology=topology))),
     ]
+    store.PATIENCE = 0.5
     return sound, len(told(take, shuffled(topology=topology, seed=1 + rank // 2)))
 
 
