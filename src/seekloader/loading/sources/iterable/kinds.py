@@ -1,11 +1,9 @@
 """What is known about a kind of stream: who splits it, and whether its own state will do."""
 
-import sys
-from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch.utils.data import IterDataPipe, get_worker_info, graph, graph_settings
+from torch.utils.data import get_worker_info, graph, graph_settings
 
 from seekloader.core.dealing import Layout
 from seekloader.core.keys import derive_key
@@ -83,7 +81,7 @@ class Kind:
         """The state that was loaded has been used, and must not apply to another pass."""
 
 
-class _Pipe(Kind):
+class PipeKind(Kind):
     """Torch's own loader seeds a DataPipe's shufflers and sets up its `sharding_filter`."""
 
     carries = False
@@ -108,20 +106,3 @@ class _Pipe(Kind):
 
     def reads_all(self, splitter: Splitter, world_size: int) -> bool:
         return splitter != "dataset"
-
-
-def kind_of(dataset: Any) -> Kind:
-    if isinstance(dataset, IterDataPipe):
-        return _Pipe(dataset)
-    # Only a program that has imported `datasets` can hold one of its streams.
-    stream = getattr(sys.modules.get("datasets"), "IterableDataset", None)
-    if isinstance(stream, type):
-        held = (dataset, *getattr(dataset, "__dict__", {}).values())
-        if found := [value for value in held if isinstance(value, stream)]:
-            kind: Kind = import_module("seekloader.integrations.datasets").kind_of(dataset, found)
-            return kind
-    kind = Kind(dataset)
-    if "webdataset" in sys.modules:
-        find = import_module("seekloader.integrations.webdataset").unrepeatable_stage
-        kind.unrepeatable = find(dataset)
-    return kind

@@ -19,8 +19,9 @@ from seekloader.loading.seeds import SeedReview
 from seekloader.loading.sources.epochs import announce
 from seekloader.loading.sources.iterable import saving
 from seekloader.loading.sources.iterable.checks import Checks
+from seekloader.loading.sources.iterable.choice import kind_of
 from seekloader.loading.sources.iterable.chunks import Cut
-from seekloader.loading.sources.iterable.kinds import Setup, kind_of
+from seekloader.loading.sources.iterable.kinds import Setup
 from seekloader.loading.sources.iterable.marks import Shape, Trail
 from seekloader.loading.sources.iterable.reader import Assignment, StreamReader
 from seekloader.loading.sources.iterable.steps import Steps, Trails
