@@ -394,3 +394,13 @@ def test_a_damaged_open_row_is_refused(row):
     state = loader.state_dict()
     with pytest.raises(StateError, match="damaged"):
         lists().load_state_dict({**state, "history": state["history"].replace("2,3]", f"2,{row}]")})
+
+
+def test_a_preview_has_no_open_rows():
+    loader = lists()
+    list(loader)
+    loader.commit(1)
+    loader.seek(0)
+    again = resumed(loader)
+    assert flat(again.preview()) == list(range(10))
+    assert flat(again) == [0, 1, 2, 3, 8, 9, *range(10)]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from seekloader.core.course import NO_BACKLOG
 from seekloader.generators import find_generators, get_state, global_generators, set_state
 from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.options import Options
@@ -38,6 +39,7 @@ def side_pass(
     """This rank's batches of an epoch, from its start."""
     twin, options = twin_of(source, options)
     twin.seek(epoch, 0)
+    twin.ledger.progress = twin.ledger.progress.sought(epoch, 0, NO_BACKLOG)
     batches = Batches(twin, options, hook)
     owned = {} if options.num_workers else find_generators((options.dataset, options.collate_fn))
     return _Aside(batches, list(owned.values())) if owned else batches
