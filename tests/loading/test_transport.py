@@ -254,7 +254,7 @@ def no_space(*_, **__):
         lambda patch: patch.setattr(os, "posix_fallocate", no_space),
         lambda patch: patch.setattr(slabs, "_nameless_file", no_space),
         lambda patch: patch.setattr(os, "posix_fallocate", lambda _, a, n: a and no_space()),
-        lambda patch: patch.delattr(os, "memfd_create"),
+        lambda patch: patch.delattr(os, "memfd_create", raising=False),
     ],
     ids=["memory is full", "no file", "memory fills up", "no memfd"],
 )

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from seekloader.core.paths import without_shared_folder
+
 _ITEMS, _DEPTH, _TEXT = 8, 3, 1024
 _PARTS = 24
 _NUMBERS = (int, float, range, slice, np.generic, type(None))
@@ -57,9 +59,8 @@ def summary(shards: Sequence[Any]) -> str:
     The folder that all shards share is left out, so that the data may move.
     """
     names = list(map(name_of, shards))
-    folder = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (Names are not all paths.)
     parts = ([name[name.rfind("/") + 1 :] for name in names[part]] for part in _parts(len(names)))
-    return _digest([name[folder:] for name in names], 8) + "".join(_digest(p, 1) for p in parts)
+    return _digest(without_shared_folder(names), 8) + "".join(_digest(p, 1) for p in parts)
 
 
 def difference(shards: Sequence[Any], count: int, saved: str) -> str | None:

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from seekloader.core.paths import without_shared_folder
 from seekloader.recognise import is_a
 
 Column = list[Any]
@@ -145,8 +146,7 @@ def _without_root(entries: list[Any]) -> list[Any]:
     if not all(isinstance(entry, str | os.PathLike) for entry in entries):
         return entries
     paths = [os.fspath(entry).replace(os.sep, "/") for entry in entries]
-    root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
-    return [path[root:] for path in paths]
+    return without_shared_folder(paths)
 
 
 def _plain(entry: Any) -> Any:
