@@ -133,6 +133,19 @@ def test_a_copy_of_the_loader_has_its_own_mixture():
     assert_in_shares([n for n, _ in zip(loader.dataset, range(40), strict=False)], [1, 3])
 
 
+def test_open_steps_come_again_in_the_weights_that_they_had():
+    loader = loader_of(stream := mixture([1, 1]), 4, auto_commit=False)
+    batches = iter(loader)
+    seen = [next(batches), next(batches)]
+    loader.commit()
+    stream.set_weights([0, 1])
+    seen.append(next(batches))
+    stream.set_weights([1, 0])
+    resumed = loader_of(mixture([1, 1]), 4)
+    resumed.load_state_dict(loader.state_dict())
+    assert real_rows(resumed, 3) == [*seen[1:], next(batches)]
+
+
 def test_a_preview_moves_neither_the_loader_nor_the_mixtures_counts():
     loader = loader_of(stream := mixture([1, 3]), 4)
     batches = iter(loader)

@@ -27,7 +27,7 @@ class Requests:
         self, executor: Executor, options: Options, reader: Reader, seeds: tuple[int, ...], run: Any
     ) -> None:
         self.workers = max(options.num_workers, 1)
-        self._messages = (options.prefetch_factor or 0) * options.num_workers
+        self._messages = (options.prefetch_factor or 2) * options.num_workers
         self._unread: deque[tuple[int, Any]] = deque()
         plan = iter(()) if options.num_workers else iter(self._unread.popleft, None)
         self._results = executor.run(options, reader, plan, seeds, [run] * self.workers)
