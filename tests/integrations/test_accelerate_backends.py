@@ -95,3 +95,20 @@ def test_a_prepared_loader_tells_its_sampler_the_epoch_at_once_and_still_resumes
     for step, state in enumerate(states, 1):
         (resumed := make()).load_state_dict(state)
         assert run(resumed, []) == whole[step:], step
+
+
+class ShufflingInPlace(Reshuffling):
+    def set_epoch(self, epoch):
+        self.rows = getattr(self, "rows", list(range(self.size)))
+        if epoch:
+            self.random.shuffle(self.rows)
+
+
+@alone
+def test_a_prepared_loader_does_not_make_set_epoch_shuffle_twice():
+    loader = Accelerator(cpu=True).prepare(DataLoader(Rows(8), batch_sampler=ShufflingInPlace(8)))
+    theirs = ShufflingInPlace(8)
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        theirs.set_epoch(epoch)
+        assert take(loader) == list(theirs)

@@ -80,6 +80,12 @@ def announce_epoch(loader: Loader, epoch: int) -> bool:
     return isinstance(source, IndexedSource) and source.adopted.tell_epoch(epoch)
 
 
+def show_epoch(loader: Loader, epoch: int) -> None:
+    """The same, for scripts that read it back: it is left out if it would change the order."""
+    if isinstance(source := loader._batch_source, IndexedSource):
+        source.adopted.show_epoch(epoch)
+
+
 def side_pass(loader: Loader, epoch: int, hook: PassHook | None = None) -> Iterator[Any]:
     """An epoch of a map-style loader from its start. It moves nothing, and no watcher sees it."""
     return preview.side_pass(loader._batch_source, Options.of(loader), epoch, hook)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from seekloader.generators import find_generators, get_state, set_state
 from seekloader.integrations.accelerate._checkpoints import Checkpoints, verify_if_split
 from seekloader.integrations.accelerate._guards import skip_first_batches
 from seekloader.integrations.accelerate._metrics import gather_for_metrics
@@ -53,13 +52,7 @@ def loader_epoch_set(loader: DataLoader[Any], epoch: int) -> None:
     """Accelerate's loaders tell their samplers at once, and scripts read the epoch or length."""
     prepared = isinstance(control.watcher_of(loader), Passes)
     if prepared and (loader.epoch, loader.position) == (epoch, 0):
-        samplers = (loader.sampler, loader.batch_sampler)
-        owned = find_generators(samplers, skip=lambda part: part is loader.dataset).values()
-        before = [get_state(generator) for generator in owned]
-        control.announce_epoch(loader, epoch)
-        # The pass tells them again, and must get the order that one call would give.
-        for generator, state in zip(owned, before, strict=True):
-            set_state(generator, state)
+        control.show_epoch(loader, epoch)
 
 
 def _prepare(loader: DataLoader[Any], accelerator: Any, device_placement: bool | None) -> None:
