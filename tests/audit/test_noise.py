@@ -2,6 +2,7 @@
 
 import random
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -154,6 +155,7 @@ def heads(loader):
 
 def test_describe_names_what_a_resume_would_not_repeat():
     ours, own = seekloader.DataLoader, ["own generator"]
+    table = datasets.Dataset.from_dict({"id": range(4)})
     for loader, expected in [
         (ours(Owner()), own),
         (ours(data.Subset(Owner(), [1, 2])), own),
@@ -168,6 +170,9 @@ def test_describe_names_what_a_resume_would_not_repeat():
         (data.DataLoader(Owner(), num_workers=2), own),
         (ours(Owner(), seed_fn=reseed, num_workers=2), []),
         (ours(Saving()), []),
+        (ours(table.shuffle(seed=0)), []),
+        (ours(table.to_iterable_dataset(2)), []),
+        (ours(table.with_transform(masking)), own),
         (ours(Noisy(4), num_workers=2), []),
         (ours(torch.arange(4), rng=None), []),
         (ours(Rows(4), shuffle=True, generator=torch.Generator()), []),
