@@ -27,7 +27,8 @@ _KINDS = (
 _ATOMS = (type(None), int, float, str, bytes, np.generic, ModuleType, GetSetDescriptorType)
 _LIBRARIES = (
     *("builtins", "abc", "collections", "typing", "numpy", "torch", "seekloader"),
-    "datasets",  # Its code leads to a generator that only names cache files.
+    # The code of these leads to a generator that only names files and locks.
+    *("datasets", "multiprocessing", "tempfile"),
 )
 _SHORT, _SAMPLED, _DEEPEST, _MOST_OBJECTS = 32, 4, 32, 20_000
 _CALL = 14  # A step into a function counts for this much depth: each leads to many more.
