@@ -20,6 +20,7 @@ LISTED = {
     "epochs": "each pass is [the next epoch]",
     "error": "stays before that batch",
     "overlap": "Two passes at once",
+    "rewound": "is put back to the start",
     "rebuilt": "repeats its order",
 }
 """Every difference that a script may meet, with its words on docs/differences.md."""
@@ -287,8 +288,10 @@ def compare(kind, acts, workers=0):
         found.add("rebuilt")
     for message in told:
         assert "same order" in message
-        fresh = [each.rows[: 2 * BATCH] for each in ours if each.act != "peek"]
-        assert kind.order == "drawn" and max(Counter(map(tuple, fresh)).values()) > 1
+        # A few looks at the first batch do no harm.
+        starts = Counter(tuple(each.rows[: 2 * BATCH]) for each in ours)
+        assert kind.order == "drawn"
+        assert any(count > (1 if len(rows) > BATCH else 2) for rows, count in starts.items())
     return found
 
 

@@ -94,6 +94,53 @@ def test_a_damaged_record_of_the_datasets_epoch_is_refused():
         loader.load_state_dict({**state, "history": state["history"].replace("[4,4]", '["4"]')})
 
 
+def test_an_epoch_that_cannot_be_counted_on_from_is_left_as_it_is():
+    loader = DataLoader(Dated(1), collate_fn=list)
+    for epoch in (0.5, "warm-up", -1, 3):
+        loader.dataset.set_epoch(epoch)
+        assert list(loader) == [[epoch]]
+        loader.load_state_dict(loader.state_dict())
+
+
+def test_a_preview_starts_a_stream_that_keeps_its_place_in_an_attribute_over():
+    class Counting(data.IterableDataset):
+        done = passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            while self.done < 12:
+                self.done += 1
+                yield 100 * self.passes + self.done
+            self.done = 0
+
+    loader = DataLoader(Counting(), 2)
+    for _ in range(3):
+        first = take(batches := iter(loader), 2)
+        assert take(loader.preview()) == first + take(batches)
+
+
+def test_a_get_iterator_that_is_a_generator_is_told_only_if_it_goes_its_own_way():
+    class Doubles(DataLoader):
+        def _get_iterator(self):
+            yield from (2 * batch for batch in super()._get_iterator())
+
+    class Bypasses(DataLoader):
+        def _get_iterator(self):
+            yield from self.dataset
+
+    assert take(Doubles(range(4), 2)) == [[0, 2], [4, 6]]
+    with pytest.warns(DataWarning, match="does not call super"):
+        assert list(Bypasses(range(3))) == [0, 1, 2]
+
+
+def test_a_new_loader_for_each_random_batch_is_told():
+    rows = Rows(14)
+    for _ in range(3):
+        next(iter(DataLoader(rows, 2, shuffle=True)))
+    with pytest.warns(DataWarning, match="same order"):
+        next(iter(DataLoader(rows, 2, shuffle=True)))
+
+
 def test_a_copy_of_a_loader_counts_on_like_the_original():
     loader = DataLoader(Dated(1), shuffle=True)
     loader.dataset.set_epoch(10)

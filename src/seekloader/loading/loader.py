@@ -1,6 +1,6 @@
 """The DataLoader: torch's arguments and the public members, over a source that does the work."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
@@ -163,9 +163,15 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         notices, before = self._batch_source.ledger.notices, self._iterators_made
         subclassing.tell_of_hidden_iteration(type(self), DataLoader, notices)
+
+        def check() -> None:
+            if self._iterators_made == before:
+                subclassing.tell_of_bypass(type(self), notices)
+
         batches = self._get_iterator()
-        if self._iterators_made == before:
-            subclassing.tell_of_bypass(type(self), notices)
+        if isinstance(batches, Generator) and self._iterators_made == before:
+            return subclassing.checked_once_begun(batches, check)
+        check()
         return batches
 
     def _get_iterator(self) -> Iterator[Any]:  # type: ignore[override]

@@ -18,6 +18,7 @@ from seekloader.topology import Topology
 
 _PATIENCE = 30.0  # seconds
 _SHORT = 1024
+_MOST_PEEKS = 3
 _WRAPPERS: dict[type, str] = {
     data.TensorDataset: "tensors",
     data.Subset: "dataset",
@@ -95,7 +96,11 @@ class SeedReview:
             return
         if self._use is None:
             self._use = _Use(self._options, (order, binding.seed, self._ranks), rows, ledger)
-        if (last or ledger.progress.cursor.step) and self._use.repeats():
+        if (
+            self._use.repeats()
+            if last or ledger.progress.cursor.step
+            else self._use.is_drawn_again()
+        ):
             ledger.notices.tell(
                 "same order",
                 "Another loader has shuffled this dataset, or one that is read beside it, in the "
@@ -135,10 +140,14 @@ class _Use:
         """This one is past a peek. Did another shuffle the same rows alike, or keep in step?"""
         self._is_past_peek = True
         zipped, self._beside = any(use._step() == 2 for use in self._beside), []
-        return zipped or any(
-            use._is_past_peek and use._name == self._name and use._is_alive()
-            for use in self._alike()
-        )
+        return zipped or any(use._is_past_peek for use in self._over_the_same())
+
+    def is_drawn_again(self) -> bool:
+        """Whether loader after loader is built for one batch, which under torch is a random one."""
+        return sum(not use._is_past_peek for use in self._over_the_same()) >= _MOST_PEEKS
+
+    def _over_the_same(self) -> list["_Use"]:
+        return [use for use in self._alike() if use._name == self._name and use._is_alive()]
 
     def _alike(self) -> list["_Use"]:
         others = (use for use in _uses if use._ledger() is not self._ledger())

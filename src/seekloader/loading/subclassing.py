@@ -1,6 +1,7 @@
 """Subclasses that were written for torch's loader, which has fewer members than ours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from torch.utils import data
@@ -44,6 +45,15 @@ def tell_of_hidden_iteration(kind: type, ours: type, notices: Notices) -> None:
                 f"{base.__name__}.{min(overrides)}() is never called, because seekloader's "
                 f"DataLoader comes before it among the bases of {kind.__name__}. Name it first.",
             )
+
+
+def checked_once_begun(batches: Iterator[Any], check: Callable[[], None]) -> Iterator[Any]:
+    """A generator shows what it builds on only when it is asked for its first batch."""
+    first = list(islice(batches, 1))
+    check()
+    yield from first
+    del first
+    yield from batches
 
 
 def tell_of_bypass(kind: type, notices: Notices) -> None:

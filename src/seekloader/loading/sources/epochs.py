@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
+from seekloader.core.errors import MAX_COUNT
 from seekloader.core.history import Place
 from seekloader.loading.options import Options
 from seekloader.rng import Borrowed
@@ -40,7 +41,8 @@ def tell_dataset(dataset: Any, epoch: int, shifts: Shifts = ()) -> None:
     token = _TELLING.set(True)
     try:
         for number, listener in enumerate(epoch_listeners(dataset)):
-            listener.set_epoch(_shifted(epoch, shifts, number))
+            if (own := _shifted(epoch, shifts, number)) >= 0:
+                listener.set_epoch(own)
     finally:
         _TELLING.reset(token)
 
@@ -55,7 +57,8 @@ def told_otherwise(listeners: list[Any], epoch: int, shifts: Shifts) -> bool:
 
 
 def _shifted(epoch: int, shifts: Shifts, number: int) -> int:
-    return max(epoch + sum(shifts[number : number + 1]), 0)
+    """Below 0, the dataset is left as the program has set it."""
+    return epoch + sum(shifts[number : number + 1])
 
 
 def announce(options: Options, seed: int, epoch: int, shifts: Shifts) -> None:
@@ -137,7 +140,7 @@ class DatasetEpochs:
         found = []
         for number, call in enumerate(self._latest_calls()):
             epoch, shift = saved[number] if saved and known else (0, 0)
-            early = call and (call.epoch in (0, epoch) if known else call.epoch <= place.epoch)
+            early = call and (call.epoch in (0, epoch) if known else 0 <= call.epoch <= place.epoch)
             name = call.name if call and early else self._followed[number].name
             # A loop that names every pass has not let the loader count past its latest call.
             counted_on = known and place.epoch + shift - (not place.position) > epoch
@@ -174,8 +177,10 @@ def _heard(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _note(dataset: Any, epoch: Any) -> None:
-    with suppress(TypeError):  # It is no number, or the object cannot be followed.
-        number, key = index(epoch), id(dataset)
+    number, key = -MAX_COUNT, id(dataset)  # There is no counting on from a fraction or a name.
+    with suppress(TypeError):
+        number = index(epoch)
+    with suppress(TypeError):  # The object cannot be followed.
         if (call := _calls.get(key)) is None:
             weakref.finalize(dataset, _calls.pop, key, None).atexit = False  # type: ignore[misc, unused-ignore]
         if not _TELLING.get():

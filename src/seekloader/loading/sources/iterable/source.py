@@ -45,6 +45,7 @@ class IterableSource(Source):
         self._interrupted = False
         self._unread: Any = None  # the dataset's own state before the first pass
         self._own_reader: StreamReader | None = None  # of this process's copy of the dataset
+        self._counters: dict[str, int] | None = None  # its integers as the open pass began
         _refuse_replacing(loader.max_errors)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,6 +72,7 @@ class IterableSource(Source):
     def begin(self, options: Options) -> None:
         _refuse_replacing(options.max_errors)
         self._setup = self.setup()
+        self._keep_counters()
         if not self.ledger.progress.passes:
             self._unread = self._own_state()
         if self._shard is not False:
@@ -84,6 +86,17 @@ class IterableSource(Source):
             self.ledger.notices.tell("unheard", unheard)
         super().begin(options)
         self._seeds = SeedReview(self.ledger, self.binding, self._setup.topology, options)
+
+    def _keep_counters(self) -> None:
+        """A stream with no state may keep its place in attributes. A twin must not start there."""
+        if self.kind.stateful or not self.kind.carries:
+            return
+        attributes = getattr(self._dataset, "__dict__", {})
+        if not self.is_twin:
+            held = {**vars(type(self._dataset)), **attributes}.items()
+            self._counters = {n: value for n, value in held if type(value) is int and n[:2] != "__"}
+        elif self._own_reader is not None and self._counters:
+            attributes.update(self._counters)
 
     def steps(self, options: Options) -> Iterator[Offer]:
         progress, (latest, before_peek), _ = self.ledger.entry
@@ -123,6 +136,7 @@ class IterableSource(Source):
 
     def end(self, finished: bool) -> None:
         if finished:
+            self._counters = None
             self._note(self._trails.latest)
         if self._own_reader is not None:
             self._own_reader.close()
