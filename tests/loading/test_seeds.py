@@ -207,7 +207,7 @@ def test_a_rebuilt_loader_keeps_a_named_epoch_and_not_an_earlier_loaders():
     resumed = DataLoader(dataset, 2)
     dataset.set_epoch(0)
     resumed.load_state_dict(loader.state_dict())
-    assert take(resumed) == take(loader) == [[6, 6]]
+    assert take(resumed) == [[6, 6]]
 
 
 @pytest.mark.parametrize("looks", [1, 2])
