@@ -30,6 +30,7 @@ ROWS, SAVE_EVERY = 509, 7
 PATIENCE = 120  # seconds
 ALLOWED_GROWTH = {"descriptors": 0, "processes": 0, "private MB": 16, "slabs of dead workers": 0}
 MOST_SLABS = 32  # for each worker
+MOST_AHEAD = 16  # batches, for each worker
 
 
 def block(index):
@@ -230,8 +231,12 @@ def run_job(layout, run, folder, checkpoint, worker_kills, chance):
 
     try:
         let_it_train()
+        cleared = deque([0, 0], 2)
         for draw in [chance.random() for _ in range(worker_kills)]:
+            # A batch that costs three workers is an error, so no batch may see three kills.
+            wait_until(lambda: steps() >= cleared[0], "the batches fetched ahead")
             wait_until(lambda draw=draw: kill_a_worker(draw), "a worker")
+            cleared.append(steps() + MOST_AHEAD * layout.workers + 2)
             let_it_train()
         # A worker that is still starting holds a little more. A leak never settles.
         wait_until(settled, f"the growth in {layout} to settle")
