@@ -6,11 +6,12 @@ States hold digests of these names, so the name of a shard must never change.
 import dataclasses
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 
 from seekloader.core.paths import without_shared_folder
 
@@ -31,11 +32,20 @@ def name_of(shard: Any, depth: int = _DEPTH) -> str:
         return os.fsdecode(shard)
     if not depth:
         return type(shard).__name__
+    if isinstance(shard, np.ndarray | torch.Tensor):
+        shard = shard.reshape(-1)
+        return _listed(shard[:_ITEMS].tolist(), len(shard), depth)
+    if isinstance(shard, Set):
+        shard = sorted(name_of(part, depth - 1) for part in shard)
     if isinstance(shard, list | tuple):
-        more = [f"... {len(shard)} in all"] if len(shard) > _ITEMS else []
-        return f"({', '.join([*(name_of(part, depth - 1) for part in shard[:_ITEMS]), *more])})"
+        return _listed(shard[:_ITEMS], len(shard), depth)
     fields = sorted((str(key), name_of(part, depth - 1)) for key, part in _fields(shard))
     return f"{type(shard).__name__}({', '.join(map('='.join, fields))})"
+
+
+def _listed(first: Sequence[Any], count: int, depth: int) -> str:
+    more = [f"... {count} in all"] if count > len(first) else []
+    return f"({', '.join([*(name_of(part, depth - 1) for part in first), *more])})"
 
 
 def _fields(shard: Any) -> list[tuple[Any, Any]]:
@@ -43,7 +53,10 @@ def _fields(shard: Any) -> list[tuple[Any, Any]]:
         return list(islice(shard.items(), 4 * _ITEMS))
     if dataclasses.is_dataclass(shard):
         return [(f.name, getattr(shard, f.name)) for f in dataclasses.fields(shard) if f.compare]
-    return [item for item in getattr(shard, "__dict__", {}).items() if item[0][0] != "_"]
+    names = [name for name in getattr(shard, "__dict__", ()) if name[0] != "_"]
+    # A class written in C, such as a fragment of Arrow's, shows its file only as a property.
+    names = names or [name for name in (*getattr(shard, "__slots__", ()), "path") if name[0] != "_"]
+    return [(name, getattr(shard, name)) for name in names if hasattr(shard, name)]
 
 
 def file_size(shard: Any) -> int:

@@ -232,4 +232,9 @@ def _as_sequence(shards: Any) -> Sequence[Any]:
     copy = shards if isinstance(shards, range | tuple) else tuple(shards)
     if not copy:
         raise ValueError("shards is empty. If it comes from a pattern, no file matches that.")
+    if isinstance(copy[0], Iterator):
+        raise TypeError(
+            f"A shard is read again in each epoch and at a resume, but a {type(copy[0]).__name__} "
+            "can be read only once. Pass what it is made from, such as a path, and open it in read."
+        )
     return copy

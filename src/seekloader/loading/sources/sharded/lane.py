@@ -48,6 +48,10 @@ class Fault(NamedTuple):
         return Fault, (self.what, Portable(self.error))
 
 
+class _Refilled(ValueError):
+    """A fault of `read` itself, which `max_errors` does not let pass."""
+
+
 class _Window(NamedTuple):
     indices: range
     """Its place in the lane."""
@@ -68,6 +72,7 @@ class _OpenShard:
         self.samples: Iterator[Any] | None = None
         self.waiting: list[Any] = []
         self.seen = Fingerprint()
+        self.repeated: Fingerprint | None = None  # the latest sample, if it is the one before too
         self.seconds = 0.0  # spent on the window that is being read
 
 
@@ -182,12 +187,18 @@ class Lane:
                 if shard.samples is None:
                     shard.samples = self._samples_of(shard)
                 for sample in shard.samples:
+                    if waiting and sample is waiting[-1]:
+                        self._check_repeat(shard, sample)
+                    else:
+                        shard.repeated = None
                     waiting.append(sample)
                     if len(waiting) > size:
                         last = False
                         break
                     if go_on() is False:
                         return False
+        except _Refilled:
+            raise
         except Exception as error:
             fault = self._pass_over(shard, error)
         finally:
@@ -200,6 +211,16 @@ class Lane:
         shard.waiting = waiting[size:]
         self._add_window(shard, waiting[:size], last, bool(fault or shard.expected.broken))
         return True
+
+    def _check_repeat(self, shard: _OpenShard, sample: Any) -> None:
+        """One object may come many times, but a window cannot hold one that is filled anew."""
+        before, shard.repeated = shard.repeated, fingerprint([sample], whole=True)
+        if before not in (None, shard.repeated):
+            raise _Refilled(
+                f"read yields one {type(sample).__name__} again and again for shard "
+                f"{self._name(shard.visit)!r}, and changes it in between. Samples wait in a "
+                "window, where all would become the last. Yield a new object or a copy each time."
+            )
 
     def _samples_of(self, shard: _OpenShard) -> Iterator[Any]:
         samples = self._source.samples(shard.shard)

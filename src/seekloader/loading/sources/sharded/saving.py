@@ -101,7 +101,8 @@ def own_part(reading: Reading, lanes: Collection[int]) -> dict[str, Any]:
 def team_part(reading: Reading, place: Place, lanes: range) -> dict[str, Any]:
     """With tail="exact", a rank counts only its team's lanes, and ends its epoch with them."""
     taken = [[lane, reading.front.taken(lane)] for lane in lanes]
-    return {"place": [*place[:3], reading.front.total], "taken": taken}
+    growth = {"growth": reading.growth} if any(reading.growth) else {}  # It ends with the epoch.
+    return {"place": [*place[:3], reading.front.total], "taken": taken, **growth}
 
 
 class Restored(NamedTuple):
@@ -163,11 +164,11 @@ def _join_teams(state: State) -> Restored:
     """The place is that of the rank which is furthest behind. Others may have ended the epoch."""
     epoch, position, step, turn = min(_numbers(entry["place"]) for entry in state.ranks)
     place = state.place if state.place[:3] == (epoch, position, step) else Place(epoch, 0, step)
-    extra = state.extra | {"turn": turn, "origin": epoch}
+    behind = [entry for entry in state.ranks if entry["place"][0] == epoch]
+    extra = state.extra | {"turn": turn, "origin": epoch, "growth": behind[0].get("growth", [()])}
     reading = _shared(
         state._replace(place=place._replace(position=position), extra=extra), 1, False, False
     )
-    behind = [entry for entry in state.ranks if entry["place"][0] == epoch]
     if any(e["place"][:2] != [epoch + 1, 0] for e in state.ranks if e["place"][0] != epoch):
         raise StateError(
             'These states were saved in different epochs, as tail="exact" allows. Save them '
@@ -186,6 +187,24 @@ def _join_teams(state: State) -> Restored:
         reading._replace(anchors={**reading.anchors, **spent}),
         set(range(lanes)) - listed if turn else set(),
     )
+
+
+def check_in_step(states: Sequence[State]) -> None:
+    """Ranks that share lanes must stand at one place, which is all that a joint state holds."""
+    positions: dict[tuple[int, int], int] = {}
+    for state in states:
+        try:
+            team = int(state.ranks[0]["taken"][0][0]) if state.extra.get("apart") else 0
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            raise damaged("its lanes cannot be read") from error
+        epoch, position = state.place[:2]
+        if (other := positions.setdefault((team, epoch), position)) != position:
+            raise StateError(
+                f"These states are of ranks that share lanes, but stand at positions {other} and "
+                f"{position}, so samples would be lost or repeated. Save when all ranks have "
+                'taken, skipped and committed the same steps. With tail="exact", a rank also runs '
+                'ahead if max_errors passes over a whole batch: use tail="pad".'
+            )
 
 
 def lacks_other_ranks() -> StateError:

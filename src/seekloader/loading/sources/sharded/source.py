@@ -3,7 +3,7 @@
 import copy
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -248,6 +248,11 @@ class ShardedSource(Source):
         self.ledger.restore(place, reading)
         self._claim_stream()
 
+    def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
+        joined = super().join(states, loading)
+        saving.check_in_step([decode(state) for state in states])
+        return joined
+
     @property
     def per_rank(self) -> bool:
         return self.topology.world_size > 1
@@ -317,7 +322,7 @@ class ShardedSource(Source):
             place = Place(origin.epoch, whole_number("position", origin.position + samples))
             reading = self.reading_at(origin, self.ledger.entry.readers)
             self._mixture_from(reading)  # Weights that have been set hold for what is skipped.
-            self._jump(place, reading)
+            self._jump(place, self.reading_at(place, reading))
 
     def _jump(self, place: Place, reading: Reading) -> None:
         entry = self.ledger.entry
