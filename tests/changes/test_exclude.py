@@ -4,7 +4,7 @@ import torch
 from torch.utils import data
 
 import seekloader
-from seekloader import DataLoader, StateError, Topology
+from seekloader import DataLoader, DataWarning, StateError, Topology
 from seekloader.core.permutation import permute, unpermute
 from tests.samplers.natives import NATIVES, is_batched, loader_around, ranks_of, sources_of
 from tests.support.data import Countdown, Rows, flat, global_steps, take, through_json
@@ -111,7 +111,8 @@ def test_excluding_the_same_rows_again_changes_nothing():
     loader.exclude([3])
     assert loader.state_dict() == once
     assert (plain["version"], once["version"]) == (1, 2)
-    loader.load_state_dict(plain)
+    with pytest.warns(DataWarning, match="such as index 3"):
+        loader.load_state_dict(plain)
     assert len(flat(take(loader))) == 8
 
 
@@ -255,3 +256,15 @@ def gather_without(rank):
 
 def test_ranks_gather_what_is_left_and_must_exclude_alike():
     assert run_ranks(2, gather_without) == [[[1, 2, 3, 4], [7, 8, 9, 10], [11]]] * 2
+
+
+@pytest.mark.filterwarnings("error::seekloader.DataWarning")
+def test_a_load_that_keeps_the_excluded_rows_out_says_nothing():
+    saved, resumed = DataLoader(Rows(8), 2), DataLoader(Rows(8), 2)
+    plain = saved.state_dict()
+    saved.exclude([3, 5])
+    resumed.exclude([3])
+    resumed.load_state_dict(saved.state_dict())
+    assert len(flat(take(resumed))) == 6
+    resumed.load_state_dict(plain)
+    assert len(flat(take(resumed))) == 8

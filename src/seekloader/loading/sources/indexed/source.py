@@ -19,7 +19,7 @@ from seekloader.loading.sources.indexed.fetch import Draws, Fetcher
 from seekloader.loading.sources.indexed.jobs import Dealing, Job, in_turns, plan_jobs, to_the_idle
 from seekloader.loading.sources.indexed.recorder import Recorder
 from seekloader.loading.sources.source import INDICES, ROWS, Handout, Offer, Source
-from seekloader.samplers.editing import new_exclusions
+from seekloader.samplers.editing import new_exclusions, undone_exclusions
 from seekloader.samplers.foreign.adopt import Adopted
 from seekloader.samplers.foreign.chain import rank_attribute
 from seekloader.samplers.foreign.replay import ReplaySampling
@@ -36,6 +36,7 @@ class IndexedSource(Source):
         self._dataset, self._budget = loader.dataset, Budget()
         self._recorder = Recorder(self.tracker)
         self._announced: int | None = None  # in this pass
+        self._has_excluded = False  # since the last load
         self.tracker.rows = rows.to_save(self._dataset)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -51,7 +52,8 @@ class IndexedSource(Source):
 
     def begin(self, options: Options) -> None:
         self._dealing, self._announced = self.dealing(), None
-        self._catch_up()
+        if self.ledger.progress.upcoming.step == self.ledger.progress.cursor.step:  # Not a peek.
+            self._catch_up()
         self.executor.begin(options)
         self.tracker.begin()
         self._review = SeedReview(self.ledger, self.binding, self.topology, options)
@@ -218,6 +220,7 @@ class IndexedSource(Source):
         tracker.refresh()
         size = len(dataset) if isinstance(dataset, Sized) else MAX_COUNT
         tracker.exclude(new_exclusions(indices, size, self.ledger.progress.cursor.edits))
+        self._has_excluded = True
 
     def state_dict(self) -> dict[str, Any]:
         self.need_order("state_dict()")
@@ -229,7 +232,11 @@ class IndexedSource(Source):
         saved = format_.decode(state) if tracker.shares_rows and format_.is_state(state) else None
         if saved and rows.differ(saved, self._dataset, tracker.rows, appended):
             self.ledger.notices.tell("other rows", rows.OTHER_ROWS)
+        before = self.ledger.progress.cursor.edits if self._has_excluded else ()
         self.adopted.load(state, **lacking)
+        self._has_excluded = False
+        if notice := undone_exclusions(before, self.ledger.progress.cursor.edits):
+            self.ledger.notices.tell("exclusions undone", notice)
 
     def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
         found = [format_.decode(state) for state in states]
