@@ -12,12 +12,14 @@ import sys
 import time
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from seekloader.core.keys import derive_key
+
+T = TypeVar("T")
 
 _MASK = 2**32 - 1  # NumPy's and torch's generators use only 32 bits of a seed.
 _SPREAD = 0x9E3779B1  # odd, so that the positions of an epoch get distinct seeds
@@ -144,11 +146,27 @@ class Seeder:
 class Borrowed:
     """A context in which the global generators may be used and seeded freely."""
 
+    _saved: Streams | None = None
+
     def __enter__(self) -> None:
         self._saved = get_streams()
 
     def __exit__(self, *error: object) -> None:
-        set_streams(self._saved)
+        self._give_back()
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Like `with`, but it also gives the generators back if Ctrl-C lands on entry or exit."""
+        try:
+            with self:
+                return function(*args)
+        except BaseException:
+            self._give_back()
+            raise
+
+    def _give_back(self) -> None:
+        if self._saved is not None:
+            set_streams(self._saved)
+            self._saved = None
 
 
 class PrivateStreams(Borrowed):

@@ -1,6 +1,7 @@
 """Whenever a state is taken, and wherever `next` is interrupted, no batch is lost or repeated."""
 
 import os
+import random
 import sys
 import threading
 from itertools import count
@@ -80,16 +81,16 @@ def test_ctrl_c_at_any_line_loses_nothing(name, step):
     for point in count(step, 41 if "workers" in name else 1):  # Workers are slow to start.
         loader, events = make(), count()
         batches = iter(loader)
-        seen = take(batches, step)
+        seen, before = take(batches, step), (random.getstate(), torch.initial_seed())
 
         def interrupt(frame):
-            # Inside rng.py, the test process's own generators would be left half put back.
-            if not frame.f_code.co_filename.endswith("rng.py") and next(events) == point:  # noqa: B023
+            if next(events) == point:  # noqa: B023
                 raise KeyboardInterrupt
 
         try:
             seen.append(traced_next(batches, interrupt, opcodes=False).tolist())
         except KeyboardInterrupt:
+            assert (random.getstate(), torch.initial_seed()) == before, point
             assert seen + rest_from(make, loader.state_dict()) == unbroken, point
         assert seen + take(batches) == unbroken, point
         if next(events) <= point:

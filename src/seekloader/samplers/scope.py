@@ -1,12 +1,12 @@
 """What native samplers are told while a loader runs somebody's sampler around them."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from seekloader.core.keys import derive_key
+from seekloader.rng import Borrowed
 from seekloader.samplers.binding import Binding
 from seekloader.topology import ALONE, Topology
 
@@ -20,12 +20,13 @@ class EpochScope:
         self._epoch, self._seed_shift, self._ranks = epoch, seed_shift, ranks
         self._next: WeakKeyDictionary[object, tuple[int, int]] = WeakKeyDictionary()
 
-    def call(self, streams: AbstractContextManager[Any], code: Callable[..., T], *args: Any) -> T:
-        """Run a sampler's code in this scope, with `streams` as the global generators."""
+    def call(self, streams: Borrowed | None, code: Callable[..., T], *args: Any) -> T:
+        """Run a sampler's code in this scope, with any `streams` as the global generators."""
         context = copy_context()  # Unlike a reset in `finally`, no interrupt can leave this set.
         context.run(SCOPE.set, self)
-        with streams:
+        if streams is None:
             return context.run(code, *args)
+        return streams.call(context.run, code, *args)
 
     def topology(self, own: Topology | None) -> Topology:
         """The ranks for a sampler that was given `own`. One, if the loader does the splitting."""

@@ -1,7 +1,7 @@
 """Running a reader in the loop's own process."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from operator import call
 from typing import Any, NamedTuple
 
 from seekloader.loading.executors.pinning import Pinner
@@ -28,14 +28,13 @@ class _Port(NamedTuple):
 
 def run_inline(options: Options, reader: Reader, plan: Plan, state: Any) -> Iterator[Result]:
     """Do each piece of work when its result is asked for."""
-    scope = Borrowed() if options.rng is not None and reader.draws else nullcontext()
+    run = Borrowed().call if options.rng is not None and reader.draws else call
     pin, port = Pinner() if options.pin_memory else None, _Port(options.dataset)
     reader.start(state)
 
     def result(worker: int, work: Any) -> Result:
         nonlocal state
-        with scope:
-            batch, update, note = reader.read(work, port)
+        batch, update, note = run(reader.read, work, port)
         if type(batch) is _Kept:
             # The loop gets the very objects that the dataset gave, unless they were overwritten.
             batch = batch.batch if same(*batch) else batch.copy

@@ -1,7 +1,6 @@
 """Turn whatever sampler a loader was given into a tracker and a way of dealing."""
 
 from collections.abc import Sized
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,7 +83,7 @@ class Adopted:
         tracker, chain = self.tracker, self.chain if self.native is None else [self.native]
         if tracker.sampling.pure:
             scope = EpochScope(epoch, ranks=tracker.binding if tracker.splits else None)
-            scope.call(nullcontext(), tell_epoch, chain, epoch)
+            scope.call(None, tell_epoch, chain, epoch)
 
     def read_ahead(self) -> None:
         """Always find a replayed sampler's last step by reading on, and never by its length."""
