@@ -28,8 +28,10 @@ test: .venv/.dev .venv/.bench $(OVERLAYS)/verl/.done
 	$(BIN)/python $(PYTEST) -m "not verl"
 	$(MAKE) --no-print-directory test-verl test-floors
 
+# The tests that are left out are the slowest, and would take CI past its time.
 test-floors: .venv/.dev $(OVERLAYS)/floors/.done
 	PYTHONPATH=$(OVERLAYS)/floors $(BIN)/python $(PYTEST) -m "not verl and not newest" \
+		-k "not example and not spawns and not RLOO" \
 		tests/integrations tests/cli/test_check.py tests/cli/test_inspect_frameworks.py
 
 test-verl: .venv/.dev $(OVERLAYS)/verl/.done

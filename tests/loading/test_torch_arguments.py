@@ -105,6 +105,7 @@ def test_settings_may_change_between_passes():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.newest  # Torch 2.6 gives no warning.
 def test_pinning_follows_torch(workers):
     loader = DataLoader(Rows(4), batch_size=2, pin_memory=True, num_workers=workers)
     if torch.accelerator.is_available():

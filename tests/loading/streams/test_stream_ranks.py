@@ -178,9 +178,9 @@ def _host_leaves_first(rank):
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
     if rank == 1:
         with pytest.raises(TimeoutError, match="same loaders in the same order"):
-            dist.group.WORLD.get_group_store().set_timeout(timedelta(seconds=0.2))
+            dist.distributed_c10d._get_default_store().set_timeout(timedelta(seconds=0.2))
             take(own_part(streams.Noisy, (9, 9), rank))
-        dist.group.WORLD.get_group_store().set_timeout(timedelta(seconds=60))
+        dist.distributed_c10d._get_default_store().set_timeout(timedelta(seconds=60))
     dist.barrier()
     steps = 0
     for _ in own_part(streams.Plain, (12, 30), rank, drop_last=True):
