@@ -268,3 +268,12 @@ def test_a_load_that_keeps_the_excluded_rows_out_says_nothing():
     assert len(flat(take(resumed))) == 6
     resumed.load_state_dict(plain)
     assert len(flat(take(resumed))) == 8
+
+
+@pytest.mark.parametrize("rows", [([8], [9]), ([], [9])])
+def test_a_list_of_states_cannot_lose_one_ranks_exclusions(rows):
+    loaders = [DataLoader(Rows(12), 2, topology=Topology(rank, 2)) for rank in range(2)]
+    for loader, own in zip(loaders, rows, strict=True):
+        loader.exclude(own)
+    with pytest.raises(StateError, match="differ in their excluded rows"):
+        DataLoader(Rows(12), 2).load_state_dict([loader.state_dict() for loader in loaders])

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from seekloader.core.commits import Book, Dealt, OpenStep, Snapshot
 from seekloader.core.course import Backlog, Course
 from seekloader.core.dealing import Layout, Step
@@ -94,9 +96,10 @@ def joined(states: Sequence[Committed], look: Callable[[int], Dealt], end_of: En
             "These states are from one step and have different rows open, but the loader did not "
             "split their data. Give each rank its own state back."
         )
-    backlog = _backlog(steps, carried).without(excluded(far.edits))
+    backlog = _backlog(steps, carried).without(gone := excluded(far.edits))
     latest = max((far, *(state.place for state in states)), key=lambda place: place.step)
-    if len(latest.edits) != len(far.edits):
+    lost = any(not np.isin(excluded(one.place.edits), gone).all() for one in states)
+    if lost or len(latest.edits) != len(far.edits):
         raise StateError("These states differ in their excluded rows. Call exclude on all ranks.")
     then = _inside_last_epoch(far, end_of) if len(backlog.rows) > len(carried.rows) else far
     return _resumed(latest, then, latest.step, backlog, jumped=backlog != far.backlog)
