@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from seekloader import DataLoader, ShardedStream, StateError, Topology
+from seekloader import DataLoader, DataWarning, ShardedStream, StateError, Topology
 
 
 def read(shard):
@@ -124,3 +124,11 @@ def test_appended_shards_stay_out_of_an_epoch_that_the_first_rank_has_ended():
     last.load_state_dict(states)
     rows = sorted(row for batch in [*seen, *last] for row in batch)
     assert rows == [row for shard in range(4) for row in uneven(shard)]
+
+
+@pytest.mark.parametrize(("steps", "told"), [(16, 0), (17, 1), (40, 1)])
+def test_long_padding_is_told_once(steps, told, recwarn):
+    loader = loader_of([4, 4 * steps], range, topology=Topology(0, 2))
+    assert len([*loader, *loader]) == 2 * steps
+    found = [w for w in recwarn if "repeats its last batch" in str(w.message)]
+    assert [w.category for w in found] == [DataWarning] * told

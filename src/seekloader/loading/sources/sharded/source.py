@@ -1,7 +1,6 @@
 """The source for a `ShardedStream`."""
 
 import copy
-import logging
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -32,8 +31,6 @@ from seekloader.loading.sources.sharded.weights import Weights
 from seekloader.loading.sources.source import Handout, Offer, Source
 from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
-
-logger = logging.getLogger("seekloader")
 
 _LONG_PADDING = 16  # steps
 
@@ -146,7 +143,7 @@ class ShardedSource(Source):
                 if turns:
                     padded = 0 if taken.turns else padded + 1
                     if padded == _LONG_PADDING:
-                        _log_padding(dealer.rank)
+                        ledger.notices.tell("long padding", _long_padding(dealer.rank))
                     positions = [max(turn - after.offset, -1) for turn in turns]
                     padding = len(turns) - len(taken.turns)
                     span = Step(start, after.position, taken.last)
@@ -352,10 +349,9 @@ def _for_readers(options: Options) -> Options:
     return replace(options, pin_memory=False, in_order=True)
 
 
-def _log_padding(rank: int) -> None:
-    logger.warning(
-        "Rank %d has read all its shards, and repeats its last batch until the others have. "
+def _long_padding(rank: int) -> str:
+    return (
+        f"Rank {rank} has read all its shards, and repeats its last batch until the others have. "
         "loader.last_batch.padding marks the repeats. To avoid them, pass drop_last=True or "
-        "endless=True, or use more and smaller shards.",
-        rank,
+        "endless=True, or use more and smaller shards."
     )
