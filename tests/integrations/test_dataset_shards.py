@@ -183,6 +183,8 @@ def test_other_or_changed_files_are_refused_by_name_and_moved_ones_are_not(tmp_p
         (lambda rows: split_dataset_by_node(rows, 0, 2), "split_dataset_by_node.*Leave it out"),
         (lambda rows: rows.filter(lambda _, n: n > 2, with_indices=True), "with_indices"),
         (lambda rows: rows.add_column("n", [*range(40)]), "add_column"),
+        (lambda rows: rows.batch(3, drop_last_batch=True), "drop_last_batch"),
+        (lambda rows: rows.map(dict, batched=True, drop_last_batch=True), "drop_last_batch"),
     ],
 )
 @apart

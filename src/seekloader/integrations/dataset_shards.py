@@ -77,6 +77,12 @@ def _branches(stage: Any, later: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
             "add_column(), or with_indices=True",
             "Its rows would be numbered from 0 in each shard. Go by a column of the data.",
         )
+    elif getattr(stage, "drop_last_batch", False):
+        raise _refusal(
+            "drop_last_batch=True",
+            "It would drop the last rows of every shard. Leave it out, and filter() short batches "
+            "out if they must go.",
+        )
     else:
         yield from _branches(stage.ex_iterable, (stage, *later))
 
