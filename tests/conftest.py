@@ -46,7 +46,10 @@ def pytest_itemcollected(item):
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    """A shuffling loader tells of any other seed, such as one that an earlier test has left."""
+    """A shuffling loader would tell of a seed or an order that an earlier test has left."""
     import torch
 
+    from seekloader.loading import seeds
+
     torch.manual_seed(0)
+    seeds._uses.clear()

@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from seekloader import DataWarning, StateError
-from seekloader.core.dealing import Layout
+from seekloader.core.dealing import Layout, Step
 from seekloader.core.history import Place
 from seekloader.core.ledger import Entry, Ledger
 
@@ -15,7 +15,7 @@ LAYOUT = Layout(4)
 def after(progress, steps, length=16):
     for _ in range(steps):
         stop = progress.cursor.position + 4
-        progress = progress.handed(stop, stop == length, LAYOUT)
+        progress = progress.handed(Step(stop - 4, stop, stop == length), LAYOUT)
     return progress
 
 

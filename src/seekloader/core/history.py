@@ -109,6 +109,8 @@ def contradicts_history(place: Place, length: int | None) -> bool:
         return False
     step, epoch, position, layout = place.history[-1][:4]
     steps, stride = place.step - step, layout.batch_size * layout.world_size
+    if length is not None and stride and not count_steps(length, layout):
+        return False  # No step fits this record, so it says nothing about the position.
     if place.epoch != epoch:
         if place.epoch < epoch or length is None or not stride:
             return steps < max(place.epoch - epoch, 0) or place.epoch < epoch

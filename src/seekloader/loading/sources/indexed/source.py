@@ -65,7 +65,8 @@ class IndexedSource(Source):
         tracker, ledger, (layout, rank) = self.tracker, self.ledger, self._dealing
         if (epoch := ledger.progress.cursor.epoch) != self._announced:
             self.adopted.announce(epoch)
-            self._shifts = self.dataset_epochs.shifts(epoch)
+            shifts = self.dataset_epochs.shifts(epoch)
+            self._shifts = shifts if any(shifts) else ()  # as in the jobs, which are compared
             announce(options, self.binding.seed, epoch, self._shifts)
             tracker.refresh()  # The dataset may have changed its length.
             self._announced = epoch
@@ -81,7 +82,7 @@ class IndexedSource(Source):
                 return iter(())
             atomic, spares = self.adopted.atomic, options.max_errors > 0
             jobs = plan_jobs(tracker, self._dealing, place, atomic, endless, spares)
-            if any(shifts := self._shifts):
+            if shifts := self._shifts:
                 jobs = (job._replace(shifts=shifts) for job in jobs)
             results = self._run(options, jobs)
         return self._offers(options, results, endless)

@@ -214,7 +214,9 @@ class IterableSource(Source):
             self.ledger.notices.tell("unrepeatable", self._unrepeatable())
         saved = saving.Saved(self.binding.seed, progress.place, trail)
         if not progress.place.step:
-            saved = saved._replace(unread=self._unread if progress.passes else self._own_state())
+            unread = None if progress.passes else self._own_state()
+            # Another thread may have begun to read meanwhile.
+            saved = saved._replace(unread=self._unread if self.ledger.progress.passes else unread)
         own_rank = setup.topology if self.per_rank else None
         return saving.encode(saved, own_rank, setup.in_step, self.kind.name, self.ledger.notices)
 
