@@ -163,9 +163,12 @@ def resume(name, setting, state):
 
 
 def bare(setting):
-    """Tokens a second of as many processes as workers, which get their text in memory."""
+    """Tokens a second of as many processes as workers, which get their text in memory.
+
+    They tokenize about as much as a loader does, so that their start weighs no more than its.
+    """
     context = multiprocessing.get_context("fork")
-    texts = [texts_of(shard) for shard in setting.shards[:: 2 * setting.row_groups]]
+    texts = [texts_of(shard) for shard in setting.shards[::3][:12]]
     total = context.Value("q")
 
     def count(number):

@@ -40,7 +40,7 @@ def machine():
     packages = {"torch": "torch", "torchdata": "torchdata", "Grain": "grain", "SPDL": "spdl_core"}
     return (
         f"Measured on {len(os.sched_getaffinity(0))} cores of an "
-        f"{model[1] if model else platform.machine()} processor, with no GPU, on Linux and Python "
+        f"{model[1] if model else platform.machine()}, with no GPU, on Linux and Python "
         f"{platform.python_version()}.\nVersions: "
         + ", ".join(f"{name} {version(package)}" for name, package in packages.items())
         + "."
