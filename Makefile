@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Compiling every file of the frameworks takes minutes, and the tests import few of them.
+PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
 INSTALL := $(PIP) --constraint constraints.txt
 PYTEST := -m pytest --quiet --numprocesses 2 --dist worksteal
 

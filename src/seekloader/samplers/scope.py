@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -24,9 +25,8 @@ class EpochScope:
         """Run a sampler's code in this scope, with any `streams` as the global generators."""
         context = copy_context()  # Unlike a reset in `finally`, no interrupt can leave this set.
         context.run(SCOPE.set, self)
-        if streams is None:
-            return context.run(code, *args)
-        return streams.call(context.run, code, *args)
+        run = partial(context.run, code, *args)
+        return run() if streams is None else streams.call(run)
 
     def topology(self, own: Topology | None) -> Topology:
         """The ranks for a sampler that was given `own`. One, if the loader does the splitting."""
