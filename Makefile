@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Compiling every file of the frameworks takes minutes, and the tests import few of them.
+# Compiling every file of the frameworks takes minutes. Those that are imported get cached then.
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(PIP) --constraint constraints.txt
 PYTEST := -m pytest --quiet --numprocesses 2 --dist worksteal
 
