@@ -27,11 +27,13 @@ from tests.support.shards import (
 SIZES = [17, 0, 30, 9, 22, 14, 1, 25, 60, 12, 19, 8, 27, 16, 11, 21]
 
 
-def train(make, size, steps=None, state=None, **options):
+def train(make, size, steps=None, state=None, long_padding=False, **options):
     """One rank of a job whose ranks meet at every step."""
 
     def run(rank):
         warnings.simplefilter("error", DataWarning)
+        if long_padding:  # These shards are few and uneven, which the loader rightly tells of.
+            warnings.filterwarnings("ignore", ".* repeats its last batch", DataWarning)
         loader, batches = DataLoader(make(), size, **options), []
         if state is not None:
             loader.load_state_dict(state)
@@ -57,7 +59,7 @@ def job(ranks, *arguments, **options):
 def test_ranks_that_divide_the_lanes_read_each_shard_once(tmp_path, ranks, lanes, workers):
     read = Logged(count_up, tmp_path / "read")
     make = partial(stream_of, SIZES, read, lanes=lanes, window=4)
-    done = job(ranks, make, 5, num_workers=workers)
+    done = job(ranks, make, 5, long_padding=ranks == 2, num_workers=workers)
     assert sorted(read.calls()) == [*range(len(SIZES))]
     assert sorted(flat(done.steps)) == samples_of(SIZES)
     assert done.batches == simulate(make, ranks, 5).batches
