@@ -114,7 +114,7 @@ class DatasetEpochs:
         return copy.copy(self)
 
     def shifts(self, epoch: int) -> Shifts:
-        """For a pass over the loader's `epoch`."""
+        """For a pass over the loader's `epoch`. Empty if all are 0, so that equal ones compare."""
         found = []
         for followed, call in zip(self._followed, self._latest_calls(), strict=True):
             if call is not None and call.name not in (None, followed.name):
@@ -123,7 +123,8 @@ class DatasetEpochs:
                 followed = _Followed(call.name, call.epoch, shift)
             found.append(followed._replace(expected=False))
         self._followed = tuple(found)
-        return tuple(followed.shift for followed in found)
+        shifts = tuple(followed.shift for followed in found)
+        return shifts if any(shifts) else ()
 
     def named(self) -> None:
         """The loader has been given an epoch. It replaces one that an earlier pass has had."""

@@ -65,8 +65,7 @@ class IndexedSource(Source):
         tracker, ledger, (layout, rank) = self.tracker, self.ledger, self._dealing
         if (epoch := ledger.progress.cursor.epoch) != self._announced:
             self.adopted.announce(epoch)
-            shifts = self.dataset_epochs.shifts(epoch)
-            self._shifts = shifts if any(shifts) else ()  # as in the jobs, which are compared
+            self._shifts = self.dataset_epochs.shifts(epoch)
             announce(options, self.binding.seed, epoch, self._shifts)
             tracker.refresh()  # The dataset may have changed its length.
             self._announced = epoch
