@@ -2,8 +2,6 @@
 
 import random
 
-import albumentations
-import numpy as np
 import webdataset as wds
 from lhotse import CutSet
 from lhotse.dataset import SimpleCutSampler
@@ -13,9 +11,7 @@ from monai.transforms import Compose, RandSpatialCrop
 from torch.utils import data
 
 from seekloader import DataLoader, check_loader, describe
-from tests.support.data import Rows
-
-IMAGE = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
+from tests.support.crops import IMAGE, Crops
 
 
 def kinds(report):
@@ -41,18 +37,9 @@ def test_webdatasets_unseeded_shuffle_cannot_be_replayed(tmp_path):
     assert not describe(make(rng=random)).problems
 
 
-class Crops(Rows):
-    def __init__(self):
-        super().__init__(16)
-        self.transform = albumentations.Compose([albumentations.RandomCrop(1, 1)], seed=7)
-
-    def __getitem__(self, index):
-        return self.transform(image=IMAGE)["image"].item()
-
-
 def test_albumentations_needs_seed_fn():
     def make(seed_fn=None):
-        return DataLoader(Crops(), 2, num_workers=2, seed_fn=seed_fn)
+        return DataLoader(Crops(16), 2, num_workers=2, seed_fn=seed_fn)
 
     def seed_fn(dataset, seed):
         dataset.transform.set_random_seed(seed)

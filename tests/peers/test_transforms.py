@@ -2,8 +2,6 @@
 
 import json
 
-import albumentations
-import numpy as np
 import pytest
 import torch
 from monai.data import Dataset as MonaiDataset
@@ -12,20 +10,11 @@ from tensordict import TensorDict
 from torch.utils import data
 
 from seekloader import DataLoader
-from tests.support.data import Rows, flat, take
+from tests.support.crops import IMAGE, Crops
+from tests.support.data import flat, take
 from tests.support.streams import check_resumes
 
 pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
-IMAGE = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
-
-
-class Crops(Rows):
-    def __init__(self):
-        super().__init__(24)
-        self.transform = albumentations.Compose([albumentations.RandomCrop(1, 1)], seed=7)
-
-    def __getitem__(self, index):
-        return self.transform(image=IMAGE)["image"].item()
 
 
 def monai_crops():

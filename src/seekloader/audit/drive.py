@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from seekloader.audit.facts import Facts, facts_of, length_of
+from seekloader.audit.facts import Facts, facts_of
 from seekloader.audit.launch import Say
 from seekloader.audit.named import Named
 from seekloader.audit.naming import (
@@ -38,6 +38,7 @@ from seekloader.audit.tags import (
     real_dataset,
 )
 from seekloader.audit.wrappers import dissect, reread_settings, state_holder
+from seekloader.core.sized import length_of
 from seekloader.loading.control import tell_dataset
 
 Cut = Literal["mid-epoch", "on the last batch", "after the epoch"]

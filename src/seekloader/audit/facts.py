@@ -1,8 +1,6 @@
 """What a loader is meant to do, as far as its parts show. The check holds it to that."""
 
-from collections.abc import Sized
-from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from torch.utils import data
 
@@ -16,6 +14,7 @@ from seekloader.audit.wrappers import (
     state_holder,
     stream_shuffles,
 )
+from seekloader.core.sized import length_of
 from seekloader.data.sharded import ShardedStream
 from seekloader.loading import control
 from seekloader.plain import has_state
@@ -113,13 +112,6 @@ def facts_of(anatomy: Anatomy) -> Facts:
         ranks=(found.rank, found.world_size) if found and found.split_by else None,
         problems=found.problems if found else [],
     )
-
-
-def length_of(value: Any) -> int | None:
-    with suppress(TypeError, NotImplementedError):
-        if isinstance(value, Sized):
-            return len(value)
-    return None
 
 
 def _coverage(anatomy: Anatomy, rows: int | None) -> Coverage | None:

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Subset
 
-from seekloader.audit.facts import length_of
 from seekloader.audit.tags import NEEDS_KEY, Row, digest, name_of
+from seekloader.core.sized import length_of
 
 Naming = Literal["index", "subset", "content"]
 """A row is known by its index, by its index under the Subsets, or by what it holds."""

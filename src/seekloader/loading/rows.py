@@ -16,8 +16,9 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from seekloader.core.catalog import rebuild_order
 from seekloader.core.mixture import MixtureOrder
+from seekloader.core.sized import length_of
 from seekloader.core.state import Rows, State
-from seekloader.loading.tables import Column, columns_of, parts_of, table_length
+from seekloader.loading.tables import Column, columns_of, possible_holders, table_length
 
 COUNTING = ""
 """The fingerprint of `range(n)`, of which its length says all."""
@@ -39,7 +40,7 @@ _ENOUGH = 0.75  # distinct entries, to look at no further column
 
 def fingerprint(dataset: Any, first: int | None = None) -> str | None:
     """That of a map-style dataset's rows, or of the `first` of them. None if no table shows."""
-    size = length(dataset)
+    size = length_of(dataset) or 0
     try:
         count = size if first is None else min(first, size)
         taken = min(count, _MOST_ROWS)
@@ -55,13 +56,13 @@ def to_save(dataset: Any, before: Rows | None = None) -> Rows:
     It is taken when the loader is built, and stands until the length changes: a dataset may reorder
     itself each epoch, and a new run finds it as it was at first.
     """
-    size = length(dataset)
+    size = length_of(dataset) or 0
     return before if before and before.size == size else Rows(size, fingerprint(dataset) or "")
 
 
 def differ(state: State, dataset: Any, built: Rows | None, appended: bool) -> bool:
     """Whether a state was saved over other rows than those that `dataset` has, or begins with."""
-    saved, size = state.rows, length(dataset)
+    saved, size = state.rows, length_of(dataset) or 0
     if saved is None or saved == built or saved.size > size or (saved.size < size and not appended):
         return False
     if saved.size < size and isinstance(order := rebuild_order(state), MixtureOrder):
@@ -71,13 +72,6 @@ def differ(state: State, dataset: Any, built: Rows | None, appended: bool) -> bo
         dataset = copy.copy(dataset)
         dataset.cumulative_sizes = order.starts[1:]
     return fingerprint(dataset, saved.size) not in (saved.fingerprint, None)
-
-
-def length(dataset: Any) -> int:
-    try:
-        return len(dataset)
-    except (TypeError, NotImplementedError):
-        return 0
 
 
 def _of(dataset: Any, rows: Sequence[int], size: int | None, depth: int) -> str | None:
@@ -119,7 +113,7 @@ def _holders(value: Any, least: int, size: int | None, depth: int) -> Iterator[A
     if count is not None and (count >= least if size is None else count == size):
         yield value
     elif depth > 0 and not nested and (count is None or type(value) in (list, tuple)):
-        for part in parts_of(value):
+        for part in possible_holders(value):
             yield from _holders(part, least, size, depth - 1)
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils import data
 
 from seekloader.core.errors import Notices
 from seekloader.core.ledger import Ledger
+from seekloader.core.sized import length_of
 from seekloader.loading.options import Options
 from seekloader.loading.ranks.store import PATIENCE, Board, meeting_of, store_of
 from seekloader.samplers.binding import Binding
@@ -39,7 +40,8 @@ class DrawnSeed:
         self._split, self._notices, self._shared = split, notices, False
         # The n-th such loader of a rank meets the n-th of the others.
         kind = f"{type(dataset).__name__}/{split}"
-        names = f"{kind}/{_length(dataset) if split else None}", kind
+        counted = split and not isinstance(dataset, data.IterableDataset)
+        names = f"{kind}/{length_of(dataset) if counted else None}", kind
         _built.update(names)
         self._key, self._any_length = (f"{name}#{_built[name]}" for name in names)
 
@@ -130,8 +132,10 @@ class _Use:
     def __init__(self, options: Options, order: Any, rows: Any, ledger: Ledger) -> None:
         self._order, self._generator, self._ledger = order, options.generator, weakref.ref(ledger)
         parts = _parts(options.dataset)
-        self._name = [rows, *((id(part), type(part), _length(part)) for part in parts)]
-        self._parts = [_reference(part) for part in parts]
+        # A stream may have to be read to be counted.
+        sizes = [None if isinstance(p, data.IterableDataset) else length_of(p) for p in parts]
+        self._name = [rows, sizes, *((id(part), type(part)) for part in parts)]
+        self._parts = [*map(_reference, parts, sizes)]
         self._is_past_peek = False
         self._beside = [use for use in self._alike() if use._step() == 1]
         _uses.append(self)
@@ -173,14 +177,9 @@ def _parts(dataset: Any) -> list[Any]:
     return [part for inner in held for part in _parts(inner)]
 
 
-def _reference(part: Any) -> Callable[[], object]:
+def _reference(part: Any, size: int | None) -> Callable[[], object]:
     with suppress(TypeError):
         return weakref.ref(part)
     # Another short list could soon be at the same address.
-    held = part if (_length(part) or 0) <= _SHORT else True
+    held = part if (size or 0) <= _SHORT else True
     return lambda: held
-
-
-def _length(dataset: Any) -> int | None:
-    is_stream = isinstance(dataset, data.IterableDataset)
-    return len(dataset) if isinstance(dataset, Sized) and not is_stream else None

@@ -43,7 +43,7 @@ def table_length(value: Any) -> int | None:
     return len(value) if listed or _is_frame(value) or _is_arrow(value) else None
 
 
-def parts_of(value: Any) -> list[Any]:
+def possible_holders(value: Any) -> list[Any]:
     """What may hold tables, inside a dataset or a small collection."""
     if isinstance(value, dict):
         named = all(isinstance(key, str) for key in islice(value, _MOST_PARTS))

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from seekloader.core.errors import StateError
+from seekloader.core.sized import length_of
 from seekloader.core.state import decode, is_state
 from seekloader.integrations._base import SidePasses
 from seekloader.integrations.lightning._record import Stage
@@ -19,11 +20,9 @@ from seekloader.recognise import calls_from, owners
 _COMBINERS = [f"{name}.utilities.combined_loader" for name in TRAINERS]
 
 
-def length_of(loader: Any) -> float:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return inf
+def batches_of(loader: Any) -> float:
+    """A loader's length as Lightning writes it."""
+    return inf if (length := length_of(loader)) is None else length
 
 
 def limited(length: float, limit: float) -> float:
@@ -112,7 +111,7 @@ class TrainLoaders:
     def measure(self) -> None:
         """A length may change from epoch to epoch, as with a token budget."""
         loaders = self.combined.flattened
-        self.lengths = [self._whole.get(id(loader)) or length_of(loader) for loader in loaders]
+        self.lengths = [self._whole.get(id(loader)) or batches_of(loader) for loader in loaders]
         self._measured = {id(loader): len(loader) for loader in self._editable()}
 
     def follow_exclusions(self, counted: int) -> bool:
@@ -194,7 +193,7 @@ class TrainLoaders:
         for loader, state in zip(stateful, states, strict=True):
             epoch = next(epochs) if isinstance(loader, DataLoader) else None
             if epoch is not None and self._announce(loader, epoch):
-                self._whole[id(loader)] = length_of(loader)
+                self._whole[id(loader)] = batches_of(loader)
             if epoch is not None and control.torchdata.is_torchdata_state(state):
                 loader.load_state_dict(state, epoch=epoch)
             else:

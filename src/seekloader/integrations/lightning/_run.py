@@ -17,7 +17,7 @@ from seekloader.integrations.lightning._adoption import (
 )
 from seekloader.integrations.lightning._evaluation import Evaluation
 from seekloader.integrations.lightning._fit import Fit
-from seekloader.integrations.lightning._loaders import length_of, limited
+from seekloader.integrations.lightning._loaders import batches_of, limited
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 
@@ -85,7 +85,7 @@ class Run:
             if isinstance(loader, DataLoader):
                 self.evaluation.begin(loader)
                 limit = self._trainer.limit_val_batches
-                loop._max_batches[index] = limited(length_of(loader), limit)
+                loop._max_batches[index] = limited(batches_of(loader), limit)
         lightnings_reset()
 
     def _predict_each_row_once(self, loader: DataLoader[Any]) -> None:

@@ -1,6 +1,5 @@
 """Turn whatever sampler a loader was given into a tracker and a way of dealing."""
 
-from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +7,7 @@ from torch.utils import data
 
 from seekloader.core.dealing import Layout, Split, Tail
 from seekloader.core.errors import whole_number
+from seekloader.core.sized import length_of
 from seekloader.core.state import decode
 from seekloader.samplers.basic import SequentialSampler
 from seekloader.samplers.binding import Binding
@@ -139,11 +139,10 @@ def adopt(
     else:
         if atomic := batched and not splits:
             batch_size, batched, split = 1, False, "stride"
-        rows = len(dataset) if isinstance(dataset, Sized) else 0
         unit = "batch" if atomic else "sample"
         binding = Binding()
         foreign = ForeignSampler(sampler, batched, None if splits else binding)
-        tracker = Tracker(replay := ReplaySampling(foreign, rows, unit), epoch)
+        tracker = Tracker(replay := ReplaySampling(foreign, length_of(dataset) or 0, unit), epoch)
         replay.notices = tracker.ledger.notices
         tracker.binding = binding
     tracker.splits = splits
@@ -160,7 +159,7 @@ def adopt(
 
 def _check_fit(sampler: NativeSampler[Any], dataset: Any) -> None:
     order = sampler._sampling.order
-    if order.describes_rows and isinstance(dataset, Sized) and len(dataset) != order.size:
+    if order.describes_rows and length_of(dataset) not in (None, order.size):
         raise ValueError(
             f"The {order.describes_rows} of this {type(sampler).__name__} cover {order.size} rows, "
             f"but the dataset has {len(dataset)}. They must describe every row of the dataset "

@@ -1,6 +1,6 @@
 """The source for map-style datasets: a sampler's order, dealt to this rank and read by index."""
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from seekloader.core import state as format_
@@ -8,6 +8,7 @@ from seekloader.core.dealing import Layout, Step
 from seekloader.core.errors import MAX_COUNT
 from seekloader.core.history import Place
 from seekloader.core.listing import fingerprint
+from seekloader.core.sized import length_of
 from seekloader.generators import find_generators
 from seekloader.loading import rows
 from seekloader.loading.executors.reader import Result
@@ -218,7 +219,7 @@ class IndexedSource(Source):
         self.need_order("exclude()")
         self.need_commits("exclude()")
         tracker.refresh()
-        size = len(dataset) if isinstance(dataset, Sized) else MAX_COUNT
+        size = MAX_COUNT if (length := length_of(dataset)) is None else length
         tracker.exclude(new_exclusions(indices, size, self.ledger.progress.cursor.edits))
         self._has_excluded = True
 
@@ -273,7 +274,7 @@ class IndexedSource(Source):
         tracker, sampling, place = self.tracker, self.tracker.sampling, self.ledger.progress.cursor
         if not tracker.shares_rows:
             return None
-        facts: dict[str, Any] = {"dataset length": rows.length(self._dataset), ROWS: self.rows()}
+        facts: dict[str, Any] = {"dataset length": length_of(self._dataset), ROWS: self.rows()}
         if not tracker.splits:
             return facts
         identity, layout = sampling.identity(), self._dealing.layout

@@ -18,7 +18,7 @@ from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.indexed.stateful_reader import (
     Copy,
     StatefulFetcher,
-    same_state,
+    same_snapshot,
     snapshot,
 )
 from seekloader.loading.sources.source import Offer
@@ -63,7 +63,7 @@ class StatefulSource(IndexedSource):
         copies, main = self._at(entry, progress.cursor)
         if copies is not self._workers_hold:
             self.executor.stop()
-        if not same_state(main, snapshot(self._dataset)):
+        if not same_snapshot(main, snapshot(self._dataset)):
             self._dataset.load_state_dict(pickle.loads(main))
         peek = (progress.cursor, copies._replace(main=main))
         self._before_peek, self._workers_hold = peek if progress.peeking else None, None
@@ -104,7 +104,9 @@ class StatefulSource(IndexedSource):
             copies, before = self.ledger.entry.readers, snapshot(dataset)
             self._note(copies._replace(main=before))
             result = next(results)
-            yield result._replace(state=copies.moves or not same_state(before, snapshot(dataset)))
+            yield result._replace(
+                state=copies.moves or not same_snapshot(before, snapshot(dataset))
+            )
 
     def interrupt(self) -> None:
         copies = self.ledger.entry.readers

@@ -22,7 +22,7 @@ def snapshot(dataset: Any) -> bytes:
     return pickle.dumps(dataset.state_dict())
 
 
-def same_state(one: bytes, other: bytes) -> bool:
+def same_snapshot(one: bytes, other: bytes) -> bool:
     """Equal tensors do not give equal pickles."""
     return one == other or same(pickle.loads(one), pickle.loads(other))
 
@@ -40,7 +40,7 @@ class StatefulFetcher(Fetcher):
 
     def read(self, job: Job, port: Port) -> Reply:
         reply, state = super().read(job, port), snapshot(self.dataset)
-        self._changed = self._changed or not same_state(state, self._unread or b"")
+        self._changed = self._changed or not same_snapshot(state, self._unread or b"")
         return reply._replace(update=Copy(job.epoch, state) if self._changed else None)
 
     def enter_epoch(self, seed: int, epoch: int, shifts: Shifts) -> None:

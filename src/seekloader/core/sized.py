@@ -1,0 +1,11 @@
+"""Asking other people's objects for a length."""
+
+from typing import Any
+
+
+def length_of(value: Any) -> int | None:
+    """None if it has none. A loader or a wrapper has a `__len__` even then, which raises."""
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
