@@ -5,6 +5,8 @@ import random
 import threading
 import warnings
 from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 from itertools import chain, islice, repeat
 
 import pytest
@@ -377,6 +379,51 @@ def test_states_that_cannot_be_joined_are_refused():
     stateful = states(lambda **k: KINDS["stateful"](auto_commit=False, **k), [[(0,)], []])
     with pytest.raises(StateError, match="different steps"):
         KINDS["stateful"]().load_state_dict(stateful)
+
+
+def committed_on_ranks(build, counts, state=None):
+    """Each rank's state, after it has taken three steps and committed its count of them."""
+    loaders = [build(topology=Topology(rank, len(counts))) for rank in range(len(counts))]
+    for loader, count in zip(loaders, counts, strict=True):
+        if state is not None:
+            loader.load_state_dict(state)
+        list(islice(loader, 3))
+        for _ in range(count):
+            loader.commit()
+    return [loader.state_dict() for loader in loaders]
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "mixture", "foreign", "stateful"])
+def test_a_list_that_lacks_a_rank_is_refused(kind):
+    build = partial(KINDS[kind], auto_commit=False)
+    states = committed_on_ranks(build, [1, 1, 0])
+    for short in (states[:2], states[:1]):
+        with pytest.raises(StateError, match="of a run on 3 data ranks"):
+            build(topology=Topology(0, len(short))).load_state_dict(short)
+    with pytest.warns(DataWarning, match="of a run on 3 data ranks"):
+        KINDS[kind](topology=Topology(0, 3)).load_state_dict(states[:2])
+
+
+def test_a_list_is_counted_against_the_run_that_saved_it_and_not_an_earlier_one():
+    build = partial(lists, 60, 2)
+    first = committed_on_ranks(build, [1, 1, 1])
+    for ranks in (2, 4):
+        states, loader = committed_on_ranks(build, [0] * ranks, first), build()
+        with pytest.raises(StateError, match=f"{ranks} data ranks"):
+            loader.load_state_dict(states[1:])
+        loader.load_state_dict(states)
+        assert flat(loader) == list(range(6, 60))
+
+
+@pytest.mark.parametrize(
+    ("size", "counts", "sound"),
+    [(22, [2, 1], False), (22, [3, 2], False), (22, [2, 3], False), (17, [2, 2], True)],
+)
+def test_an_exact_tail_does_not_excuse_a_rank_that_is_behind(size, counts, sound):
+    build = partial(DataLoader, batch_size=4, tail="exact", auto_commit=False)
+    states = committed_on_ranks(lambda **k: build(Counting(size), **k), counts)
+    with nullcontext() if sound else pytest.raises(StateError, match="different steps"):
+        build(Counting(size), topology=Topology(0, 2)).load_state_dict(states)
 
 
 def test_saving_with_nothing_ever_committed_is_told():

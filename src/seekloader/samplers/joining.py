@@ -35,6 +35,44 @@ def join(states: Sequence[State], tracker: Tracker, loading: bool) -> State:
             tracker.restore(before._replace(listing=None))
 
 
+def check_complete(states: Sequence[State], tracker: Tracker) -> None:
+    """States that agree with each other say nothing of what a missing rank had left open."""
+    entries = [entry for state in states for entry in state.ranks]
+    dealt_to = [last.layout.world_size for state in states for last in state.place.history[-1:]]
+    ranks = max([entry["world_size"] for entry in entries] or dealt_to or [1])
+    if max(len(states), len({entry["rank"] for entry in entries})) >= ranks:
+        return
+    message = (
+        f"This list has {len(states)} state(s) of a run on {ranks} data ranks. With "
+        "auto_commit=False, the rows that the other ranks had not committed would be lost. Pass "
+        "the state of each rank of the saved run, or save loader.gather_state(). If all ranks had "
+        "committed the same steps, pass one state and not a list."
+    )
+    if tracker.ledger.commits is not None:
+        raise StateError(message)
+    tracker.ledger.notices.tell("missing ranks", message)  # The saved run may not have committed.
+
+
+def check_in_step(states: Sequence[State], tracker: Tracker) -> None:
+    """For states that list no open rows: only an epoch's uneven end may set their ranks apart."""
+    first, length = states[0].place, tracker.sampling.length()
+    for rank, place in enumerate(state.place for state in states):
+        early, late = sorted((first, place), key=lambda one: one.step)
+        if not tracker.splits:
+            apart = early.position and late.position and early[:2] != late[:2]
+        elif late.step == early.step + 1 and not late.position:
+            # This rank may have had no part in the last step.
+            counted = not (tracker.sampling.batched or early.edits)
+            apart = counted and length is not None and length - early.position > rank
+        else:
+            apart = late.step != early.step
+        if apart:
+            raise StateError(
+                f"The states of ranks 0 and {rank} are from different steps ({first.step} and "
+                f"{place.step}). Save when all ranks have committed the same steps."
+            )
+
+
 def _joined(states: Sequence[State], sampling: Sampling) -> State:
     parts = [with_rows(state.place, state.listing, from_plain) for state in states]
     saved = [Committed(place, None, listing) for place, listing in parts]

@@ -180,6 +180,9 @@ class Tracker:
         if book is not None:
             place, kept, listing = committed(book, Snapshot(place, saved), self._length_of)
             saved = saved if sampling.pure else kept
+            # Even before a resumed run's first commit, a list of states must show how many it has.
+            for last in place.history[-1:]:
+                place = place.dealt_in(last.layout._replace(world_size=self.dealt_to().world_size))
         if not sampling.pure:
             place, listing = with_rows(place, listing, to_plain)
         return self.describe(place, saved)._replace(borrowed=sampling.inherited(), listing=listing)

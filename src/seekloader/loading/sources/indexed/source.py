@@ -24,7 +24,7 @@ from seekloader.samplers.editing import new_exclusions, undone_exclusions
 from seekloader.samplers.foreign.adopt import Adopted
 from seekloader.samplers.foreign.chain import rank_attribute
 from seekloader.samplers.foreign.replay import ReplaySampling
-from seekloader.samplers.joining import join
+from seekloader.samplers.joining import check_complete, check_in_step, join
 from seekloader.topology import Topology
 
 _PROBE = 64  # indices of a native order that the ranks compare
@@ -241,8 +241,12 @@ class IndexedSource(Source):
 
     def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
         found = [format_.decode(state) for state in states]
+        if loading:
+            check_complete(found, self.tracker)
         if any(state.ranks for state in found) or all(state == states[0] for state in states):
-            return super().join(states, loading)
+            merged = super().join(states, loading)
+            check_in_step(found, self.tracker)
+            return merged
         return format_.encode(join(found, self.tracker, loading))
 
     @property
