@@ -45,6 +45,28 @@ def test_the_loop_gets_its_streams_back(scope, either_way):
     assert found == expected
 
 
+def test_a_call_that_borrows_gives_them_back_whether_or_not_it_raises(either_way):
+    start()
+    expected = [draws() for _ in range(4)]
+    start()
+    found = [draws()]
+    assert rng.borrowing(draws) == expected[1]
+    found.append(draws())
+    with pytest.raises(ZeroDivisionError):
+        rng.borrowing(lambda: (draws(), 1 / 0))
+    assert [*found, draws(), draws()] == expected
+
+
+def test_every_draw_shows_and_looking_is_none(either_way):
+    start()
+    seen = []
+    for draw in [random.random, np.random.standard_normal, lambda: torch.rand(())] * 3:
+        seen.append(rng.where_generators_stand())
+        assert rng.where_generators_stand() == seen[-1]
+        draw()
+    assert len(set(seen)) == len(seen)
+
+
 def test_borrowed_streams_start_where_the_loop_stands():
     start()
     for _ in range(3):
@@ -76,7 +98,7 @@ def test_private_streams_go_on_where_they_were():
 
 def test_the_words_lie_where_the_fast_copies_look():
     assert rng._numpy_memory(np.random.MT19937(0)) is not None
-    assert rng._PYTHON_WORDS is not None
+    assert rng._PYTHON_WORDS is not None and rng._WAITING_NORMAL is not None
 
 
 def test_seeded_draws_are_pinned():

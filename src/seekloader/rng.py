@@ -5,6 +5,7 @@ its own streams back as they were.
 """
 
 import ctypes
+import math
 import pickle
 import random
 import struct
@@ -25,7 +26,6 @@ _MASK = 2**32 - 1  # NumPy's and torch's generators use only 32 bits of a seed.
 _SPREAD = 0x9E3779B1  # odd, so that the positions of an epoch get distinct seeds
 _NUMPY: Any = np.random  # Its annotations lack the documented get_ and set_bit_generator.
 _NAMES = ("python", "numpy", "torch", "seed_fn")
-_ANY_WORDS = {"bit_generator": "MT19937", "state": {"key": [1] * 624, "pos": 0}}
 
 
 Streams = tuple[Any, Any, torch.Tensor, Any]
@@ -33,31 +33,36 @@ Streams = tuple[Any, Any, torch.Tensor, Any]
 
 
 def get_streams() -> Streams:
-    streams = _take_streams()
-    _set_numpy(streams[1])
-    return streams
+    python = random.getstate() if _PYTHON_WORDS is None else (_PYTHON_WORDS.raw, _PYTHON.gauss_next)
+    words = _numpy_memory(generator := _NUMPY.get_bit_generator())
+    numpy = np.random.get_state(legacy=False) if words is None else (words.raw, _WAITING_NORMAL.raw)
+    cuda = None
+    if torch.cuda.is_initialized():  # A process that has not started CUDA is not made to.
+        device = torch.cuda.current_device()
+        cuda = device, _cuda_generator(device).get_state()
+    return python, (generator, words, numpy), torch.default_generator.get_state(), cuda
 
 
 def set_streams(streams: Streams) -> None:
-    python, numpy, torch_, cuda = streams
+    python, (generator, words, numpy), torch_, cuda = streams
     if _PYTHON_WORDS is None:
         random.setstate(python)
     else:
         _PYTHON_WORDS.raw, _PYTHON.gauss_next = python
-    _set_numpy(numpy)
+    if _NUMPY.get_bit_generator() is not generator:
+        _NUMPY.set_bit_generator(generator)
+    if words is None:
+        np.random.set_state(numpy)
+    else:
+        words.raw, _WAITING_NORMAL.raw = numpy
     torch.default_generator.set_state(torch_)
     if cuda is not None:
         _cuda_generator(cuda[0]).set_state(cuda[1])
 
 
-def _take_streams() -> Streams:
-    """Like `get_streams`, but NumPy's generator may be left anywhere."""
-    python = random.getstate() if _PYTHON_WORDS is None else (_PYTHON_WORDS.raw, _PYTHON.gauss_next)
-    cuda = None
-    if torch.cuda.is_initialized():  # A process that has not started CUDA is not made to.
-        device = torch.cuda.current_device()
-        cuda = device, _cuda_generator(device).get_state()
-    return python, _take_numpy(), torch.default_generator.get_state(), cuda
+def _comparable(streams: Streams) -> bytes:
+    python, numpy, torch_, cuda = streams
+    return pickle.dumps((python, numpy[2], torch_.numpy().tobytes(), cuda and cuda[1].tolist()))
 
 
 def _cuda_generator(device: int) -> torch.Generator:
@@ -79,42 +84,34 @@ def _python_memory(generator: Any) -> Any:
     return _memory_holding(expected, id(generator) + start)
 
 
+def _memory(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
+
+
 def _memory_holding(expected: bytes, address: int) -> Any:
-    memory = (ctypes.c_char * len(expected)).from_address(address)
+    memory = _memory(address, len(expected))
     return memory if memory.raw == expected else None
+
+
+def _normal_memory(generator: Any) -> Any:
+    """Where a `RandomState` keeps the second of a pair of normal draws. None if it is not found."""
+    if sys.implementation.name != "cpython" or type(generator) is not np.random.RandomState:
+        return None
+    probe, expected = np.random.RandomState(0), struct.pack("id", 1, math.pi)
+    probe.set_state(("MT19937", [1] * 624, 0, 1, math.pi))
+    start = ctypes.string_at(id(probe), type(probe).__basicsize__).find(expected)
+    return None if start < 0 else _memory(id(generator) + start, len(expected))
 
 
 _PYTHON: Any = getattr(random.getstate, "__self__", None)
 _PYTHON_WORDS = _python_memory(_PYTHON)
-
-
-def _take_numpy() -> tuple[Any, Any, Any, float | None]:
-    """The generator, where its words lie, what they are, and a normal draw that is waiting."""
-    generator = _NUMPY.get_bit_generator()
-    memory = _numpy_memory(generator)
-    if memory is None:
-        return generator, None, np.random.get_state(legacy=False), None
-    words = memory.raw
-    draw = np.random.standard_normal()  # They are made in pairs, so the second uses no words.
-    return generator, memory, words, draw if memory.raw == words else None
-
-
-def _set_numpy(saved: Any) -> None:
-    generator, memory, words, gaussian = saved
-    _NUMPY.set_bit_generator(generator)  # This also forgets a waiting Gaussian.
-    if memory is None:
-        np.random.set_state(words)
-        return
-    if gaussian is not None:
-        state: Any = {**_ANY_WORDS, "has_gauss": 1, "gauss": gaussian}
-        np.random.set_state(state)
-    memory.raw = words
+_WAITING_NORMAL = _normal_memory(getattr(np.random.standard_normal, "__self__", None))
 
 
 @lru_cache(maxsize=4)
 def _numpy_memory(generator: Any) -> Any:
     """A Mersenne Twister's words and position, in place. None if they are not where we expect."""
-    if type(generator) is not np.random.MT19937:
+    if type(generator) is not np.random.MT19937 or _WAITING_NORMAL is None:
         return None
     state = generator.state["state"]
     expected = state["key"].tobytes() + bytes(ctypes.c_int(state["pos"]))
@@ -169,6 +166,18 @@ class Borrowed:
             self._saved = None
 
 
+def borrowing(function: Callable[..., T], *args: Any) -> T:
+    """`Borrowed().call`, for what runs once for each batch."""
+    saved = get_streams()
+    try:
+        result = function(*args)
+        set_streams(saved)
+    except BaseException:
+        set_streams(saved)
+        raise
+    return result
+
+
 class PrivateStreams(Borrowed):
     """A context whose global generators go on from where they were when it was last left."""
 
@@ -180,23 +189,20 @@ class PrivateStreams(Borrowed):
     @property
     def used(self) -> bool:
         """Whether anything has been drawn in it."""
-        now, then = (pickle.dumps((s[0], s[1][2], s[2].numpy())) for s in (self._own, self._seeded))
-        return now != then
+        return _comparable(self._own) != _comparable(self._seeded)
 
     def __enter__(self) -> None:
-        self._saved = _take_streams()
+        super().__enter__()
         set_streams(self._own)
 
     def __exit__(self, *error: object) -> None:
-        self._own = _take_streams()
+        self._own = get_streams()
         super().__exit__(*error)
 
 
 def where_generators_stand() -> int:
     """A number that changes with every draw from a global generator."""
-    cuda = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
-    states = np.random.get_state(legacy=False), torch.get_rng_state().numpy(), cuda
-    return hash((random.getstate(), pickle.dumps(states)))
+    return hash(_comparable(get_streams()))
 
 
 def drawn_from_elsewhere(seconds: float) -> bool:

@@ -127,3 +127,12 @@ def test_large_batches_without_workers_are_torchs_and_may_be_kept(odd):
     rows = [{"id": index, "name": "a", "inner": {"x": x}} for index, x in enumerate(images)]
     assert_as_in_torch(rows, batch_size=2)
     assert_as_in_torch(images, batch_size=2)
+
+
+@pytest.mark.parametrize("rows", [[3, -1, 2**63 - 1], [1, True], [1, 2.5], [1, np.int8(2)]])
+def test_integers_become_the_tensor_that_torch_makes(rows):
+    expected, found = data.default_collate(rows), next(iter(DataLoader(rows, len(rows))))
+    assert found.dtype == expected.dtype and torch.equal(found, expected)
+    assert found.resize_(99).shape == (99,)
+    with torch.device("meta"):
+        assert next(iter(DataLoader(rows, len(rows), rng=None))).is_meta

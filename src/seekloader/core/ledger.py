@@ -42,7 +42,8 @@ class Ledger:
 
     @property
     def progress(self) -> Progress:
-        return self.entry.progress
+        before, tray, after = self._move
+        return before.progress if tray else after.progress
 
     @progress.setter
     def progress(self, progress: Progress) -> None:

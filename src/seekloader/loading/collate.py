@@ -1,12 +1,16 @@
 """Quicker ways to the very batches that torch's `default_collate` makes."""
 
+import struct
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 from torch.utils.data._utils.collate import (  # Torch documents the map for extending.
     collate_int_fn,
@@ -52,28 +56,33 @@ def quicker(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def _collate(rows: Any) -> Any:
     first = rows[0]
-    if type(first) is dict:
-        return {key: _collate([row[key] for row in rows]) for key in first}
-    function = default_collate_fn_map.get(type(first))
+    if (kind := type(first)) is dict:
+        return {key: _collate(list(map(itemgetter(key), rows))) for key in first}
+    function = default_collate_fn_map.get(kind)
     if function is None:
         return default_collate(rows)
     if function is collate_tensor_fn and _is_ordinary(first) and get_worker_info() is None:
-        return _stack_here(rows)
-    # Torch converts Python's integers several times slower than NumPy does.
-    if function is collate_int_fn and type(first) is int and set(map(type, rows)) == {int}:
-        array = np.array(rows)
-        if array.dtype == np.int64:
-            return torch.tensor(array)
+        return torch.stack(rows) if len(rows) * first.nbytes < _HUGE else _stack_huge(rows)
+    # A mode of torch's, such as a default device, has a say in the tensor that torch would make.
+    if function is collate_int_fn and not has_torch_function((first,)):
+        with suppress(struct.error):
+            if set(map(type, rows)) == {int}:
+                return _view_of(rows).clone()
     return function(rows, collate_fn_map=default_collate_fn_map)
 
 
-def _stack_here(rows: list[Tensor]) -> Tensor:
+def _view_of(integers: list[int]) -> Tensor:
+    """Several times quicker than `torch.tensor`, but its storage cannot be resized."""
+    packed = bytearray(struct.pack(f"{len(integers)}q", *integers))
+    return torch.frombuffer(packed, dtype=torch.int64)
+
+
+def _stack_huge(rows: list[Tensor]) -> Tensor:
     """Torch's aligned blocks, once freed, seldom fit the next, so large ones get fresh pages."""
     first = rows[0]
-    size = len(rows) * first.nbytes
-    if size < _HUGE or not all(_is_like(first, row) for row in rows):
+    if not all(_is_like(first, row) for row in rows):
         return torch.stack(rows)
-    out = first.new().set_(new_storage(size)[0])
+    out = first.new().set_(new_storage(len(rows) * first.nbytes)[0])
     return torch.stack(rows, out=out.resize_(len(rows), *first.shape))
 
 
@@ -118,10 +127,9 @@ def select_rows(table: Any, indices: list[Any]) -> list[Tensor] | None:
     try:
         while type(table) is Subset:
             table, indices = table.dataset, [table.indices[index] for index in indices]
-        array = np.array(indices)
-        if array.dtype != np.int64 or array.ndim != 1 or not all(map(_is_column, table.tensors)):
+        rows = _view_of(indices) if type(indices[0]) is int else torch.from_numpy(np.array(indices))
+        if rows.dtype != torch.int64 or rows.dim() != 1 or not all(map(_is_column, table.tensors)):
             return None
-        rows = torch.from_numpy(array)
         return [tensor.index_select(0, rows) for tensor in table.tensors]
     except Exception:  # Reading row by row either copes, or finds the row to blame.
         return None

@@ -25,8 +25,10 @@ class LoopWatch:
 
     def before_step(self, options: Options, progress: Progress) -> None:
         """A fetch in one thread takes the global generators from under a loop in another."""
-        elsewhere = threading.get_ident() not in (self._builder, threading.main_thread().ident)
-        if not (elsewhere and progress.midway) or options.num_workers or options.rng is None:
+        thread = threading.get_ident()
+        if thread == self._builder or thread == threading.main_thread().ident:
+            return
+        if not progress.midway or options.num_workers or options.rng is None:
             return
         self._looks += 1
         self.active = self._looks < _LOOKS

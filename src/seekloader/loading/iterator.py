@@ -95,10 +95,10 @@ class _Pass:
         progress = ledger.progress
         if progress.passes != self._number:
             raise RuntimeError(SUPERSEDED)
+        if source.watch.active:
+            source.watch.before_step(self._options, progress)
         if progress.version != self._version:
             self._plan()
-        if source.watch.active:
-            source.watch.before_step(self._options, ledger.progress)
         if (offer := next(self._steps, None)) is None:
             self._ended = True
             return None

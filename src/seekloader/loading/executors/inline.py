@@ -8,7 +8,7 @@ from seekloader.loading.executors.pinning import Pinner
 from seekloader.loading.executors.reader import Plan, Reader, Result
 from seekloader.loading.options import Options
 from seekloader.loading.values import copy_of, same
-from seekloader.rng import Borrowed
+from seekloader.rng import borrowing
 
 
 class _Kept(NamedTuple):
@@ -28,18 +28,19 @@ class _Port(NamedTuple):
 
 def run_inline(options: Options, reader: Reader, plan: Plan, state: Any) -> Iterator[Result]:
     """Do each piece of work when its result is asked for."""
-    run = Borrowed().call if options.rng is not None and reader.draws else call
+    run = borrowing if options.rng is not None and reader.draws else call
     pin, port = Pinner() if options.pin_memory else None, _Port(options.dataset)
     reader.start(state)
 
-    def result(worker: int, work: Any) -> Result:
-        nonlocal state
-        batch, update, note = run(reader.read, work, port)
-        if type(batch) is _Kept:
-            # The loop gets the very objects that the dataset gave, unless they were overwritten.
-            batch = batch.batch if same(*batch) else batch.copy
-        state = reader.follow(state, update)
-        return Result(work, worker, [batch if pin is None else pin(batch)], state, note)
+    def results(state: Any) -> Iterator[Result]:
+        """As a generator, it turns a stray StopIteration into an error."""
+        for worker, work in plan:
+            batch, update, note = run(reader.read, work, port)
+            if type(batch) is _Kept:
+                # The loop gets the dataset's very objects, unless they were overwritten.
+                batch = batch.batch if same(*batch) else batch.copy
+            tray, state = [batch if pin is None else pin(batch)], reader.follow(state, update)
+            del batch
+            yield Result(work, worker, tray, state, note)
 
-    # A generator turns a stray StopIteration into an error.
-    return (result(worker, work) for worker, work in plan)
+    return results(state)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from itertools import islice, repeat
+from operator import attrgetter
+from types import GeneratorType
 from typing import Any, NamedTuple, TypeVar
 
 from seekloader.core.dealing import Layout, Step, deal
@@ -25,6 +27,7 @@ _ROWS_AHEAD = 4  # Fewer could match by chance, when a resume checks a dataset's
 _STATE_BYTES_PER_BATCH = 8192
 _LONGEST_GAP = 64
 _LOOKS = 3
+_FINGERPRINT = attrgetter("fingerprint")
 T = TypeVar("T")
 
 
@@ -134,7 +137,8 @@ class Chunks:
             self._batch_seeder.seed(0)
         iterator = self._noting_draws(iter, self.view)
         # islice would call iter() on it again, which starts some datasets over.
-        self._iterator = map(next, repeat(iterator))
+        plain = isinstance(iterator, GeneratorType)
+        self._iterator = iterator if plain else map(next, repeat(iterator))
         if iterator_state is not None:
             iterator.load_state_dict(iterator_state)
         if self.kind.inexact is None:
@@ -162,7 +166,7 @@ class Chunks:
         deque(islice(self._iterator, rows), maxlen=0)
 
     def fingerprints_ahead(self) -> tuple[Fingerprint, ...]:
-        return tuple([chunk.fingerprint for chunk in self.ahead])
+        return tuple(map(_FINGERPRINT, self.ahead))
 
     def front(self) -> Fingerprint:
         """One fingerprint for all the chunks that have been read ahead."""

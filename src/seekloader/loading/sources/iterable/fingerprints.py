@@ -53,8 +53,7 @@ class Fingerprint(NamedTuple):
 def fingerprint(rows: Sequence[Any], whole: bool = False) -> Fingerprint:
     """From the first, middle and last rows: the `whole` of each, or a bounded part."""
     count, parts = len(rows), _Parts(whole)
-    for row in rows if count <= 3 else (rows[0], rows[count // 2], rows[-1]):
-        parts.read(row, _DEPTH)
+    parts.read(rows if count <= 3 else (rows[0], rows[count // 2], rows[-1]), _DEPTH)
     floats = crc32(b"".join(parts.floats)) | parts.widened
     return Fingerprint(count, crc32(b",".join(parts.discrete)), floats)
 
@@ -67,35 +66,35 @@ class _Parts:
         self.floats: list[bytes] = []
         self.whole, self.widened = whole, 0
 
-    def read(self, value: Any, depth: int) -> None:
-        parts = None
-        if isinstance(value, int):  # The commonest values go first.
-            self.discrete.append(b"%x" % value)
-        elif type(value) is torch.Tensor and depth:
-            self._array(self._of_tensor(value))
-        elif type(value) is dict and depth:
-            parts = self._fields(value)
-        elif isinstance(value, float):
-            self.floats.append(_pack_float(value))
-        elif isinstance(value, str):
-            self.discrete.append(self._some(value, _ELEMENTS).encode(errors="replace"))
-        elif isinstance(value, bytes | bytearray):
-            self.discrete.append(bytes(self._some(value, _ELEMENTS)))
-        elif not depth:
-            pass
-        elif isinstance(value, list | tuple):
-            parts = self._items(value)
-        elif isinstance(value, dict):
-            parts = self._fields(value)
-        elif (found := self._as_array(value)) is None:
-            parts = self._fields(value if isinstance(value, Mapping) else _attributes(value))
-        elif found.dtype.hasobject:
-            parts = self._items(found.ravel())
-        else:
-            self._array(found)
-        if parts is not None:
-            for part in parts:
-                self.read(part, depth - 1)
+    def read(self, values: Iterable[Any], depth: int) -> None:
+        for value in values:
+            if isinstance(value, int):  # The commonest values go first.
+                self.discrete.append(b"%x" % value)
+            elif type(value) is torch.Tensor and depth:
+                self._array(self._of_tensor(value))
+            elif type(value) is dict and depth:
+                self.read(self._fields(value), depth - 1)
+            elif isinstance(value, float):
+                self.floats.append(_pack_float(value))
+            elif isinstance(value, str):
+                self.discrete.append(self._some(value, _ELEMENTS).encode(errors="replace"))
+            elif isinstance(value, bytes | bytearray):
+                self.discrete.append(bytes(self._some(value, _ELEMENTS)))
+            elif depth:
+                self.read(self._inside(value), depth - 1)
+
+    def _inside(self, value: Any) -> Iterable[Any]:
+        """The values that it holds, less those that this has read already."""
+        if isinstance(value, list | tuple):
+            return self._items(value)
+        if isinstance(value, dict):
+            return self._fields(value)
+        if (found := self._as_array(value)) is None:
+            return self._fields(value if isinstance(value, Mapping) else _attributes(value))
+        if found.dtype.hasobject:
+            return self._items(found.ravel())
+        self._array(found)
+        return ()
 
     def _takes_all(self, count: int, most: int) -> bool:
         if count > most and self.whole:
