@@ -6,6 +6,7 @@ batches. Nothing may grow while a job runs, or be left when it has been killed. 
 """
 
 import argparse
+import ctypes
 import json
 import multiprocessing
 import os
@@ -153,6 +154,8 @@ def resources():
     maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
     # Without a name, shared memory cannot outlive the processes that map it.
     assert not [line for line in maps if line[-1].startswith("/dev/shm/")], "named shared memory"
+    # glibc keeps freed heap for later, which is no leak. What is still in use cannot be trimmed.
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
     memory, workers = psutil.Process().memory_info(), children(os.getpid())
     slabs = Counter(int(line[5].split("-")[1]) for line in maps if "/memfd:seekloader" in line[-2])
     assert max(slabs.values(), default=0) <= MOST_SLABS, "too much shared memory"
