@@ -13,18 +13,22 @@ from seekloader.core.errors import MAX_COUNT
 from seekloader.core.keys import Indices
 from seekloader.core.mixture import Change, MixtureOrder, Shares
 from seekloader.core.orders import Recent
+from seekloader.core.state import damaged
 
 _CHUNK = 4096
+_SAVED_CHANGES = 8
 
 
 class LaneMixture:
     """The weights of a whole run. A change of weights makes a new one."""
 
-    def __init__(self, built: Shares, changes: Sequence[Change] = ()) -> None:
+    def __init__(self, built: Shares, changes: Sequence[Change] = (), known_from: int = 0) -> None:
         self._order = MixtureOrder([1] * len(built), MAX_COUNT // 2, built, changes)
         self._chunks: Recent[Indices] = Recent()
         self.built = built
         """The shares that the stream was built with."""
+        self.known_from = known_from
+        """The first turn that a run may go back to. Changes before it have been let go."""
 
     def shares_at(self, turn: int) -> Shares:
         return self._order.shares_at(turn)
@@ -32,7 +36,14 @@ class LaneMixture:
     def changed(self, seed: int, turn: int, step: int, shares: Shares) -> "LaneMixture":
         """The mixture with `shares` from `turn` on. This very one if that changes nothing."""
         order, differing = self._order.changed(seed, turn, step, shares)
-        return LaneMixture(self.built, order.changes) if differing else self
+        if not differing:
+            return self
+        # The oldest change that is kept cannot be replaced, since that takes the one before it.
+        known_from = order.changes[1].turn + 1 if differing[1:] else self.known_from
+        return LaneMixture(self.built, order.changes, known_from)
+
+    def drops(self, wish: Shares, built: Shares, turn: int) -> bool:
+        return self._order.drops(wish, built, turn)
 
     def sources(self, seed: int, turns: range) -> Indices:
         """The source of each of `turns`, which must not be empty."""
@@ -51,25 +62,27 @@ class LaneMixture:
             between += np.bincount(cells, minlength=counts.size)
         return counts + (1 if start <= stop else -1) * between.reshape(counts.shape)
 
-    def knows(self, seed: int, turn: int) -> bool:
-        """Whether the weights from `turn` on are all on record. Old changes are let go."""
-        opening, *later = self._order.changes
-        if not later or turn >= later[0].turn:
-            return True
-        return LaneMixture(self.built, [opening])._order.counts_at(seed, later[0].turn) == (
-            later[0].counts
-        )
+    def saved(self, offset: int, turn: int) -> Any:
+        """JSON values for a run at `turn`, whose epoch began at `offset`.
 
-    def saved(self, turn: int) -> Any:
-        """JSON values, with no more changes than a run from `turn` on needs."""
+        They hold all changes if those are few, or else the epoch's, or else enough to go on.
+        """
         opening, *later = self._order.changes
-        past = sum(change.turn <= turn for change in later)
-        return LaneMixture(self.built, [opening, *later[max(past - 1, 0) :]])._order.extra()
+        for start in (0, offset, turn):
+            old = max(sum(change.turn < start for change in later) - 1, 0)
+            if len(later) - old <= _SAVED_CHANGES:
+                break
+        extra = self._order.but(changes=[opening, *later[old:]]).extra()
+        known_from = later[old].turn + 1 if old else self.known_from
+        return extra | {"from": known_from} if known_from else extra
 
     @classmethod
     def restored(cls, saved: Any, sources: int) -> "LaneMixture":
+        if not isinstance(saved, dict) or type(known_from := saved.get("from", 0)) is not int:
+            raise damaged("its weights cannot be read")
+        saved = {key: value for key, value in saved.items() if key != "from"}
         order = cls((1 / sources,) * sources)._order.restored(saved, 0, 0)
-        return cls(order.built, order.changes)
+        return cls(order.built, order.changes, known_from)
 
     def rebuilt(self, built: Shares) -> "LaneMixture":
         """The same past for a stream built with `built`, which may have new sources at its end."""
@@ -82,7 +95,7 @@ class LaneMixture:
             )
             for change in self._order.changes
         ]
-        return LaneMixture(built, changes)
+        return LaneMixture(built, changes, self.known_from)
 
     def _chunk(self, seed: int, number: int) -> Indices:
         sources = np.empty(_CHUNK, np.int64)

@@ -70,6 +70,10 @@ class Dealer:
         self.team_lanes = range(rank % self._teams, lanes, self._teams)
         self.apart = layout.tail == "exact" and self._teams > 1
         """Whether each team ends by itself. It then takes the others' lanes to go on for ever."""
+        self.counted_lanes = self.team_lanes if self.apart else range(lanes)
+        """The lanes of which this rank knows how many samples have been taken."""
+        self.drifts = layout.tail == "exact" and self._members > 1
+        """Whether ranks share lanes, with no padding to keep them at the same step."""
         # Sharing the last lanes out saves padding, but opens some shards again on other ranks.
         plenty = shards >= layout.world_size * max(_SHARDS_A_RANK, _SHARDS_A_LANE * lanes)
         self._shares_tail = layout.drop_last or (plenty and layout.tail == "pad")

@@ -24,6 +24,12 @@ MAX_CHANGES = 32
 _FEW_SOURCES = 64  # The changes of up to this many are saved as plain numbers.
 _FEW_ROWS, _WINDOWS = 2048, 32  # More excluded rows are found a part of the epoch at a time.
 
+DROPPED_WEIGHTS = (
+    "The weights that set_weights() has just given are replaced by those of the loaded state. To "
+    "change them at a resume, call set_weights() after load_state_dict(), or build the mixture "
+    "with the new weights."
+)
+
 Shares = tuple[float, ...]
 
 
@@ -182,6 +188,18 @@ class MixtureOrder(Order):
             # start, so every turn must still have a sample.
             differing.append(range(kept.pop(1).turn, kept[1].turn))
         return self.but(changes=kept), differing
+
+    def drops(self, wish: Shares, built: Shares, turn: int) -> bool:
+        """Whether a mixture with the weights `built` loses `wish` by resuming this one at `turn`.
+
+        It does not if the saved run began with the same call, as a script that is run again does.
+        """
+        kept = [built]
+        if len(built) == len(self.built) and same_shares(built, self.built):
+            kept = [change.shares for change in self.changes[self._change_at(turn) :]]
+            if not same_shares(wish, built):
+                kept.append(self.changes[0].shares)
+        return not any(same_shares(wish, shares) for shares in kept)
 
     def but(self, built: Shares = (), changes: Sequence[Change] = ()) -> "MixtureOrder":
         """The same mixture, but for what is given."""

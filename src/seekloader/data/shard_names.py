@@ -7,8 +7,9 @@ import dataclasses
 import hashlib
 import os
 from collections.abc import Mapping, Sequence, Set
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ import torch
 from seekloader.core.paths import without_shared_folder
 
 _ITEMS, _DEPTH, _TEXT = 8, 3, 1024
-_PARTS = 24
+_PARTS, _FOLDERS = 24, 12
 _NUMBERS = (int, float, range, slice, np.generic, type(None))
 
 
@@ -89,6 +90,29 @@ def difference(shards: Sequence[Any], count: int, saved: str) -> str | None:
                 return f"shard {part.start}, {names[0]!r}, was another"
             return f"the first change is among {names[0]!r} to {names[-1]!r}"
     return f"the shards from {name_of(shards[0])!r} on were others, or in other folders"
+
+
+class Traits(NamedTuple):
+    """What tells sources apart whose shards have the same names. It may change when data moves."""
+
+    size: int
+    """Of the first shard's file."""
+    words: str
+    """Four digits each for the name of `read`, and for that shard's folders from the innermost."""
+
+    @classmethod
+    def of(cls, shard: Any, read: Any) -> "Traits":
+        given = [*read.args, *read.keywords.values()] if isinstance(read, partial) else []
+        read = read.func if isinstance(read, partial) else read
+        function = name_of([name_of(getattr(read, "__qualname__", read), 1), *given], 1)
+        folders = name_of(shard).split("/")[-2::-1][:_FOLDERS]
+        return cls(file_size(shard), "".join(_digest([word], 2) for word in (function, *folders)))
+
+    def likeness(self, other: "Traits") -> int:
+        """An equal size counts for more than all words."""
+        starts = range(0, min(len(self.words), len(other.words)), 4)
+        words = sum(self.words[at : at + 4] == other.words[at : at + 4] for at in starts)
+        return words + 4 * _FOLDERS * (self.size == other.size >= 0)
 
 
 def _parts(count: int) -> list[slice]:

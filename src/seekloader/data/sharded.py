@@ -18,7 +18,7 @@ from seekloader.core.lane_mixture import LaneMixture
 from seekloader.core.lanes import MAX_LANES
 from seekloader.core.mixture import Shares, as_shares
 from seekloader.core.shards import Growth, ShardOrder
-from seekloader.data.shard_names import name_of, summary
+from seekloader.data.shard_names import Traits, name_of, summary
 from seekloader.samplers.columns import Column, read_weights
 
 
@@ -35,6 +35,10 @@ class Shards:
     @cached_property
     def summary(self) -> str:
         return summary(self.shards)
+
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits.of(self.shards[0], self.read)
 
     def samples(self, shard: Any) -> Iterator[Any]:
         samples = self.read(shard)
@@ -182,6 +186,7 @@ class MixedStream(ShardedStream):
         self._sources = tuple(stream._sources[0] for stream in streams)
         self._built = self._read_shares(weights)
         self._wish = (0, self._built)  # How often weights have been set, and the latest.
+        self._answered = 0  # How many of those calls a loader has acted on.
         self._reader: weakref.ref[Mixing] | None = None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -73,7 +73,7 @@ class MixtureSampler(NativeSampler[int]):
         """Mix in these weights from the next batch on. Call it on all ranks, at the same step."""
         shares = self._read_shares(weights)
         self._need_cursor("set_weights()")
-        changed = self._tracker.set_shares(shares)
+        changed = self._tracker.set_weights(shares)
         if changed and self._puller.reads_ahead and self._walk and not self._walk.received:
             warnings.warn(
                 "This sampler is inside torch's DataLoader with workers, which has already pulled "

@@ -11,7 +11,7 @@ from seekloader.core.edits import Exclusion
 from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import Place, Record, locate
 from seekloader.core.listing import with_rows
-from seekloader.core.mixture import MixtureOrder, Shares, same_shares
+from seekloader.core.mixture import DROPPED_WEIGHTS, MixtureOrder, Shares, same_shares
 from seekloader.core.state import START_OVER, State
 from seekloader.samplers.binding import Binding
 from seekloader.samplers.editing import check_edits
@@ -31,6 +31,7 @@ class MixtureTracker(Tracker):
     def __init__(self, sampling: OrderSampling, binding: Binding) -> None:
         super().__init__(sampling)
         self.binding = binding
+        self._wish: tuple[int, Shares] | None = None  # the latest `set_weights`, and its step
 
     @property
     def _order(self) -> MixtureOrder:
@@ -42,8 +43,13 @@ class MixtureTracker(Tracker):
     def counts(self) -> list[int]:
         return list(self._order.counts_at(self.binding.seed, self._turn(self._next_place())))
 
-    def set_shares(self, shares: Shares) -> bool:
+    def set_weights(self, shares: Shares) -> bool:
         """Change the mixture from the next batch on, and say whether that made a difference."""
+        changed = self._set_shares(shares)
+        self._wish = self._next_place().step, shares
+        return changed
+
+    def _set_shares(self, shares: Shares) -> bool:
         ledger, seed, place = self.ledger, self.binding.seed, self._next_place()
         order, differing = self._order.changed(seed, self._turn(place), place.step, shares)
         if not differing:
@@ -113,11 +119,14 @@ class MixtureTracker(Tracker):
         )
 
     def restore(self, state: State) -> None:
-        built = self._order.built
+        built, step = self._order.built, self._next_place().step
         super().restore(state)
         if not same_shares(built, (saved := self._order).built):
             self.sampling.order = saved.but(built=built)
-            self.set_shares(built)
+            self._set_shares(built)
+        wish, self._wish = self._wish, None
+        if wish and wish[0] >= step and saved.drops(wish[1], built, self._turn(state.place)):
+            self.ledger.notices.tell("dropped weights", DROPPED_WEIGHTS)
 
     def _next_place(self) -> Place:
         """The cursor, without a peek that is over. A pass that was left may yet be resumed."""
@@ -130,7 +139,7 @@ class MixtureTracker(Tracker):
     def _bring_back_unused_change(self) -> None:
         change, place = self._order.changes[-1], self._next_place()
         if change.step >= place.step and change.turn > self._turn(place):
-            self.set_shares(change.shares)
+            self._set_shares(change.shares)
 
 
 def _records_after(

@@ -39,7 +39,7 @@ class Horizons:
         self, dealer: Dealer, front: Front, board: Callable[[], Board | None] | None, name: str
     ) -> None:
         self._dealer, self._board, self._name = dealer, board, name
-        lanes = dealer.team_lanes if dealer.apart else range(dealer.lanes)
+        lanes = dealer.counted_lanes
         self._known = {lane: front.taken(lane) for lane in lanes}  # of those not known to end
         self._sure = 0  # No lane ends below this turn.
         self.lengths: dict[int, int] = {}

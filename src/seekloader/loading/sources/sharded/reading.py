@@ -16,9 +16,20 @@ from seekloader.loading.sources.sharded.lane import Anchor
 Anchors = Mapping[tuple[int, int], Anchor]
 """By source and lane."""
 
+_KEPT_EPOCHS = 64
+_EARLIER = "Load a checkpoint from before that place."
+
+
+class Handed(NamedTuple):
+    """What one rank got of a step, and where that step began."""
+
+    position: int
+    turns: list[int]
+    anchors: Anchors
+
 
 class Reading(NamedTuple):
-    """All ranks have the same, but for the anchors."""
+    """All ranks have the same, but for the anchors and the lead."""
 
     epoch: int
     front: Front
@@ -30,6 +41,16 @@ class Reading(NamedTuple):
     counts: Indices | None
     """In a mixture, the samples taken, by source and lane."""
     anchors: Anchors
+    offsets: tuple[tuple[int, int], ...] = ()
+    """Other epochs of an endless stream, each with its `offset`."""
+    lead: tuple[Handed, ...] = ()
+    """This rank's latest steps, as many as it may be ahead of the ranks that share its lanes.
+
+    With tail="exact", it gains one with each step that has no batch for it. The epoch's last counts
+    too, since a loop cannot tell whether the others had one there.
+    """
+    given: frozenset[int] = frozenset()
+    """Turns beyond the front that a rank with a lead was handed before the resume."""
 
     @classmethod
     def blank(cls, epoch: int, lanes: int, sources: int, mixed: bool) -> "Reading":
@@ -57,17 +78,42 @@ class Reading(NamedTuple):
             if place.epoch != self.epoch:
                 return blank
             return self if place.position > self.position else blank._replace(growth=self.growth)
-        start = self if place.epoch >= self.epoch else blank
-        offset = start.front.total if place.epoch > start.epoch else start.offset
-        turn, counts = offset + place.position, start.counts
+        if place.epoch < self.origin:  # As a run that had begun with that epoch.
+            moved = blank
+        else:
+            moved = self.in_epoch(place.epoch) if place.epoch != self.epoch else self
+        turn, counts = moved.offset + place.position, self.counts
         if mixture is not None and counts is not None:
-            if turn and turn < start.front.total and not mixture.knows(seed, turn):
+            if turn < min(self.front.total, mixture.known_from):
                 raise StateError(
-                    f"The mixture cannot go back to position {place.position}: its weights there "
-                    "are no longer on record. Load a checkpoint from before that position."
+                    f"The mixture cannot go back to position {place.position} of epoch "
+                    f"{place.epoch}: its weights there are no longer on record. {_EARLIER}"
                 )
-            counts = mixture.moved(seed, counts, start.front.total, turn) if turn else blank.counts
-        front = Front(self.front.lanes, turn)
-        moved = start._replace(epoch=place.epoch, front=front, offset=offset, counts=counts)
-        anchors = {key: a for key, a in start.anchors.items() if a.first <= moved.taken(*key)}
+            counts = mixture.moved(seed, counts, self.front.total, turn) if turn else blank.counts
+        moved = moved._replace(front=Front(self.front.lanes, turn), counts=counts)
+        anchors = {key: a for key, a in moved.anchors.items() if a.first <= moved.taken(*key)}
         return moved._replace(anchors=anchors)
+
+    def in_epoch(self, epoch: int, as_before: bool = False) -> "Reading":
+        """The same turn of an endless stream, counted from the start of `epoch`.
+
+        A later epoch begins here, unless it has run already and is wanted `as_before`.
+        """
+        offsets = {self.origin: 0, **dict(self.offsets), self.epoch: self.offset}
+        if epoch > self.epoch and not (as_before and epoch in offsets):
+            offsets = {n: turn for n, turn in offsets.items() if n <= self.epoch}
+            offsets[epoch] = self.front.total
+        if epoch not in offsets:
+            raise StateError(
+                f"An endless stream cannot go back to epoch {epoch}: it knows only where its first "
+                f"epoch began, and the last {_KEPT_EPOCHS} that it has run. {_EARLIER}"
+            )
+        offset = offsets.pop(epoch)
+        offsets.pop(self.origin, None)
+        kept = tuple(sorted(offsets.items())[-_KEPT_EPOCHS:])
+        return self._replace(epoch=epoch, offset=offset, offsets=kept)
+
+    def handed(self, since: "Reading", turns: list[int], gains: bool) -> "Reading":
+        """With the step from `since` as the latest of the `lead`, which `gains` one or none."""
+        lead = (*since.lead, Handed(since.position, turns, since.anchors))
+        return self._replace(lead=lead if gains else lead[1:])

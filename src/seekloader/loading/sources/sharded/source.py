@@ -8,18 +8,18 @@ from functools import partial
 from typing import Any
 
 from seekloader.core.dealing import Layout, Step, Tail
-from seekloader.core.errors import whole_number
+from seekloader.core.errors import StateError, whole_number
 from seekloader.core.history import Place
 from seekloader.core.keys import derive_key
 from seekloader.core.lane_mixture import LaneMixture
-from seekloader.core.lanes import Dealer, default_lanes
+from seekloader.core.lanes import SHARDED, Dealer, default_lanes
 from seekloader.core.ledger import Entry, Ledger
-from seekloader.core.mixture import Shares
-from seekloader.core.state import State, decode, encode
+from seekloader.core.mixture import MAX_CHANGES, Shares
+from seekloader.core.state import State, check_one_run, decode, encode, merge
 from seekloader.data.sharded import MixedStream, ShardedStream
 from seekloader.loading.options import Options
 from seekloader.loading.ranks.store import Board, Meeting, meeting_of
-from seekloader.loading.sources.sharded import saving
+from seekloader.loading.sources.sharded import identity, saving, teams
 from seekloader.loading.sources.sharded.batches import Batcher, Budget
 from seekloader.loading.sources.sharded.horizons import Horizons
 from seekloader.loading.sources.sharded.lane import Anchor
@@ -33,6 +33,15 @@ from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
 
 _LONG_PADDING = 16  # steps
+_LATE_PREVIEW = (
+    "preview() begins at the next batch, because the weights that this epoch began with are no "
+    "longer on record. To see it from its start, load a checkpoint from there."
+)
+_LOST_WEIGHTS = (
+    f"The weights have changed more than {MAX_CHANGES} times during the open steps, which is more "
+    "than a state holds. A resume would mix the oldest of those steps in other weights. Commit "
+    "sooner, or change the weights less often."
+)
 
 
 class ShardedSource(Source):
@@ -61,7 +70,14 @@ class ShardedSource(Source):
         self._claim_stream(if_free=True)  # The copy that `preview` reads must not take it.
 
     def shared_with_twin(self, options: Options) -> dict[int, Any]:
-        return {id(self.stream): copy.copy(self.stream)}  # which the twin may claim
+        shared: dict[int, Any] = {id(self.stream): copy.copy(self.stream)}  # for the twin to claim
+        if self._weights is not None and (readers := self.ledger.entry.readers) is not None:
+            reading = self.reading_at(self.place(), readers)
+            if reading.offset < self._weights.mixture.known_from:
+                self.ledger.notices.tell("late preview", _LATE_PREVIEW)
+                shared[id(readers)] = reading._replace(offset=reading.front.total)
+                shared[id(self._before_peek)] = []
+        return shared
 
     def _claim_stream(self, if_free: bool = False) -> None:
         """A mixture's `weights` and `consumed` are those of the loader last built or loaded."""
@@ -135,11 +151,14 @@ class ShardedSource(Source):
     ) -> Iterator[Offer]:
         ledger, layout, (epoch, start) = self.ledger, dealer.layout, self.ledger.progress.cursor[:2]
         try:
-            padded = 0
-            for taken in steps if steps.pass_over(start) else ():
-                step, after = ledger.progress.cursor.step, taken.after
+            padded, found = 0, steps.pass_over(start)
+            after = steps.reading
+            for taken in steps if found else ():
+                step, before, after = ledger.progress.cursor.step, after, taken.after
                 self._budget.spend(taken.faults, epoch, step, max_errors)
                 batch, turns = batcher.batch(taken, step)
+                if dealer.drifts:
+                    after = after.handed(before, taken.turns, gains=taken.last or not turns)
                 if turns:
                     padded = 0 if taken.turns else padded + 1
                     if padded == _LONG_PADDING:
@@ -153,6 +172,7 @@ class ShardedSource(Source):
                     tray, start = [batch], after.position
                     del batch, taken
                     yield tray, handout, after
+                    self._before_peek = []  # The loop wants a second batch.
                 elif taken.last:  # The other ranks take this step.
                     progress = ledger.progress.handed(Step(start, after.position, True), layout)
                     ledger.entry = ledger.entry._replace(progress=progress, readers=after)
@@ -219,35 +239,48 @@ class ShardedSource(Source):
         place, seed = entry.progress.place, self.binding.seed
         reading, weights = self.reading_at(place, entry.readers), None
         if self._weights is not None:
-            weights = self._next_mixture(self.ledger.progress.place)[0].saved(reading.front.total)
+            mixture = self._next_mixture(self.ledger.progress.place)[0]
+            if reading.front.total < mixture.known_from:
+                self.ledger.notices.tell("lost weights", _LOST_WEIGHTS)
+            weights = mixture.saved(reading.offset, reading.front.total)
         dealer = self.dealer(reading.front.lanes)
-        own = {"rank": dealer.rank, "world_size": dealer.layout.world_size}
-        own |= saving.own_part(reading, dealer.arc())
-        if dealer.apart:
-            own |= saving.team_part(reading, place, dealer.team_lanes)
-        extra = saving.shared_part(reading, dealer.apart, weights)
-        return encode(State(saving.identity(self.stream), seed, place, extra, None, (own,)))
+        own = saving.own_part(reading, place, dealer)
+        if apart := dealer.apart or dealer.drifts:
+            own |= teams.team_part(reading, place, dealer, entry.readers)
+        extra = saving.shared_part(reading, apart, weights, self.stream)
+        return encode(State(identity.of(self.stream), seed, place, extra, None, (own,)))
 
     def load_state_dict(self, state: Any, appended: bool = False, **lacking: Any) -> None:
         saved, stream = decode(state), self.stream
-        sizes = saving.saved_sizes(saved.identity, stream, appended)
+        sizes, notices = identity.saved_sizes(saved, stream, appended), self.ledger.notices
         self.binding.check_seed(saved.seed)
-        mixed = self._weights is not None
-        place, reading, uncounted = saving.restore(saved, len(sizes), stream.endless, mixed)
-        weights = self._weights and self._weights.restored(saved.extra.get("weights"), len(sizes))
-        reading, dealer = saving.grown(reading, stream, sizes), self.dealer(reading.front.lanes)
-        if uncounted & set(dealer.team_lanes if dealer.apart else range(dealer.lanes)):
-            raise saving.lacks_other_ranks()
+        dealer = self.dealer(saving.lanes_of(saved))
+        place, weights = saved.place, self._weights
+        if saved.extra.get("apart"):
+            place, reading = teams.restore(saved, dealer)
+        else:
+            reading = saving.restore(saved, len(sizes), stream.endless, weights is not None)
+        reading = saving.grown(reading, stream, sizes)
+        if problem := teams.out_of_step(saved):
+            notices.tell("out of step", problem)
         if notice := saving.replay_notice(saved, reading, dealer):
-            self.ledger.notices.tell("replay", notice)
+            notices.tell("replay", notice)
+        if weights is not None:
+            turn = reading.front.total
+            weights = weights.restored(saved.extra.get("weights"), len(sizes), turn, notices)
         self.binding.restored_seed, self._weights = saved.seed, weights
         self._before_peek, self._jumps = [], self._jumps + 1
         self.ledger.restore(place, reading)
         self._claim_stream()
 
     def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
-        joined = super().join(states, loading)
-        saving.check_in_step([decode(state) for state in states])
+        found = [decode(state) for state in states]
+        check_one_run(found)
+        # What counts is the tail that they were saved with, which may not be this loader's.
+        apart = all((state.extra or {}).get("apart") for state in found)
+        joined = merge(states) if apart else super().join(states, loading)
+        if found[0].identity.kind == SHARDED and (problem := teams.out_of_step(decode(joined))):
+            raise StateError(problem)
         return joined
 
     @property
@@ -258,7 +291,7 @@ class ShardedSource(Source):
         place = self.ledger.progress.without_peek
         reading = self.reading_at(place, self.ledger.entry.readers)
         layout = self.dealer(reading.front.lanes).layout
-        params = saving.identity(self.stream).params
+        params = identity.of(self.stream).params
         facts: dict[str, Any] = {"list of shards": [params.pop("shards"), params.pop("names")]}
         facts |= {"stream": params, "number of lanes": reading.front.lanes}
         facts |= {"seed": self.binding.seed, "batch size": layout.batch_size, "tail": layout[2:]}
@@ -269,7 +302,8 @@ class ShardedSource(Source):
     def shared_facts(self) -> dict[str, Any] | None:
         seeded = self._weights is not None or self.stream.shuffle
         harmless = ("step",) if seeded else ("step", "seed")
-        return {name: value for name, value in self.facts().items() if name not in harmless}
+        facts = self.facts() | {"order of sources": identity.ranking(self.stream)}
+        return {name: value for name, value in facts.items() if name not in harmless}
 
     def problems(self) -> list[str]:
         try:
@@ -302,11 +336,17 @@ class ShardedSource(Source):
         return self.length()
 
     def set_epoch(self, epoch: int) -> None:
-        self.ledger.progress = self.ledger.progress.named(whole_number("epoch", epoch))
+        progress = self.ledger.progress.named(whole_number("epoch", epoch))
+        if (readers := self.ledger.entry.readers) is not None:
+            self.reading_at(progress.place, readers)  # It raises if there is no way back there.
+        self.ledger.progress = progress
 
     def seek(self, epoch: int, position: int) -> None:
         place = Place(whole_number("epoch", epoch), whole_number("position", position))
-        reading = self.reading_at(place, self.ledger.entry.readers)
+        readers = self.ledger.entry.readers
+        if self.stream.endless and readers is not None and place.epoch > readers.epoch:
+            readers = readers.in_epoch(place.epoch, as_before=True)
+        reading = self.reading_at(place, readers)
         # This is the way past a shard that has changed, so what was seen of it is forgotten.
         unchecked = {key: Anchor(*anchor[:2]) for key, anchor in reading.anchors.items()}
         self._jumps += 1

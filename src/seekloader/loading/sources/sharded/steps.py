@@ -133,7 +133,7 @@ class Steps:
         lanes, start = self._dealer.lanes, before.front.total
         after = before._replace(front=step.after)
         if self._mixture is None or before.counts is None:
-            turns = {(0, turn % lanes, turn // lanes): turn for turn in step.turns}
+            turns = {(0, t % lanes, t // lanes): t for t in step.turns if t not in before.given}
         else:
             stop, own, turns = step.after.total, set(step.turns), {}
             sources = self._mixture.sources(self._seed, range(start, stop)).tolist()

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from seekloader.core.errors import Notices
 from seekloader.core.lane_mixture import LaneMixture
-from seekloader.core.mixture import Shares, same_shares
+from seekloader.core.mixture import DROPPED_WEIGHTS, Shares, same_shares
 from seekloader.data.sharded import MixedStream
 
 
@@ -27,15 +28,19 @@ class Weights:
 
     def settle(self, seed: int, turn: int, step: int) -> LaneMixture:
         """The next batch does begin at `turn`."""
-        self.mixture = self.at(seed, turn, step)
-        self._heard, self._due = self._stream._wish[0], None
+        calls = self._stream._wish[0]  # One that comes meanwhile must not count as heard.
+        self.mixture, self._due = self.at(seed, turn, step), None
+        self._heard = self._stream._answered = calls
         return self.mixture
 
-    def restored(self, saved: Any, sources: int) -> "Weights":
+    def restored(self, saved: Any, sources: int, turn: int, notices: Notices) -> "Weights":
         """The saved run's weights go on, unless the stream was built with others than its was."""
         before, built = LaneMixture.restored(saved, sources), self._stream._built
-        weights = Weights(self._stream)
-        weights.mixture, weights._heard = before.rebuilt(built), self._stream._wish[0]
+        weights, (calls, wish) = Weights(self._stream), self._stream._wish
+        if calls != self._stream._answered and before.drops(wish, built, turn):
+            notices.tell("dropped weights", DROPPED_WEIGHTS)
+        weights.mixture = before.rebuilt(built)
+        weights._heard = self._stream._answered = calls
         if sources != len(built) or not same_shares(before.built, built):
             weights._due = built
         return weights

@@ -1,0 +1,90 @@
+"""Ranks that share lanes, and that tail="exact" lets stand at different places."""
+
+import json
+import random
+from functools import partial
+
+import pytest
+
+from seekloader import StateError
+from tests.support.shards import (
+    Logged,
+    count_up,
+    flat,
+    loader_of,
+    real_rows,
+    samples_of,
+    simulate,
+    stream_of,
+)
+
+
+def unless(bad, sample):
+    return sample // (sample not in bad)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_batches_lost_to_errors_leave_each_other_sample_once_over_any_resumes(seed):
+    chance = random.Random(seed)
+    sizes = chance.choices(range(12), k=5)
+    bad = {sample for sample in samples_of(sizes) if chance.random() < 0.3}
+    options = {"transform": partial(unless, bad), "lanes": chance.randint(1, 4), "window": 3}
+    make, seen, states = partial(stream_of, sizes, **options), [], None
+    for steps in (*chance.choices(range(6), k=3), None):
+        tail = "exact" if steps is not None else chance.choice(["exact", "pad"])
+        layout = chance.randint(1, 4), chance.randint(1, 2)
+        job = simulate(make, *layout, steps, states, tail=tail, max_errors=99)
+        seen, states = seen + flat(job.steps), json.loads(json.dumps(job.states))
+        if all(state["epoch"] for state in states):
+            break
+    assert sorted(seen) == sorted(set(samples_of(sizes)) - bad)
+
+
+@pytest.mark.parametrize(("ranks", "lanes"), [(2, 1), (2, 3), (4, 2)])
+@pytest.mark.parametrize("size", [8, 9, 10, 11])
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_last_step_that_only_some_ranks_committed_comes_once(ranks, lanes, size, late):
+    make, seen, states = partial(stream_of, [size, 6, 6], lanes=lanes), [], []
+    for rank in range(ranks):
+        loader = loader_of(make(), 2, rank, ranks, tail="exact", auto_commit=False)
+        batches = list(loader)
+        step = loader.state_dict()["step"] + len(batches)
+        whole = simulate(make, ranks, 2, tail="exact").states[rank]["step"]
+        for batch in batches[: -1 if rank == late and step == whole else None]:
+            loader.commit()
+            seen += batch
+        states.append(loader.state_dict())
+    if not all(state["epoch"] for state in states):
+        seen += flat(simulate(make, 3, 1, None, states, tail="exact").steps)
+    assert sorted(seen) == samples_of([size, 6, 6])
+
+
+def test_a_rank_that_has_ended_the_epoch_still_saves_the_others_a_replay(tmp_path):
+    read, states = Logged(count_up, tmp_path / "read"), []
+    make = partial(stream_of, [4] * 30, read, lanes=3)
+    for rank in range(2):
+        real_rows(loader := loader_of(make(), 3, rank, 2, tail="exact"), 20 - rank)
+        states.append(loader.state_dict())
+    read.calls()
+    assert len(flat(simulate(make, 1, 3, None, states).steps)) == 3 and len(read.calls()) <= 3
+
+
+@pytest.mark.parametrize("endless", [False, True])
+@pytest.mark.parametrize("tail", ["pad", "exact"])
+def test_a_rank_that_has_left_the_epoch_early_is_not_in_step(endless, tail):
+    make = partial(stream_of, [9] * 6, lanes=3, endless=endless)
+    states = simulate(make, 2, 2, 3, tail=tail).states
+    loader = loader_of(make(), 2, 0, 2, tail=tail)
+    loader.load_state_dict(states)
+    loader.seek(1, 4 * endless)
+    with pytest.raises(StateError, match="share lanes"):
+        loader.load_state_dict([loader.state_dict(), states[1]])
+
+
+def test_one_ranks_state_does_not_speak_for_those_that_share_its_lanes():
+    make = partial(stream_of, [9] * 6, lanes=3)
+    state = simulate(make, 2, 2, 3, tail="exact").states[1]
+    loader_of(make(), 2, 1, 2, tail="exact").load_state_dict(state)
+    for layout in ((2, 0, 2), (3, 1, 2), (2, 0, 1)):
+        with pytest.raises(StateError, match=r"only some ranks.*gather_state"):
+            loader_of(make(), *layout, tail="exact").load_state_dict(state)
