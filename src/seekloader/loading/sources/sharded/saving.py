@@ -42,7 +42,8 @@ def shared_part(
 
 
 def own_part(reading: Reading, place: Place, dealer: Dealer) -> dict[str, Any]:
-    own = {"rank": dealer.rank, "world_size": dealer.layout.world_size, "origin": reading.origin}
+    own: dict[str, Any] = {"rank": dealer.rank, "world_size": dealer.layout.world_size}
+    own["origin"] = reading.origin
     own |= {"at": reading.offset + place.position, "anchors": listed(reading.anchors, dealer)}
     if reading.counts is not None:  # The ranks' counts differ if their weights have.
         own["counted"] = crc32(str(reading.counts.tolist()).encode())
