@@ -25,6 +25,7 @@ _KINDS = (
     *(np.random.Generator, np.random.RandomState, np.random.BitGenerator),
 )
 _ATOMS = (type(None), int, float, str, bytes, np.generic, ModuleType, GetSetDescriptorType)
+_PLAIN = frozenset((bool, int, float, str))
 _LIBRARIES = (
     *("builtins", "abc", "collections", "typing", "numpy", "torch", "seekloader"),
     # The code of these leads to a generator that only names files and locks.
@@ -127,6 +128,12 @@ def attributes_of(part: Any) -> list[tuple[str, Any]]:
                 with suppress(AttributeError):
                     found.append((name, slot.__get__(part)))
     return found
+
+
+def settings_of(part: Any) -> dict[str, Any]:
+    """Its attributes that are plain numbers or text."""
+    held = list(getattr(part, "__dict__", {}).items())
+    return {name: value for name, value in held if type(value) in _PLAIN}
 
 
 def _is(part: Any, kinds: Any) -> bool:

@@ -91,6 +91,11 @@ class Progress(NamedTuple):
         return self.guard is _Guard.EMPTY
 
     @property
+    def is_sought(self) -> bool:
+        """Whether `seek` or `skip` has led into an epoch, and no batch has come from there yet."""
+        return self.guard is _Guard.SOUGHT and self.cursor.position > 0
+
+    @property
     def peeking(self) -> bool:
         """Whether the latest pass will count as a peek if it goes no further."""
         return self.peek is not None and self.cursor.step <= self.peek.last_step

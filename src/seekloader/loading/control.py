@@ -5,8 +5,12 @@ from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from seekloader.core.dealing import Layout
 from seekloader.core.edits import excluded
+from seekloader.core.progress import Progress
+from seekloader.core.state import Named, with_named_epochs
 from seekloader.loading import preview
 from seekloader.loading.from_torch import arguments_of
 from seekloader.loading.iterator import PassHook
@@ -15,11 +19,12 @@ from seekloader.loading.options import Options
 from seekloader.loading.ranks import collectives
 from seekloader.loading.rows import fingerprint as fingerprint_of
 from seekloader.loading.sources.epochs import tell_dataset
+from seekloader.loading.sources.indexed.recorder import with_later_changes
 from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.iterable.saving import midway_shape
 from seekloader.loading.sources.iterable.source import IterableSource
 from seekloader.loading.sources.sharded.source import ShardedSource
-from seekloader.loading.sources.source import Handout
+from seekloader.loading.sources.source import Handout, Source
 from seekloader.samplers.foreign.chain import chain_of, rank_attribute
 from seekloader.samplers.foreign.torchdata import reading as torchdata
 from seekloader.samplers.inherited import InheritedOrder
@@ -75,15 +80,12 @@ def insides(loader: Loader) -> dict[str, Any]:
 
 
 def announce_epoch(loader: Loader, epoch: int) -> bool:
-    """Tell foreign samplers the epoch before its first batch, and say whether there are any."""
+    """Make `len(loader)` that of a coming epoch, and say whether a foreign sampler was told of it.
+
+    One whose order would change by being told twice is left to the pass.
+    """
     source = loader._batch_source
-    return isinstance(source, IndexedSource) and source.adopted.tell_epoch(epoch)
-
-
-def show_epoch(loader: Loader, epoch: int) -> None:
-    """The same, for scripts that read it back: it is left out if it would change the order."""
-    if isinstance(source := loader._batch_source, IndexedSource):
-        source.adopted.show_epoch(epoch)
+    return isinstance(source, IndexedSource) and source.adopted.announce_early(epoch)
 
 
 def side_pass(loader: Loader, epoch: int, hook: PassHook | None = None) -> Iterator[Any]:
@@ -132,11 +134,35 @@ def resize_stream(loader: Loader, batch_size: int) -> None:
 
 
 def bookmark(loader: Loader) -> "partial[dict[str, Any]]":
-    """What gives this moment's state later. A mixture of streams adds the weights set since."""
+    """What gives this moment's state later, when one more batch has been read ahead of training.
+
+    It adds the weights set since. For a native order, it adds exclusions and jumps too.
+    """
     source = loader._batch_source
     if not loader.auto_commit:
         return partial(dict, loader.state_dict())
-    return partial(source.state_of, source.keep())
+    named = Named(datasets=source.dataset_epochs.save())
+    return partial(_bookmarked, source, source.keep(), source.ledger.progress, named)
+
+
+def _bookmarked(source: Source, kept: Any, then: Progress, named: Named) -> dict[str, Any]:
+    state, changed = source.state_of(kept), source.ledger.progress.version != then.version
+    if changed and isinstance(source, IndexedSource) and source.tracker.sampling.pure:
+        state = with_later_changes(state, then.cursor, source.tracker, source.dealing().rank)
+    return with_named_epochs(state, named)
+
+
+def excluded_late(loader: Loader) -> list[int]:
+    """The rows of the latest batch that `exclude` has been given since."""
+    progress, _, latest = loader._batch_source.ledger.entry
+    if latest is None or not progress.cursor.edits:
+        return []
+    return list(np.intersect1d(latest.indices, excluded(progress.cursor.edits)).tolist())
+
+
+def has_jumped(loader: Loader) -> bool:
+    """Whether `seek` or `skip` has moved the cursor since the latest batch."""
+    return loader._batch_source.ledger.progress.is_sought
 
 
 def verify(loader: Loader) -> None:
@@ -167,13 +193,16 @@ class Dealing(NamedTuple):
     """Whether the loader deals one order to the ranks. If not, each rank runs its own."""
     counts_batches: bool
     """Whether positions count whole batches, as with a batch sampler that splits the data."""
+    replayed: bool
+    """Whether the sampler has to be run to learn its order."""
 
 
 def dealing(loader: Loader) -> Dealing | None:
     """How a map-style loader's samples become batches. None for a stream."""
     if not isinstance(source := loader._batch_source, IndexedSource):
         return None
-    return Dealing(source.dealing().layout, source.tracker.splits, source.adopted.atomic)
+    tracker, layout = source.tracker, source.dealing().layout
+    return Dealing(layout, tracker.splits, source.adopted.atomic, not tracker.sampling.pure)
 
 
 class Diagnosis(NamedTuple):

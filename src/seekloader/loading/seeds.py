@@ -12,6 +12,7 @@ from torch.utils import data
 from seekloader.core.errors import Notices
 from seekloader.core.ledger import Ledger
 from seekloader.core.sized import length_of
+from seekloader.generators import settings_of
 from seekloader.loading.options import Options
 from seekloader.loading.ranks.store import PATIENCE, Board, meeting_of, store_of
 from seekloader.samplers.binding import Binding
@@ -20,6 +21,7 @@ from seekloader.topology import Topology
 _PATIENCE = 30.0  # seconds
 _SHORT = 1024
 _MOST_PEEKS = 3
+_MOST_REBUILDS = 2  # Two equal runs may be meant for comparison. A third is a loop.
 _WRAPPERS: dict[type, str] = {
     data.TensorDataset: "tensors",
     data.Subset: "dataset",
@@ -79,6 +81,8 @@ class SeedReview:
         self._ledger, self._binding, self._ranks, self._options = ledger, binding, ranks, options
         self._afresh = not (ledger.progress.announced or any(ledger.progress.cursor[:3]))
         self._use: _Use | None = None
+        for use in list(_uses):
+            use.is_only_pass &= use._ledger() is not ledger
 
     def review(self, order: Any, last: bool, rows: Any = None) -> None:
         """Call it before each of a run's first two steps, if the order follows the seed."""
@@ -105,10 +109,10 @@ class SeedReview:
         ):
             ledger.notices.tell(
                 "same order",
-                "Another loader has shuffled this dataset, or one that is read beside it, in the "
-                "very same order, since both have one seed and start at epoch 0. If the loader is "
-                "built anew each epoch, build it once or call loader.set_epoch(epoch). For loaders "
-                'that differ, pass seed="torch".',
+                "Another loader has shuffled this dataset, an equal one, or one read beside it, "
+                "in the very same order, since both have one seed and start at epoch 0. If the "
+                "loader is built anew each epoch, build it once or call loader.set_epoch(epoch). "
+                'For loaders that differ, pass seed="torch".',
             )
 
 
@@ -134,7 +138,11 @@ class _Use:
         parts = _parts(options.dataset)
         # A stream may have to be read to be counted.
         sizes = [None if isinstance(p, data.IterableDataset) else length_of(p) for p in parts]
-        self._name = [rows, sizes, *((id(part), type(part)) for part in parts)]
+        self._name, self._ids = [rows, sizes, *map(type, parts)], [*map(id, parts)]
+        # Where no table shows its rows, a dataset that is built anew is known by its settings.
+        settings = [] if rows and rows.fingerprint else [*map(settings_of, parts)]
+        self._recipe: list[Any] = [options.num_workers, options.rng, settings]
+        self.is_only_pass, self._rebuilds = True, 0
         self._parts = [*map(_reference, parts, sizes)]
         self._is_past_peek = False
         self._beside = [use for use in self._alike() if use._step() == 1]
@@ -142,16 +150,30 @@ class _Use:
 
     def repeats(self) -> bool:
         """This one is past a peek. Did another shuffle the same rows alike, or keep in step?"""
+        if not self._is_past_peek:
+            self._count_rebuilds()
         self._is_past_peek = True
         zipped, self._beside = any(use._step() == 2 for use in self._beside), []
-        return zipped or any(use._is_past_peek for use in self._over_the_same())
+        repeated = any(use._is_past_peek for use in self._over_the_same())
+        return zipped or repeated or self._rebuilds >= _MOST_REBUILDS
+
+    def _count_rebuilds(self) -> None:
+        """A loop builds equal data and loaders in a row, and makes one pass over each."""
+        ledger, earlier = self._ledger(), self._alike()
+        self._recipe.append(ledger and ledger.progress.cursor.position)  # the batch size
+        inside_a_pass = any(use._step() for use in _uses if use._ledger() is not ledger)
+        last = next((use for use in reversed(earlier) if use._is_past_peek), None)
+        if last is not None and last.is_only_pass and not inside_a_pass:
+            equal = (last._name, last._recipe) == (self._name, self._recipe)
+            self._rebuilds = last._rebuilds + 1 if equal else 0
 
     def is_drawn_again(self) -> bool:
         """Whether loader after loader is built for one batch, which under torch is a random one."""
         return sum(not use._is_past_peek for use in self._over_the_same()) >= _MOST_PEEKS
 
     def _over_the_same(self) -> list["_Use"]:
-        return [use for use in self._alike() if use._name == self._name and use._is_alive()]
+        same = (use for use in self._alike() if (use._name, use._ids) == (self._name, self._ids))
+        return [use for use in same if use._is_alive()]
 
     def _alike(self) -> list["_Use"]:
         others = (use for use in _uses if use._ledger() is not self._ledger())

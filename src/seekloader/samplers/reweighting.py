@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from seekloader.core.catalog import rebuild_order
+from seekloader.core.commits import Commits
 from seekloader.core.edits import Exclusion
 from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import Place, Record, locate
@@ -82,9 +83,9 @@ class MixtureTracker(Tracker):
         super().seek(epoch, position)
         self._bring_back_unused_change()
 
-    def state(self) -> State:
-        state = super().state()
-        if self.ledger.commits is None:
+    def state(self, commits: Commits | None = None) -> State:
+        state = super().state(commits)
+        if not (self.ledger.commits or commits):
             return state
         # A change that was made behind open steps has to stay there, and so must not look unused.
         step, turn = state.place.step, self._turn(state.place)

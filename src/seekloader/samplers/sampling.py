@@ -74,6 +74,10 @@ class Sampling(ABC):
     def follows_seed(self) -> bool:
         """Whether the loader's seed has had a say in the order."""
 
+    def is_spent(self, seed: int, place: Place, layout: Layout) -> bool | None:
+        """Whether a restored place has no step left, where no length says so. None if unknown."""
+        return False
+
     def inherited(self) -> Any:
         """JSON values for an epoch that runs in another library's order, if there is one."""
         return None

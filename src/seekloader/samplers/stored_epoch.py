@@ -9,10 +9,19 @@ from typing import Any
 
 def stored_epoch(owner: Any) -> int | None:
     """Its `epoch`, or else the attribute that its `set_epoch` assigns the argument to."""
-    methods = [inspect.unwrap(vars(kind).get("set_epoch", len)) for kind in type(owner).__mro__]
-    names = [name for m in methods if inspect.isfunction(m) for name in _assigned(m.__code__)]
-    values = (getattr(owner, name, None) for name in ("epoch", *names))
+    values = (getattr(owner, name, None) for name in _names(owner))
     return next((value for value in values if type(value) is int and value >= 0), None)
+
+
+def epoch_attributes(owner: Any) -> list[str]:
+    """The names under which `stored_epoch` looks, that it has, and that can be assigned."""
+    held = {name: inspect.getattr_static(owner, name, property()) for name in _names(owner)}
+    return [name for name, each in held.items() if not isinstance(each, property) or each.fset]
+
+
+def _names(owner: Any) -> list[str]:
+    methods = [inspect.unwrap(vars(kind).get("set_epoch", len)) for kind in type(owner).__mro__]
+    return ["epoch", *(n for m in methods if inspect.isfunction(m) for n in _assigned(m.__code__))]
 
 
 def _assigned(code: CodeType) -> Iterator[str]:

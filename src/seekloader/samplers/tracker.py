@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from seekloader.core import state as format_
-from seekloader.core.commits import Snapshot
+from seekloader.core.commits import Commits, Snapshot
 from seekloader.core.course import NO_BACKLOG, Course
 from seekloader.core.dealing import Hand, Layout, Step, count_steps
 from seekloader.core.edits import Exclusion
@@ -98,8 +98,11 @@ class Tracker:
     def shown(self, layout: Layout) -> Place:
         """The place that the next batch comes from."""
         place = self.ledger.progress.shown
-        known = place.position and layout.batch_size and self.sampling.length() is not None
-        return place.moved(place.epoch + 1) if known and not self.count(layout, 0, place) else place
+        if place.position and layout.batch_size and self.sampling.length() is not None:
+            spent: bool | None = not self.count(layout, 0, place)
+        elif (spent := self.sampling.is_spent(self.binding.seed, place, layout)) is None:
+            self._named = place.epoch  # A loop that counts from here must not get the next one.
+        return place.moved(place.epoch + 1) if spent else place
 
     def course(self, place: Place) -> Course:
         return self.sampling.course(self.binding.seed, place)
@@ -167,10 +170,10 @@ class Tracker:
         if rows.size:
             self.ledger.progress = self.ledger.progress.excluding(Exclusion(rows))
 
-    def state(self) -> State:
-        """What has been committed. Safe to call from another thread or a signal handler."""
+    def state(self, commits: Commits | None = None) -> State:
+        """What the ledger, or else `commits`, has committed. Any thread or handler may call it."""
         self.refresh()
-        sampling, commits = self.sampling, self.ledger.commits
+        sampling, commits = self.sampling, self.ledger.commits or commits
         while True:
             progress = self.ledger.progress
             book, saved = commits.book if commits else None, sampling.save(progress.place)

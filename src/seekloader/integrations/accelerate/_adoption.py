@@ -52,7 +52,7 @@ def loader_epoch_set(loader: DataLoader[Any], epoch: int) -> None:
     """Accelerate's loaders tell their samplers at once, and scripts read the epoch or length."""
     prepared = isinstance(control.watcher_of(loader), Passes)
     if prepared and (loader.epoch, loader.position) == (epoch, 0):
-        control.show_epoch(loader, epoch)
+        control.announce_epoch(loader, epoch)
 
 
 def _prepare(loader: DataLoader[Any], accelerator: Any, device_placement: bool | None) -> None:

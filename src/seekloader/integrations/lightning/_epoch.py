@@ -105,7 +105,10 @@ class Epoch:
                 self._end(fetcher, trained_last=False)
                 self._loop._batches_that_stepped -= 1  # Lightning is about to count a batch.
                 return
-        after = self.loaders.bookmark() if getattr(fetcher, "batches", None) else None
+        after = None
+        if getattr(fetcher, "batches", None):
+            self.loaders.check_read_ahead()
+            after = self.loaders.bookmark()
         counters = (self._progress.current.ready, self._progress.total.ready)
         logged = self._loop._batches_that_stepped
         self._batch = _Batch(*counters, logged, self._trainer.global_step, after)
@@ -141,6 +144,8 @@ class Epoch:
             mark = mark._replace(states=self.loaders.states())
         elif self._counts():
             mark = self._here()
+            if self._batch and self._batch.after:
+                self.loaders.check_bookmarked()
         else:
             mark, validated = self._safe, validated if self._batch is None else True
         if (

@@ -5,8 +5,6 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 from seekloader.core.errors import StateError
 from seekloader.core.sized import length_of
 from seekloader.core.state import decode, is_state
@@ -30,6 +28,11 @@ def limited(length: float, limit: float) -> float:
     if isinstance(limit, int):
         return min(length, limit)
     return length if length == inf else max(int(length * limit), min(length, 1))
+
+
+def _is_computed(loader: DataLoader[Any]) -> bool:
+    """Whether any of its steps can be found without running a sampler or a stream."""
+    return (dealing := control.dealing(loader)) is not None and not dealing.replayed
 
 
 def _opened(kept: list[Any]) -> list[Any]:
@@ -66,7 +69,6 @@ class TrainLoaders:
         self.join = min if combined._mode == "min_size" else max
         self.lengths: list[float] = []
         self._whole: dict[int, float] = {}  # of a resumed epoch, by the loader's id
-        self._replayed: set[int] = set()  # the ids of those with a foreign sampler
         self._measured: dict[int, float] = {}  # what `len` said last
         self._stateful = [
             each
@@ -92,14 +94,8 @@ class TrainLoaders:
             loader.set_epoch(first)
             if (start := control.next_position(loader)) != loader.position:
                 loader.seek(first, start)  # An earlier pass, such as the sanity check, was left.
-            self._announce(loader, first)
+            control.announce_epoch(loader, first)
         self._whole = {}
-
-    def _announce(self, loader: DataLoader[Any], epoch: int) -> bool:
-        """Tell a foreign sampler the epoch, if there is one: its length may depend on that."""
-        if replayed := control.announce_epoch(loader, epoch):
-            self._replayed.add(id(loader))
-        return replayed
 
     def settle(self, stage: Stage) -> None:
         """The hooks before the epoch's first batch have run, and may have moved the loaders."""
@@ -136,9 +132,7 @@ class TrainLoaders:
         return [
             loader
             for loader, first in zip(self.ours, self.first_epochs, strict=True)
-            if id(loader) not in self._replayed
-            and not isinstance(loader.dataset, IterableDataset)
-            and loader.epoch == first
+            if _is_computed(loader) and loader.epoch == first
         ]
 
     def taken(self, counted: int) -> int:
@@ -155,7 +149,7 @@ class TrainLoaders:
                 left.append(max(length - counted, 0))
             elif loader.epoch > first:
                 left.append(0)
-            elif id(loader) not in self._replayed or len(loader) == length:
+            elif not dealing.replayed or len(loader) == length:
                 left.append(loader.remaining)
             else:  # Its sampler's length is what it has left, which makes `remaining` too small.
                 step = dealing.layout.batch_size * dealing.layout.world_size
@@ -172,7 +166,7 @@ class TrainLoaders:
         ]
 
     def bookmark(self) -> Callable[[], list[Any]]:
-        """Returns what gives this moment's states later, with the weights that were set since."""
+        """Returns what gives this moment's states later, with what hooks have changed since."""
         if not all(loader.in_order for loader in self.ours):
             return list
         kept = [
@@ -180,6 +174,29 @@ class TrainLoaders:
             for each in self._stateful
         ]
         return partial(_opened, kept)
+
+    def check_read_ahead(self) -> None:
+        """Lightning is about to train on a batch that it read before the latest hooks ran."""
+        for loader in self.ours:
+            if rows := control.excluded_late(loader):
+                control.tell(
+                    loader,
+                    "excluded late",
+                    "Beside a loader with no length, Lightning reads one batch ahead. It had read "
+                    f"rows {rows} before exclude() was called, and trains on them once more. Give "
+                    "every train loader a length, or exclude rows one step sooner.",
+                )
+
+    def check_bookmarked(self) -> None:
+        """A checkpoint is being made of a bookmark."""
+        for loader in self.ours:
+            if not _is_computed(loader) and control.has_jumped(loader):
+                control.tell(
+                    loader,
+                    "jump not saved",
+                    "With a loader that has no length, Lightning reads one batch ahead, so the "
+                    "checkpoint of this step lacks its skip() or seek(). Resume from a later one.",
+                )
 
     def restore(self, states: list[Any], first_epochs: tuple[int, ...]) -> None:
         stateful = self._stateful
@@ -192,7 +209,7 @@ class TrainLoaders:
         epochs = iter(first_epochs)
         for loader, state in zip(stateful, states, strict=True):
             epoch = next(epochs) if isinstance(loader, DataLoader) else None
-            if epoch is not None and self._announce(loader, epoch):
+            if epoch is not None and control.announce_epoch(loader, epoch):
                 self._whole[id(loader)] = batches_of(loader)
             if epoch is not None and control.torchdata.is_torchdata_state(state):
                 loader.load_state_dict(state, epoch=epoch)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from functools import wraps
+from inspect import getattr_static
 from operator import index
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -15,8 +16,9 @@ from torch.utils.data import Dataset
 from seekloader.core.errors import MAX_COUNT
 from seekloader.core.history import Place
 from seekloader.loading.options import Options
+from seekloader.recognise import is_called_by
 from seekloader.rng import Borrowed
-from seekloader.samplers.stored_epoch import stored_epoch
+from seekloader.samplers.stored_epoch import epoch_attributes, stored_epoch
 
 Shifts = tuple[int, ...]
 """For each of a dataset's `epoch_listeners`, how far its epoch is ahead of the loader's."""
@@ -28,13 +30,21 @@ def epoch_listeners(dataset: Any) -> list[Any]:
         owner = getattr(method, "__self__", dataset)  # A wrapper may hand out its dataset's method.
         forwarded = not isinstance(owner, type) and getattr(owner, "set_epoch", None) == method
         return [owner if forwarded else dataset]
+    return [found for part in _wrapped(dataset) for found in epoch_listeners(part)]
+
+
+def knows_epoch(dataset: Any) -> bool:
+    """Whether it, or one that it wraps, has a `set_epoch`, or an `epoch` for the loop to assign."""
+    has_epoch = getattr_static(dataset, "epoch", None) is not None
+    return has_epoch or bool(epoch_listeners(dataset)) or any(map(knows_epoch, _wrapped(dataset)))
+
+
+def _wrapped(dataset: Any) -> list[Any]:
     if not isinstance(dataset, Dataset):
         return []
     inner = vars(dataset).get("datasets", [vars(dataset).get("dataset")])
     parts = inner.values() if isinstance(inner, dict) else inner
-    if not isinstance(inner, list | tuple | dict):
-        return []
-    return [found for part in parts if part is not dataset for found in epoch_listeners(part)]
+    return [p for p in parts if p is not dataset] if isinstance(inner, list | tuple | dict) else []
 
 
 def tell_dataset(dataset: Any, epoch: int, shifts: Shifts = ()) -> None:
@@ -154,6 +164,7 @@ class DatasetEpochs:
 
 _TELLING = ContextVar("seekloader_telling", default=False)
 _calls: dict[int, _Call] = {}  # by the dataset's id, since it may not be hashable
+_assignable: dict[int, list[str]] = {}  # likewise: where a loader's dataset keeps its epoch
 
 
 def _listen(dataset: Any) -> None:
@@ -164,6 +175,29 @@ def _listen(dataset: Any) -> None:
         owner = next(each for each in kind.__mro__ if "set_epoch" in vars(each))
         if vars(owner)["set_epoch"] is method:  # and not a staticmethod
             owner.set_epoch = _heard(method)  # type: ignore[attr-defined]
+    if id(dataset) not in _assignable and (names := epoch_attributes(dataset)):
+        with suppress(TypeError):  # The object cannot be followed.
+            weakref.finalize(dataset, _assignable.pop, id(dataset), None).atexit = False  # type: ignore[misc, unused-ignore]
+            _assignable[id(dataset)] = names
+            if not hasattr(kind.__setattr__, "_seekloader"):
+                kind.__setattr__ = _heard_assignment(kind)  # type: ignore[assignment, method-assign, unused-ignore]
+
+
+def _heard_assignment(kind: type[Any]) -> Callable[..., None]:
+    own = vars(kind).get("__setattr__")
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        own(self, name, value) if own else super(kind, self).__setattr__(name, value)
+        _note_assignment(self, name, value)
+
+    __setattr__._seekloader = True  # type: ignore[attr-defined]
+    return __setattr__
+
+
+def _note_assignment(dataset: Any, name: str, value: Any) -> None:
+    """What a dataset assigns while a loader reads or restores it is not the loop's word."""
+    if name in _assignable.get(id(dataset), ()) and not is_called_by("seekloader.loading."):
+        _note(dataset, value)
 
 
 def _heard(method: Callable[..., Any]) -> Callable[..., Any]:

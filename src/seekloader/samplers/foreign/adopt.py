@@ -18,7 +18,6 @@ from seekloader.samplers.foreign.chain import (
     rank_attribute,
     tell_epoch,
 )
-from seekloader.samplers.foreign.early import EarlyEpoch
 from seekloader.samplers.foreign.replay import ReplaySampling
 from seekloader.samplers.foreign.sampler import ForeignSampler
 from seekloader.samplers.foreign.stock import DistributedSampling, is_stock_distributed
@@ -51,7 +50,6 @@ class Adopted:
     """The native sampler whose tracker this is."""
     batcher: data.BatchSampler | None = None
     """Torch's BatchSampler, which is never run, but whose `batch_size` people change."""
-    early: EarlyEpoch = field(default_factory=EarlyEpoch)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -90,16 +88,10 @@ class Adopted:
         if isinstance(sampling := self.tracker.sampling, ReplaySampling):
             sampling.sampler.is_expected_ahead = True
 
-    def tell_epoch(self, epoch: int) -> bool:
-        """Tell a replayed sampler, if there is one, of a coming epoch: its length may differ."""
-        if isinstance(sampling := self.tracker.sampling, ReplaySampling):
-            sampling.sampler.caller(self.tracker.binding.seed, epoch)(tell_epoch, self.chain, epoch)
-        return not sampling.pure
-
-    def show_epoch(self, epoch: int) -> None:
-        """The same, but only if the epoch's order stays as it would be without."""
-        if isinstance(sampling := self.tracker.sampling, ReplaySampling):
-            self.early.tell(sampling.sampler, self.tracker.binding.seed, epoch)
+    def announce_early(self, epoch: int) -> bool:
+        """Say whether a replayed sampler has been told of a coming epoch."""
+        sampling, seed = self.tracker.sampling, self.tracker.binding.seed
+        return isinstance(sampling, ReplaySampling) and sampling.announce(seed, epoch)
 
 
 def adopt(

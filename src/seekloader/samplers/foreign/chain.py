@@ -95,10 +95,15 @@ def _reduce_without_relay(sampler: Any, protocol: int) -> Any:
     parts = kind.__reduce_ex__(sampler, protocol)
     if len(parts) < 3 or not isinstance(parts[2], dict):
         return parts
-    state = {name: value for name, value in parts[2].items() if name != "__reduce_ex__"}
-    if isinstance(state.get("set_epoch"), _Relay) and (own := state.pop("set_epoch").own):
-        state["set_epoch"] = own
+    stop_relaying(state := dict(parts[2]))
     return (*parts[:2], state, *parts[3:])
+
+
+def stop_relaying(attributes: dict[str, Any]) -> None:
+    """Take what `listen` has added out of the attributes of a sampler's copy."""
+    attributes.pop("__reduce_ex__", None)
+    if isinstance(attributes.get("set_epoch"), _Relay) and (own := attributes.pop("set_epoch").own):
+        attributes["set_epoch"] = own
 
 
 class _Relay:

@@ -3,9 +3,8 @@
 from itertools import islice
 from typing import Any
 
-from seekloader.generators import find_generators, get_state, set_state
 from seekloader.samplers.foreign.chain import tell_epoch
-from seekloader.samplers.foreign.owned import is_not_the_samplers
+from seekloader.samplers.foreign.prefix import Prefix
 from seekloader.samplers.foreign.sampler import CannotCopy, ForeignSampler
 
 _COMPARED = 64
@@ -16,14 +15,27 @@ class EarlyEpoch:
 
     def __init__(self) -> None:
         self._harmless: bool | None = None
+        self.withheld: int | None = None
+        """The coming epoch, if the sampler could not be told of it."""
 
     def tell(self, sampler: ForeignSampler, seed: int, epoch: int) -> None:
         harmless = self._harmless
+        if not any(hasattr(each, "set_epoch") for each in sampler.chain):
+            return
         if harmless is None:
             harmless = sampler.trusted or _is_harmless(sampler, seed, epoch)
             self._harmless = harmless if epoch else None  # Many samplers do nothing for epoch 0.
+        self.withheld = None if harmless else epoch
         if harmless:
-            _tell_without_drawing(sampler, seed, epoch)
+            tell_without_drawing(sampler, seed, epoch)
+
+
+def tell_without_drawing(sampler: ForeignSampler, seed: int, epoch: int) -> None:
+    if sampler.owned.found():
+        sampler.owned.find()  # Its last pass may have replaced them.
+    undo_draws = sampler.owned.undoer()
+    sampler.caller(seed, epoch)(tell_epoch, sampler.chain, epoch)
+    undo_draws()
 
 
 def _is_harmless(sampler: ForeignSampler, seed: int, epoch: int) -> bool:
@@ -31,21 +43,13 @@ def _is_harmless(sampler: ForeignSampler, seed: int, epoch: int) -> bool:
         once, twice = sampler.copy(), sampler.copy()
     except CannotCopy:
         return False
-    _tell_without_drawing(twice, seed, epoch)
+    tell_without_drawing(twice, seed, epoch)
     return _opening(once, seed, epoch) == _opening(twice, seed, epoch)
 
 
-def _tell_without_drawing(sampler: ForeignSampler, seed: int, epoch: int) -> None:
-    owned = find_generators(sampler.top, skip=is_not_the_samplers).values()
-    before = [get_state(generator) for generator in owned]
-    sampler.caller(seed, epoch)(tell_epoch, sampler.chain, epoch)
-    for generator, state in zip(owned, before, strict=True):
-        set_state(generator, state)
-
-
-def _opening(twin: ForeignSampler, seed: int, epoch: int) -> str:
+def _opening(twin: ForeignSampler, seed: int, epoch: int) -> Prefix:
     def read() -> list[Any]:
         tell_epoch(twin.chain, epoch)
         return list(islice(twin.top, _COMPARED))
 
-    return repr(twin.caller(seed, epoch)(read))
+    return Prefix().extended(twin.caller(seed, epoch)(read), 0)

@@ -70,6 +70,18 @@ class OwnedGenerators:
             finally:
                 self.drawn |= {p for p, g, state in before if not same_state(state, get_state(g))}
 
+    def undoer(self) -> Callable[[], bool]:
+        """What undoes all draws from now on, also from `others`, and says if there were any."""
+        with self.apart():
+            before = [(each, get_state(each)) for each in (*self.found().values(), *self._others)]
+
+        def undo() -> bool:
+            with self.apart():
+                pairs = zip(before, _exchange(before), strict=True)
+                return not all(same_state(old, new) for (_, old), (_, new) in pairs)
+
+        return undo
+
     def part_from(self, original: "OwnedGenerators") -> None:
         """For a copy of a sampler, which shares the generators in modules, classes and closures."""
         theirs, self.drawn = original.find(), original.drawn

@@ -1,6 +1,8 @@
 """Other people's samplers as a `Sampling`: run under the epoch's seed, and run again to resume."""
 
+import copy
 from collections.abc import Iterator, Sized
+from contextlib import suppress
 from typing import Any
 
 from seekloader.core.dealing import Layout, Step, count_steps
@@ -9,6 +11,7 @@ from seekloader.core.history import Place
 from seekloader.core.state import START_OVER, Identity, State, damaged
 from seekloader.samplers.foreign import resume
 from seekloader.samplers.foreign.bookmark import Bookmark, decode_bookmark
+from seekloader.samplers.foreign.early import EarlyEpoch, tell_without_drawing
 from seekloader.samplers.foreign.neighbours import Neighbours
 from seekloader.samplers.foreign.run import Run
 from seekloader.samplers.foreign.sampler import CannotCopy, ForeignSampler
@@ -31,9 +34,23 @@ class ReplaySampling(Sampling):
         self.notices = Notices()
         self._visits, self._neighbours = Visits(sampler), Neighbours(sampler, rows)
         self._looked: tuple[int, int, Run] | None = None
+        self._early = EarlyEpoch()
+        self._end_checked: tuple[Layout, bool | None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_looked": None}
+
+    def stand_ins(self, epoch: int | None = None) -> dict[int, Any]:
+        """For `copy.deepcopy`: a copy of the sampler, as a running `epoch` found it."""
+        own = self.sampler
+        twin = own.copy(None if epoch is None else self._visits.tables_before(epoch))
+        parts = zip([own, *own.chain], [twin, *twin.chain], strict=False)
+        return {id(part): copied for part, copied in parts}
+
+    def announce(self, seed: int, epoch: int) -> bool:
+        """Tell the sampler of a coming epoch, unless that would change the order; say if it was."""
+        self._early.tell(self.sampler, seed, epoch)
+        return self._early.withheld is None
 
     def identity(self) -> Identity:
         return Identity("replay", self._rows, {"sampler": self.sampler.name, "unit": self._unit})
@@ -52,7 +69,22 @@ class ReplaySampling(Sampling):
             raise TypeError(f"The loader has no length, because {name} has no __len__.")
         if self.batched and position:
             position = self.open(seed, epoch, position).batches_before(position)
-        return count_steps(max(self.sampler.count(seed, epoch) - position, 0), layout, rank)
+        length = self._told_of(seed, epoch).count(seed, epoch)
+        return count_steps(max(length - position, 0), layout, rank)
+
+    def is_spent(self, seed: int, place: Place, layout: Layout) -> bool | None:
+        visit, sampler = self._visits.now, self.sampler
+        restored = visit and visit.restore and not visit.over and visit.restore.place == place
+        # Saved in this layout, a last step is known for one, unless a `__len__` promised more.
+        may_overstate = isinstance(sampler.top, Sized) and not (sampler.trusted or sampler.is_table)
+        relaid = layout.drop_last and place.dealt_in(layout) is not place
+        if not (restored and (may_overstate or relaid)):
+            return False
+        if self._end_checked is None or self._end_checked[0] != layout:
+            self._end_checked = layout, None
+            with suppress(Exception):  # It has no copy, or the loop has yet to set it up.
+                self._end_checked = layout, self._twin().course(seed, place).step(layout) is None
+        return self._end_checked[1]
 
     def open(self, seed: int, epoch: int, position: int) -> Run:
         visit, run = self._visits.now, self._visits.run_at(epoch, position)
@@ -155,7 +187,7 @@ class ReplaySampling(Sampling):
                 )
             bookmark = Bookmark(state.place.epoch, bookmark.generators)
         self._visits.restore(state.seed, state.place, bookmark, own)
-        self._looked = None
+        self._looked = self._end_checked = None
 
     def appended(self, state: State) -> State:
         def unmeasured(saved: Any) -> Any:
@@ -175,6 +207,26 @@ class ReplaySampling(Sampling):
         visit = self._visits.now
         assert visit is not None and visit.run is not None
         return visit.run
+
+    def _twin(self) -> "ReplaySampling":
+        """A copy to run on from here. It tells nobody."""
+        twin = copy.deepcopy(self, self.stand_ins())
+        twin.notices.silent = True
+        return twin
+
+    def _told_of(self, seed: int, epoch: int) -> ForeignSampler:
+        """The sampler to ask for a length, which may depend on an epoch that it was not told of."""
+        visit = self._visits.now
+        here = visit if visit is not None and visit.epoch == epoch else None
+        if epoch != self._early.withheld or (here and here.run):
+            return self.sampler
+        try:
+            position = here.restore.place.position if here and here.restore else 0
+            return self._twin().open(seed, epoch, position).sampler
+        except CannotCopy:  # A wrong length would cut the epoch short, which is worse.
+            self._early.withheld = None
+            tell_without_drawing(self.sampler, seed, epoch)
+            return self.sampler
 
     def _check_length(self, run: Run, layout: Layout) -> None:
         visit = self._visits.now
@@ -205,17 +257,20 @@ class ReplaySampling(Sampling):
             bookmark = Bookmark(epoch, bookmark.generators)
         current = visits.run_at(epoch, MAX_COUNT)
 
-        def fresh_run() -> Run:
+        def fresh_run(origin: ForeignSampler) -> Run:
             if current is None or not current.steering.updates.log:
                 return self._start_copy(origin, seed, epoch, bookmark, in_bulk=True)
             steered = bookmark._replace(epoch=epoch, updates=current.steering.updates)
             return resume.replay(seed, steered, current.start, origin.copy())
 
         if origin.trusted:
-            return fresh_run()
+            return fresh_run(origin)
         # Either it must give what it is known to have given, or the same twice running.
-        prefix = visits.handed_in(epoch) or (run := fresh_run()).prefix(run.reach(_PROBE))
-        if not (run := fresh_run()).repeats(prefix, keep_from=0):
+        prefix = visits.handed_in(epoch) or (run := fresh_run(origin)).prefix(run.reach(_PROBE))
+        repeats = (run := fresh_run(origin)).repeats(prefix, keep_from=0)
+        if not repeats and (tables := visits.tables_before(epoch)) is not None:
+            repeats = (run := fresh_run(origin.copy(tables))).repeats(prefix, keep_from=0)
+        if not repeats:
             raise ValueError(
                 f"{origin.name} gives another order when epoch {epoch} is run again, so its steps "
                 f"cannot be looked up. {resume.REPEATABLE} Or log loader.last_batch."

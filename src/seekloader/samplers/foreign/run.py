@@ -238,7 +238,7 @@ class Run(Steerable):
         if self._iterator is None:
             iterator = iter(sampler.top)
             self._endless = _cannot_end(iterator)
-            self.is_fixed = type(iterator) in _EAGER and state is None
+            self.is_fixed = type(iterator) in _EAGER and state is None and not sampler.shared.tables
             if self.is_fixed and self.promised is not None:
                 self.promised = length_hint(iterator)
             # islice would call `__iter__` again, which resets a sampler that is its own iterator.

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from seekloader.generators import global_generators, parts_of, same_state
+from seekloader.generators import global_generators, parts_of, settings_of
 from seekloader.plain import from_plain, has_state, to_plain
 from seekloader.samplers.binding import Binding
-from seekloader.samplers.foreign.chain import chain_of, sampler_streams
+from seekloader.samplers.detached import SharedTables, detached
+from seekloader.samplers.foreign.chain import chain_of, sampler_streams, stop_relaying
 from seekloader.samplers.foreign.owned import OwnedGenerators, is_not_the_samplers
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.scope import EpochScope
@@ -26,7 +27,6 @@ _TORCH_TYPES = (
     data.SubsetRandomSampler,
     data.WeightedRandomSampler,
 )
-_PLAIN = frozenset((bool, int, float, str))
 _ENDLESS = 2**31  # People ask for this many draws to get a sampler that never ends.
 
 _CALLS_TO_FIRST_INDEX = 4
@@ -59,7 +59,11 @@ class ForeignSampler:
         self.is_expected_ahead = False
         """The loader that ours replaces reads it one step ahead too."""
         self.is_table = type(top) in (list, tuple, range, np.ndarray, torch.Tensor)
+        self.may_carry = not (self.trusted or self.is_table) and self.stateful is None
+        """Whether it may take something from one epoch to the next that no state shows."""
         self.owned = OwnedGenerators(top, self.generators, not (self.trusted or self.is_table))
+        self.shared = SharedTables()
+        """What a copy has in common with its original."""
 
     def caller(self, seed: int, epoch: int) -> Callable[..., Any]:
         """A function that calls the sampler's code under the epoch's seed, alike on all ranks."""
@@ -68,8 +72,9 @@ class ForeignSampler:
         streams, calls = sampler_streams(seed, epoch), count()
 
         def call(*arguments: Any) -> Any:
-            result = scope.call(streams, self.owned.watch, *arguments)
-            if not self.draws and next(calls) < _CALLS_TO_FIRST_INDEX:
+            early = next(calls) < _CALLS_TO_FIRST_INDEX
+            result = self.shared.call(early, scope.call, streams, self.owned.watch, *arguments)
+            if early and not self.draws:
                 self.draws = streams.used
             return result
 
@@ -79,16 +84,13 @@ class ForeignSampler:
         """Its length. Some samplers draw their batches to count them; those draws are undone."""
         if self.is_table or not (self.owned.found() or self.generators):
             return int(self.caller(seed, epoch)(len, self.top))
-        owned, generators = self.owned.get(undrawn_too=True), self.get_generators()
+        undo_draws = self.owned.undoer()
         attributes = [(vars(s), dict(vars(s))) for s in self.chain if hasattr(s, "__dict__")]
         held = [value for _, old in attributes for value in old.values()]
         sizes = [(value, len(value)) for value in held if type(value) in (list, dict)]
         length: int = self.caller(seed, epoch)(len, self.top)
-        drew = not same_state(owned, self.owned.get(True)) or generators != self.get_generators()
         # What it has added to a cache in place cannot be taken back, so the draw has to stand.
-        if drew and all(len(value) == size for value, size in sizes):
-            self.owned.set(owned)
-            self.set_generators(generators)
+        if all(len(value) == size for value, size in sizes) and undo_draws():
             for now, old in attributes:
                 now.update(old)
                 for name in now.keys() - old.keys():
@@ -104,9 +106,8 @@ class ForeignSampler:
         return length if length < _ENDLESS else None
 
     def settings(self) -> list[dict[str, Any]]:
-        """Its attributes that are plain numbers or text: what a loop would assign to steer it."""
-        spaces = (list(getattr(sampler, "__dict__", {}).items()) for sampler in self.chain)
-        return [{name: value for name, value in each if type(value) in _PLAIN} for each in spaces]
+        """What a loop would assign to steer it."""
+        return [*map(settings_of, self.chain)]
 
     def get_state(self) -> Any:
         if self.stateful is None:
@@ -126,30 +127,40 @@ class ForeignSampler:
         for generator, state in zip(self.generators, from_plain(states), strict=True):
             generator.set_state(state)
 
-    def copy(self) -> "ForeignSampler":
-        """A copy to experiment on. It shares the dataset. Raises `CannotCopy`."""
+    def tables(self) -> Any:
+        """The sampler with its tables as they are now, for `copy` to start from later."""
+        copies: dict[int, Any] = {}
+        top = detached(self.top, copies, self.chain)
+        for sampler in self.chain:
+            if id(sampler) in copies and hasattr(sampler, "__dict__"):
+                stop_relaying(vars(copies[id(sampler)]))
+        return top
+
+    def copy(self, tables: Any = None) -> "ForeignSampler":
+        """A copy to experiment on. It shares the dataset's rows. Raises `CannotCopy`."""
         if self.is_table:
             return self
-        memo = {
-            id(value): value
-            for sampler in self.chain
-            for name, value in getattr(sampler, "__dict__", {}).items()
-            if name in ("dataset", "data_source")
-        }
-        memo |= global_generators()
-        for _, part in parts_of(self.top, is_not_the_samplers)[1:]:
-            if is_not_the_samplers(part) or type(part) is np.memmap:
+        top, memo = self.top if tables is None else tables, global_generators()
+        parts = [part for _, part in parts_of(top, is_not_the_samplers)[1:]]
+        spaces = (getattr(sampler, "__dict__", {}) for sampler in chain_of(top))
+        named = [own[name] for own in spaces for name in ("dataset", "data_source") if name in own]
+        for part in (*named, *filter(is_not_the_samplers, parts)):
+            only_read = self.trusted or isinstance(part, data.DataLoader | torch.nn.Module)
+            memo[id(part)] = part if only_read else detached(part, memo)
+        for part in parts:
+            if type(part) is np.memmap:
                 memo[id(part)] = part
-            elif type(part) is GeneratorType and isinstance(self.top, Iterator):
+            elif type(part) is GeneratorType and isinstance(top, Iterator):
                 memo[id(part)] = iter(())  # Its running pass. `__iter__` will begin another.
         try:
-            twin = ForeignSampler(copy.deepcopy(self.top, memo), self.batched, self._ranks)
+            twin = ForeignSampler(copy.deepcopy(top, memo), self.batched, self._ranks)
         except Exception as error:
             raise CannotCopy(
                 f"{self.name} cannot be copied ({error}), so another epoch or step cannot be "
                 "looked up without disturbing it. Log loader.last_batch instead."
             ) from error
         twin.owned.part_from(self.owned)
+        twin.shared = SharedTables(part for part in parts if id(part) not in memo)
         return twin
 
 

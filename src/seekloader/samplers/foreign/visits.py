@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Step
-from seekloader.core.errors import Notices
+from seekloader.core.errors import MAX_COUNT, Notices
 from seekloader.core.history import Place
 from seekloader.samplers.foreign import rehearsal, resume
 from seekloader.samplers.foreign.bookmark import Bookmark
@@ -54,6 +54,15 @@ class Visits:
         self._generators: dict[int, Any] = {}  # at each epoch's start
         self._owned: dict[int, States] = {}  # likewise
         self._goes_on: bool | None = None
+        self._tables: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_tables": None}
+
+    def tables_before(self, epoch: int) -> Any:
+        """The sampler as the running pass found it, unless the loop has just steered it."""
+        run = self.run_at(epoch, MAX_COUNT)
+        return None if run is None or run.steering.has_changed() else self._tables
 
     def run_at(self, epoch: int, position: int) -> Run | None:
         """The current run, if it holds that place."""
@@ -119,9 +128,10 @@ class Visits:
         self._generators.setdefault(0, sampler.get_generators())
         _remember(self._generators, epoch, bookmark.generators)
         self.now = visit = Visit(seed, epoch, bookmark)  # From here on, a save needs no sampler.
-        if restore is not None:
-            self._run_earlier_epochs(visit, restore)
+        if old is not None and old.restore is not None and old.epoch == epoch:
+            self._run_earlier_epochs(old._replace(seed=seed), old.restore)
         if midway:
+            self._keep_tables()
             if restore is not None:
                 bookmark = self._with_edits_since(restore, visit)
             run = resume.resume(sampler, seed, position, bookmark, notices)
@@ -135,17 +145,19 @@ class Visits:
             if not untouched and restore is None:
                 sampler.set_state(bookmark.start)
             loaded = bookmark.start is not None and not untouched
+            self._keep_tables()
             run = resume.start(sampler, seed, epoch, bookmark, loaded)
         _remember(self._owned, epoch, run.owned)
         self.handed = Step(position, position, False)
         self.now = visit._replace(run=run)
         return run
 
+    def _keep_tables(self) -> None:
+        self._tables = self._sampler.tables() if self._sampler.may_carry else None
+
     def _run_earlier_epochs(self, visit: Visit, restore: _Restore) -> None:
         sampler, (seed, epoch, bookmark, *_) = self._sampler, visit
-        if sampler.trusted or sampler.is_table or sampler.stateful is not None:
-            return
-        if not (bookmark.epoch and (bookmark.through or not restore.own)):
+        if not (sampler.may_carry and bookmark.epoch and (bookmark.through or not restore.own)):
             return
         if rehearsal.needs_earlier_epochs(sampler, seed, bookmark, epoch):
             sampler.set_generators(self._generators[0])

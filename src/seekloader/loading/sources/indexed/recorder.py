@@ -1,12 +1,15 @@
 """Putting a map-style step on record as open, with the rows of all ranks."""
 
 import copy
+from typing import Any
 
-from seekloader.core.commits import OpenStep, Snapshot
+from seekloader.core.commits import Commits, OpenStep, Snapshot
 from seekloader.core.course import Course
 from seekloader.core.dealing import Layout, Step
 from seekloader.core.epochs import Epoch
+from seekloader.core.history import Place
 from seekloader.core.open_rows import dealt_in
+from seekloader.core.state import decode, encode
 from seekloader.samplers.tracker import Tracker
 
 
@@ -38,3 +41,23 @@ class Recorder:
         ledger.commits.record(
             OpenStep(place.step, before, size, dealt, span.size, rank), after, end
         )
+
+
+def with_later_changes(
+    saved: dict[str, Any], place: Place, tracker: Tracker, rank: int
+) -> dict[str, Any]:
+    """`saved`, the state at `place`, with what the loop has changed while the next step is open."""
+    progress, _, latest = tracker.ledger.entry
+    commits = Commits(tracker.ledger.notices)
+    commits.restart(place.step)
+    if latest is not None and progress.cursor.step > place.step:  # Else its epoch had none left.
+        if latest.step != place.step:
+            return saved
+        place = place if place.epoch == latest.epoch else place.moved(latest.epoch)
+        course, layout = tracker.course(place), latest.layout
+        step = course.step(layout)
+        assert step is not None
+        opened = OpenStep(place.step, Snapshot(place), 1, dealt_in(course, step, layout), 0, rank)
+        commits.record(opened, place.dealt_in(layout).after(latest.span))
+    now = tracker.state(commits)
+    return encode(decode(saved)._replace(place=now.place, extra=now.extra))

@@ -14,12 +14,13 @@ from seekloader.loading import rows
 from seekloader.loading.executors.reader import Result
 from seekloader.loading.options import Options
 from seekloader.loading.seeds import SeedReview
-from seekloader.loading.sources.epochs import announce, epoch_listeners
+from seekloader.loading.sources.epochs import announce, epoch_listeners, knows_epoch
 from seekloader.loading.sources.indexed.budget import Budget
 from seekloader.loading.sources.indexed.fetch import Draws, Fetcher
 from seekloader.loading.sources.indexed.jobs import Dealing, Job, in_turns, plan_jobs, to_the_idle
 from seekloader.loading.sources.indexed.recorder import Recorder
 from seekloader.loading.sources.source import INDICES, ROWS, Handout, Offer, Source
+from seekloader.samplers.detached import detached
 from seekloader.samplers.editing import new_exclusions, undone_exclusions
 from seekloader.samplers.foreign.adopt import Adopted
 from seekloader.samplers.foreign.chain import rank_attribute
@@ -73,8 +74,8 @@ class IndexedSource(Source):
         place = ledger.progress.cursor
         self._budget.rewind(*place[:2])
         (key, results), self.executor.ahead = self.executor.ahead or (None, None), None
-        # A dataset that hears of the epoch may share it with all workers, or change its length.
-        endless = self._runs_on(options) and not epoch_listeners(options.dataset)
+        # A dataset that knows its epoch may share it with all workers, or change its length.
+        endless = self._runs_on(options) and not knows_epoch(options.dataset)
         if results is None or key != self._key(place[:3]):
             step, hand = next(tracker.plan(layout, rank, place), (None, None))
             if hand is None:
@@ -117,9 +118,9 @@ class IndexedSource(Source):
     def shared_with_twin(self, options: Options) -> dict[int, Any]:
         shared = super().shared_with_twin(options)
         if isinstance(sampling := self.tracker.sampling, ReplaySampling):
-            own, twin = sampling.sampler, sampling.sampler.copy()
-            parts = zip([own, *own.chain], [twin, *twin.chain], strict=False)
-            shared |= {id(part): copied for part, copied in parts}
+            shared |= sampling.stand_ins(self.place().epoch)
+        if epoch_listeners(options.dataset):  # Its `set_epoch` may shuffle it.
+            shared[id(options.dataset)] = detached(options.dataset, {})
         return shared
 
     def _readers_after(self, result: Result) -> Any:
