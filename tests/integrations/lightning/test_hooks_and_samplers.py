@@ -1,6 +1,7 @@
 """Samplers that must be told each epoch once, and changes made while Lightning reads ahead."""
 
 import random
+import threading
 
 import pytest
 import torch
@@ -24,8 +25,8 @@ STEP_ENDS = ["on_train_batch_end"]
 class Buckets(data.Sampler):
     """Each `set_epoch` shuffles the rows further, and their order decides the number of batches."""
 
-    def __init__(self):
-        self.rows, self.size = list(range(8)), 8
+    def __init__(self, lock=None):
+        self.rows, self.size, self.lock = list(range(8)), 8, lock
 
     def set_epoch(self, epoch):
         random.Random(epoch).shuffle(self.rows)
@@ -48,7 +49,8 @@ def test_a_sampler_that_shuffles_in_place_in_set_epoch_gives_torchs_order(tmp_pa
     module = assert_resumes_everywhere(
         tmp_path, lambda: plain(8, 1, batch_sampler=Buckets()), names=names, max_epochs=3
     )
-    assert module.trained() == flat(epochs)
+    uncopyable = fit(plain(8, 1, batch_sampler=Buckets(threading.Lock())), max_epochs=3)
+    assert module.trained() == uncopyable.trained() == flat(epochs)
 
 
 def beside_a_stream(loader):

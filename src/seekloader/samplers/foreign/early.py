@@ -5,7 +5,7 @@ from typing import Any
 
 from seekloader.samplers.foreign.chain import tell_epoch
 from seekloader.samplers.foreign.prefix import Prefix
-from seekloader.samplers.foreign.sampler import CannotCopy, ForeignSampler
+from seekloader.samplers.foreign.sampler import ForeignSampler
 
 _COMPARED = 64
 
@@ -27,10 +27,10 @@ class EarlyEpoch:
             self._harmless = harmless if epoch else None  # Many samplers do nothing for epoch 0.
         self.withheld = None if harmless else epoch
         if harmless:
-            tell_without_drawing(sampler, seed, epoch)
+            _tell_without_drawing(sampler, seed, epoch)
 
 
-def tell_without_drawing(sampler: ForeignSampler, seed: int, epoch: int) -> None:
+def _tell_without_drawing(sampler: ForeignSampler, seed: int, epoch: int) -> None:
     if sampler.owned.found():
         sampler.owned.find()  # Its last pass may have replaced them.
     undo_draws = sampler.owned.undoer()
@@ -41,10 +41,10 @@ def tell_without_drawing(sampler: ForeignSampler, seed: int, epoch: int) -> None
 def _is_harmless(sampler: ForeignSampler, seed: int, epoch: int) -> bool:
     try:
         once, twice = sampler.copy(), sampler.copy()
-    except CannotCopy:
+        _tell_without_drawing(twice, seed, epoch)
+        return _opening(once, seed, epoch) == _opening(twice, seed, epoch)
+    except Exception:  # It has no copy, or cannot run before the loop has set it up.
         return False
-    tell_without_drawing(twice, seed, epoch)
-    return _opening(once, seed, epoch) == _opening(twice, seed, epoch)
 
 
 def _opening(twin: ForeignSampler, seed: int, epoch: int) -> Prefix:

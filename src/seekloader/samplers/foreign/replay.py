@@ -11,7 +11,7 @@ from seekloader.core.history import Place
 from seekloader.core.state import START_OVER, Identity, State, damaged
 from seekloader.samplers.foreign import resume
 from seekloader.samplers.foreign.bookmark import Bookmark, decode_bookmark
-from seekloader.samplers.foreign.early import EarlyEpoch, tell_without_drawing
+from seekloader.samplers.foreign.early import EarlyEpoch
 from seekloader.samplers.foreign.neighbours import Neighbours
 from seekloader.samplers.foreign.run import Run
 from seekloader.samplers.foreign.sampler import CannotCopy, ForeignSampler
@@ -141,8 +141,11 @@ class ReplaySampling(Sampling):
 
     def forget(self, sought: bool) -> None:
         visit, self._looked = self._visits.now, None
-        # What has been read of an iterator cannot be read from it again.
-        unread = isinstance(self.sampler.top, Iterator) and not self._visits.handed.stop
+        # What has been read of an iterator cannot be read from it again, nor a shuffle be undone.
+        once = isinstance(self.sampler.top, Iterator) or (
+            visit is not None and visit.epoch == self._early.withheld
+        )
+        unread = once and not self._visits.handed.stop
         if visit is not None and (not unread if visit.run else sought):
             self._visits.now = visit._replace(over=True)
 
@@ -220,13 +223,11 @@ class ReplaySampling(Sampling):
         here = visit if visit is not None and visit.epoch == epoch else None
         if epoch != self._early.withheld or (here and here.run):
             return self.sampler
+        position = here.restore.place.position if here and here.restore else 0
         try:
-            position = here.restore.place.position if here and here.restore else 0
             return self._twin().open(seed, epoch, position).sampler
-        except CannotCopy:  # A wrong length would cut the epoch short, which is worse.
-            self._early.withheld = None
-            tell_without_drawing(self.sampler, seed, epoch)
-            return self.sampler
+        except CannotCopy:  # The coming pass takes this run over, so it is still told only once.
+            return self.open(seed, epoch, position).sampler
 
     def _check_length(self, run: Run, layout: Layout) -> None:
         visit = self._visits.now
