@@ -108,6 +108,11 @@ class Traits(NamedTuple):
         folders = name_of(shard).split("/")[-2::-1][:_FOLDERS]
         return cls(file_size(shard), "".join(_digest([word], 2) for word in (function, *folders)))
 
+    @property
+    def portable(self) -> str:
+        """Without the folders of a local file, which each rank may have elsewhere."""
+        return self.words if self.size < 0 else f"{self.words[:4]} {self.size}"
+
     def likeness(self, other: "Traits") -> int:
         """An equal size counts for more than all words."""
         starts = range(0, min(len(self.words), len(other.words)), 4)

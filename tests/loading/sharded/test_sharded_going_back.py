@@ -61,6 +61,12 @@ def test_an_earlier_epoch_of_an_endless_stream_comes_again_as_it_was(make, resum
     assert real_rows(loader, 2) == [epochs[1][2], epochs[2][0]]  # A new pass always goes on.
 
 
+def test_a_state_from_before_the_first_batch_leaves_the_first_epoch_open():
+    loader, again = endless(), resumed(endless, endless())
+    loader.set_epoch(2), again.set_epoch(2)
+    assert real_rows(again, 5) == real_rows(loader, 5)
+
+
 def test_going_back_keeps_the_place_at_which_shards_were_appended():
     loader, longer = endless(), endless(6)
     first = real_rows(loader, 5)

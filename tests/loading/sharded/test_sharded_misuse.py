@@ -1,6 +1,7 @@
 """Scripts that would get wrong samples of a sharded stream, unless they were stopped."""
 
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -70,6 +71,36 @@ def test_a_buffer_that_read_fills_anew_is_refused(max_errors):
 
     with pytest.raises(ValueError, match="changes it in between"):
         take(loader_of(read=refill, max_errors=max_errors), 1)
+
+
+@pytest.mark.parametrize("wrap", [lambda b: {"ids": b}, lambda b: (b[:], 1), torch.from_numpy])
+def test_a_buffer_is_refused_inside_new_samples_too(wrap):
+    def refill(shard):
+        buffer = np.zeros(3)
+        for number in read(shard):
+            buffer[:] = number
+            yield wrap(buffer)
+
+    with pytest.raises(ValueError, match="changes it in between"):
+        take(loader_of(read=refill), 1)
+
+
+def test_a_sample_may_refer_to_an_object_that_reads_on():
+    def members(shard):
+        archive = SimpleNamespace(offset=0)
+        for archive.offset in read(shard):
+            yield archive.offset, archive
+
+    assert [number for number, _ in take(loader_of(read=members), 1)[0]] == [0, 1, 2, 3]
+
+
+def test_a_subclass_whose_iter_would_be_passed_over_is_refused():
+    class Filtered(ShardedStream):
+        def __iter__(self):
+            return (sample for sample in super().__iter__() if sample % 2)
+
+    with pytest.raises(TypeError, match=r"Filtered.*__iter__.*read"):
+        DataLoader(Filtered(range(3), read))
 
 
 def test_read_may_repeat_a_sample():

@@ -4,10 +4,12 @@ from functools import partial
 from itertools import permutations
 
 import pytest
+import torch.distributed as dist
 
 from seekloader import DataLoader, DataWarning, ShardedStream, StateError
+from seekloader.loading.sources.sharded import horizons
 from tests.support.ranks import run_ranks
-from tests.support.shards import loader_of, real_rows
+from tests.support.shards import flat, loader_of, real_rows
 
 
 def read(shard, language=""):
@@ -65,6 +67,29 @@ def test_sources_over_the_same_shards_are_known_by_their_read():
 
     with pytest.raises(StateError, match="another order"):
         make("de", "en").load_state_dict(make("en", "de").state_dict())
+
+
+def test_ranks_do_not_take_the_lengths_of_lanes_from_a_stream_with_the_same_names(monkeypatch):
+    monkeypatch.setattr(horizons, "GRACE", 0.2)
+
+    def rows(shard):
+        return [(shard, n) for n in range(9 if shard == "/train/0" else 3)]
+
+    def run(rank):
+        test, train = (
+            DataLoader(
+                ShardedStream([f"/{at}/0", f"/{at}/1"], rows, shuffle=False), 3, collate_fn=list
+            )
+            for at in ("test", "train")
+        )
+        list(DataLoader(ShardedStream(range(2), read)))  # The ranks have met.
+        if rank == 0:
+            next(iter(test))
+        dist.barrier()
+        return real_rows(train)
+
+    first, second = run_ranks(2, run)
+    assert len(first) == len(second) == 3 and len(set(flat(first + second))) == 12
 
 
 def test_ranks_that_list_the_sources_in_other_orders_are_told():

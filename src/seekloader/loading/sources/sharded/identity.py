@@ -90,5 +90,5 @@ def _check_places(
 
 def ranking(stream: ShardedStream) -> list[int]:
     """The sources, with those of the same names in an order that no mount point changes."""
-    keys = [(s.summary, s.traits.size, s.traits.words) for s in stream._sources]
+    keys = [(s.summary, s.traits.portable, s.traits.words) for s in stream._sources]
     return sorted(range(len(keys)), key=keys.__getitem__)

@@ -2,9 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from seekloader.core.errors import StateError
 from seekloader.core.keys import derive_key
@@ -72,7 +74,7 @@ class _OpenShard:
         self.samples: Iterator[Any] | None = None
         self.waiting: list[Any] = []
         self.seen = Fingerprint()
-        self.repeated: Fingerprint | None = None  # the latest sample, if it is the one before too
+        self.first = Fingerprint()  # of the first that is waiting, as it came
         self.seconds = 0.0  # spent on the window that is being read
 
 
@@ -187,10 +189,10 @@ class Lane:
                 if shard.samples is None:
                     shard.samples = self._samples_of(shard)
                 for sample in shard.samples:
-                    if waiting and sample is waiting[-1]:
-                        self._check_repeat(shard, sample)
-                    else:
-                        shard.repeated = None
+                    if not waiting:
+                        shard.first = _contents(sample)
+                    elif sample is waiting[0]:
+                        self._check_unchanged(shard)
                     waiting.append(sample)
                     if len(waiting) > size:
                         last = False
@@ -203,6 +205,8 @@ class Lane:
             fault = self._pass_over(shard, error)
         finally:
             shard.seconds += time.monotonic() - started
+        if waiting:
+            self._check_unchanged(shard)
         if shard.seconds > _SLOW:
             self.slow_window, self._slow = len(waiting), True
         shard.seconds = 0.0
@@ -210,16 +214,18 @@ class Lane:
             self.faults.append((self.known, fault))
         shard.waiting = waiting[size:]
         self._add_window(shard, waiting[:size], last, bool(fault or shard.expected.broken))
+        if shard.waiting:
+            shard.first = _contents(shard.waiting[0])
         return True
 
-    def _check_repeat(self, shard: _OpenShard, sample: Any) -> None:
+    def _check_unchanged(self, shard: _OpenShard) -> None:
         """One object may come many times, but a window cannot hold one that is filled anew."""
-        before, shard.repeated = shard.repeated, fingerprint([sample], whole=True)
-        if before not in (None, shard.repeated):
+        if _contents(first := shard.waiting[0]) != shard.first:
             raise _Refilled(
-                f"read yields one {type(sample).__name__} again and again for shard "
-                f"{self._name(shard.visit)!r}, and changes it in between. Samples wait in a "
-                "window, where all would become the last. Yield a new object or a copy each time."
+                f"read yields a {type(first).__name__} for shard {self._name(shard.visit)!r}, and "
+                "changes it in between that and the next. Samples wait in a window, where all "
+                "would become the last. Yield a new object or a copy each time, and do not reuse "
+                "a list or an array inside it."
             )
 
     def _samples_of(self, shard: _OpenShard) -> Iterator[Any]:
@@ -282,3 +288,14 @@ class Lane:
 
     def _name(self, visit: Visit) -> str:
         return name_of(self._source.shards[visit.shard])
+
+
+def _contents(sample: Any) -> Fingerprint:
+    """Without the objects that a sample refers to, such as the archive that is being read."""
+    parts: Iterable[Any] = sample if isinstance(sample, tuple) else [sample]
+    if isinstance(sample, Mapping):
+        parts = sample.values()
+    elif fields := getattr(sample, "__dict__", None):
+        parts = [value for name, value in fields.items() if not name.startswith("_")]
+    own = (part for part in parts if isinstance(part, Tensor) or not hasattr(part, "__dict__"))
+    return fingerprint([dict(enumerate(own))], whole=True)

@@ -78,7 +78,8 @@ class Reading(NamedTuple):
             if place.epoch != self.epoch:
                 return blank
             return self if place.position > self.position else blank._replace(growth=self.growth)
-        if place.epoch < self.origin:  # As a run that had begun with that epoch.
+        if place.epoch < self.origin or not (self.front.total or self.offsets):
+            # As a run that begins with that epoch.
             moved = blank
         else:
             moved = self.in_epoch(place.epoch) if place.epoch != self.epoch else self

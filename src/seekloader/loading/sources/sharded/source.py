@@ -52,6 +52,12 @@ class ShardedSource(Source):
     def __init__(self, loader: Any) -> None:
         super().__init__(Ledger(), Binding(), loader)
         self.stream: ShardedStream = loader.dataset
+        if type(self.stream).__iter__ not in (ShardedStream.__iter__, MixedStream.__iter__):
+            raise TypeError(
+                f"{type(self.stream).__name__} has an __iter__ of its own, which the loader would "
+                "never call: it reads a ShardedStream shard by shard. Do that work in read or in "
+                "transform."
+            )
         self._shard = loader.shard
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._weights = Weights(self.stream) if isinstance(self.stream, MixedStream) else None
@@ -209,9 +215,10 @@ class ShardedSource(Source):
     def _board(self, meeting: Meeting) -> Board | None:
         """One for all passes, so that a peek on one rank leaves the ranks' boards in line."""
         if meeting not in self._boards and meeting.poll():
+            # Lengths from another stream's board would be wrong. Not meeting only costs time.
             source = self.stream._sources[0]
-            read = getattr(source.read, "__qualname__", "")
-            self._boards[meeting] = meeting.board(f"lanes {derive_key(source.summary, read)}")
+            name = derive_key(source.summary, source.traits.portable)
+            self._boards[meeting] = meeting.board(f"lanes {name}")
         return self._boards.get(meeting)
 
     def _unheard(self) -> str | None:
