@@ -67,6 +67,16 @@ def test_a_state_from_before_the_first_batch_leaves_the_first_epoch_open():
     assert real_rows(again, 5) == real_rows(loader, 5)
 
 
+@pytest.mark.parametrize("move", ["set_epoch", "seek"])
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_peek_on_one_rank_leaves_no_trace_in_a_later_epoch(move, steps):
+    real_rows(saved := endless(), steps)
+    peeking, other = (resumed(endless, saved) if steps else endless() for _ in range(2))
+    next(iter(peeking))
+    getattr(peeking, move)(1), getattr(other, move)(1)
+    assert real_rows(peeking, 3) == real_rows(other, 3)
+
+
 def test_going_back_keeps_the_place_at_which_shards_were_appended():
     loader, longer = endless(), endless(6)
     first = real_rows(loader, 5)

@@ -123,6 +123,18 @@ def test_ranks_with_other_shards_are_caught():
     run_ranks(2, run)
 
 
+def test_ranks_that_left_an_endless_epoch_at_other_places_are_caught():
+    def run(rank):
+        loader = DataLoader(stream_of(SIZES, endless=True), collate_fn=list)
+        real_rows(loader, 2)
+        loader.skip(4 * rank)
+        loader.set_epoch(1)
+        with pytest.raises(RuntimeError, match="disagree on the loader's place in the stream"):
+            loader.verify()
+
+    run_ranks(2, run)
+
+
 def test_without_a_process_group_the_ranks_are_told_what_it_costs():
     with pytest.warns(DataWarning, match="each reads all shards"):
         list(loader_of(stream_of(SIZES), ranks=2))

@@ -62,7 +62,7 @@ class ShardedSource(Source):
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._weights = Weights(self.stream) if isinstance(self.stream, MixedStream) else None
         self._budget, self._reader = Budget(), LaneReader(self.stream)
-        self._before_peek: list[Reading | None] = []  # empty unless the latest pass may be one
+        self._before_peek: dict[int, Reading | None] = {}  # by its step, if the pass may be one
         self._jumps = 0  # After one, samples that the loop has had may be asked for again.
         self._running: weakref.ref[Steps] | None = None
         self._boards: dict[Meeting, Board] = {}
@@ -82,7 +82,7 @@ class ShardedSource(Source):
             if reading.offset < self._weights.mixture.known_from:
                 self.ledger.notices.tell("late preview", _LATE_PREVIEW)
                 shared[id(readers)] = reading._replace(offset=reading.front.total)
-                shared[id(self._before_peek)] = []
+                shared[id(self._before_peek)] = {}
         return shared
 
     def _claim_stream(self, if_free: bool = False) -> None:
@@ -111,17 +111,17 @@ class ShardedSource(Source):
         return Dealer(lanes, Layout(size, ranks, tail, self._drop_last, "block"), rank, shards)
 
     def reading_at(self, place: Place, readers: Reading | None) -> Reading:
+        """`readers` are those of the ledger, which may have been through a peek that is undone."""
+        return self._moved(self._before_peek.get(place.step, readers), place)
+
+    def _moved(self, readers: Reading | None, place: Place) -> Reading:
         stream, mixture = self.stream, None if self._weights is None else self._weights.mixture
-        if (readers := self._without_peek(place, readers)) is None:
+        if readers is None:
             shards = max(len(source.shards) for source in stream._sources)
             layout = self.topology.world_size, self.num_workers
             lanes = stream.lanes or default_lanes(shards, *layout)
             readers = Reading.blank(place.epoch, lanes, len(stream._sources), mixture is not None)
         return readers.toward(place, stream.endless, mixture, self.binding.seed)
-
-    def _without_peek(self, place: Place, readers: Reading | None) -> Reading | None:
-        undone = readers is not None and place[:2] < (readers.epoch, readers.position)
-        return self._before_peek[0] if undone and self._before_peek else readers
 
     # A pass.
 
@@ -134,9 +134,9 @@ class ShardedSource(Source):
 
     def steps(self, options: Options) -> Iterator[Offer]:
         (progress, readers, _), seed = self.ledger.entry[:3], self.binding.seed
-        place, readers = progress.cursor, self._without_peek(progress.cursor, readers)
+        place, readers = progress.cursor, self._before_peek.get(progress.cursor.step, readers)
         self.ledger.entry = self.ledger.entry._replace(readers=readers)
-        self._before_peek = [readers] if progress.peeking else []
+        self._before_peek = {place.step: readers} if progress.peeking else {}
         reading = self.reading_at(place, readers)
         dealer = self.dealer(reading.front.lanes)
         settings = options.max_errors, options.rng is not None, (progress.passes, self._jumps)
@@ -178,7 +178,7 @@ class ShardedSource(Source):
                     tray, start = [batch], after.position
                     del batch, taken
                     yield tray, handout, after
-                    self._before_peek = []  # The loop wants a second batch.
+                    self._before_peek = {}  # The loop wants a second batch.
                 elif taken.last:  # The other ranks take this step.
                     progress = ledger.progress.handed(Step(start, after.position, True), layout)
                     ledger.entry = ledger.entry._replace(progress=progress, readers=after)
@@ -276,7 +276,7 @@ class ShardedSource(Source):
             turn = reading.front.total
             weights = weights.restored(saved.extra.get("weights"), len(sizes), turn, notices)
         self.binding.restored_seed, self._weights = saved.seed, weights
-        self._before_peek, self._jumps = [], self._jumps + 1
+        self._before_peek, self._jumps = {}, self._jumps + 1
         self.ledger.restore(place, reading)
         self._claim_stream()
 
@@ -304,6 +304,8 @@ class ShardedSource(Source):
         facts |= {"seed": self.binding.seed, "batch size": layout.batch_size, "tail": layout[2:]}
         if layout.tail != "exact":
             facts |= {"cursor (epoch, position)": place[:2], "step": place.step}
+        if self.stream.endless:  # Its epochs begin wherever the ones before were left.
+            facts["place in the stream (first epoch, turn)"] = reading.origin, reading.front.total
         return facts if self._weights is None else facts | {"weights": self.shares()}
 
     def shared_facts(self) -> dict[str, Any] | None:
@@ -350,10 +352,10 @@ class ShardedSource(Source):
 
     def seek(self, epoch: int, position: int) -> None:
         place = Place(whole_number("epoch", epoch), whole_number("position", position))
-        readers = self.ledger.entry.readers
+        readers = self._before_peek.get(self.ledger.progress.origin.step, self.ledger.entry.readers)
         if self.stream.endless and readers is not None and place.epoch > readers.epoch:
             readers = readers.in_epoch(place.epoch, as_before=True)
-        reading = self.reading_at(place, readers)
+        reading = self._moved(readers, place)
         # This is the way past a shard that has changed, so what was seen of it is forgotten.
         unchecked = {key: Anchor(*anchor[:2]) for key, anchor in reading.anchors.items()}
         self._jumps += 1
@@ -366,12 +368,12 @@ class ShardedSource(Source):
             place = Place(origin.epoch, whole_number("position", origin.position + samples))
             reading = self.reading_at(origin, self.ledger.entry.readers)
             self._mixture_from(reading)  # Weights that have been set hold for what is skipped.
-            self._jump(place, self.reading_at(place, reading))
+            self._jump(place, self._moved(reading, place))
 
     def _jump(self, place: Place, reading: Reading) -> None:
         entry = self.ledger.entry
-        fixed = self._without_peek(entry.progress.origin, entry.readers) is not None
-        self._before_peek = []
+        fixed = self._before_peek.get(entry.progress.origin.step, entry.readers) is not None
+        self._before_peek = {}
         progress = entry.progress.sought(place.epoch, place.position).replanned()
         # Before the first batch the lanes stay open to choice: a framework may yet name the ranks.
         self.ledger.entry = entry._replace(progress=progress, readers=reading if fixed else None)
