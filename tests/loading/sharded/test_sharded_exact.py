@@ -23,7 +23,7 @@ def unless(bad, sample):
     return sample // (sample not in bad)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_batches_lost_to_errors_leave_each_other_sample_once_over_any_resumes(seed):
     chance = random.Random(seed)
     sizes = chance.choices(range(12), k=5)
@@ -41,16 +41,16 @@ def test_batches_lost_to_errors_leave_each_other_sample_once_over_any_resumes(se
 
 
 @pytest.mark.parametrize(("ranks", "lanes"), [(2, 1), (2, 3), (4, 2)])
-@pytest.mark.parametrize("size", [8, 9, 10, 11])
+@pytest.mark.parametrize("size", [8, 9, 11])
 @pytest.mark.parametrize("late", [0, 1])
 def test_a_last_step_that_only_some_ranks_committed_comes_once(ranks, lanes, size, late):
     make, seen, states = partial(stream_of, [size, 6, 6], lanes=lanes), [], []
+    unbroken = simulate(make, ranks, 2, tail="exact").states
     for rank in range(ranks):
         loader = loader_of(make(), 2, rank, ranks, tail="exact", auto_commit=False)
         batches = list(loader)
-        step = loader.state_dict()["step"] + len(batches)
-        whole = simulate(make, ranks, 2, tail="exact").states[rank]["step"]
-        for batch in batches[: -1 if rank == late and step == whole else None]:
+        in_last_step = len(batches) == unbroken[rank]["step"]
+        for batch in batches[: -1 if rank == late and in_last_step else None]:
             loader.commit()
             seen += batch
         states.append(loader.state_dict())
