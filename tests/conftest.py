@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import re
@@ -36,6 +37,10 @@ def pretended_accelerator(monkeypatch):
         monkeypatch.setattr(torch.accelerator, name, lambda *_, value=value: value)
     if torch.__version__ < "2.7":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each collection of garbage would go over all that the frameworks have imported.
 
 
 def pytest_itemcollected(item):
