@@ -97,7 +97,7 @@ def _normal_memory(generator: Any) -> Any:
     """Where a `RandomState` keeps the second of a pair of normal draws. None if it is not found."""
     if sys.implementation.name != "cpython" or type(generator) is not np.random.RandomState:
         return None
-    probe, expected = np.random.RandomState(0), struct.pack("id", 1, math.pi)
+    probe, expected = _NUMPY.RandomState(0), struct.pack("id", 1, math.pi)
     probe.set_state(("MT19937", [1] * 624, 0, 1, math.pi))
     start = ctypes.string_at(id(probe), type(probe).__basicsize__).find(expected)
     return None if start < 0 else _memory(id(generator) + start, len(expected))
