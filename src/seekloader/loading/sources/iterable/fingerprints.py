@@ -83,7 +83,7 @@ class _Parts:
             elif depth:
                 self.read(self._inside(value), depth - 1)
 
-    def _inside(self, value: Any) -> Iterable[Any]:
+    def _inside(self, value: Any) -> Any:
         """The values that it holds, less those that this has read already."""
         if isinstance(value, list | tuple):
             return self._items(value)
@@ -104,9 +104,9 @@ class _Parts:
     def _some(self, values: Any, most: int) -> Any:
         return values if self._takes_all(len(values), most) else _spread(values, most)
 
-    def _items(self, items: Any) -> Iterable[Any]:
+    def _items(self, items: Any) -> Any:
         if len(items) <= _ITEMS or not self._takes_all(len(items), _ITEMS):
-            return iter(_spread(items, _ITEMS))
+            return _spread(items, _ITEMS)
         for code, parts in (("q", self.discrete), ("d", self.floats)):
             if type(items[0]) in (int, float):
                 with suppress(TypeError, OverflowError, ValueError):
@@ -114,7 +114,7 @@ class _Parts:
                     return ()
         # A row may refer to something as large as its whole dataset.
         room = _MOST_PARTS - len(self.discrete) - len(self.floats)
-        return iter(_spread(items, max(room, _ITEMS)))
+        return _spread(items, max(room, _ITEMS))
 
     def _fields(self, value: Mapping[Any, Any]) -> Iterable[Any]:
         # By name, since the order of keys that came from a set differs between processes.
