@@ -72,7 +72,8 @@ class Dealer:
         """Whether each team ends by itself. It then takes the others' lanes to go on for ever."""
         self.counted_lanes = self.team_lanes if self.apart else range(lanes)
         """The lanes of which this rank knows how many samples have been taken."""
-        self.drifts = layout.tail == "exact" and self._members > 1
+        self.shares_lanes = self._members > 1
+        self.drifts = layout.tail == "exact" and self.shares_lanes
         """Whether ranks share lanes, with no padding to keep them at the same step."""
         # Sharing the last lanes out saves padding, but opens some shards again on other ranks.
         plenty = shards >= layout.world_size * max(_SHARDS_A_RANK, _SHARDS_A_LANE * lanes)

@@ -9,7 +9,7 @@ from itertools import islice
 import pytest
 import torch
 
-from seekloader import DataLoader, ShardedStream, StateError
+from seekloader import DataLoader, DataWarning, ShardedStream, StateError
 from seekloader.loading.executors import prefetch
 from seekloader.loading.sources.sharded import lane
 from tests.support.shards import (
@@ -157,6 +157,19 @@ def test_errors_keep_ranks_in_step_over_a_resume(cut):
     assert len({len(batches) for batches in rest.batches}) == 1
     expected = without([3, 4010], range(2013, 2030), range(5000, 5014))
     assert sorted(flat(first.steps + rest.steps)) == expected
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("lanes", "read", "told"), [(3, breaks, 1), (2, breaks, 0), (3, count_up, 0)]
+)
+def test_a_broken_shard_is_told_of_if_other_ranks_read_its_lane(
+    lanes, read, told, workers, recwarn
+):
+    stream = stream_of(SIZES, read, transform=fails, lanes=lanes, endless=True, shuffle=False)
+    real_rows(loader_of(stream, 4, 0, 2, max_errors=9, num_workers=workers), 30)
+    found = [str(each.message) for each in recwarn if each.category is DataWarning]
+    assert len(found) == told and all("other ranks read too" in text for text in found)
 
 
 def test_a_shard_that_broke_ends_there_after_a_resume_even_if_repaired():

@@ -19,6 +19,10 @@ from seekloader.topology import Topology
 
 ROWS, INDICES = "rows", "sampler's indices"
 """The names of two facts whose values are fingerprints."""
+UNEVEN_TAIL = (
+    'With tail="exact", some ranks may have no batch in a stream\'s last steps, so gather() could '
+    'hang there. Use tail="pad": gather() removes the padding.'
+)
 
 
 class LastBatch(NamedTuple):

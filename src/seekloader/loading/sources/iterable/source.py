@@ -26,7 +26,7 @@ from seekloader.loading.sources.iterable.marks import Shape, Trail
 from seekloader.loading.sources.iterable.reader import Assignment, StreamReader
 from seekloader.loading.sources.iterable.steps import Steps, Trails
 from seekloader.loading.sources.iterable.turns import Turns, ask_in_turn
-from seekloader.loading.sources.source import Handout, Offer, Source
+from seekloader.loading.sources.source import UNEVEN_TAIL, Handout, Offer, Source
 from seekloader.plain import from_plain, to_plain
 from seekloader.samplers.binding import Binding
 from seekloader.topology import ALONE, Topology
@@ -358,10 +358,7 @@ class IterableSource(Source):
         if self.topology.world_size > 1:
             self.need_order("gather()")
             if not self.setup().in_step:
-                raise RuntimeError(
-                    'With tail="exact", some ranks may have no batch in a stream\'s last steps, so '
-                    'gather() could hang there. Use tail="pad": gather() removes the padding.'
-                )
+                raise RuntimeError(UNEVEN_TAIL)
         return self.topology
 
 

@@ -8,6 +8,9 @@ from typing import Any
 from torch.utils.data import default_collate, default_convert
 
 from seekloader.core.dealing import Layout
+from seekloader.core.errors import Notices
+from seekloader.core.history import Place
+from seekloader.core.lanes import Dealer
 from seekloader.data.sharded import ShardedStream
 from seekloader.loading import collate
 from seekloader.loading.executors.pinning import Pinner
@@ -77,14 +80,16 @@ class Batcher:
 class Budget:
     """What this rank has passed over in the current epoch. Each thing counts once."""
 
-    def __init__(self) -> None:
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
         self._epoch: int | None = None
         self._passed: set[str] = set()
 
-    def spend(self, faults: list[Fault], epoch: int, step: int, max_errors: int) -> None:
+    def spend(self, faults: list[Fault], place: Place, dealer: Dealer, max_errors: int) -> None:
+        epoch, _, step = place[:3]
         if epoch != self._epoch:
             self._epoch, self._passed = epoch, set()
-        for what, error in faults:
+        for what, error, shortens in faults:
             if what in self._passed:
                 continue
             if len(self._passed) >= max_errors:
@@ -94,3 +99,11 @@ class Budget:
                 "Passed over %s at step %d (%d of max_errors=%d): %s: %s",
                 *(what, step, len(self._passed), max_errors, type(error).__name__, error),
             )
+            if shortens and dealer.shares_lanes:
+                self._notices.tell(
+                    "broken shared lane",
+                    f"Rank {dealer.rank} has passed over {what}, in a lane that other ranks read "
+                    "too. Unless they met the same error, the ranks now repeat and lose samples of "
+                    "that lane. Retry a read that may fail by chance inside read, or give the "
+                    "stream a number of lanes that is a multiple of the number of ranks.",
+                )

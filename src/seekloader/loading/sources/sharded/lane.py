@@ -45,9 +45,11 @@ class Fault(NamedTuple):
     what: str
     """That which is passed over. One thing always has the same words."""
     error: Any
+    shortens: bool = False
+    """Whether the lane's later samples move up."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fault, (self.what, Portable(self.error))
+        return Fault, (self.what, Portable(self.error), self.shortens)
 
 
 class _Refilled(ValueError):
@@ -241,7 +243,7 @@ class Lane:
         self._broken.add(shard.visit.shard)
         if len(self._broken) > self._max_errors:
             raise over_budget(fault.error, self._max_errors)
-        return fault
+        return fault._replace(shortens=True)
 
     def _fault(self, what: str, error: Exception, where: str) -> Fault:
         error = explain(error, where)

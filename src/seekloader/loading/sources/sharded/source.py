@@ -28,7 +28,7 @@ from seekloader.loading.sources.sharded.reading import Reading
 from seekloader.loading.sources.sharded.requests import Requests
 from seekloader.loading.sources.sharded.steps import Steps
 from seekloader.loading.sources.sharded.weights import Weights
-from seekloader.loading.sources.source import Handout, Offer, Source
+from seekloader.loading.sources.source import UNEVEN_TAIL, Handout, Offer, Source
 from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
 
@@ -61,7 +61,7 @@ class ShardedSource(Source):
         self._shard = loader.shard
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._weights = Weights(self.stream) if isinstance(self.stream, MixedStream) else None
-        self._budget, self._reader = Budget(), LaneReader(self.stream)
+        self._budget, self._reader = Budget(self.ledger.notices), LaneReader(self.stream)
         self._before_peek: dict[int, Reading | None] = {}  # by its step, if the pass may be one
         self._jumps = 0  # After one, samples that the loop has had may be asked for again.
         self._running: weakref.ref[Steps] | None = None
@@ -161,7 +161,7 @@ class ShardedSource(Source):
             after = steps.reading
             for taken in steps if found else ():
                 step, before, after = ledger.progress.cursor.step, after, taken.after
-                self._budget.spend(taken.faults, epoch, step, max_errors)
+                self._budget.spend(taken.faults, ledger.progress.cursor, dealer, max_errors)
                 batch, turns = batcher.batch(taken, step)
                 if dealer.drifts:
                     after = after.handed(before, taken.turns, gains=taken.last or not turns)
@@ -183,7 +183,7 @@ class ShardedSource(Source):
                     progress = ledger.progress.handed(Step(start, after.position, True), layout)
                     ledger.entry = ledger.entry._replace(progress=progress, readers=after)
                     return
-            self._budget.spend(steps.faults, epoch, ledger.progress.cursor.step, max_errors)
+            self._budget.spend(steps.faults, ledger.progress.cursor, dealer, max_errors)
             progress = ledger.progress.rolled_over()
             ledger.entry = ledger.entry._replace(progress=progress, readers=steps.reading)
         finally:
@@ -386,10 +386,7 @@ class ShardedSource(Source):
 
     def gathering(self, latest: Handout) -> Topology:
         if self.topology.world_size > 1 and latest.layout.tail == "exact":
-            raise RuntimeError(
-                'With tail="exact", some ranks may have no batch in a stream\'s last steps, so '
-                'gather() could hang there. Use tail="pad": gather() removes the padding.'
-            )
+            raise RuntimeError(UNEVEN_TAIL)
         return self.topology
 
 
