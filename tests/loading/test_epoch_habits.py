@@ -95,18 +95,22 @@ def test_what_a_dataset_assigns_itself_while_it_is_read_names_no_epoch():
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: Rows(12), lambda: [*"abcdefghijkl"], lambda: data.TensorDataset(torch.eye(12))]
+    ("make", "untold"),
+    [
+        (lambda: Rows(12), 3),
+        (lambda: [*"abcdefghijkl"], 2),
+        (lambda: data.TensorDataset(torch.eye(12)), 2),
+    ],
 )
-def test_a_loop_that_rebuilds_dataset_and_loader_is_told(make):
-    datasets = [make() for _ in range(3)]
-    for dataset in datasets[:2]:
-        list(DataLoader(dataset, 3, shuffle=True))
+def test_a_loop_that_rebuilds_dataset_and_loader_is_told(make, untold):
+    for _ in range(untold):
+        list(DataLoader(make(), 3, shuffle=True))
     with pytest.warns(DataWarning, match=r"same order.*set_epoch"):
-        list(DataLoader(datasets[2], 3, shuffle=True))
+        list(DataLoader(make(), 3, shuffle=True))
 
 
 def test_loops_that_rebuild_both_and_are_sound_are_not_told():
-    for number in range(4):
+    for number in range(5):
         named = DataLoader(Rows(12), 3, shuffle=True)
         named.set_epoch(number)
         chunk = data.TensorDataset(torch.arange(12) + 100 * number)

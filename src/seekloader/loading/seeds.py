@@ -141,6 +141,7 @@ class _Use:
         self._name, self._ids = [rows, sizes, *map(type, parts)], [*map(id, parts)]
         # Where no table shows its rows, a dataset that is built anew is known by its settings.
         settings = [] if rows and rows.fingerprint else [*map(settings_of, parts)]
+        self._most_rebuilds = _MOST_REBUILDS + bool(settings)  # Those say less than its rows would.
         self._recipe: list[Any] = [options.num_workers, options.rng, settings]
         self.is_only_pass, self._rebuilds = True, 0
         self._parts = [*map(_reference, parts, sizes)]
@@ -155,7 +156,7 @@ class _Use:
         self._is_past_peek = True
         zipped, self._beside = any(use._step() == 2 for use in self._beside), []
         repeated = any(use._is_past_peek for use in self._over_the_same())
-        return zipped or repeated or self._rebuilds >= _MOST_REBUILDS
+        return zipped or repeated or self._rebuilds >= self._most_rebuilds
 
     def _count_rebuilds(self) -> None:
         """A loop builds equal data and loaders in a row, and makes one pass over each."""
