@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from seekloader import DataLoader, Topology
+from seekloader import DataLoader, DataWarning, Topology
 
 
 class Stream(data.IterableDataset):
@@ -61,6 +61,38 @@ def test_a_subclasss_own_attributes_are_not_taken_for_arguments():
 
     ours = DataLoader.from_torch(Theirs())
     assert sorted(torch.cat(list(ours)).tolist()) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("then", "now"), [(None, 2), (2, None)])
+def test_torchs_own_collation_follows_the_batch_size(then, now):
+    rows = [[0, 1], [2, 3]]
+    ours = DataLoader.from_torch(data.DataLoader(rows, then), batch_size=now)
+    assert repr(list(ours)) == repr(list(data.DataLoader(rows, now)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda loader: vars(loader).update(batch_sampler=[[4, 3, 2], [0]]),
+        lambda loader: vars(loader.batch_sampler).update(batch_size=3),
+        lambda loader: vars(loader.batch_sampler).update(sampler=[4, 3]),
+        lambda loader: vars(loader.batch_sampler).update(drop_last=True),
+        lambda loader: setattr(type(loader), "collate_fn", property(lambda _: tuple)),
+    ],
+)
+def test_the_batches_are_those_of_a_loader_that_was_changed_once_built(change):
+    theirs = type("Theirs", (data.DataLoader,), {})(range(5), 2)
+    before = repr(list(theirs))
+    change(theirs)
+    assert repr(list(DataLoader.from_torch(theirs))) == repr(list(theirs)) != before
+
+
+@pytest.mark.parametrize("name", ["__len__", "set_epoch", "state_dict"])
+def test_a_method_that_is_left_behind_is_told(name):
+    theirs = type("Theirs", (data.DataLoader,), {name: lambda *_: 1})(range(4))
+    with pytest.warns(DataWarning, match=f"Theirs has its own {name}") as told:
+        DataLoader.from_torch(theirs)
+    assert told[0].filename == __file__
 
 
 def test_what_would_lose_its_iteration_is_refused():

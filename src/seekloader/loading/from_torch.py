@@ -1,11 +1,15 @@
 """The arguments that rebuild a torch loader, which another library may have subclassed."""
 
 import inspect
+import warnings
 from typing import Any
 
 from torch.utils import data
 
-_ITERATION = ("__iter__", "_get_iterator", "_index_sampler")
+from seekloader.core.errors import DataWarning
+
+_ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+_OF_EPOCHS = ("__len__", "set_epoch", "state_dict")
 _OF_WORKERS = ("prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout")
 
 
@@ -13,25 +17,33 @@ def arguments_of(loader: data.DataLoader[Any], kind: type = data.DataLoader) -> 
     """The arguments of `kind` for a loader like this one, around the same dataset and sampler."""
     names = inspect.signature(kind).parameters
     found = {name: value for name, value in vars(loader).items() if name in names}
-    found["multiprocessing_context"] = loader.multiprocessing_context
-    if isinstance(loader.dataset, data.IterableDataset):
-        derived = ["sampler", "batch_sampler"]
-    elif loader.batch_size is None and loader.batch_sampler is not None:
-        derived = ["sampler", "batch_size", "drop_last"]
-    else:
-        derived = ["batch_sampler"]
     # A subclass's own attribute may be called `shuffle`. The sampler says what it meant.
-    return {name: value for name, value in found.items() if name not in (*derived, "shuffle")}
+    found.pop("shuffle", None)
+    for name in inspect.signature(data.DataLoader).parameters.keys() - {"shuffle"}:
+        found[name] = getattr(loader, name)  # It may be a property.
+    # Torch goes by the batch sampler alone, which may have been changed since it was built.
+    batches = found.pop("batch_sampler")
+    if type(batches) is data.BatchSampler and loader.batch_size is not None:
+        found |= {name: getattr(batches, name) for name in ("sampler", "batch_size", "drop_last")}
+    elif batches is not None:
+        found["batch_sampler"] = batches
+        del found["sampler"], found["batch_size"], found["drop_last"]
+    if isinstance(loader.dataset, data.IterableDataset):
+        found.pop("sampler", None)
+    return found
 
 
 def taken_over(loader: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """What `DataLoader.from_torch` builds with: the loader's arguments, changed by `keywords`."""
-    _check_iteration(loader)
+    _check_class(loader)
     if "dataset" in keywords:
         raise TypeError("from_torch() keeps the loader's dataset, which its sampler was made for.")
     found, replaced = arguments_of(loader), []
-    if (shuffle := _shuffle_of(loader)) is not None and "sampler" in found:
+    if (shuffle := _shuffle_of(found.get("sampler"), loader)) is not None:
         found |= {"sampler": None, "shuffle": shuffle}
+    default = data.default_convert if loader.batch_sampler is None else data.default_collate
+    if loader.collate_fn is default:
+        replaced += ["collate_fn"]  # Torch chose it, by whether there are batches.
     if keywords.get("sampler") is not None:
         replaced += ["shuffle"]
     if keywords.get("batch_sampler") is not None:
@@ -44,9 +56,8 @@ def taken_over(loader: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     return {**kept, **keywords}
 
 
-def _shuffle_of(loader: Any) -> bool | None:
+def _shuffle_of(sampler: Any, loader: Any) -> bool | None:
     """The `shuffle` argument that makes torch build this loader's sampler, if one does."""
-    sampler = loader.sampler
     if getattr(sampler, "data_source", None) is not loader.dataset:
         return None
     if type(sampler) is data.RandomSampler and not sampler.replacement:
@@ -55,17 +66,23 @@ def _shuffle_of(loader: Any) -> bool | None:
     return False if type(sampler) is data.SequentialSampler else None
 
 
-def _check_iteration(loader: Any) -> None:
+def _check_class(loader: Any) -> None:
     kind = type(loader)  # Accelerate's loaders lie about their `__class__`.
     if not issubclass(kind, data.DataLoader):
         raise TypeError(
             f"from_torch() takes a torch.utils.data.DataLoader, but got a {kind.__name__}. Pass "
             "the loader as it was before any framework wrapped it."
         )
-    for name in _ITERATION:
-        if name in vars(loader) or getattr(kind, name) is not getattr(data.DataLoader, name):
-            raise TypeError(
-                f"{kind.__module__}.{kind.__name__} has its own {name}, which a "
-                "seekloader.DataLoader would not run, so its batches could differ. Build a "
-                "seekloader.DataLoader yourself, and do that work in its collate_fn."
-            )
+    for name in (*_ITERATION, *_OF_EPOCHS):
+        inherited = getattr(kind, name, None) is getattr(data.DataLoader, name, None)
+        if inherited and name not in vars(loader):
+            continue
+        message = (
+            f"{kind.__module__}.{kind.__name__} has its own {name}, which a seekloader.DataLoader "
+            "would not run, so its batches could differ. Build a seekloader.DataLoader yourself, "
+            "and do that work in its dataset, sampler or collate_fn."
+        )
+        if name in _ITERATION:
+            raise TypeError(message)
+        # It may only pass the call on to the sampler, as ours does.
+        warnings.warn(message, DataWarning, stacklevel=4)
