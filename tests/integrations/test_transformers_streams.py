@@ -122,3 +122,25 @@ def test_another_split_keeps_the_batch_size_and_repeats_nothing_at_the_end(tmp_p
     assert sizes == [2, 2, 1, *[2] * 6, 1]
     with pytest.raises(StateError, match="ignore_data_skip"):
         resume(tmp_path, 2, batch=3, **common)
+
+
+@pytest.mark.parametrize(("ranks", "shard"), [(1, True), (2, True), (2, False)])
+def test_another_split_repeats_no_row_of_a_workers_short_batch(ranks, shard, tmp_path):
+    def check():
+        # Each worker ends with a batch that has fewer rows than today's step has batches.
+        size = 10 * ranks if shard else 10 + 4 * dist.get_rank()
+        common = {"dataset": ExampleStream(size), "dataloader_num_workers": 2}
+        common["extra"] = {"loader_options": {"shard": shard}}
+        whole = train(tmp_path, batch=4, max_steps=4, **common)
+        rest = resume(tmp_path, 2, batch=1, accumulation=4, max_steps=3, **common)
+        assert sorted(rest.rows) == sorted(whole.after(2).rows)
+
+    launch(ranks, check)
+
+
+@alone
+@pytest.mark.filterwarnings("error::seekloader.DataWarning")
+def test_rows_that_todays_batch_size_drops_are_no_fault_of_the_stream(tmp_path):
+    common = {"dataset": SizedStream(9), "num_train_epochs": 2, "dataloader_drop_last": True}
+    whole = train(tmp_path, batch=1, accumulation=4, **common)
+    assert resume(tmp_path, 1, batch=4, **common).rows == whole.rows[4:8] + whole.rows[9:17]

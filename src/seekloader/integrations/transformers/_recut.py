@@ -57,12 +57,18 @@ class Recut:
         epoch, position = loader.epoch, loader.position
         taken = list(islice(batches, self._taken))
         rows, count = [row for batch in taken for row in batch], ceil(len(taken) * self._ratio)
-        if taken and loader.epoch > epoch:
-            # Ranks must take equally many batches, and only an epoch's last step may have fewer.
-            sizes = exchange(len(rows)) if control.per_rank(loader) else [len(rows)]
-            count = min(count, *sizes)
-        rows += [rows[index % len(rows)] for index in range(len(rows), count)]
+        # Ranks must take equally many batches, and only an epoch's last step may have fewer. Each
+        # worker may end with a short batch before that, whose step then takes in the next one.
+        while count and (fewest := self._fewest(rows)) < count:
+            if not (more := next(batches, [])):
+                count = fewest
+            rows += more
         cuts = [len(rows) * index // count for index in range(count + 1)] if count else []
         with Borrowed():
             Seeder(loader.seed, epoch, f"recut {loader.topology.rank}").seed(position)
             return [self._collate(rows[start:stop]) for start, stop in pairwise(cuts)]
+
+    def _fewest(self, rows: list[Any]) -> int:
+        """Collective: how many rows the rank with the fewest has."""
+        sizes: list[int] = exchange(len(rows)) if control.per_rank(self._loader) else [len(rows)]
+        return min(sizes)
