@@ -245,6 +245,9 @@ def test_a_loader_of_the_users_own(tmp_path):
     whole = assert_resumes(tmp_path, (4,), kind=returning(seekloader.DataLoader))
     assert sorted(whole.rows[:24]) == list(range(24))
     assert assert_resumes(tmp_path, (4,), kind=returning(data.DataLoader)).rows == whole.rows
+    method = returning(data.DataLoader).get_train_dataloader.__wrapped__
+    before_ours = type("Mixed", (type("Own", (), {method.__name__: method}), Trainer), {})
+    assert train(tmp_path, kind=before_ours, save_strategy="no").rows == whole.rows
     with pytest.raises(TypeError, match=r"cannot keep its place.*has its own __iter__"):
         train(
             tmp_path, kind=returning(type("Own", (data.DataLoader,), {"__iter__": list.__iter__}))

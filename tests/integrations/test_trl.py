@@ -2,6 +2,7 @@
 
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import datasets
 import pytest
@@ -40,11 +41,13 @@ class Result(NamedTuple):
     """The prompts of all ranks, for each generation or else for each batch."""
     advantages: list
     weights: list
+    counts: list
+    """After each batch, the count by which an online trainer knows when to generate."""
 
 
 def run(folder, name, dataset, start=None, source="whole", constant=False, told=False, **arguments):
     """An unbroken run, or the rest of it from step `start`. Any warning about data is an error."""
-    rows, advantages, online = [], [], name in ("GRPO", "RLOO")
+    rows, advantages, counts, online = [], [], [], name in ("GRPO", "RLOO")
 
     def reward(prompts, completion_ids, **_):
         rows.append(gather_object([int(prompt) for prompt in prompts]))
@@ -59,6 +62,12 @@ def run(folder, name, dataset, start=None, source="whole", constant=False, told=
                 firsts = inputs["input_ids"][: self.args.train_batch_size, 0] - 2
                 rows.append(gather_object(firsts.tolist()))
             return super().compute_loss(model, inputs, *args, **kwargs)
+
+    class Counting(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            counts.append(getattr(trainer, "_step", None))
+
+        on_substep_end = on_step_end
 
     def model():
         transformers.set_seed(0)
@@ -80,13 +89,15 @@ def run(folder, name, dataset, start=None, source="whole", constant=False, told=
         model(), args=arguments, train_dataset=dataset, processing_class=tokenizer(), **extra
     )
     trainer.remove_callback(transformers.PrinterCallback)
+    trainer.add_callback(Counting)
     with warnings.catch_warnings():
         if not told:
             warnings.simplefilter("error", DataWarning)
             allow_replays_of_old_datasets()
         trainer.train(start and f"{folder / source}/checkpoint-{start}")
     trainer.accelerator.wait_for_everyone()
-    return Result(rows, advantages, [weight.tolist() for weight in trainer.model.parameters()])
+    weights = [weight.tolist() for weight in trainer.model.parameters()]
+    return Result(rows, advantages, weights, counts)
 
 
 # TRL's online trainers take streams only in its newer versions.
@@ -162,6 +173,43 @@ def test_a_generation_that_lasts_several_steps(stream, tmp_path):
 
     launch(2, on_two_ranks)
     launch(1, on_one_rank)
+
+
+@alone
+def test_generations_stay_in_step_after_an_epoch_that_ends_on_a_short_step(tmp_path):
+    # An epoch is 2 generations of 2 batches, so its steps have 3 batches and 1.
+    common = {"batch": 4, "steps_per_generation": 2, "accumulation": 3, "max_steps": 6}
+    whole = run(tmp_path, "GRPO", prompts(size=8), **common)
+    with pytest.warns(DataWarning, match="saved inside a generation"):
+        rest = run(tmp_path, "GRPO", prompts(size=8), 3, told=True, **common)
+    assert (rest.rows, rest.counts) == (whole.rows[3:], whole.counts[7:])
+    rest = run(tmp_path, "GRPO", prompts(size=8), 2, **common)
+    assert (rest.counts, rest.weights) == (whole.counts[4:], whole.weights)
+
+
+@alone
+def test_a_table_takes_another_generation_batch_only_at_a_multiple_of_it(tmp_path):
+    whole = run(tmp_path, "GRPO", prompts(), batch=4, max_steps=4)
+    assert flat(run(tmp_path, "GRPO", prompts(), 2, batch=8, max_steps=3).rows) == flat(
+        whole.rows[2:]
+    )
+    with pytest.raises(StateError, match="saved generation_batch_size"):
+        run(tmp_path, "GRPO", prompts(), 1, batch=8)
+
+
+@pytest.mark.newest
+@on_two
+def test_a_stream_that_was_split_before_its_groups_were_kept_whole_is_refused(tmp_path):
+    # Release 0.1.0 let Hugging Face split the stream by file, and saved no `repeats`.
+    with (
+        mock.patch("seekloader.integrations.transformers._loader._arranges_rows", lambda _: False),
+        mock.patch("seekloader.integrations.transformers._trainer.repeats_of", lambda _: None),
+    ):
+        run(tmp_path, "GRPO", prompts(True, size=16), told=True, max_steps=1)
+    with pytest.raises(StateError, match=r"mixed the groups.*ignore_data_skip"):
+        run(tmp_path, "GRPO", prompts(True, size=16), 1)
+    rest = run(tmp_path, "GRPO", prompts(True, size=16), 1, max_steps=2, ignore_data_skip=True)
+    assert rest.rows[0][::2] == rest.rows[0][1::2]
 
 
 @pytest.mark.newest

@@ -4,9 +4,11 @@ They generate from the first of these, and train on a slice of the completions a
 there are follows from the batch size and the ranks, so it is part of what a checkpoint must hold.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from seekloader.core.errors import StateError
+from seekloader.core.state import decode
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.accelerate._adoption import adopt
 from seekloader.integrations.transformers._record import RESTART_EPOCH, Saved
@@ -26,7 +28,10 @@ def with_todays_repeats(saved: Saved, trainer: Any, loader: DataLoader[Any]) -> 
     """The checkpoint as today's trainer would have saved it, at the same generation."""
     record, now = saved.record, repeats_of(trainer)
     then = record.repeats
-    if not (then and now) or then == now or record.loader is None or trainer.args.ignore_data_skip:
+    if now is None or then == now or record.loader is None or trainer.args.ignore_data_skip:
+        return saved
+    if then is None:
+        _check_groups_were_whole(saved, loader)
         return saved
     earlier = _loader_with(then, trainer, loader)
     try:
@@ -47,11 +52,10 @@ def with_todays_repeats(saved: Saved, trainer: Any, loader: DataLoader[Any]) -> 
     return saved._replace(record=record._replace(loader=loader.state_dict(), repeats=now))
 
 
-def align(trainer: Any, loader: DataLoader[Any]) -> None:
+def align(trainer: Any, loader: DataLoader[Any], saved: Saved | None, patches: Patches) -> None:
     """As a run starts or resumes: have the trainer generate where the loader's prompts change."""
     if (repeats := repeats_of(trainer)) is None:
         return
-    args = trainer.args
     if control.dealing(loader) is None and control.per_rank(loader):
         control.tell(
             loader,
@@ -60,18 +64,48 @@ def align(trainer: Any, loader: DataLoader[Any]) -> None:
             "of prompts. Here each rank has its own, so prompts are lost and groups may be mixed. "
             "Leave split_dataset_by_node() and shard=False out.",
         )
-    elif loader.position // args.generation_batch_size % repeats:
-        control.tell(
-            loader,
-            "inside a generation",
-            f"This checkpoint was saved inside a generation, which lasts {repeats} batches. Its "
-            "completions were not saved, so its prompts are generated from again, and the run "
-            "differs from an unbroken one. Make save_steps x gradient_accumulation_steps a "
-            f"multiple of {repeats}.",
+        return
+    size = trainer.args.generation_batch_size
+    if loader.position % size:
+        raise StateError(
+            f"The saved run had taken {loader.position} rows of its epoch, which do not make whole "
+            f"generations of {size}. Resume with the saved generation_batch_size. {RESTART_EPOCH}"
         )
-    elif trainer.state.global_step * args.gradient_accumulation_steps % repeats:
-        # With nothing buffered, TRL goes by this product, which holds for one batch size only.
-        trainer._step, trainer._buffered_inputs = 0, []
+    # TRL generates when its count of batches is a multiple of `repeats`. With nothing buffered it
+    # guesses that count from the steps, which fails after a short step or another accumulation.
+    resumed = saved and not trainer.args.ignore_data_skip and saved.record.loader
+    batches = resumed["step"] if resumed else 0
+    trainer._step, trainer._buffered_inputs = batches - batches % repeats, []
+    if not (behind := loader.position // size % repeats):
+        return
+    control.tell(
+        loader,
+        "inside a generation",
+        f"This checkpoint was saved inside a generation, which lasts {repeats} batches. Its "
+        "completions were not saved, so its prompts are generated from again, and the run "
+        "differs from an unbroken one. Make save_steps x gradient_accumulation_steps a "
+        f"multiple of {repeats}.",
+    )
+
+    def catch_up(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal behind
+        loss = training_step(*args, **kwargs)
+        trainer._step, behind = trainer._step + behind, 0
+        return loss
+
+    patches.around(trainer, "training_step", catch_up)
+
+
+def _check_groups_were_whole(saved: Saved, loader: DataLoader[Any]) -> None:
+    """The first release, which saved no `repeats`, split a stream as for any other trainer."""
+    if control.dealing(loader) is not None or control.per_rank(loader):
+        return
+    if (state := decode(saved.record.loader)).ranks and state.place.position:
+        raise StateError(
+            f"{saved.path} was saved in mid-epoch by an earlier seekloader, which gave each rank "
+            "its own part of the stream and so mixed the groups of completions. That epoch cannot "
+            f"be finished with whole groups. {RESTART_EPOCH}"
+        )
 
 
 def _loader_with(repeats: int, trainer: Any, today: DataLoader[Any]) -> DataLoader[Any]:

@@ -12,6 +12,7 @@ from transformers.trainer_utils import has_length
 
 from seekloader.core.errors import StateError
 from seekloader.integrations._base import SidePasses, of_all_ranks
+from seekloader.integrations._patching import Patches
 from seekloader.integrations.transformers._loader import grouping_of
 from seekloader.integrations.transformers._record import RESTART_EPOCH, Record, Saved, Stage
 from seekloader.integrations.transformers._recut import Recut
@@ -58,6 +59,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
         """Whether Trainer is opening an epoch's pass. No callback runs meanwhile."""
         self._side_passes = SidePasses()
         self._accelerates: Any = control.watcher_of(loader)
+        self.patches = Patches()
+        """Undone when the run ends."""
         control.watch(loader, self._open_pass)
 
     def _open_pass(self, loader: DataLoader[Any]) -> control.PassHook | Iterator[Any]:
@@ -68,6 +71,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
     def close(self) -> None:
         self._side_passes.put_back()
         self._end_recut()
+        self.patches.undo()
         if control.watcher_of(self.loader) == self._open_pass:
             control.watch(self.loader, self._accelerates)
 
@@ -172,7 +176,10 @@ class Run(TrainerCallback):  # type: ignore[misc]
         # Trainer also ends an epoch when training stops in the middle of it.
         cut_short = flow.should_training_stop and not flow.should_epoch_stop
         stage = (self._before_step or self._record()).stage
-        if stage == "batches" and not (flow.should_training_stop or flow.should_epoch_stop):
+        stopped = flow.should_training_stop or flow.should_epoch_stop
+        # Today's larger batches may drop rows that made a whole batch in the saved run.
+        dropped = self.recut is not None and self.loader.drop_last
+        if stage == "batches" and not (stopped or dropped):
             control.tell(
                 self.loader,
                 "unread",

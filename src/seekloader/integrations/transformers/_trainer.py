@@ -69,7 +69,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 f"TrainerMixin has no effect after the Trainer. Name it first: class "
                 f"{cls.__name__}(TrainerMixin, ...)."
             )
-        if "get_train_dataloader" in vars(cls):  # It comes before ours.
+        if cls.get_train_dataloader is not TrainerMixin.get_train_dataloader:  # It comes first.
             wrap(cls, "get_train_dataloader", take_over)
 
     def __init__(
@@ -181,7 +181,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             raise self.__bypassed("_inner_training_loop")
         self.state.stateful_callbacks[KEY] = NO_PLACE.as_saved()
         self.callback_handler.callbacks.insert(0, run)  # before any callback that saves
-        align(self, run.loader)
+        align(self, run.loader, self.__saved, run.patches)
         return run.first_epoch, 0
 
     def _load_callback_state(self) -> None:
