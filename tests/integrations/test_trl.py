@@ -59,8 +59,8 @@ def run(folder, name, dataset, start=None, source="whole", constant=False, told=
             if online:
                 advantages.extend(inputs["advantages"].flatten().tolist())
             else:
-                firsts = inputs["input_ids"][: self.args.train_batch_size, 0] - 2
-                rows.append(gather_object(firsts.tolist()))
+                firsts = inputs["input_ids"].chunk(2 if name == "DPO" else 1)[0][:, 0] - 2
+                rows.append(self.accelerator.gather(firsts).tolist())
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     class Counting(transformers.TrainerCallback):
@@ -243,6 +243,13 @@ def test_dpo_resumes_in_any_epoch_and_on_another_layout(stream, tmp_path):
         )
     else:
         assert launch(1, lambda: train(4, batch=4))[0].rows == whole[4:]
+
+
+@on_two
+def test_dpo_gathers_from_streams_that_end_on_unequal_batches(tmp_path):
+    pairs = prompts(True, size=7, chosen="3 4 ", rejected="5 6 ")
+    rows = run(tmp_path, "DPO", pairs, batch=2, max_steps=2, save_strategy="no").rows
+    assert sorted(flat(rows)) == list(range(7))
 
 
 @alone

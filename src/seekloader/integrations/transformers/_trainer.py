@@ -35,6 +35,7 @@ from seekloader.integrations.transformers._seams import (
     unsupported,
 )
 from seekloader.integrations.transformers._sft import stand_in, swap_in
+from seekloader.integrations.transformers._uneven import allow_uneven_gathers
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 from seekloader.recognise import is_a
@@ -182,6 +183,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.state.stateful_callbacks[KEY] = NO_PLACE.as_saved()
         self.callback_handler.callbacks.insert(0, run)  # before any callback that saves
         align(self, run.loader, self.__saved, run.patches)
+        allow_uneven_gathers(self, run.loader, run.patches)
         return run.first_epoch, 0
 
     def _load_callback_state(self) -> None:
