@@ -11,12 +11,19 @@ import transformers
 import trl
 from accelerate.utils import gather_object
 from datasets.distributed import split_dataset_by_node
+from trl.trainer.utils import RepeatSampler
 
 from seekloader import DataWarning, ShardedStream, StateError, pack
-from seekloader.integrations.transformers import TrainerMixin
+from seekloader.integrations.transformers import Trainer, TrainerMixin
 from tests.integrations.hf_support import Scenarios, launch
 from tests.integrations.old_versions import allow_replays_of_old_datasets
-from tests.integrations.trainer_support import tokenizer, training_arguments
+from tests.integrations.trainer_support import (
+    finish,
+    make_trainer,
+    resume,
+    tokenizer,
+    training_arguments,
+)
 from tests.support.data import flat
 
 alone, on_two = Scenarios(1), Scenarios(2)
@@ -195,6 +202,19 @@ def test_a_table_takes_another_generation_batch_only_at_a_multiple_of_it(tmp_pat
     )
     with pytest.raises(StateError, match="saved generation_batch_size"):
         run(tmp_path, "GRPO", prompts(), 1, batch=8)
+
+
+@alone
+def test_a_trainer_that_generates_at_each_step_does_not_repeat_its_first_prompts(tmp_path):
+    class Distilling(Trainer):
+        def _get_train_sampler(self, dataset):
+            return RepeatSampler(dataset, 1, 4, self.args.gradient_accumulation_steps, seed=0)
+
+    common = {"kind": Distilling, "max_steps": 2}
+    whole = finish(make_trainer(tmp_path, accumulation=2, **common))
+    assert resume(tmp_path, 1, accumulation=2, **common) == whole.after(1)
+    with pytest.raises(StateError, match="here they come 16 at a time"):
+        resume(tmp_path, 1, accumulation=4, **common)
 
 
 @pytest.mark.newest

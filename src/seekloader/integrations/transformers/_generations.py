@@ -55,6 +55,11 @@ def with_todays_repeats(saved: Saved, trainer: Any, loader: DataLoader[Any]) -> 
 def align(trainer: Any, loader: DataLoader[Any], saved: Saved | None, patches: Patches) -> None:
     """As a run starts or resumes: have the trainer generate where the loader's prompts change."""
     if (repeats := repeats_of(trainer)) is None:
+        sampler: Any = loader.sampler
+        each_step = trainer.args.gradient_accumulation_steps
+        if is_a(sampler, "RepeatSampler", of=("trl",)) and sampler.repeat_count == each_step:
+            # As in distillation. With more repeats than saved, the order begins as it did then.
+            _check_whole(loader, sampler.batch_size * sampler.mini_repeat_count * each_step)
         return
     if control.dealing(loader) is None and control.per_rank(loader):
         control.tell(
@@ -66,11 +71,7 @@ def align(trainer: Any, loader: DataLoader[Any], saved: Saved | None, patches: P
         )
         return
     size = trainer.args.generation_batch_size
-    if loader.position % size:
-        raise StateError(
-            f"The saved run had taken {loader.position} rows of its epoch, which do not make whole "
-            f"generations of {size}. Resume with the saved generation_batch_size. {RESTART_EPOCH}"
-        )
+    _check_whole(loader, size)
     # TRL generates when its count of batches is a multiple of `repeats`. With nothing buffered it
     # guesses that count from the steps, which fails after a short step or another accumulation.
     resumed = saved and not trainer.args.ignore_data_skip and saved.record.loader
@@ -94,6 +95,15 @@ def align(trainer: Any, loader: DataLoader[Any], saved: Saved | None, patches: P
         return loss
 
     patches.around(trainer, "training_step", catch_up)
+
+
+def _check_whole(loader: DataLoader[Any], rows: int) -> None:
+    if loader.position % rows:
+        raise StateError(
+            f"The saved run had taken {loader.position} rows of its epoch, and here they come "
+            f"{rows} at a time. Resume with the saved generation_batch_size and accumulation. "
+            + RESTART_EPOCH
+        )
 
 
 def _check_groups_were_whole(saved: Saved, loader: DataLoader[Any]) -> None:
