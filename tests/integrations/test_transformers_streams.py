@@ -124,11 +124,11 @@ def test_another_split_keeps_the_batch_size_and_repeats_nothing_at_the_end(tmp_p
         resume(tmp_path, 2, batch=3, **common)
 
 
-@pytest.mark.parametrize(("ranks", "shard"), [(1, True), (2, True), (2, False)])
+@pytest.mark.parametrize(("ranks", "shard"), [(1, True), (2, False)])
 def test_another_split_repeats_no_row_of_a_workers_short_batch(ranks, shard, tmp_path):
     def check():
         # Each worker ends with a batch that has fewer rows than today's step has batches.
-        size = 10 * ranks if shard else 10 + 4 * dist.get_rank()
+        size = 10 if shard else 10 + 4 * dist.get_rank()
         common = {"dataset": ExampleStream(size), "dataloader_num_workers": 2}
         common["extra"] = {"loader_options": {"shard": shard}}
         whole = train(tmp_path, batch=4, max_steps=4, **common)

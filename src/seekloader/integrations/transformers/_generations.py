@@ -11,7 +11,7 @@ from seekloader.core.errors import StateError
 from seekloader.core.state import decode
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.accelerate._adoption import adopt
-from seekloader.integrations.transformers._record import RESTART_EPOCH, Saved
+from seekloader.integrations.transformers._record import RESTART_EPOCH, Saved, naming_the_way_out
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 from seekloader.recognise import is_a
@@ -34,7 +34,7 @@ def with_todays_repeats(saved: Saved, trainer: Any, loader: DataLoader[Any]) -> 
         _check_groups_were_whole(saved, loader)
         return saved
     earlier = _loader_with(then, trainer, loader)
-    try:
+    with naming_the_way_out(saved):
         earlier.load_state_dict(record.loader)
         epoch, position = earlier.epoch, earlier.position
         if position % (then * trainer.args.generation_batch_size):
@@ -44,8 +44,6 @@ def with_todays_repeats(saved: Saved, trainer: Any, loader: DataLoader[Any]) -> 
                 "num_iterations, or from the end of a generation."
             )
         next(iter(earlier), None)  # The order is compared with the saved one as it is read.
-    except StateError as error:
-        raise StateError(f"{saved.path}: {error} {RESTART_EPOCH}") from error
     # A state from inside the epoch holds the sampler's generator as that epoch found it.
     loader.load_state_dict(record.loader if position else earlier.state_dict())
     loader.seek(epoch, position // then * now)
@@ -98,7 +96,8 @@ def align(trainer: Any, loader: DataLoader[Any], saved: Saved | None, patches: P
 
 
 def _check_whole(loader: DataLoader[Any], rows: int) -> None:
-    if loader.position % rows:
+    counts_batches = (dealing := control.dealing(loader)) and dealing.counts_batches
+    if loader.position % rows and not counts_batches:
         raise StateError(
             f"The saved run had taken {loader.position} rows of its epoch, and here they come "
             f"{rows} at a time. Resume with the saved generation_batch_size and accumulation. "

@@ -1,6 +1,8 @@
 """What a checkpoint's trainer_state.json holds of the data."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -57,6 +59,16 @@ class Saved(NamedTuple):
     record: Record
     stock: bool
     """Whether only stock Trainer has had a hand in it."""
+
+
+@contextmanager
+def naming_the_way_out(saved: Saved | None = None) -> Iterator[None]:
+    """Add what a user of Trainer can do to a `StateError`, and the checkpoint that it is about."""
+    try:
+        yield
+    except StateError as error:
+        where = f"{saved.path}: " if saved else ""
+        raise StateError(f"{where}{error} {RESTART_EPOCH}") from error
 
 
 def read_checkpoint(folder: str) -> Saved:

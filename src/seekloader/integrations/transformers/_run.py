@@ -14,7 +14,13 @@ from seekloader.core.errors import StateError
 from seekloader.integrations._base import SidePasses, of_all_ranks
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.transformers._loader import grouping_of
-from seekloader.integrations.transformers._record import RESTART_EPOCH, Record, Saved, Stage
+from seekloader.integrations.transformers._record import (
+    RESTART_EPOCH,
+    Record,
+    Saved,
+    Stage,
+    naming_the_way_out,
+)
 from seekloader.integrations.transformers._recut import Recut
 from seekloader.integrations.transformers._schedule import Schedule
 from seekloader.integrations.transformers._stock import finish_stock_epoch
@@ -84,11 +90,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
         """Collective: raise unless the ranks agree on the data and will take equal steps."""
         if self._args.world_size == 1 or not has_process_group():
             return
-        try:
-            with self.recut or nullcontext():
-                control.verify(self.loader)
-        except StateError as error:  # A replay is checked when it is run.
-            raise StateError(f"{error} {RESTART_EPOCH}") from error
+        with naming_the_way_out(), self.recut or nullcontext():  # It runs a replay, and checks it.
+            control.verify(self.loader)
         lengths = gather_object([len(self.loader) if has_length(self.loader) else None])
         if len(set(lengths)) > 1:
             raise ValueError(
@@ -213,15 +216,13 @@ class Run(TrainerCallback):  # type: ignore[misc]
             loader.seek(self.first_epoch)
             return
         if record.loader is not None:
-            try:
+            with naming_the_way_out(saved):
                 if record.plan[1:] == [self._global_batch] and self._repeats is None:
                     accumulation = self._args.gradient_accumulation_steps
                     self.recut = Recut.of(loader, record.loader, accumulation)
                 with self.recut or nullcontext():
                     loader.load_state_dict(record.loader)
                 _check_batches_left(loader)
-            except StateError as error:
-                raise StateError(f"{saved.path}: {error} {RESTART_EPOCH}") from error
         elif record.stage == "batches" and record.updates:
             if not saved.stock:
                 raise _no_place(

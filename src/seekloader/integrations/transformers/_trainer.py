@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 
-from seekloader.core.errors import StateError
 from seekloader.data.sharded import ShardedStream
 from seekloader.integrations._patching import wrap
 from seekloader.integrations.accelerate._adoption import adopt
@@ -22,8 +21,8 @@ from seekloader.integrations.transformers._own_loader import take_over
 from seekloader.integrations.transformers._record import (
     KEY,
     NO_PLACE,
-    RESTART_EPOCH,
     Saved,
+    naming_the_way_out,
     read_checkpoint,
 )
 from seekloader.integrations.transformers._run import Run
@@ -240,14 +239,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             if self.is_in_train:
                 raise self.__bypassed("_run_epoch")
             return super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
-        try:
+        with naming_the_way_out():  # A replay is checked when it is run.
             run.begin_step()
             if run.recut is not None:
                 batches = run.recut.step(epoch_iterator)
                 epoch_iterator, num_batches = iter(batches), len(batches)
             samples = super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
-        except StateError as error:  # A replay is checked when it is run.
-            raise StateError(f"{error} {RESTART_EPOCH}") from error
         run.expected = False
         self.__length.note(len(samples[0]), self.args.gradient_accumulation_steps)
         if not samples[0]:
