@@ -144,3 +144,11 @@ def test_rows_that_todays_batch_size_drops_are_no_fault_of_the_stream(tmp_path):
     common = {"dataset": SizedStream(9), "num_train_epochs": 2, "dataloader_drop_last": True}
     whole = train(tmp_path, batch=1, accumulation=4, **common)
     assert resume(tmp_path, 1, batch=4, **common).rows == whole.rows[4:8] + whole.rows[9:17]
+
+
+@alone
+def test_a_short_last_batch_adds_no_step_on_another_split(tmp_path):
+    common = {"dataset": SizedStream(8), "num_train_epochs": 2}
+    whole = train(tmp_path, batch=3, accumulation=2, **common).after(1)
+    rest = resume(tmp_path, 1, batch=2, accumulation=3, **common)
+    assert (rest.rows, rest.steps.keys()) == (whole.rows, whole.steps.keys())

@@ -24,6 +24,7 @@ class Recut:
         self._loader, self._ratio, self._taken = loader, ratio, int(accumulation / ratio)
         self._collate, self._accelerates = loader.collate_fn, control.watcher_of(loader)
         self._size: int = loader.batch_size or 1
+        self._rank_size: int = vars(loader)["total_batch_size"] // loader.topology.world_size
         self._patches = Patches()
 
     @classmethod
@@ -63,6 +64,9 @@ class Recut:
             if not (more := next(batches, [])):
                 count = fewest
             rows += more
+        if loader.epoch > epoch and not control.per_rank(loader):
+            # Trainer ends an epoch by `len(loader)`, so a batch more would be a step of its own.
+            count = min(count, ceil(len(rows) / self._rank_size))
         cuts = [len(rows) * index // count for index in range(count + 1)] if count else []
         with Borrowed():
             Seeder(loader.seed, epoch, f"recut {loader.topology.rank}").seed(position)
