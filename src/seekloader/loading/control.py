@@ -26,6 +26,7 @@ from seekloader.loading.sources.iterable.source import IterableSource
 from seekloader.loading.sources.sharded.source import ShardedSource
 from seekloader.loading.sources.source import Handout, Source
 from seekloader.samplers.foreign.chain import chain_of, rank_attribute
+from seekloader.samplers.foreign.replay import ReplaySampling
 from seekloader.samplers.foreign.torchdata import reading as torchdata
 from seekloader.samplers.inherited import InheritedOrder
 from seekloader.samplers.native import NativeSampler
@@ -86,6 +87,15 @@ def announce_epoch(loader: Loader, epoch: int) -> bool:
     """
     source = loader._batch_source
     return isinstance(source, IndexedSource) and source.adopted.announce_early(epoch)
+
+
+def announce_as_saved(loader: Loader) -> None:
+    """After a load: tell such a sampler twice all the same, if the saved run had done so."""
+    source = loader._batch_source
+    if isinstance(source, IndexedSource) and isinstance(source.tracker.sampling, ReplaySampling):
+        source.tracker.sampling.announce_as_saved(
+            source.binding.seed, source.ledger.progress.cursor
+        )
 
 
 def side_pass(loader: Loader, epoch: int, hook: PassHook | None = None) -> Iterator[Any]:

@@ -53,6 +53,17 @@ def test_a_sampler_that_shuffles_in_place_in_set_epoch_gives_torchs_order(tmp_pa
     assert module.trained() == uncopyable.trained() == flat(epochs)
 
 
+def test_a_checkpoint_of_a_run_that_told_it_twice_finishes_that_epoch(tmp_path):
+    """As one of the first release does."""
+    sampler, saver = Buckets(), Saver(tmp_path, STEP_ENDS)
+    sampler.set_epoch(0)
+    unbroken = fit(plain(8, 1, batch_sampler=sampler), hook=saver, max_epochs=1)
+    assert unbroken.trained() != fit(plain(8, 1, batch_sampler=Buckets()), max_epochs=1).trained()
+    path, _, events = saver.saved[0]
+    resumed = fit(plain(8, 1, batch_sampler=Buckets()), path=path, max_epochs=1)
+    assert resumed.trained() and resumed.events == unbroken.events[events:]
+
+
 def beside_a_stream(loader):
     return {"rows": loader, "stream": DataLoader(Stream(10), 2)}
 

@@ -215,6 +215,8 @@ class TrainLoaders:
                 loader.load_state_dict(state, epoch=epoch)
             else:
                 loader.load_state_dict(state)
+            if epoch is not None:  # The first release told every sampler early, whatever it did.
+                control.announce_as_saved(loader)
         self.first_epochs = first_epochs
 
     def go_on(self) -> None:

@@ -27,10 +27,10 @@ class EarlyEpoch:
             self._harmless = harmless if epoch else None  # Many samplers do nothing for epoch 0.
         self.withheld = None if harmless else epoch
         if harmless:
-            _tell_without_drawing(sampler, seed, epoch)
+            tell_without_drawing(sampler, seed, epoch)
 
 
-def _tell_without_drawing(sampler: ForeignSampler, seed: int, epoch: int) -> None:
+def tell_without_drawing(sampler: ForeignSampler, seed: int, epoch: int) -> None:
     if sampler.owned.found():
         sampler.owned.find()  # Its last pass may have replaced them.
     undo_draws = sampler.owned.undoer()
@@ -41,7 +41,7 @@ def _tell_without_drawing(sampler: ForeignSampler, seed: int, epoch: int) -> Non
 def _is_harmless(sampler: ForeignSampler, seed: int, epoch: int) -> bool:
     try:
         once, twice = sampler.copy(), sampler.copy()
-        _tell_without_drawing(twice, seed, epoch)
+        tell_without_drawing(twice, seed, epoch)
         return _opening(once, seed, epoch) == _opening(twice, seed, epoch)
     except Exception:  # It has no copy, or cannot run before the loop has set it up.
         return False

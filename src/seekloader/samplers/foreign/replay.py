@@ -11,7 +11,7 @@ from seekloader.core.history import Place
 from seekloader.core.state import START_OVER, Identity, State, damaged
 from seekloader.samplers.foreign import resume
 from seekloader.samplers.foreign.bookmark import Bookmark, decode_bookmark
-from seekloader.samplers.foreign.early import EarlyEpoch
+from seekloader.samplers.foreign.early import EarlyEpoch, tell_without_drawing
 from seekloader.samplers.foreign.neighbours import Neighbours
 from seekloader.samplers.foreign.run import Run
 from seekloader.samplers.foreign.sampler import CannotCopy, ForeignSampler
@@ -51,6 +51,22 @@ class ReplaySampling(Sampling):
         """Tell the sampler of a coming epoch, unless that would change the order; say if it was."""
         self._early.tell(self.sampler, seed, epoch)
         return self._early.withheld is None
+
+    def announce_as_saved(self, seed: int, place: Place) -> None:
+        """Tell it of a withheld epoch after all, if only that leads to the restored place."""
+
+        def leads_there(told: bool) -> bool:
+            twin = self._twin()
+            if told:
+                tell_without_drawing(twin.sampler, seed, place.epoch)
+            with suppress(StateError):
+                return twin.open(seed, *place[:2]) is not None
+            return False
+
+        with suppress(CannotCopy):
+            midway = place.position and place.epoch == self._early.withheld
+            if midway and not leads_there(told=False) and leads_there(told=True):
+                tell_without_drawing(self.sampler, seed, place.epoch)
 
     def identity(self) -> Identity:
         return Identity("replay", self._rows, {"sampler": self.sampler.name, "unit": self._unit})
