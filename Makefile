@@ -5,6 +5,10 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-c
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(PIP) --constraint constraints.txt
 PYTEST := -m pytest --quiet --numprocesses 2 --dist worksteal
+SIDE_BY_SIDE := $(MAKE) --no-print-directory --jobs 2
+
+# These start many workers, and a process that has imported no framework forks twice as fast.
+LIGHT_TESTS := tests/changes tests/core tests/data tests/golden tests/loading
 
 # An overlay is a folder of other package versions, which PYTHONPATH puts in front of .venv's.
 OVERLAYS := $(CURDIR)/.venv/overlays
@@ -17,18 +21,24 @@ PYTHON_middle ?= 3.14
 PYTHON_newest ?= 3.15
 STACK_TESTS ?= -m "not verl and not newest" --ignore tests/peers --ignore tests/test_benchmarks.py
 
-.PHONY: demo test test-floors test-verl test-versions test-gpu bench
+.PHONY: demo test lint test-floors test-verl test-versions test-gpu bench
 
 demo: .venv/.base
 	$(BIN)/seekloader demo
 
-test: .venv/.dev .venv/.bench $(OVERLAYS)/verl/.done
+# Pip and mypy use one core each, so two steps run at a time.
+test:
+	$(SIDE_BY_SIDE) .venv/.dev $(OVERLAYS)/floors/.done $(OVERLAYS)/verl/.done
+	$(SIDE_BY_SIDE) .venv/.bench lint
+	$(BIN)/python $(PYTEST) -m "not verl" $(addprefix --ignore ,$(LIGHT_TESTS))
+	$(BIN)/python $(PYTEST) $(LIGHT_TESTS)
+	$(SIDE_BY_SIDE) test-verl test-floors
+
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python $(PYTEST) -m "not verl"
-	$(MAKE) --no-print-directory test-verl test-floors
 
 # The tests that are left out are the slowest, and would take CI past its time.
 test-floors: .venv/.dev $(OVERLAYS)/floors/.done
@@ -37,7 +47,7 @@ test-floors: .venv/.dev $(OVERLAYS)/floors/.done
 		tests/integrations tests/cli/test_check.py tests/cli/test_inspect_frameworks.py
 
 test-verl: .venv/.dev $(OVERLAYS)/verl/.done
-	PYTHONPATH=$(OVERLAYS)/verl $(BIN)/python $(PYTEST) -m verl tests/integrations
+	PYTHONPATH=$(OVERLAYS)/verl $(BIN)/python -m pytest --quiet -m verl tests/integrations
 
 test-gpu: .venv/.dev
 	SEEKLOADER_TEST_DEVICE=cuda $(BIN)/python -m pytest --quiet tests/gpu
