@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
 
-from seekloader import StateError
+from seekloader import DataWarning, StateError
 from tests.integrations.hf_support import Scenarios, launch, shuffled_stream
 from tests.integrations.trainer_support import (
     ExampleStream,
@@ -30,6 +30,12 @@ def test_a_stream_is_split_once_and_resumes_in_any_pass(tmp_path):
     assert whole.rows[:40] != whole.rows[40:80]
     other = launch(1, lambda: resume(tmp_path, 4, batch=8, **common))[0]
     assert sorted(other.rows) == sorted(whole.after(4).rows)
+
+
+@on_two
+def test_a_rank_without_a_batch_says_that_others_would_wait(tmp_path):
+    with pytest.warns(DataWarning, match=f"Rank {dist.get_rank()} has got no batch"):
+        train(tmp_path, dataset=ExampleStream(0), max_steps=2)
 
 
 @on_two

@@ -307,3 +307,18 @@ def test_sft_says_what_it_cannot_do_to_a_sharded_stream(tmp_path):
         run(tmp_path, "SFT", stream({"input_ids": [3, 4]}), packing=True)
     with pytest.warns(DataWarning, match="position_ids"):
         run(tmp_path, "SFT", stream(*pack([[3, 4], [5, 6]], 4)), max_steps=1)
+
+
+def test_dpo_resumes_with_reference_scores_that_are_computed_first(tmp_path):
+    # TRL's ranks share those scores through the table's folder, so it must have one.
+    prompts(chosen="3 4 ", rejected="5 6 ").save_to_disk(tmp_path / "pairs")
+
+    def check():
+        pairs = datasets.load_from_disk(tmp_path / "pairs")
+        settings = {"batch": 2, "max_steps": 3, "precompute_ref_log_probs": True}
+        whole = run(tmp_path, "DPO", pairs, **settings)
+        assert sorted(flat(whole.rows)) == list(range(PROMPTS))
+        rest = run(tmp_path, "DPO", pairs, 2, **settings)
+        assert (rest.rows, rest.weights) == (whole.rows[2:], whole.weights)
+
+    launch(2, check)

@@ -160,6 +160,14 @@ class Run(TrainerCallback):  # type: ignore[misc]
     def ran_out(self) -> None:
         """Trainer asked for a step's batches, and there were none."""
         self._stage, self._before_step = "end", None
+        if self._args.world_size > 1 and self._saved is None and self.loader.last_batch is None:
+            control.tell(
+                self.loader,
+                "no batch",
+                f"Rank {self._args.process_index} has got no batch, so any rank that has will wait "
+                "for it. Each rank reads its own data, whatever dispatch_batches is. Give the "
+                "stream to every rank, not to the first alone.",
+            )
 
     def record(self, global_step: int, flow: Any) -> dict[str, Any]:
         """Collective, if the ranks' states differ."""
