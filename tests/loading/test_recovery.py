@@ -77,6 +77,7 @@ def test_a_repeat_names_its_rows_and_step_after_the_batches_before_it(name):
 def test_time_spent_training_does_not_count_against_the_timeout():
     with warnings.catch_warnings(action="error"):
         warnings.filterwarnings("ignore", "This DataLoader will create")
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # by pytest-xdist
         batches = iter(DataLoader(Faulty(lambda: time.sleep(1.2)), 13, num_workers=1, timeout=1))
         next(batches)
         time.sleep(1.3)
