@@ -93,9 +93,8 @@ def announce_as_saved(loader: Loader) -> None:
     """After a load: tell such a sampler twice all the same, if the saved run had done so."""
     source = loader._batch_source
     if isinstance(source, IndexedSource) and isinstance(source.tracker.sampling, ReplaySampling):
-        source.tracker.sampling.announce_as_saved(
-            source.binding.seed, source.ledger.progress.cursor
-        )
+        place = source.ledger.progress.cursor
+        source.tracker.sampling.announce_as_saved(source.binding.seed, place)
 
 
 def side_pass(loader: Loader, epoch: int, hook: PassHook | None = None) -> Iterator[Any]:

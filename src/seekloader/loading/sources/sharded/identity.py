@@ -71,9 +71,8 @@ def _check_places(
     def gain(now: int, then: int) -> int:
         if then >= len(traits):
             return 0
-        return traits[then].likeness(sources[now].traits) - traits[then].likeness(
-            sources[then].traits
-        )
+        likeness = traits[then].likeness
+        return likeness(sources[now].traits) - likeness(sources[then].traits)
 
     changed = [n for n, source in enumerate(sources) if traits[n : n + 1] != [source.traits]]
     for one, other in combinations(changed, 2):

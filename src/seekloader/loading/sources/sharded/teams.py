@@ -58,9 +58,8 @@ def restore(state: State, dealer: Dealer) -> tuple[Place, Reading]:
                 counts[lane] = count
             else:
                 ended.append(lane)
-        if len(team) * lanes == behind["world_size"] * len(behind["taken"]) or _is_own(
-            team, dealer
-        ):
+        is_whole = len(team) * lanes == behind["world_size"] * len(behind["taken"])
+        if is_whole or _is_own(team, dealer):
             unknown -= {lane for lane, _ in behind["taken"]}
     if unknown:
         raise StateError(
@@ -75,9 +74,8 @@ def restore(state: State, dealer: Dealer) -> tuple[Place, Reading]:
     spent = {(0, lane): Anchor(counts[lane], past_all + lane) for lane in ended}
     reading = reading._replace(anchors={**reading.anchors, **spent})
     if leads and leads[0]["origin"] == epoch and _is_own(list(state.ranks), dealer):
-        steps = map(
-            counts_in, leads[0]["steps"]
-        )  # Each rank loads its own, and stays as far ahead.
+        # Each rank loads its own, and stays as far ahead.
+        steps = map(counts_in, leads[0]["steps"])
         reading = reading._replace(lead=tuple(Handed(at, turns, {}) for at, *turns in steps))
     return place._replace(position=position - turn + front.total), reading
 
