@@ -19,7 +19,8 @@ STACK_FOLDER ?= .venv/stacks
 PYTHON_oldest ?= 3.11
 PYTHON_middle ?= 3.14
 PYTHON_newest ?= 3.15
-STACK_TESTS ?= -m "not verl and not newest" --ignore tests/peers --ignore tests/test_benchmarks.py
+MARKS_oldest := and not newest
+STACK_TESTS ?= -m "not verl $(MARKS_$*)" --ignore tests/peers --ignore tests/test_benchmarks.py
 
 .PHONY: demo test lint test-floors test-verl test-versions test-gpu bench
 
@@ -29,7 +30,7 @@ demo: .venv/.base
 # Pip and mypy use one core each, so two steps run at a time.
 test:
 	$(SIDE_BY_SIDE) .venv/.dev $(OVERLAYS)/floors/.done $(OVERLAYS)/verl/.done
-	$(SIDE_BY_SIDE) .venv/.bench lint
+	$(SIDE_BY_SIDE) .venv/.peers lint
 	$(BIN)/python $(PYTEST) -m "not verl" $(addprefix --ignore ,$(LIGHT_TESTS))
 	$(BIN)/python $(PYTEST) $(LIGHT_TESTS)
 	$(SIDE_BY_SIDE) test-verl test-floors
@@ -41,12 +42,12 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # The tests that are left out are the slowest, and would take CI past its time.
-test-floors: .venv/.dev $(OVERLAYS)/floors/.done
+test-floors: .venv/.peers $(OVERLAYS)/floors/.done
 	PYTHONPATH=$(OVERLAYS)/floors $(BIN)/python $(PYTEST) -m "not verl and not newest" \
 		-k "not example and not spawns and not RLOO" \
 		tests/integrations tests/cli/test_check.py tests/cli/test_inspect_frameworks.py
 
-test-verl: .venv/.dev $(OVERLAYS)/verl/.done
+test-verl: .venv/.peers $(OVERLAYS)/verl/.done
 	PYTHONPATH=$(OVERLAYS)/verl $(BIN)/python -m pytest --quiet -m verl tests/integrations
 
 test-gpu: .venv/.dev
@@ -69,9 +70,12 @@ bench: .venv/.bench
 	$(INSTALL) --editable .
 	touch $@
 
-# The peers and verl come without their dependencies, which would replace torch and transformers.
-.venv/.dev: .venv/.base requirements/dev.txt requirements/peers.txt requirements/verl.txt
+.venv/.dev: .venv/.base requirements/dev.txt
 	$(INSTALL) --requirement requirements/dev.txt
+	touch $@
+
+# The peers and verl come without their dependencies, which would replace torch and transformers.
+.venv/.peers: .venv/.dev .venv/.bench requirements/peers.txt requirements/verl.txt
 	$(INSTALL) --no-deps --requirement requirements/peers.txt --requirement requirements/verl.txt
 	touch $@
 

@@ -5,7 +5,9 @@ import warnings
 from functools import cache
 from typing import NamedTuple
 
+import lightning.fabric.utilities.registry
 import lightning.pytorch
+import lightning_fabric.utilities.registry
 import pytorch_lightning
 import torch
 from torch.utils.data import IterableDataset, Sampler
@@ -29,6 +31,10 @@ EVERYWHERE = (
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
     logging.getLogger(f"{name}.utilities.rank_zero").setLevel(logging.ERROR)
+
+# Every Trainer looks through all installed packages for callbacks, which takes longer than a fit.
+for registry in (lightning.fabric.utilities.registry, lightning_fabric.utilities.registry):
+    registry.entry_points = cache(registry.entry_points)
 
 
 class Boom(Exception):
