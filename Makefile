@@ -19,7 +19,9 @@ STACK_FOLDER ?= .venv/stacks
 PYTHON_oldest ?= 3.11
 PYTHON_middle ?= 3.14
 PYTHON_newest ?= 3.15
+# Their versions of transformers lack some features.
 MARKS_oldest := and not newest
+MARKS_middle := $(MARKS_oldest)
 STACK_TESTS ?= -m "not verl $(MARKS_$*)" --ignore tests/peers --ignore tests/test_benchmarks.py
 
 .PHONY: demo test lint test-floors test-verl test-versions test-gpu bench
