@@ -19,7 +19,8 @@ from torch.utils.data._utils.collate import (  # Torch documents the map for ext
 )
 
 from seekloader.loading.executors.transport.parcels import LARGE, Sender
-from seekloader.loading.executors.transport.pickling import as_storage, is_plain, new_storage
+from seekloader.loading.executors.transport.pickling import as_storage, is_plain
+from seekloader.loading.executors.transport.slabs import ALIGNMENT
 
 _HUGE = 4 << 20  # From this size on, NumPy asks for huge pages.
 
@@ -82,7 +83,9 @@ def _stack_huge(rows: list[Tensor]) -> Tensor:
     first = rows[0]
     if not all(_is_like(first, row) for row in rows):
         return torch.stack(rows)
-    out = first.new().set_(new_storage(len(rows) * first.nbytes)[0])
+    size = len(rows) * first.nbytes
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    out = first.new().set_(as_storage(memory[-memory.ctypes.data % ALIGNMENT :][:size]))
     return torch.stack(rows, out=out.resize_(len(rows), *first.shape))
 
 

@@ -8,13 +8,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import wait
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from seekloader.loading.executors.reader import Reader
 from seekloader.loading.executors.serving import BEAT, Role, serve
-from seekloader.loading.executors.transport.channel import Channel
+from seekloader.loading.executors.transport.channel import Channel, readable
 from seekloader.loading.executors.transport.parcels import Delivery, Parcel, Receiver
 from seekloader.loading.executors.transport.pickling import dumps
 from seekloader.loading.options import Options
@@ -87,7 +86,7 @@ class Worker:
 
     def is_dead(self) -> bool:
         """A dead worker's channel stays open if a process that it started has inherited it."""
-        return not self.process.is_alive() and not wait([self.channel.socket], 0)
+        return not self.process.is_alive() and not readable([self], 0)
 
     def end(self, grace: float) -> str:
         """Make sure that the process is gone, and say what became of it."""
@@ -129,10 +128,10 @@ def listen(
     heard: Callable[[], None] = lambda: None,
 ) -> None:
     """Wait for news from any of the workers, and receive it."""
-    running: list[Any] = [worker for worker in workers if not worker.gone]
-    ready: list[Any] = []
-    with suppress(ValueError, OSError):  # Another thread has just ended one.
-        ready = wait(running, timeout)
+    try:
+        ready = readable([worker for worker in workers if not worker.gone], timeout)
+    except (ValueError, OSError):  # Another thread has just ended one.
+        return
     for worker in ready:
         worker.receive(pin)
         heard()

@@ -20,7 +20,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from seekloader.loading import collate
 from seekloader.loading.executors.reader import Reader
-from seekloader.loading.executors.transport.channel import Channel
+from seekloader.loading.executors.transport.channel import Channel, readable
 from seekloader.loading.executors.transport.parcels import Parcel, Sender
 from seekloader.loading.failures import Portable, explain
 
@@ -54,7 +54,7 @@ def serve(
         failure = pickle.dumps(((), None, None, Portable(explain(error, "in worker_init_fn"))))
     with suppress(EOFError), closing(reader):
         while True:
-            while reader.idle() and not wait([end], 0):
+            while reader.idle() and not readable([end], 0):
                 pass
             for message in channel.receive():
                 channel.send(failure or server.answer(*pickle.loads(message)))

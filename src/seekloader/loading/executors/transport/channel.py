@@ -5,9 +5,12 @@ others. A line has no lock, and the main process never blocks on it, not even in
 """
 
 import os
+import select
 import socket
 import weakref
 from collections import deque
+from multiprocessing.connection import wait
+from typing import Any
 
 _HEADER = 8
 _CHUNK, _MOST_FILES = 2**16, 253
@@ -86,6 +89,16 @@ class Channel:
         self.socket.close()
         while self._arrived:
             os.close(self._arrived.pop())
+
+
+def readable(ends: list[Any], timeout: float) -> list[Any]:
+    """Those of `ends` that have news, after up to `timeout` seconds for any."""
+    if not hasattr(select, "poll"):
+        return wait(ends, timeout)
+    poll, by_number = select.poll(), {end.fileno(): end for end in ends}  # `wait` takes far longer.
+    for number in by_number:
+        poll.register(number, select.POLLIN)
+    return [by_number[number] for number, _ in poll.poll(1000 * timeout)]
 
 
 _open_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seekloader.loading.executors.transport.pickling import new_storage, take_apart
+from seekloader.loading.executors.transport.pickling import copy_as_storage, take_apart
 from seekloader.loading.executors.transport.slabs import (
     ALIGNMENT,
     BUSY,
@@ -209,8 +209,4 @@ def _aligned(size: int) -> int:
 
 
 def _copy(buffer: Any, storage: bool) -> Any:
-    if not storage:
-        return bytearray(buffer)
-    copy, memory = new_storage(len(buffer))
-    memory.data[:] = buffer
-    return copy
+    return copy_as_storage(buffer) if storage else bytearray(buffer)

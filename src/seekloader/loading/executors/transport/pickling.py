@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
-
-from seekloader.loading.executors.transport.slabs import ALIGNMENT
 
 _SLACK = 4096  # bytes of a storage that may travel along unused
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_REGISTERED = vars(ForkingPickler)["_extra_reducers"]
+"""What libraries have registered for queues, such as torch for its CUDA and sparse tensors."""
 
 
 class Pieces(NamedTuple):
@@ -48,7 +47,6 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, take: Any) -> None:
         super().__init__(file, 5, buffer_callback=take)
         self.cells: dict[int, tuple[UntypedStorage, list[Any]]] = {}
-        self._reducers: Any = None
 
     def reducer_override(self, value: Any) -> Any:
         if value is _tensor:
@@ -62,10 +60,7 @@ class _Pickler(pickle.Pickler):
             return value.copy("A").__reduce_ex__(5)  # It arrives writable, as from torch's workers.
         if kind is Tensor and value.is_quantized:
             return value.__reduce_ex__(5)  # Torch's reducer for queues loses the scale.
-        if self._reducers is None:
-            # What libraries have registered for queues, such as torch's CUDA and sparse tensors.
-            self._reducers = ForkingPickler(io.BytesIO()).dispatch_table
-        reduce = self._reducers.get(kind)
+        reduce = _REGISTERED.get(kind)
         return NotImplemented if reduce is None else reduce(value)
 
     def _cell(self, storage: UntypedStorage) -> list[Any]:
@@ -115,18 +110,20 @@ def as_storage(buffer: Any) -> UntypedStorage:
     """The buffer's own memory, which the storage keeps alive."""
     if not len(buffer):
         return UntypedStorage(0, device="cpu")
-    storage = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
-    # A queue moves a storage to shared memory, while a NumPy view of it goes on reading here.
-    vars(storage)["_buffer"] = buffer
+    return _keeping(buffer, torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage())
+
+
+def copy_as_storage(buffer: Any) -> UntypedStorage:
+    if not len(buffer):
+        return as_storage(buffer)
+    copy = UntypedStorage.from_buffer(buffer, dtype=torch.uint8)
+    return _keeping(copy, copy[:])
+
+
+def _keeping(memory: Any, storage: UntypedStorage) -> UntypedStorage:
+    """A queue moves a storage to shared memory, while a NumPy view of it goes on reading here."""
+    vars(storage)["_buffer"] = memory
     return storage
-
-
-def new_storage(size: int) -> tuple[UntypedStorage, NDArray[np.uint8]]:
-    """A storage like those of `as_storage`, aligned as torch's are, and its bytes."""
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.__array_interface__["data"][0] % ALIGNMENT
-    memory = memory[start : start + size]
-    return as_storage(memory), memory
 
 
 def _storage(cell: list[Any]) -> Any:

@@ -36,6 +36,15 @@ class Job(NamedTuple):
     def epoch_key(self) -> tuple[int, int, Shifts]:
         return self.seed, self.epoch, self.shifts
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain values, since each class in a pickle costs more than a batch's indices."""
+        at = self.positions
+        return _job, (self[:3], self.span[:], self.indices, (at.start, at.stop, at.step), self[6:])
+
+
+def _job(when: Any, span: Any, indices: list[Any], positions: Any, rest: Any) -> Job:
+    return Job._make((*when, Step._make(span), indices, range(*positions), *rest))
+
 
 class Dealing(NamedTuple):
     layout: Layout
