@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -62,13 +61,16 @@ def _collate(rows: Any) -> Any:
     function = default_collate_fn_map.get(kind)
     if function is None:
         return default_collate(rows)
-    if function is collate_tensor_fn and _is_ordinary(first) and get_worker_info() is None:
-        return torch.stack(rows) if len(rows) * first.nbytes < _HUGE else _stack_huge(rows)
+    if function is collate_tensor_fn and first.layout is torch.strided and not first.is_nested:
+        if get_worker_info() is None:
+            return torch.stack(rows) if len(rows) * first.nbytes < _HUGE else _stack_huge(rows)
     # A mode of torch's, such as a default device, has a say in the tensor that torch would make.
-    if function is collate_int_fn and not has_torch_function((first,)):
-        with suppress(struct.error):
+    elif function is collate_int_fn and not has_torch_function((first,)):
+        try:
             if set(map(type, rows)) == {int}:
                 return _view_of(rows).clone()
+        except struct.error:
+            pass
     return function(rows, collate_fn_map=default_collate_fn_map)
 
 

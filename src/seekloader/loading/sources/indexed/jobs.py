@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 from seekloader.core.course import Course
@@ -14,7 +14,7 @@ from seekloader.loading.executors.reader import Plan
 from seekloader.loading.sources.epochs import Shifts
 from seekloader.samplers.tracker import Tracker
 
-_FEWEST_SPARES = 16
+_FEWEST_SPARES, _LONGEST_RUN = 16, 16
 
 
 class Job(NamedTuple):
@@ -92,6 +92,12 @@ def in_turns(jobs: Iterator[Job], workers: int, turn: int = 0) -> Plan:
             turn = 0
         yield turn % workers, job
         turn, epoch = turn + 1, job.epoch
+
+
+def in_runs(plan: Plan) -> Plan:
+    """The same, worked out several jobs at a time. Reading between two empties the CPU's caches."""
+    sizes = chain((1, 1, 4), repeat(_LONGEST_RUN))
+    return chain.from_iterable(iter(lambda: list(islice(plan, next(sizes))), []))
 
 
 def to_the_idle(jobs: Iterator[Job], workers: int, load: Callable[[int], int]) -> Plan:

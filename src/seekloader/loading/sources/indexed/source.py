@@ -17,7 +17,14 @@ from seekloader.loading.seeds import SeedReview
 from seekloader.loading.sources.epochs import announce, epoch_listeners, knows_epoch
 from seekloader.loading.sources.indexed.budget import Budget
 from seekloader.loading.sources.indexed.fetch import Draws, Fetcher
-from seekloader.loading.sources.indexed.jobs import Dealing, Job, in_turns, plan_jobs, to_the_idle
+from seekloader.loading.sources.indexed.jobs import (
+    Dealing,
+    Job,
+    in_runs,
+    in_turns,
+    plan_jobs,
+    to_the_idle,
+)
 from seekloader.loading.sources.indexed.recorder import Recorder
 from seekloader.loading.sources.source import INDICES, ROWS, Handout, Offer, Source
 from seekloader.samplers.detached import detached
@@ -103,6 +110,8 @@ class IndexedSource(Source):
             plan = in_turns(jobs, workers)
         else:
             plan = to_the_idle(jobs, workers, self.executor.load)
+        if self.tracker.sampling.pure and not options.num_workers:
+            plan = in_runs(plan)
         pace = self.tracker.sampling.pace(self._dealing.layout)
         depth = {"deepen": pace == "free" and _may_deepen(options), "shallow": pace == "ahead"}
         reader = Fetcher(options, self._draws())
