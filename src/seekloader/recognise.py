@@ -30,13 +30,6 @@ def calls_from(*modules: str) -> list[FrameType]:
     return [frame for frame, _ in frames if frame.f_globals.get("__name__") in modules]
 
 
-def is_called_by(package: str) -> bool:
-    """Whether a function of that package is running, other than those of the caller's module."""
-    asking = (caller := sys._getframe(1)).f_globals
-    spaces = (frame.f_globals for frame, _ in walk_stack(caller) if frame.f_globals is not asking)
-    return any(str(space.get("__name__")).startswith(package) for space in spaces)
-
-
 def owners(frames: list[FrameType]) -> list[Any]:
     """The objects whose methods these calls are."""
     return [each.f_locals["self"] for each in frames if each.f_code.co_varnames[:1] == ("self",)]

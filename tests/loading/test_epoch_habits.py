@@ -1,4 +1,4 @@
-"""Loops that assign a dataset's epoch, or build dataset and loader anew for each one."""
+"""Loops that assign an epoch, or build dataset and loader anew for each one."""
 
 import copy
 import multiprocessing
@@ -92,6 +92,90 @@ def test_what_a_dataset_assigns_itself_while_it_is_read_names_no_epoch():
 
     loader = DataLoader(Counts(2), 2)
     assert [take(loader)[0][0] for _ in range(3)] == [5, 6, 7]
+
+
+def test_nor_does_what_it_assigns_as_it_is_closed_or_restored():
+    class Restores(Stream):
+        def __iter__(self):
+            try:
+                yield from super().__iter__()
+            finally:
+                self.epoch = 40
+
+        def state_dict(self):
+            return {"size": self.size}
+
+        def load_state_dict(self, state):
+            self.size, self.epoch = state["size"], 50
+
+    loader = DataLoader(Restores(20), 2)
+    loader.load_state_dict(DataLoader(Restores(40), 2).state_dict())
+    assert [take(loader, 2)[0][0] for _ in range(3)] == [0, 1, 2]
+
+
+class Turned(data.Sampler):
+    def __init__(self, rows):
+        self.size, self.turn = len(rows), 0
+
+    def set_epoch(self, epoch):
+        self.turn = epoch
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        return ((row + self.turn) % self.size for row in range(self.size))
+
+
+class Counting(Turned):
+    def __iter__(self):
+        rows = list(super().__iter__())
+        self.turn += 7
+        return iter(rows)
+
+
+class Saving(Counting):
+    def state_dict(self):
+        return {"turn": self.turn}
+
+    def load_state_dict(self, state):
+        self.turn = state["turn"]
+
+
+SAMPLERS = [lambda rows: data.DistributedSampler(rows, 1, 0), Turned, Counting, Saving]
+
+
+def assign(sampler, epoch):
+    setattr(sampler, "turn" if isinstance(sampler, Turned) else "epoch", epoch)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("make", SAMPLERS)
+def test_an_epoch_assigned_to_a_sampler_is_told_if_the_pass_is_another(make, batched):
+    sampler = make(rows := Rows(8))
+    given = {"batch_sampler": data.BatchSampler(sampler, 2, False)} if batched else {}
+    loader = DataLoader(rows, **given or {"batch_size": 2, "sampler": sampler})
+    assign(sampler, 3)
+    assert len(loader) == 4
+    with pytest.warns(DataWarning, match=r"is epoch 0.*set_epoch\(3\)"):
+        take(loader)
+
+
+@pytest.mark.parametrize("make", SAMPLERS)
+def test_a_sampler_whose_epoch_agrees_or_moves_by_itself_is_no_cause_for_alarm(make):
+    loader, resumed = (DataLoader(Rows(8), 2, sampler=make(Rows(8))) for _ in range(2))
+    take(loader, 1)  # a peek
+    for epoch in range(3):
+        assign(loader.sampler, epoch)
+        take(loader)
+    assign(loader.sampler, 9)
+    loader.sampler.set_epoch(5)
+    batches = iter(loader)
+    next(batches), next(batches)
+    assign(resumed.sampler, 1)
+    resumed.load_state_dict(loader.state_dict())
+    assert flat(take(resumed)) == torch.cat(list(batches)).tolist()
+    assert (resumed.epoch, take(resumed)) == (6, take(loader))
 
 
 @pytest.mark.parametrize(

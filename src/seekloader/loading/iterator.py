@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from seekloader.core.ledger import Entry
 from seekloader.loading.options import Options
 from seekloader.loading.ranks.check import PassCheck, RankCheck
+from seekloader.loading.sources.hearing import runs_dataset
 from seekloader.loading.sources.source import Handout, Offer, Source
 from seekloader.samplers.standalone import SUPERSEDED
 
@@ -62,6 +63,7 @@ class _Pass:
     def __iter__(self) -> "_Pass":
         return self
 
+    @runs_dataset
     def __next__(self) -> list[Any]:
         try:
             tray = self._advance()
@@ -78,6 +80,7 @@ class _Pass:
             raise StopIteration
         return tray
 
+    @runs_dataset
     def __del__(self) -> None:
         self._close(finished=False)
 

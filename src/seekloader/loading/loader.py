@@ -22,6 +22,7 @@ from seekloader.loading.ranks import collectives
 from seekloader.loading.ranks.check import RankCheck
 from seekloader.loading.seeds import DrawnSeed
 from seekloader.loading.sources.choice import make_source
+from seekloader.loading.sources.hearing import runs_dataset
 from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.indexed.wiring import Wiring
 from seekloader.loading.sources.source import ROWS, LastBatch
@@ -241,6 +242,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         self.__dict__["_padding_shown"] = True
         return latest and LastBatch(latest.epoch, latest.step, list(latest.indices), latest.padding)
 
+    @runs_dataset
     def state_dict(self) -> dict[str, Any]:
         """The place after the latest batch, or after what is committed, as plain JSON values."""
         progress, state = self._batch_source.ledger.progress, self._batch_source.committed_state()
@@ -261,6 +263,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         join = None if self.auto_commit else partial(self._batch_source.join, loading=False)
         return collectives.gather_state(self.state_dict(), self.topology, join)
 
+    @runs_dataset
     def load_state_dict(
         self,
         state: dict[str, Any] | Sequence[dict[str, Any]],

@@ -1,8 +1,9 @@
-"""The epoch that a sampler or dataset was told before any loader was there to hear it."""
+"""The epoch that a sampler or dataset holds in an attribute, where no call tells a loader of it."""
 
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from numbers import Integral
 from types import CodeType
 from typing import Any
 
@@ -11,6 +12,38 @@ def stored_epoch(owner: Any) -> int | None:
     """Its `epoch`, or else the attribute that its `set_epoch` assigns the argument to."""
     values = (getattr(owner, name, None) for name in _names(owner))
     return next((value for value in values if type(value) is int and value >= 0), None)
+
+
+class Assignments:
+    """Sees another epoch in a sampler than its own code has left there."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler, self._names = sampler, epoch_attributes(sampler)
+        self._left: list[Any] | None = self._held()  # None while its code runs
+        self._assigned: Any = None
+
+    def apart(self, code: Callable[..., Any], *args: Any) -> Any:
+        """Run the sampler's own code."""
+        if not self._names or self._left is None:
+            return code(*args)
+        self._assigned = self.take()
+        try:
+            self._left = None
+            return code(*args)
+        finally:
+            self._left = self._held()
+
+    def take(self) -> Any:
+        """What the program has assigned since this was last asked, or None."""
+        found, self._assigned = self._assigned, None
+        if (left := self._left) is None:
+            return found
+        self._left = self._held()
+        return next((now for now, old in zip(self._left, left, strict=True) if now != old), found)
+
+    def _held(self) -> list[Any]:
+        values = (getattr(self._sampler, name, None) for name in self._names)
+        return [int(value) if isinstance(value, Integral) else None for value in values]
 
 
 def epoch_attributes(owner: Any) -> list[str]:

@@ -1,24 +1,17 @@
 """Telling a dataset which epoch it is, without undoing what the loop has told it."""
 
 import copy
-import weakref
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from contextvars import ContextVar
-from functools import wraps
+from contextlib import nullcontext
 from inspect import getattr_static
-from operator import index
-from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
-from seekloader.core.errors import MAX_COUNT
 from seekloader.core.history import Place
 from seekloader.loading.options import Options
-from seekloader.recognise import is_called_by
+from seekloader.loading.sources import hearing
 from seekloader.rng import Borrowed
-from seekloader.samplers.stored_epoch import epoch_attributes, stored_epoch
+from seekloader.samplers.stored_epoch import stored_epoch
 
 Shifts = tuple[int, ...]
 """For each of a dataset's `epoch_listeners`, how far its epoch is ahead of the loader's."""
@@ -48,18 +41,14 @@ def _wrapped(dataset: Any) -> list[Any]:
 
 
 def tell_dataset(dataset: Any, epoch: int, shifts: Shifts = ()) -> None:
-    token = _TELLING.set(True)
-    try:
-        for number, listener in enumerate(epoch_listeners(dataset)):
-            if (own := _shifted(epoch, shifts, number)) >= 0:
-                listener.set_epoch(own)
-    finally:
-        _TELLING.reset(token)
+    for number, listener in enumerate(epoch_listeners(dataset)):
+        if (own := _shifted(epoch, shifts, number)) >= 0:
+            hearing.tell(listener, own)
 
 
 def told_otherwise(listeners: list[Any], epoch: int, shifts: Shifts) -> bool:
     """Whether another loader over the same dataset has told it another epoch."""
-    calls = (_calls.get(id(listener)) for listener in listeners)
+    calls = map(hearing.latest_call, listeners)
     return any(
         call is not None and call.told not in (None, _shifted(epoch, shifts, number))
         for number, call in enumerate(calls)
@@ -80,16 +69,6 @@ def announce(options: Options, seed: int, epoch: int, shifts: Shifts) -> None:
             tell_dataset(options.dataset, epoch, shifts)
 
 
-class _Call(NamedTuple):
-    """The program's latest call of a dataset's `set_epoch`."""
-
-    epoch: int
-    name: object
-    """Tells this call from others of the same number."""
-    told: int | None = None
-    """What loaders have told the dataset since, once one has told it another epoch."""
-
-
 class _Followed(NamedTuple):
     """The call that a loader counts on from."""
 
@@ -106,9 +85,9 @@ class DatasetEpochs:
     def __init__(self, dataset: Any) -> None:
         self._listeners = epoch_listeners(dataset)
         for listener in self._listeners:
-            _listen(listener)
-            if id(listener) not in _calls and (epoch := stored_epoch(listener)):
-                _note(listener, epoch)
+            hearing.listen(listener)
+            if hearing.latest_call(listener) is None and (epoch := stored_epoch(listener)):
+                hearing.note(listener, epoch)
         self._followed = tuple(
             _Followed(None if call is None or call.told is None else call.name)
             for call in self._latest_calls()
@@ -117,7 +96,7 @@ class DatasetEpochs:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         for listener in self._listeners:
-            _listen(listener)
+            hearing.listen(listener)
 
     def twin(self) -> "DatasetEpochs":
         """A copy that hears the same datasets."""
@@ -158,69 +137,5 @@ class DatasetEpochs:
             found.append(_Followed(name, epoch, shift, counted_on))
         self._followed = tuple(found)
 
-    def _latest_calls(self) -> list[_Call | None]:
-        return [_calls.get(id(listener)) for listener in self._listeners]
-
-
-_TELLING = ContextVar("seekloader_telling", default=False)
-_calls: dict[int, _Call] = {}  # by the dataset's id, since it may not be hashable
-_assignable: dict[int, list[str]] = {}  # likewise: where a loader's dataset keeps its epoch
-
-
-def _listen(dataset: Any) -> None:
-    """Wrap the method on the class. One on the object would end up in copies and states."""
-    kind = type(dataset)
-    method = getattr(kind, "set_epoch", None)
-    if isinstance(method, FunctionType) and not hasattr(method, "_seekloader"):
-        owner = next(each for each in kind.__mro__ if "set_epoch" in vars(each))
-        if vars(owner)["set_epoch"] is method:  # and not a staticmethod
-            owner.set_epoch = _heard(method)  # type: ignore[attr-defined]
-    if id(dataset) not in _assignable and (names := epoch_attributes(dataset)):
-        with suppress(TypeError):  # The object cannot be followed.
-            weakref.finalize(dataset, _assignable.pop, id(dataset), None).atexit = False  # type: ignore[misc, unused-ignore]
-            _assignable[id(dataset)] = names
-            if not hasattr(kind.__setattr__, "_seekloader"):
-                kind.__setattr__ = _heard_assignment(kind)  # type: ignore[assignment, method-assign, unused-ignore]
-
-
-def _heard_assignment(kind: type[Any]) -> Callable[..., None]:
-    own = vars(kind).get("__setattr__")
-
-    def __setattr__(self: Any, name: str, value: Any) -> None:
-        own(self, name, value) if own else super(kind, self).__setattr__(name, value)
-        _note_assignment(self, name, value)
-
-    __setattr__._seekloader = True  # type: ignore[attr-defined]
-    return __setattr__
-
-
-def _note_assignment(dataset: Any, name: str, value: Any) -> None:
-    """What a dataset assigns while a loader reads or restores it is not the loop's word."""
-    if name in _assignable.get(id(dataset), ()) and not is_called_by("seekloader.loading."):
-        _note(dataset, value)
-
-
-def _heard(method: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(method)
-    def set_epoch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = method(self, *args, **kwargs)
-        _note(self, next(iter((*args, *kwargs.values())), None))
-        return result
-
-    set_epoch._seekloader = True  # type: ignore[attr-defined]
-    return set_epoch
-
-
-def _note(dataset: Any, epoch: Any) -> None:
-    number, key = -MAX_COUNT, id(dataset)  # There is no counting on from a fraction or a name.
-    with suppress(TypeError):
-        number = index(epoch)
-    with suppress(TypeError):  # The object cannot be followed.
-        if (call := _calls.get(key)) is None:
-            weakref.finalize(dataset, _calls.pop, key, None).atexit = False  # type: ignore[misc, unused-ignore]
-        if not _TELLING.get():
-            _calls[key] = _Call(number, object())
-        elif call is None:
-            _calls[key] = _Call(number, None, number)
-        elif call.told is not None or number != call.epoch:
-            _calls[key] = call._replace(told=number)
+    def _latest_calls(self) -> list[hearing.Call | None]:
+        return [*map(hearing.latest_call, self._listeners)]

@@ -12,6 +12,7 @@ from seekloader.core.state import decode
 from seekloader.samplers.basic import SequentialSampler
 from seekloader.samplers.binding import Binding
 from seekloader.samplers.foreign.chain import (
+    assignments_of,
     chain_of,
     first_epoch,
     listen,
@@ -68,6 +69,7 @@ class Adopted:
         ignore `lacking`, so that one call serves before and after the move.
         """
         tracker = self.tracker
+        assignments_of(self.chain).take()  # The state overrules it.
         if not is_torchdata_state(saved):
             state = decode(saved)
             return tracker.restore(tracker.appended(state) if appended else state)
@@ -79,6 +81,13 @@ class Adopted:
     def announce(self, epoch: int) -> None:
         """Tell samplers that are never run which epoch it is."""
         tracker, chain = self.tracker, self.chain if self.native is None else [self.native]
+        if (assigned := assignments_of(self.chain).take()) not in (None, epoch):
+            tracker.ledger.notices.tell(
+                "assigned epoch",
+                f"The sampler's epoch was set to {assigned} without a call of set_epoch. The "
+                f"loader does not follow that, and this pass is epoch {epoch}, whose order the run "
+                f"may have had already. Call sampler.set_epoch({assigned}).",
+            )
         if tracker.sampling.pure:
             scope = EpochScope(epoch, ranks=tracker.binding if tracker.splits else None)
             scope.call(None, tell_epoch, chain, epoch)

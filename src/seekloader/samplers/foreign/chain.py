@@ -12,7 +12,7 @@ from seekloader import hooks
 from seekloader.rng import PrivateStreams, Seeder
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.scope import loader_is_calling
-from seekloader.samplers.stored_epoch import stored_epoch
+from seekloader.samplers.stored_epoch import Assignments, stored_epoch
 from seekloader.samplers.tracker import Tracker
 
 _WRAPPED_NAMES = ("sampler", "_sampler", "batch_sampler", "base_sampler")
@@ -89,6 +89,12 @@ def listen(chain: list[Any], listener: Tracker) -> None:
             sampler.set_epoch.listeners.add(listener)
 
 
+def assignments_of(chain: list[Any]) -> Assignments:
+    """Those to the outermost sampler that has a `set_epoch`. A copy of a sampler gets none."""
+    relay = next(filter(callable, (getattr(each, "set_epoch", None) for each in chain)), None)
+    return relay.assignments if isinstance(relay, _Relay) else Assignments(None)
+
+
 def _reduce_without_relay(sampler: Any, protocol: int) -> Any:
     """`copy` and `pickle` ask this. A shallow copy would else set the original's epoch."""
     kind: Any = type(sampler)
@@ -111,6 +117,7 @@ class _Relay:
 
     def __init__(self, sampler: Any, own: Any) -> None:
         self._sampler, self.own = sampler, own
+        self.assignments = Assignments(sampler)
         self._named: int | None = None
         self.stands = True
         """Whether the sampler is at the epoch that the program last named."""
@@ -119,6 +126,7 @@ class _Relay:
     def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
         if not loader_is_calling():
             self._named = epoch
+            self.assignments.take()  # The call comes later, so it counts.
         elif self._named is None:
             self._named = stored_epoch(self._sampler) or 0
         self.stands = epoch == self._named
@@ -139,9 +147,8 @@ class _Relay:
             _RELAYING.reset(token)
 
     def _call(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
-        if self.own is not None:
-            return self.own(epoch, *args, **kwargs)
-        return type(self._sampler).set_epoch(self._sampler, epoch, *args, **kwargs)
+        method = self.own or partial(type(self._sampler).set_epoch, self._sampler)
+        return self.assignments.apart(partial(method, epoch, *args, **kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Relay, (self._sampler, self.own)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sized
+from functools import partial
 from itertools import count
 from types import GeneratorType
 from typing import Any
@@ -14,7 +15,12 @@ from seekloader.generators import global_generators, parts_of, settings_of
 from seekloader.plain import from_plain, has_state, to_plain
 from seekloader.samplers.binding import Binding
 from seekloader.samplers.detached import SharedTables, detached
-from seekloader.samplers.foreign.chain import chain_of, sampler_streams, stop_relaying
+from seekloader.samplers.foreign.chain import (
+    assignments_of,
+    chain_of,
+    sampler_streams,
+    stop_relaying,
+)
 from seekloader.samplers.foreign.owned import OwnedGenerators, is_not_the_samplers
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.scope import EpochScope
@@ -70,10 +76,11 @@ class ForeignSampler:
         shift = 0 if self._native_seed is None else seed - self._native_seed
         scope = EpochScope(epoch, shift, self._ranks)
         streams, calls = sampler_streams(seed, epoch), count()
+        apart = partial(assignments_of(self.chain).apart, self.shared.call)
 
         def call(*arguments: Any) -> Any:
             early = next(calls) < _CALLS_TO_FIRST_INDEX
-            result = self.shared.call(early, scope.call, streams, self.owned.watch, *arguments)
+            result = apart(early, scope.call, streams, self.owned.watch, *arguments)
             if early and not self.draws:
                 self.draws = streams.used
             return result
@@ -82,6 +89,9 @@ class ForeignSampler:
 
     def count(self, seed: int, epoch: int) -> int:
         """Its length. Some samplers draw their batches to count them; those draws are undone."""
+        return int(assignments_of(self.chain).apart(self._count, seed, epoch))
+
+    def _count(self, seed: int, epoch: int) -> int:
         if self.is_table or not (self.owned.found() or self.generators):
             return int(self.caller(seed, epoch)(len, self.top))
         undo_draws = self.owned.undoer()
@@ -118,7 +128,7 @@ class ForeignSampler:
     def set_state(self, state: Any) -> None:
         if self.stateful is not None and state is not None:
             with self.owned.apart():
-                self.stateful.load_state_dict(from_plain(state))
+                assignments_of(self.chain).apart(self.stateful.load_state_dict, from_plain(state))
 
     def get_generators(self) -> Any:
         return to_plain([generator.get_state() for generator in self.generators])
