@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
 
-from seekloader import DataWarning, StateError
+from seekloader import StateError
 from tests.integrations.hf_support import Scenarios, launch, shuffled_stream
 from tests.integrations.trainer_support import (
     ExampleStream,
@@ -33,9 +33,10 @@ def test_a_stream_is_split_once_and_resumes_in_any_pass(tmp_path):
 
 
 @on_two
-def test_a_rank_without_a_batch_says_that_others_would_wait(tmp_path):
-    with pytest.warns(DataWarning, match=f"Rank {dist.get_rank()} has got no batch"):
-        train(tmp_path, dataset=ExampleStream(0), max_steps=2)
+def test_a_stream_that_only_the_first_rank_has_is_refused_on_both(tmp_path):
+    with pytest.raises(RuntimeError, match="Rank 1 has got no batch, while rank 0 has"):
+        train(tmp_path, dataset=ExampleStream(0 if dist.get_rank() else 40), max_steps=2)
+    assert not train(tmp_path, dataset=ExampleStream(0), max_steps=2).rows
 
 
 @on_two

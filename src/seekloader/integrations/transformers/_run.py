@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
+from itertools import chain, islice
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -47,7 +48,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self.first_epoch = 0
         self.epoch: int | None = None
         """The running epoch."""
-        self._updates = 0
+        self._updates, self._fresh = 0, saved is None
         self._stage: Stage = "batches"
         self._plan: list[int] = []
         self._before_step: Record | None = None
@@ -157,17 +158,23 @@ class Run(TrainerCallback):  # type: ignore[misc]
         if self._stage == "batches":
             self._before_step = self._record()
 
+    def on_all_ranks(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Collective at a stream's first step. Ranks with a batch would wait for one without."""
+        fresh, self._fresh = self._fresh, False
+        if not (fresh and isinstance(self.loader.dataset, IterableDataset) and has_process_group()):
+            return batches
+        first = list(islice(batches, 1))
+        if any(found := gather_object([bool(first)])) and not all(found):
+            raise RuntimeError(
+                f"Rank {found.index(False)} has got no batch, while rank {found.index(True)} has. "
+                "Each rank reads its own data, whatever dispatch_batches is. Give the stream to "
+                "every rank, not to the first alone."
+            )
+        return chain(first, batches)
+
     def ran_out(self) -> None:
         """Trainer asked for a step's batches, and there were none."""
         self._stage, self._before_step = "end", None
-        if self._args.world_size > 1 and self._saved is None and self.loader.last_batch is None:
-            control.tell(
-                self.loader,
-                "no batch",
-                f"Rank {self._args.process_index} has got no batch, so any rank that has will wait "
-                "for it. Each rank reads its own data, whatever dispatch_batches is. Give the "
-                "stream to every rank, not to the first alone.",
-            )
 
     def record(self, global_step: int, flow: Any) -> dict[str, Any]:
         """Collective, if the ranks' states differ."""

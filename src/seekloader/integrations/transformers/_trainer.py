@@ -241,6 +241,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
         with naming_the_way_out():  # A replay is checked when it is run.
             run.begin_step()
+            epoch_iterator = run.on_all_ranks(epoch_iterator)
             if run.recut is not None:
                 batches = run.recut.step(epoch_iterator)
                 epoch_iterator, num_batches = iter(batches), len(batches)
