@@ -8,7 +8,7 @@ PYTEST := -m pytest --quiet --numprocesses 2 --dist worksteal
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --jobs 2
 
 # These start many workers, and a process that has imported no framework forks twice as fast.
-LIGHT_TESTS := tests/changes tests/core tests/data tests/golden tests/loading
+LIGHT_TESTS := tests/changes tests/core tests/data tests/golden tests/loading tests/samplers
 
 # An overlay is a folder of other package versions, which PYTHONPATH puts in front of .venv's.
 OVERLAYS := $(CURDIR)/.venv/overlays

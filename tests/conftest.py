@@ -11,6 +11,11 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+# Gloo's reading thread spins on a lock. If it may displace the thread that holds it, as by default,
+# each collective on a busy machine wastes a time slice. Children inherit the policy.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -39,8 +44,15 @@ def pretended_accelerator(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each collection of garbage would go over all that the frameworks have imported.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Each collection of garbage would go over all that the frameworks have imported."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_itemcollected(item):

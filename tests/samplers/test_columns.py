@@ -2,7 +2,6 @@
 
 from collections import deque
 
-import datasets
 import numpy as np
 import pyarrow
 import pytest
@@ -15,6 +14,8 @@ VALUES = [3, 1, 0, 8, 2]
 
 
 def column(values, form=None):
+    import datasets  # not at the top: see LIGHT_TESTS in the Makefile
+
     return datasets.Dataset.from_dict({"x": values}).with_format(form)["x"]
 
 

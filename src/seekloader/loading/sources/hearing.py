@@ -43,30 +43,34 @@ def latest_call(dataset: Any) -> Call | None:
     return _calls.get(id(dataset))
 
 
-def runs_dataset(method: Callable[P, T]) -> Callable[P, T]:
-    """For a loader's ways into a dataset's code. What that assigns is not the program's word."""
+def _marking(activity: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @wraps(function)
+        def marked(*args: P.args, **kwargs: P.kwargs) -> T:
+            before = getattr(_LOADER, activity)
+            try:  # Ctrl-C could land in a `finally`.
+                setattr(_LOADER, activity, True)
+                result = function(*args, **kwargs)
+                setattr(_LOADER, activity, before)
+            except BaseException:
+                setattr(_LOADER, activity, before)
+                raise
+            return result
 
-    @wraps(method)
-    def marked(*args: P.args, **kwargs: P.kwargs) -> T:
-        before = _LOADER.reads
-        try:
-            _LOADER.reads = True
-            return method(*args, **kwargs)
-        finally:
-            _LOADER.reads = before
+        return marked
 
-    return marked
+    return decorate
+
+
+runs_dataset = _marking("reads")
+"""For a loader's ways into a dataset's code. What that assigns is not the program's word."""
 
 
 @runs_dataset
+@_marking("tells")
 def tell(dataset: Any, epoch: int) -> None:
     """A loader's own call of `set_epoch`."""
-    before = _LOADER.tells
-    try:
-        _LOADER.tells = True
-        dataset.set_epoch(epoch)
-    finally:
-        _LOADER.tells = before
+    dataset.set_epoch(epoch)
 
 
 def listen(dataset: Any) -> None:
