@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Compiling every file of the frameworks takes minutes. Those that are imported get cached then.
-PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
 unexport PYTHONDONTWRITEBYTECODE
-INSTALL := $(PIP) --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
+# Torch comes from wherever pip is set up to look. For the many other packages, uv is far quicker.
+UV := $(BIN)/uv pip install --quiet --system-certs --python .venv
+PINS := --constraint constraints.txt
 PYTEST := -m pytest --quiet --numprocesses 2 --dist worksteal
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --jobs 2
 
@@ -29,10 +31,8 @@ STACK_TESTS ?= -m "not verl $(MARKS_$*)" --ignore tests/peers --ignore tests/tes
 demo: .venv/.base
 	$(BIN)/seekloader demo
 
-# Pip and mypy use one core each, so two steps run at a time.
-test:
-	$(SIDE_BY_SIDE) .venv/.dev $(OVERLAYS)/floors/.done $(OVERLAYS)/verl/.done
-	$(SIDE_BY_SIDE) .venv/.peers lint
+test: .venv/.peers $(OVERLAYS)/floors/.done $(OVERLAYS)/verl/.done
+	$(SIDE_BY_SIDE) lint .venv/.compiled
 	$(BIN)/python $(PYTEST) -m "not verl" $(addprefix --ignore ,$(LIGHT_TESTS))
 	$(BIN)/python $(PYTEST) $(LIGHT_TESTS)
 	$(SIDE_BY_SIDE) test-verl test-floors
@@ -69,27 +69,32 @@ bench: .venv/.bench
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --editable .
+	$(PIP) $(PINS) --editable .
 	touch $@
 
-.venv/.dev: .venv/.base requirements/dev.txt
-	$(INSTALL) --requirement requirements/dev.txt
+.venv/.dev: .venv/.uv requirements/dev.txt
+	$(UV) $(PINS) --requirement requirements/dev.txt
 	touch $@
 
 # The peers and verl come without their dependencies, which would replace torch and transformers.
 .venv/.peers: .venv/.dev .venv/.bench requirements/peers.txt requirements/verl.txt
-	$(INSTALL) --no-deps --requirement requirements/peers.txt --requirement requirements/verl.txt
+	$(UV) $(PINS) --no-deps --requirement requirements/peers.txt --requirement requirements/verl.txt
 	touch $@
 
-.venv/.bench: .venv/.base requirements/bench.txt
-	$(INSTALL) --requirement requirements/bench.txt
+.venv/.bench: .venv/.uv requirements/bench.txt
+	$(UV) $(PINS) --requirement requirements/bench.txt
+	touch $@
+
+# Both of pytest's processes would otherwise compile the same files. The tests report errors.
+.venv/.compiled: .venv/.peers
+	-$(BIN)/python -m pytest --quiet --collect-only > /dev/null
 	touch $@
 
 .venv/.uv: .venv/.base
-	$(INSTALL) uv
+	$(PIP) $(PINS) uv
 	touch $@
 
-$(OVERLAYS)/%/.done: requirements/overlays/%.txt | .venv/.base
+$(OVERLAYS)/%/.done: requirements/overlays/%.txt | .venv/.uv
 	rm -rf $(@D)
-	$(PIP) --no-deps --target $(@D) --requirement $<
+	$(UV) --no-deps --target $(@D) --requirement $<
 	touch $@

@@ -10,9 +10,12 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 # Tests need no network, and these would ask it.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), f"{os.path.dirname(__file__)}/support/startup"])
+)
 
 # Gloo's reading thread spins on a lock. If it may displace the thread that holds it, as by default,
-# each collective on a busy machine wastes a time slice. Children inherit the policy.
+# a collective wastes a time slice. Children inherit the policy.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 

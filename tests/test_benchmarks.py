@@ -1,9 +1,7 @@
 """Each script in benchmarks/ runs at a tiny size, so that none rots. No figure is judged."""
 
-import io
 import runpy
 import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -15,17 +13,16 @@ SCRIPTS = [
     path
     for path in sorted(FOLDER.rglob("*.py"))
     if 'if __name__ == "__main__"' in path.read_text()
-    and not path.match("frameworks/*_cases.py")  # frameworks/table.py runs these.
+    and not path.match("frameworks/verl_cases.py")  # frameworks/table.py runs it.
 ]
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: str(path.relative_to(FOLDER)))
-def test_a_benchmark_runs_at_a_tiny_size(script):
+def test_a_benchmark_runs_at_a_tiny_size(script, capfd):
     def run():
         sys.argv = [str(script), "--tiny"]
         sys.path.insert(0, str(script.parent))
-        with redirect_stdout(io.StringIO()) as output:
-            runpy.run_path(str(script), run_name="__main__")
-        return output.getvalue()
+        runpy.run_path(str(script), run_name="__main__")
 
-    assert run_apart(run).strip()
+    run_apart(run)
+    assert capfd.readouterr().out.strip()

@@ -18,7 +18,7 @@ PACKAGES = ("accelerate", "transformers", "lightning", "verl")
 
 
 def chosen(cases):
-    """For the scripts that this one runs: all of their cases, or with --tiny the last."""
+    """For this script and those that it runs: all cases, or with --tiny the last."""
     return list(cases)[-1:] if "--tiny" in sys.argv else list(cases)
 
 
@@ -37,7 +37,7 @@ def main():
     parser.add_argument("--tiny", action="store_true", help="only show that it runs")
     tiny = parser.parse_args().tiny
     lines, named = ["| Framework | Case | Stock | seekloader |", "| --- | --- | --- | --- |"], set()
-    for package in PACKAGES:
+    for package in chosen(PACKAGES):
         for row in measure(package, tiny):
             name = row["framework"].removesuffix(f" {version(package)}")
             title = "" if name in named else f"{name} {version(package)}"

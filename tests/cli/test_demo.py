@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -38,7 +39,7 @@ def folder():
 
 def test_the_demo_runs_from_a_wheel_and_leaves_nothing_behind(wheel, folder, monkeypatch):
     assert (wheel / "seekloader" / "py.typed").exists()
-    monkeypatch.setenv("PYTHONPATH", str(wheel))
+    monkeypatch.setenv("PYTHONPATH", str(wheel), prepend=os.pathsep)
     monkeypatch.setenv("TMPDIR", str(folder))
     command = [sys.executable, "-m", "seekloader", "demo"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)

@@ -2,7 +2,8 @@
 
 import dis
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import lru_cache
 from numbers import Integral
 from types import CodeType
 from typing import Any
@@ -57,20 +58,23 @@ def _names(owner: Any) -> list[str]:
     return ["epoch", *(n for m in methods if inspect.isfunction(m) for n in _assigned(m.__code__))]
 
 
-def _assigned(code: CodeType) -> Iterator[str]:
+@lru_cache
+def _assigned(code: CodeType) -> list[str]:
     """Each `name` in a `self.name = epoch`, which may go through `int`.
 
     Calling the method to find out could reshuffle the object, or print.
     """
     wanted = list(code.co_varnames[:2][::-1]) if code.co_argcount >= 2 else None
     used: list[Any] = []
+    found = []
     for step in dis.get_instructions(code):
         kind, value = step.opname, step.argval
         if kind == "STORE_ATTR" and used == wanted:
-            yield value
+            found.append(value)
         if kind.startswith(("STORE", "POP", "JUMP", "RESUME", "RAISE", "RETURN")):
             used = [value[1]] if kind == "STORE_FAST_LOAD_FAST" else []
         elif kind.startswith("LOAD") and value != "int":
             used += value if "FAST" in kind and isinstance(value, tuple) else [value]
         elif kind.startswith(("BINARY", "UNARY")):
             used.append(None)
+    return found
