@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+import warnings
 from itertools import islice
 
 import numpy as np
@@ -61,6 +62,7 @@ def measure_mixture(sources):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only show that it runs")
+    warnings.filterwarnings("ignore", ".*same order", seekloader.DataWarning)  # as each round must
     if parser.parse_args().tiny:
         measure_ranks(10**4, (1, 8), steps=2, rounds=1)
         measure_mixture(10)

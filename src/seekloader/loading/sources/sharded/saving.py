@@ -135,7 +135,8 @@ def replay_notice(state: State, reading: Reading, dealer: Dealer) -> str | None:
     return (
         f"This state lacks the places of {len(lacking)} of the lanes that this rank reads, as one "
         "rank's state does. The resume is exact, but replays those lanes from their start, which "
-        f"takes longer the further the run has come. {GATHER}"
+        "takes longer the further the run has come, and needs any shard that max_errors passed "
+        f"over to fail as it did then. {GATHER}"
     )
 
 
