@@ -11,6 +11,7 @@ import limit
 import report
 import scale
 import throughput
+import workloads
 from contenders import OURS, able
 from harness import interleaved, medians
 from workloads import WORKLOADS
@@ -41,6 +42,8 @@ def main():
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     warnings.filterwarnings("ignore", "This DataLoader will create|.*set_vital")
+    if args.tiny:
+        workloads.STORED = 2
 
     rates, sections = {}, {"machine": report.machine()}
     print(sections["machine"], end="\n\n", flush=True)

@@ -1,3 +1,4 @@
+import fcntl
 import gc
 import multiprocessing
 import os
@@ -62,6 +63,18 @@ def pytest_itemcollected(item):
     """An adapter's test is marked if its path, name or parameter has the word verl."""
     if {"integrations", "verl"} <= set(re.findall("[a-z]+", item.nodeid)):
         item.add_marker("verl")
+
+
+@pytest.fixture(autouse=True)
+def _in_turn(request):
+    """Other processes' tests pause for one that is marked `alone`. Any two files serve as locks."""
+    alone = request.node.get_closest_marker("alone")
+    with open(request.config.inipath) as door, open(__file__) as room:
+        fcntl.flock(door, fcntl.LOCK_EX)
+        fcntl.flock(room, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        fcntl.flock(door, fcntl.LOCK_UN)
+        yield
+        fcntl.flock(room, fcntl.LOCK_UN)  # Closing is not enough if a fork has the file too.
 
 
 @pytest.fixture(autouse=True)

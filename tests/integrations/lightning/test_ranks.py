@@ -51,6 +51,7 @@ def global_steps(steps):
     return [interleave(parts) for parts in zip(*gathered(steps), strict=True)]
 
 
+@pytest.mark.alone
 def test_every_kind_of_checkpoint_resumes_exactly(tmp_path):
     def check(rank):
         flags = {"accumulate_grad_batches": 2, **DDP}
