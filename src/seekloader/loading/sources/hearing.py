@@ -44,16 +44,18 @@ def latest_call(dataset: Any) -> Call | None:
 
 
 def _marking(activity: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    loader = _LOADER  # An iterator may be dropped at exit, when this module has lost its names.
+
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @wraps(function)
         def marked(*args: P.args, **kwargs: P.kwargs) -> T:
-            before = getattr(_LOADER, activity)
+            before = getattr(loader, activity)
             try:  # Ctrl-C could land in a `finally`.
-                setattr(_LOADER, activity, True)
+                setattr(loader, activity, True)
                 result = function(*args, **kwargs)
-                setattr(_LOADER, activity, before)
+                setattr(loader, activity, before)
             except BaseException:
-                setattr(_LOADER, activity, before)
+                setattr(loader, activity, before)
                 raise
             return result
 
