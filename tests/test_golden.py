@@ -62,9 +62,9 @@ LOADERS = {
 GOLDEN = json.loads((Path(__file__).parent / "golden" / "version_1.json").read_text())
 
 
-def make(name):
+def make(name, **asks):
     dataset, arguments = LOADERS[name]()
-    return DataLoader(dataset, batch_size=2, topology=Topology(1, 2), **arguments)
+    return DataLoader(dataset, batch_size=2, topology=Topology(1, 2), **asks | arguments)
 
 
 def first_steps(loader):
@@ -80,7 +80,8 @@ def assert_same(found, golden):
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_fresh_run_has_the_released_order(name):
-    assert_same(first_steps(make(name)), GOLDEN[name]["before"])
+    loader = make(name, seed=GOLDEN[name]["state"]["seed"])
+    assert_same(first_steps(loader), GOLDEN[name]["before"])
 
 
 @pytest.mark.parametrize("name", LOADERS)

@@ -187,8 +187,8 @@ def generator():
 def loader_of(dataset, batch_size=3, **arguments):
     """A function that builds a loader, and anew what is given as a `partial`."""
 
-    def make():
-        given = {"dataset": dataset, "batch_size": batch_size, **arguments}
+    def make(**asks):
+        given = {"dataset": dataset, "batch_size": batch_size, **asks, **arguments}
         return DataLoader(**{k: v() if isinstance(v, partial) else v for k, v in given.items()})
 
     return make
@@ -198,7 +198,8 @@ def case(kind, size=14, cuts=Case._field_defaults["cuts"], then=None, **argument
     """`then` is what differs in the loader that resumes."""
     dataset = partial(kind, size)
     remake = loader_of(dataset, **arguments | then) if then else None
-    return Case(loader_of(dataset, **arguments), cuts, remake)
+    found = Case(loader_of(dataset, **arguments), cuts, remake)
+    return found._replace(asks={"seed": 3}) if "generator" in arguments else found
 
 
 SECOND = {"topology": Topology(1, 2)}
@@ -332,6 +333,9 @@ def from_torchdata(make_sampler=None, then=None, facts=None, **arguments):
     def settings():
         return {**arguments, "sampler": make_sampler and make_sampler()}
 
+    def make(**asks):
+        return DataLoader(Marked(14), 3, **settings(), **asks)
+
     def begin(loader):
         from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -340,7 +344,7 @@ def from_torchdata(make_sampler=None, then=None, facts=None, **arguments):
         loader.load_state_dict(old.state_dict(), epoch=0, **facts or {})
 
     remake = then and (lambda: DataLoader(Marked(14), **settings() | then))
-    return Case(lambda: DataLoader(Marked(14), 3, **settings()), ("0:1", "0:end"), remake, begin)
+    return Case(make, ("0:1", "0:end"), remake, begin)
 
 
 TORCHDATA = {
@@ -354,9 +358,10 @@ TORCHDATA = {
 }
 
 
-def mixture(sources):
+def mixture(sources, **asks):
     dataset = data.ConcatDataset([range(source, source + 3) for source in range(sources)])
-    return DataLoader(dataset, 3, sampler=MixtureSampler(dataset, range(1, sources + 1), 12))
+    sampler = MixtureSampler(dataset, range(1, sources + 1), 12)
+    return DataLoader(dataset, 3, sampler=sampler, **asks)
 
 
 def reweight(loader):
@@ -395,7 +400,7 @@ TWO_RANKS = {
     "drop_last": case(own_rows(MarkedContinues), shard=False, drop_last=True),
     "workers": case(own_rows(MarkedContinues), cuts=("1:3",), shard=False, **WORKERS),
     "split": case(MarkedContinues, 19, FEW, shard=True),
-    "stateful dataset": case(CountsReads, cuts=FEW, **SHUFFLED),
+    "stateful dataset": case(CountsReads, cuts=FEW, **SHUFFLED)._replace(asks={"shard": True}),
 }
 
 

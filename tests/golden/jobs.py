@@ -8,8 +8,21 @@ import torch
 import torch.distributed as dist
 
 from seekloader import DataLoader
-from tests.golden.cases import CountsReads, StatefulPart
+from tests.golden.cases import CountsReads, MarkedContinues, StatefulPart
 from tests.golden.checkpoints import CUTS, Job, own_streams, table
+from tests.golden.runs import marked
+from tests.golden.scripts import Named
+from tests.support.shards import stream_of
+
+
+def build(arguments, checkpoint, **asks):
+    """A resume gets the script as the release's user wrote it. A new run asks for its defaults."""
+    given = arguments()
+    excluded = given.pop("excluded", None)
+    loader = DataLoader(**given if checkpoint else {"seed": 0, **asks, **given})
+    if excluded and not checkpoint:
+        loader.exclude(excluded)
+    return loader
 
 
 def loop(loader, save, checkpoint):
@@ -25,7 +38,7 @@ def loop(loader, save, checkpoint):
 def with_dcp(arguments, key, checkpoint):
     import torch.distributed.checkpoint as dcp
 
-    loader = DataLoader(**arguments())
+    loader = build(arguments, checkpoint, shard=True)
     state = {key.format(dist.get_rank()): loader}
     if checkpoint:
         dcp.load(state, checkpoint_id=checkpoint)
@@ -36,7 +49,7 @@ def with_accelerate(arguments, checkpoint):
     from accelerate import Accelerator
 
     accelerator = Accelerator()
-    loader = accelerator.prepare(DataLoader(**arguments()))
+    loader = accelerator.prepare(build(arguments, checkpoint))
     if checkpoint:
         accelerator.load_state(checkpoint)
     return loop(loader, accelerator.save_state, checkpoint)
@@ -47,7 +60,7 @@ def with_fabric(arguments, checkpoint):
 
     fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
     fabric.launch()
-    state = {"loader": fabric.setup_dataloaders(DataLoader(**arguments()))}
+    state = {"loader": fabric.setup_dataloaders(build(arguments, checkpoint))}
     if checkpoint:
         fabric.load(checkpoint / "last.ckpt", state)
     return loop(state["loader"], lambda at: fabric.save(Path(at, "last.ckpt"), state), checkpoint)
@@ -78,7 +91,7 @@ def with_lightning(arguments, checkpoint):
     trainer = lightning.Trainer(
         accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **dict.fromkeys(quiet, False)
     )
-    loader = DataLoader(**arguments())
+    loader = build(arguments, checkpoint)
     trainer.fit(Module(), loader, ckpt_path=checkpoint and checkpoint / "last.ckpt")
     return steps
 
@@ -94,6 +107,11 @@ def with_trainer(arguments, checkpoint):
         def forward(self, rows):
             steps.append(rows.tolist())
             return {"loss": super().forward(torch.ones(1)).sum()}
+
+    class Excluding(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, train_dataloader, **_):
+            if state.global_step == 1 and "excluded" in given:
+                train_dataloader.exclude(given["excluded"])
 
     settings = transformers.TrainingArguments(
         ".",
@@ -111,18 +129,19 @@ def with_trainer(arguments, checkpoint):
         settings,
         train_dataset=given["dataset"],
         data_collator=lambda rows: {"rows": torch.tensor(rows)},
+        callbacks=[Excluding()],
         loader_options={"shard": given.get("shard")},
     )
     trainer.train(checkpoint and str(checkpoint))
     return steps
 
 
-def with_verl_ppo(version, checkpoint):
+def with_verl_ppo(version, checkpoint, seed=3):
     from tests.integrations.verl_runs import ppo
 
     folder = "." if checkpoint is None and dist.get_rank() == 0 else f"other{dist.get_rank()}"
     steps = ppo(
-        version, Path(folder).resolve(), until=8, resume=checkpoint, rows=9, batch=2, seed=3
+        version, Path(folder).resolve(), until=8, resume=checkpoint, rows=9, batch=2, seed=seed
     )
     return steps.samples
 
@@ -138,6 +157,19 @@ def stateful_dataset():
     return table() | {"dataset": CountsReads(15)}
 
 
+def edited_table():
+    """Its states are of format 2, and have a fingerprint of the rows."""
+    return table() | {"dataset": Named(18), "excluded": [2, 3, 11]}
+
+
+def equal_streams():
+    return own_streams() | {"dataset": MarkedContinues(8, 50 * dist.get_rank())}
+
+
+def sharded():
+    return {"dataset": stream_of([4] * 4, window=4, transform=marked), "batch_size": 2}
+
+
 def own_sampler():
     sampler = StatefulPart(8)
     sampler.passes = dist.get_rank()
@@ -149,21 +181,36 @@ def jobs_of(train, *inputs, **where):
 
 
 VERL = {"folder": "global_step_{}", "files": ("data*.pt",)}
+LATER = (edited_table, equal_streams, sharded)
 JOBS = {
     "dcp": {
         "table": Job(partial(with_dcp, table, "loader")),
         "own_streams": Job(partial(with_dcp, own_streams, "loader{}")),
+        "edited_table": Job(partial(with_dcp, edited_table, "loader")),
+        "equal_streams": Job(partial(with_dcp, equal_streams, "loader{}")),
+        "sharded": Job(partial(with_dcp, sharded, "loader")),
+        "sharded, a key for each": Job(partial(with_dcp, sharded, "loader{}")),
     },
-    "accelerate": jobs_of(with_accelerate, table, own_streams, own_sampler, files=("dl_*",)),
-    "fabric": jobs_of(with_fabric, table, own_streams),
-    "lightning": jobs_of(with_lightning, table, own_streams, stateful_dataset),
+    "accelerate": jobs_of(
+        with_accelerate, table, own_streams, own_sampler, *LATER, files=("dl_*",)
+    ),
+    "fabric": jobs_of(with_fabric, table, own_streams, *LATER),
+    "lightning": jobs_of(with_lightning, table, own_streams, stateful_dataset, *LATER),
     "trainer": jobs_of(
-        with_trainer, table, own_streams, folder="checkpoint-{}", files=("*.json", "model.*")
+        with_trainer,
+        table,
+        own_streams,
+        *LATER,
+        folder="checkpoint-{}",
+        files=("*.json", "model.*"),
     ),
     "verl": {
         "ppo": Job(partial(with_verl_ppo, "v1"), **VERL),
         "ppo, older trainer": Job(partial(with_verl_ppo, "v0"), **VERL),
         "sft": Job(with_verl_sft, **VERL),
+        "ppo, second release": Job(partial(with_verl_ppo, "v1"), **VERL),
+        "ppo, no seed": Job(partial(with_verl_ppo, "v1", seed=None), **VERL),
+        "sft, second release": Job(with_verl_sft, **VERL),
     },
 }
 

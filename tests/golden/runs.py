@@ -25,6 +25,8 @@ class Case(NamedTuple):
     """Builds the loader that resumes, if that has another layout."""
     begin: Callable | None = None
     """Is called with the loader in a run that does not resume."""
+    asks: dict = {"seed": 0}  # noqa: RUF012
+    """What a run from the start must ask for, which the release did unasked."""
 
 
 def draw():
@@ -63,7 +65,7 @@ def quietly(function, *arguments):
 
 def from_start(case, cuts=()):
     def run():
-        loader = case.make()
+        loader = case.make(**case.asks)
         if case.begin:
             case.begin(loader)
         return go_on(loader, cuts)

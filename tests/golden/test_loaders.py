@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.golden import cases, checkpoints, jobs, runs
+from tests.golden import cases, checkpoints, jobs, runs, scripts
 from tests.support.ranks import run_ranks
 
 
@@ -41,6 +41,12 @@ def without_long_padding(steps, unbroken):
     repeats = {heads[n] for n in range(2, len(rows)) if rows[n] == rows[n - 1] == rows[n - 2]}
     repeats = {head.rsplit(" ", 1)[0] for head in repeats if not head.endswith(" 0")}
     return [head if (head := " ".join(step.split()[:2])) in repeats else step for step in steps]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("kind", [kind for kind in scripts.SCRIPTS if "hugging" not in kind])
+def test_a_released_script_resumes_as_it_was_written(kind, ranks):
+    scripts.assert_released(scripts.SCRIPTS[kind], runs.read(kind), ranks)
 
 
 def test_distributed_checkpoint():

@@ -4,6 +4,7 @@
     PYTHONPATH=../release/src python -m tests.golden.write [NAME ...]
 
 A name is that of a golden file. Cases that a file holds already are left as they are.
+`scripts_first_release` is for the release of format 1, commit 4d1cd37.
 """
 
 import sys
@@ -12,7 +13,11 @@ import tests.conftest  # noqa: F401  It makes forking safe.
 
 # isort: split
 import seekloader
-from tests.golden import cases, checkpoints, jobs, runs
+
+if not hasattr(seekloader, "ShardedStream"):  # The first release has to import the cases too.
+    seekloader.ShardedStream = None
+
+from tests.golden import cases, checkpoints, jobs, runs, scripts
 from tests.support.ranks import run_apart, run_ranks
 
 
@@ -41,7 +46,12 @@ def write_checkpoints(name, table):
     runs.add(name, run_apart(record_jobs))
 
 
+def write_scripts(name, table):
+    runs.add(name, {key: scripts.record(script) for key, script in lacking(name, table).items()})
+
+
 FILES = {
+    **{name: (write_scripts, table) for name, table in scripts.SCRIPTS.items()},
     **{name: (write_apart, table) for name, table in cases.ONE_PROCESS.items()},
     "hugging_face": (write_apart, cases.HUGGING_FACE),
     "two_ranks": (write_ranks, cases.TWO_RANKS),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.golden import cases, checkpoints, jobs, runs
+from tests.golden import cases, checkpoints, jobs, runs, scripts
 from tests.support.ranks import run_apart
 
 
@@ -27,3 +27,11 @@ def test_hugging_face_streams():
     golden, table = runs.read("hugging_face"), cases.HUGGING_FACE
     found = run_apart(lambda: {name: runs.found(table[name], golden[name]) for name in table})
     assert found == {name: runs.expected(case) for name, case in golden.items()}
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_released_scripts_over_hugging_face_streams(ranks):
+    import datasets  # noqa: F401
+
+    scripts.assert_released(scripts.HUGGING_FACE, runs.read("scripts_hugging_face"), ranks)
