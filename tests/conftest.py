@@ -79,10 +79,7 @@ def _in_turn(request):
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    """A shuffling loader would tell of a seed or an order that an earlier test has left."""
+    """A loader with no seed draws one from torch."""
     import torch
 
-    from seekloader.loading import seeds
-
     torch.manual_seed(0)
-    seeds._uses.clear()

@@ -10,7 +10,6 @@ import pickle
 import random
 import struct
 import sys
-import time
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -203,10 +202,3 @@ class PrivateStreams(Borrowed):
 def where_generators_stand() -> int:
     """A number that changes with every draw from a global generator."""
     return hash(_comparable(get_streams()))
-
-
-def drawn_from_elsewhere(seconds: float) -> bool:
-    """Whether another thread draws from the global generators while this one sleeps."""
-    before = where_generators_stand()
-    time.sleep(seconds)
-    return where_generators_stand() != before

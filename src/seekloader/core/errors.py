@@ -1,11 +1,16 @@
 """The library's own exception and warning, and the argument check that every layer shares."""
 
 import operator
+import sys
 import warnings
 from typing import Any
 
 MAX_COUNT = 2**62
 """The largest size, position, epoch or step. Sums of two still fit in a signed 64-bit integer."""
+_NOT_THE_PROGRAM = (
+    *("seekloader", "torch", "contextlib", "tqdm", "torchdata", "accelerate", "transformers"),
+    *("trl", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "verl"),
+)
 
 
 class StateError(ValueError):
@@ -13,7 +18,17 @@ class StateError(ValueError):
 
 
 class DataWarning(UserWarning):
-    """The data may not be what the script means. The message names the cause and the fix."""
+    """The data is right, but something deserves a look, such as a resume that will be slow."""
+
+
+def warn(message: str) -> None:
+    """Give a `DataWarning` that points at the program's own line."""
+    level, frame = 1, sys._getframe()
+    while (
+        frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_PROGRAM
+    ):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, DataWarning, stacklevel=level)
 
 
 class Notices:
@@ -26,7 +41,7 @@ class Notices:
     def tell(self, cause: str, message: str) -> None:
         if cause not in self.told and not self.silent:
             self.told[cause] = message
-            warnings.warn(message, DataWarning, stacklevel=2)
+            warn(message)
 
 
 def whole_number(name: str, value: Any, low: int = 0, high: int = MAX_COUNT) -> int:

@@ -4,6 +4,7 @@ A pass that is left early gives no notice of why. Its place is therefore kept, f
 save, and only the next pass decides whether it was a peek or the end of its epoch.
 """
 
+import sys
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class _Peek(NamedTuple):
     before: _Start
     last_step: int
     announced: bool  # set_epoch came before the pass
+    counts: bool  # It follows a peek, as when `next(iter(loader))` gives each step's batch.
 
 
 class Progress(NamedTuple):
@@ -48,27 +50,43 @@ class Progress(NamedTuple):
     """The number of the latest pass. Earlier ones may not go on."""
     open: bool = False
     """The latest pass's iterator is still alive."""
-    first: bool = True
     announced: bool = False
     peek: _Peek | None = None
     pending: tuple[int, int] | None = None
     """The epoch that `set_epoch` named in mid-pass, and the step at which it did."""
     last_named: int | None = None
+    start: Place | None = None
+    """Where the latest restore, jump or `loader.epochs` loop has left the run."""
+    looping: int | None = None
+    """The epoch that `loader.epochs` has yielded. Every pass in the loop's body is that epoch."""
+    earlier: int = 0
+    """The passes in that body before the cursor's."""
+    owed: int = 0
+    """How many of those a resumed body has yet to come by. They have no batches left."""
+    jumped: bool = False
+    """Whether the body has moved the cursor by hand."""
 
     @property
     def place(self) -> Place:
         """Where the run stands: what a state saves."""
+        if not self.open and (self.peeking or self._has_ended_epoch):
+            return self._after_pass().place
         # While batches still come, or the running epoch was named, the pass may not be over.
         if self.pending is not None:
             epoch, step = self.pending
             if step == self.cursor.step and epoch != self.cursor.epoch:
-                return self._next_start().place
+                return self._after_pass().place
         return self.cursor
+
+    @property
+    def _has_ended_epoch(self) -> bool:
+        """Under `loader.epochs`, a `break` ends the epoch. An error being handled does not."""
+        return self.looping is not None and sys.exception() is None
 
     @property
     def without_peek(self) -> Place:
         """`place`, less a peek, which one rank alone may have taken."""
-        return self.upcoming if self.peeking else self.place
+        return self._after_pass().place if self.peeking else self.place
 
     @property
     def upcoming(self) -> Place:
@@ -77,13 +95,17 @@ class Progress(NamedTuple):
 
     @property
     def shown(self) -> Place:
-        """For `range(loader.epoch, ...)`: a finished peek must not be seen to end an epoch."""
-        return self.place if self.midway else self.origin
+        """Where the next batch comes from."""
+        return self.place if self.open or self.looping is not None else self.upcoming
 
     @property
     def origin(self) -> Place:
         """The place that `seek` and `skip` move from."""
-        return self.place if self.open else self.without_peek
+        return self.place if self.open or self.peeking else self._stopped
+
+    @property
+    def _stopped(self) -> Place:
+        return self._replace(looping=None).place
 
     @property
     def empty(self) -> bool:
@@ -98,6 +120,10 @@ class Progress(NamedTuple):
     @property
     def peeking(self) -> bool:
         """Whether the latest pass will count as a peek if it goes no further."""
+        return self._is_short and self.peek is not None and not self.peek.counts
+
+    @property
+    def _is_short(self) -> bool:
         return self.peek is not None and self.cursor.step <= self.peek.last_step
 
     @property
@@ -112,12 +138,20 @@ class Progress(NamedTuple):
 
     def begun(self, peek_steps: int = 1) -> "Progress":
         """A pass starts. It is `open` if it may have batches."""
-        now = self._settled(self._next_start())._replace(passes=self.passes + 1)
+        if self.owed and self.looping is not None:
+            return self._replace(passes=self.passes + 1, owed=self.owed - 1, open=False, peek=None)
+        before, start = self._after_pass(), self._next_start()
+        now = self._settled(start)._replace(passes=self.passes + 1, owed=0)
         if now.empty:
             return now._replace(guard=_Guard.SOUGHT, open=False)
-        start = _Start(now.cursor, now.guard)
-        peek = _Peek(start, now.cursor.step + peek_steps, now.announced) if now.first else None
-        return now._replace(peek=peek, open=True, first=False)
+        counts = self._is_short and self.looping is None
+        peek = _Peek(before, now.cursor.step + peek_steps, now.announced, counts)
+        again = start.place.epoch != before.place.epoch and not self.peeking
+        return now._replace(peek=peek, open=True, earlier=self.earlier + again)
+
+    def trained(self) -> "Progress":
+        """The latest batch is known to have been no peek."""
+        return self._replace(peek=self.peek and self.peek._replace(counts=True))
 
     def handed(self, step: Step, layout: Layout, count: int = 1) -> "Progress":
         """The loop receives `step`, which may stand for `count` steps in a row."""
@@ -138,6 +172,13 @@ class Progress(NamedTuple):
 
     def named(self, epoch: int) -> "Progress":
         """`set_epoch` is called."""
+        if self.looping is not None:
+            if epoch != self.looping:
+                raise ValueError(
+                    f"set_epoch({epoch}) was called in epoch {self.looping} of loader.epochs(), "
+                    "which names each epoch itself. Leave the call out, or jump with loader.seek()."
+                )
+            return self
         now, (place, guard) = self._replace(announced=True, last_named=epoch), self._next_start()
         if guard is _Guard.RESTORED and self.last_named == epoch - 1 < place.epoch - 1:
             return now._settled(_Start(place.moved(epoch)))  # See `overtaken`.
@@ -149,7 +190,7 @@ class Progress(NamedTuple):
 
     def sought(self, epoch: int, position: int, backlog: Backlog | None = None) -> "Progress":
         place = self.origin.moved(epoch, position, backlog)
-        return self._settled(_Start(place, self._kept_guard()))._replace(last_named=None)
+        return self._jumped(_Start(place, self._kept_guard()))
 
     def excluding(self, rows: Exclusion) -> "Progress":
         """The rows are left out from the next batch on, even if that undoes a peek."""
@@ -159,8 +200,47 @@ class Progress(NamedTuple):
         return self.replanned()._replace(cursor=self.cursor.edited(rows), peek=peek)
 
     def restored(self, place: Place) -> "Progress":
-        now = self._settled(_Start(place, _Guard.RESTORED))
-        return now.replanned()._replace(first=True, announced=False, last_named=None)
+        now = self._jumped(_Start(place, _Guard.RESTORED))
+        return now.replanned()._replace(announced=False, earlier=0, owed=0)
+
+    def in_loop(self, epoch: int) -> "Progress":
+        """`loader.epochs` has named `epoch`, and yields it."""
+        resumed = self.start is not None and self.place[:3] == self.start[:3]
+        earlier, owed = (self.earlier, self.owed) if resumed else (0, 0)
+        return self._replace(looping=epoch, earlier=earlier, owed=owed, jumped=False)
+
+    def next_in_loop(self) -> int:
+        """The epoch to yield once the loop's body is through."""
+        assert self.looping is not None
+        waits = self.guard is not _Guard.NONE or (self.peeking and self.without_peek == self.start)
+        if waits and self.jumped:
+            return self.looping
+        if waits and self.owed < self.earlier:
+            raise StateError(
+                f"The state was saved in pass {self.earlier + 1} of epoch {self.looping}, and the "
+                "resumed loop has left that epoch before it came to that pass, so the rest of it "
+                "would be lost. Make the same passes as the saved run, or look at the data with "
+                "loader.preview()."
+            )
+        return self.looping + 1
+
+    def out_of_loop(self) -> "Progress":
+        return self._replace(looping=None)
+
+    def after_loop(self) -> "Progress":
+        """`loader.epochs` has run out or has been left. The next such loop goes on from here."""
+        now = self.out_of_loop()
+        return now._replace(start=now.place)
+
+    def back_at(self, earlier: "Progress") -> "Progress":
+        """As it was before epochs were named in which nothing happened."""
+        cursor = earlier.cursor if earlier.cursor.edits is self.cursor.edits else self.cursor
+        return earlier._replace(cursor=cursor, version=self.version + 1)
+
+    def renumbered(self, start: Place) -> "Progress":
+        """The cursor has been taken back to `start`. The steps since were no part of the run."""
+        cursor = self.cursor._replace(step=start.step, history=start.history).recorded()
+        return self.replanned()._replace(cursor=cursor, start=cursor)
 
     def replanned(self) -> "Progress":
         """What was planned ahead no longer holds, though the cursor may not have moved."""
@@ -174,7 +254,19 @@ class Progress(NamedTuple):
         restored = self.guard in (_Guard.RESTORED, _Guard.EMPTY)
         return _Guard.RESTORED if restored else _Guard.SOUGHT
 
+    def _jumped(self, start: _Start) -> "Progress":
+        looping = None if self.looping is None else start.place.epoch
+        now = self._settled(start)
+        return now._replace(last_named=None, start=start.place, looping=looping, jumped=True)
+
     def _next_start(self, epoch: int | None = None) -> _Start:
+        start = self._after_pass(epoch)
+        if self.looping is not None and start.place.epoch > self.looping:
+            return _Start(start.place.moved(self.looping))
+        return start
+
+    def _after_pass(self, epoch: int | None = None) -> _Start:
+        """Where the run stands if the latest pass goes no further."""
         if epoch is None and self.pending is not None:
             epoch = self.pending[0]
         if self.peek is not None and self.peeking:

@@ -57,6 +57,10 @@ class State(NamedTuple):
     listing: Listing | None = None
     """Whose rows the place's backlog holds, if ranks may have committed differently."""
     rows: Rows | None = None
+    split: bool = False
+    """Whether the ranks shared one order. Such a run goes on split, unless the script says not."""
+    draws_by_rank: bool = False
+    """Whether ranks that do not share an order get other noise from the same seed."""
 
     def of_rank(self, rank: int) -> dict[str, Any] | None:
         return next((entry for entry in self.ranks if entry["rank"] == rank), None)
@@ -67,6 +71,7 @@ def encode(state: State) -> dict[str, Any]:
     identity, place = state.identity, state.place
     records = [[*record[:3], *record.layout] for record in place.history]
     course = write_course(place, state.listing)
+    course |= {"run": [state.split, state.draws_by_rank]}
     return {
         "format": FORMAT,
         "version": 2 if course else _version(state),
@@ -138,6 +143,12 @@ def decode(saved: Any) -> State:
         saved["order"], _number("size", saved["size"]), _loads(saved, "params", dict)
     )
     place, listing = _place(saved)
+    history = _loads(saved, "history", list | dict)
+    was_split = any(record.layout.world_size > 1 for record in place.history)
+    was_split |= any(
+        e.get("shape", [""])[-1] == "kind" for e in _ranks(_loads(saved, "ranks", list))
+    )
+    split, by_rank = (history if isinstance(history, dict) else {}).get("run", [was_split, True])
     state = State(
         identity,
         _number("seed", saved["seed"], MIN_SEED, MAX_SEED),
@@ -146,6 +157,8 @@ def decode(saved: Any) -> State:
         _loads(saved, "borrowed", dict | None),
         _ranks(_loads(saved, "ranks", list)),
         listing,
+        split=split,
+        draws_by_rank=by_rank,
     )
     return _with_rows_outside(state)
 
@@ -164,6 +177,8 @@ class Named(NamedTuple):
     """See `Progress.overtaken`."""
     datasets: list[list[int]] | None = None
     """For each dataset, the epoch that it was given, and how far it is ahead of the loader."""
+    passes: int | None = None
+    """See `Progress.earlier`."""
 
 
 def with_named_epochs(saved: dict[str, Any], named: Named) -> dict[str, Any]:
@@ -185,10 +200,8 @@ def check_one_run(states: Sequence[State]) -> None:
     """Raise if `states` cannot be those of one run's ranks, in the order of the ranks."""
     for rank, state in enumerate(states):
         misplaced = state.listing is not None and state.listing.rank not in (None, rank)
-        if misplaced or (state.seed, state.identity.kind) != (
-            states[0].seed,
-            states[0].identity.kind,
-        ):
+        reseeded = state.split and state.seed != states[0].seed
+        if misplaced or reseeded or state.identity.kind != states[0].identity.kind:
             raise StateError(
                 "These are not the states of one run's ranks. Pass one for each data rank, in the "
                 "order of the ranks."
@@ -231,7 +244,11 @@ def _place(saved: Mapping[str, Any]) -> tuple[Place, Listing | None]:
     if not isinstance(rows := history.pop("records", None), list):
         raise damaged("history has no records")
     place = Place(epoch, position, step, _history(rows, step, MAX_EDITED_RECORDS))
+    history.pop("run", None)
+    if not history:
+        return place, None
     if history.keys() & set(Named._fields):
+        _number("the number of passes", history.pop("passes", 0))
         _number("the named epoch", history.pop("named", 0))
         pairs = history.pop("datasets", [])
         for pair in pairs if isinstance(pairs, list) else [pairs]:

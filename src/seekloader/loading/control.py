@@ -16,7 +16,6 @@ from seekloader.loading.from_torch import arguments_of
 from seekloader.loading.iterator import PassHook
 from seekloader.loading.loader import DataLoader
 from seekloader.loading.options import Options
-from seekloader.loading.ranks import collectives
 from seekloader.loading.rows import fingerprint as fingerprint_of
 from seekloader.loading.sources.epochs import tell_dataset
 from seekloader.loading.sources.indexed.recorder import with_later_changes
@@ -49,9 +48,28 @@ __all__ = [
 Loader = DataLoader[Any]
 
 
-def supply(part: Loader | NativeSampler[Any], seed: int | None, ranks: Topology | None) -> None:
-    """Pass on a framework's seed and data ranks, where it has them. The user's own win."""
-    (part._batch_source if isinstance(part, DataLoader) else part._settled()).supply(seed, ranks)
+def supply(
+    part: Loader | NativeSampler[Any], seed: int | None, ranks: Topology | None, split: bool = True
+) -> None:
+    """Pass on a framework's seed, data ranks and wish to split the data. The user's own win."""
+    owner = part._batch_source if isinstance(part, DataLoader) else part._settled()
+    owner.supply(seed, ranks, split)
+
+
+def is_split(loader: Loader) -> bool | None:
+    """Whether the ranks share one order, by the loader or its sampler. None if nobody has said."""
+    return loader._batch_source.binding.is_split
+
+
+def ask_for_padding(loader: Loader) -> None:
+    """Have streams that the user has split pad to the longest, unless `tail` says otherwise."""
+    loader._batch_source.pads = loader.tail != "exact"
+
+
+def count_as_trained(loader: Loader) -> None:
+    """The latest batch has been trained on, so it is no peek even if its pass goes no further."""
+    ledger = loader._batch_source.ledger
+    ledger.progress = ledger.progress.trained()
 
 
 def deal_in_blocks(loader: Loader, divide_batch: bool) -> None:
@@ -175,8 +193,9 @@ def has_jumped(loader: Loader) -> bool:
 
 
 def verify(loader: Loader) -> None:
-    """`loader.verify()` for a program that has not asked for it. Other rows are only told."""
-    collectives.verify(loader.topology, loader._batch_source.facts)
+    """`loader.verify()` for a program that has not asked for it, unless it has checks=False."""
+    if loader._batch_source.checks:
+        loader.verify()
 
 
 def per_rank(loader: Loader) -> bool:
@@ -236,7 +255,7 @@ def diagnose(loader: Loader) -> Diagnosis:
     tracker = source.tracker
     has_ranks = bool(tracker.binding.given_topology or tracker.binding.supplied_topology)
     try:
-        splits = source.dealing().layout.world_size > 1 and tracker.sampler_topology is None
+        splits = source.dealing().layout.world_size > 1 and tracker.binding.sampler_topology is None
     except ValueError as error:  # The first pass would raise this.
         return Diagnosis(tracker.sampling.resume, [str(error)], None, has_ranks)
     return Diagnosis(tracker.sampling.resume, [], splits, has_ranks)

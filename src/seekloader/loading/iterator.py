@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from seekloader.core.ledger import Entry
 from seekloader.loading.options import Options
-from seekloader.loading.ranks.check import PassCheck, RankCheck
+from seekloader.loading.ranks.check import RankCheck
 from seekloader.loading.sources.hearing import runs_dataset
 from seekloader.loading.sources.source import Handout, Offer, Source
 from seekloader.samplers.standalone import SUPERSEDED
@@ -22,7 +22,7 @@ class PassHook(Protocol):
 
 
 class Batches(map):  # type: ignore[type-arg]
-    """What `iter(loader)` returns. After an error it can be advanced again, and loses nothing.
+    """What `iter(loader)` returns. After an error it can be advanced again, as torch's.
 
     It is a `map` so that the last act of `next` runs in C: see `Ledger.offer`.
     """
@@ -52,7 +52,8 @@ class _Pass:
     ) -> None:
         self._source, self._options, self._hook = source, options, hook
         self._ledger, self._ranks = source.ledger, ranks
-        self._check: PassCheck | None = None
+        self._check: RankCheck | None = None  # once this pass has begun
+        self._has_failed = False
         self._number: int | None = None  # of the pass
         self._epoch: int | None = None
         self._version: int | None = None  # of the progress that `_steps` were planned for
@@ -70,13 +71,12 @@ class _Pass:
         except BaseException as error:
             if self._is_latest():
                 self._interrupt()
-                if isinstance(error, Exception):
-                    self._source.watch.failed(self._ledger.progress.cursor, error)
+                self._has_failed = isinstance(error, Exception)
             raise
         if tray is None:
             self._close(finished=True)
-            if self._check is not None:
-                self._check.finish()
+            if self._check is not None and self._is_latest():
+                self._check.finish(self._source)
             raise StopIteration
         return tray
 
@@ -89,18 +89,26 @@ class _Pass:
         if ledger.untaken:
             self._interrupt()
         if self._number is None:
+            if self._ranks is not None:
+                self._ranks.before(source)
+            source.threads.begin()
             source.begin(self._options)
             self._number, self._ended = ledger.progress.passes, not ledger.progress.open
             if self._ranks is not None and not self._ended:
-                self._check = self._ranks.begin(source)
+                self._ranks.begin(source)
+                self._check = self._ranks
         if self._ended or self._last_tray == []:
             return None
         progress = ledger.progress
         if progress.passes != self._number:
             raise RuntimeError(SUPERSEDED)
-        if source.watch.active:
-            source.watch.before_step(self._options, progress)
-        if progress.version != self._version:
+        source.threads.before_step(self._options)
+        if self._has_failed:
+            self._has_failed = False
+            if source.move_on():
+                self._ended = True
+                return None
+        if ledger.progress.version != self._version:
             self._plan()
         if (offer := next(self._steps, None)) is None:
             self._ended = True
@@ -108,8 +116,8 @@ class _Pass:
         if ledger.progress.version != self._version:  # Another thread has changed what comes next.
             return self._advance()
         tray, step, readers = offer
-        if self._check is not None:
-            self._check.step(step)
+        if self._check is not None and not self._check.is_done:
+            self._check.step(source, step)
         if self._hook is not None:
             tray[0] = self._hook.hand_over(tray[0], step)
         if step.ends_pass:  # Frameworks never exhaust an iterator, so this is the time to tidy up.
@@ -131,6 +139,8 @@ class _Pass:
         self._ledger.progress = self._ledger.progress.interrupted()
         self._steps = iter(())
         self._source.interrupt()
+        if self._check is not None:
+            self._check.interrupt(self._source)
 
     def _close(self, finished: bool) -> None:
         self._steps = iter(())
@@ -139,8 +149,8 @@ class _Pass:
                 self._interrupt()
             self._source.end(finished)
             self._ledger.progress = self._ledger.progress.closed(finished)
-        if self._check is not None:
-            self._check.close()
+            if self._check is not None:
+                self._check.leave(self._source)
         if self._hook is not None:
             self._hook.close()
 

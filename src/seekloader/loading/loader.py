@@ -1,6 +1,8 @@
 """The DataLoader: torch's arguments and the public members, over a source that does the work."""
 
+import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
@@ -10,34 +12,38 @@ from torch.utils import data
 from seekloader import hooks
 from seekloader.core.commits import Commits
 from seekloader.core.errors import whole_number
+from seekloader.core.history import Place
 from seekloader.core.keys import MAX_SEED, MIN_SEED
-from seekloader.core.state import Named, named_epochs, with_named_epochs
+from seekloader.core.state import Named, decode, is_state, named_epochs, with_named_epochs
 from seekloader.loading import subclassing
 from seekloader.loading.accelerate_mixin import AccelerateMixin
+from seekloader.loading.epoch_loop import Epochs
 from seekloader.loading.from_torch import taken_over
 from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.options import Options, Rng
 from seekloader.loading.preview import side_pass
 from seekloader.loading.ranks import collectives
 from seekloader.loading.ranks.check import RankCheck
-from seekloader.loading.seeds import DrawnSeed
 from seekloader.loading.sources.choice import make_source
 from seekloader.loading.sources.hearing import runs_dataset
 from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.indexed.wiring import Wiring
-from seekloader.loading.sources.source import ROWS, LastBatch
+from seekloader.loading.sources.source import LastBatch
 from seekloader.loading.subclassing import member
+from seekloader.ranks.handshake import ROWS
+from seekloader.ranks.store import claim_place
+from seekloader.samplers.binding import ASK_WHO_SPLITS
 from seekloader.samplers.defaults import RandomSampler, SequentialSampler
-from seekloader.topology import Topology, TopologyLike, as_topology, has_process_group
+from seekloader.topology import Topology, TopologyLike, as_topology
 
 T_co = TypeVar("T_co", covariant=True)
 
 
 class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
-    """Torch's DataLoader, which also splits the data over the ranks and keeps its place.
+    """Torch's DataLoader, which keeps its place and, if asked, splits the data over the ranks.
 
         loader.load_state_dict(state)                 # if resuming, on any layout
-        for epoch in range(loader.epoch, epochs):
+        for epoch in loader.epochs(10):
             for batch in loader:
                 ...
                 state = loader.state_dict()
@@ -45,15 +51,17 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     Torch's arguments mean what they do in torch. The others:
 
     Args:
-        seed: Seeds the order and the fetch RNG. By default a native sampler's seed, else
-            `generator.initial_seed()`, else the framework's seed, else 0. "torch" draws
-            it from torch's global generator, on data rank 0.
+        seed: Seeds the order and the fetch RNG. By default a native sampler's seed, else one that
+            is drawn from `generator`, else the framework's, else one that is drawn from torch's
+            global generator at the first use. "torch" draws even under a framework.
         topology: The data-parallel ranks, as a `Topology`, process group or 1-D `DeviceMesh`. By
             default the framework's, else the default process group, else one process.
-        shard: Whether the loader splits the data. By default it does, unless the sampler is a
-            `DistributedSampler`; where that cannot be told, it raises.
+        shard: Whether the loader splits the data. By default it does if a framework, the sampler,
+            `topology`, `split` or a loaded state says so. Else it reads rows in plain order whole,
+            and on several ranks raises for any other order.
         tail: "pad" gives all ranks equal batches by repeating fewer than `world_size` samples.
-            "exact" repeats none, so ranks may differ by one step.
+            "exact" repeats none, so ranks may differ by one step. By default, data that the
+            loader splits is padded, and streams that the user has split must be equally long.
         rng: Seeds `random`, NumPy and torch around fetching, for each "batch" or each "sample".
             None leaves them to torch's rules.
         max_errors: How many unreadable samples an epoch may replace, on each rank.
@@ -62,6 +70,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             transforms that own a generator.
         auto_commit: If False, a state counts a batch only once `commit` has been called for it.
         appended: The default for `load_state_dict`, for when a framework makes that call.
+        checks: If False, ranks are not compared with each other, nor rows with a state's.
         snapshot_every_n_steps: Accepted for code written for torchdata. Every step can be saved.
     """
 
@@ -88,17 +97,19 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         seed: int | Literal["torch"] | None = None,
         topology: "TopologyLike | None" = None,
         shard: bool | None = None,
-        tail: Literal["pad", "exact"] = "pad",
+        tail: Literal["pad", "exact"] | None = None,
         rng: Rng = "batch",
         max_errors: int = 0,
         split: Literal["stride", "block"] | None = None,
         seed_fn: Callable[[Any, int], object] | None = None,
         auto_commit: bool = True,
         appended: bool = False,
+        checks: bool = True,
         snapshot_every_n_steps: int | None = 1,
     ) -> None:
         _check_choice("shard", shard, (None, True, False))
-        _check_choice("tail", tail, ("pad", "exact"))
+        _check_choice("tail", tail, (None, "pad", "exact"))
+        _check_choice("checks", checks, (True, False))
         _check_choice("rng", rng, ("batch", "sample", None))
         _check_choice("auto_commit", auto_commit, (True, False))
         _check_choice("appended", appended, (True, False))
@@ -114,6 +125,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         ranks = as_topology(topology)
         self.shard, self.tail, self.rng, self.auto_commit = shard, tail, rng, auto_commit
         self.max_errors, self.appended = whole_number("max_errors", max_errors), appended
+        self.checks = checks
         # Frameworks rebuild a loader from vars(loader), and must find the arguments as given.
         self.__dict__.update(seed=seed, topology=ranks, seed_fn=seed_fn)
         self.__dict__.setdefault("split", split)  # A subclass may have its own use for the word.
@@ -136,18 +148,19 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             self.__dict__["sampler"] = getattr(batch_sampler, "sampler", batch_sampler)
         self._batch_source = source = make_source(self, batch_sampler, split)
         source.split, binding = split, source.binding
-        if own_sampler or binding.default_seed is None:
-            binding.default_seed = None if generator is None else generator.initial_seed()
-        binding.give(None if isinstance(seed, str) else seed, ranks)
+        if split is not None and binding.given_split is None:
+            binding.given_split = True
+        binding.drawn.generator = generator or binding.drawn.generator
         if isinstance(seed, str):
-            binding.drawn_seed = DrawnSeed(dataset, shard is not False, source.ledger.notices)
-            if binding.topology.rank == 0 and has_process_group():
-                binding.drawn_seed(binding.topology)  # The others need not wait for its first pass.
+            binding.given_seed, binding.always_draws = None, True
+        binding.give(None if isinstance(seed, str) else seed, ranks)
+        claim_place()
         source.ledger.commits = None if auto_commit else Commits(source.ledger.notices)
         self._wiring = Wiring(self, source.adopted) if isinstance(source, IndexedSource) else None
         self._watcher: Callable[[DataLoader[Any]], PassHook | Iterator[Any] | None] | None = None
         self._rank_check = RankCheck()
         self._iterators_made = 0
+        self._loaded: tuple[Place, Any, dict[str, Any]] | None = None
         hooks.notify("loader_built", self)
 
     @classmethod
@@ -162,12 +175,12 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         return cls(**taken_over(loader, keywords))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        notices, before = self._batch_source.ledger.notices, self._iterators_made
-        subclassing.tell_of_hidden_iteration(type(self), DataLoader, notices)
+        before = self._iterators_made
+        subclassing.refuse_hidden_iteration(type(self), DataLoader)
 
         def check() -> None:
             if self._iterators_made == before:
-                subclassing.tell_of_bypass(type(self), notices)
+                raise subclassing.bypassed(type(self))
 
         batches = self._get_iterator()
         if isinstance(batches, Generator) and self._iterators_made == before:
@@ -190,7 +203,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         return self._batch_source.length()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("shard", "tail", "auto_commit") and "_batch_source" in self.__dict__:
+        if name in ("shard", "tail", "auto_commit", "checks") and "_batch_source" in self.__dict__:
             raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
         super().__setattr__(name, value)
         if name in ("num_workers", "in_order") and "_batch_source" in self.__dict__:
@@ -242,12 +255,48 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         self.__dict__["_padding_shown"] = True
         return latest and LastBatch(latest.epoch, latest.step, list(latest.indices), latest.padding)
 
+    def epochs(self, count: int) -> Iterable[int]:
+        """The epochs from the restored one, or 0, to `count - 1`. Call it on all ranks alike.
+
+        Every pass in the loop's body is the epoch that was yielded, and leaving a pass ends that
+        epoch, so neither a `break` nor an extra pass shifts the run.
+        """
+        count = whole_number("the number of epochs", count)
+        return Epochs(self._batch_source, count, self._rewind, partial(DataLoader.set_epoch, self))
+
+    def _rewind(self) -> None:
+        """Go back to where the run stands. Passes outside of `epochs` were no part of it."""
+        source, ledger = self._batch_source, self._batch_source.ledger
+        ledger.progress = ledger.progress.out_of_loop()
+        start, now = ledger.progress.start or Place(), ledger.progress.without_peek
+        if now[:3] == start[:3]:
+            if ledger.progress.midway and not ledger.progress.peeking:  # An earlier loop was left.
+                ledger.progress = ledger.progress.sought(now.epoch, now.position)
+        elif self._loaded is not None and self._loaded[0][:3] == start[:3]:
+            DataLoader.load_state_dict(self, self._loaded[1], **self._loaded[2])
+        else:
+            source.seek(start.epoch, start.position)
+            ledger.progress = ledger.progress.renumbered(start)
+            if ledger.commits is not None:
+                ledger.commits.restart(start.step)
+
     @runs_dataset
     def state_dict(self) -> dict[str, Any]:
         """The place after the latest batch, or after what is committed, as plain JSON values."""
-        progress, state = self._batch_source.ledger.progress, self._batch_source.committed_state()
+        source = self._batch_source
+        progress, binding = source.ledger.progress, source.binding
+        # torch.distributed.checkpoint saves a new loader to learn the keys of the state to load.
+        if binding.is_undecided and (progress.passes or progress.start is not None):
+            raise ValueError(
+                f"There are {binding.topology.world_size} ranks, and this loader has not been "
+                f"told whether to split the data, which a saved place depends on. {ASK_WHO_SPLITS}"
+            )
+        if source.checks and source.ledger.commits is None and source.ledger.entry.latest:
+            source.threads.before_saving()
+        state = source.committed_state()
         named = progress.overtaken if state["step"] == progress.place.step else None
-        return with_named_epochs(state, Named(named, self._batch_source.dataset_epochs.save()))
+        passes = progress.earlier if state["position"] and progress.earlier else None
+        return with_named_epochs(state, Named(named, source.dataset_epochs.save(), passes))
 
     def commit(self, step: int | None = None, rows: Iterable[int] | None = None) -> None:
         """With `auto_commit=False`: let states count a batch as trained on. Any thread may call it.
@@ -257,11 +306,14 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             rows: Places in that batch. By default all that are open.
         """
         self._batch_source.commit(step, rows)
+        ledger = self._batch_source.ledger
+        if not ledger.progress.open:  # Else another thread may be taking batches.
+            ledger.progress = ledger.progress.trained()
 
     def gather_state(self) -> dict[str, Any]:
         """Collective: one state that holds every rank's part, and is equal on all ranks."""
         join = None if self.auto_commit else partial(self._batch_source.join, loading=False)
-        return collectives.gather_state(self.state_dict(), self.topology, join)
+        return collectives.gather_state(DataLoader.state_dict(self), self.topology, join)
 
     @runs_dataset
     def load_state_dict(
@@ -290,10 +342,16 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         if isinstance(state, list | tuple) and state:
             state = source.join(state, loading=True)
         keywords = {name: value for name, value in given.items() if value is not None}
-        source.load_state_dict(state, appended=appended, **keywords)
+        keywords["appended"] = appended
+        with source.binding.restoring(decode(state)) if is_state(state) else nullcontext():
+            source.load_state_dict(state, **keywords)
         named, progress = named_epochs(state), source.ledger.progress
-        source.ledger.progress = progress._replace(last_named=named.named)
+        passes = named.passes or 0
+        source.ledger.progress = progress._replace(
+            last_named=named.named, earlier=passes, owed=passes
+        )
         source.dataset_epochs.restore(named.datasets, progress.cursor)
+        self._loaded = progress.cursor, copy.copy(state), keywords
 
     def exclude(self, indices: Iterable[int]) -> None:
         """Never hand these rows of the dataset over again. Call it on all ranks alike."""

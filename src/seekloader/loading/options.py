@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
+from torch.utils.data import default_collate
 
+from seekloader.loading.collate import is_table
 from seekloader.rng import Seeder
 
 Rng = Literal["batch", "sample"] | None
@@ -38,6 +40,12 @@ class Options:
         names = (field.name for field in fields(cls) if field.name != "batching")
         batching = loader.batch_sampler is not None
         return cls(batching=batching, **{name: getattr(loader, name) for name in names})
+
+    @cached_property
+    def borrows_generators(self) -> bool:
+        """Whether a fetch seeds the global generators. Rows of plain tensors draw nothing."""
+        collates = self.batching and self.collate_fn is default_collate
+        return self.rng is not None and not (collates and is_table(self.dataset))
 
     def seeder(self, seed: int, epoch: int, purpose: str) -> Seeder:
         """Seeds the global generators, and through `seed_fn` the dataset's own."""

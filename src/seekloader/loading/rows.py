@@ -25,9 +25,10 @@ COUNTING = ""
 
 OTHER_ROWS = (
     "This state was saved over a dataset that held other rows, or in another order, so its place "
-    "does not name the same samples: some may be lost and others repeated. Build the dataset as in "
-    "the saved run: sort a list of files, and seed a random split. If the data is meant to be new, "
-    "leave the state out and call loader.seek(epoch)."
+    "does not name the same samples: some would be lost and others repeated. Build the dataset as "
+    "in the saved run: sort a list of files, and seed a random split. If the data is meant to be "
+    "new, leave the state out and call loader.seek(epoch). If the rows are the same after all, "
+    "pass checks=False."
 )
 
 _MOST_ROWS = 1024

@@ -6,8 +6,6 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils import data
 
-from seekloader.core.errors import Notices
-
 T = TypeVar("T")
 
 
@@ -35,15 +33,14 @@ class member(Generic[T]):
         vars(loader)[self._key] = value
 
 
-def tell_of_hidden_iteration(kind: type, ours: type, notices: Notices) -> None:
+def refuse_hidden_iteration(kind: type, ours: type) -> None:
     """A base class that comes after ours is never asked for its iterator."""
     for base in kind.__mro__[kind.__mro__.index(ours) + 1 :]:
         overrides = {"__iter__", "_get_iterator"} & vars(base).keys()
         if overrides and issubclass(base, data.DataLoader) and base is not data.DataLoader:
-            notices.tell(
-                "hidden iteration",
+            raise TypeError(
                 f"{base.__name__}.{min(overrides)}() is never called, because seekloader's "
-                f"DataLoader comes before it among the bases of {kind.__name__}. Name it first.",
+                f"DataLoader comes before it among the bases of {kind.__name__}. Name it first."
             )
 
 
@@ -56,9 +53,8 @@ def checked_once_begun(batches: Iterator[Any], check: Callable[[], None]) -> Ite
     yield from batches
 
 
-def tell_of_bypass(kind: type, notices: Notices) -> None:
-    notices.tell(
-        "bypassed",
+def bypassed(kind: type) -> TypeError:
+    return TypeError(
         f"{kind.__name__}._get_iterator() does not call super()._get_iterator(), so its batches "
-        "are neither split over the ranks nor counted in the state. Build on what super() returns.",
+        "are neither split over the ranks nor counted in the state. Build on what super() returns."
     )

@@ -1,6 +1,7 @@
 """The native counterparts of torch's plain samplers."""
 
 from collections.abc import Sequence, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from seekloader.core.errors import whole_number
 from seekloader.core.orders import Order, RandomOrder, SequentialOrder, SubsetOrder
-from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
+from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.topology import TopologyLike
 
@@ -23,12 +24,13 @@ class SequentialSampler(NativeSampler[int]):
         self,
         data_source: Sized,
         *,
-        seed: int = DEFAULT_SEED,
+        seed: int | None = None,
         topology: "TopologyLike | None" = None,
     ) -> None:
         self.data_source = data_source
-        # As in torch, a missing __len__ is an error only once the rows are counted.
-        order = self._order() if isinstance(data_source, Sized) else SequentialOrder(0)
+        order: Order = SequentialOrder(0)
+        with suppress(Exception):  # As in torch, a length is needed only once rows are counted.
+            order = self._order()
         super().__init__(OrderSampling(order, self._order), seed, topology)
 
     def _order(self) -> Order:
@@ -48,7 +50,7 @@ class RandomSampler(NativeSampler[int]):
         replacement: bool = False,
         num_samples: int | None = None,
         *,
-        seed: int = DEFAULT_SEED,
+        seed: int | None = None,
         topology: "TopologyLike | None" = None,
     ) -> None:
         if not isinstance(replacement, bool):
@@ -77,7 +79,7 @@ class SubsetRandomSampler(NativeSampler[int]):
         self,
         indices: Sequence[int] | NDArray[Any] | torch.Tensor,
         *,
-        seed: int = DEFAULT_SEED,
+        seed: int | None = None,
         topology: "TopologyLike | None" = None,
     ) -> None:
         self.indices = indices

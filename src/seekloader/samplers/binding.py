@@ -1,12 +1,23 @@
-"""Which seed and which ranks apply, out of all who may name them."""
+"""Which seed and which ranks apply, and whether the data is split, out of all who may say."""
 
 import os
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from seekloader.core.errors import DataWarning, whole_number
+from torch.utils.data import get_worker_info
+
+from seekloader.core.errors import warn, whole_number
 from seekloader.core.keys import MAX_SEED, MIN_SEED
+from seekloader.core.state import State
+from seekloader.ranks.seed import DrawnSeed, in_rank_order
+from seekloader.ranks.store import board_of
 from seekloader.topology import ALONE, Topology, TopologyLike, as_topology, has_process_group
+
+ASK_WHO_SPLITS = (
+    "Pass shard=True for the loader to give each rank its part of one order. Pass shard=False if "
+    "each rank has data of its own, or is to read all of it as with torch's loader. Decide this "
+    "for every loader of the script, those for evaluation too."
+)
 
 
 class Binding:
@@ -14,14 +25,24 @@ class Binding:
 
     def __init__(self) -> None:
         self.restored_seed: int | None = None
-        self.drawn_seed: Callable[[Topology], int] | None = None
         self.given_seed: int | None = None
-        self.default_seed: int | None = None
         self.supplied_seed: int | None = None
+        """A framework's. It gives way to a `generator`, and to `always_draws`."""
+        self.drawn = DrawnSeed()
+        self.always_draws = False
+        self.is_restored_seed_own = False
 
+        self.sampler_topology: Topology | None = None
+        """The ranks of a DistributedSampler that is not ours."""
         self.given_topology: Topology | None = None
         self.supplied_topology: Topology | None = None
-        self._warned = False
+
+        self.given_split: bool | None = None
+        self.restored_split: bool | None = None
+        self.supplied_split: bool | None = None
+
+        self.draws_by_rank = False
+        """Whether a loaded run gives ranks other noise from one seed, though it is not split."""
 
     def give(self, seed: int | None, topology: "TopologyLike | None") -> None:
         """Take the user's own arguments, where they are not None."""
@@ -31,53 +52,122 @@ class Binding:
         if resolved is not None:
             self.given_topology = resolved
 
-    def supply(self, seed: int | None, topology: Topology | None) -> None:
+    def supply(self, seed: int | None, topology: Topology | None, split: bool) -> None:
         """Take a framework's seed and data ranks, where they are not None."""
         if seed is not None:
             self.supplied_seed = whole_number("seed", seed, MIN_SEED, MAX_SEED)
         if topology is not None:
             self.supplied_topology = topology
+        self.supplied_split = split
 
-    @property
-    def seed(self) -> int:
-        if self.restored_seed is None and self.drawn_seed is not None:
-            return self.drawn_seed(self.topology)
-        for seed in (self.restored_seed, self.given_seed, self.default_seed, self.supplied_seed):
-            if seed is not None:
-                return seed
-        return 0
+    # The ranks.
 
     @property
     def topology(self) -> Topology:
-        """The data-parallel ranks, looked up anew on each use."""
+        """Those that the loader would split over, looked up anew on each use."""
         named = self.given_topology or self.supplied_topology
         return named or (Topology.from_group() if has_process_group() else ALONE)
 
-    def check_seed(self, saved: int) -> None:
-        """Warn if a state is about to override the seed that the user gave."""
-        if self.given_seed not in (None, saved) and self.drawn_seed is None:
-            warn_of_seed(saved, self.given_seed)
+    @property
+    def data_ranks(self) -> Topology:
+        """The data-parallel ranks, whoever splits the data."""
+        return self.sampler_topology or self.topology
 
-    def check_launch(self) -> None:
-        """Warn, once, if this looks like one of several processes that know nothing of another."""
-        if self._warned or self.given_topology or self.supplied_topology or has_process_group():
-            return
-        if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-            self._warned = True
-            warnings.warn(
-                f"WORLD_SIZE is {os.environ['WORLD_SIZE']} but there is no process group, so "
-                "every process reads all the data. Call torch.distributed.init_process_group() "
-                "first, or pass topology=seekloader.Topology.from_env() to split the data without "
-                "one, or shard=False if each process should read everything.",
-                DataWarning,
-                stacklevel=2,
+    @property
+    def is_split(self) -> bool | None:
+        """Whether the ranks share one order, by the loader or its sampler. None if nobody says."""
+        if self.given_split is not None:
+            return self.given_split
+        return True if self.given_topology or self.restored_split else self.supplied_split
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.is_split is None and self.topology.world_size > 1
+
+    @property
+    def noise_rank(self) -> int:
+        """What keeps apart the draws of ranks that each run an order of their own."""
+        return self.data_ranks.rank if self.is_split or self.draws_by_rank else 0
+
+    # The seed.
+
+    @property
+    def fixed_seed(self) -> int | None:
+        """The seed, unless it is one to be drawn."""
+        if self.restored_seed is not None or self.given_seed is not None:
+            return self.given_seed if self.restored_seed is None else self.restored_seed
+        return None if self.always_draws or self.drawn.generator else self.supplied_seed
+
+    @property
+    def seed(self) -> int:
+        """To ask for it is the loader's first use."""
+        if (seed := self.fixed_seed) is not None:
+            return seed
+        shares = self.is_split and not self.drawn.is_shared
+        return self.drawn.shared(self.data_ranks) if shares else self.drawn.own()
+
+    @property
+    def has_own_seed(self) -> bool:
+        """Whether other ranks may have other seeds, so that only its own state resumes this one."""
+        drawn = self.fixed_seed is None or self.is_restored_seed_own
+        return drawn and not self.is_split and self.topology.world_size > 1
+
+    def settle_seed(self) -> None:
+        """All ranks are about to run the loader, so they can wait for data rank 0's seed."""
+        if self.is_split and self.data_ranks.world_size > 1:
+            in_rank_order(self.data_ranks, lambda: self.seed)
+
+    def need_one_seed(self) -> None:
+        """For an order that follows the seed. Raise if the ranks may have drawn different ones."""
+        ranks = self.data_ranks
+        drawn = self.fixed_seed is None and not (self.drawn.is_shared or self.drawn.generator)
+        if drawn and self.is_split and ranks.world_size > 1 and board_of(ranks) is None:
+            raise ValueError(
+                f"The {ranks.world_size} ranks must shuffle alike to split the data, and there is "
+                "no process group through which to agree on a seed. Pass the same seed= on every "
+                "rank, or call torch.distributed.init_process_group() first."
             )
+
+    def need_ranks(self) -> None:
+        """Raise if the data is to be split, by one of several processes that know of no other."""
+        named = self.sampler_topology or self.given_topology or self.supplied_topology
+        launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+        if launched and self.is_split and not (named or has_process_group() or get_worker_info()):
+            raise ValueError(
+                f"WORLD_SIZE is {os.environ['WORLD_SIZE']} but there is no process group, so "
+                "every process would read all the data. Call "
+                "torch.distributed.init_process_group() first, or pass "
+                "topology=seekloader.Topology.from_env() to split the data without one, or "
+                "topology=seekloader.Topology(0, 1) if each process is to read everything."
+            )
+
+    # The state.
+
+    def stamp(self, state: State) -> State:
+        """`state` with what a resume needs to split and seed as this run does."""
+        return state._replace(split=bool(self.is_split), draws_by_rank=self.draws_by_rank)
+
+    @contextmanager
+    def restoring(self, state: State) -> Iterator[None]:
+        """While `state` is checked and loaded, and from then on if that succeeds, it has a say."""
+        before, self.restored_split = self.restored_split, state.split
+        try:
+            yield
+        except BaseException:
+            self.restored_split = before
+            raise
+        self.draws_by_rank = state.draws_by_rank
+
+    def restore_seed(self, saved: int, own: bool = False) -> None:
+        """`own` says that this rank had drawn it for itself."""
+        if self.given_seed not in (None, saved):
+            warn_of_seed(saved, self.given_seed)
+        self.restored_seed, self.is_restored_seed_own = saved, own
+        self.drawn.discard()
 
 
 def warn_of_seed(saved: int, given: int | None) -> None:
-    warnings.warn(
+    warn(
         f"The state was saved with seed {saved}, which wins over the seed given here, {given}: "
-        "the run goes on in its own order. For another order, leave the state out and call seek().",
-        DataWarning,
-        stacklevel=2,
+        "the run goes on in its own order. For another order, leave the state out and call seek()."
     )

@@ -5,7 +5,7 @@ from collections.abc import Sized
 from seekloader.core.blocks import BlockOrder
 from seekloader.core.errors import whole_number
 from seekloader.samplers.basic import count_rows
-from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
+from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.topology import TopologyLike
 
@@ -25,7 +25,7 @@ class BlockShuffleSampler(NativeSampler[int]):
         block_size: int,
         window: int = 8,
         *,
-        seed: int = DEFAULT_SEED,
+        seed: int | None = None,
         topology: "TopologyLike | None" = None,
     ) -> None:
         self.data_source = data_source

@@ -11,8 +11,11 @@ from seekloader.samplers import basic
 class SequentialSampler(basic.SequentialSampler, data.SequentialSampler):
     """What `shuffle=False` builds."""
 
+    _asks_to_split = None
+
 
 class RandomSampler(basic.RandomSampler, data.RandomSampler):
     """What `shuffle=True` builds."""
 
+    _asks_to_split = None
     generator = None

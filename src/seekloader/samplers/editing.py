@@ -38,17 +38,6 @@ def new_exclusions(indices: Any, size: int, edits: Edits) -> Indices:
     return rows
 
 
-def undone_exclusions(before: Edits, loaded: Edits) -> str | None:
-    """What to tell a loader that had the edits `before`, and has loaded a state with others."""
-    if not before or not (rows := np.setdiff1d(excluded(before), excluded(loaded))).size:
-        return None
-    return (
-        "exclude() was called before load_state_dict(), and the state does not exclude "
-        f"{rows.size} of those rows, such as index {rows[0]}. They will be handed over again. Call "
-        "exclude() after loading: under a framework, from a callback."
-    )
-
-
 def over_appended(state: State, order: Order) -> State:
     """`state` as that of a run that has taken in the further rows of `order` at its cursor."""
     saved, place = state.identity, state.place

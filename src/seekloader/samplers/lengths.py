@@ -3,7 +3,7 @@
 from seekloader.core.errors import whole_number
 from seekloader.core.lengths import LengthGroupedOrder, TokenBudgetOrder
 from seekloader.samplers.columns import Column, read_lengths
-from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
+from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.topology import TopologyLike
 
@@ -25,7 +25,7 @@ class LengthGroupedSampler(NativeSampler[int]):
         window: int = 4096,
         group: int = 256,
         *,
-        seed: int = DEFAULT_SEED,
+        seed: int | None = None,
         topology: "TopologyLike | None" = None,
     ) -> None:
         window, group = whole_number("window", window, 1), whole_number("group", group, 1)
@@ -59,7 +59,7 @@ class TokenBudgetBatchSampler(NativeSampler[list[int]]):
         lengths: Column,
         max_tokens: int,
         *,
-        seed: int = DEFAULT_SEED,
+        seed: int | None = None,
         topology: "TopologyLike | None" = None,
     ) -> None:
         budget, array = whole_number("max_tokens", max_tokens, 1), read_lengths(lengths)

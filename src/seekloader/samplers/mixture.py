@@ -1,16 +1,15 @@
 """Mixing several datasets in exact ratios."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import ConcatDataset
 
-from seekloader.core.errors import DataWarning, whole_number
+from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
 from seekloader.core.mixture import MixtureOrder, Shares, as_shares
 from seekloader.samplers.columns import Column, read_weights
-from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
+from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.reweighting import MixtureTracker
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.scope import SCOPE
@@ -38,7 +37,7 @@ class MixtureSampler(NativeSampler[int]):
         weights: Column,
         num_samples: int | None = None,
         *,
-        seed: int = DEFAULT_SEED,
+        seed: int | None = None,
         topology: "TopologyLike | None" = None,
     ) -> None:
         if not isinstance(concat_dataset, ConcatDataset):
@@ -73,15 +72,9 @@ class MixtureSampler(NativeSampler[int]):
         """Mix in these weights from the next batch on. Call it on all ranks, at the same step."""
         shares = self._read_shares(weights)
         self._need_cursor("set_weights()")
-        changed = self._tracker.set_weights(shares)
-        if changed and self._puller.reads_ahead and self._walk and not self._walk.received:
-            warnings.warn(
-                "This sampler is inside torch's DataLoader with workers, which has already pulled "
-                "the next batches in the old weights. For a change at the next batch, use "
-                "seekloader.DataLoader, or num_workers=0.",
-                DataWarning,
-                stacklevel=2,
-            )
+        if shares != self._tracker.shares():
+            self._refuse_if_pulled_ahead("The next batches would still come in the old weights")
+        self._tracker.set_weights(shares)
 
     def _view(self, seed: int, place: Place) -> Iterator[Iterator[Any]]:
         self._wrapped |= SCOPE.get() is not None

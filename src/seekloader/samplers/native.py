@@ -1,6 +1,5 @@
 """The base of all native samplers."""
 
-import warnings
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ from torch.utils.data import DistributedSampler
 from seekloader import hooks
 from seekloader.core import state as format_
 from seekloader.core.dealing import Layout
-from seekloader.core.errors import DataWarning, whole_number
+from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
 from seekloader.samplers.foreign.torchdata.reading import state_of_native_sampler
 from seekloader.samplers.sampling import OrderSampling
@@ -22,25 +21,24 @@ from seekloader.topology import Topology, TopologyLike
 T_co = TypeVar("T_co", covariant=True)
 
 
-class _Unspoken(int):
-    """A default that can be told from the same number given on purpose."""
-
-
-DEFAULT_SEED: int = _Unspoken(0)
-
-
 class NativeSampler(DistributedSampler[T_co]):
     """A sampler that shards itself and keeps its place. Subclasses supply the order.
 
     It is a `DistributedSampler` because that is how frameworks learn not to shard it again.
     """
 
-    def __init__(self, sampling: OrderSampling, seed: int, topology: "TopologyLike | None") -> None:
+    _asks_to_split: bool | None = True
+
+    def __init__(
+        self, sampling: OrderSampling, seed: int | None, topology: "TopologyLike | None"
+    ) -> None:
         # DistributedSampler.__init__ needs the process group now; here it is looked up on use.
         self._sampling = sampling
         self._tracker = Tracker(sampling)
-        self._tracker.binding.default_seed = 0
-        self._tracker.binding.give(None if isinstance(seed, _Unspoken) else seed, topology)
+        binding = self._tracker.binding
+        binding.give(seed, topology)
+        binding.given_split = self._asks_to_split
+        binding.drawn.kind = f"{sampling.order.kind} {sampling.order.size}"
         self._has_ranks = topology is not None
         self._in_loader = False
         self._replayed = False  # A loader replays it, and keeps the place elsewhere.
@@ -60,7 +58,9 @@ class NativeSampler(DistributedSampler[T_co]):
 
     @property
     def seed(self) -> int:  # type: ignore[override]
-        return self._tracker.binding.seed
+        binding = self._tracker.binding
+        # Inside a wrapper, the loader moves all seeds by its own.
+        return binding.seed if SCOPE.get() is None else binding.fixed_seed or 0
 
     @property
     def epoch(self) -> int:  # type: ignore[override]
@@ -87,8 +87,12 @@ class NativeSampler(DistributedSampler[T_co]):
         """This rank's part of a whole epoch."""
         tracker, scope = self._settled(), SCOPE.get()
         tracker.refresh()
-        seed, epoch = scope.upcoming(tracker, self.seed) if scope else (self.seed, self.epoch)
-        start = Place(epoch, edits=() if scope else tracker.ledger.progress.cursor.edits)
+        if scope is not None:
+            seed, epoch = scope.upcoming(tracker, self.seed)
+            start = Place(epoch)
+        else:
+            start = Place(self.epoch, edits=tracker.ledger.progress.cursor.edits)
+            seed = tracker.seed_for_counting(start)
         return self._sampling.course(seed, start).count(self._layout(), self.rank)
 
     def __iter__(self) -> Iterator[T_co]:
@@ -103,21 +107,16 @@ class NativeSampler(DistributedSampler[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place, as plain JSON values. It is equal on all ranks and loads on any layout."""
-        self._warn_if_replayed("state_dict")
-        if self._puller.reads_ahead and self._walk is not None and not self._walk.received:
-            warnings.warn(
-                "This sampler is inside a loader that pulls indices ahead of training (torch's "
-                "with workers, or Accelerate's). The saved position is therefore ahead, and a "
-                "resume would skip samples. Use seekloader.DataLoader.",
-                DataWarning,
-                stacklevel=2,
-            )
+        self._refuse_if_replayed("state_dict")
+        self._refuse_if_pulled_ahead("A saved place would be ahead too, and a resume lose samples")
         return format_.encode(self._settled().state())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved place, or raise `StateError` and change nothing."""
-        self._warn_if_replayed("load_state_dict")
-        self._settled().restore(state_of_native_sampler(state) or format_.decode(state))
+        self._refuse_if_replayed("load_state_dict")
+        tracker, saved = self._settled(), state_of_native_sampler(state) or format_.decode(state)
+        with tracker.binding.restoring(saved):
+            tracker.restore(saved)
         self._puller = Puller()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -128,13 +127,18 @@ class NativeSampler(DistributedSampler[T_co]):
         self.__dict__.update(state)
         hooks.notify("unpickled", self)
 
-    def _warn_if_replayed(self, method: str) -> None:
+    def _refuse_if_replayed(self, method: str) -> None:
         if self._replayed:
-            warnings.warn(
+            raise RuntimeError(
                 f"This {type(self).__name__} is wrapped, or has an __iter__ of its own, so its "
-                f"state is not the loader's place. Call loader.{method} instead.",
-                DataWarning,
-                stacklevel=3,
+                f"state is not the loader's place. Call loader.{method} instead."
+            )
+
+    def _refuse_if_pulled_ahead(self, harm: str) -> None:
+        if self._puller.reads_ahead and self._walk is not None and not self._walk.received:
+            raise RuntimeError(
+                "This sampler is inside a loader that pulls indices ahead of training (torch's "
+                f"with workers, or Accelerate's). {harm}. Use seekloader.DataLoader."
             )
 
     def _settled(self) -> Tracker:

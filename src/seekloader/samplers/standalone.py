@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from seekloader.core.course import Course
 from seekloader.core.dealing import Layout, Step, deal, next_step
+from seekloader.ranks.handshake import Handshake
 from seekloader.recognise import calls_from, is_a, owners
 from seekloader.samplers.tracker import Tracker
 
@@ -106,17 +107,41 @@ class Walk:
             self._ended = True
             return
         number = ledger.progress.passes
+        binding, handshake = tracker.binding, None
+        was_shared = binding.drawn.is_shared
         try:
+            binding.need_ranks()
             tracker.leave_spent_epoch(self._layout)
+            if tracker.sampling.follows_seed():
+                binding.need_one_seed()
+                handshake = self._handshake()
             first_epoch = ledger.progress.cursor.epoch
             while not self._ended and ledger.progress.cursor.epoch <= first_epoch:
                 if ledger.progress.passes != number:
                     raise RuntimeError(SUPERSEDED)
-                yield from self._until_disturbed()
+                for items in self._until_disturbed():
+                    yield items
+                    self.settle()
+                    if handshake is not None and (self._ended or not ledger.progress.peeking):
+                        handshake.confirm()
         finally:
             self.settle()
             if ledger.progress.passes == number:
                 ledger.progress = ledger.progress.closed(finished=self._ended)
+                if ledger.progress.peeking and handshake is not None:
+                    handshake.withdraw()
+                if ledger.progress.peeking and not was_shared:
+                    binding.drawn.release(looked=True)
+
+    def _handshake(self) -> Handshake | None:
+        """Ranks that have drawn their seed make sure that it is one and the same."""
+        tracker, binding = self._tracker, self._tracker.binding
+        if self._layout.world_size == 1 or binding.fixed_seed is not None:
+            return None
+        facts = {"order": tracker.sampling.identity(), "seed": binding.seed}
+        handshake = Handshake(tracker.topology, facts, binding.seed, required=False)
+        handshake.sign()
+        return handshake
 
     def _until_disturbed(self) -> Iterator[Iterator[Any]]:
         ledger = self._tracker.ledger

@@ -11,9 +11,9 @@ from seekloader.core.edits import Exclusion
 from seekloader.core.epochs import PureEpoch
 from seekloader.core.errors import StateError, whole_number
 from seekloader.core.history import Place, contradicts_history, locate
-from seekloader.core.keys import Indices
+from seekloader.core.keys import Indices, derive_key
 from seekloader.core.ledger import Ledger
-from seekloader.core.listing import with_rows
+from seekloader.core.listing import fingerprint, with_rows
 from seekloader.core.open_rows import committed
 from seekloader.core.state import START_OVER, Rows, State, damaged
 from seekloader.plain import from_plain, to_plain
@@ -30,10 +30,8 @@ class Tracker:
         self.sampling = sampling
         self.ledger = Ledger(epoch)
         self.binding = Binding()
-        self.splits = True
-        """Whether the epochs are dealt to the ranks. If not, each rank has its own."""
-        self.sampler_topology: Topology | None = None
-        """The ranks of a DistributedSampler that is not ours. They win over all others."""
+        self.deals = True
+        """Whether the epochs can be dealt to the ranks. If not, a sampler has split them."""
         self.doubt: str | None = None
         """The error to raise on several ranks, if it is unclear who splits the data."""
         self.rows: Rows | None = None
@@ -43,7 +41,13 @@ class Tracker:
     @property
     def topology(self) -> Topology:
         """The data-parallel ranks, whoever splits the data."""
-        return self.sampler_topology or self.binding.topology
+        return self.binding.data_ranks
+
+    @property
+    def splits(self) -> bool:
+        """Whether the epochs are dealt to the ranks. If not, each rank has its own."""
+        asked = self.binding.is_split
+        return self.deals and (self.topology.world_size == 1 if asked is None else asked)
 
     def dealt_to(self) -> Topology:
         """The ranks that the epochs are dealt to."""
@@ -57,21 +61,21 @@ class Tracker:
     @property
     def shares_rows(self) -> bool:
         """Whether every rank must hold the same dataset."""
-        return self.splits or self.sampler_topology is not None or self.topology.world_size == 1
+        return bool(self.binding.is_split) or self.topology.world_size == 1
 
     @property
     def per_rank(self) -> bool:
         """Whether each rank runs an order of its own, so that states differ by rank."""
         return not (self.splits or self.sampling.pure) and self.topology.world_size > 1
 
-    def supply(self, seed: int | None, topology: Topology | None) -> None:
+    def supply(self, seed: int | None, topology: Topology | None, split: bool) -> None:
         """Take a framework's seed and ranks. A run that has begun keeps its seed."""
-        self.binding.supply(None if self.ledger.progress.without_peek.step else seed, topology)
+        self.binding.supply(
+            None if self.ledger.progress.without_peek.step else seed, topology, split
+        )
 
     def begin(self, peek_steps: int = 1) -> bool:
         """Start a pass, and say whether it may have batches."""
-        if self.splits and self.sampler_topology is None:
-            self.binding.check_launch()
         peeked = self.ledger.progress.peeking
         self.ledger.progress = self.ledger.progress.begun(peek_steps)
         if self.ledger.progress.cursor.position == 0 and not peeked:
@@ -113,11 +117,18 @@ class Tracker:
 
     def count(self, layout: Layout, rank: int, place: Place) -> int:
         """The steps that `rank` takes from `place` to its epoch's end."""
+        seed = self.seed_for_counting(place)
         if self.sampling.pure:
-            return self.course(place).count(layout, rank)
+            return self.sampling.course(seed, place).count(layout, rank)
         singly = Layout(min(layout.batch_size, 1), split="whole")
-        left = self.sampling.count(self.binding.seed, place.epoch, place.position, singly, 0)
+        left = self.sampling.count(seed, place.epoch, place.position, singly, 0)
         return count_steps(left + len(place.backlog.sizes or place.backlog.rows), layout, rank)
+
+    def seed_for_counting(self, place: Place) -> int:
+        """Where the seed has no say in a length, to ask for one is not the loader's first use."""
+        sampling = self.sampling
+        fixed = not (sampling.batched or place.edits) and sampling.length() is not None
+        return 0 if fixed and not self.ledger.progress.passes else self.binding.seed
 
     def indices_at(self, step: int, layout: Layout) -> list[Any]:
         place = self.ledger.progress.without_peek.dealt_in(layout)
@@ -196,13 +207,53 @@ class Tracker:
 
     def describe(self, place: Place, saved: Any) -> State:
         """The state at `place`, where `saved` is what the sampling needs there."""
+        binding, topology = self.binding, self.topology
         rows = self.rows if self.shares_rows else None
-        state = State(self.sampling.identity(), self.binding.seed, place, rows=rows)
-        if not self.per_rank:
-            return state._replace(extra=saved)
-        topology = self.topology
-        entry = {"rank": topology.rank, "world_size": topology.world_size, "sampler": saved}
-        return state._replace(ranks=(entry,))
+        state = binding.stamp(State(self.sampling.identity(), binding.seed, place, rows=rows))
+        own: dict[str, Any] = {"sampler": saved} if self.per_rank else {}
+        if binding.has_own_seed:
+            own["seed"] = state.seed
+        if not self.shares_rows and self.rows and self.rows.fingerprint:
+            own["rows"] = self.rows
+        if own and not self.per_rank:
+            own["at"] = _digest(place)
+        entries = (
+            ({"rank": topology.rank, "world_size": topology.world_size, **own},) if own else ()
+        )
+        return state._replace(extra=None if self.per_rank else saved, ranks=entries)
+
+    def with_own_rows(self, state: State) -> State:
+        """`state` with the rows that this rank must hold, if it tells."""
+        entry = self._own_entry(state)
+        if entry is not None and "rows" in entry:
+            return state._replace(rows=Rows(*entry["rows"]))
+        return state if self.shares_rows else state._replace(rows=None)
+
+    def _own_entry(self, state: State) -> dict[str, Any] | None:
+        entry = state.of_rank(self.topology.rank)
+        return entry if entry and entry["world_size"] == self.topology.world_size else None
+
+    def _seed_for_this_rank(self, state: State) -> tuple[int, bool]:
+        """The seed to go on with, and whether it is this rank's own."""
+        rank, entry = self.topology.rank, state.of_rank(self.topology.rank)
+        if entry is not None and entry.get("at", _digest(state.place)) != _digest(state.place):
+            raise StateError(
+                f"This state joins ranks that each read by themselves, and rank {rank} was at "
+                "another place than the first. Save loader.state_dict() on every rank, and give "
+                "each its own back."
+            )
+        if self.binding.is_split or not (seeded := [e for e in state.ranks if "seed" in e]):
+            return state.seed, False
+        if entry is not None and "seed" in entry:
+            return entry["seed"], True
+        if rank >= seeded[0]["world_size"] and not state.place.position:
+            return self.binding.seed, True
+        raise StateError(
+            f"The ranks of the saved run were not split and each had drawn a seed of its own, and "
+            f"this state holds that of rank {seeded[0]['rank']} but not of rank {rank}. Save "
+            f"loader.gather_state(), or give each rank its own state back. With the same seed= on "
+            f"all ranks, one rank's state serves all. {START_OVER}"
+        )
 
     def appended(self, state: State) -> State:
         """`state` as that of this data, if this is its data with more rows at the end."""
@@ -231,9 +282,9 @@ class Tracker:
         if contradicts_history(state.place, length):
             raise damaged(f"position {state.place.position} does not follow from its steps")
         saved, own = self._saved_for_this_rank(state)
-        self.binding.check_seed(state.seed)
-        self.sampling.restore(state, saved, own)
-        self.binding.restored_seed = state.seed
+        seed, is_own_seed = self._seed_for_this_rank(state)
+        self.sampling.restore(state._replace(seed=seed), saved, own)
+        self.binding.restore_seed(seed, is_own_seed)
         self.ledger.restore(place)
         self._named = None
 
@@ -254,3 +305,7 @@ class Tracker:
                 f"split the data (shard=True) to be free of this limit. {START_OVER}"
             )
         return (entries[0].get("sampler") if entries else state.extra), False
+
+
+def _digest(place: Place) -> str:
+    return f"{derive_key(*place[:2], str(fingerprint(place))):x}"

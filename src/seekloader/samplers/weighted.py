@@ -6,7 +6,7 @@ from seekloader.core.errors import whole_number
 from seekloader.core.keys import Floats
 from seekloader.core.weighted import WeightedOrder
 from seekloader.samplers.columns import Column, read_weights
-from seekloader.samplers.native import DEFAULT_SEED, NativeSampler
+from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.topology import TopologyLike
 
@@ -26,7 +26,7 @@ class WeightedRandomSampler(NativeSampler[int]):
         num_samples: int,
         replacement: bool = True,
         *,
-        seed: int = DEFAULT_SEED,
+        seed: int | None = None,
         topology: "TopologyLike | None" = None,
     ) -> None:
         if not isinstance(replacement, bool):

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from seekloader.core.state import merge
-from seekloader.loading.sources.source import ROWS, Handout
+from seekloader.loading.sources.source import Handout
+from seekloader.ranks.handshake import ROWS
 from seekloader.topology import Topology, has_process_group
 
 

@@ -17,14 +17,17 @@ from seekloader.samplers.foreign.adopt import adopt
 
 
 def make_source(loader: Any, given_batch_sampler: Any, split: Split | None) -> Source:
-    if isinstance(loader.dataset, ShardedStream):
-        return ShardedSource(loader)
     if isinstance(loader.dataset, IterableDataset):
-        return IterableSource(loader, split)
-    adopted = adopt(loader.dataset, loader.sampler, given_batch_sampler, loader.shard, loader.tail)
+        sharded = isinstance(loader.dataset, ShardedStream)
+        source = ShardedSource(loader) if sharded else IterableSource(loader, split)
+        source.binding.given_split = True if sharded else loader.shard
+        source.binding.drawn.kind = type(loader.dataset).__name__
+        return source
+    tail = loader.tail or "pad"
+    adopted = adopt(loader.dataset, loader.sampler, given_batch_sampler, loader.shard, tail)
     if given_batch_sampler is None:
         adopted.batch_size, adopted.drop_last = loader.batch_size or 1, loader.drop_last
-    if adopted.drop_last and adopted.tracker.sampler_topology is None:
+    if adopted.drop_last and adopted.tracker.binding.sampler_topology is None:
         adopted.tail = "exact"  # An incomplete step is dropped, even if padding would fill it.
     # A TensorDict's `state_dict` is its rows, which reading does not change.
     stateful = has_state(loader.dataset) and not is_tensordict(loader.dataset)

@@ -10,15 +10,13 @@ from seekloader.core.history import Place
 from seekloader.core.ledger import Ledger
 from seekloader.core.state import check_one_run, decode, merge
 from seekloader.loading.executors.executor import Executor
-from seekloader.loading.habits import LoopWatch
 from seekloader.loading.options import Options
 from seekloader.loading.sources.committing import Committing
 from seekloader.loading.sources.epochs import DatasetEpochs
+from seekloader.loading.threads import ThreadCheck
 from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
 
-ROWS, INDICES = "rows", "sampler's indices"
-"""The names of two facts whose values are fingerprints."""
 UNEVEN_TAIL = (
     'With tail="exact", some ranks may have no batch in a stream\'s last steps, so gather() could '
     'hang there. Use tail="pad": gather() removes the padding.'
@@ -61,7 +59,10 @@ class Source(Committing):
 
     def __init__(self, ledger: Ledger, binding: Binding, loader: Any) -> None:
         self.ledger, self.binding = ledger, binding
-        self.executor, self._tail = Executor(), loader.tail
+        self.executor, self._tail = Executor(), loader.tail or "pad"
+        self.pads = loader.tail == "pad"
+        """Whether padding has been asked for, which streams that the user has split need."""
+        self.checks: bool = loader.checks
         self.num_workers: int = loader.num_workers
         self.in_order: bool = loader.in_order
         """The loader keeps these two up to date, since a state depends on them."""
@@ -70,7 +71,7 @@ class Source(Committing):
         self.divides_batch = False
         """Whether the batch size is that of all ranks together."""
         self.dataset_epochs = DatasetEpochs(loader.dataset)
-        self.watch = LoopWatch(ledger.notices)
+        self.threads = ThreadCheck()
         self.is_twin = False
         """Whether it is a copy, for a pass that moves nothing and talks to no other rank."""
 
@@ -109,6 +110,13 @@ class Source(Committing):
         """An error has stopped the pass. New workers will see what the user has repaired."""
         self.executor.stop()
 
+    def move_on(self) -> bool:
+        """The iterator that raised is advanced again. Pass over a batch that could not be read.
+
+        Returns whether that has ended the pass.
+        """
+        return False
+
     def end(self, finished: bool) -> None:
         """The latest pass has run out, or has been dropped."""
         self.executor.end()
@@ -134,9 +142,17 @@ class Source(Committing):
         None if the ranks need not agree, or not all have to run the loader.
         """
 
-    def first_step_facts(self, step: Handout) -> dict[str, Any]:
-        """Those of the `shared_facts` that were None until the pass's first step."""
+    def first_step_facts(self) -> dict[str, Any]:
+        """Further `shared_facts`, which are known once the pass's first step has been read."""
         return {}
+
+    @abstractmethod
+    def follows_seed(self) -> bool:
+        """Whether the seed has a say in the order. It is asked after a pass's first step."""
+
+    def ambiguous(self) -> str | None:
+        """What makes it unclear whether several ranks are to split the data, if anything does."""
+        return None
 
     def rows(self) -> str | None:
         """The fingerprint of the rows that all ranks must hold, if it can be taken."""
@@ -165,11 +181,13 @@ class Source(Committing):
     @property
     def topology(self) -> Topology:
         """The data-parallel ranks, whoever splits the data."""
-        return self.binding.topology
+        return self.binding.data_ranks
 
-    def supply(self, seed: int | None = None, topology: Topology | None = None) -> None:
+    def supply(self, seed: int | None, topology: Topology | None, split: bool) -> None:
         """Take a framework's seed and ranks. A run that has begun keeps its seed."""
-        self.binding.supply(None if self.ledger.progress.without_peek.step else seed, topology)
+        self.binding.supply(
+            None if self.ledger.progress.without_peek.step else seed, topology, split
+        )
 
     def place(self) -> Place:
         return self.ledger.progress.shown

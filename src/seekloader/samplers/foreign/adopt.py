@@ -123,7 +123,8 @@ def adopt(
         _check_fit(sampler, dataset)
         tracker = sampler._settled()
         sampler._in_loader, sampler._replayed = True, False
-        tracker.splits = shard is not False or sampler._has_ranks
+        asked = sampler._asks_to_split if shard is None else shard
+        tracker.binding.given_split = asked or (True if sampler._has_ranks else asked)
         split = "whole" if batched else "stride"
         return Adopted(tracker, batch_size, tail, drop_last, split, native=sampler)
 
@@ -146,14 +147,19 @@ def adopt(
         tracker = Tracker(replay := ReplaySampling(foreign, length_of(dataset) or 0, unit), epoch)
         replay.notices = tracker.ledger.notices
         tracker.binding = binding
-    tracker.splits = splits
+    binding, tracker.deals = tracker.binding, splits
+    binding.given_split = shard
+    binding.drawn.kind = f"{type(sampler).__name__} {length_of(dataset)}"
     if splitter is not None:
-        tracker.sampler_topology = Topology(splitter.rank, splitter.num_replicas)
+        binding.given_split = True
+        binding.sampler_topology = Topology(splitter.rank, splitter.num_replicas)
     elif shard is None:
         tracker.doubt = _doubt(chain)
     if (native := next((s for s in chain if isinstance(s, NativeSampler)), None)) is not None:
-        tracker.binding.default_seed = native.seed
-        tracker.binding.given_topology = native._tracker.binding.given_topology
+        inner = native._tracker.binding
+        binding.given_seed, binding.given_topology = inner.fixed_seed, inner.given_topology
+        if binding.given_split is None:
+            binding.given_split = native._asks_to_split
     listen(chain, tracker)
     return Adopted(tracker, batch_size, tail, drop_last, split, atomic, chain)
 

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from seekloader.core import state as format_
 from seekloader.core.dealing import Layout, Step
-from seekloader.core.errors import MAX_COUNT
+from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import Place
 from seekloader.core.listing import fingerprint
 from seekloader.core.sized import length_of
@@ -13,7 +15,6 @@ from seekloader.generators import find_generators
 from seekloader.loading import rows
 from seekloader.loading.executors.reader import Result
 from seekloader.loading.options import Options
-from seekloader.loading.seeds import SeedReview
 from seekloader.loading.sources.epochs import announce, epoch_listeners, knows_epoch
 from seekloader.loading.sources.indexed.budget import Budget
 from seekloader.loading.sources.indexed.fetch import Draws, Fetcher
@@ -26,9 +27,10 @@ from seekloader.loading.sources.indexed.jobs import (
     to_the_idle,
 )
 from seekloader.loading.sources.indexed.recorder import Recorder
-from seekloader.loading.sources.source import INDICES, ROWS, Handout, Offer, Source
+from seekloader.loading.sources.source import Handout, Offer, Source
+from seekloader.ranks.handshake import INDICES, ROWS
 from seekloader.samplers.detached import detached
-from seekloader.samplers.editing import new_exclusions, undone_exclusions
+from seekloader.samplers.editing import new_exclusions
 from seekloader.samplers.foreign.adopt import Adopted
 from seekloader.samplers.foreign.chain import rank_attribute
 from seekloader.samplers.foreign.replay import ReplaySampling
@@ -45,11 +47,10 @@ class IndexedSource(Source):
         self._dataset, self._budget = loader.dataset, Budget()
         self._recorder = Recorder(self.tracker)
         self._announced: int | None = None  # in this pass
-        self._has_excluded = False  # since the last load
+        self._excluded: list[Any] = []  # by this run's own calls, which a load does not undo
+        self._first_step: int | None = None  # a fingerprint of a foreign sampler's
+        self._shared_rows: tuple[int | None, str | None] | None = None
         self.tracker.rows = rows.to_save(self._dataset)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_review": None}
 
     def dealing(self) -> Dealing:
         ranks, adopted = self.tracker.dealt_to(), self.adopted
@@ -60,12 +61,11 @@ class IndexedSource(Source):
         return Dealing(layout, ranks.rank)
 
     def begin(self, options: Options) -> None:
-        self._dealing, self._announced = self.dealing(), None
+        self._dealing, self._announced, self._first_step = self.dealing(), None, None
         if self.ledger.progress.upcoming.step == self.ledger.progress.cursor.step:  # Not a peek.
             self._catch_up()
         self.executor.begin(options)
         self.tracker.begin()
-        self._review = SeedReview(self.ledger, self.binding, self.topology, options)
 
     def align(self) -> None:
         self.tracker.leave_spent_epoch(self._dealing.layout)
@@ -85,6 +85,8 @@ class IndexedSource(Source):
         endless = self._runs_on(options) and not knows_epoch(options.dataset)
         if results is None or key != self._key(place[:3]):
             step, hand = next(tracker.plan(layout, rank, place), (None, None))
+            if step is not None and self._first_step is None:
+                self._first_step = tracker.sampling.fingerprint(step)
             if hand is None:
                 self._pass_over(step, layout)
                 return iter(())
@@ -121,8 +123,8 @@ class IndexedSource(Source):
         tracker, chain = self.tracker, self.adopted.chain
         if tracker.splits:
             return Draws()
-        by_index = tracker.sampler_topology is not None or any(map(rank_attribute, chain))
-        return Draws(self.topology.rank, by_index)
+        by_index = self.binding.sampler_topology is not None or any(map(rank_attribute, chain))
+        return Draws(self.binding.noise_rank, by_index)
 
     def shared_with_twin(self, options: Options) -> dict[int, Any]:
         shared = super().shared_with_twin(options)
@@ -151,8 +153,6 @@ class IndexedSource(Source):
                 indices = self._budget.spend(result.note, job, number, options.max_errors)
             span = job.span if spans is None else next(spans)[0]
             ends = span.last or (layout.tail == "exact" and rank > 0 and self._is_left_out(span))
-            if number < 2 and not self.is_twin and tracker.sampling.follows_seed():
-                self._review.review(tracker.sampling.identity(), ends, tracker.rows)
             if ends and endless:
                 following = (job.epoch + 1, 0, number + 1 + (not span.last))
                 self.executor.ahead = self._key(following), results
@@ -172,7 +172,7 @@ class IndexedSource(Source):
         return self.ledger.progress.version, place, self.binding.seed, self._dealing
 
     def _seeds(self) -> tuple[int, int, int]:
-        return self.binding.seed, self.ledger.progress.cursor.epoch, self.topology.rank
+        return self.binding.seed, self.ledger.progress.cursor.epoch, self.binding.noise_rank
 
     def _is_left_out(self, step: Step) -> bool:
         """Whether this rank has no part in the step after `step`."""
@@ -230,8 +230,9 @@ class IndexedSource(Source):
         self.need_commits("exclude()")
         tracker.refresh()
         size = MAX_COUNT if (length := length_of(dataset)) is None else length
-        tracker.exclude(new_exclusions(indices, size, self.ledger.progress.cursor.edits))
-        self._has_excluded = True
+        asked = new_exclusions(indices, size, ())
+        tracker.exclude(new_exclusions(asked, size, self.ledger.progress.cursor.edits))
+        self._excluded.append(asked)
 
     def state_dict(self) -> dict[str, Any]:
         self.need_order("state_dict()")
@@ -240,14 +241,15 @@ class IndexedSource(Source):
 
     def load_state_dict(self, state: Any, **lacking: Any) -> None:
         tracker, appended = self.tracker, lacking.get("appended", False)
-        saved = format_.decode(state) if tracker.shares_rows and format_.is_state(state) else None
-        if saved and rows.differ(saved, self._dataset, tracker.rows, appended):
-            self.ledger.notices.tell("other rows", rows.OTHER_ROWS)
-        before = self.ledger.progress.cursor.edits if self._has_excluded else ()
+        if self.checks and format_.is_state(state):
+            saved = tracker.with_own_rows(format_.decode(state))
+            if rows.differ(saved, self._dataset, tracker.rows, appended):
+                raise StateError(rows.OTHER_ROWS)
         self.adopted.load(state, **lacking)
-        self._has_excluded = False
-        if notice := undone_exclusions(before, self.ledger.progress.cursor.edits):
-            self.ledger.notices.tell("exclusions undone", notice)
+        if self._excluded:
+            self._excluded = [np.concatenate(self._excluded)]
+            edits = self.ledger.progress.cursor.edits
+            tracker.exclude(new_exclusions(self._excluded[0], MAX_COUNT, edits))
 
     def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
         found = [format_.decode(state) for state in states]
@@ -261,7 +263,7 @@ class IndexedSource(Source):
 
     @property
     def per_rank(self) -> bool:
-        return self.tracker.per_rank
+        return self.tracker.per_rank or not self.tracker.shares_rows
 
     def facts(self) -> dict[str, Any]:
         tracker, (layout, _), seed = self.tracker, self.dealing(), self.binding.seed
@@ -288,9 +290,13 @@ class IndexedSource(Source):
         tracker, sampling, place = self.tracker, self.tracker.sampling, self.ledger.progress.cursor
         if not tracker.shares_rows:
             return None
-        facts: dict[str, Any] = {"dataset length": length_of(self._dataset), ROWS: self.rows()}
-        if not tracker.splits:
-            return facts
+        # Later on, a cache that has filled up or a table of losses may differ by rank.
+        size = length_of(self._dataset)
+        if self._shared_rows is None or self._shared_rows[0] != size:
+            self._shared_rows = size, self.rows()
+        facts: dict[str, Any] = {"dataset length": size, ROWS: self._shared_rows[1]}
+        if not tracker.splits:  # Ranks may be at different positions, in batches of their own.
+            return facts | {"epoch": place.epoch, "being in mid-epoch": place.position > 0}
         identity, layout = sampling.identity(), self._dealing.layout
         facts |= {
             "order": (identity.kind, identity.size, identity.params),
@@ -298,7 +304,6 @@ class IndexedSource(Source):
             "tail": layout[2:],
             "cursor (epoch, position)": place[:2],
             "open, appended and excluded rows": fingerprint(place),
-            INDICES: None,
         }
         if sampling.pure:
             # Seeds may differ where they have no say in the order, so its indices are compared.
@@ -307,16 +312,21 @@ class IndexedSource(Source):
             facts[INDICES] = epoch.take(positions)
         return facts
 
-    def first_step_facts(self, step: Handout) -> dict[str, Any]:
-        found = self.tracker.sampling.fingerprint(step.span) if self.tracker.splits else None
-        return {} if found is None else {INDICES: found}
+    def first_step_facts(self) -> dict[str, Any]:
+        replayed = self.tracker.splits and not self.tracker.sampling.pure
+        return {INDICES: self._first_step} if replayed else {}
+
+    def follows_seed(self) -> bool:
+        return self.tracker.sampling.follows_seed()
+
+    def ambiguous(self) -> str | None:
+        kind = self.tracker.sampling.identity().kind
+        if kind == "sequential":
+            return None
+        return "a shuffle" if kind == "random" else f"a {type(self.adopted.chain[0]).__name__}"
 
     def rows(self) -> str | None:
         return rows.fingerprint(self._dataset) if self.tracker.shares_rows else None
-
-    @property
-    def topology(self) -> Topology:
-        return self.tracker.topology
 
     def place(self) -> Place:
         place = super().place()
@@ -349,7 +359,7 @@ class IndexedSource(Source):
 
     def indices_at(self, step: int) -> list[Any]:
         self.need_order("indices_at()")
-        if self.tracker.per_rank and self.tracker.sampler_topology is not None:
+        if self.tracker.per_rank and self.binding.sampler_topology is not None:
             raise ValueError(
                 "The sampler splits the data itself, so this rank cannot know the other ranks' "
                 "samples. Log loader.last_batch on each rank, or let the loader split the data."

@@ -34,5 +34,5 @@ class Wiring:
             )
 
     def _read_terms(self) -> tuple[Any, ...]:
-        tracker = self._adopted.tracker
-        return tracker.splits, tracker.binding.given_seed, tracker.binding.given_topology
+        binding = self._adopted.tracker.binding
+        return binding.given_split, binding.given_seed, binding.given_topology

@@ -34,9 +34,9 @@ class Saved(NamedTuple):
     """Before the run's first batch, the dataset's own state, as plain values."""
 
 
-def encode(
+def as_state(
     saved: Saved, own_rank: Topology | None, in_step: bool, name: str, notices: Notices
-) -> dict[str, Any]:
+) -> State:
     """`own_rank` is given if states differ by rank; `in_step`, if their cursors do not."""
     seed, place, trail = saved.seed, saved.place._replace(history=()), saved.trail
     try:
@@ -50,14 +50,14 @@ def encode(
     if saved.unread is not None:
         record["unread"] = saved.unread
     if own_rank is None:
-        return format_.encode(State(_IDENTITY, seed, place, record))
+        return State(_IDENTITY, seed, place, record)
     entry: dict[str, Any] = {
         "rank": own_rank.rank,
         "world_size": own_rank.world_size,
         "in_step": in_step,
     }
     entry |= {"seed": seed, "place": place[:3], **record}
-    return format_.encode(State(_IDENTITY, seed, place, ranks=(entry,)))
+    return State(_IDENTITY, seed, place, ranks=(entry,))
 
 
 def midway_shape(given: Any) -> Shape | None:

@@ -10,12 +10,12 @@ from seekloader.core.dealing import Layout, Split, count_steps
 from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
 from seekloader.core.ledger import Entry, Ledger
+from seekloader.core.state import encode
 from seekloader.loading.iterator import Batches
 from seekloader.loading.options import Options
 from seekloader.loading.preview import twin_of
 from seekloader.loading.ranks.ending import Company, Ending
 from seekloader.loading.ranks.store import meeting_of
-from seekloader.loading.seeds import SeedReview
 from seekloader.loading.sources.epochs import announce
 from seekloader.loading.sources.iterable import saving
 from seekloader.loading.sources.iterable.checks import Checks
@@ -37,7 +37,7 @@ class IterableSource(Source):
         super().__init__(Ledger(), Binding(), loader)
         self.ledger.entry = Entry(self.ledger.progress, Trails())
         self.kind = kind_of(loader.dataset)
-        self._dataset, self._shard = loader.dataset, loader.shard
+        self._dataset = loader.dataset
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._by_rows = split is not None
         self._ending: Ending | None = None
@@ -49,13 +49,27 @@ class IterableSource(Source):
         _refuse_replacing(loader.max_errors)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_ending": None, "_seeds": None}
+        return {**self.__dict__, "_ending": None}
 
     def shared_with_twin(self, options: Options) -> dict[int, Any]:
         """Without workers, a second iterator needs a dataset of its own."""
         if options.num_workers and self._own_reader is None:
             return super().shared_with_twin(options)
         return {id(self._dataset): copy.copy(self._dataset)} if self.kind.repeatable else {}
+
+    @property
+    def _shard(self) -> bool | None:
+        """None if the ranks are to share the data, and the kind of stream is to say how."""
+        binding = self.binding
+        if binding.given_split is not None or not binding.is_split:
+            return bool(binding.is_split)
+        return True if binding.restored_split else None
+
+    def follows_seed(self) -> bool:
+        return False
+
+    def ambiguous(self) -> str:
+        return "a stream"
 
     def setup(self) -> Setup:
         topology, size = self.topology, self.rank_batch_size(self._batch_size or 1)
@@ -75,8 +89,6 @@ class IterableSource(Source):
         self._keep_counters()
         if not self.ledger.progress.passes:
             self._unread = self._own_state()
-        if self._shard is not False:
-            self.binding.check_launch()
         if not self.ledger.progress.peeking:
             self._note(self._trails.latest)
             # After a peek or an error, what the ranks have agreed so far still stands.
@@ -85,7 +97,6 @@ class IterableSource(Source):
         if unheard := self._unheard(self._setup):
             self.ledger.notices.tell("unheard", unheard)
         super().begin(options)
-        self._seeds = SeedReview(self.ledger, self.binding, self._setup.topology, options)
 
     def _keep_counters(self) -> None:
         """A stream with no state may keep its place in attributes. A twin must not start there."""
@@ -111,8 +122,7 @@ class IterableSource(Source):
         self._meet(setup, place)
         turns = self._read(options, setup, trail, place)
         again = partial(self._rows_again, options, place.epoch)
-        seeds = None if self.is_twin else self._seeds
-        return iter(Steps(self.ledger, setup, turns, self._ending, checks, again, seeds))
+        return iter(Steps(self.ledger, setup, turns, self._ending, checks, again))
 
     def _rows_again(self, options: Options, epoch: int, size: int) -> Iterator[tuple[Any, range]]:
         """This rank's rows over and over, in batches of `size`."""
@@ -157,7 +167,8 @@ class IterableSource(Source):
     def _read(self, options: Options, setup: Setup, trail: Trail, place: Place) -> Turns:
         """Start the readers. As many finish an epoch as began it, whatever `num_workers`."""
         topology, splitter, count = setup.topology, setup.splitter, len(trail.marks)
-        draws = 0 if self.kind.reads_all(splitter, topology.world_size) else topology.rank
+        reads_all = self.kind.reads_all(splitter, topology.world_size)
+        draws = 0 if reads_all else self.binding.noise_rank
         ranks = Topology(topology.rank, topology.world_size) if splitter == "kind" else ALONE
         rank = topology.rank if splitter == "loader" else 0
         shifts = self.dataset_epochs.shifts(place.epoch)
@@ -218,17 +229,18 @@ class IterableSource(Source):
             # Another thread may have begun to read meanwhile.
             saved = saved._replace(unread=self._unread if self.ledger.progress.passes else unread)
         own_rank = setup.topology if self.per_rank else None
-        return saving.encode(saved, own_rank, setup.in_step, self.kind.name, self.ledger.notices)
+        state = saving.as_state(saved, own_rank, setup.in_step, self.kind.name, self.ledger.notices)
+        return encode(self.binding.stamp(state))
 
     def load_state_dict(self, state: Any, **lacking: Any) -> None:
         setup = self.setup()
         saved = saving.Fit(setup.shape, self.kind, self.ledger.notices).state(state, setup.topology)
-        self.binding.check_seed(saved.seed)
         if saved.unread is not None and self._own_state() != saved.unread:
             self._dataset.load_state_dict(from_plain(saved.unread))
             self._own_reader, self._unread = None, saved.unread
             self.executor.stop()
-        self.binding.restored_seed, self._ending = saved.seed, None
+        self.binding.restore_seed(saved.seed)
+        self._ending = None
         self.ledger.restore(saved.place, Trails(saved.trail))
 
     def _own_state(self) -> Any:

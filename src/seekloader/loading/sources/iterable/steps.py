@@ -9,7 +9,6 @@ from seekloader.core.dealing import Layout, Step
 from seekloader.core.ledger import Entry, Ledger
 from seekloader.loading.executors.reader import Result
 from seekloader.loading.ranks.ending import Ending
-from seekloader.loading.seeds import SeedReview
 from seekloader.loading.sources.iterable.checks import Checks
 from seekloader.loading.sources.iterable.kinds import Setup
 from seekloader.loading.sources.iterable.marks import Trail, position_of
@@ -38,13 +37,12 @@ class Steps:
         ending: Ending | None,
         checks: Checks,
         again: Callable[[int], Iterator[tuple[Any, range]]],
-        seeds: SeedReview | None,
     ) -> None:
         self._ledger, self._setup, self._turns = ledger, setup, turns
         self._ending, self._checks = ending, checks
         self._epoch = ledger.progress.cursor.epoch
         self._filler: tuple[Any, range] | None = None  # to pad with, once this stream has ended
-        self._again, self._seeds = again, seeds
+        self._again = again
         self._padding: Iterator[tuple[Any, range]] | None = None
 
     def __iter__(self) -> Iterator[Offer]:
@@ -66,8 +64,6 @@ class Steps:
                 trails = trails._replace(latest=self._next_epoch())
                 ledger.entry = Entry(ledger.progress.rolled_over(), trails, latest)
                 return
-            if progress.cursor.step < 2 and self._seeds and result and result.note.drew:
-                self._seeds.review(shape, last)
             tray, positions, padding = self._batch(result, keep=not (more or last))
             if shape.streams > 1:
                 start, stop = progress.cursor.position, progress.cursor.position + stride

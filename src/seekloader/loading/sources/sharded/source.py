@@ -126,7 +126,6 @@ class ShardedSource(Source):
     # A pass.
 
     def begin(self, options: Options) -> None:
-        self.binding.check_launch()
         self._claim_stream(if_free=True)
         if unheard := self._unheard():
             self.ledger.notices.tell("unheard", unheard)
@@ -255,12 +254,12 @@ class ShardedSource(Source):
         if apart := dealer.apart or dealer.drifts:
             own |= teams.team_part(reading, place, dealer, entry.readers)
         extra = saving.shared_part(reading, apart, weights, self.stream)
-        return encode(State(identity.of(self.stream), seed, place, extra, None, (own,)))
+        state = State(identity.of(self.stream), seed, place, extra, None, (own,))
+        return encode(self.binding.stamp(state))
 
     def load_state_dict(self, state: Any, appended: bool = False, **lacking: Any) -> None:
         saved, stream = decode(state), self.stream
         sizes, notices = identity.saved_sizes(saved, stream, appended), self.ledger.notices
-        self.binding.check_seed(saved.seed)
         dealer = self.dealer(saving.lanes_of(saved))
         place, weights = saved.place, self._weights
         if saved.extra.get("apart"):
@@ -275,7 +274,8 @@ class ShardedSource(Source):
         if weights is not None:
             turn = reading.front.total
             weights = weights.restored(saved.extra.get("weights"), len(sizes), turn, notices)
-        self.binding.restored_seed, self._weights = saved.seed, weights
+        self.binding.restore_seed(saved.seed)
+        self._weights = weights
         self._before_peek, self._jumps = {}, self._jumps + 1
         self.ledger.restore(place, reading)
         self._claim_stream()
@@ -308,9 +308,11 @@ class ShardedSource(Source):
             facts["place in the stream (first epoch, turn)"] = reading.origin, reading.front.total
         return facts if self._weights is None else facts | {"weights": self.shares()}
 
+    def follows_seed(self) -> bool:
+        return self._weights is not None or bool(self.stream.shuffle)
+
     def shared_facts(self) -> dict[str, Any] | None:
-        seeded = self._weights is not None or self.stream.shuffle
-        harmless = ("step",) if seeded else ("step", "seed")
+        harmless = ("step",) if self.follows_seed() else ("step", "seed")
         facts = self.facts() | {"order of sources": identity.ranking(self.stream)}
         return {name: value for name, value in facts.items() if name not in harmless}
 

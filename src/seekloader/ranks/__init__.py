@@ -1,0 +1,1 @@
+"""What ranks tell each other unasked, through the store behind their process group."""

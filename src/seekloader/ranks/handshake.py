@@ -1,0 +1,193 @@
+"""The one way in which ranks compare a split pass: all go on, or all raise.
+
+At its first batch, a rank signs under a digest of its facts, and waits for nobody. A few steps
+later the pass is known not to be a look at the data, and takes the next slot. The first facts put
+in a slot stand. A rank with others marks that digest as failed and raises; a rank with the same
+waits until all have signed, or one has failed. Ranks that train in step have signed long before,
+so they never wait. A rank makes a fixed number of requests, whatever the number of ranks.
+"""
+
+import json
+import weakref
+from collections import Counter, deque
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from seekloader.core.keys import derive_key
+from seekloader.ranks.store import Board, board_of, have_met
+from seekloader.topology import Topology
+
+ROWS, INDICES = "rows", "sampler's indices"
+"""The names of two facts whose values are fingerprints."""
+
+PATIENCE = 10.0
+"""Seconds to wait where the script itself has given each rank its part, and so may mean just one
+to run. The data is the same whether or not the others come."""
+
+# They are added to a digest's count of signatures, so that one request tells all.
+_LEFT, _FAILED = 2**24, 2**44
+_LONGEST = 120
+
+_SAME = (
+    "Build the loader from the same data, arguments and seed on every rank, load the same state "
+    "on all of them, and have all run the same passes. For a loader that only some ranks run, pass "
+    "shard=False; to look at more than one batch on one rank, use loader.preview()."
+)
+_OWN_ROWS = (
+    "If each rank is meant to hold rows of its own, pass shard=False, or they are split a second "
+    "time. If not, give all ranks the same rows in the same order: sort a list of files, and seed "
+    "a random split alike. If the rows are the same after all, give the dataset a string "
+    "`fingerprint` that names them, or pass checks=False."
+)
+_OWN_ORDER = (
+    "If the sampler gives only this rank's part, pass shard=False, or it is split a second time. "
+    "If not, give the loader and its sampler the same seed on every rank."
+)
+_FIXES = {"dataset length": _OWN_ROWS, ROWS: _OWN_ROWS, INDICES: _OWN_ORDER, "order": _OWN_ORDER}
+_WAITING = (
+    "for the other ranks to begin the same pass of a loader that is split over them. Every rank "
+    "must run the same split loaders in the same order. For a loader that only some ranks run, "
+    "pass shard=False; to look at the data on one rank, use loader.preview()."
+)
+
+
+class _Card(NamedTuple):
+    """One rank's account of one pass."""
+
+    digest: int
+    lap: int
+    """How many earlier passes had the same facts."""
+    rank: int
+    seed: int
+    facts: dict[str, str]
+
+    @property
+    def key(self) -> str:
+        return f"{self.digest:x}.{self.lap}"
+
+
+class _Memory:
+    """What a process knows of all its passes with one set of ranks."""
+
+    def __init__(self) -> None:
+        self.slot = 0
+        self.laps = Counter[int]()
+        self.signed: deque[str] = deque(maxlen=256)
+
+
+_memories: "weakref.WeakKeyDictionary[Board, _Memory]" = weakref.WeakKeyDictionary()
+
+
+class Handshake:
+    """One pass's. Unless all ranks are `required`, it goes on if the others do not come."""
+
+    def __init__(self, ranks: Topology, facts: dict[str, Any], seed: int, required: bool) -> None:
+        shown = {name: _short(value) for name, value in facts.items()}
+        self.digest = derive_key(json.dumps(shown))
+        self._card = _Card(self.digest, 0, ranks.rank, seed, shown)
+        self._ranks, self._required = ranks, required
+        self._board: Board | None = None
+        self._failure: str | None = None
+        self.is_over = False
+
+    @property
+    def has_agreed(self) -> bool:
+        return self.is_over and self._failure is None
+
+    def sign(self) -> None:
+        """It waits for nobody."""
+        with suppress(RuntimeError):  # The process that served the store has ended.
+            self._sign()
+
+    def withdraw(self) -> None:
+        """The pass was a look at the data, and no rank is to count on it."""
+        board, self._board = self._board, None
+        if board is not None and not self.is_over:
+            with suppress(RuntimeError, ValueError):
+                board.attend(self._card.key, False)
+                _memories[board].signed.remove(self._card.key)
+
+    def confirm(self) -> None:
+        """Raise if any rank has other facts, now and whenever it is called again."""
+        if not self.is_over:
+            with suppress(RuntimeError):  # The process that served the store has ended.
+                self._failure = self._compare()
+            self.is_over = True
+        if self._failure is not None:
+            raise RuntimeError(self._failure)
+
+    def _sign(self) -> bool:
+        """Say whether that was needed."""
+        if (board := board_of(self._ranks)) is None or board is self._board:
+            return False
+        memory = _memories.setdefault(board, _Memory())
+        self._card = self._card._replace(lap=memory.laps[self.digest])
+        board.attend(self._card.key)
+        memory.signed.append(self._card.key)
+        self._board = board
+        return True
+
+    def _compare(self) -> str | None:
+        self._sign()
+        if (board := self._board) is None:
+            return None
+        memory, card = _memories[board], self._card
+        if (lead := self._take_slot(board, memory)).key != card.key:
+            memory.laps[lead.digest] = lead.lap + 1
+            failure = board.first(f"{lead.key}/failure", _difference(lead, card))
+            board.add(lead.key, _FAILED)
+            self.withdraw()
+            return failure
+
+        def answer(waited: float) -> int | None:
+            if waited > 1 and board_of(self._ranks) is not board:
+                return -1
+            if (count := board.count(card.key)) >= self._ranks.world_size:
+                return count
+            return board.add(card.key, _LEFT) if waited > PATIENCE and not self._required else None
+
+        if (count := board.wait(answer, _WAITING)) < 0:  # It was the board of an old start.
+            return self._compare()
+        memory.laps[card.digest] += 1
+        if count >= _FAILED:
+            return board.read(f"{card.key}/failure")
+        if count < _LEFT:
+            have_met(self._ranks)
+            if dist.get_world_size(self._ranks.group) == self._ranks.world_size:
+                board.store.delete_key(f"{card.key}/{card.rank}")
+        return None
+
+    def _take_slot(self, board: Board, memory: _Memory) -> _Card:
+        """The card that stands in the next slot that concerns this pass."""
+        while True:
+            lead = _Card(*json.loads(board.first(f"slot {memory.slot}", json.dumps(self._card))))
+            memory.slot += 1
+            if lead.key == self._card.key:
+                return lead
+            # Another loader of this rank's, or one that a rank has run by itself.
+            known = lead.key in memory.signed or lead.digest == self.digest
+            if not known and board.count(lead.key) % _FAILED < _LEFT:
+                return lead
+
+
+def _difference(lead: _Card, card: _Card) -> str:
+    one, other = sorted((lead, card), key=lambda each: each.rank)
+    name = next(n for n in one.facts | other.facts if one.facts.get(n) != other.facts.get(n))
+    values: tuple[Any, Any] = one.facts.get(name), other.facts.get(name)
+    if name == INDICES and one.seed != other.seed:
+        name, values = "seed", (one.seed, other.seed)
+    if name in (ROWS, INDICES):
+        found = f"rank {other.rank} does not have those of rank {one.rank}"
+    else:
+        found = f"rank {one.rank} has {values[0]}, and rank {other.rank} has {values[1]}"
+    return (
+        f"The ranks disagree on the loader's {name}: {found}. Each takes its part of what should "
+        f"be one order, so samples would be lost or repeated. {_FIXES.get(name, _SAME)}"
+    )
+
+
+def _short(value: Any) -> str:
+    text = str(value)
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}... ({derive_key(text):x})"

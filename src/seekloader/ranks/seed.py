@@ -1,0 +1,136 @@
+"""A seed that is drawn as torch draws one, and that a split loader shares with the whole job.
+
+The n-th loader of a kind has the n-th slot in the store, and the first seed put there stands for as
+long as any process holds it. So no rank waits for its first batch. A look at one batch lets go of
+its slot again, which leaves the ranks in line if only one of them has looked.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+
+from seekloader.ranks.store import Board, board_of
+from seekloader.topology import Topology
+
+_ROUND = 2**32  # A slot's counter has its holders below this, and its earlier seeds above.
+_WAITING = (
+    "for data rank 0 to call loader.epochs() and give the seed. For a loader that only some ranks "
+    "run, pass shard=False."
+)
+
+
+class _Memory:
+    """What a process knows of the slots on one board."""
+
+    def __init__(self) -> None:
+        self.taken: set[str] = set()
+        self.loops = 0
+        self.looked: weakref.ref[DrawnSeed] | None = None
+        """The latest loader to take a slot, if it has let go of it."""
+        self.spare: tuple[int, int] | None = None
+        """Its seed, and what torch had been seeded with."""
+
+
+class _Hold(NamedTuple):
+    board: Board
+    slot: str
+
+
+_memories: "weakref.WeakKeyDictionary[Board, _Memory]" = weakref.WeakKeyDictionary()
+
+
+class DrawnSeed:
+    """Drawn at its first use, from `generator` or else from torch's global one."""
+
+    def __init__(self) -> None:
+        self.generator: torch.Generator | None = None
+        self.kind = ""
+        """The same on all ranks. Loaders of other kinds cannot take each other's slots."""
+        self.value: int | None = None
+        self.is_shared = False
+        self._hold: _Hold | None = None
+        self._around: tuple[torch.Tensor, torch.Tensor] | None = None  # the draw
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_hold": None, "_around": None}
+
+    def own(self) -> int:
+        if self.value is None:
+            generator = self.generator or torch.default_generator
+            before, drawn = generator.get_state(), torch.empty((), dtype=torch.int64, device="cpu")
+            self.value = int(drawn.to(generator.device).random_(generator=generator))
+            self._around = before, generator.get_state()
+        return self.value
+
+    def shared(self, ranks: Topology) -> int:
+        """The job's, or this process's own if it cannot talk to the others."""
+        if self.is_shared or (board := board_of(ranks, whole_job=True)) is None:
+            return self.own()
+        memory = _memories.setdefault(board, _Memory())
+        self._take_over(memory)
+        slots = (f"seed/{self.kind}/{number}" for number in count())
+        slot = next(name for name in slots if name not in memory.taken)
+        memory.taken.add(slot)
+        self._hold, key = _Hold(board, slot), f"{slot}/{board.add(slot, 1) // _ROUND}"
+        self.value, self.is_shared = int(board.first(key, str(self.own()))), True
+        return self.value
+
+    def _take_over(self, memory: _Memory) -> None:
+        """A rank that has looked at a spare loader has made a draw that the others have not."""
+        spare, memory.spare = memory.spare, None
+        if spare and self.value is self.generator is None and spare[1] == torch.initial_seed():
+            self.value = spare[0]
+            if (looked := memory.looked and memory.looked()) is not None:
+                looked.value = None
+
+    def release(self, looked: bool = False) -> None:
+        """Give the slot back. Its seed is forgotten if no other process holds it."""
+        if (hold := self._hold) is None:
+            return
+        (board, slot), self._hold, self.is_shared = hold, None, False
+        memory = _memories[board]
+        memory.taken.discard(slot)
+        # Only once in a row: loader after loader may be built for one random batch each.
+        if looked and memory.looked is None and self.generator is None:
+            memory.spare = self.own(), torch.initial_seed()
+        memory.looked = weakref.ref(self) if looked else None
+        with suppress(RuntimeError):  # The process that served the store has ended.
+            if not (left := board.add(slot, -1)) % _ROUND:
+                board.store.compare_set(slot, str(left), str(left + _ROUND))
+
+    def keep(self) -> None:
+        """The loader has gone past a look."""
+        self._around = None
+        if self._hold is not None:
+            _memories[self._hold.board].looked = None
+
+    def discard(self) -> None:
+        """A state's seed has won. A draw that nothing has followed is taken back."""
+        self.release()
+        generator, around = self.generator or torch.default_generator, self._around
+        if around is not None and torch.equal(generator.get_state(), around[1]):
+            generator.set_state(around[0])
+        self.value = self._around = None
+
+
+def in_rank_order(ranks: Topology, take_seed: Callable[[], object]) -> None:
+    """Call `take_seed` on data rank 0 first, so that its seed stands whichever rank is quicker."""
+    if (board := board_of(ranks)) is None:
+        return
+    memory = _memories.setdefault(board, _Memory())
+    memory.loops += 1
+    key = f"loop {memory.loops}"
+
+    def answer(waited: float) -> bool | None:
+        return bool(board.count(key)) or (waited > 1 and board_of(ranks) is not board) or None
+
+    if ranks.rank == 0:
+        take_seed()
+        board.add(key, 1)
+    else:
+        board.wait(answer, _WAITING)
+        take_seed()
