@@ -21,7 +21,7 @@ if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # Python 3.14 has another default. Tests of the other methods name them.
 multiprocessing.set_start_method("fork", force=True)
@@ -31,6 +31,8 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
+    # To shrink an example that starts processes takes minutes.
+    phases=(Phase.explicit, Phase.generate),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

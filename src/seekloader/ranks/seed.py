@@ -82,9 +82,10 @@ class DrawnSeed:
     def _take_over(self, memory: _Memory) -> None:
         """A rank that has looked at a spare loader has made a draw that the others have not."""
         spare, memory.spare = memory.spare, None
-        if spare and self.value is self.generator is None and spare[1] == torch.initial_seed():
+        undrawn = self.value is None and self.generator is None
+        if spare and undrawn and spare[1] == torch.initial_seed():
             self.value = spare[0]
-            if (looked := memory.looked and memory.looked()) is not None:
+            if memory.looked is not None and (looked := memory.looked()) is not None:
                 looked.value = None
 
     def release(self, looked: bool = False) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from seekloader.core.dealing import Split
+from seekloader.core.dealing import Split, Tail
 from seekloader.data.sharded import ShardedStream
 from seekloader.loading.sources.indexed.fetch import is_tensordict
 from seekloader.loading.sources.indexed.source import IndexedSource
@@ -23,7 +23,7 @@ def make_source(loader: Any, given_batch_sampler: Any, split: Split | None) -> S
         source.binding.given_split = True if sharded else loader.shard
         source.binding.drawn.kind = type(loader.dataset).__name__
         return source
-    tail = loader.tail or "pad"
+    tail: Tail = loader.tail or "pad"
     adopted = adopt(loader.dataset, loader.sampler, given_batch_sampler, loader.shard, tail)
     if given_batch_sampler is None:
         adopted.batch_size, adopted.drop_last = loader.batch_size or 1, loader.drop_last

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from seekloader.core.dealing import Layout, Split, Step
+from seekloader.core.dealing import Layout, Split, Step, Tail
 from seekloader.core.errors import StateError
 from seekloader.core.history import Place
 from seekloader.core.ledger import Ledger
@@ -59,7 +59,8 @@ class Source(Committing):
 
     def __init__(self, ledger: Ledger, binding: Binding, loader: Any) -> None:
         self.ledger, self.binding = ledger, binding
-        self.executor, self._tail = Executor(), loader.tail or "pad"
+        self.executor = Executor()
+        self._tail: Tail = loader.tail or "pad"
         self.pads = loader.tail == "pad"
         """Whether padding has been asked for, which streams that the user has split need."""
         self.checks: bool = loader.checks
