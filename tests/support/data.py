@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from seekloader import DataLoader, Topology
+from seekloader.loading import control
 
 
 class Rows(Dataset):
@@ -45,9 +46,24 @@ class Countdown(Sampler):
         return iter(range(self.size - 1, -1, -1))
 
 
+def trained(*loaders):
+    """A pass that is dropped after one batch would otherwise be taken for a look at the data."""
+    for loader in loaders:
+        if isinstance(loader, DataLoader):
+            control.count_as_trained(loader)
+
+
 def take(loader, steps=None):
-    """The next `steps` batches of one pass, or all of them, as lists."""
+    """The next `steps` batches of one pass, or all of them, as lists. One batch is a look."""
     return [batch.tolist() for batch in islice(loader, steps)]
+
+
+def train(loader, steps=None):
+    """Like `take`, but a single batch counts too."""
+    batches = take(loader, steps)
+    if batches:
+        trained(loader)
+    return batches
 
 
 def flat(batches):
@@ -82,4 +98,5 @@ def global_steps(loaders, steps=None, join=interleave):
         if not parts:
             break
         found.append(join(parts))
+        trained(*loaders)
     return found

@@ -339,11 +339,13 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         appended = self.appended if appended is None else appended
         _check_choice("appended", appended, (True, False))
         source = self._batch_source
-        if isinstance(state, list | tuple) and state:
-            state = source.join(state, loading=True)
         keywords = {name: value for name, value in given.items() if value is not None}
         keywords["appended"] = appended
-        with source.binding.restoring(decode(state)) if is_state(state) else nullcontext():
+        several = isinstance(state, list | tuple) and state
+        first = several[0] if several else state
+        with source.binding.restoring(decode(first)) if is_state(first) else nullcontext():
+            if several:
+                state = source.join(several, loading=True)
             source.load_state_dict(state, **keywords)
         named, progress = named_epochs(state), source.ledger.progress
         passes = named.passes or 0
