@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from seekloader.cli.pickles import LongText, Node, read_pickle
-from seekloader.core.state import FORMAT, KEYS
+from seekloader.core.envelope import FORMAT, KEYS, RECORD
 
 _MAX_JSON, _MAX_FIELD, _MAX_PICKLE = 2**28, 2**26, 2**34
 _SMALL_JSON = 2**20
@@ -180,7 +180,7 @@ def _distributed_states(index: Path, metadata: Any) -> list[Found]:
     found = []
     for prefix in (n.removesuffix("format") for n in places if n.rpartition(".")[2] == "format"):
         present = [key for key in KEYS if prefix + key in places]
-        if "history" in present:
+        if RECORD in present:
             saved = {key: _distributed_value(index.parent, places[prefix + key]) for key in present}
             found += [Found(index, prefix.rstrip("."), saved, {})] * (saved["format"] == FORMAT)
     return found

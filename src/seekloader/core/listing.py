@@ -15,6 +15,9 @@ from seekloader.core.edits import MAX_EXCLUDED, Exclusion, Growth
 from seekloader.core.errors import MAX_COUNT, whole_number
 from seekloader.core.history import Place
 
+COURSE = ("edits", "revisions", "backlogs", "listing")
+"""The fields that `write_course` may return."""
+
 
 class Listing(NamedTuple):
     """Whose rows a backlog holds, so that the states of several ranks can be joined."""
@@ -66,7 +69,6 @@ def write_course(place: Place, listing: Listing | None) -> dict[str, Any]:
 
 def read_course(place: Place, saved: dict[str, Any]) -> tuple[Place, Listing | None]:
     """`place` with what `write_course` returned."""
-    _expect(saved.keys() <= {"edits", "revisions", "backlogs", "listing"})
     edits = tuple(_read_edit(edit) for edit in saved.get("edits", ()))
     revisions = saved.get("revisions", [0] * len(place.history))
     _expect(revisions == sorted(revisions) and revisions[-1:] in ([], [len(edits)]))

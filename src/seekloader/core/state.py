@@ -1,31 +1,22 @@
-"""The saved state: plain JSON values under a fixed set of keys. See docs/state.md.
+"""What a state holds, and the checks that it passes when it is read. See docs/state.md."""
 
-Whatever varies in shape is held as JSON text, because torch.distributed.checkpoint loads only the
-keys that a fresh loader's state already has.
-"""
-
-import json
-import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
 from seekloader.core.dealing import Layout, Split, Tail
+from seekloader.core.edits import Exclusion
+from seekloader.core.envelope import FORMAT, Fields, seal, show, unseal
+from seekloader.core.envelope import START_OVER as START_OVER
+from seekloader.core.envelope import damaged as damaged
 from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import MAX_EDITED_RECORDS, MAX_RECORDS, Place, Record
 from seekloader.core.keys import MAX_SEED, MIN_SEED
-from seekloader.core.listing import Listing, read_course, write_course
+from seekloader.core.listing import COURSE, Listing, read_course, write_course
+from seekloader.core.upgrade import upgrade
 
-FORMAT, VERSION = "seekloader", 2
-NEWER = {"version": 2}
-"""Marks a part of a state that a reader of version 1 would misread. Other states stay version 1."""
-KEYS = (
-    *("format", "version", "order", "size", "params", "seed"),
-    *("epoch", "position", "step", "history", "extra", "borrowed", "ranks"),
-)
-START_OVER = "To go on without the saved place, leave the state out and call loader.seek(epoch)."
+NEWER: dict[str, int] = {}
 
 _MAX_WORLD, _MAX_BATCH = 2**24, 2**36
-_ALL_RANKS = {"rank": 0, "world_size": 1}
 
 
 class Identity(NamedTuple):
@@ -37,7 +28,7 @@ class Identity(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Which rows a dataset holds. A state keeps it where a reader of version 1 passes over it."""
+    """Which rows a dataset holds."""
 
     size: int
     fingerprint: str
@@ -61,58 +52,40 @@ class State(NamedTuple):
     """Whether the ranks shared one order. Such a run goes on split, unless the script says not."""
     draws_by_rank: bool = False
     """Whether ranks that do not share an order get other noise from the same seed."""
+    committers: int = 1
+    """How many ranks committed by hand. None of them knows what the others have left open."""
+    named: int | None = None
+    """See `Progress.overtaken`."""
+    passes: int = 0
+    """See `Progress.earlier`."""
+    datasets: list[list[int]] | None = None
+    """For each dataset, the epoch that it was given, and how far it is ahead of the loader."""
 
     def of_rank(self, rank: int) -> dict[str, Any] | None:
         return next((entry for entry in self.ranks if entry["rank"] == rank), None)
 
 
+_OPTIONAL = {name: value for name, value in State._field_defaults.items() if name != "listing"}
+
+
 def encode(state: State) -> dict[str, Any]:
-    state = _with_rows_inside(state)
-    identity, place = state.identity, state.place
-    records = [[*record[:3], *record.layout] for record in place.history]
-    course = write_course(place, state.listing)
-    course |= {"run": [state.split, state.draws_by_rank]}
-    return {
-        "format": FORMAT,
-        "version": 2 if course else _version(state),
-        "order": identity.kind,
-        "size": identity.size,
-        "params": _dumps(identity.params),
-        "seed": state.seed,
-        "epoch": place.epoch,
-        "position": place.position,
-        "step": place.step,
-        "history": _dumps({"records": records, **course} if course else records),
-        "extra": _dumps(state.extra),
-        "borrowed": _dumps(state.borrowed),
-        "ranks": _dumps(state.ranks),
-    }
+    (kind, size, params), place = state.identity, state.place
+    fields = {"order": kind, "size": size, "params": params, "seed": state.seed}
+    fields |= {"epoch": place.epoch, "position": place.position, "step": place.step}
+    fields["history"] = [[*record[:3], *record.layout] for record in place.history]
+    if state.rows is not None and not state.rows.fingerprint:
+        state = state._replace(rows=None)
+    optional = _unless_default({name: getattr(state, name) for name in _OPTIONAL})
+    return seal(fields | write_course(place, state.listing) | optional)
 
 
-def _with_rows_inside(state: State) -> State:
-    if state.rows is None or not state.rows.fingerprint:
-        return state
-    if state.identity.kind != "mixture":
-        return state._replace(extra={**(state.extra or {}), "rows": state.rows})
-    # Version 1 refuses an unknown key in a mixture's `extra`, but not an unknown entry of `ranks`.
-    return state._replace(ranks=state.ranks or ({**_ALL_RANKS, "rows": state.rows},))
+def amended(saved: dict[str, Any], **fields: Any) -> dict[str, Any]:
+    """What `encode` returned, with fields of `State` that only the loader around a source knows."""
+    return seal(unseal(saved) | added) if (added := _unless_default(fields)) else saved
 
 
-def _with_rows_outside(state: State) -> State:
-    if state.extra and "rows" in state.extra:
-        rows, state = state.extra.pop("rows"), state._replace(extra=state.extra or None)
-    elif len(state.ranks) == 1 and set(state.ranks[0]) == {*_ALL_RANKS, "rows"}:
-        rows, state = state.ranks[0]["rows"], state._replace(ranks=())
-    else:
-        return state
-    if not (isinstance(rows, list) and len(rows) == 2 and isinstance(rows[1], str)):
-        raise damaged(f"the rows' fingerprint is {_show(rows)}")
-    return state._replace(rows=Rows(_number("the number of rows", rows[0]), rows[1]))
-
-
-def _version(state: State) -> int:
-    parts = (state.extra, state.borrowed, *state.ranks)
-    return 2 if any(isinstance(p, dict) and NEWER.items() <= p.items() for p in parts) else 1
+def _unless_default(fields: Fields) -> Fields:
+    return {name: value for name, value in fields.items() if value != _OPTIONAL[name]}
 
 
 def is_state(value: object) -> bool:
@@ -124,80 +97,91 @@ def is_state(value: object) -> bool:
 def decode(saved: Any) -> State:
     """Check a saved state in full, and return it."""
     if not is_state(saved):
-        found = f"keys {_show(list(saved))}" if isinstance(saved, Mapping) else _show(saved)
+        found = f"keys {show(list(saved))}" if isinstance(saved, Mapping) else show(saved)
         raise StateError(
             f"This is not a seekloader state: it has no format key of {FORMAT!r} (got {found}). "
             "Pass what loader.state_dict() returned, not the checkpoint that holds it."
         )
-    version = _number("version", saved.get("version"), 1)
-    if version > VERSION or (version > 1 and set(saved) - set(KEYS)):
-        raise StateError(
-            f"This state, of format version {version}, is newer than this seekloader, which reads "
-            f"versions up to {VERSION}. Upgrade seekloader."
-        )
-    if odd := set(saved) ^ set(KEYS):
-        raise damaged(f"the keys {_show(sorted(map(str, odd)))} are missing or unknown")
-    if not isinstance(saved["order"], str):
-        raise damaged(f"order is {_show(saved['order'])}")
+    fields = unseal(upgrade(saved))
+    take = fields.pop
     identity = Identity(
-        saved["order"], _number("size", saved["size"]), _loads(saved, "params", dict)
+        _typed("order", take("order"), str),
+        _number("size", take("size")),
+        _typed("params", take("params"), dict),
     )
-    place, listing = _place(saved)
-    history = _loads(saved, "history", list | dict)
-    was_split = any(record.layout.world_size > 1 for record in place.history)
-    was_split |= any(
-        e.get("shape", [""])[-1] == "kind" for e in _ranks(_loads(saved, "ranks", list))
-    )
-    split, by_rank = (history if isinstance(history, dict) else {}).get("run", [was_split, True])
+    seed = _number("seed", take("seed"), MIN_SEED, MAX_SEED)
+    place, listing = _place(fields)
+    named = take("named", None)
     state = State(
         identity,
-        _number("seed", saved["seed"], MIN_SEED, MAX_SEED),
+        seed,
         place,
-        _loads(saved, "extra", dict | None),
-        _loads(saved, "borrowed", dict | None),
-        _ranks(_loads(saved, "ranks", list)),
-        listing,
-        split=split,
-        draws_by_rank=by_rank,
+        extra=_typed("extra", take("extra", None), dict | None),
+        borrowed=_typed("borrowed", take("borrowed", None), dict | None),
+        ranks=_ranks(_typed("ranks", take("ranks", []), list)),
+        listing=listing,
+        rows=read_rows(take("rows", None)),
+        split=_typed("split", take("split", False), bool),
+        draws_by_rank=_typed("draws_by_rank", take("draws_by_rank", False), bool),
+        committers=_number("committers", take("committers", 1), 1, _MAX_WORLD),
+        named=None if named is None else _number("the named epoch", named),
+        passes=_number("passes", take("passes", 0)),
+        datasets=_datasets(take("datasets", None)),
     )
-    return _with_rows_outside(state)
+    if fields:
+        raise StateError(
+            f"This state holds {show(sorted(fields))}, which this seekloader does not know. "
+            "Upgrade seekloader."
+        )
+    return state
+
+
+def read_rows(saved: Any) -> Rows | None:
+    if saved is None:
+        return None
+    if not (isinstance(saved, list) and len(saved) == 2 and isinstance(saved[1], str)):
+        raise damaged(f"the rows' fingerprint is {show(saved)}")
+    return Rows(_number("the number of rows", saved[0]), saved[1])
+
+
+def has_exclusions(saved: Any) -> bool:
+    """Whether `saved` is one of our states, of a run that has excluded rows."""
+    edits = decode(saved).place.edits if is_state(saved) else ()
+    return any(isinstance(edit, Exclusion) for edit in edits)
 
 
 def merge(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Join the states of all ranks into one that each of them can load."""
-    entries = {entry["rank"]: entry for state in states for entry in decode(state).ranks}
-    ranks = _dumps([entries[rank] for rank in sorted(entries)]) if entries else states[0]["ranks"]
-    return {**states[0], "version": max(state["version"] for state in states), "ranks": ranks}
+    """The first state with the `ranks` entries of all, so that each rank can load it."""
+    found = [decode(state) for state in states]
+    entries = {entry["rank"]: entry for state in found for entry in state.ranks}
+    return encode(found[0]._replace(ranks=tuple(entries[rank] for rank in sorted(entries))))
 
 
 class Named(NamedTuple):
-    """The epochs that the loop has named, where a resume must know them."""
-
     named: int | None = None
-    """See `Progress.overtaken`."""
     datasets: list[list[int]] | None = None
-    """For each dataset, the epoch that it was given, and how far it is ahead of the loader."""
     passes: int | None = None
-    """See `Progress.earlier`."""
 
 
 def with_named_epochs(saved: dict[str, Any], named: Named) -> dict[str, Any]:
-    if named == Named():
-        return saved
-    history = json.loads(saved["history"])
-    history = history if isinstance(history, dict) else {"records": history}
-    history |= {key: value for key, value in named._asdict().items() if value is not None}
-    return {**saved, "version": 2, "history": _dumps(history)}
+    return amended(saved, **named._replace(passes=named.passes or 0)._asdict())
 
 
 def named_epochs(saved: Any) -> Named:
-    """What `with_named_epochs` has put in a state that is known to be sound."""
-    history = _loads(saved, "history", list | dict) if is_state(saved) else None
-    return Named(*map(history.get, Named._fields)) if isinstance(history, dict) else Named()
+    state = decode(saved) if is_state(saved) else None
+    return Named(state.named, state.datasets, state.passes) if state else Named()
 
 
 def check_one_run(states: Sequence[State]) -> None:
     """Raise if `states` cannot be those of one run's ranks, in the order of the ranks."""
+    ranks = max(state.committers for state in states)
+    if max(len(states), len({e["rank"] for state in states for e in state.ranks})) < ranks:
+        raise StateError(
+            f"This list has {len(states)} state(s) of a run on {ranks} data ranks. With "
+            "auto_commit=False, the rows that the other ranks had not committed would be lost. "
+            "Pass the state of each rank of the saved run, or save loader.gather_state(). If all "
+            "ranks had committed the same steps, pass one state and not a list."
+        )
     for rank, state in enumerate(states):
         misplaced = state.listing is not None and state.listing.rank not in (None, rank)
         reseeded = state.split and state.seed != states[0].seed
@@ -212,7 +196,7 @@ def check_identity(saved: Identity, here: Identity) -> None:
     """Raise if a state names other data than the loader has."""
     remedy = "Build"
     if saved.kind != here.kind:
-        difference = f"a {_show(saved.kind)} order, but this one is {here.kind!r}"
+        difference = f"a {show(saved.kind)} order, but this one is {here.kind!r}"
     elif saved.size != here.size:
         difference = f"a dataset of length {saved.size}, but this one has length {here.size}"
         if here.size > saved.size:
@@ -221,8 +205,8 @@ def check_identity(saved: Identity, here: Identity) -> None:
         names = sorted(saved.params.keys() | here.params.keys())
         name = next((n for n in names if saved.params.get(n) != here.params.get(n)), names[0])
         difference = (
-            f"other data or settings: {_show(name)} was {_show(saved.params.get(name))} and is "
-            f"now {_show(here.params.get(name))}"
+            f"other data or settings: {show(name)} was {show(saved.params.get(name))} and is "
+            f"now {show(here.params.get(name))}"
         )
     else:
         return
@@ -232,34 +216,24 @@ def check_identity(saved: Identity, here: Identity) -> None:
     )
 
 
-def damaged(what: str) -> StateError:
-    return StateError(f"This state is damaged: {what}. Load an earlier checkpoint. {START_OVER}")
-
-
-def _place(saved: Mapping[str, Any]) -> tuple[Place, Listing | None]:
-    epoch, position, step = (_number(key, saved[key]) for key in ("epoch", "position", "step"))
-    history = _loads(saved, "history", list if saved["version"] == 1 else list | dict)
-    if isinstance(history, list):
-        return Place(epoch, position, step, _history(history, step, MAX_RECORDS)), None
-    if not isinstance(rows := history.pop("records", None), list):
-        raise damaged("history has no records")
-    place = Place(epoch, position, step, _history(rows, step, MAX_EDITED_RECORDS))
-    history.pop("run", None)
-    if not history:
-        return place, None
-    if history.keys() & set(Named._fields):
-        _number("the number of passes", history.pop("passes", 0))
-        _number("the named epoch", history.pop("named", 0))
-        pairs = history.pop("datasets", [])
-        for pair in pairs if isinstance(pairs, list) else [pairs]:
-            if not isinstance(pair, list) or [*map(type, pair)] != [int, int]:
-                raise damaged(f"a dataset's epoch is {_show(pair)}")
-        if not history:
-            return place, None
+def _place(fields: Fields) -> tuple[Place, Listing | None]:
+    """It takes what it reads out of `fields`."""
+    epoch, position, step = (_number(key, fields.pop(key)) for key in ("epoch", "position", "step"))
+    course = {name: fields.pop(name) for name in COURSE if name in fields}
+    records = _typed("history", fields.pop("history"), list)
+    most = MAX_EDITED_RECORDS if course else MAX_RECORDS
+    place = Place(epoch, position, step, _history(records, step, most))
     try:
-        return read_course(place, history)
+        return read_course(place, course) if course else (place, None)
     except (TypeError, ValueError) as error:
         raise damaged("its open, appended or excluded rows cannot be read") from error
+
+
+def _datasets(pairs: Any) -> list[list[int]] | None:
+    for pair in _typed("datasets", pairs, list | None) or ():
+        if not isinstance(pair, list) or [*map(type, pair)] != [int, int]:
+            raise damaged(f"a dataset's epoch is {show(pair)}")
+    return None if pairs is None else list(pairs)
 
 
 def _history(rows: list[Any], step: int, most: int) -> tuple[Record, ...]:
@@ -268,14 +242,14 @@ def _history(rows: list[Any], step: int, most: int) -> tuple[Record, ...]:
     records: list[Record] = []
     for row in rows:
         if not isinstance(row, list) or len(row) != 8:
-            raise damaged(f"history holds {_show(row)}")
+            raise damaged(f"history holds {show(row)}")
         tail, drop_last, split = row[5:]
         if (
             tail not in get_args(Tail)
             or split not in get_args(Split)
             or type(drop_last) is not bool
         ):
-            raise damaged(f"history holds {_show(row)}")
+            raise damaged(f"history holds {show(row)}")
         batch_size = _number("a batch size in history", row[3], int(split != "whole"), _MAX_BATCH)
         world_size = _number("a world size in history", row[4], 1, _MAX_WORLD)
         records.append(
@@ -292,7 +266,7 @@ def _history(rows: list[Any], step: int, most: int) -> tuple[Record, ...]:
 def _ranks(entries: list[Any]) -> tuple[dict[str, Any], ...]:
     for entry in entries:
         if not isinstance(entry, dict):
-            raise damaged(f"ranks holds {_show(entry)}")
+            raise damaged(f"ranks holds {show(entry)}")
         world_size = _number("a world size in ranks", entry.get("world_size"), 1, _MAX_WORLD)
         _number("a rank in ranks", entry.get("rank"), 0, world_size - 1)
     return tuple(entries)
@@ -300,27 +274,11 @@ def _ranks(entries: list[Any]) -> tuple[dict[str, Any], ...]:
 
 def _number(name: str, value: Any, low: int = 0, high: int = MAX_COUNT) -> int:
     if type(value) is not int or not low <= value <= high:
-        raise damaged(f"{name} is {_show(value)}, not an integer from {low} to {high}")
+        raise damaged(f"{name} is {show(value)}, not an integer from {low} to {high}")
     return value
 
 
-def _loads(saved: Mapping[str, Any], key: str, expected: Any) -> Any:
-    try:
-        value = json.loads(saved[key])
-    except (TypeError, ValueError, RecursionError):
-        raise damaged(f"{key} is {_show(saved[key])}, not JSON text") from None
+def _typed(name: str, value: Any, expected: Any) -> Any:
     if not isinstance(value, expected):
-        raise damaged(f"{key} is {_show(value)}")
+        raise damaged(f"{name} is {show(value)}")
     return value
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
-
-
-def _show(value: Any) -> str:
-    """A short repr: a damaged state may hold anything."""
-    try:
-        return reprlib.repr(value)
-    except ValueError:  # an integer with too many digits to print
-        return "a huge number"

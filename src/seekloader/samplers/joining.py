@@ -36,21 +36,7 @@ def join(states: Sequence[State], tracker: Tracker, loading: bool) -> State:
 
 
 def check_complete(states: Sequence[State], tracker: Tracker) -> None:
-    """States that agree with each other say nothing of what a missing rank had left open."""
-    entries = [entry for state in states for entry in state.ranks]
-    dealt_to = [last.layout.world_size for state in states for last in state.place.history[-1:]]
-    ranks = max([entry["world_size"] for entry in entries] or dealt_to or [1])
-    if max(len(states), len({entry["rank"] for entry in entries})) >= ranks:
-        return
-    message = (
-        f"This list has {len(states)} state(s) of a run on {ranks} data ranks. With "
-        "auto_commit=False, the rows that the other ranks had not committed would be lost. Pass "
-        "the state of each rank of the saved run, or save loader.gather_state(). If all ranks had "
-        "committed the same steps, pass one state and not a list."
-    )
-    if tracker.ledger.commits is not None:
-        raise StateError(message)
-    tracker.ledger.notices.tell("missing ranks", message)  # The saved run may not have committed.
+    check_one_run(states)
 
 
 def check_in_step(states: Sequence[State], tracker: Tracker) -> None:

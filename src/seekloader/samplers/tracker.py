@@ -194,9 +194,6 @@ class Tracker:
         if book is not None:
             place, kept, listing = committed(book, Snapshot(place, saved), self._length_of)
             saved = saved if sampling.pure else kept
-            # Even before a resumed run's first commit, a list of states must show how many it has.
-            for last in place.history[-1:]:
-                place = place.dealt_in(last.layout._replace(world_size=self.dealt_to().world_size))
         if not sampling.pure:
             place, listing = with_rows(place, listing, to_plain)
         return self.describe(place, saved)._replace(borrowed=sampling.inherited(), listing=listing)
@@ -226,7 +223,7 @@ class Tracker:
         """`state` with the rows that this rank must hold, if it tells."""
         entry = self._own_entry(state)
         if entry is not None and "rows" in entry:
-            return state._replace(rows=Rows(*entry["rows"]))
+            return state._replace(rows=format_.read_rows(entry["rows"]))
         return state if self.shares_rows else state._replace(rows=None)
 
     def _own_entry(self, state: State) -> dict[str, Any] | None:

@@ -8,6 +8,8 @@ from seekloader.core.commits import OpenStep, Snapshot
 from seekloader.core.dealing import Layout, Step
 from seekloader.core.history import Place
 from seekloader.core.ledger import Ledger
+from seekloader.core.state import amended
+from seekloader.topology import Topology
 
 _ROW_BYTES = 32  # what an index takes in a list
 
@@ -19,6 +21,10 @@ class Committing(ABC):
     """
 
     ledger: Ledger
+
+    @property
+    @abstractmethod
+    def topology(self) -> Topology: ...
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
@@ -54,15 +60,15 @@ class Committing(ABC):
 
     def committed_state(self) -> dict[str, Any]:
         """`state_dict`, unless it is to be the one that was kept before the oldest open step."""
-        if self.ledger.commits is not None:
-            self.ledger.commits.check_use(saving=True)
-        while self.ledger.commits is not None:
+        if self.ledger.commits is None:
+            return self.state_dict()
+        self.ledger.commits.check_use(saving=True)
+        while True:
             progress = self.ledger.progress
             oldest = self._oldest_unlisted(progress.place)
             state = self.state_of(oldest.before.kept) if oldest else self.state_dict()
             if oldest or progress is self.ledger.progress:  # Another thread may be taking batches.
-                return state
-        return self.state_dict()
+                return amended(state, committers=self.topology.world_size)
 
     def need_commits(self, what: str) -> None:
         """A state that is taken back to before the open steps would lose a change made now."""
