@@ -198,8 +198,11 @@ def case(kind, size=14, cuts=Case._field_defaults["cuts"], then=None, **argument
     """`then` is what differs in the loader that resumes."""
     dataset = partial(kind, size)
     remake = loader_of(dataset, **arguments | then) if then else None
-    found = Case(loader_of(dataset, **arguments), cuts, remake)
-    return found._replace(asks={"seed": 3}) if "generator" in arguments else found
+    asks = {"seed": 3 if "generator" in arguments else 0}
+    own_streams = arguments.get("shard") is False and "sampler" not in arguments
+    if own_streams and not arguments.get("drop_last"):
+        asks["tail"] = "pad"
+    return Case(loader_of(dataset, **arguments), cuts, remake, None, asks, not own_streams)
 
 
 SECOND = {"topology": Topology(1, 2)}

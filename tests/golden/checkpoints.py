@@ -27,6 +27,8 @@ class Job(NamedTuple):
     """Where the checkpoint of a step goes."""
     files: tuple = ("*",)
     """Those of its files that a resume of the data needs."""
+    starts_alike: bool = True
+    """See `Case.starts_alike`."""
 
 
 def table():
@@ -97,4 +99,6 @@ def expected(golden):
 def assert_released(jobs, goldens):
     for name, job in jobs.items():
         got, wanted = found(job, goldens[name]), expected(goldens[name])
+        if not job.starts_alike:
+            del got[1][0], wanted[1][0]
         assert got == wanted, f"{name}: {got} for {wanted}"

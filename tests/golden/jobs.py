@@ -19,6 +19,8 @@ def build(arguments, checkpoint, **asks):
     """A resume gets the script as the release's user wrote it. A new run asks for its defaults."""
     given = arguments()
     excluded = given.pop("excluded", None)
+    if arguments is own_streams:
+        asks["tail"] = "pad"
     loader = DataLoader(**given if checkpoint else {"seed": 0, **asks, **given})
     if excluded and not checkpoint:
         loader.exclude(excluded)
@@ -177,7 +179,14 @@ def own_sampler():
 
 
 def jobs_of(train, *inputs, **where):
-    return {arguments.__name__: Job(partial(train, arguments), **where) for arguments in inputs}
+    return {
+        arguments.__name__: Job(
+            partial(train, arguments),
+            starts_alike=arguments not in (own_streams, equal_streams),
+            **where,
+        )
+        for arguments in inputs
+    }
 
 
 VERL = {"folder": "global_step_{}", "files": ("data*.pt",)}
@@ -185,9 +194,9 @@ LATER = (edited_table, equal_streams, sharded)
 JOBS = {
     "dcp": {
         "table": Job(partial(with_dcp, table, "loader")),
-        "own_streams": Job(partial(with_dcp, own_streams, "loader{}")),
+        "own_streams": Job(partial(with_dcp, own_streams, "loader{}"), starts_alike=False),
         "edited_table": Job(partial(with_dcp, edited_table, "loader")),
-        "equal_streams": Job(partial(with_dcp, equal_streams, "loader{}")),
+        "equal_streams": Job(partial(with_dcp, equal_streams, "loader{}"), starts_alike=False),
         "sharded": Job(partial(with_dcp, sharded, "loader")),
         "sharded, a key for each": Job(partial(with_dcp, sharded, "loader{}")),
     },

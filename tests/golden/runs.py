@@ -27,6 +27,9 @@ class Case(NamedTuple):
     """Is called with the loader in a run that does not resume."""
     asks: dict = {"seed": 0}  # noqa: RUF012
     """What a run from the start must ask for, which the release did unasked."""
+    starts_alike: bool = True
+    """False where the release mixed the rank into the seed of a loader that is not split. A new
+    run then has rank 0's draws on all ranks, and only a resumed one has the release's."""
 
 
 def draw():
@@ -97,6 +100,12 @@ def found(case, golden):
     """This code's steps from the start, and from each released state."""
     resumes = {cut: from_state(case, saved["state"]) for cut, saved in golden["resumes"].items()}
     return {"start": from_start(case)[0], **resumes}
+
+
+def comparable(case, steps, rank=1):
+    """What `found` or `expected` gave, less a start that is not meant to be the release's."""
+    alike = case.starts_alike or rank == 0
+    return {cut: lines for cut, lines in steps.items() if alike or cut != "start"}
 
 
 def expected(golden):

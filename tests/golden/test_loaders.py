@@ -10,8 +10,9 @@ from tests.support.ranks import run_ranks
     ("kind", "name"), [(kind, name) for kind, table in cases.ONE_PROCESS.items() for name in table]
 )
 def test_one_process(kind, name):
-    golden = runs.read(kind)[name]
-    assert runs.found(cases.ONE_PROCESS[kind][name], golden) == runs.expected(golden)
+    case, golden = cases.ONE_PROCESS[kind][name], runs.read(kind)[name]
+    found, expected = runs.found(case, golden), runs.expected(golden)
+    assert runs.comparable(case, found) == runs.comparable(case, expected)
 
 
 def test_two_ranks():
@@ -25,7 +26,7 @@ def test_two_ranks():
     for rank, found in enumerate(run_ranks(2, run)):
         expected = {name: runs.expected(parts[rank]) for name, parts in golden.items()}
         for name in golden:
-            for cut, steps in expected[name].items():
+            for cut, steps in runs.comparable(cases.TWO_RANKS[name], expected[name], rank).items():
                 assert without_long_padding(found[name][cut], expected[name]["start"]) == (
                     without_long_padding(steps, expected[name]["start"])
                 ), (name, cut)
