@@ -38,13 +38,13 @@ def test_a_later_entry_withdraws_an_offer():
 
 
 @pytest.mark.parametrize(
-    ("steps", "saved", "upcoming"), [(1, (0, 4), (0, 0)), (2, (0, 8), (1, 0)), (4, (1, 0), (1, 0))]
+    ("steps", "saved", "upcoming"), [(1, (0, 0), (0, 0)), (2, (0, 8), (1, 0)), (4, (1, 0), (1, 0))]
 )
 def test_a_dropped_pass_is_saved_where_it_stands_and_followed_by_the_rules(steps, saved, upcoming):
     progress = after(Ledger().progress.begun(), steps).closed(finished=False)
     assert (progress.place[:2], progress.upcoming[:2]) == (saved, upcoming)
     assert progress.begun().cursor == progress.upcoming
-    assert progress.interrupted().upcoming[:2] == saved
+    assert progress.interrupted().upcoming == progress.trained().place == progress.cursor
 
 
 def test_only_a_move_or_an_error_makes_plans_stale():
@@ -68,3 +68,4 @@ def test_each_cause_is_told_once():
         for cause in "aba":
             notices.tell(cause, cause)
     assert [str(warning.message) for warning in told] == ["a", "b"]
+    assert {warning.filename for warning in told} == {__file__}

@@ -1,6 +1,7 @@
-"""Real ranks on gloo, with no sharding code."""
+"""Real ranks on gloo, with no sampler to split the data."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,13 +15,21 @@ from seekloader import DataLoader, Topology
 from tests.support.data import Noisy, Rows, flat, interleave, take
 from tests.support.ranks import run_ranks
 
+split = partial(DataLoader, shard=True)
+
 
 def test_ranks_that_seed_themselves_still_share_each_epoch():
-    early = DataLoader(Rows(30), batch_size=4, shuffle=True)  # built before the group
+    early = DataLoader(Rows(30), batch_size=4, shuffle=True, shard=True)  # built before the group
 
     def train(rank):
         random.seed(rank), np.random.seed(rank), torch.manual_seed(rank)
-        late = DataLoader(Rows(30), batch_size=4, sampler=data.RandomSampler(range(30)))
+        late = DataLoader(
+            Rows(30),
+            batch_size=4,
+            sampler=data.RandomSampler(range(30)),
+            shard=True,
+            split="stride",
+        )
         if rank == 0:
             next(iter(early)), next(iter(late))
         early.verify(), late.verify()
@@ -36,16 +45,17 @@ def test_gather_returns_each_row_once_and_in_order():
         batches = [[0], [1, 2, 3], [4, 5], *([row] for row in range(6, 21))]
         own = data.DistributedSampler(range(21), shuffle=False)
         loaders = [
+            split(Rows(21), batch_size=4),
             DataLoader(Rows(21), batch_size=4),
-            DataLoader(Rows(21), batch_size=4, tail="exact"),
-            DataLoader(Rows(21), batch_size=5),  # The last rank's last batch is all padding.
+            split(Rows(21), batch_size=4, tail="exact"),
+            split(Rows(21), batch_size=5),  # The last rank's last batch is all padding.
             DataLoader(Rows(21), batch_size=4, shard=False),
             DataLoader(Rows(21), batch_size=4, sampler=own),
-            DataLoader(Rows(21), batch_sampler=[*batches[:-1], [20]]),
-            DataLoader(Rows(21), batch_sampler=[*batches[:-2], [19, 20]]),
+            split(Rows(21), batch_sampler=[*batches[:-1], [20]]),
+            split(Rows(21), batch_sampler=[*batches[:-2], [19, 20]]),
         ]
         found = [torch.cat([each.gather(b[:, None] * 1.0) for b in each]) for each in loaders]
-        uneven = DataLoader(Rows(21), batch_size=5, tail="exact")
+        uneven = split(Rows(21), batch_size=5, tail="exact")
         with pytest.raises(RuntimeError, match="would hang"):
             uneven.gather(next(iter(uneven)))
         with pytest.raises(ValueError, match="rank 1 passed a scalar"):
@@ -58,7 +68,7 @@ def test_gather_returns_each_row_once_and_in_order():
             loaders[0].gather(batch.tolist())
         return [rows.flatten().tolist() for rows in found]
 
-    assert run_ranks(2, evaluate) == [[list(range(21))] * 7] * 2
+    assert run_ranks(2, evaluate) == [[list(range(21))] * 8] * 2
 
 
 def test_pairs_that_share_a_replica_get_the_same_batches():
@@ -77,32 +87,36 @@ def test_pairs_that_share_a_replica_get_the_same_batches():
         return found
 
     a, b, c, d = run_ranks(4, train)
-    assert a == b == [a[0]] * 3
-    assert c == d == [c[0]] * 3
-    assert {row[0] for row in flat(a[0] + c[0])} == set(range(21))
+    assert a == b and c == d
+    for one, other in zip(a, c, strict=True):
+        assert {row[0] for row in flat(one + other)} == set(range(21))
 
 
 def test_verify_raises_on_all_ranks():
     def moved(rank):
-        loader = DataLoader(Rows(20))
+        loader = split(Rows(20))
         loader.seek(0, rank)
         return loader
 
     def check(rank):
         generator = torch.Generator().manual_seed(rank)
         for name, loader in {
-            "seed": DataLoader(Rows(20), seed=rank),
-            "dataset length": DataLoader(Rows(20 + rank)),
-            "batch size": DataLoader(Rows(20), batch_size=1 + rank),
-            "order": DataLoader(Rows(20), shuffle=bool(rank)),
+            "seed": split(Rows(20), seed=rank),
+            "dataset length": split(Rows(20 + rank)),
+            "batch size": split(Rows(20), batch_size=1 + rank),
+            "order": split(Rows(20), shuffle=bool(rank)),
             "cursor": moved(rank),
-            "next indices": DataLoader(
+            "next indices": split(
                 Rows(20), sampler=data.RandomSampler(range(20), generator=generator)
             ),
-            "No process has data rank 1": DataLoader(Rows(20), topology=Topology(0, 2)),
+            "No process has data rank 1": split(Rows(20), topology=Topology(0, 2)),
         }.items():
             with pytest.raises(RuntimeError, match=name):
                 loader.verify()
+        with pytest.raises(ValueError, match="shard=True"):
+            DataLoader(Rows(20)).verify()
+        torch.manual_seed(rank)
+        DataLoader(Rows(20), shuffle=True, shard=False).verify()
         return True
 
     assert run_ranks(2, check) == [True, True]
@@ -113,7 +127,7 @@ def test_a_distributed_checkpoint_saved_on_two_ranks_loads_on_three(tmp_path, fo
     def make(batch_size):
         sampler = data.RandomSampler(range(60), generator=torch.Generator().manual_seed(1))
         arguments = {"sampler": sampler} if foreign else {"shuffle": True}
-        return DataLoader(Rows(60), batch_size=batch_size, **arguments)
+        return split(Rows(60), batch_size=batch_size, split="stride", seed=0, **arguments)
 
     def save(rank):
         loader = make(3)

@@ -1,5 +1,8 @@
 """The epoch rules of docs/guarantees.md, for native and foreign samplers alike."""
 
+import random
+from itertools import islice
+
 import pytest
 import torch
 from torch.utils import data
@@ -34,7 +37,7 @@ ARGUMENTS = {
 
 @pytest.fixture(params=ARGUMENTS)
 def make(request):
-    return lambda: DataLoader(Rows(24), batch_size=4, **ARGUMENTS[request.param]())
+    return lambda: DataLoader(Rows(24), batch_size=4, seed=0, **ARGUMENTS[request.param]())
 
 
 @pytest.fixture
@@ -80,7 +83,8 @@ def test_iter_waits_for_the_first_next(make, epochs):
 def test_a_pass_left_early_leads_to_the_next_epoch(make):
     loader = make()
     take(loader, 2)
-    assert (loader.epoch, loader.position) == (0, 8)
+    assert (loader.epoch, loader.position, loader.remaining) == (1, 0, 6)
+    assert (loader.state_dict()["epoch"], loader.state_dict()["position"]) == (0, 8)
     assert sorted(flat(take(loader))) == list(range(24))
     assert loader.last_batch[:2] == (1, 7)
 
@@ -90,9 +94,43 @@ def test_a_peek_does_not_count(make, epochs):
     next(iter(loader))
     assert take(loader) == epochs[0]
     assert loader.last_batch.step == 5
-    take(loader, 1)  # not the first pass, so this one counts
-    take(loader, 1)
-    assert loader.last_batch.epoch == 2
+    next(iter(loader))  # between epochs
+    assert (loader.epoch, loader.position) == (1, 0)
+    assert take(loader) == epochs[1]
+    assert loader.last_batch.step == 11
+
+
+def test_a_loop_that_takes_each_batch_from_a_new_pass_moves_on(make, epochs):
+    loader = make()
+    found = [take(loader, 1)[0] for _ in range(5)]
+    assert found[:2] == [epochs[0][0]] * 2
+    assert len(set(map(tuple, found))) == 4
+    assert loader.last_batch[:2] == (3, 3)
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize(("epoch", "steps"), [(0, 0), (1, 0), (1, 2), (1, 5)])
+def test_a_state_does_not_count_a_peek(make, epochs, epoch, steps, named):
+    loader, resumed = restored(make, epoch, steps), make()
+    if named:
+        loader.set_epoch(epoch)
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert take(resumed) == epochs[epoch][steps:]
+    assert take(resumed) == epochs[epoch + 1]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_epoch_is_always_that_of_the_next_batch(make, seed):
+    loader, choose = make(), random.Random(seed)
+    for _ in range(8):
+        if choose.random() < 0.3:
+            loader.set_epoch(choose.randrange(4))
+        said, batches = loader.epoch, iter(loader)
+        for _ in islice(batches, choose.choice([1, 1, 2, 3, 6, 7])):
+            assert loader.last_batch.epoch == said
+            said = loader.epoch
+        del batches
 
 
 @pytest.mark.parametrize("steps", [2, 5])
@@ -139,7 +177,7 @@ def test_set_epoch_does_not_end_a_running_pass(make, epochs, named):
 def test_set_epoch_after_a_restore(make, epochs):
     loader = restored(make, 2, 3)
     state = loader.state_dict()
-    with pytest.raises(StateError, match=r"set_epoch\(1\).*epoch 2.*range\(loader.epoch"):
+    with pytest.raises(StateError, match=r"set_epoch\(1\).*epoch 2.*loader.epochs\(n\)"):
         setter(loader)(1)
     assert loader.state_dict() == state
     setter(loader)(2)

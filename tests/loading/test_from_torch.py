@@ -87,8 +87,8 @@ def test_the_batches_are_those_of_a_loader_that_was_changed_once_built(change):
     assert repr(list(DataLoader.from_torch(theirs))) == repr(list(theirs)) != before
 
 
-@pytest.mark.parametrize("name", ["__len__", "set_epoch", "state_dict"])
-def test_a_method_that_is_left_behind_is_told(name):
+@pytest.mark.parametrize("name", ["__len__", "state_dict"])
+def test_a_method_that_is_left_behind_warns(name):
     theirs = type("Theirs", (data.DataLoader,), {name: lambda *_: 1})(range(4))
     with pytest.warns(DataWarning, match=f"Theirs has its own {name}") as told:
         DataLoader.from_torch(theirs)
@@ -102,6 +102,8 @@ def test_what_would_lose_its_iteration_is_refused():
 
     with pytest.raises(TypeError, match="Doubling has its own __iter__"):
         DataLoader.from_torch(Doubling(range(4)))
+    with pytest.raises(TypeError, match="has its own set_epoch"):
+        DataLoader.from_torch(type("Theirs", (data.DataLoader,), {"set_epoch": print})(range(4)))
     with pytest.raises(TypeError, match="but got a list"):
         DataLoader.from_torch([1, 2])
     with pytest.raises(TypeError, match="already"):

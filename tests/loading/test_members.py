@@ -1,13 +1,10 @@
 """`preview`, `split`, subclasses, and states that cannot be right."""
 
-import json
-import random
-
 import pytest
 import torch
 from torch.utils import data
 
-from seekloader import DataLoader, DataWarning, ShardedStream, StateError, Topology
+from seekloader import DataLoader, ShardedStream, StateError, Topology
 from tests.loading.test_stateful_dataset import Drawing
 from tests.support import streams
 from tests.support.data import Countdown, Noisy, Rows, flat, loaders_of, take
@@ -17,7 +14,7 @@ from tests.test_golden import Resuming
 pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
 
 LOADERS = {
-    "shuffled": lambda: DataLoader(Noisy(12), 2, shuffle=True, topology=Topology(1, 2)),
+    "shuffled": lambda: DataLoader(Noisy(12), 2, shuffle=True, topology=Topology(1, 2), seed=0),
     "workers": lambda: DataLoader(Noisy(9), 3, True, num_workers=1, persistent_workers=True),
     "foreign": lambda: DataLoader(Rows(9), 3, sampler=Countdown(9)),
     "stateful sampler": lambda: DataLoader(Rows(20), 7, sampler=Resuming()),
@@ -35,6 +32,9 @@ LOADERS = {
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_preview_shows_the_epoch_and_moves_nothing(name):
     plain, loader = LOADERS[name](), LOADERS[name]()
+    for each in (plain, loader):
+        torch.manual_seed(0)
+        each.seed  # noqa: B018
     for _ in range(2):
         expected, seen = take(plain), []
         assert take(loader.preview()) == expected
@@ -57,8 +57,8 @@ def test_a_preview_leaves_a_datasets_own_state_alone():
 
 def _preview_on_one_rank(rank):
     loaders = [
-        DataLoader(streams.Continues(6 + 2 * rank), 2, shard=False),
-        DataLoader(Rows(12), 2, shuffle=True),
+        DataLoader(streams.Continues(6 + 2 * rank), 2, shard=False, tail="pad"),
+        DataLoader(Rows(12), 2, shuffle=True, shard=True),
         DataLoader(ShardedStream([range(5), range(5, 12)], iter), 2),
     ]
     shown = [take(loader.preview()) for loader in loaders] if rank == 0 else None
@@ -86,14 +86,14 @@ def test_a_subclass_may_use_our_names_for_attributes_of_its_own():
     class Mine(DataLoader):
         def __init__(self, dataset):
             self.seed, self.split = "mine", "train"
-            super().__init__(dataset, 2, shuffle=True)
+            super().__init__(dataset, 2, shuffle=True, seed=0)
             self.epoch = 100
 
         def __iter__(self):
             self.epoch += 1
             return super().__iter__()
 
-    loader, plain = Mine(Rows(8)), DataLoader(Rows(8), 2, shuffle=True)
+    loader, plain = Mine(Rows(8)), DataLoader(Rows(8), 2, shuffle=True, seed=0)
     assert [take(loader), take(loader)] == [take(plain), take(plain)]
     assert (loader.seed, loader.split, loader.epoch) == ("mine", "train", 102)
     assert loader.state_dict() == plain.state_dict()
@@ -101,7 +101,7 @@ def test_a_subclass_may_use_our_names_for_attributes_of_its_own():
         plain.epoch = 3
 
 
-def test_a_subclasss_get_iterator_is_used_or_told_of():
+def test_a_subclasss_get_iterator_is_used_or_refused():
     class Doubles(DataLoader):
         def _get_iterator(self):
             return (2 * batch for batch in super()._get_iterator())
@@ -118,7 +118,7 @@ def test_a_subclasss_get_iterator_is_used_or_told_of():
         loader = kind(Rows(4), 2)
         assert (take(loader), loader.epoch) == ([[0, 2], [4, 6]], 1)
     for kind in (Bypasses, type("Hidden", (DataLoader, Torchs), {})):
-        with pytest.warns(DataWarning, match="_get_iterator"):
+        with pytest.raises(TypeError, match="_get_iterator"):
             take(kind(Rows(4), 2))
 
 
@@ -131,75 +131,16 @@ def test_a_position_that_its_history_contradicts_is_refused(arguments, edit):
         DataLoader(Rows(40), 4, **arguments).load_state_dict({**loader.state_dict(), **edit})
 
 
-@pytest.mark.parametrize("count", ["batches", "laps"])
-def test_a_streams_absurd_count_is_refused(count):
-    loader = DataLoader(streams.CountsPasses(12), 2)
-    take(loader), take(loader, 3)
-    state = loader.state_dict()
-    extra = json.loads(state["extra"])
-    mark = extra["marks"][0]
-    mark["origin"][1], mark["batches"] = (10**9, 3) if count == "laps" else (1, 10**9)
-    with pytest.raises(StateError, match="damaged"):
-        loader.load_state_dict({**state, "extra": json.dumps(extra)})
+def test_a_subclass_may_always_save_the_gathered_state():
+    class Gathering(DataLoader):
+        def state_dict(self):
+            return self.gather_state()
 
+    def run(rank):
+        loader, resumed = (Gathering(Rows(12), 2, shuffle=True, shard=False) for _ in range(2))
+        torch.manual_seed(rank)
+        take(batches := iter(loader), 2)
+        resumed.load_state_dict(loader.state_dict())
+        return take(resumed) == take(batches)
 
-def padded(row):
-    return [1, *(100 * row + token for token in range(40)), *[0] * 471]
-
-
-PADDED = {
-    "list": padded,
-    "tensor": lambda row: torch.eye(1000)[3 * row + 1],
-    "image": lambda row: torch.zeros(2**16).index_fill(0, torch.tensor(row + 1), 1),
-    "text": lambda row: f"a{chr(65 + row)}{' ' * 2000}",
-}
-
-
-@pytest.mark.parametrize("form", PADDED)
-def test_rows_that_are_mostly_padding_are_told_apart(form):
-    class Unseeded(streams.Plain):
-        def __iter__(self):
-            return map(PADDED[form], random.SystemRandom().sample(range(40), 40))
-
-    class Late(streams.Lags):
-        def make(self, row):
-            return PADDED[form](row)
-
-    def resumed(kind):
-        loader, other = (DataLoader(kind(40), 4, collate_fn=repr) for _ in range(2))
-        batches = iter(loader)
-        next(batches), next(batches)
-        other.load_state_dict(loader.state_dict())
-        return list(other), list(batches)
-
-    with pytest.raises(StateError, match="does not give the samples"):
-        resumed(Unseeded)
-    rest, expected = resumed(Late)
-    assert rest == expected
-
-
-@pytest.mark.parametrize("stream", [streams.Lags, streams.Continues])
-@pytest.mark.parametrize(("run", "batch_size"), [(16, 4), (3, 4), (7, 1)])
-def test_runs_of_equal_rows_resume_exactly(stream, run, batch_size):
-    class Repeats(stream):
-        def make(self, row):
-            return row // run
-
-    streams.check_resumes(lambda: DataLoader(Repeats(32), batch_size), 1, range)
-
-
-def _padding(rank, workers):
-    def make():
-        stream = streams.Continues((60, 12)[rank], first=100 * rank)
-        return DataLoader(stream, 2, shard=False, num_workers=workers)
-
-    with pytest.warns(DataWarning, match="ran out") if rank else torch.no_grad():
-        return streams.check_resumes(make, 1, lambda steps: [6, 15])
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_short_stream_is_padded_with_all_its_rows_in_turn(workers):
-    _, short = run_ranks(2, _padding, workers)
-    rows = flat(step[0] for step in short)
-    assert [rows.count(row) for row in range(100, 112)] == [5] * 12
-    assert [step[4] for step in short] == [0] * 6 + [2] * 24
+    assert run_ranks(2, run) == [True, True]

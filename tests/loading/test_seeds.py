@@ -1,260 +1,179 @@
-"""A script that varies its order or noise under torch's loader does so under ours, or is told."""
+"""The seed follows torch: a script that varies its order or noise there does so here."""
 
-import copy
-import os
-import pickle
-import queue
-import random
-import signal
-import threading
 import time
-import warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import data
 
-from seekloader import DataLoader, DataWarning, Topology
-from tests.support import streams
+import seekloader
+from seekloader import DataLoader, ShardedStream, Topology
 from tests.support.data import Noisy, Rows, flat, take
-from tests.support.ranks import run_apart, run_ranks
+from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
 
+ALL = list(range(32))
+SHUFFLED = {
+    "shuffle": lambda **more: DataLoader(Rows(32), 4, shuffle=True, **more),
+    "torch's": lambda **more: DataLoader(Rows(32), 4, sampler=data.RandomSampler(ALL), **more),
+    "ours": lambda **more: DataLoader(Rows(32), 4, sampler=seekloader.RandomSampler(ALL), **more),
+    "shards": lambda **more: DataLoader(
+        ShardedStream([ALL[n : n + 4] for n in ALL[::4]], iter, shuffle=True), 4, **more
+    ),
+}
+each_kind = pytest.mark.parametrize("make", SHUFFLED.values(), ids=SHUFFLED)
 
-@pytest.mark.parametrize("arguments", [{"shuffle": True}, {"sampler": data.RandomSampler(Rows(9))}])
-def test_a_sweep_over_manual_seed_is_told_and_seed_torch_follows_it(arguments):
-    def order(manual, **more):
-        torch.manual_seed(manual)
-        return take(DataLoader(Rows(9), 3, **arguments, **more))
 
-    with pytest.warns(DataWarning, match=r'manual_seed\(1\).*seed="torch"'):
-        assert order(1) == order(0) == order(2, seed=0)
-    assert order(1, seed="torch") == order(1, seed="torch") != order(2, seed="torch")
+def order(loader):
+    return tuple(flat(take(loader)))
+
+
+def in_torchs_loader():
+    return data.DataLoader(ALL, 4, sampler=seekloader.RandomSampler(ALL))
+
+
+@pytest.mark.parametrize("make", [*SHUFFLED.values(), in_torchs_loader])
+@pytest.mark.parametrize("seeded_late", [False, True])
+def test_a_sweep_over_manual_seed(make, seeded_late):
+    def run(seed):
+        torch.manual_seed(99 if seeded_late else seed)
+        loader = make()
+        if not isinstance(loader.dataset, ShardedStream):
+            len(loader)
+        if seeded_late:
+            torch.manual_seed(seed)
+        return order(loader)
+
+    assert len({run(seed) for seed in range(5)}) == 5
+    assert run(1) == run(1)
+
+
+@each_kind
+def test_loaders_that_are_built_anew_or_zipped_differ(make):
+    assert len({order(make()) for _ in range(4)}) == 4
+    first, second = zip(*zip(make(), make(), strict=True), strict=True)
+    assert order(first) != order(second)
+
+
+def test_a_new_job_that_resumes_by_its_own_epoch_count_gets_a_new_order():
     torch.manual_seed(1)
-    take(DataLoader(Rows(9), 3))
-    take(DataLoader(Rows(9), 3, shuffle=True, generator=torch.Generator()))
+    first = order(SHUFFLED["shuffle"]())
+    saved = torch.get_rng_state()
+    torch.manual_seed(1)
+    torch.set_rng_state(saved)
+    assert order(SHUFFLED["shuffle"]()) != first
 
 
-def test_a_drawn_seed_differs_by_loader_and_yields_to_a_states():
-    first, second = (DataLoader(Noisy(12), 3, shuffle=True, seed="torch") for _ in range(2))
-    assert first.seed != second.seed
-    take(batches := iter(first), 2)
-    second.load_state_dict(first.state_dict())
-    assert take(second) == take(batches)
+@each_kind
+def test_a_generator_gives_the_seed_and_a_number_wins(make):
+    before, generator = torch.get_rng_state(), torch.Generator().manual_seed(1)
+    first, second = order(make(generator=generator)), order(make(generator=generator))
+    assert order(make(generator=generator.manual_seed(1))) == first != second
+    assert order(make(seed=3)) == order(make(seed=3, generator=generator))
+    assert torch.equal(before, torch.get_rng_state())
 
 
-def _drawn_on_ranks(rank):
-    torch.manual_seed(10 + rank)
-    loader = DataLoader(Rows(24), 3, shuffle=True, seed="torch")
-    if rank == 0:
-        next(iter(loader))
-        take(DataLoader(Rows(5), shuffle=True, seed="torch", shard=False))
-    dist.barrier()
-    unseeded = DataLoader(Rows(24), 3, shuffle=True)  # Ranks that seed themselves are not told.
-    found = loader.seed, flat(take(loader)), flat(take(unseeded))
-    torch.manual_seed(5)
-    with warnings.catch_warnings(record=True, action="always") as told:
-        for _ in DataLoader(Rows(24), 3, shuffle=True):
-            dist.barrier()
-    assert ["manual_seed(5)" in str(warning.message) for warning in told] == [True]
+@each_kind
+def test_a_states_seed_wins_and_a_resume_leaves_torchs_generator_alone(make):
+    take(batches := iter(loader := make()), 2)
+    before, resumed = torch.get_rng_state(), make()
+    resumed.state_dict()  # as torch.distributed.checkpoint does before it loads
+    resumed.load_state_dict(loader.state_dict())
+    assert take(resumed) == take(batches)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_native_sampler_has_its_loaders_seed_unless_it_has_one():
+    sampler = seekloader.RandomSampler(ALL)
+    assert DataLoader(ALL, sampler=sampler, seed=4).seed == sampler.seed == 4
+    assert DataLoader(ALL, sampler=seekloader.RandomSampler(ALL, seed=5)).seed == 5
+
+
+@each_kind
+def test_ranks_without_a_process_group_are_asked_for_a_seed(make):
+    with pytest.raises(ValueError, match="seed="):
+        next(iter(make(topology=Topology(0, 2))))
+    assert order(DataLoader(Rows(4), topology=Topology(1, 2))) == (1, 3)
+
+
+def _job(rank, disturb, seeds):
+    found = []
+    for name, make in SHUFFLED.items():
+        more = {} if name == "shards" else {"shard": True}
+        torch.manual_seed(seeds[rank])
+        loader = make(**more)
+        if disturb and rank == 0:
+            next(iter(loader if disturb == "look" else make(**more)))
+            make(**more)
+        dist.barrier()
+        found.append([order(loader) for _ in range(2)])
     return found
 
 
-def test_ranks_take_the_seed_that_rank_0_drew():
-    (seed, first, a), (other, second, b) = run_ranks(2, _drawn_on_ranks)
-    torch.manual_seed(10)
-    assert seed == other == DataLoader(Rows(24), seed="torch").seed
-    assert sorted(first + second) == sorted(a + b) == list(range(24))
-    with pytest.warns(DataWarning, match="no process group"):
-        take(DataLoader(Rows(4), seed="torch", topology=Topology(0, 2)))
+def test_a_look_or_a_spare_loader_on_rank_0_changes_nothing_for_anyone():
+    def run(rank):
+        equal = [_job(rank, disturb, (1, 1)) for disturb in (None, "look", "spare")]
+        assert equal[0] == equal[1] == equal[2]
+        return [equal[0], *(_job(rank, disturb, (2, 3)) for disturb in (None, "look", "spare"))]
+
+    for first, second in zip(*map(flat, map(flat, run_ranks(2, run, timeout=60))), strict=True):
+        assert sorted(first + second) == ALL
 
 
-@pytest.mark.parametrize("dataset", [lambda: Rows(12), lambda: list(range(12))])
-@pytest.mark.parametrize("generator", [None, torch.Generator()])
-def test_a_loader_that_repeats_anothers_order_is_told(dataset, generator):
-    def build(rows, **arguments):
-        return DataLoader(rows, 3, shuffle=True, generator=generator, **arguments)
+def test_a_job_has_the_order_of_one_process_with_data_rank_0s_seed():
+    def run(rank, late):
+        torch.manual_seed(7 + rank)
+        time.sleep(0.2 * (rank == late))
+        loader = SHUFFLED["shuffle"](shard=True)
+        return [loader.indices_at(0) for _ in loader.epochs(1) for _ in loader][0]
 
-    rows = dataset()
-    next(iter(build(rows)))  # a look
-    take(build(rows))
-    with pytest.warns(DataWarning, match=r'same order.*set_epoch.*seed="torch"'):
-        take(build(rows))
-    rows = dataset()
-    with pytest.warns(DataWarning, match="same order"):
-        list(zip(build(rows), build(rows), strict=True))
-    for epoch in range(2):
-        for loader in (build(rows, seed=4), build(rows, seed="torch"), DataLoader(rows, 3)):
-            take(loader)
-        named = build(rows)
-        named.set_epoch(epoch)
-        take(named)
+    torch.manual_seed(7)
+    expected = list(order(SHUFFLED["shuffle"]())[:8])
+    assert run_ranks(2, lambda rank: [run(rank, 0), run(rank, 1)]) == [[expected] * 2] * 2
 
 
-class OwnNoise(Rows):
-    def __init__(self, size):
-        super().__init__(size)
-        self.generator = random.Random(7)
+def test_a_sweep_on_two_ranks():
+    def run(rank):
+        found = []
+        for steps in (1, None):
+            for seed in range(4):
+                torch.manual_seed(seed + 10 * (steps is None))
+                found.append(tuple(flat(take(SHUFFLED["shuffle"](shard=True), steps))))
+                dist.barrier()
+        return len(set(found))
 
-    def __getitem__(self, index):
-        return self.generator.random()
-
-
-class OwnNoiseStream(streams.Continues):
-    generator = random.Random(7)
-
-    def make(self, row):
-        return self.generator.random()
+    assert run_ranks(2, run) == [8, 8]
 
 
-@pytest.mark.parametrize("kind", [OwnNoise, OwnNoiseStream])
-@pytest.mark.parametrize(("workers", "rng"), [(0, "batch"), (2, "batch"), (0, "sample")])
-def test_seed_fn_makes_a_datasets_own_generator_resume(kind, workers, rng):
-    def make():
-        arguments = {"num_workers": workers, "rng": rng}
-        return DataLoader(kind(12), 2, seed_fn=lambda ds, n: ds.generator.seed(n), **arguments)
+@pytest.mark.parametrize("seed", [None, "torch"])
+def test_peers_on_a_mesh_agree_whatever_their_torch_seeds(seed):
+    def run(rank):
+        torch.manual_seed(rank)
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        if rank == 0:
+            DataLoader(Noisy(64), 4, shuffle=True, seed=seed, topology=mesh["dp"])
+        return flat(take(DataLoader(Noisy(64), 4, True, seed=seed, topology=mesh["dp"])))
 
-    seen = streams.check_resumes(make, 2, lambda steps: [2, 8])
-    assert len(set(flat(step[0] for step in seen))) == 24
-    with pytest.raises(ValueError, match="seed_fn"):
-        DataLoader(kind(12), seed_fn=print, rng=None)
-
-
-def test_what_persistent_workers_drew_for_a_pass_left_early_is_what_torchs_drew():
-    class Uneven(OwnNoise):
-        def __getitem__(self, index):
-            time.sleep(0.2 * (index == 2))
-            return super().__getitem__(index)
-
-    def run(kind):
-        loader = kind(Uneven(60), num_workers=2, persistent_workers=True)
-        return take(loader, 4), take(loader, 4)
-
-    assert run(DataLoader) == run(data.DataLoader)
+    a, b, c, d = run_ranks(4, run)
+    assert a == b and c == d
+    assert sorted(row[0] for row in a + c) == list(range(64))
 
 
-@pytest.mark.parametrize("arguments", [{}, {"rng": "sample"}, {"sampler": np.arange(6)}])
-def test_ranks_with_rows_of_their_own_draw_their_own_noise(arguments):
-    def noise(rank):
-        loader = DataLoader(Noisy(6), 2, shard=False, topology=Topology(rank, 3), **arguments)
-        return flat(row[1:] for row in flat(take(loader)))
+@pytest.mark.parametrize("arguments", [{"shuffle": True}, {"sampler": np.arange(8)}])
+def test_unsplit_ranks_draw_as_they_are_seeded(arguments):
+    def run(rank):
+        found = []
+        for seed in (5, rank):
+            torch.manual_seed(seed)
+            found.append(take(DataLoader(Noisy(8), 2, shard=False, **arguments)))
+        return found
 
-    assert len({*noise(0), *noise(1), *noise(2)}) == 54
-    assert noise(1) == noise(1)
-
-
-@pytest.mark.parametrize("loop_draws", [False, True])
-def test_a_thread_that_fetches_while_the_loop_draws_is_told(loop_draws):
-    loader, batches = DataLoader(Noisy(40), 2), queue.Queue(2)
-    with warnings.catch_warnings(record=True, action="always") as told:
-        thread = threading.Thread(target=lambda: [batches.put(batch) for batch in loader])
-        thread.start()
-        for _ in range(20):
-            batches.get(timeout=60)
-            for _ in range(5):
-                time.sleep(0.001)
-                torch.rand(int(loop_draws))
-        thread.join()
-    assert ["num_workers" in str(warning.message) for warning in told] == [True] * loop_draws
-
-
-class Dated(Rows):
-    def __init__(self, size):
-        super().__init__(size)
-        self.held = [None]
-
-    def set_epoch(self, epoch):
-        self.held = [epoch]
-
-    def __getitem__(self, index):
-        return self.held[0]
-
-
-class DatedStream(streams.ByEpoch):
-    def __iter__(self):
-        return iter([self.epoch] * 2)
-
-
-@pytest.mark.parametrize("kind", [Dated, DatedStream])
-@pytest.mark.parametrize("arguments", [{}, {"num_workers": 1, "persistent_workers": True}])
-def test_a_dataset_keeps_the_epoch_that_the_loop_names(kind, arguments):
-    dataset, seen = kind(2), []
-    loader = DataLoader(dataset, 2, **arguments)
-    for named in (None, 10, 11, 11, None, 0):
-        if named is not None:
-            dataset.set_epoch(epoch=named)
-        seen += take(loader)[0][:1]
-    assert seen == [0, 10, 11, 11, 12, 0]
-    assert set(vars(pickle.loads(pickle.dumps(dataset)))) == set(vars(copy.copy(dataset)))
-    assert "set_epoch" not in vars(dataset)
-
-
-def test_a_rebuilt_loader_keeps_a_named_epoch_and_not_an_earlier_loaders():
-    class Fresh(DatedStream):
-        def set_epoch(self, epoch):
-            self.epoch = epoch
-
-    dataset = Fresh(2)
-    for epoch in (3, 4):
-        dataset.set_epoch(epoch)
-        loader = DataLoader(dataset, 2)
-        assert take(loader) == [[epoch] * 2]
-    assert take(loader) == [[5, 5]]
-    assert take(DataLoader(dataset, 2)) == [[0, 0]]
-    resumed = DataLoader(dataset, 2)
-    dataset.set_epoch(0)
-    resumed.load_state_dict(loader.state_dict())
-    assert take(resumed) == [[6, 6]]
-
-
-@pytest.mark.parametrize("looks", [1, 2])
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda: DataLoader(Rows(8), 2, sampler=data.DistributedSampler(Rows(8), 1, 0)),
-        lambda: DataLoader(Rows(8), 2, shuffle=True),
-        lambda: DataLoader(streams.ByEpoch(8), 2),
-    ],
-)
-def test_a_loop_that_evaluates_on_its_train_loader_resumes_with_a_whole_epoch(build, looks):
-    def run(loader, epochs):
-        for epoch in epochs:
-            loader.set_epoch(epoch)
-            trained = take(loader)
-            for _ in range(looks):
-                take(loader)
-            yield trained, loader.state_dict()
-
-    unbroken, resumed = list(run(build(), range(3))), build()
-    resumed.load_state_dict(unbroken[1][1])
-    assert resumed.state_dict() == unbroken[1][1]
-    assert next(run(resumed, [2]))[0] == unbroken[2][0]
-
-
-def test_a_loop_that_retries_one_bad_row_for_ever_is_told_and_can_be_stopped():
-    class Bad(Rows):
-        def __getitem__(self, index):
-            return 1 // (index != 5)
-
-    def run():
-        batches, failures = iter(DataLoader(Bad(20), 2, num_workers=1)), 0
-        with warnings.catch_warnings(record=True, action="always") as told:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            with pytest.raises(KeyboardInterrupt):
-                while True:
-                    try:
-                        next(batches)
-                    except Exception:
-                        failures += 1
-                        assert len(told) == (failures > 1)
-                        if failures == 4:
-                            os.register_at_fork(
-                                after_in_parent=lambda: signal.raise_signal(signal.SIGINT)
-                            )
-        return str(told[0].message)
-
-    message = run_apart(run)
-    assert "max_errors" in message and "skip" in message
+    (alike, own), (also_alike, other) = run_ranks(2, run)
+    assert alike == also_alike
+    assert not {row[1] for row in flat(own)} & {row[1] for row in flat(other)}
+    orders = [[row[0] for row in flat(batches)] for batches in (own, other)]
+    assert (orders[0] != orders[1]) == ("shuffle" in arguments)

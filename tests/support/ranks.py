@@ -6,12 +6,14 @@ import pickle
 import tempfile
 import time
 import traceback
+import warnings
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch.distributed as dist
 
+from seekloader import DataWarning
 from seekloader.audit.ports import free_port
 
 
@@ -88,3 +90,14 @@ def _rank(rank, world_size, folder, port, group, function, args):
     except BaseException:
         (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
         os._exit(1)
+
+
+def outcome(function, *args):
+    """What the call returns, or its error. It may give no warning, and the ranks meet after it."""
+    with warnings.catch_warnings(action="error", category=DataWarning):
+        try:
+            found = function(*args)
+        except (RuntimeError, TimeoutError, ValueError) as error:
+            found = error.with_traceback(None)
+    dist.barrier()
+    return found

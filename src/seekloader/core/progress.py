@@ -305,6 +305,6 @@ def _at_epoch(start: _Start, epoch: int) -> _Start:
         raise StateError(
             f"set_epoch({epoch}) would throw away the restored place, which is epoch "
             f"{place.epoch}, position {place.position}. Start the loop there, with `for epoch in "
-            f"range(loader.epoch, epochs)`, or call loader.seek({epoch}) to go back on purpose."
+            f"loader.epochs(n)`, or call loader.seek({epoch}) to go back on purpose."
         )
     return _Start(place.moved(epoch))

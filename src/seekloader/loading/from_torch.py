@@ -1,15 +1,14 @@
 """The arguments that rebuild a torch loader, which another library may have subclassed."""
 
 import inspect
-import warnings
 from typing import Any
 
 from torch.utils import data
 
-from seekloader.core.errors import DataWarning
+from seekloader.core.errors import warn
 
-_ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
-_OF_EPOCHS = ("__len__", "set_epoch", "state_dict")
+_ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation", "set_epoch")
+_BESIDE = ("__len__", "state_dict")  # They have no say in the batches.
 _OF_WORKERS = ("prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout")
 
 
@@ -73,16 +72,17 @@ def _check_class(loader: Any) -> None:
             f"from_torch() takes a torch.utils.data.DataLoader, but got a {kind.__name__}. Pass "
             "the loader as it was before any framework wrapped it."
         )
-    for name in (*_ITERATION, *_OF_EPOCHS):
+    for name in (*_ITERATION, *_BESIDE):
         inherited = getattr(kind, name, None) is getattr(data.DataLoader, name, None)
         if inherited and name not in vars(loader):
             continue
-        message = (
+        left = (
             f"{kind.__module__}.{kind.__name__} has its own {name}, which a seekloader.DataLoader "
-            "would not run, so its batches could differ. Build a seekloader.DataLoader yourself, "
-            "and do that work in its dataset, sampler or collate_fn."
+            "would not run"
         )
         if name in _ITERATION:
-            raise TypeError(message)
-        # It may only pass the call on to the sampler, as ours does.
-        warnings.warn(message, DataWarning, stacklevel=4)
+            raise TypeError(
+                f"{left}, so its batches could differ. Build a seekloader.DataLoader yourself, and "
+                "do that work in its dataset, sampler or collate_fn."
+            )
+        warn(f"{left}. The batches are the same, and the new loader's {name} describes them.")

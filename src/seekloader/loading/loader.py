@@ -32,7 +32,6 @@ from seekloader.loading.sources.source import LastBatch
 from seekloader.loading.subclassing import member
 from seekloader.ranks.handshake import ROWS
 from seekloader.ranks.store import claim_place
-from seekloader.samplers.binding import ASK_WHO_SPLITS
 from seekloader.samplers.defaults import RandomSampler, SequentialSampler
 from seekloader.topology import Topology, TopologyLike, as_topology
 
@@ -284,13 +283,10 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """The place after the latest batch, or after what is committed, as plain JSON values."""
         source = self._batch_source
-        progress, binding = source.ledger.progress, source.binding
+        progress = source.ledger.progress
         # torch.distributed.checkpoint saves a new loader to learn the keys of the state to load.
-        if binding.is_undecided and (progress.passes or progress.start is not None):
-            raise ValueError(
-                f"There are {binding.topology.world_size} ranks, and this loader has not been "
-                f"told whether to split the data, which a saved place depends on. {ASK_WHO_SPLITS}"
-            )
+        if progress.passes or progress.start is not None:
+            source.binding.need_decision("which a saved place depends on")
         if source.checks and source.ledger.commits is None and source.ledger.entry.latest:
             source.threads.before_saving()
         state = source.committed_state()
@@ -392,7 +388,13 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     def verify(self) -> None:
         """Collective: raise on all ranks if they disagree on rows, order, batch size or cursor."""
         source = self._batch_source
-        collectives.verify(source.topology, lambda: source.facts() | {ROWS: source.rows()})
+
+        def facts() -> dict[str, Any]:
+            source.binding.need_decision("which verify() depends on")
+            found = source.facts() | {ROWS: source.rows() if source.checks else None}
+            return found | {"seed": None} if source.binding.has_own_seed else found
+
+        collectives.verify(source.topology, facts)
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

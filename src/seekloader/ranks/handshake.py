@@ -23,11 +23,14 @@ ROWS, INDICES = "rows", "sampler's indices"
 """The names of two facts whose values are fingerprints."""
 
 PATIENCE = 10.0
-"""Seconds to wait where the script itself has given each rank its part, and so may mean just one
-to run. The data is the same whether or not the others come."""
+"""Seconds to wait in two cases. Where the script itself has given each rank its part, it may mean
+just one to run, and the data is the same whether or not the others come. Where processes share a
+data rank, other facts in the slot may be those of another stage of a pipeline, and are an error
+only if this process's own find no partners."""
 
 # They are added to a digest's count of signatures, so that one request tells all.
 _LEFT, _FAILED = 2**24, 2**44
+_OLD_START, _DIFFERS = -1, -2
 _LONGEST = 120
 
 _SAME = (
@@ -134,29 +137,33 @@ class Handshake:
         if (board := self._board) is None:
             return None
         memory, card = _memories[board], self._card
-        if (lead := self._take_slot(board, memory)).key != card.key:
+        lead, size = self._take_slot(board, memory), self._ranks.world_size
+        one_each = dist.get_world_size(self._ranks.group) == size
+
+        def answer(waited: float) -> int | None:
+            if waited > 1 and board_of(self._ranks) is not board:
+                return _OLD_START
+            if lead.key != card.key and (one_each or waited > PATIENCE):
+                return _DIFFERS
+            if (count := board.count(card.key)) >= size:
+                return count
+            gives_up = waited > PATIENCE and not self._required
+            return board.add(card.key, _LEFT) if gives_up else None
+
+        if (count := board.wait(answer, _WAITING)) == _OLD_START:
+            return self._compare()
+        if count == _DIFFERS:
             memory.laps[lead.digest] = lead.lap + 1
             failure = board.first(f"{lead.key}/failure", _difference(lead, card))
             board.add(lead.key, _FAILED)
             self.withdraw()
             return failure
-
-        def answer(waited: float) -> int | None:
-            if waited > 1 and board_of(self._ranks) is not board:
-                return -1
-            if (count := board.count(card.key)) >= self._ranks.world_size:
-                return count
-            return board.add(card.key, _LEFT) if waited > PATIENCE and not self._required else None
-
-        if (count := board.wait(answer, _WAITING)) < 0:  # It was the board of an old start.
-            return self._compare()
         memory.laps[card.digest] += 1
         if count >= _FAILED:
             return board.read(f"{card.key}/failure")
-        if count < _LEFT:
+        if count < _LEFT and one_each:
             have_met(self._ranks)
-            if dist.get_world_size(self._ranks.group) == self._ranks.world_size:
-                board.store.delete_key(f"{card.key}/{card.rank}")
+            board.store.delete_key(f"{card.key}/{card.rank}")
         return None
 
     def _take_slot(self, board: Board, memory: _Memory) -> _Card:

@@ -84,6 +84,13 @@ class Binding:
     def is_undecided(self) -> bool:
         return self.is_split is None and self.topology.world_size > 1
 
+    def need_decision(self, why: str) -> None:
+        if self.is_undecided:
+            raise ValueError(
+                f"There are {self.topology.world_size} ranks, and this loader has not been told "
+                f"whether to split the data, {why}. {ASK_WHO_SPLITS}"
+            )
+
     @property
     def noise_rank(self) -> int:
         """What keeps apart the draws of ranks that each run an order of their own."""

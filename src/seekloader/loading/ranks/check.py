@@ -5,7 +5,6 @@ from typing import Any
 from seekloader.loading.sources.source import Handout, Source
 from seekloader.ranks.handshake import Handshake
 from seekloader.ranks.store import board_of
-from seekloader.samplers.binding import ASK_WHO_SPLITS
 
 _LOOK = 3  # batches that one rank may take by itself
 _MOST_UNCHECKED = 16  # steps, in passes that are all left as early as that
@@ -55,10 +54,7 @@ class RankCheck:
             binding.drawn.keep()
             binding.need_ranks()
             if binding.is_undecided and (what := source.ambiguous()):
-                raise ValueError(
-                    f"There are {binding.topology.world_size} ranks, and this loader has {what} "
-                    f"but has not been told whether to split the data. {ASK_WHO_SPLITS}"
-                )
+                binding.need_decision(f"and with {what} a script may mean either")
         # An epoch's only batch may be a look too. Its end is seen by `finish`.
         is_last = step.ends_pass and (steps > 1 or not step.span.last)
         if is_last or steps > _LOOK or self._unchecked >= _MOST_UNCHECKED:
