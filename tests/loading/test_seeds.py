@@ -94,6 +94,7 @@ def test_a_native_sampler_has_its_loaders_seed_unless_it_has_one():
 
 
 @each_kind
+@pytest.mark.filterwarnings("ignore:There is no process group")
 def test_ranks_without_a_process_group_are_asked_for_a_seed(make):
     with pytest.raises(ValueError, match="seed="):
         next(iter(make(topology=Topology(0, 2))))
@@ -129,7 +130,7 @@ def test_a_job_has_the_order_of_one_process_with_data_rank_0s_seed():
         torch.manual_seed(7 + rank)
         time.sleep(0.2 * (rank == late))
         loader = SHUFFLED["shuffle"](shard=True)
-        return [loader.indices_at(0) for _ in loader.epochs(1) for _ in loader][0]
+        return flat(loader.indices_at(0) for _ in loader.epochs(1))
 
     torch.manual_seed(7)
     expected = list(order(SHUFFLED["shuffle"]())[:8])

@@ -1,7 +1,7 @@
 """Who splits the data on real ranks: the loader if it is asked to, and else nobody."""
 
 import os
-from contextlib import suppress
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -93,13 +93,11 @@ def test_an_unclear_loader_gives_one_batch_and_then_asks():
             next(iter(loader := make()))
             next(batches := iter(loader))
             for _ in range(2):
-                with pytest.raises(
-                    ValueError, match=f"{what}.*shard=True.*shard=False.*every load"
-                ):
+                with pytest.raises(ValueError, match=f"{what}.*shard=True.*shard=False.*every"):
                     next(batches)
         take(plain := loader_of(), 2)
         for save in (plain.state_dict, plain.gather_state):
-            with pytest.raises(ValueError, match="saved place.*shard=True"):
+            with pytest.raises(ValueError, match=r"saved place.*shard=True"):
                 save()
         return True
 
@@ -151,10 +149,11 @@ def _unsplit_resumes(rank):
                 (resumed := make(seed=seed, **arguments)).load_state_dict(state)
                 assert take(resumed) == rest
             resumed = make(seed=seed, **arguments)
-            with pytest.raises(StateError, match="seed=") if rank and seed is None else suppress():
+            refused = rank and seed is None
+            with pytest.raises(StateError, match="seed=") if refused else nullcontext():
                 resumed.load_state_dict(states[0])
                 assert take(resumed) == rest
-    with pytest.raises(StateError, match="other rows"):
+    with pytest.raises(StateError, match=r"other rows"):
         backwards = Holder(files=files(range(rank, 48, 2))[::-1])
         DataLoader(backwards, 4, True, shard=False).load_state_dict(states[rank])
     return True

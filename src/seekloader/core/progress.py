@@ -203,6 +203,10 @@ class Progress(NamedTuple):
         now = self._jumped(_Start(place, _Guard.RESTORED))
         return now.replanned()._replace(announced=False, earlier=0, owed=0)
 
+    def resuming(self, named: int | None, passes: int) -> "Progress":
+        """With what a state that has just been restored says of the loop."""
+        return self._replace(last_named=named, earlier=passes, owed=passes)
+
     def in_loop(self, epoch: int) -> "Progress":
         """`loader.epochs` has named `epoch`, and yields it."""
         resumed = self.start is not None and self.place[:3] == self.start[:3]

@@ -10,7 +10,7 @@ import numpy as np
 from seekloader.core.dealing import Layout
 from seekloader.core.edits import excluded
 from seekloader.core.progress import Progress
-from seekloader.core.state import Named, with_named_epochs
+from seekloader.core.state import amended
 from seekloader.loading import preview
 from seekloader.loading.from_torch import arguments_of
 from seekloader.loading.iterator import PassHook
@@ -168,15 +168,15 @@ def bookmark(loader: Loader) -> "partial[dict[str, Any]]":
     source = loader._batch_source
     if not loader.auto_commit:
         return partial(dict, loader.state_dict())
-    named = Named(datasets=source.dataset_epochs.save())
-    return partial(_bookmarked, source, source.keep(), source.ledger.progress, named)
+    datasets = source.dataset_epochs.save()
+    return partial(_bookmarked, source, source.keep(), source.ledger.progress, datasets)
 
 
-def _bookmarked(source: Source, kept: Any, then: Progress, named: Named) -> dict[str, Any]:
+def _bookmarked(source: Source, kept: Any, then: Progress, datasets: Any) -> dict[str, Any]:
     state, changed = source.state_of(kept), source.ledger.progress.version != then.version
     if changed and isinstance(source, IndexedSource) and source.tracker.sampling.pure:
         state = with_later_changes(state, then.cursor, source.tracker, source.dealing().rank)
-    return with_named_epochs(state, named)
+    return amended(state, datasets=datasets)
 
 
 def excluded_late(loader: Loader) -> list[int]:
@@ -259,6 +259,35 @@ def diagnose(loader: Loader) -> Diagnosis:
     except ValueError as error:  # The first pass would raise this.
         return Diagnosis(tracker.sampling.resume, [str(error)], None, has_ranks)
     return Diagnosis(tracker.sampling.resume, [], splits, has_ranks)
+
+
+class Decisions(NamedTuple):
+    """What has been said of the split and the seed."""
+
+    is_undecided: bool
+    """There are several ranks and nobody has said who splits, so the loader cannot be saved."""
+    ambiguous: str | None
+    """What makes such a loader raise at its second batch."""
+    seed: int | None
+    """None if it is one to be drawn."""
+    has_own_seed: bool
+    refusal: str | None
+    """What a split pass would raise for want of a process group."""
+
+
+def decisions(loader: Loader) -> Decisions:
+    """It draws no seed."""
+    source, refusal = loader._batch_source, None
+    binding = source.binding
+    try:
+        binding.need_ranks()
+        if source.follows_seed():
+            binding.need_one_seed()
+    except ValueError as error:
+        refusal = str(error)
+    ambiguous = source.ambiguous() if binding.is_undecided else None
+    seed, own = binding.fixed_seed, binding.has_own_seed
+    return Decisions(binding.is_undecided, ambiguous, seed, own, refusal)
 
 
 class SamplerFacts(NamedTuple):

@@ -91,7 +91,6 @@ class _Pass:
         if self._number is None:
             if self._ranks is not None:
                 self._ranks.before(source)
-            source.threads.begin()
             source.begin(self._options)
             self._number, self._ended = ledger.progress.passes, not ledger.progress.open
             if self._ranks is not None and not self._ended:
@@ -102,7 +101,7 @@ class _Pass:
         progress = ledger.progress
         if progress.passes != self._number:
             raise RuntimeError(SUPERSEDED)
-        source.threads.before_step(self._options)
+        source.threads.before_step(self._options, progress.midway)
         if self._has_failed:
             self._has_failed = False
             if source.move_on():

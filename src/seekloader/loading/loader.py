@@ -14,7 +14,7 @@ from seekloader.core.commits import Commits
 from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
 from seekloader.core.keys import MAX_SEED, MIN_SEED
-from seekloader.core.state import Named, decode, is_state, named_epochs, with_named_epochs
+from seekloader.core.state import amended, decode, is_state
 from seekloader.loading import subclassing
 from seekloader.loading.accelerate_mixin import AccelerateMixin
 from seekloader.loading.epoch_loop import Epochs
@@ -291,8 +291,8 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             source.threads.before_saving()
         state = source.committed_state()
         named = progress.overtaken if state["step"] == progress.place.step else None
-        passes = progress.earlier if state["position"] and progress.earlier else None
-        return with_named_epochs(state, Named(named, source.dataset_epochs.save(), passes))
+        passes = progress.earlier if state["position"] else 0
+        return amended(state, named=named, passes=passes, datasets=source.dataset_epochs.save())
 
     def commit(self, step: int | None = None, rows: Iterable[int] | None = None) -> None:
         """With `auto_commit=False`: let states count a batch as trained on. Any thread may call it.
@@ -303,7 +303,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         """
         self._batch_source.commit(step, rows)
         ledger = self._batch_source.ledger
-        if not ledger.progress.open:  # Else another thread may be taking batches.
+        if ledger.progress.peeking and not ledger.progress.open:  # Else a thread may be moving it.
             ledger.progress = ledger.progress.trained()
 
     def gather_state(self) -> dict[str, Any]:
@@ -343,12 +343,10 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             if several:
                 state = source.join(several, loading=True)
             source.load_state_dict(state, **keywords)
-        named, progress = named_epochs(state), source.ledger.progress
-        passes = named.passes or 0
-        source.ledger.progress = progress._replace(
-            last_named=named.named, earlier=passes, owed=passes
-        )
-        source.dataset_epochs.restore(named.datasets, progress.cursor)
+        saved, progress = decode(state) if is_state(state) else None, source.ledger.progress
+        if saved is not None:
+            source.ledger.progress = progress.resuming(saved.named, saved.passes)
+        source.dataset_epochs.restore(saved and saved.datasets, progress.cursor)
         self._loaded = progress.cursor, copy.copy(state), keywords
 
     def exclude(self, indices: Iterable[int]) -> None:
@@ -394,7 +392,11 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             found = source.facts() | {ROWS: source.rows() if source.checks else None}
             return found | {"seed": None} if source.binding.has_own_seed else found
 
-        collectives.verify(source.topology, facts)
+        try:
+            collectives.verify(source.topology, facts)
+        except RuntimeError:
+            source.binding.drawn.release()  # The ranks may have taken different slots.
+            raise
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

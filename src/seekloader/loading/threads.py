@@ -18,7 +18,7 @@ class ThreadCheck:
     def __reduce__(self) -> tuple[Any, ...]:
         return ThreadCheck, ()
 
-    def before_step(self, options: Options) -> None:
+    def before_step(self, options: Options, midway: bool) -> None:
         """A fetch in one thread takes the global generators from under a loop in another."""
         if (thread := threading.get_ident()) == self._main:
             self._taker = None
@@ -26,7 +26,9 @@ class ThreadCheck:
         self._taker = thread
         if thread == self._builder or options.num_workers or not options.borrows_generators:
             return
-        if self._generators is None:
+        if not midway:  # A pass's first step may draw the seed.
+            self._generators = None
+        elif self._generators is None:
             self._generators = where_generators_stand()
         elif self._generators != where_generators_stand():
             raise RuntimeError(
@@ -35,9 +37,6 @@ class ThreadCheck:
                 "generators and puts them back, so another thread's draws would repeat. Pass "
                 "num_workers=1 or rng=None. If one thread does both, build the loader in it."
             )
-
-    def begin(self) -> None:
-        self._generators = None
 
     def before_saving(self) -> None:
         if self._taker not in (None, threading.get_ident()):

@@ -58,7 +58,7 @@ class RankCheck:
         # An epoch's only batch may be a look too. Its end is seen by `finish`.
         is_last = step.ends_pass and (steps > 1 or not step.span.last)
         if is_last or steps > _LOOK or self._unchecked >= _MOST_UNCHECKED:
-            self._confirm()
+            self._confirm(source)
             self.is_done = steps > 1
         self._steps = steps
         self._unchecked += not (self.is_done or source.ledger.progress.peeking)
@@ -70,7 +70,7 @@ class RankCheck:
                 self._sign(source)
             source.binding.drawn.keep()
             source.binding.need_ranks()
-            self._confirm()
+            self._confirm(source)
         self.is_done = self._has_ended = True
 
     def interrupt(self, source: Source) -> None:
@@ -98,7 +98,11 @@ class RankCheck:
         else:
             self._handshake.sign()
 
-    def _confirm(self) -> None:
-        if self._handshake is not None:
-            self._handshake.confirm()
+    def _confirm(self, source: Source) -> None:
+        try:
+            if self._handshake is not None:
+                self._handshake.confirm()
+        except RuntimeError:
+            source.binding.drawn.release()  # The ranks may have taken different slots.
+            raise
         self._unchecked = 0
