@@ -5,11 +5,9 @@ import pytest
 from torch.utils import data
 
 import seekloader
-from seekloader import DataLoader, DataWarning, MixtureSampler, StateError
+from seekloader import DataLoader, MixtureSampler, StateError
 from tests.samplers.natives import NATIVES, loader_around
 from tests.support.data import Countdown, Rows, flat, take, through_json
-
-pytestmark = pytest.mark.filterwarnings("error:This state was saved over a dataset that held other")
 
 GROWING = {
     name: NATIVES[name]
@@ -26,7 +24,7 @@ def grown(loader, build, *arguments):
 @pytest.mark.parametrize("name", GROWING)
 def test_the_epoch_ends_with_the_unread_rows_and_the_new_ones(name):
     def build(size):
-        return loader_around(GROWING[name](size), size)
+        return loader_around(GROWING[name](size), size, seed=0)
 
     loader = build(60)
     steps = take(loader, 3)
@@ -104,7 +102,7 @@ OTHERS = {name: NATIVES[name] for name in ("random-long", "subset", "weighted-di
 @pytest.mark.parametrize("make", [*OTHERS.values(), Countdown], ids=[*OTHERS, "foreign"])
 def test_other_orders_grow_between_epochs_only(make):
     def build(size):
-        return loader_around(make(size), size)
+        return loader_around(make(size), size, seed=0)
 
     loader = build(30)
     batches = iter(loader)
@@ -120,7 +118,7 @@ def test_other_orders_grow_between_epochs_only(make):
 @pytest.mark.parametrize("name", ["weighted", "random-replacement"])
 def test_draws_go_on_over_all_rows(name):
     def build(size):
-        return loader_around(NATIVES[name](size), size)
+        return loader_around(NATIVES[name](size), size, seed=0)
 
     loader = build(30)
     take(loader, 2)
@@ -134,7 +132,7 @@ def mixture(sizes, weights, samples=None):
     """Its rows are (source, row), which stay the same when the indices shift."""
     dataset = data.ConcatDataset([[(n, row) for row in range(s)] for n, s in enumerate(sizes)])
     return DataLoader(
-        dataset, 5, sampler=MixtureSampler(dataset, weights, samples), collate_fn=list
+        dataset, 5, sampler=MixtureSampler(dataset, weights, samples), collate_fn=list, seed=0
     )
 
 
@@ -212,11 +210,11 @@ def test_a_mixture_grows_behind_the_open_rows_of_a_finished_epoch():
     assert [len(flat(take(loader))) for _ in range(2)] == [12, 26]
 
 
-def test_a_source_whose_old_rows_have_moved_is_told():
+def test_a_source_whose_old_rows_have_moved_is_refused():
     def build(first):
         dataset = data.ConcatDataset([list(first), list("ABCDEF")])
         return DataLoader(dataset, 2, sampler=MixtureSampler(dataset, [1, 1]))
 
     grown(build("abcd"), build, "abcdef")
-    with pytest.warns(DataWarning, match="other rows"):
+    with pytest.raises(StateError, match="other rows"):
         grown(build("abcd"), build, "efabcd")

@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from tests.support.states import fields
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -64,7 +66,7 @@ def test_a_pool_of_rollouts_trains_on_every_prompt_once_an_epoch(tmp_path):
             path,
             lambda names, call=call: names.update(learn=dying_at(call, names["learn"])),
         )
-        assert "backlogs" in json.loads(path.read_text())["loader"]["history"]
+        assert "backlogs" in fields(json.loads(path.read_text())["loader"])
     run("rollout_pool.py", path)
     trained = Counter(json.loads(path.read_text())["trained"])
     assert trained == {f"prompt {number}": 2 for number in range(200)}

@@ -18,6 +18,7 @@ from tests.samplers.natives import NATIVES, loader_around, ranks_of
 from tests.support.data import Countdown, Noisy, Rows, flat, loaders_of, take, through_json
 from tests.support.ranks import run_ranks
 from tests.support.shards import stream_of
+from tests.support.states import fields, forged
 
 
 class Stream(data.IterableDataset):
@@ -74,6 +75,7 @@ KINDS = {
     "stream": lambda **k: DataLoader(Stream(), 4, **k),
     "stream workers": lambda **k: DataLoader(Stream(), 4, num_workers=2, shard=False, **k),
 }
+KINDS = {name: partial(build, seed=0) for name, build in KINDS.items()}
 
 
 def endless(loader):
@@ -148,9 +150,10 @@ def train(build, epochs, seed):
 @pytest.mark.parametrize("name", ["random", "weighted", "token-budget", "length-grouped"])
 def test_rows_in_any_order_over_a_chain_of_resumes(name, tail):
     def build(ranks, batch_size):
-        return ranks_of(name, 23, ranks, batch_size, tail=tail, collate_fn=list, auto_commit=False)
+        arguments = {"tail": tail, "collate_fn": list, "auto_commit": False, "seed": 0}
+        return ranks_of(name, 23, ranks, batch_size, **arguments)
 
-    plain = loader_around(NATIVES[name](23), 23)
+    plain = loader_around(NATIVES[name](23), 23, seed=0)
     expected = Counter(flat(take(plain) + take(plain) + take(plain)))
     for seed in range(6):
         assert Counter(train(build, 3, seed)) == expected
@@ -167,7 +170,7 @@ def test_rows_in_any_order_over_a_chain_of_resumes(name, tail):
 def test_a_foreign_samplers_rows_in_any_order(arguments, rows):
     def build(ranks, size):
         return loaders_of(
-            ranks, Echo(), lambda: arguments(size), collate_fn=list, auto_commit=False
+            ranks, Echo(), lambda: arguments(size), collate_fn=list, auto_commit=False, seed=0
         )
 
     for seed in range(10):
@@ -175,7 +178,8 @@ def test_a_foreign_samplers_rows_in_any_order(arguments, rows):
 
 
 def lists(size=10, batch_size=4, **arguments):
-    return DataLoader(Rows(size), batch_size, collate_fn=list, auto_commit=False, **arguments)
+    arguments |= {"collate_fn": list, "auto_commit": False, "seed": 0}
+    return DataLoader(Rows(size), batch_size, **arguments)
 
 
 def resumed(loader, **arguments):
@@ -216,7 +220,7 @@ def test_a_change_of_weights_stays_behind_the_open_steps(sharded):
         again.load_state_dict(through_json(state))
         again.set_epoch(0)
         assert take(again, 6 - committed) == batches[committed:]
-        assert "backlog" not in state["history"]
+        assert "backlogs" not in fields(state)
 
 
 def test_open_rows_outlast_more_changes_of_weight_than_a_state_keeps():
@@ -343,7 +347,7 @@ def test_another_thread_commits_and_saves():
 
 
 def commit_differently(rank):
-    loader = lists(20, 2)
+    loader = lists(20, 2, shard=True)
     batches = iter(loader)
     for _ in range(3 + rank):
         next(batches)
@@ -393,15 +397,39 @@ def committed_on_ranks(build, counts, state=None):
     return [loader.state_dict() for loader in loaders]
 
 
-@pytest.mark.parametrize("kind", ["shuffled", "mixture", "foreign", "stateful"])
+@pytest.mark.filterwarnings("ignore:There is no process group")
+@pytest.mark.parametrize("kind", ["shuffled", "mixture", "foreign", "stateful", "shards"])
 def test_a_list_that_lacks_a_rank_is_refused(kind):
     build = partial(KINDS[kind], auto_commit=False)
     states = committed_on_ranks(build, [1, 1, 0])
     for short in (states[:2], states[:1]):
         with pytest.raises(StateError, match="of a run on 3 data ranks"):
             build(topology=Topology(0, len(short))).load_state_dict(short)
-    with pytest.warns(DataWarning, match="of a run on 3 data ranks"):
+    with pytest.raises(StateError, match="of a run on 3 data ranks"):
         KINDS[kind](topology=Topology(0, 3)).load_state_dict(states[:2])
+
+
+@pytest.mark.parametrize(
+    "auto_commit", [(True, True), (True, False), (False, True), (False, False)]
+)
+@pytest.mark.parametrize("kind", ["shuffled", "mixture", "foreign", "shards"])
+def test_a_list_saved_on_fewer_ranks_before_any_step_loads(kind, auto_commit):
+    def on(ranks, state, steps, auto_commit=True):
+        arguments = {"auto_commit": auto_commit, "collate_fn": list}
+        loaders = [KINDS[kind](topology=Topology(r, ranks), **arguments) for r in range(ranks)]
+        for loader in loaders:
+            if state is not None:
+                loader.load_state_dict(state)
+        passes = [iter(loader) for loader in loaders if steps]
+        rows = [str(next(batches)) for batches in passes for _ in range(steps)]
+        return rows, [loader.state_dict() for loader in loaders]
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "There is no process group")
+        _, three = on(3, None, 1)
+        _, two = on(2, three, 0, auto_commit[0])
+        assert on(2, two, 1, auto_commit[1])[0] == on(2, three, 1)[0]
 
 
 def test_a_list_is_counted_against_the_run_that_saved_it_and_not_an_earlier_one():
@@ -420,7 +448,7 @@ def test_a_list_is_counted_against_the_run_that_saved_it_and_not_an_earlier_one(
     [(22, [2, 1], False), (22, [3, 2], False), (22, [2, 3], False), (17, [2, 2], True)],
 )
 def test_an_exact_tail_does_not_excuse_a_rank_that_is_behind(size, counts, sound):
-    build = partial(DataLoader, batch_size=4, tail="exact", auto_commit=False)
+    build = partial(DataLoader, batch_size=4, tail="exact", auto_commit=False, seed=0)
     states = committed_on_ranks(lambda **k: build(Counting(size), **k), counts)
     with nullcontext() if sound else pytest.raises(StateError, match="different steps"):
         build(Counting(size), topology=Topology(0, 2)).load_state_dict(states)
@@ -433,14 +461,15 @@ def test_saving_with_nothing_ever_committed_is_told():
         loader.state_dict()
 
 
-@pytest.mark.parametrize("row", ["10", "-1", "null", "[1]"])
+@pytest.mark.parametrize("row", [10, -1, None, [1]])
 def test_a_damaged_open_row_is_refused(row):
     loader = lists()
     list(loader)
     loader.commit(1)
     state = loader.state_dict()
+    ((step, rows, sizes),) = fields(state)["backlogs"]
     with pytest.raises(StateError, match="damaged"):
-        lists().load_state_dict({**state, "history": state["history"].replace("2,3]", f"2,{row}]")})
+        lists().load_state_dict(forged(state, backlogs=[[step, [*rows[:-1], row], sizes]]))
 
 
 def test_a_preview_has_no_open_rows():

@@ -4,11 +4,13 @@ import torch
 from torch.utils import data
 
 import seekloader
-from seekloader import DataLoader, DataWarning, StateError, Topology
+from seekloader import DataLoader, StateError, Topology
 from seekloader.core.permutation import permute, unpermute
+from seekloader.core.state import has_exclusions
 from tests.samplers.natives import NATIVES, is_batched, loader_around, ranks_of, sources_of
 from tests.support.data import Countdown, Rows, flat, global_steps, take, through_json
 from tests.support.ranks import run_ranks
+from tests.support.states import forged
 
 
 @pytest.mark.parametrize("size", [1, 7, 4096, 4097, 10**9 + 7, 2**62])
@@ -22,7 +24,7 @@ def test_a_permutation_can_be_undone(size):
 def test_the_order_goes_on_less_the_excluded_rows(name, ranks):
     join = flat if is_batched(NATIVES[name](9)) else None
     run = lambda loaders, steps=None: global_steps(loaders, steps, *filter(None, [join]))  # noqa: E731
-    plain, loaders = ranks_of(name, 101, ranks), ranks_of(name, 101, ranks)
+    plain, loaders = (ranks_of(name, 101, ranks, seed=0) for _ in range(2))
     whole = [run(plain), run(plain)]
     first, bad = run(loaders, 2), set(range(0, 101, 3)) | set(whole[0][2])
     for loader in loaders:
@@ -110,10 +112,7 @@ def test_excluding_the_same_rows_again_changes_nothing():
     once = loader.state_dict()
     loader.exclude([3])
     assert loader.state_dict() == once
-    assert (plain["version"], once["version"]) == (1, 2)
-    with pytest.warns(DataWarning, match="such as index 3"):
-        loader.load_state_dict(plain)
-    assert len(flat(take(loader))) == 8
+    assert [has_exclusions(state) for state in (None, plain, once)] == [False, False, True]
 
 
 def test_all_rows_may_go():
@@ -136,7 +135,7 @@ HUGE = {
 
 @pytest.mark.parametrize("name", HUGE)
 def test_many_rows_of_a_billion(name):
-    plain, loader = (DataLoader(Rows(10**9), 100, sampler=HUGE[name]()) for _ in range(2))
+    plain, loader = (DataLoader(Rows(10**9), 100, sampler=HUGE[name](), seed=0) for _ in range(2))
     plain.seek(0, 5 * 10**8)
     coming = flat(take(plain, 10))
     bad = {*np.random.default_rng(0).integers(10**9, size=100_000).tolist(), *coming[::2]}
@@ -153,7 +152,7 @@ def test_many_rows_of_a_billion(name):
 def test_an_epoch_too_long_to_search_keeps_its_length(replacement):
     def build():
         return DataLoader(
-            Rows(9), 50, sampler=seekloader.RandomSampler(range(9), replacement, 10**9)
+            Rows(9), 50, sampler=seekloader.RandomSampler(range(9), replacement, 10**9, seed=0)
         )
 
     loader, plain = build(), flat(take(build(), 3))
@@ -191,7 +190,7 @@ def test_bad_indices_change_nothing(indices, error, message):
     loader = loader_around(NATIVES["random"](8), 8)
     with pytest.raises(error, match=message):
         loader.exclude(indices)
-    assert loader.state_dict()["version"] == 1
+    assert not has_exclusions(loader.state_dict())
 
 
 def test_what_cannot_be_exact_is_refused():
@@ -208,11 +207,11 @@ def test_what_cannot_be_exact_is_refused():
 @pytest.mark.parametrize(
     "damage",
     [
-        '"excluded":[3,0]',
-        '"excluded":[-3]',
-        '"excluded":[3.0]',
-        '"gone":[3]',
-        '"appended":[0,1,99]',
+        {"excluded": [3, 0]},
+        {"excluded": [-3]},
+        {"excluded": [3.0]},
+        {"gone": [3]},
+        {"appended": [0, 1, 99]},
     ],
 )
 def test_a_damaged_list_is_refused(damage):
@@ -220,16 +219,14 @@ def test_a_damaged_list_is_refused(damage):
     loader.exclude([3])
     state = loader.state_dict()
     with pytest.raises(StateError, match="damaged"):
-        loader.load_state_dict(
-            {**state, "history": state["history"].replace('"excluded":[3]', damage)}
-        )
+        loader.load_state_dict(forged(state, edits=[damage]))
     assert loader.state_dict() == state
 
 
 def test_a_mixture_with_many_excluded_rows_over_several_laps():
     def build():
         sampler = seekloader.MixtureSampler(sources_of(5000, 700, 0, 3), [5, 3, 0, 0.01], 12_001)
-        return DataLoader(Rows(5703), 500, sampler=sampler, rng=None)
+        return DataLoader(Rows(5703), 500, sampler=sampler, rng=None, seed=0)
 
     plain, loader = build(), build()
     for each in (plain, loader):
@@ -244,7 +241,7 @@ def test_a_mixture_with_many_excluded_rows_over_several_laps():
 
 
 def gather_without(rank):
-    loader = DataLoader(Rows(12), 2)
+    loader = DataLoader(Rows(12), 2, shard=True)
     loader.exclude([0, 5, 6])
     loader.verify()
     gathered = [loader.gather(batch).tolist() for batch in loader]
@@ -259,20 +256,20 @@ def test_ranks_gather_what_is_left_and_must_exclude_alike():
 
 
 @pytest.mark.filterwarnings("error::seekloader.DataWarning")
-def test_a_load_that_keeps_the_excluded_rows_out_says_nothing():
+def test_a_load_brings_the_states_exclusions_and_keeps_this_runs():
     saved, resumed = DataLoader(Rows(8), 2), DataLoader(Rows(8), 2)
     plain = saved.state_dict()
     saved.exclude([3, 5])
     resumed.exclude([3])
     resumed.load_state_dict(saved.state_dict())
-    assert len(flat(take(resumed))) == 6
+    assert flat(take(resumed)) == [0, 1, 2, 4, 6, 7]
     resumed.load_state_dict(plain)
-    assert len(flat(take(resumed))) == 8
+    assert flat(take(resumed)) == [0, 1, 2, 4, 5, 6, 7]
 
 
 @pytest.mark.parametrize("rows", [([8], [9]), ([], [9])])
 def test_a_list_of_states_cannot_lose_one_ranks_exclusions(rows):
-    loaders = [DataLoader(Rows(12), 2, topology=Topology(rank, 2)) for rank in range(2)]
+    loaders = [DataLoader(Rows(12), 2, topology=Topology(rank, 2), seed=0) for rank in range(2)]
     for loader, own in zip(loaders, rows, strict=True):
         loader.exclude(own)
     with pytest.raises(StateError, match="differ in their excluded rows"):

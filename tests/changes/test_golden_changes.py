@@ -11,8 +11,10 @@ from torch.utils import data
 
 import seekloader
 from seekloader import Topology
+from seekloader.core.state import decode, encode
 from tests.samplers.natives import NATIVES, loader_around
 from tests.support.data import take
+from tests.support.states import fields
 
 FILE = Path(__file__).parent / "golden.json"
 SAMPLERS = NATIVES | {
@@ -23,9 +25,10 @@ SAMPLERS = NATIVES | {
 FIXED = ("random-long", "subset", "weighted-distinct")
 
 
-def build(name, size):
+def build(name, size, **asks):
     rows = size * 10**10 if name == "huge" else size
-    return loader_around(SAMPLERS[name](size), rows, 2, topology=Topology(1, 2), auto_commit=False)
+    arguments = {"topology": Topology(1, 2), "auto_commit": False, **asks}
+    return loader_around(SAMPLERS[name](size), rows, 2, **arguments)
 
 
 def later_size(name):
@@ -33,7 +36,7 @@ def later_size(name):
 
 
 def save(name):
-    first, loader = build(name, 48), build(name, later_size(name))
+    first, loader = build(name, 48, seed=0), build(name, later_size(name))
     take(first, 3)
     first.commit(1)
     first.exclude(range(0, 48, 3))
@@ -50,7 +53,8 @@ def go_on(name, state):
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_the_state_and_what_follows_it_are_pinned(name):
     golden = json.loads(FILE.read_text())[name]
-    assert save(name) == golden["state"]
+    unsaid = {"draws_by_rank": True, "committers": 2}
+    assert fields(save(name)) | unsaid == fields(encode(decode(golden["state"]))) | unsaid
     assert go_on(name, golden["state"]) == golden["after"]
 
 

@@ -15,7 +15,7 @@ from seekloader.core.edits import Growth
 from seekloader.core.history import Place
 from seekloader.core.mixture import MixtureOrder, as_shares
 from tests.samplers.natives import sources_of
-from tests.support.data import Rows, interleave, through_json
+from tests.support.data import Rows, interleave, through_json, trained
 
 
 class Shuffler(Sampler):
@@ -36,8 +36,8 @@ class Shuffler(Sampler):
 
 SAMPLERS = {
     "sequential": lambda sizes: seekloader.SequentialSampler(range(sum(sizes))),
-    "shuffled": lambda sizes: seekloader.RandomSampler(range(sum(sizes))),
-    "blocks": lambda sizes: seekloader.BlockShuffleSampler(range(sum(sizes)), 3, 2),
+    "shuffled": lambda sizes: seekloader.RandomSampler(range(sum(sizes)), seed=0),
+    "blocks": lambda sizes: seekloader.BlockShuffleSampler(range(sum(sizes)), 3, 2, seed=0),
     "mixture": lambda sizes: seekloader.MixtureSampler(sources_of(*sizes), [1] * len(sizes)),
     "foreign": lambda sizes: Shuffler(sum(sizes)),
 }
@@ -152,6 +152,8 @@ class Machine:
                 drop_last=drop_last,
                 topology=Topology(rank, ranks),
                 rng=None,
+                seed=0,
+                split="stride",
                 auto_commit=False,
             )
             for rank in range(ranks)
@@ -179,6 +181,7 @@ class Machine:
         foreseen = self.loaders[-1].indices_at(model.step)
         self.passes = self.passes or [iter(loader) for loader in self.loaders]
         batches, number, self.running = [next(one) for one in self.passes], model.step, model.epoch
+        trained(*self.loaders)
         real = []
         for loader, batch, still_open in zip(self.loaders, batches, self.open, strict=True):
             assert loader.last_batch[:2] == (model.epoch, number)
@@ -197,7 +200,6 @@ class Machine:
         self.passes = None
 
     def settle(self):
-        """Take two steps. One batch and then a move would be a peek, which has its own rules."""
         self.take()
         self.take()
 

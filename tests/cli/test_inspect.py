@@ -16,8 +16,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import seekloader
 from seekloader.cli.main import main
-from tests.support.data import Rows, global_steps, loaders_of, take
+from seekloader.core.state import decode, encode
+from tests.golden import runs
+from tests.support.data import Rows, global_steps, interleave, loaders_of, take
 from tests.support.ranks import run_apart
+from tests.support.states import forged
 
 
 @pytest.fixture
@@ -149,7 +152,7 @@ def test_states_are_found_among_foreign_objects_that_never_run(save, tmp_path, i
 @pytest.mark.parametrize("save", [torch.save, pickled(2), pickled(5)])
 def test_weights_are_not_read_into_memory(save, tmp_path, inspect):
     loader, _ = trained(sampler=data.RandomSampler(Rows(96), generator=torch.Generator()))
-    state = {**loader.state_dict(), "extra": json.dumps({"note": "long" * 5000})}
+    state = forged(loader.state_dict(), extra={"note": "long" * 5000})
     size = 2**24
     save({"a": torch.zeros(size // 4), "b": np.zeros(size // 8), "c": state}, tmp_path / "big.pt")
     inspect(tmp_path / "big.pt")
@@ -165,6 +168,23 @@ def test_a_distributed_checkpoint(tmp_path, inspect):
     loader, batches = trained()
     run_apart(lambda: dcp.save({"w": torch.ones(3), "data": loader}, checkpoint_id=tmp_path) and 0)
     assert inspect(tmp_path, "--step", 3, "--json")["indices"] == batches[3]
+
+
+@pytest.mark.parametrize(("name", "version"), [("shuffle", 1), ("exclusion", 2), ("exclusion", 3)])
+def test_each_format_is_read(name, version, tmp_path, inspect):
+    golden = runs.read("scripts_split")[name]
+    state = golden["states"][0]
+    state = encode(decode(state)) if version == 3 else state
+    found = inspect(as_json(tmp_path, state), "--step", 2, "--json")
+    batches = [json.loads(steps[0].split(" ", 3)[3]) for steps in golden["rests"]["own on 2"]]
+    assert (found["version"], found["position"], found["split"]) == (version, 8, True)
+    assert found["indices"] == [row % 100 for row in interleave(batches)]
+
+
+def test_a_newer_or_a_changed_state_is_named(tmp_path, inspect):
+    state = trained()[0].state_dict()
+    assert "Upgrade" in inspect(as_json(tmp_path, {**state, "version": 99}), status=2)
+    assert "saved as 20" in inspect(as_json(tmp_path, {**state, "position": 24}), status=2)
 
 
 def test_bad_files_get_one_line(tmp_path, inspect):
@@ -219,31 +239,30 @@ HUGE = 2**62
         ({"size": 10**30}, 2),
         ({"position": 97}, 2),
         ({"epoch": -1}, 2),
-        ({"version": 99}, 2),
-        ({"params": "{}"}, 2),
-        ({"order": "other", "params": '{"a":' + "[" * 500 + "]" * 500 + "}"}, 2),
-        ({"borrowed": '{"epoch":0}'}, 2),
-        ({"order": "torch-distributed", "extra": "null"}, 2),
-        ({"order": "sequential", "history": '[[0,0,0,0,1,"pad",false,"whole"]]'}, 2),
+        ({"params": {}}, 2),
+        ({"order": "other", "params": {"a": json.loads("[" * 500 + "]" * 500)}}, 2),
+        ({"borrowed": {"epoch": 0}}, 2),
+        ({"order": "torch-distributed", "extra": None}, 2),
+        ({"order": "sequential", "history": [[0, 0, 0, 0, 1, "pad", False, "whole"]]}, 2),
         (
             {
                 "order": "sequential",
                 "size": HUGE,
-                "history": '[[0,0,0,9999999,999,"pad",false,"stride"]]',
+                "history": [[0, 0, 0, 9999999, 999, "pad", False, "stride"]],
             },
             2,
         ),
-        ({"order": "torch-distributed", "size": HUGE, "extra": '{"seed":0}'}, 1),
+        ({"order": "torch-distributed", "size": HUGE, "extra": {"seed": 0}}, 1),
     ],
 )
 def test_absurd_states_are_refused(change, status, tmp_path, inspect):
-    path = as_json(tmp_path, {**trained()[0].state_dict(), **change})
+    path = as_json(tmp_path, forged(trained()[0].state_dict(), **change))
     assert inspect(path, "--step", 3, status=status)
 
 
 def test_text_from_a_file_is_only_text(tmp_path, inspect):
     trick = "[bold red]x[/]\x1b[2J\x9b\u202e\n\ud800"
-    state = {**trained()[0].state_dict(), "order": trick, "params": json.dumps({trick: trick})}
+    state = forged(trained()[0].state_dict(), order=trick, params={trick: trick})
     for text in (
         inspect(as_json(tmp_path, {trick: state})),
         inspect(as_json(tmp_path, {trick: {**state, "size": trick}}), status=2),

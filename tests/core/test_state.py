@@ -12,10 +12,11 @@ from torch.utils import data
 from seekloader import DataLoader, RandomSampler, StateError, SubsetRandomSampler
 from seekloader.core.history import MAX_RECORDS
 from tests.support.data import Rows, take, through_json
+from tests.support.states import fields, forged
 
 
 def after(steps, size=1000, **arguments):
-    loader = DataLoader(Rows(size), **{"batch_size": 100, "shuffle": True, **arguments})
+    loader = DataLoader(Rows(size), **{"batch_size": 100, "shuffle": True, "seed": 0, **arguments})
     take(loader, steps)
     return loader
 
@@ -110,7 +111,9 @@ def test_a_foreign_state_is_refused(state):
 
 
 def test_a_newer_format_is_refused():
-    assert_refused(after(2), {**after(3).state_dict(), "version": 2, "new": 1}, "Upgrade")
+    state = after(3).state_dict()
+    assert_refused(after(2), {**state, "version": 4, "new": 1}, "version 4.*Upgrade")
+    assert_refused(after(2), forged(state, new=1), "'new'.*Upgrade")
 
 
 @pytest.mark.parametrize(
@@ -129,13 +132,17 @@ def test_damage_to_any_key_is_refused(sampler):
         for value in garbage:
             assert_refused(loader, {**state, key: value}, "state")
     for key in ("epoch", "position", "step"):
-        assert_refused(loader, {**state, key: -1}, f"damaged: {key}")
-    assert_refused(loader, {**state, "position": 1001}, "damaged: position")
+        assert_refused(loader, {**state, key: -1}, f"damaged: {key} is -1, but was saved as")
+        assert_refused(loader, forged(state, **{key: -1}), f"damaged: {key}")
+    assert_refused(loader, forged(state, position=1001), "damaged: position")
+    for name in (*fields(state), "rows", "ranks", "edits", "committers", "passes", "datasets"):
+        for value in (1.5, -(2**70), "{", [[1]]):
+            assert_refused(loader, forged(state, **{name: value}), "state")
 
 
 def test_the_saved_seed_wins():
     state, expected = after(3, seed=5).state_dict(), take(after(0, seed=5))[3:]
-    explicit, silent = after(0, seed=0), after(0)
+    explicit, silent = after(0, seed=0), after(0, seed=None)
     with pytest.warns(UserWarning, match="seed 5.*given here, 0"):
         explicit.load_state_dict(state)
     with warnings.catch_warnings():

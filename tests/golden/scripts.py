@@ -100,6 +100,8 @@ SHUFFLED = loader_of(TABLE, shuffle=True)
 SPLIT = {
     "plain order": Script(loader_of(TABLE), resumes=ANY),
     "plain order, between epochs": Script(loader_of(TABLE), after(0, 1), ANY),
+    "before the first step": Script(SHUFFLED, after(0), ANY),
+    "one step": Script(SHUFFLED, after(1)),
     "shuffle": Script(SHUFFLED, resumes=(*ANY, *JOINED)),
     "shuffle, between epochs": Script(SHUFFLED, after(0, 1), ANY),
     "shuffle, workers": Script(loader_of(TABLE, shuffle=True, num_workers=2), after(1, 1)),

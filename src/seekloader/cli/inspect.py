@@ -57,10 +57,12 @@ def _entry(found: Found, state: State, step: int | None) -> dict[str, Any]:
     borrowed = state.borrowed.get("epoch") if isinstance(state.borrowed, dict) else None
     entry = {
         "where": _where(found),
+        "version": found.saved["version"],
         "order": state.identity.kind,
         "size": state.identity.size,
         "params": state.identity.params,
         "seed": state.seed,
+        "split": state.split,
         "epoch": place.epoch,
         "position": place.position,
         "steps": place.step,

@@ -95,8 +95,11 @@ def _unsaid(fields: Fields) -> Fields:
         found: Fields = {"split": any(parts == 1 or by == "kind" for _, _, parts, by in shapes)}
     elif fields["order"] == "sharded":
         found = {"split": True}
-    else:  # Nothing tells whether it committed by hand, so a list of its states must be complete.
-        found = {"split": max(dealt_to, default=1) > 1, "committers": ranks}
+    else:
+        # With no step on record, it was split unless its sampler did that. Nothing tells whether
+        # it committed by hand, so a list of its states has to be complete.
+        split = max(dealt_to) > 1 if dealt_to else not any("sampler" in e for e in entries)
+        found = {"split": split, "committers": ranks}
     return found | {"draws_by_rank": True}
 
 
