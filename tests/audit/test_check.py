@@ -46,6 +46,16 @@ def under_fabric(loader):
     return fabric.setup_dataloaders(loader)
 
 
+def split(*arguments, **keywords):
+    return seekloader.DataLoader(*arguments, shard=True, **keywords)
+
+
+def looked_at(loader):
+    if dist.get_rank() == 0:
+        next(iter(loader))
+    return loader
+
+
 def seeded():
     return torch.Generator().manual_seed(0)
 
@@ -63,6 +73,24 @@ class Shuffler(data.Sampler):
         return iter(
             mine(random.Random(self.seed_of(self.epoch)).sample(range(self.size), self.size))
         )
+
+
+class Counted(data.Sampler):
+    """This rank's rows in plain order. Its state counts those that it has given."""
+
+    done = 0
+
+    def __iter__(self):
+        for row in mine(range(96))[self.done :]:
+            self.done += 1
+            yield row
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
 
 
 class Bootstrap(data.Sampler):
@@ -105,13 +133,15 @@ def by_id(sample):
 
 SAME = {"resume_ranks": 2}
 SOUND = {
-    "ours": (lambda: seekloader.DataLoader(NOISY, 4, shuffle=True, num_workers=1), {}),
-    "ours, drop_last": (lambda: seekloader.DataLoader(ODD, 8, shuffle=True, drop_last=True), {}),
+    "ours": (lambda: split(NOISY, 4, shuffle=True, num_workers=1), {}),
+    "ours, drop_last": (lambda: split(ODD, 8, shuffle=True, drop_last=True), {}),
     "ours, the rest is dropped": (
-        lambda: seekloader.DataLoader(Rows(35), 8, shuffle=True, drop_last=True), {},
+        lambda: split(Rows(35), 8, shuffle=True, drop_last=True), {},
     ),
-    "ours, cut short": (lambda: seekloader.DataLoader(Rows(10**9), 4, True), {"max_steps": 6}),
-    "ours, tiny": (lambda: seekloader.DataLoader(Rows(3), 4, shuffle=True), {}),
+    "ours, cut short": (lambda: split(Rows(10**9), 4, True), {"max_steps": 6}),
+    "ours, one step": (lambda: split(NOISY, 4, True), {"max_steps": 1, "set_epoch": False}),
+    "ours, looked at on one rank": (lambda: looked_at(split(NOISY, 4, True)), {}),
+    "ours, tiny": (lambda: split(Rows(3), 4, shuffle=True), {}),
     "ours, weighted": (
         lambda: seekloader.DataLoader(
             ROWS, 4, sampler=seekloader.WeightedRandomSampler(WEIGHTS, 75)
@@ -125,7 +155,7 @@ SOUND = {
         {},
     ),
     "ours, subset": (
-        lambda: seekloader.DataLoader(ODD, 4, sampler=data.SubsetRandomSampler(range(10, 61))),
+        lambda: split(ODD, 4, sampler=data.SubsetRandomSampler(range(10, 61))),
         {},
     ),
     "ours, prepared": (lambda: prepared(seekloader.DataLoader(NOISY, 4, shuffle=True)), {}),
@@ -142,7 +172,7 @@ SOUND = {
         lambda: seekloader.DataLoader(Stream(101), 4, shard=False, num_workers=2), {"key": by_id},
     ),
     "ours, a datasets stream": (
-        lambda: seekloader.DataLoader(shuffled_stream(), 4), {"key": by_id},
+        lambda: split(shuffled_stream(), 4), {"key": by_id},
     ),
     "ours, under fabric": (lambda: under_fabric(seekloader.DataLoader(NOISY, 4, True)), {}),
     "our sampler": (lambda: data.DataLoader(ODD, 4, sampler=seekloader.RandomSampler(ODD)), {}),
@@ -268,7 +298,7 @@ BROKEN = {
         {"resume": {"ranks": 1}}, "drawn anew",
     ),
     "a state that runs ahead": (
-        lambda: data.DataLoader(ROWS, 4, sampler=seekloader.RandomSampler(ROWS), num_workers=1),
+        lambda: data.DataLoader(ROWS, 4, sampler=Counted(), num_workers=1),
         SAME, {"resume": {"lost": 16}}, "prefetched",
     ),
     "a shuffle buffer outside the state": (
@@ -280,7 +310,7 @@ BROKEN = {
         {"augmentation": {"batches": 8, "compared": 8}}, "random generator",
     ),
     "ours, told not to seed": (
-        lambda: seekloader.DataLoader(NOISY, 4, rng=None), SAME,
+        lambda: split(NOISY, 4, rng=None), SAME,
         {"augmentation": {}}, "random generator",
     ),
 }  # fmt: skip
@@ -326,10 +356,10 @@ class Picky(seekloader.DataLoader):
 
 
 def test_a_loud_refusal_is_a_fault_only_on_the_same_ranks():
-    report = check_loader(lambda: Picky(ROWS, 4), max_steps=4)
+    report = check_loader(lambda: Picky(ROWS, 4, shard=True), max_steps=4)
     assert report.ok
     assert any("refuses to resume on 3 ranks" in note for note in report.notes)
-    report = check_loader(lambda: Picky(ROWS, 4), ranks=3, resume_ranks=3, max_steps=4)
+    report = check_loader(lambda: Picky(ROWS, 4, shard=True), ranks=3, resume_ranks=3, max_steps=4)
     assert "not on these ranks" in report.findings[0].summary
 
 

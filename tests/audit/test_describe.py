@@ -144,6 +144,81 @@ def test_a_launch_without_a_process_group_is_not_sharded(monkeypatch):
         assert summary(kind(Rows(9)))[2:] == ((3, 4), [], ["not sharded on 4 ranks"])
 
 
+def test_it_names_what_a_split_would_raise_without_a_process_group(monkeypatch):
+    def problems(**arguments):
+        loader = seekloader.DataLoader(Rows(9), shuffle=True, **arguments)
+        found = describe(loader).problems
+        if found:
+            with pytest.raises(ValueError, match="no process group") as raised:
+                take(loader)
+            assert found == [str(raised.value)]
+        return found
+
+    assert "seed=" in problems(topology=seekloader.Topology(0, 2))[0]
+    assert not problems(topology=seekloader.Topology(0, 2), seed=0)
+    monkeypatch.setenv("RANK", "3")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert "WORLD_SIZE is 4" in problems(shard=True)[0]
+
+
+def test_it_names_the_seed_and_draws_none():
+    before = torch.get_rng_state()
+    drawn = [
+        seekloader.DataLoader(Rows(9), shuffle=True),
+        seekloader.DataLoader(Rows(9), sampler=data.RandomSampler(Rows(9))),
+        seekloader.DataLoader(
+            Rows(9), batch_sampler=seekloader.TokenBudgetBatchSampler([3] * 9, 6)
+        ),
+        seekloader.DataLoader(Stream()),
+        seekloader.DataLoader(seekloader.ShardedStream([3, 4], range)),
+    ]
+    assert [describe(loader).seed for loader in drawn] == ["drawn"] * len(drawn)
+    assert "drawn as torch" in str(describe(drawn[0]))
+    assert (
+        describe(data.DataLoader(Rows(9), sampler=seekloader.RandomSampler(Rows(9)))).seed is None
+    )
+    assert torch.equal(torch.get_rng_state(), before)
+
+    given = seekloader.DataLoader(Rows(9), shuffle=True, seed=0)
+    drawn[0].load_state_dict(given.state_dict())
+    assert describe(given).seed == describe(drawn[0]).seed == 0
+    assert "seed        0" in str(describe(given))
+
+
+def _who_splits(rank):
+    def ours(dataset=None, **arguments):
+        return seekloader.DataLoader(dataset or Rows(100), 4, **arguments)
+
+    before = torch.get_rng_state()
+    for loader in (ours(shuffle=True), ours(sampler=Countdown()), ours(Stream()), ours()):
+        found = describe(loader)
+        assert torch.equal(torch.get_rng_state(), before)
+        (problem,) = found.problems
+        assert "shard=True" in problem and "shard=False" in problem
+        assert (found.split_by, found.resume) == ([], "none") and "cannot be saved" in found.limit
+        if type(found.sampler).__name__ == "SequentialSampler":
+            assert problem.startswith("not sharded") and len(take(loader)) == 25
+        else:
+            assert problem.startswith("undecided on 2 ranks")
+            with pytest.raises(ValueError, match="shard=True"):
+                take(loader)
+        with pytest.raises(ValueError, match="shard=True"):
+            loader.state_dict()
+        torch.set_rng_state(before)
+
+    assert "seed of its own" in describe(ours(shuffle=True, shard=False)).limit
+    assert describe(ours(shuffle=True, shard=False, seed=1)).limit is None
+    split = ours(shuffle=True, shard=True)
+    assert "problems    none" in str(describe(split))
+    assert torch.equal(torch.get_rng_state(), before)
+    (resumed := ours(shuffle=True)).load_state_dict(split.state_dict())
+    assert summary(resumed)[3:] == (["seekloader.DataLoader"], [])
+
+
+def test_it_tells_who_splits_as_the_loader_then_acts():
+    run_ranks(2, _who_splits, timeout=50)
+
+
 def test_it_unwraps_a_users_wrapper_and_refuses_other_things():
     class Prefetcher:
         def __init__(self, loader):
@@ -162,7 +237,7 @@ def _on_ranks(rank):
         return data.DataLoader(rows, 4, **{"sampler": Countdown(), **arguments})
 
     found["plain"] = summary(countdown())
-    found["ours"] = summary(seekloader.DataLoader(rows, 4, shuffle=True))
+    found["ours"] = summary(seekloader.DataLoader(rows, 4, shuffle=True, shard=True))
     found["ours, unsplit"] = summary(seekloader.DataLoader(rows, 4, shard=False))
     found["too many"] = summary(countdown(sampler=data.DistributedSampler(rows, 3, rank)))
     found["shuffling"] = summary(countdown(sampler=DistributedSamplerWrapper(Countdown())))

@@ -18,7 +18,7 @@ def mixture():
 
 
 def test_describe():
-    found = describe(loader_of(mixture(), 4, 1, 2, in_order=False))
+    found = describe(loader_of(mixture(), 4, 1, 2, in_order=False, seed=0))
     assert (found.resume, found.split_by, found.problems) == (
         "shards",
         ["seekloader.DataLoader"],

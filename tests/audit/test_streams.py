@@ -60,7 +60,8 @@ def kinds(report):
         ),
         lambda: check(lambda: data.DataLoader(Stream(lambda: mine(laps(shuffled))), 4)),
         lambda: check_loader(
-            lambda: seekloader.DataLoader(Noisy(SIZE), 4, sampler=Forever()), max_steps=20
+            lambda: seekloader.DataLoader(Noisy(SIZE), 4, sampler=Forever(), shard=True),
+            max_steps=20,
         ),
     ],
     ids=["ours", "torch", "a sampler"],
@@ -127,13 +128,15 @@ def test_a_stream_that_cannot_be_replayed():
 
 
 def test_the_loaders_warnings_are_in_the_report_whatever_the_callers_filters():
+    def make():
+        saved, loader = (seekloader.DataLoader(Noisy(SIZE), 4, True, seed=n) for n in (1, 2))
+        loader.load_state_dict(saved.state_dict())
+        return loader
+
     with warnings.catch_warnings():
         warnings.simplefilter("error", seekloader.DataWarning)
-        report = check(
-            lambda: seekloader.DataLoader(Stream(lambda: range(SIZE)), 4, num_workers=2), ranks=1
-        )
-    assert kinds(report) == ["duplicated"]
+        report = check_loader(make, ranks=1)
     (warning,) = report.warnings
-    assert "Several workers yield the same samples" in warning
-    assert "warning: Several workers" in str(report)
+    assert "warning: The state was saved with seed 1" in str(report)
+    assert str(report).endswith("but the loader warned.")
     assert report.to_dict()["warnings"] == [warning]

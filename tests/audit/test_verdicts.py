@@ -3,15 +3,15 @@
 import os
 import random
 import re
-import warnings
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils import data
 
-from seekloader import DataLoader, DataWarning, check_loader, describe
-from tests.support.data import Noisy, Rows, take
+from seekloader import DataLoader, check_loader, describe
+from tests.support.data import Noisy, Rows
 from tests.support.ranks import run_ranks
 
 
@@ -48,21 +48,42 @@ def mine():
 ALONE = {"ranks": 1}
 FAULTS = {
     "a sampler that splits too": (
-        lambda: DataLoader(Rows(24), 2, sampler=list(mine())), {}, ["missing"], "shard=False",
+        lambda: DataLoader(Rows(24), 2, sampler=list(mine()), shard=True), {}, ["refused"],
+        "shard=False",
+    ),
+    "a sampler that splits too, unchecked": (
+        lambda: DataLoader(Rows(24), 2, sampler=list(mine()), shard=True, checks=False), {},
+        ["missing"], "shard=False",
     ),
     "a seed for each rank": (
-        lambda: DataLoader(Rows(24), 4, True, seed=dist.get_rank()), {},
-        ["duplicated", "missing"], 'seed="torch"',
+        lambda: DataLoader(Rows(24), 4, True, shard=True, seed=dist.get_rank()), {},
+        ["refused"], "seed",
+    ),
+    "a seed for each rank, unchecked": (
+        lambda: DataLoader(Rows(24), 4, True, shard=True, seed=dist.get_rank(), checks=False), {},
+        ["duplicated", "missing"], "the same one on all ranks",
+    ),
+    "files in another order on each rank": (
+        lambda: DataLoader(Files(dist.get_rank()), 4, shard=True), {}, ["refused"],
+        "sort a list of files",
+    ),
+    "an undecided shuffle": (lambda: DataLoader(Rows(24), 4, True), {}, ["refused"], "shard=True"),
+    "undecided, in plain order": (
+        lambda: DataLoader(Rows(24), 4), {}, ["duplicated"], "shard=True",
+    ),
+    "undecided, resumed on two ranks": (
+        lambda: DataLoader(Rows(24), 4), {**ALONE, "resume_ranks": 2}, ["resume"], "shard=True",
     ),
     "not split": (lambda: DataLoader(Rows(24), 4, shard=False), {}, ["duplicated"], "shard=True"),
     "an exact tail": (
-        lambda: DataLoader(Rows(9), 4, tail="exact"), {}, ["uneven-steps"], "Leave tail",
+        lambda: DataLoader(Rows(9), 4, shard=True, tail="exact"), {}, ["uneven-steps"],
+        "Leave tail",
     ),
     "files in another order at a resume": (
         lambda: DataLoader(Files(os.getpid()), 4), ALONE, ["resume"], "sort a list of files",
     ),
     "a sampler that cannot be replayed": (
-        lambda: DataLoader(Rows(24), 4, sampler=Unseeded()), ALONE, ["resume"], "a fixed seed",
+        lambda: DataLoader(Rows(24), 4, sampler=Unseeded()), ALONE, ["resume"], "only on set_epoch",
     ),
 }  # fmt: skip
 
@@ -79,12 +100,17 @@ def test_the_fix_is_one_for_our_loader(name):
 
 def test_what_a_sound_loader_may_do_is_no_finding_and_no_warning():
     def make():
-        loader = DataLoader(Noisy(30), 4, shuffle=True, seed="torch", auto_commit=False)
+        loader = DataLoader(Noisy(30), 4, shuffle=True, shard=True, auto_commit=False)
         loader.exclude([3, 7, 8])
         return loader
 
-    report = check_loader(make)
-    assert report.ok and not report.warnings and "refuses" not in str(report), report
+    for report in (check_loader(make), check_loader(make, ranks=1, max_steps=4)):
+        assert report.ok and not report.warnings and "refuses" not in str(report), report
+
+
+def test_ranks_that_each_shuffle_their_own_rows_with_their_own_seed_resume():
+    report = check_loader(lambda: DataLoader(data.Subset(Noisy(24), mine()), 4, True, shard=False))
+    assert report.ok and not report.warnings, report
 
 
 def test_the_checks_own_seeds_and_loaders_cause_no_warning():
@@ -93,23 +119,47 @@ def test_the_checks_own_seeds_and_loaders_cause_no_warning():
     assert report.ok and not report.warnings, report
 
 
-def test_rows_that_stand_twice_are_not_duplicated_but_their_split_is_warned_of():
-    report = check_loader(lambda: DataLoader(Rows(24), 4, sampler=Twice()), resume_ranks=2)
+def test_rows_that_stand_twice_are_not_duplicated():
+    report = check_loader(
+        lambda: DataLoader(Rows(24), 4, sampler=Twice(), shard=True), resume_ranks=2
+    )
+    assert report.ok and not report.warnings, report
+
+
+def test_a_drawn_seed_is_the_same_in_every_run_whichever_rank_is_quicker(tmp_path):
+    class Late(DataLoader):
+        def __iter__(self):
+            time.sleep(0.1 * (dist.get_rank() == 0))
+            (tmp_path / str(self.seed)).touch()
+            return super().__iter__()
+
+    report = check_loader(lambda: Late(Noisy(24), 4, True, shard=True), key=lambda rows: rows[:, 0])
     assert report.ok, report
-    (warning,) = report.warnings
-    assert 'split="block"' in warning
-    assert str(report).endswith("but the loader warned.")
+    check_loader(lambda: Late(Noisy(24), 4, True), ranks=1, key=lambda rows: rows[:, 0])
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_loader_that_would_wait_for_other_ranks_is_refused_and_no_hang():
+    report = check_loader(lambda: DataLoader(Rows(64), 4, shard=dist.get_rank() == 0), timeout=5)
+    (finding,) = report.findings
+    assert finding.kind == "refused" and "waiting for the other ranks" in finding.cause
+    assert "shard=False" in finding.fix
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_of_the_dataset_is_no_refusal(workers):
+    class Broken(Rows):
+        def __getitem__(self, index):
+            raise ValueError("a bad row")
+
+    with pytest.raises(RuntimeError, match="reading epoch 0: ValueError: a bad row"):
+        check_loader(lambda: DataLoader(Broken(4), num_workers=workers), ranks=1)
 
 
 def _with_a_subset_each(rank):
-    loader = DataLoader(data.Subset(Rows(24), mine()), 4)
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always", DataWarning)
-        take(loader)
-    return describe(loader).rows, describe(loader).problems, [str(w.message) for w in told]
+    return describe(DataLoader(data.Subset(Rows(24), mine()), 4, shard=True)).rows
 
 
 def test_describe_shows_that_ranks_hold_other_rows():
-    (rows, *_), (other_rows, problems, told) = run_ranks(2, _with_a_subset_each)
+    rows, other_rows = run_ranks(2, _with_a_subset_each)
     assert rows != other_rows
-    assert problems == told and "shard=False" in problems[0]

@@ -23,6 +23,10 @@ class Stream(data.IterableDataset):
 def sound():
     print("noise")
     os.write(1, b"more noise")
+    return seekloader.DataLoader(range(40), 4, shuffle=True, shard=True)
+
+
+def undecided():
     return seekloader.DataLoader(range(40), 4, shuffle=True)
 
 
@@ -59,6 +63,20 @@ def test_findings_give_status_1_and_plain_text(capsys):
     assert "+" * 16 in out
     assert "'[red]doc\\x1b0'" in out
     assert "\x1b" not in out
+
+
+def test_a_loader_that_refuses_gives_status_1_with_its_cause_and_fix(capsys):
+    assert main(["check", "factories:undecided"]) == 1
+    out, err = capsys.readouterr()
+    assert "cause: There are 2 ranks" in out and "fix:   Pass shard=True" in out
+    assert out.endswith("FAILED: refused.\n") and not err
+
+
+@pytest.mark.parametrize("arguments", ["demo a {}", "demo {}", "{}", "check {}", "inspect {}"])
+def test_escapes_in_an_argument_are_printed_as_text(arguments, capsys):
+    assert main(arguments.format("\x1b[2Jname").split()) == 2
+    err = capsys.readouterr().err
+    assert "\\x1b[2Jname" in err and "\x1b" not in err
 
 
 @pytest.mark.parametrize(

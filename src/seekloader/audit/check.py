@@ -18,7 +18,7 @@ from seekloader.audit.named import Named
 from seekloader.audit.naming import Naming
 from seekloader.audit.noise import judge_noise
 from seekloader.audit.probe import Trace, read_traces
-from seekloader.audit.report import Finding, Report
+from seekloader.audit.report import Finding, Report, cause_and_fix
 from seekloader.audit.resumes import judge_resumes, judge_values
 from seekloader.audit.tags import Row
 from seekloader.audit.tally import flatten, steps_within
@@ -61,7 +61,8 @@ def check_loader(
         progress: Is told what the ranks are doing, several times a second.
 
     Raises:
-        RuntimeError: The factory or its loader raised, died or hung before any resume.
+        RuntimeError: The factory or its loader raised, died or hung before any resume. An error
+            of seekloader's own is a finding instead.
     """
     ranks = whole_number("ranks", ranks, 1, _MAX_RANKS)
     if resume_ranks is None:
@@ -104,10 +105,10 @@ class _Check:
 
     def run(self, resume_ranks: int) -> Report:
         outcome = self._launch(self._ranks, partial(drive.unbroken, self._plan))
-        if outcome.failure is not None:
-            raise CheckError(str(outcome.failure))
-        runs: list[Unbroken] = outcome.results[0]
         self._keep(outcome.warnings, "")
+        if outcome.failure is not None:
+            return self._refused(outcome.failure)
+        runs: list[Unbroken] = outcome.results[0]
         base = Baseline(runs, self._reference(runs), keyed=self._plan.key is not None)
         if not flatten(base.epochs[0]):
             raise CheckError("The loader gave no batch on any rank, so there is nothing to check.")
@@ -129,6 +130,15 @@ class _Check:
             f"{len(steps)} steps {'an epoch' if base.whole else 'read of each epoch'}."
         )
         return Report(summary, findings, self._notes, base.map(), [*self._warnings.values()])
+
+    def _refused(self, failure: Failure) -> Report:
+        if failure.refusal is None:
+            raise CheckError(str(failure))
+        summary = f"On rank {failure.rank}, while {failure.doing}, {_in_short(failure)}."
+        finding = Finding("refused", summary, {}, [], *cause_and_fix(failure.refusal))
+        title = f"The loader does not run on {self._ranks} rank(s)."
+        notes = ["Nothing else was checked."]
+        return Report(title, [finding], notes, "", [*self._warnings.values()])
 
     def _keep(self, warnings: list[str], when: str) -> None:
         """Those that differ only in a rank's or an epoch's number count once."""
@@ -197,11 +207,9 @@ class _Check:
     def _cuts(self, runs: list[Unbroken], base: Baseline) -> list[Cut]:
         refusal = next((run.refusal for run in runs if run.refusal), None)
         if not base.facts.has_state or refusal:
-            why = f"state_dict() raised {refusal}" if refusal else "The loader has no state_dict()."
-            self._notes.append(
-                f"`resume` and `augmentation` were not checked. {why} A restarted run starts its "
-                "epoch over."
-            )
+            stateless = "The loader has no state_dict(). A restarted run starts its epoch over."
+            why = f"state_dict() raised {refusal}" if refusal else stateless
+            self._notes.append(f"`resume` and `augmentation` were not checked. {why}")
             if base.replays is False:
                 self._notes.append(
                     f"{base.facts.driver} cannot be replayed: built again with the same seeds, it "
@@ -223,10 +231,13 @@ class _Check:
         if same:  # Processes that share a replica count once here too.
             kept = [any(run is other for other in base.runs) for run in runs]
             resumed = {cut: list(compress(ranks, kept)) for cut, ranks in resumed.items()}
-        errors = []
+        errors, refusal = [], None
         for what, failed in failures.items():
-            when = " or ".join(cut for cut, _ in failed)
-            if same or not failed[0][1].raised:
+            when, failure = " or ".join(cut for cut, _ in failed), failed[0][1]
+            if failure.refusal and (same or not failure.raised):
+                errors.append(f"cut {when}, {_in_short(failure)}")
+                refusal = refusal or failure.refusal
+            elif same or not failure.raised:
                 errors.append(f"cut {when}, it fails: {what.rstrip('.')}")
             else:
                 self._notes.append(
@@ -238,7 +249,7 @@ class _Check:
                 "A state saved on an epoch's last batch gives an empty pass first. A loop that "
                 "resumes at the next epoch loses that whole epoch."
             )
-        found = [judge_resumes(base, world_size, same, resumed, errors)]
+        found = [judge_resumes(base, world_size, same, resumed, errors, refusal)]
         if same and "mid-epoch" in resumed:
             found.append(judge_values(base, resumed["mid-epoch"]))
         return [finding for finding in found if finding is not None]
@@ -262,6 +273,10 @@ class _Check:
                 if not failure.raised:
                     break  # Each further hang would cost another timeout.
         return resumed, failures
+
+
+def _in_short(failure: Failure) -> str:
+    return f"it raises {failure.what.partition(':')[0]}" if failure.raised else failure.what
 
 
 def _begin_alike(one: Pass, other: Pass) -> bool:

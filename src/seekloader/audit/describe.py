@@ -1,7 +1,7 @@
 """What any loader will really do, read from its parts without running it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from seekloader.audit.exactness import noise_problems, resume_limit
 from seekloader.audit.tags import real_dataset
@@ -32,6 +32,10 @@ _GUARANTEES = {
     "none": "a restarted run starts its data over",
 }
 _OURS = "seekloader.DataLoader"
+_DECIDE = (
+    "Pass shard=True to give each rank its part, or shard=False if each rank has data of its own "
+    "or is to read all of it."
+)
 _RANDOM = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
 
 
@@ -54,15 +58,23 @@ class Description:
     """What the guarantee that `resume` names leaves out, if anything."""
     rows: str | None = None
     """A fingerprint of a map-style dataset's tables, to compare between ranks or runs."""
+    seed: int | Literal["drawn"] | None = None
+    """That of seekloader's loader: "drawn" unless an argument, a framework or a state fixes it."""
 
     def __str__(self) -> str:
         sampler = "none: the dataset decides" if self.sampler is None else _name(self.sampler)
         meaning = _GUARANTEES.get(self.resume)
+        drawn = "drawn as torch draws one, and kept in the state"
         rows = [
             ("sampler", sampler),
             ("batch size", self.batch_size or "not fixed"),
             ("rank", f"{self.rank} of {self.world_size}"),
             ("split by", ", ".join(self.split_by) or "nothing"),
+            *(
+                []
+                if self.seed is None
+                else [("seed", drawn if self.seed == "drawn" else self.seed)]
+            ),
             *([("rows", self.rows)] if self.rows else []),
             ("resume", f"{self.resume} ({meaning})" if meaning else self.resume),
             *([("limit", self.limit)] if self.limit else []),
@@ -76,7 +88,7 @@ def describe(loader: Any) -> Description:
     """Say which sampler drives `loader`, who splits its data, how it resumes, and what is wrong.
 
     It takes seekloader's, torch's and torchdata's loaders, also inside Accelerate's, Fabric's and
-    Lightning's wrappers. It reads no data, talks to no other rank and changes nothing.
+    Lightning's wrappers. It reads no data, waits for no rank, and changes and draws nothing.
     """
     anatomy = dissect(loader)
     if not anatomy.is_dataloader:
@@ -86,8 +98,9 @@ def describe(loader: Any) -> Description:
         )
     job, problems = _job(), list[str]()
     splits, batch_size = anatomy.splits, anatomy.batch_size
-    if is_ours(anatomy):
-        ranks, splits, batch_size, resume = _read_ours(anatomy, job, problems)
+    decided = control.decisions(anatomy.base) if is_ours(anatomy) else None
+    if decided is not None:
+        ranks, splits, batch_size, resume = _read_ours(anatomy, decided, job, problems)
     else:
         resume = _foreign_resume(anatomy, problems)
         splits = [split for split in splits if (split.world_size or job.world_size) > 1]
@@ -108,6 +121,13 @@ def describe(loader: Any) -> Description:
     if is_ours(anatomy):
         problems += [told for told in control.warnings_of(anatomy.base) if told not in problems]
     names, limit = [split.name for split in splits], resume_limit(anatomy, resume)
+    if decided is not None and decided.is_undecided:
+        resume, limit = "none", "It cannot be saved until it is given shard=True or shard=False."
+    elif decided is not None and decided.has_own_seed and limit is None:
+        limit = (
+            "Each rank draws a seed of its own, so one rank's state does not resume another. Save "
+            "loader.gather_state() or each rank's state, or pass seed=."
+        )
     rows = None if anatomy.is_stream else control.fingerprint_of(real_dataset(anatomy.dataset))
     return Description(
         anatomy.sampler,
@@ -119,35 +139,38 @@ def describe(loader: Any) -> Description:
         problems,
         limit,
         rows,
+        None if decided is None else "drawn" if decided.seed is None else decided.seed,
     )
 
 
 def _read_ours(
-    anatomy: Anatomy, job: Topology, problems: list[str]
+    anatomy: Anatomy, decided: control.Decisions, job: Topology, problems: list[str]
 ) -> tuple[Topology, list[Split], int | None, str]:
     loader, batch_size = anatomy.base, anatomy.batch_size
     found, ranks = control.diagnose(loader), loader.topology
     resume = found.resume if loader.in_order or found.resume == "shards" else "none"
-    problems += found.problems
+    if decided.ambiguous:
+        problems.append(
+            f"undecided on {ranks.world_size} ranks: the loader has {decided.ambiguous} and has "
+            f"not been told whether to split the data, so it raises at its second batch. {_DECIDE}"
+        )
+    refused = bool(decided.ambiguous or decided.refusal or found.splits is None)
+    problems += [decided.refusal, *found.problems] if decided.refusal else found.problems
     splits = [split for split in anatomy.splits if (split.world_size or ranks.world_size) > 1]
     own = Split(_OURS, ranks.rank, ranks.world_size)
-    if anatomy.is_stream:
-        if ranks.world_size > 1 and not splits and found.splits is not None:
-            splits = [own if found.splits else own._replace(name=_name(anatomy.dataset))]
-        return ranks, splits, batch_size, resume
-
-    dealing = None if problems or loader.batch_sampler is None else control.dealing(loader)
+    unbatched = found.splits is None or loader.batch_sampler is None
+    dealing = None if unbatched else control.dealing(loader)
     if dealing and dealing.layout.batch_size and not dealing.counts_batches:
         batch_size = dealing.layout.batch_size
-    if found.splits:
+    if found.splits and ranks.world_size > 1 and not (anatomy.is_stream and splits):
         splits = [own]  # With shard=True, a sampler's `rank` is known to split nothing.
     if not (found.has_ranks or splits):
         ranks = job
-    # shard=False around a sampler of the user's own says that the sampler splits the data.
-    vouched = loader.shard is False and not iterates_as_stock(anatomy.sampler)
-    if ranks.world_size > 1 and not splits and not problems:
-        if vouched:
-            splits = [Split(_name(anatomy.sampler))]
+    # shard=False around a sampler or stream of the user's own says that it splits the data.
+    driver = anatomy.dataset if anatomy.is_stream else anatomy.sampler
+    if ranks.world_size > 1 and not splits and not refused:
+        if loader.shard is False and not iterates_as_stock(driver):
+            splits = [own._replace(name=_name(driver))]
         else:
             problems.append(_not_sharded(anatomy, ranks))
     return ranks, splits, batch_size, resume
@@ -189,17 +212,17 @@ def _ranks_of(splits: list[Split], job: Topology) -> Topology:
 
 
 def _not_sharded(anatomy: Anatomy, ranks: Topology) -> str:
-    if is_ours(anatomy) and anatomy.base.shard is False:
-        fix = "Leave shard=False out."
-    elif not has_process_group() and (is_ours(anatomy) or not anatomy.is_stream):
-        fix = (
-            f"There is no process group: make one, or give {'it' if is_ours(anatomy) else _OURS} "
+    if not is_ours(anatomy):
+        fix = f"To split it, use {_OURS} with shard=True."
+    elif anatomy.base.shard is False:
+        fix = "To split it, pass shard=True in place of shard=False."
+    else:
+        fix = _DECIDE
+    if not has_process_group():
+        fix += (
+            " There is no process group to split it over: make one, or pass seed= and "
             "topology=seekloader.Topology.from_env()."
         )
-    elif is_ours(anatomy):
-        fix = "Give the loader the real data ranks as its topology."
-    else:
-        fix = f"Use {_OURS}, which splits the data."
     return (
         f"not sharded on {ranks.world_size} ranks: each reads all of {_name(anatomy.dataset)}, "
         f"unless that holds only this rank's part. {fix}"

@@ -1,7 +1,7 @@
 """The jobs that run on the ranks: drive a loader as a training loop would, and record it.
 
-Each rank is seeded with a seed of its own, the same after a restart. A checkpoint holds the
-loader's state and the epoch's number, and nothing else.
+Each rank is seeded with a seed of its own, the same in every run, so a seed that a loader draws is
+the same too. A checkpoint holds the loader's state and the epoch's number, and nothing else.
 """
 
 import pickle
@@ -37,9 +37,10 @@ from seekloader.audit.tags import (
     real_collate,
     real_dataset,
 )
-from seekloader.audit.wrappers import dissect, reread_settings, state_holder
+from seekloader.audit.wrappers import Anatomy, dissect, is_ours, reread_settings, state_holder
 from seekloader.core.sized import length_of
 from seekloader.loading.control import tell_dataset
+from seekloader.samplers.native import NativeSampler
 
 Cut = Literal["mid-epoch", "on the last batch", "after the epoch"]
 
@@ -87,7 +88,7 @@ class Resumed(NamedTuple):
     following: Pass
     empty_first: bool
     names: dict[Row, Row]
-    fingerprint: str | None
+    facts: Facts
 
 
 class Reference(NamedTuple):
@@ -114,6 +115,7 @@ class _Run:
             )
         say("looking at the loader")
         self.anatomy = dissect(self.loader)
+        _draw_seed(self.anatomy)
         self.facts = facts_of(self.anatomy)
         if one_worker and self.facts.stream and self.facts.workers > 1:
             self.anatomy.base.num_workers = 1
@@ -148,11 +150,11 @@ class _Run:
         self.say(f"reading {doing}")
         said, padding = time.monotonic(), 0
         for batch in self.loader:
-            if len(batches) == limit:
-                return Pass(batches, False, padding)
-            rows, values = self.read(batch)
             if self.facts.library == "seekloader" and not self.anatomy.base.auto_commit:
                 self.anatomy.base.commit()
+            if len(batches) == limit:  # It has taken one more, so even one step is no mere look.
+                return Pass(batches, False, padding)
+            rows, values = self.read(batch)
             if self.facts.sharded and (last := self.anatomy.base.last_batch).padding:
                 real = len(rows) * (len(last.indices) - last.padding) // len(last.indices)
                 rows, padding = rows[:real], padding + len(rows) - real
@@ -176,6 +178,16 @@ class _Run:
             if count % _GLANCE == 0:
                 self.say("reading the dataset")
             yield index
+
+
+def _draw_seed(anatomy: Anatomy) -> None:
+    """Rank 0 first, as under `loader.epochs`. Else a split order is that of the quickest rank."""
+    natives = [part for part in anatomy.samplers if isinstance(part, NativeSampler)]
+    for is_turn in (dist.get_rank() == 0, dist.get_rank() > 0):
+        for part in [anatomy.base] if is_ours(anatomy) else natives:
+            if is_turn:
+                _ = part.seed
+        dist.barrier()
 
 
 _AFTER_IMPORT: list[Any] = []
@@ -276,9 +288,9 @@ def resumed(
             run.announce(CUT_EPOCH + 1)
             after = run.take(following)
         names = run.names(naming, rows_of(rest or after, after))
-        fingerprint = run.facts.fingerprint
+        facts = run.facts
         del run
-        yield Resumed(rest, after, empty_first, names, fingerprint)
+        yield Resumed(rest, after, empty_first, names, facts)
 
 
 def reference(plan: Plan, naming: Naming, whole: bool, limit: int, say: Say) -> Iterator[Reference]:

@@ -44,7 +44,7 @@ def _duplicated(base: Baseline) -> Finding | None:
         shared = sum(holders[row] > 1 for row in repeated)
     if base.coverage == "repeats" and base.lap is None:
         cause = "Ranks draw the very same samples: their samplers share a seed."
-        fix = "Use seekloader.DataLoader, which splits one sequence of draws over the ranks."
+        fix = "Use seekloader.DataLoader with shard=True, which splits one sequence of draws."
         if ours:
             fix = "Pass shard=True, and the loader splits one sequence of draws over the ranks."
     elif facts.replaces and base.tallies[epoch].lost:
@@ -63,20 +63,26 @@ def _duplicated(base: Baseline) -> Finding | None:
         fix = (
             "Split the stream by rank, or use seekloader.DataLoader with shard=True."
             if facts.stream
-            else "Use seekloader.DataLoader without shard=False, or a DistributedSampler."
+            else "Use seekloader.DataLoader with shard=True, or a DistributedSampler."
         )
         if ours:
-            fix = "Pass shard=True, and no topology but that of the real data ranks."
+            fix = (
+                "Pass shard=True, and no topology but that of the real data ranks. If every rank "
+                "is meant to read everything, check the loader on one rank."
+            )
     else:
         cause = (
             "The ranks' parts overlap. Most often each rank shuffles with a seed of its own "
             "before it takes its part, or is given a wrong rank or world size."
         )
-        fix = "Give all ranks one seed and their real rank, or let seekloader.DataLoader split."
+        fix = (
+            "Give all ranks one seed and their real rank, or use seekloader.DataLoader with "
+            "shard=True."
+        )
         if ours:
             fix = (
-                "Build the same dataset, in the same order, on every rank, give all ranks one "
-                'seed (seed="torch" takes that of rank 0), and let the loader alone split the data.'
+                "Build the same dataset, in the same order, on every rank, and let the loader "
+                "alone split it: pass shard=True, and no seed= or the same one on all ranks."
             )
     when = f"epoch {epoch}" if base.lap is None else f"the first lap of epoch {epoch}"
     where = f"{shared} of them on several ranks" if shared else "each within one rank"
@@ -95,7 +101,7 @@ def _missing(base: Baseline) -> Finding | None:
         return None
     facts, found, alone = base.facts, base.tallies[epoch], base.reference
     lost, total = found.lost.total(), len(base.lap_rows) or (base.expected or found.lost).total()
-    fix = "Leave the split to seekloader.DataLoader."
+    fix = "Leave the split to seekloader.DataLoader with shard=True."
     if ours := facts.library == "seekloader":
         fix = "Split the data once: pass shard=False if the sampler or dataset does it already."
     if problem := next((p for p in facts.problems if p.startswith("sharded")), None):
@@ -143,11 +149,11 @@ def _uneven(base: Baseline) -> Finding | None:
         "Their parts differ in length, and nothing pads or trims them. In training, those "
         "with more steps wait for ever at the next gradient all-reduce."
     )
-    fix = 'Use seekloader.DataLoader with its default tail="pad", which keeps ranks in step.'
+    fix = "Use seekloader.DataLoader with shard=True, which keeps ranks in step."
     if base.facts.library == "seekloader":
         fix = (
             'Leave tail="exact" out. If each rank has its own sampler or dataset, make them '
-            "equally long, or let the loader split one."
+            "equally long, or let the loader split one (shard=True)."
         )
     extra = examples(flatten(base.epochs[epoch][min(steps) :]))
     counts = {"fewest": min(steps), "most": max(steps)}

@@ -16,6 +16,7 @@ from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ import torch.distributed as dist
 from seekloader.audit.ports import free_port
 from seekloader.audit.wrappers import CPU_VARIABLES, forget_frameworks
 from seekloader.core.errors import DataWarning
+from seekloader.ranks.store import Board
 from seekloader.topology import has_process_group
 
 Say = Callable[[str], None]
@@ -34,6 +36,8 @@ _POLL, _GRACE = 0.1, 2.0
 _LONG = timedelta(days=1)  # The parent keeps the time, and can tell which rank is stuck where.
 _FRAMES = 6
 _WARNINGS = "warnings"
+_AUDIT = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Failure(NamedTuple):
@@ -43,6 +47,8 @@ class Failure(NamedTuple):
     """One line: the exception, or how the rank ended."""
     detail: str
     raised: bool
+    refusal: str | None = None
+    """Seekloader's own words, if it was what raised or waited: a cause, and then a fix."""
 
     def __str__(self) -> str:
         return f"Rank {self.rank} failed while {self.doing}: {self.what}\n{self.detail}".rstrip()
@@ -99,7 +105,8 @@ class _Rank:
             while self.pipe.poll():
                 kind, value = self.pipe.recv()
                 if kind == "error":
-                    return Failure(self.rank, self.doing, *value, raised=True)  # type: ignore[misc]
+                    what, detail, refusal = value
+                    return Failure(self.rank, self.doing, what, detail, True, refusal)
                 if kind == "result":
                     self.results.append(value)
                 elif kind == "doing":
@@ -132,8 +139,12 @@ def _follow(ranks: list[_Rank], timeout: float, watch: Say | None) -> Failure | 
 
 def _hang(ranks: list[_Rank], timeout: float) -> Failure:
     stacks = {rank: _read(rank.stack) for rank in ranks if not rank.done}
-    # Ranks that wait in a collective are waiting for the one that is stuck.
-    stuck = min(stacks, key=lambda rank: "distributed_c10d" in stacks[rank])
+    waits = {rank: _read(rank.stack.with_suffix(".wait")) for rank in stacks}
+    # Ranks that wait in a collective or in the loader are waiting for the one that is stuck.
+    stuck = min(stacks, key=lambda rank: ("distributed_c10d" in stacks[rank], bool(waits[rank])))
+    if waits[stuck]:
+        what = "it waits until the process group's timeout"
+        return Failure(stuck.rank, stuck.doing, what, "", False, f"It is waiting {waits[stuck]}")
     what = (
         f"it hangs: timed out after {timeout:g} seconds without progress. If it is only slow, "
         "raise the timeout."
@@ -235,6 +246,7 @@ def _watchdog(pipe: Any, parent: int, stack: Path) -> None:
             pass
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         stack.write_text(_format(traceback.extract_stack(frame)), errors="replace")
+        stack.with_suffix(".wait").write_text(_awaited(frame))
     children = multiprocessing.active_children()
     for child in children:
         child.kill()
@@ -244,18 +256,32 @@ def _watchdog(pipe: Any, parent: int, stack: Path) -> None:
     os._exit(0)
 
 
-def _explain(error: BaseException) -> tuple[str, str]:
+def _awaited(innermost: FrameType) -> str:
+    """What the loader is waiting for there, in the words of its own timeout."""
+    waits = (Board.wait.__code__, Board.wait_for.__code__)
+    frames = (frame for frame, _ in traceback.walk_stack(innermost) if frame.f_code in waits)
+    return next((str(frame.f_locals["what"]) for frame in frames), "")
+
+
+def _explain(error: BaseException) -> tuple[str, str, str | None]:
     lines = str(error).strip().splitlines() or [""]
-    frames = _format(traceback.extract_tb(error.__traceback__))
+    frames = traceback.extract_tb(error.__traceback__)
     if "in DataLoader worker process" in lines[0]:  # Torch puts the worker's traceback here.
-        return lines[-1], "\n".join(lines[:-1])
-    return f"{type(error).__name__}: {lines[0]}", "\n".join([*lines[1:], frames])
+        return lines[-1], "\n".join(lines[:-1]), None
+    what, detail = f"{type(error).__name__}: {lines[0]}", "\n".join([*lines[1:], _format(frames)])
+    return what, detail, " ".join(lines) if _is_refusal(error, frames[-1]) else None
+
+
+def _is_refusal(error: BaseException, origin: traceback.FrameSummary) -> bool:
+    """Whether the library raised it on purpose. It also passes on the errors of workers."""
+    ours = origin.filename.startswith(_PACKAGE) and not origin.filename.startswith(_AUDIT)
+    passed_on = type(error.__cause__).__name__ == "WorkerTraceback"
+    return ours and (origin.line or "").startswith("raise ") and not passed_on
 
 
 def _format(frames: list[traceback.FrameSummary]) -> str:
     """The innermost frames that the audit called."""
-    here = os.path.dirname(__file__)
-    last = max((i for i, f in enumerate(frames) if f.filename.startswith(here)), default=-1)
+    last = max((i for i, f in enumerate(frames) if f.filename.startswith(_AUDIT)), default=-1)
     theirs = [frame for frame in frames[last + 1 :] if "importlib" not in frame.filename]
     return "".join(traceback.format_list(theirs[-_FRAMES:]))
 

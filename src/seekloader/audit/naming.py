@@ -77,6 +77,4 @@ def of_all_ranks(value: Any) -> list[Any]:
 def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    # Torch draws from the low 32 bits. With the high one, the loader does not take this for a
-    # script's own torch.manual_seed, and warn that its order ignores it.
-    torch.default_generator.manual_seed(seed + 2**62)
+    torch.default_generator.manual_seed(seed)

@@ -1,5 +1,6 @@
 """What `check_loader` returns."""
 
+import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -9,7 +10,14 @@ from seekloader.audit.tags import Row
 from seekloader.audit.tally import BOTH, LEFT_OUT, LOST, ONCE, REPEATED
 
 Kind = Literal[
-    "duplicated", "missing", "uneven-steps", "same-order", "same-noise", "resume", "augmentation"
+    "refused",
+    "duplicated",
+    "missing",
+    "uneven-steps",
+    "same-order",
+    "same-noise",
+    "resume",
+    "augmentation",
 ]
 Style = Literal["title", "good", "bad", "text", "map", "warning", "note"]
 
@@ -20,6 +28,9 @@ _LEGEND = {
     BOTH: "some repeated, some lost",
     LEFT_OUT: "left out by drop_last",
 }
+_ADVICE = re.compile(
+    r"(?<=\.) (?=(If|To|For|Pass|Give|Build|Call|Use|Leave|Make|Have|Say|Save|Load|Split|Let)\b)"
+)
 _WIDTH, _MAP_WIDTH = 88, 64
 
 
@@ -36,6 +47,12 @@ class Finding:
     fix: str
     map: str = ""
     """For `resume`, the epoch that was cut, drawn like `Report.map`."""
+
+
+def cause_and_fix(message: str) -> tuple[str, str]:
+    """The two parts of one of seekloader's errors."""
+    advice = _ADVICE.search(message) or re.search(r"(?<=\.) ", message)
+    return (message[: advice.start()], message[advice.end() :]) if advice else (message, "")
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,7 +8,7 @@ from seekloader.audit.baseline import Baseline
 from seekloader.audit.drive import CUT_EPOCH, Cut, Resumed
 from seekloader.audit.exactness import listed, seeding_fix
 from seekloader.audit.facts import Facts
-from seekloader.audit.report import Finding
+from seekloader.audit.report import Finding, cause_and_fix
 from seekloader.audit.tags import Batch, Row
 from seekloader.audit.tally import (
     Steps,
@@ -38,9 +38,14 @@ class _Fault(NamedTuple):
 
 
 def judge_resumes(
-    base: Baseline, world_size: int, same: bool, runs: dict[Cut, list[Resumed]], errors: list[str]
+    base: Baseline,
+    world_size: int,
+    same: bool,
+    runs: dict[Cut, list[Resumed]],
+    errors: list[str],
+    refusal: str | None,
 ) -> Finding | None:
-    """One finding for all cuts that were resumed on `world_size` ranks."""
+    """One finding for all cuts on `world_size` ranks. `refusal` is seekloader's among `errors`."""
     faults = [_Fault(error, Counter(), Counter()) for error in errors]
     for cut, ranks in runs.items():
         names = [rank.names for rank in ranks]
@@ -58,6 +63,7 @@ def judge_resumes(
     worst = max(faults, key=lambda fault: fault.repeated.total() + fault.lost.total())
     repeated, lost = worst.repeated.total(), worst.lost.total()
     fix = _resume_fix(base.facts)
+    unsplit = len(base.runs) == 1 and any(ranks[0].facts.ranks is None for ranks in runs.values())
     if same and any(_has_other_rows(base, ranks) for ranks in runs.values()):
         cause, fix = _OTHER_ROWS
     elif same and base.replays is False:
@@ -66,8 +72,12 @@ def judge_resumes(
             f"{base.facts.driver} cannot be replayed: built again with the same seeds, it gives "
             "another order. Most often it shuffles with a seed from the clock or the system."
         )
+    elif refusal is not None:
+        cause, fix = cause_and_fix(refusal)
     elif errors and not (repeated or lost):
         cause = "The loader cannot go on from a state of its own."
+    elif unsplit and not same and base.facts.library == "seekloader":
+        cause, fix = f"Nothing splits the data over {world_size} ranks.", "Pass shard=True."
     elif not same:
         cause = "The state counts each rank's own samples, which means nothing on other ranks."
     elif any(problem.startswith("state runs ahead") for problem in base.facts.problems):
@@ -87,7 +97,7 @@ def judge_resumes(
 
 def _has_other_rows(base: Baseline, ranks: list[Resumed]) -> bool:
     pairs = zip(base.runs, ranks, strict=True)
-    return any(run.facts.fingerprint != rank.fingerprint for run, rank in pairs)
+    return any(run.facts.fingerprint != rank.facts.fingerprint for run, rank in pairs)
 
 
 def _seed_it(facts: Facts) -> str:

@@ -30,7 +30,10 @@ _BATCH_WRAPPERS = {
     "_IndexBatchSamplerWrapper": "_batch_sampler",
 }
 _SAMPLER_WRAPPERS = ("DistributedSamplerWrapper", "UnrepeatedDistributedSamplerWrapper")
-_LIBRARIES = ("torch", "torchdata", "accelerate", "lightning", "lightning_fabric", "seekloader")
+_LIBRARIES = (
+    *("torch", "torchdata", "accelerate", "datasets"),
+    *("lightning", "lightning_fabric", "seekloader"),
+)
 _RANKS = ("rank", "global_rank", "dp_rank", "data_parallel_rank", "process_index", "shard_id")
 _SIZES = (
     *("world_size", "num_replicas", "dp_size"),

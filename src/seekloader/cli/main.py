@@ -4,7 +4,9 @@ import argparse
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+from seekloader.cli.text import plain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,8 +23,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(plain(message))  # It may quote the arguments as they are.
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="seekloader", description="See which samples a PyTorch training run really gets."
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
