@@ -73,3 +73,19 @@ def test_a_missing_or_short_file_gets_one_line(tmp_path, capsys, content):
     assert main(["demo", str(tmp_path / "text")]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert str(tmp_path / "text") in line
+
+
+@pytest.mark.parametrize(("content", "status"), [(b"short", 2), (b"long" * 20, 1)])
+def test_a_files_name_and_a_jobs_output_are_printed_as_text(
+    tmp_path, capsys, monkeypatch, content, status
+):
+    def job(*_):
+        raise demo._JobError("output\x1b[2J\nmore")
+
+    monkeypatch.setattr(demo, "_torchrun", job)
+    monkeypatch.chdir(tmp_path)
+    Path(name := "\x1b[2J\n:smile:[red]").write_bytes(content)
+    assert main(["demo", name]) == status
+    printed = "".join(capsys.readouterr())
+    assert r"\x1b[2J\n:smile:[red]" in printed
+    assert "\x1b" not in printed

@@ -17,6 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from seekloader.audit.ports import free_port
+from seekloader.cli.text import fail, plain
 
 LOADERS = {"seekloader": "seekloader.DataLoader", "torch": "torch's DataLoader"}
 ROWS, CONTEXT, GLOBAL_BATCH, EPOCHS = 1920, 32, 48, 2
@@ -48,15 +49,14 @@ class _JobError(Exception):
 
 
 def run(text_file: Path | None) -> int:
-    console, errors = Console(highlight=False, markup=False), Console(stderr=True, markup=False)
+    console = Console(highlight=False, markup=False, emoji=False)
     try:
         text = _read_text(text_file)
     except (OSError, ValueError) as error:
-        errors.print(f"seekloader demo: {error}", soft_wrap=True, highlight=False)
-        return 2
+        return fail("demo", error)
     console.print(
         f"Training a byte-level language model with DDP on {ROWS:,} passages of "
-        f"{text_file or 'the Python help text'}, once for each loader."
+        f"{plain(text_file or 'the Python help text')}, once for each loader."
     )
     # Torch's workers make sockets in this folder, and hang if a socket's path is over 104 bytes.
     parent = None if len(tempfile.gettempdir()) <= 40 else "/tmp"
@@ -69,7 +69,7 @@ def run(text_file: Path | None) -> int:
                 console.print(f"Sent SIGKILL at step {KILL_STEP} of {STEPS}, in the second epoch.")
                 _torchrun(folder, "resume", 3, board)
         except _JobError as error:
-            errors.print(f"seekloader demo: {error}", highlight=False)
+            fail("demo", error, lines=True)
             return 1
         damage = {kind: measure(folder, kind) for kind in LOADERS}
     table = Table("loader", title="The resumed run against the unbroken one")

@@ -69,16 +69,20 @@ class Run:
         self.loader: Any
         if kind == "seekloader":
             self.loader = seekloader.DataLoader(
-                dataset, size, shuffle=True, num_workers=workers, rng="sample"
+                dataset, size, shuffle=True, num_workers=workers, shard=True, rng="sample"
             )
         else:
             sampler: data.Sampler[int] = data.DistributedSampler(dataset)
             self.loader = data.DataLoader(dataset, size, sampler=sampler, num_workers=workers)
 
-    def steps(self) -> Iterator[float]:
+    def torch_epochs(self) -> Iterator[int]:
+        """Torch's loader does not know where it was, so the count of steps has to tell."""
         for epoch in range(len(self.rows) * EPOCHS // STEPS, EPOCHS):
-            if self.kind == "torch":
-                self.loader.sampler.set_epoch(epoch)
+            self.loader.sampler.set_epoch(epoch)
+            yield epoch
+
+    def steps(self) -> Iterator[float]:
+        for _ in self.loader.epochs(EPOCHS) if self.kind == "seekloader" else self.torch_epochs():
             for rows, text, target in self.loader:
                 if len(self.rows) == STEPS:
                     return
