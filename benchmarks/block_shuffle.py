@@ -55,6 +55,7 @@ def run_epoch(path, make_sampler, window, world_size):
             sampler=make_sampler(dataset),
             collate_fn=np.stack,
             topology=seekloader.Topology(rank, world_size),
+            seed=0,
             tail="exact",
         )
         start = time.process_time()

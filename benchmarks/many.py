@@ -3,7 +3,6 @@
 import argparse
 import json
 import time
-import warnings
 from itertools import islice
 
 import numpy as np
@@ -27,7 +26,8 @@ def take(batches, steps):
 def costs(sampler, rows, world_size, steps):
     """CPU milliseconds for the first batch, and for each later one."""
     topology = seekloader.Topology(0, world_size)
-    batches = iter(seekloader.DataLoader(range(rows), BATCH, sampler=sampler, topology=topology))
+    loader = seekloader.DataLoader(range(rows), BATCH, sampler=sampler, seed=0, topology=topology)
+    batches = iter(loader)
     return milliseconds(take, batches, 1), milliseconds(take, batches, steps) / steps
 
 
@@ -62,7 +62,6 @@ def measure_mixture(sources):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only show that it runs")
-    warnings.filterwarnings("ignore", ".*same order", seekloader.DataWarning)  # as each round must
     if parser.parse_args().tiny:
         measure_ranks(10**4, (1, 8), steps=2, rounds=1)
         measure_mixture(10)

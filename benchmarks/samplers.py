@@ -27,12 +27,12 @@ def padding(lengths, batches):
 def measure_padding(shrink):
     lengths = log_normal_lengths(100_000 // shrink)
     samplers = {
-        "RandomSampler": lambda ranks: seekloader.RandomSampler(lengths, topology=ranks),
+        "RandomSampler": lambda ranks: seekloader.RandomSampler(lengths, seed=0, topology=ranks),
         "LengthGroupedSampler, defaults": lambda ranks: seekloader.LengthGroupedSampler(
-            lengths, topology=ranks
+            lengths, seed=0, topology=ranks
         ),
         "LengthGroupedSampler, window=4096 x ranks": lambda ranks: seekloader.LengthGroupedSampler(
-            lengths, 4096 * ranks.world_size, topology=ranks
+            lengths, 4096 * ranks.world_size, seed=0, topology=ranks
         ),
     }
     print("| padding at batch 32 | 1 rank | 2 ranks | 8 ranks |\n| --- | --- | --- | --- |")
@@ -45,7 +45,7 @@ def measure_padding(shrink):
         print(f"| {name} | {' | '.join(cells)} |")
     print("\n| rows, at 16,384 tokens | batches | padding |\n| --- | --- | --- |")
     for rows in (1000, 10_000, 100_000):
-        batches = list(seekloader.TokenBudgetBatchSampler(lengths[:rows], 16_384))
+        batches = list(seekloader.TokenBudgetBatchSampler(lengths[:rows], 16_384, seed=0))
         print(f"| {rows:,} | {len(batches):,} | {padding(lengths, batches):.1%} |")
 
 

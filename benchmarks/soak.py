@@ -27,7 +27,7 @@ import torch.distributed as dist
 
 from seekloader import DataLoader, RandomSampler, ShardedStream
 
-ROWS, SAVE_EVERY = 509, 7
+ROWS, SAVE_EVERY, EPOCHS = 509, 7, 10**9
 PATIENCE = 120  # seconds
 ALLOWED_GROWTH = {"descriptors": 0, "processes": 0, "private MB": 16, "slabs of dead workers": 0}
 MOST_SLABS = 32  # for each worker
@@ -128,12 +128,12 @@ def train(rank, layout, run, folder, checkpoint):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=layout.ranks)
     arguments = {"num_workers": layout.workers, "persistent_workers": layout.persistent}
-    loader = run.loader(layout.batch_size, **arguments)
+    loader = run.loader(layout.batch_size, shard=True, **arguments)
     if checkpoint.exists():
         loader.load_state_dict(json.loads(checkpoint.read_text())["loader"])
-    held = []
+    held, batches = [], (batch for _ in loader.epochs(EPOCHS) for batch in loader)
     with (folder / f"{rank}.log").open("a", buffering=1) as log:
-        for line, batch in enumerate(chain.from_iterable(repeat(loader)), 1):
+        for line, batch in enumerate(batches, 1):
             held = [*held[-5:], (batch, batch[:, :1].clone())]
             assert all((rows[:, ::512] == first).all() for rows, first in held), "a damaged batch"
             rows, last = batch[:, 0].tolist(), loader.last_batch

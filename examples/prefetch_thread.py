@@ -21,7 +21,7 @@ def prefetched(loader):
 
     def read():
         try:
-            for _ in range(loader.epoch, EPOCHS):
+            for _ in loader.epochs(EPOCHS):
                 for batch in loader:
                     ready.put(batch)  # Here is the place to copy it to the device.
             ready.put(None)

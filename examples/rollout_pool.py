@@ -28,7 +28,7 @@ def learn(trained, result):
 
 def prompts(loader):
     """Each prompt, with the step and the place in its batch under which to commit it."""
-    for _ in range(loader.epoch, EPOCHS):
+    for _ in loader.epochs(EPOCHS):
         for batch in loader:
             step = loader.last_batch.step
             yield from ((prompt, step, row) for row, prompt in enumerate(batch))

@@ -32,19 +32,20 @@ def train(path, rank, world_size):
     dataset = torch.utils.data.TensorDataset(inputs, inputs.sum(1, keepdim=True).sin())
     model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
-    loader = DataLoader(dataset, GLOBAL_BATCH // world_size, shuffle=True, num_workers=1)
+    loader = DataLoader(
+        dataset, GLOBAL_BATCH // world_size, shuffle=True, shard=True, num_workers=1
+    )
 
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
     if path.exists():
         checkpoint = torch.load(path)
         for name, part in parts.items():
             part.load_state_dict(checkpoint[name])
-    loader.verify()
     ddp = torch.nn.parallel.DistributedDataParallel(model)
     if rank == 0:
         print(f"starting at epoch {loader.epoch}, position {loader.position}", flush=True)
 
-    for _ in range(loader.epoch, EPOCHS):
+    for _ in loader.epochs(EPOCHS):
         for x, y in loader:
             loss = torch.nn.functional.mse_loss(ddp(x), y)
             optimizer.zero_grad()

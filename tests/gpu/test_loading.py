@@ -101,10 +101,10 @@ def test_copies_out_of_reused_memory_stay_intact(device, pinned):
 @pytest.mark.filterwarnings("ignore:.*worker")
 @in_a_group
 def test_a_worker_that_is_killed_after_the_device_has_started_is_replaced(device):
-    for dataset, arguments in ((Rows(200), {}), (Stream(Rows(200)), {"shard": True})):
-        whole = take(DataLoader(dataset, 2, num_workers=2, **arguments))
+    for dataset in (Rows(200), Stream(Rows(200))):
+        whole = take(DataLoader(dataset, 2, num_workers=2, shard=True))
         before = set(multiprocessing.active_children())
-        batches = iter(DataLoader(dataset, 2, num_workers=2, pin_memory=True, **arguments))
+        batches = iter(DataLoader(dataset, 2, num_workers=2, pin_memory=True, shard=True))
         first = take(batches, 3)
         os.kill((set(multiprocessing.active_children()) - before).pop().pid, signal.SIGKILL)
         assert first + [batch.to(device).tolist() for batch in batches] == whole
@@ -165,7 +165,7 @@ def test_the_devices_generator_is_seeded_for_a_fetch_and_put_back(device):
     torch.manual_seed(1)
     undisturbed = [draw() for _ in range(4)]
     torch.manual_seed(1)
-    loader, batches, draws, states = DataLoader(Augmented(8, device), 2), [], [], []
+    loader, batches, draws, states = DataLoader(Augmented(8, device), 2, seed=0), [], [], []
     for batch in loader:
         batches.append(batch.tolist())
         draws.append(draw())
@@ -182,21 +182,21 @@ def test_the_devices_generator_is_seeded_for_a_fetch_and_put_back(device):
 @in_a_group
 def test_gather_and_verify(device):
     for place in ("cpu", device):  # NCCL has no backend for the first.
-        loader = DataLoader(Rows(11), 2)
+        loader = DataLoader(Rows(11), 2, shard=True)
         loader.verify()
         parts = [loader.gather(batch.to(place)) for batch in loader]
         assert {part.device.type for part in parts} == {place}
         assert torch.cat(parts).tolist() == list(range(11))
     if dist.get_world_size() > 1:
         with pytest.raises(RuntimeError, match="disagree on the loader's seed"):
-            DataLoader(Rows(8), shuffle=True, seed=dist.get_rank()).verify()
+            DataLoader(Rows(8), shuffle=True, shard=True, seed=dist.get_rank()).verify()
 
 
 def test_gather_names_the_cause_if_the_group_can_send_from_no_device_here(device):
     def check(rank):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         dist.init_process_group("cuda:gloo")
-        batch = next(iter(loader := DataLoader(Rows(4), 2)))
+        batch = next(iter(loader := DataLoader(Rows(4), 2, shard=True)))
         with pytest.raises(RuntimeError, match=r"sends only from cuda.*cpu:gloo"):
             loader.gather(batch)
         dist.destroy_process_group()
