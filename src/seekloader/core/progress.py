@@ -113,6 +113,11 @@ class Progress(NamedTuple):
         return self.guard is _Guard.EMPTY
 
     @property
+    def is_restored(self) -> bool:
+        """Whether a state has been loaded, and no batch but a peek has come since."""
+        return self._after_pass().guard in (_Guard.RESTORED, _Guard.EMPTY)
+
+    @property
     def is_sought(self) -> bool:
         """Whether `seek` or `skip` has led into an epoch, and no batch has come from there yet."""
         return self.guard is _Guard.SOUGHT and self.cursor.position > 0

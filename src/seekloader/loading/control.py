@@ -1,6 +1,8 @@
 """All that the adapters and the audit may ask of a loader or sampler, beyond its public members."""
 
+import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,17 +11,21 @@ import numpy as np
 
 from seekloader.core.dealing import Layout
 from seekloader.core.edits import excluded
+from seekloader.core.history import Place
 from seekloader.core.progress import Progress
 from seekloader.core.state import amended
+from seekloader.generators import global_generators
 from seekloader.loading import preview
 from seekloader.loading.from_torch import arguments_of
-from seekloader.loading.iterator import PassHook
+from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.loader import DataLoader
 from seekloader.loading.options import Options
 from seekloader.loading.rows import fingerprint as fingerprint_of
 from seekloader.loading.sources.epochs import tell_dataset
 from seekloader.loading.sources.indexed.recorder import with_later_changes
 from seekloader.loading.sources.indexed.source import IndexedSource
+from seekloader.loading.sources.indexed.wiring import Wiring
+from seekloader.loading.sources.iterable.kinds import Kind
 from seekloader.loading.sources.iterable.saving import midway_shape
 from seekloader.loading.sources.iterable.source import IterableSource
 from seekloader.loading.sources.sharded.source import ShardedSource
@@ -70,6 +76,81 @@ def count_as_trained(loader: Loader) -> None:
     """The latest batch has been trained on, so it is no peek even if its pass goes no further."""
     ledger = loader._batch_source.ledger
     ledger.progress = ledger.progress.trained()
+
+
+def settle_seed(loader: Loader) -> None:
+    """Collective: if a split loader is to draw its seed, data rank 0's draw stands."""
+    if (binding := loader._batch_source.binding).fixed_seed is None:
+        binding.settle_seed()
+
+
+def let_any_thread_save(loader: Loader) -> None:
+    """For a framework that answers itself for the batches that one of its threads holds."""
+    loader._batch_source.threads.any_may_save = True
+
+
+def deal_stream(loader: Loader) -> None:
+    """Split a stream of no known kind by rows, unless the user has said who splits it."""
+    source = loader._batch_source
+    unknown = isinstance(source, IterableSource) and type(source.kind) is Kind
+    if unknown and source.binding.given_split is None:
+        source.binding.given_split = True
+
+
+def saved_place(loader: Loader) -> Place:
+    """Where a state would resume. After a `break`, `loader.epoch` is that of the next pass."""
+    return loader._batch_source.ledger.progress.place
+
+
+def is_restored(loader: Loader) -> bool:
+    """Whether the next batch is the first since a state was loaded."""
+    return loader._batch_source.ledger.progress.is_restored
+
+
+@contextmanager
+def padding_alone(loader: Loader) -> Iterator[None]:
+    """A map-style loader's `len`, and passes that begin meanwhile, pad in a step of its own."""
+    source = loader._batch_source
+    if not isinstance(source, IndexedSource) or (before := source.adopted.tail) == "trim":
+        yield
+        return
+    source.adopted.tail = "alone"
+    try:
+        yield
+    finally:
+        source.adopted.tail = before
+
+
+def own_pass(loader: Loader, hook: PassHook) -> Iterator[Any]:
+    """The pass that `iter(loader)` makes, for a watcher that returns something around it."""
+    return Batches(loader._batch_source, Options.of(loader), hook, loader._rank_check)
+
+
+def latest(loader: Loader) -> Handout | None:
+    """What is known of the batch that `last_batch` and `gather` refer to."""
+    step: Handout | None = loader._batch_source.ledger.entry.latest
+    return step
+
+
+def set_latest(loader: Loader, step: Handout | None) -> None:
+    """For a framework that reads ahead of its loop. It puts the old one back before it reads on."""
+    ledger = loader._batch_source.ledger
+    ledger.entry = ledger.entry._replace(latest=step)
+
+
+def second_loader(loader: Loader, seed: int) -> Loader:
+    """A copy with a place and a seed of its own. Only a stream's dataset is copied too."""
+    shared = [loader.collate_fn, loader.worker_init_fn, vars(loader)["seed_fn"]]
+    shared += [loader.generator, loader.multiprocessing_context]
+    if isinstance(loader._batch_source, IndexedSource):
+        shared.append(loader.dataset)
+    second = copy.deepcopy(loader, global_generators() | {id(each): each for each in shared})
+    binding = second._batch_source.binding
+    binding.given_seed = binding.restored_seed = binding.drawn.generator = None
+    binding.always_draws, binding.supplied_seed = False, seed
+    if isinstance(source := second._batch_source, IndexedSource):
+        second._wiring = Wiring(second, source.adopted)
+    return second
 
 
 def deal_in_blocks(loader: Loader, divide_batch: bool) -> None:

@@ -14,9 +14,10 @@ class ThreadCheck:
         self._builder, self._main = threading.get_ident(), threading.main_thread().ident
         self._taker: int | None = None  # of the latest batch, unless that was the main thread
         self._generators: int | None = None
+        self.any_may_save = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ThreadCheck, ()
+        return ThreadCheck, (), {"any_may_save": self.any_may_save}
 
     def before_step(self, options: Options, midway: bool) -> None:
         """A fetch in one thread takes the global generators from under a loop in another."""
@@ -39,7 +40,7 @@ class ThreadCheck:
             )
 
     def before_saving(self) -> None:
-        if self._taker not in (None, threading.get_ident()):
+        if self._taker not in (None, threading.get_ident()) and not self.any_may_save:
             raise RuntimeError(
                 "Another thread takes this loader's batches, so a state saved here would count "
                 "those that it holds ahead of training, and a resume would lose them. Pass "

@@ -116,8 +116,8 @@ class Binding:
     @property
     def has_own_seed(self) -> bool:
         """Whether other ranks may have other seeds, so that only its own state resumes this one."""
-        drawn = self.fixed_seed is None or self.is_restored_seed_own
-        return drawn and not self.is_split and self.topology.world_size > 1
+        own = self.given_seed is None if self.restored_seed is None else self.is_restored_seed_own
+        return own and not self.is_split and self.topology.world_size > 1
 
     def settle_seed(self) -> None:
         """All ranks are about to run the loader, so they can wait for data rank 0's seed."""
