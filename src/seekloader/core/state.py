@@ -109,7 +109,7 @@ def decode(saved: Any) -> State:
         _number("size", take("size")),
         _typed("params", take("params"), dict),
     )
-    seed = _number("seed", take("seed"), MIN_SEED, MAX_SEED)
+    seed = read_seed(take("seed"))
     place, listing = _place(fields)
     named = take("named", None)
     state = State(
@@ -136,6 +136,10 @@ def decode(saved: Any) -> State:
     return state
 
 
+def read_seed(saved: Any) -> int:
+    return _number("seed", saved, MIN_SEED, MAX_SEED)
+
+
 def read_rows(saved: Any) -> Rows | None:
     if saved is None:
         return None
@@ -151,25 +155,51 @@ def has_exclusions(saved: Any) -> bool:
 
 
 def merge(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The first state with the `ranks` entries of all, so that each rank can load it."""
-    found = [decode(state) for state in states]
-    entries = {entry["rank"]: entry for state in found for entry in state.ranks}
+    """The first state with the `ranks` entries of all, so that each rank can load it.
+
+    A rank that reads by itself, and stands elsewhere than the first, has its state in its entry.
+    """
+    found, entries = [decode(state) for state in states], {}
+    first = _common(found[0])
+    for state in found:
+        alone = not (state.split or _has_own_places(state)) and _common(state) != first
+        own = {"state": encode(state._replace(ranks=()))} if alone else {}
+        entries |= {entry["rank"]: own | entry for entry in state.ranks}
     return encode(found[0]._replace(ranks=tuple(entries[rank] for rank in sorted(entries))))
 
 
-class Named(NamedTuple):
-    named: int | None = None
-    datasets: list[list[int]] | None = None
-    passes: int | None = None
+def merges_whole(states: Sequence[dict[str, Any]]) -> bool:
+    """Whether `merge` keeps all that each state says."""
+    found = [decode(state) for state in states]
+    first = _common(found[0])
+    return all(
+        (state.ranks and (not state.split or _has_own_places(state))) or _common(state) == first
+        for state in found
+    )
 
 
-def with_named_epochs(saved: dict[str, Any], named: Named) -> dict[str, Any]:
-    return amended(saved, **named._replace(passes=named.passes or 0)._asdict())
-
-
-def named_epochs(saved: Any) -> Named:
+def of_one_rank(saved: Any, rank: int, world_size: int) -> Any:
+    """`saved`, unless `merge` has put several ranks' states in it. Then it is this rank's."""
     state = decode(saved) if is_state(saved) else None
-    return Named(state.named, state.datasets, state.passes) if state else Named()
+    if state is None or not any("state" in entry for entry in state.ranks):
+        return saved
+    entry = state.of_rank(rank)
+    if entry is None or entry["world_size"] != world_size:
+        raise StateError(
+            f"This state is of {state.ranks[0]['world_size']} ranks that each read by themselves "
+            f"and stood at different places, and it holds none for rank {rank} of {world_size}. "
+            f"Load it on the ranks that saved it. {START_OVER}"
+        )
+    own = decode(entry.pop("state")) if "state" in entry else state
+    return encode(own._replace(ranks=(entry,)))
+
+
+def _common(state: State) -> dict[str, Any]:
+    return encode(state._replace(seed=0, ranks=()))
+
+
+def _has_own_places(state: State) -> bool:
+    return all("place" in entry for entry in state.ranks)
 
 
 def check_one_run(states: Sequence[State]) -> None:

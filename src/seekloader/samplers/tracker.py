@@ -11,9 +11,9 @@ from seekloader.core.edits import Exclusion
 from seekloader.core.epochs import PureEpoch
 from seekloader.core.errors import StateError, whole_number
 from seekloader.core.history import Place, contradicts_history, locate
-from seekloader.core.keys import Indices, derive_key
+from seekloader.core.keys import Indices
 from seekloader.core.ledger import Ledger
-from seekloader.core.listing import fingerprint, with_rows
+from seekloader.core.listing import with_rows
 from seekloader.core.open_rows import committed
 from seekloader.core.state import START_OVER, Rows, State, damaged
 from seekloader.plain import from_plain, to_plain
@@ -208,12 +208,10 @@ class Tracker:
         rows = self.rows if self.shares_rows else None
         state = binding.stamp(State(self.sampling.identity(), binding.seed, place, rows=rows))
         own: dict[str, Any] = {"sampler": saved} if self.per_rank else {}
-        if binding.has_own_seed:
-            own["seed"] = state.seed
-        if not self.shares_rows and self.rows and self.rows.fingerprint:
-            own["rows"] = self.rows
-        if own and not self.per_rank:
-            own["at"] = _digest(place)
+        if not self.shares_rows:
+            own |= {"seed": state.seed, "drawn": binding.has_own_seed}
+            if self.rows and self.rows.fingerprint:
+                own["rows"] = self.rows
         entries = (
             ({"rank": topology.rank, "world_size": topology.world_size, **own},) if own else ()
         )
@@ -232,24 +230,32 @@ class Tracker:
 
     def _seed_for_this_rank(self, state: State) -> tuple[int, bool]:
         """The seed to go on with, and whether it is this rank's own."""
-        rank, entry = self.topology.rank, state.of_rank(self.topology.rank)
-        if entry is not None and entry.get("at", _digest(state.place)) != _digest(state.place):
+        rank, seeded = self.topology.rank, [entry for entry in state.ranks if "seed" in entry]
+        if any("state" in entry for entry in state.ranks):
             raise StateError(
-                f"This state joins ranks that each read by themselves, and rank {rank} was at "
-                "another place than the first. Save loader.state_dict() on every rank, and give "
-                "each its own back."
+                "This state holds the places of ranks that each read by themselves. Load it into "
+                "the loader, or give each rank its own state back."
             )
-        if self.binding.is_split or not (seeded := [e for e in state.ranks if "seed" in e]):
+        if self.binding.is_split or not seeded:
             return state.seed, False
-        if entry is not None and "seed" in entry:
-            return entry["seed"], True
-        if rank >= seeded[0]["world_size"] and not state.place.position:
-            return self.binding.seed, True
+        if (entry := state.of_rank(rank)) is not None and "seed" in entry:
+            return format_.read_seed(entry["seed"]), bool(entry.get("drawn"))
+        seeds = {self.binding.given_seed, *(format_.read_seed(each["seed"]) for each in seeded)}
+        if any(each.get("drawn") for each in seeded) or len(seeds - {None}) > 1:
+            if rank >= seeded[0]["world_size"] and not state.place.position:
+                return self.binding.seed, self.binding.fixed_seed is None
+            own, advice = (
+                "a seed",
+                " With the same seed= on all ranks, one rank's state serves all.",
+            )
+        elif state.committers > 1:
+            own, advice = "commits", ""
+        else:
+            return state.seed, False
         raise StateError(
-            f"The ranks of the saved run were not split and each had drawn a seed of its own, and "
-            f"this state holds that of rank {seeded[0]['rank']} but not of rank {rank}. Save "
-            f"loader.gather_state(), or give each rank its own state back. With the same seed= on "
-            f"all ranks, one rank's state serves all. {START_OVER}"
+            f"The ranks of the saved run were not split and each had {own} of its own, and this "
+            f"state holds that of rank {seeded[0]['rank']} but not of rank {rank}. Save "
+            f"loader.gather_state(), or give each rank its own state back.{advice} {START_OVER}"
         )
 
     def appended(self, state: State) -> State:
@@ -302,7 +308,3 @@ class Tracker:
                 f"split the data (shard=True) to be free of this limit. {START_OVER}"
             )
         return (entries[0].get("sampler") if entries else state.extra), False
-
-
-def _digest(place: Place) -> str:
-    return f"{derive_key(*place[:2], str(fingerprint(place))):x}"
