@@ -243,6 +243,14 @@ def test_a_peek_leaves_nothing_open():
         loader.commit()
 
 
+def test_a_committed_batch_is_no_peek():
+    loader = lists()
+    for _ in loader:
+        loader.commit()
+        break
+    assert next(iter(resumed(loader))) == [4, 5, 6, 7]
+
+
 def test_padding_may_be_committed_or_not():
     loader = lists(5, topology=Topology(1, 2))
     assert list(loader) == [[1, 3, 0]]
