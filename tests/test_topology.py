@@ -40,15 +40,15 @@ def test_a_rank_must_lie_in_the_world(arguments):
         Topology(*arguments)
 
 
-def test_a_launch_without_a_group_gets_one_warning(monkeypatch):
+def test_a_launch_without_a_group_is_not_split(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     loader = DataLoader(Rows(4))
-    with pytest.warns(UserWarning, match="every process reads all the data") as caught:
-        assert take(loader) == take(loader) == [[0], [1], [2], [3]]
-        assert flat(take(DataLoader(Rows(4), topology=Topology.from_env()))) == [1, 3]
-        assert len(take(DataLoader(Rows(4), shard=False))) == 4
-    assert len(caught) == 1
+    assert take(loader) == take(loader) == [[0], [1], [2], [3]]
+    assert flat(take(DataLoader(Rows(4), topology=Topology.from_env()))) == [1, 3]
+    assert len(take(DataLoader(Rows(4), shard=False))) == 4
+    with pytest.raises(ValueError, match="every process would read all the data"):
+        take(DataLoader(Rows(4), shard=True))
 
 
 def test_meshes_and_groups():

@@ -27,7 +27,7 @@ from tests.support.ranks import run_apart, run_ranks
 @pytest.mark.parametrize(("saved", "loaded"), [(2, 0), (2, 4), (0, 2), (3, 1)])
 @pytest.mark.filterwarnings("error::seekloader.DataWarning")
 def test_a_streams_epoch_is_finished_under_any_num_workers(stream, saved, loaded):
-    loader = DataLoader(stream(29), 3, num_workers=saved)
+    loader = DataLoader(stream(29), 3, num_workers=saved, seed=0)
     batches = iter(loader)
     take(batches, 3)
     resumed = DataLoader(stream(29), 3, num_workers=loaded)
@@ -36,7 +36,7 @@ def test_a_streams_epoch_is_finished_under_any_num_workers(stream, saved, loaded
     assert take(rest, 2) == take(batches, 2)
     assert resumed.state_dict() == loader.state_dict()
     assert take(rest) == take(batches)
-    fresh = DataLoader(stream(29), 3, num_workers=loaded)
+    fresh = DataLoader(stream(29), 3, num_workers=loaded, seed=0)
     fresh.set_epoch(1)
     assert take(resumed) == take(fresh)
 

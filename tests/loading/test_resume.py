@@ -24,15 +24,16 @@ LEGS = st.lists(
     max_size=4,
 )
 SAMPLERS = {
-    "sequential": lambda size, seed: {},
+    "sequential": lambda size, seed: {"seed": seed},
     "shuffle": lambda size, seed: {"shuffle": True, "seed": seed},
     "replacement": lambda size, seed: {"sampler": RandomSampler(range(size), True, seed=seed)},
     "subset": lambda size, seed: {"sampler": SubsetRandomSampler(range(0, size, 2), seed=seed)},
     "torch": lambda size, seed: {"sampler": data.SubsetRandomSampler(range(size)), "seed": seed},
     "torch-generator": lambda size, seed: {
-        "sampler": data.SubsetRandomSampler(range(size), torch.Generator().manual_seed(seed))
+        "sampler": data.SubsetRandomSampler(range(size), torch.Generator().manual_seed(seed)),
+        "seed": seed,
     },
-    "list": lambda size, seed: {"sampler": list(range(size))[::-1]},
+    "list": lambda size, seed: {"sampler": list(range(size))[::-1], "seed": seed},
 }
 EPOCHS = 3
 
@@ -127,11 +128,12 @@ def test_len_remaining_and_tails(size, world_size, batch_size, tail, drop_last, 
 
 def test_one_step_on_one_rank_then_two_ranks():
     loader = DataLoader(Rows(16), batch_size=4)
-    next(iter(loader))
+    next(batches := iter(loader))
     loaders = loaders_of(2, Rows(16), batch_size=4)
     for resumed in loaders:
         resumed.load_state_dict(loader.state_dict())
     assert [take(resumed, 1) for resumed in loaders] == [[[4, 6, 8, 10]], [[5, 7, 9, 11]]]
+    del batches
 
 
 @pytest.mark.parametrize("workers", [8, 0])
@@ -177,7 +179,7 @@ def test_noise_survives_a_resume(workers, rng):
 
 
 def test_noise_per_sample_survives_another_layout():
-    arguments = {"shuffle": True, "rng": "sample"}
+    arguments = {"shuffle": True, "rng": "sample", "seed": 0}
     expected = flat(take(DataLoader(Noisy(50), batch_size=5, **arguments)))
     assert flat(global_steps(loaders_of(3, Noisy(50), batch_size=2, **arguments))) == expected
 

@@ -138,21 +138,24 @@ def test_where_the_seed_comes_from():
         return take(DataLoader(Rows(30), batch_size=30, **arguments))
 
     generator, sampler = torch.Generator().manual_seed(4), seekloader.RandomSampler
-    torch.manual_seed(123)
-    assert order(shuffle=True) == order(shuffle=True, seed=0) != order(shuffle=True, seed=4)
-    assert order(shuffle=True, generator=generator) == order(shuffle=True, seed=4)
+    assert order(shuffle=True, seed=0) == order(shuffle=True, seed=0) != order(shuffle=True, seed=4)
+    torch.manual_seed(4)
+    assert order(shuffle=True) == order(shuffle=True, generator=generator)
     assert order(sampler=sampler(range(30), seed=5), generator=generator) == order(
         shuffle=True, seed=5, generator=generator
     )
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_the_loops_generators_are_never_disturbed(workers):
-    def draws(batches):
+def test_the_loops_generators_give_one_seed_and_are_else_left_alone(workers):
+    def draws(batches, seeds=0):
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        torch.empty(seeds, dtype=torch.int64).random_()
         return [(random.gauss(), np.random.randn(), torch.randn(()).item()) for _ in batches]
 
-    assert draws(DataLoader(Noisy(5), shuffle=True, num_workers=workers)) == draws(range(5))
+    for seed in (None, 1):
+        loader = DataLoader(Noisy(5), shuffle=True, num_workers=workers, seed=seed)
+        assert draws(loader) == draws(range(5), seeds=int(seed is None))
 
 
 def test_noise_differs_by_row_epoch_and_seed():
@@ -163,7 +166,7 @@ def test_noise_differs_by_row_epoch_and_seed():
 
 def test_without_seeding_the_dataset_draws_from_the_loops_generators():
     torch.manual_seed(0)
-    expected = [torch.rand(()).item() for _ in range(3)]
+    expected = [row[3] for row in flat(take(torch.utils.data.DataLoader(Noisy(3))))]
     torch.manual_seed(0)
     assert [row[3] for row in flat(take(DataLoader(Noisy(3), rng=None)))] == expected
 
@@ -173,6 +176,7 @@ def test_without_seeding_the_dataset_draws_from_the_loops_generators():
     [
         ({"tail": "drop"}, ValueError, "tail must be one of"),
         ({"rng": True}, ValueError, "rng must be one of"),
+        ({"checks": None}, ValueError, "checks must be one of"),
         ({"shard": 1}, ValueError, "shard must be one of"),
         ({"seed": "1"}, TypeError, "seed must be an integer"),
         ({"max_errors": -1}, ValueError, "max_errors"),

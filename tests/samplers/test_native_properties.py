@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -16,9 +17,9 @@ import seekloader
 from seekloader import StateError, Topology
 from seekloader.core.catalog import rebuild_order
 from seekloader.core.state import decode
+from tests.samplers import natives
 from tests.samplers.natives import (
     EACH_ROW_ONCE,
-    NATIVES,
     is_batched,
     loader_around,
     ranks_of,
@@ -27,6 +28,7 @@ from tests.samplers.natives import (
 from tests.support.data import flat, global_steps, interleave, take, through_json
 from tests.support.ranks import run_ranks
 
+NATIVES = {name: partial(make, seed=0) for name, make in natives.NATIVES.items()}
 every_sampler = pytest.mark.parametrize("name", NATIVES)
 SIZES = st.one_of(st.integers(1, 40), st.sampled_from([63, 64, 65, 129]))
 LEGS = st.lists(
@@ -58,7 +60,7 @@ def test_resuming_on_any_layouts_gives_the_unbroken_run(name, size, legs):
     join = flat if name == "token-budget" else interleave
     state, steps_taken = None, []
     for number, (world_size, batch_size, tail, steps) in enumerate(legs, 1):
-        loaders = ranks_of(name, size, world_size, batch_size, tail=tail)
+        loaders = ranks_of(name, size, world_size, batch_size, tail=tail, seed=0)
         for loader in loaders if state else ():
             loader.load_state_dict(state)
             assert loader.state_dict() == state

@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import pickle
-import warnings
 from itertools import islice
 
 import pytest
@@ -17,7 +16,7 @@ from tests.support.ranks import run_apart
 
 
 def epochs(size, count=3, **arguments):
-    sampler = RandomSampler(range(size), **arguments)
+    sampler = RandomSampler(range(size), **{"seed": 0, **arguments})
     return [list(sampler) for _ in range(count)]
 
 
@@ -40,7 +39,7 @@ def test_torchs_loader_resumes_in_a_new_process(tmp_path):
 def test_ranks_share_the_order_and_resume_on_other_ranks(size):
     def make(world_size):
         ranks = (Topology(rank, world_size) for rank in range(world_size))
-        return [RandomSampler(range(size), topology=topology) for topology in ranks]
+        return [RandomSampler(range(size), seed=0, topology=topology) for topology in ranks]
 
     order, first, second = epochs(size)[0], make(3), make(2)
     assert [len(sampler) for sampler in first] == [-(-size // 3)] * 3
@@ -52,7 +51,7 @@ def test_ranks_share_the_order_and_resume_on_other_ranks(size):
 
 
 def test_saving_at_every_index_changes_nothing():
-    sampler, seen = RandomSampler(range(150)), []
+    sampler, seen = RandomSampler(range(150), seed=0), []
     for index in sampler:
         seen.append(index)
         assert sampler.state_dict()["position"] == len(seen) % 150
@@ -61,38 +60,37 @@ def test_saving_at_every_index_changes_nothing():
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_peek_through_torchs_loader_does_not_count(workers):
-    sampler = RandomSampler(range(100))
+    sampler = RandomSampler(range(100), seed=0)
     loader = data.DataLoader(Rows(100), batch_size=4, sampler=sampler, num_workers=workers)
     next(iter(loader))
     assert [flat(take(loader)) for _ in range(3)] == epochs(100)
 
 
 def test_a_short_epoch_through_torchs_workers_is_no_peek():
-    loader = data.DataLoader(Rows(8), batch_size=4, sampler=RandomSampler(range(8)), num_workers=2)
+    loader = data.DataLoader(
+        Rows(8), batch_size=4, sampler=RandomSampler(range(8), seed=0), num_workers=2
+    )
     assert [flat(take(loader)) for _ in range(3)] == epochs(8)
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_torchs_workers_read_ahead_and_the_sampler_says_so(persistent):
+def test_torchs_workers_read_ahead_and_the_sampler_is_not_saved_meanwhile(persistent):
     sampler = RandomSampler(range(40))
     loader = data.DataLoader(
         Rows(40), batch_size=4, sampler=sampler, num_workers=1, persistent_workers=persistent
     )
     for step, _ in enumerate(loader):
         if step < 9:
-            with pytest.warns(UserWarning, match="ahead.*seekloader.DataLoader"):
+            with pytest.raises(RuntimeError, match=r"ahead.*seekloader.DataLoader"):
                 sampler.state_dict()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert sampler.state_dict()["epoch"] == 1
+    assert sampler.state_dict()["epoch"] == 1
 
 
-@pytest.mark.filterwarnings("error:This sampler")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("steps", [1, 7, 10, 11])
 def test_torchdatas_loader_resumes_exactly(workers, steps):
     def make():
-        sampler = RandomSampler(range(38))
+        sampler = RandomSampler(range(38), seed=0)
         return StatefulDataLoader(Rows(38), batch_size=4, sampler=sampler, num_workers=workers)
 
     loader, resumed = make(), make()
@@ -121,7 +119,7 @@ def test_inside_our_loader_the_samplers_state_is_the_loaders():
 
 
 def test_a_sampler_can_be_pickled_in_mid_pass():
-    sampler = RandomSampler(range(10))
+    sampler = RandomSampler(range(10), seed=0)
     indices = iter(sampler)
     next(indices), next(indices)
     assert pickle.loads(pickle.dumps(sampler)).state_dict() == sampler.state_dict()

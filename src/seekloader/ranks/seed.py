@@ -5,6 +5,7 @@ long as any process holds it. So no rank waits for its first batch. A look at on
 its slot again, which leaves the ranks in line if only one of them has looked.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from seekloader.ranks.store import Board, board_of
 from seekloader.topology import Topology
 
 _ROUND = 2**32  # A slot's counter has its holders below this, and its earlier seeds above.
+_LOCK = threading.RLock()
 _WAITING = (
     "for data rank 0 to call loader.epochs() and give the seed. For a loader that only some ranks "
     "run, pass shard=False."
@@ -62,14 +64,19 @@ class DrawnSeed:
         if self.value is None:
             generator = self.generator or torch.default_generator
             before, drawn = generator.get_state(), torch.empty((), dtype=torch.int64, device="cpu")
-            self.value = int(drawn.to(generator.device).random_(generator=generator))
-            self._around = before, generator.get_state()
+            value = int(drawn.to(generator.device).random_(generator=generator))
+            around = before, generator.get_state()
+            if self.value is None:  # A thread or a signal handler that saves may have been quicker.
+                self.value, self._around = value, around
         return self.value
 
     def shared(self, ranks: Topology) -> int:
         """The job's, or this process's own if it cannot talk to the others."""
-        if self.is_shared or (board := board_of(ranks, whole_job=True)) is None:
-            return self.own()
+        with _LOCK:
+            board = None if self.is_shared else board_of(ranks, whole_job=True)
+            return self.own() if board is None else self._take_slot(board)
+
+    def _take_slot(self, board: Board) -> int:
         memory = _memories.setdefault(board, _Memory())
         self._take_over(memory)
         slots = (f"seed/{self.kind}/{number}" for number in count())

@@ -103,12 +103,13 @@ class _Start:
 
     def name(self) -> str:
         store, key = self._store, f"{self._name}/start"
-        while not self.is_sure and (number := store.add(key, 0)) != self._number:
-            place = f"{self._name}/{number}/process {dist.get_rank()}"
-            if store.compare_set(place, "", self._token).decode() == self._token:
-                self._number, self.boards = number, {}
-            else:
-                store.compare_set(key, str(number), str(number + 1))
+        with suppress(RuntimeError):  # The process that served the store has ended.
+            while not self.is_sure and (number := store.add(key, 0)) != self._number:
+                place = f"{self._name}/{number}/process {dist.get_rank()}"
+                if store.compare_set(place, "", self._token).decode() == self._token:
+                    self._number, self.boards = number, {}
+                else:
+                    store.compare_set(key, str(number), str(number + 1))
         return f"{self._name}/{self._number}"
 
 
@@ -173,9 +174,8 @@ def board_of(ranks: Topology, whole_job: bool = False) -> Board | None:
 
 def claim_place() -> None:
     """Do so early, so that a later start of the job finds every place taken."""
-    with suppress(RuntimeError):
-        if (start := _start()) is not None:
-            start.name()
+    if (start := _start()) is not None:
+        start.name()
 
 
 def have_met(ranks: Topology) -> None:

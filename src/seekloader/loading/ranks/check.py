@@ -7,7 +7,7 @@ from seekloader.ranks.handshake import Handshake
 from seekloader.ranks.store import board_of
 
 _LOOK = 3  # batches that one rank may take by itself
-_MOST_UNCHECKED = 16  # steps, in passes that are all left as early as that
+_MOST_UNCHECKED = 8  # steps, in passes that are all left as early as that
 
 
 class RankCheck:
@@ -61,7 +61,7 @@ class RankCheck:
             self._confirm(source)
             self.is_done = steps > 1
         self._steps = steps
-        self._unchecked += not (self.is_done or source.ledger.progress.peeking)
+        self._unchecked += not self.is_done and (steps > 1 or not source.ledger.progress.peeking)
 
     def finish(self, source: Source) -> None:
         """This rank has had its part of the epoch."""
