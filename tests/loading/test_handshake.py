@@ -217,6 +217,12 @@ def _sound(rank):
                 except OSError:
                     assert rank == 0
 
+    def saved_on_either_side_of_an_uneven_end():
+        loader, resumed = (shuffled(13, tail="exact") for _ in range(2))
+        state = [loader.state_dict() for _ in loader][-1]
+        resumed.load_state_dict(state)
+        assert len([batch for _ in resumed.epochs(2) for batch in resumed]) == len(loader)
+
     def rebuilt():
         for _ in range(3):
             time.sleep(0.05 * rank)
@@ -237,7 +243,7 @@ def _sound(rank):
     scripts = [
         *(one_leaves_early, slow, looks_on_one_rank, a_long_look_at_a_named_epoch, two_at_once),
         *(one_after_the_other_left_early, one_reads_ahead, one_begins_again_after_an_error),
-        *(rebuilt, a_cache_that_fills_up, local_files),
+        *(saved_on_either_side_of_an_uneven_end, rebuilt, a_cache_that_fills_up, local_files),
         lambda: take(split(Rows(30), 4, generator=torch.Generator().manual_seed(rank))),
         lambda: take(shuffled(seed="torch")),
         lambda: rank or take(shuffled(90).preview()),

@@ -55,6 +55,13 @@ class Ledger:
         if self.commits is not None:
             self.commits.restart(place.step)
 
+    def count_committed_peek(self) -> None:
+        """A batch that has been committed was no peek, though its pass went no further."""
+        if self.commits is None or not (progress := self.progress).peeking:
+            return
+        if self.commits.book.newest >= progress.without_peek.step:
+            self.progress = progress.trained()
+
     def offer(self, tray: list[Any], after: Entry) -> list[Any]:
         """Taking the batch off `tray` is what makes `after` the current entry.
 

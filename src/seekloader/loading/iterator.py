@@ -146,6 +146,7 @@ class _Pass:
         if self._is_latest():
             if self._ledger.untaken:
                 self._interrupt()
+            self._ledger.count_committed_peek()
             self._source.end(finished)
             self._ledger.progress = self._ledger.progress.closed(finished)
             if self._check is not None:

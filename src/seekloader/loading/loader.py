@@ -14,7 +14,7 @@ from seekloader.core.commits import Commits
 from seekloader.core.errors import whole_number
 from seekloader.core.history import Place
 from seekloader.core.keys import MAX_SEED, MIN_SEED
-from seekloader.core.state import amended, decode, is_state
+from seekloader.core.state import amended, decode, is_state, of_one_rank
 from seekloader.loading import subclassing
 from seekloader.loading.accelerate_mixin import AccelerateMixin
 from seekloader.loading.epoch_loop import Epochs
@@ -22,7 +22,7 @@ from seekloader.loading.from_torch import taken_over
 from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.options import Options, Rng
 from seekloader.loading.preview import side_pass
-from seekloader.loading.ranks import collectives
+from seekloader.loading.ranks import collectives, dcp
 from seekloader.loading.ranks.check import RankCheck
 from seekloader.loading.sources.choice import make_source
 from seekloader.loading.sources.hearing import runs_dataset
@@ -279,9 +279,12 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             if ledger.commits is not None:
                 ledger.commits.restart(start.step)
 
-    @runs_dataset
     def state_dict(self) -> dict[str, Any]:
         """The place after the latest batch, or after what is committed, as plain JSON values."""
+        return dcp.for_any_rank(self._own_state(), self._batch_source)
+
+    @runs_dataset
+    def _own_state(self) -> dict[str, Any]:
         source = self._batch_source
         progress = source.ledger.progress
         # torch.distributed.checkpoint saves a new loader to learn the keys of the state to load.
@@ -302,14 +305,13 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             rows: Places in that batch. By default all that are open.
         """
         self._batch_source.commit(step, rows)
-        ledger = self._batch_source.ledger
-        if ledger.progress.peeking and not ledger.progress.open:  # Else a thread may be moving it.
-            ledger.progress = ledger.progress.trained()
+        if not (ledger := self._batch_source.ledger).progress.open:
+            ledger.count_committed_peek()
 
     def gather_state(self) -> dict[str, Any]:
         """Collective: one state that holds every rank's part, and is equal on all ranks."""
         join = None if self.auto_commit else partial(self._batch_source.join, loading=False)
-        return collectives.gather_state(DataLoader.state_dict(self), self.topology, join)
+        return collectives.gather_state(self._own_state(), self.topology, join)
 
     @runs_dataset
     def load_state_dict(
@@ -342,6 +344,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         with source.binding.restoring(decode(first)) if is_state(first) else nullcontext():
             if several:
                 state = source.join(several, loading=True)
+            state = of_one_rank(state, source.topology.rank, source.topology.world_size)
             source.load_state_dict(state, **keywords)
         saved, progress = decode(state) if is_state(state) else None, source.ledger.progress
         if saved is not None:
@@ -390,7 +393,8 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         def facts() -> dict[str, Any]:
             source.binding.need_decision("which verify() depends on")
             found = source.facts() | {ROWS: source.rows() if source.checks else None}
-            return found | {"seed": None} if source.binding.has_own_seed else found
+            seed = found.pop("seed", None)  # Loaders that differ otherwise draw different ones.
+            return found | {"seed": None if source.binding.has_own_seed else seed}
 
         try:
             collectives.verify(source.topology, facts)

@@ -17,7 +17,7 @@ class RankCheck:
         self._handshake: Handshake | None = None
         self._facts: dict[str, Any] | None = None
         self._steps = self._unchecked = 0
-        self._has_ended = self._seed_was_shared = False
+        self._has_ended = self._seed_was_shared = self._may_be_alone = False
         self._interrupted_at: tuple[int, ...] | None = None
         self.is_done = False
         """Whether the rest of this pass needs no check."""
@@ -41,6 +41,7 @@ class RankCheck:
         ranks = source.topology
         compares = source.checks and source.binding.is_split and ranks.world_size > 1
         self._facts = source.shared_facts() if compares and board_of(ranks) else None
+        self._may_be_alone = source.ends_unevenly and progress.cursor.position > 0
         self._steps, self._has_ended, self.is_done, self._interrupted_at = 0, False, False, None
 
     def step(self, source: Source, step: Handout) -> None:
@@ -49,7 +50,7 @@ class RankCheck:
         if steps == 1:
             if source.follows_seed():
                 binding.need_one_seed()
-            self._sign(source)
+            self._sign(source, step.span.last)
         elif steps == 2:
             binding.drawn.keep()
             binding.need_ranks()
@@ -67,7 +68,7 @@ class RankCheck:
         """This rank has had its part of the epoch."""
         if not self.is_done:
             if not self._steps:
-                self._sign(source)
+                self._sign(source, at_end=True)
             source.binding.drawn.keep()
             source.binding.need_ranks()
             self._confirm(source)
@@ -86,9 +87,10 @@ class RankCheck:
         if not self._seed_was_shared:
             source.binding.drawn.release(looked=True)
 
-    def _sign(self, source: Source) -> None:
+    def _sign(self, source: Source, at_end: bool) -> None:
         before, self._handshake = self._handshake, None
-        if self._facts is None:
+        # A rank with no part in an epoch's uneven last step may have been saved past it.
+        if self._facts is None or (at_end and self._may_be_alone):
             return
         facts, binding = self._facts | source.first_step_facts(), source.binding
         required = binding.sampler_topology is None

@@ -151,6 +151,10 @@ class Source(Committing):
     def follows_seed(self) -> bool:
         """Whether the seed has a say in the order. It is asked after a pass's first step."""
 
+    @property
+    def ends_unevenly(self) -> bool:
+        return self._tail == "exact"
+
     def ambiguous(self) -> str | None:
         """What makes it unclear whether several ranks are to split the data, if anything does."""
         return None
