@@ -186,9 +186,11 @@ def _foreign_resume(anatomy: Anatomy, problems: list[str]) -> str:
         return "unknown"
     prefetching = any(is_a(layer, "DataLoaderAdapter") for layer in anatomy.layers)
     if anatomy.base.num_workers or prefetching:
+        refuses = isinstance(holder, NativeSampler) and anatomy.base.num_workers
+        harm = "saving it raises" if refuses else "resuming from its state would skip samples"
         problems.append(
             f"state runs ahead: this loader pulls indices from {_name(holder)} before they are "
-            f"trained on, so resuming from the sampler's state would skip samples. Use {_OURS}."
+            f"trained on, so {harm}. Use {_OURS}."
         )
         return "none"
     direct = isinstance(holder, NativeSampler) and holder is anatomy.sampler

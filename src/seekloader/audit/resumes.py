@@ -23,7 +23,10 @@ from seekloader.audit.tally import (
     tally,
 )
 
-_FIX = "Use seekloader.DataLoader, whose state is exact at any step and on any number of ranks."
+_FIX = (
+    "Use seekloader.DataLoader, whose state is exact at any step, and with shard=True on any "
+    "number of ranks."
+)
 _OTHER_ROWS = (
     "Built again, the dataset holds other rows at the same indices, or in another order.",
     "Build it alike in every run: sort a list of files, and seed a random split.",
