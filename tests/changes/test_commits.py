@@ -170,7 +170,7 @@ def test_rows_in_any_order_over_a_chain_of_resumes(name, tail):
 def test_a_foreign_samplers_rows_in_any_order(arguments, rows):
     def build(ranks, size):
         return loaders_of(
-            ranks, Echo(), lambda: arguments(size), collate_fn=list, auto_commit=False, seed=0
+            ranks, Echo(), lambda: arguments(size), collate_fn=list, auto_commit=False
         )
 
     for seed in range(10):
@@ -391,6 +391,32 @@ def test_states_that_cannot_be_joined_are_refused():
     stateful = states(lambda **k: KINDS["stateful"](auto_commit=False, **k), [[(0,)], []])
     with pytest.raises(StateError, match="different steps"):
         KINDS["stateful"]().load_state_dict(stateful)
+
+
+@pytest.mark.filterwarnings("ignore:There is no process group")
+@pytest.mark.parametrize(
+    ("dataset", "arguments"),
+    [
+        (Rows(22), {}),
+        (Rows(22), {"sampler": Countdown(22)}),
+        (Stream(), {"shard": True}),
+        (stream_of([11, 11], shuffle=False), {}),
+    ],
+)
+def test_ranks_with_no_group_may_draw_their_own_seeds_for_an_order_that_needs_none(
+    dataset, arguments
+):
+    build = partial(DataLoader, dataset, auto_commit=False, **arguments)
+    states, loader = committed_on_ranks(partial(build, 2), [2, 2]), build(4)
+    assert states[0]["seed"] != states[1]["seed"]
+    loader.load_state_dict(states)
+    assert len(set(flat(take(loader)))) == 14
+
+
+def test_the_states_of_two_shuffles_are_not_one_runs():
+    ranks = [DataLoader(Rows(22), 2, True, topology=Topology(n, 2), seed=n) for n in range(2)]
+    with pytest.raises(StateError, match="not the states of one run"):
+        ranks[0].load_state_dict([loader.state_dict() for loader in ranks])
 
 
 def committed_on_ranks(build, counts, state=None):

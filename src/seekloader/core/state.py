@@ -11,6 +11,7 @@ from seekloader.core.envelope import damaged as damaged
 from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import MAX_EDITED_RECORDS, MAX_RECORDS, Place, Record
 from seekloader.core.keys import MAX_SEED, MIN_SEED
+from seekloader.core.lanes import SHARDED
 from seekloader.core.listing import COURSE, Listing, read_course, write_course
 from seekloader.core.upgrade import upgrade
 
@@ -214,12 +215,19 @@ def check_one_run(states: Sequence[State]) -> None:
         )
     for rank, state in enumerate(states):
         misplaced = state.listing is not None and state.listing.rank not in (None, rank)
-        reseeded = state.split and state.seed != states[0].seed
+        reseeded = state.split and state.seed != states[0].seed and _follows_seed(state.identity)
         if misplaced or reseeded or state.identity.kind != states[0].identity.kind:
             raise StateError(
                 "These are not the states of one run's ranks. Pass one for each data rank, in the "
                 "order of the ranks."
             )
+
+
+def _follows_seed(identity: Identity) -> bool:
+    """Whether a state shows that its order does. If not, each rank may have drawn its own."""
+    if identity.kind == SHARDED:
+        return bool(identity.params.get("mixed") or identity.params.get("shuffle") != [False])
+    return identity.kind not in ("sequential", "torch-distributed", "replay", "stream")
 
 
 def check_identity(saved: Identity, here: Identity) -> None:
