@@ -11,8 +11,9 @@ import numpy as np
 
 from seekloader.core.epochs import Epoch, PureEpoch
 
-Tail = Literal["pad", "exact", "trim"]
+Tail = Literal["pad", "exact", "trim", "alone"]
 Split = Literal["stride", "block", "whole"]
+_PADDED = ("pad", "alone")
 
 
 class Layout(NamedTuple):
@@ -23,7 +24,8 @@ class Layout(NamedTuple):
     world_size: int = 1
     tail: Tail = "pad"
     """What becomes of an end that the ranks cannot share equally: it is filled with repeats, left
-    uneven, or cut off (as torch's `DistributedSampler(drop_last=True)` does)."""
+    uneven, or cut off (as torch's `DistributedSampler(drop_last=True)` does). "alone" pads too, in a
+    step of its own, so that no batch mixes real rows and repeats."""
     drop_last: bool = False
     """Whether a step that is still incomplete after that is dropped."""
     split: Split = "stride"
@@ -92,7 +94,8 @@ def _stop(epoch: Epoch, position: int, layout: Layout) -> int:
     if stop == full:
         return stop
     left = max(stop - position, 0)
-    if layout.tail == "trim":
+    apart = layout.tail == "alone" and (left > layout.world_size or layout.drop_last)
+    if layout.tail == "trim" or apart:
         left -= left % layout.world_size
     padding = -left % layout.world_size if layout.tail == "pad" else 0
     if layout.drop_last and position + left + padding < full:
@@ -116,7 +119,7 @@ def deal(epoch: Epoch, step: Step, layout: Layout, rank: int) -> Hand | None:
     if layout.split == "whole":
         return _deal_whole(epoch, step, layout, rank)
     start, stop, ranks = step.start, step.stop, layout.world_size
-    padded = stop + (start - stop) % ranks if layout.tail == "pad" else stop
+    padded = stop + (start - stop) % ranks if layout.tail in _PADDED else stop
     if layout.split == "stride":
         positions = range(start + rank, padded, ranks)
     else:
@@ -139,7 +142,7 @@ def deal(epoch: Epoch, step: Step, layout: Layout, rank: int) -> Hand | None:
 
 def _deal_whole(epoch: Epoch, step: Step, layout: Layout, rank: int) -> Hand | None:
     lap, batch = divmod(rank, len(step.ends))
-    if lap and layout.tail != "pad":
+    if lap and layout.tail not in _PADDED:
         return None
     first, end = step.ends[batch - 1] if batch else step.start, step.ends[batch]
     shift = lap * (step.stop - step.start)
@@ -155,6 +158,9 @@ def count_steps(left: int, layout: Layout, rank: int = 0) -> int:
     size, ranks = layout.batch_size or 1, layout.world_size
     if layout.split == "whole":
         left, size = left // size if layout.drop_last else -(-left // size), 1
+    elif layout.tail == "alone":
+        shared = count_steps(left, layout._replace(tail="trim"), rank)
+        return shared + bool(left % ranks and not layout.drop_last)
     elif layout.tail == "pad":
         left += -left % ranks
     elif layout.tail == "trim":
@@ -162,7 +168,7 @@ def count_steps(left: int, layout: Layout, rank: int = 0) -> int:
     full, rest = divmod(left, size * ranks)
     if layout.drop_last or not rest:
         return full
-    return full + (layout.tail == "pad" or rank < rest)
+    return full + (layout.tail in _PADDED or rank < rest)
 
 
 def steps_left(epoch: PureEpoch, position: int, layout: Layout, rank: int = 0) -> int:

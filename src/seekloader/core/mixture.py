@@ -18,7 +18,7 @@ from seekloader.core.interleave import Interleaving
 from seekloader.core.keys import Indices, derive_key
 from seekloader.core.laps import NO_PAST, Laps, Past, read_past
 from seekloader.core.orders import MAX_FOUND, MAX_LAPS, Order, Recent, grouped
-from seekloader.core.state import NEWER, damaged
+from seekloader.core.state import damaged
 
 MAX_CHANGES = 32
 _FEW_SOURCES = 64  # The changes of up to this many are saved as plain numbers.
@@ -211,12 +211,10 @@ class MixtureOrder(Order):
 
     def extra(self) -> Any:
         untouched = self.changes == (_opening(self.built, 0),)
-        past: dict[str, Any] = {} if self.past == NO_PAST else {**NEWER, "past": self.past}
-        if self.changes[-1].step < 0:
-            past |= NEWER
+        past: dict[str, Any] = {} if self.past == NO_PAST else {"past": self.past}
         if untouched or len(self.sizes) <= _FEW_SOURCES:
             return {"built": self.built, "changes": [] if untouched else self.changes, **past}
-        return {**NEWER, "built": _as_text(self.built), "changes": self._short_changes, **past}
+        return {"built": _as_text(self.built), "changes": self._short_changes, **past}
 
     @cached_property
     def _short_changes(self) -> list[list[Any]]:
@@ -233,10 +231,7 @@ class MixtureOrder(Order):
     def restored(self, extra: Any, epoch: int, position: int) -> "MixtureOrder":
         """The saved run's mixture. Its `built` may differ from this one's."""
         try:
-            if (
-                set(extra) - {*NEWER, "past", "built", "changes"}
-                or extra["changes"][1 + MAX_CHANGES :]
-            ):
+            if set(extra) - {"past", "built", "changes"} or extra["changes"][1 + MAX_CHANGES :]:
                 raise ValueError
             built = self._read_shares(extra["built"])
             rows = accumulate(extra["changes"], self._read_change, initial=_opening(built, 0))

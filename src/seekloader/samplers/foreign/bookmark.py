@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from seekloader.core.errors import MAX_COUNT
-from seekloader.core.state import NEWER, damaged
+from seekloader.core.state import damaged
 from seekloader.plain import from_plain, to_plain
 from seekloader.samplers.foreign.owned import States
 from seekloader.samplers.foreign.prefix import Prefix
@@ -53,8 +53,7 @@ class Bookmark(NamedTuple):
             saved.pop("left"),
             saved.pop("updates"),
         )
-        newer = NEWER if self.left or self.updates.log else {}
-        return saved | {name: value for name, value in added.items() if value} | newer
+        return saved | {name: value for name, value in added.items() if value}
 
 
 def decode_bookmark(saved: Any) -> Bookmark:
