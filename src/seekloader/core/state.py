@@ -160,8 +160,8 @@ def merge(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
     A rank that reads by itself, and stands elsewhere than the first, has its state in its entry.
     """
-    found, entries = [decode(state) for state in states], {}
-    first = _common(found[0])
+    found = [decode(state) for state in states]
+    first, entries = _common(found[0]), dict[int, dict[str, Any]]()
     for state in found:
         alone = not (state.split or _has_own_places(state)) and _common(state) != first
         own = {"state": encode(state._replace(ranks=()))} if alone else {}
