@@ -9,8 +9,9 @@ PINS := --constraint constraints.txt
 PYTEST := -m pytest --quiet --numprocesses 2 --dist worksteal
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --jobs 2
 
-# These start many workers, and a process that has imported no framework forks twice as fast.
-LIGHT_TESTS := tests/changes tests/core tests/data tests/golden tests/loading tests/samplers
+# These need other people's packages, or take minutes. `make test` leaves them to `make test-rest`.
+SLOW_TESTS := tests/integrations tests/peers tests/gpu tests/test_benchmarks.py \
+	tests/test_docs.py tests/cli/test_check.py tests/cli/test_inspect_frameworks.py
 
 # An overlay is a folder of other package versions, which PYTHONPATH puts in front of .venv's.
 OVERLAYS := $(CURDIR)/.venv/overlays
@@ -26,15 +27,19 @@ MARKS_oldest := and not newest
 MARKS_middle := $(MARKS_oldest)
 STACK_TESTS ?= -m "not verl $(MARKS_$*)" --ignore tests/peers --ignore tests/test_benchmarks.py
 
-.PHONY: demo test lint test-floors test-verl test-versions test-gpu bench
+.PHONY: demo test test-all test-rest lint test-floors test-verl test-versions test-gpu bench
 
 demo: .venv/.base
 	$(BIN)/seekloader demo
 
-test: .venv/.peers $(OVERLAYS)/floors/.done $(OVERLAYS)/verl/.done
-	$(SIDE_BY_SIDE) lint .venv/.compiled
-	$(BIN)/python $(PYTEST) -m "not verl" $(addprefix --ignore ,$(LIGHT_TESTS))
-	$(BIN)/python $(PYTEST) $(LIGHT_TESTS)
+test: lint
+	$(BIN)/python $(PYTEST) $(addprefix --ignore ,$(SLOW_TESTS))
+
+test-all: test
+	$(MAKE) --no-print-directory test-rest
+
+test-rest: .venv/.compiled $(OVERLAYS)/floors/.done $(OVERLAYS)/verl/.done
+	$(BIN)/python $(PYTEST) -m "not verl" $(SLOW_TESTS)
 	$(SIDE_BY_SIDE) test-verl test-floors
 
 lint: .venv/.dev

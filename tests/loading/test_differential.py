@@ -1,8 +1,7 @@
-"""Random scripts run on torch's loader and ours. What differs is listed, and what harms is told."""
+"""Random scripts run on torch's loader and ours. What differs is listed, and nothing warns."""
 
 import random
 import warnings
-from collections import Counter
 from itertools import combinations, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -18,10 +17,7 @@ SIZE, BATCH = 24, 4
 LISTED = {
     "order": "another order",
     "epochs": "each pass is [the next epoch]",
-    "error": "stays before that batch",
     "overlap": "Two passes at once",
-    "rewound": "is put back to the start",
-    "rebuilt": "repeats its order",
 }
 """Every difference that a script may meet, with its words on docs/differences.md."""
 
@@ -104,24 +100,6 @@ class StreamByEpoch(Stream):
 class DrawingStream(Stream):
     def order(self):
         return random.sample(range(SIZE), SIZE)
-
-
-class Counting(data.IterableDataset):
-    """Under torch's loader, a pass goes on where the one before was left."""
-
-    done = 0
-
-    def __iter__(self):
-        while self.done < SIZE:
-            self.done += 1
-            yield self.done - 1, 0
-        self.done = 0
-
-    def state_dict(self):
-        return {"done": self.done}
-
-    def load_state_dict(self, state):
-        self.done = state["done"]
 
 
 class Kind(NamedTuple):
@@ -228,11 +206,10 @@ def run(loader_class, kind, acts, workers=0):
     random.seed(0)
     torch.manual_seed(0)
     script = Script(loader_class, kind, workers)
-    with warnings.catch_warnings(record=True, action="always") as told:
+    with warnings.catch_warnings(action="error", category=seekloader.DataWarning):
         for act in acts:
             script.do(*act)
-    found = [str(each.message) for each in told if each.category is seekloader.DataWarning]
-    return script.passes, found
+    return script.passes
 
 
 def random_acts(seed):
@@ -244,18 +221,19 @@ def random_acts(seed):
 def differences(kind, theirs, ours):
     """The keys of `LISTED` that explain one pass. It fails on anything else."""
     found = set()
-    if ours.act == "error":
-        assert sorted(ours.rows) == list(range(SIZE)) and len(theirs.rows) < SIZE
-        found.add("error")
-    else:
-        assert len(ours.rows) == len(set(ours.rows)) == len(theirs.rows)
-    assert len(ours.epochs) == 1
+    assert len(ours.rows) == len(set(ours.rows))
+    # A stream ends at its bad row, wherever its order has put that.
+    if ours.act != "error" or kind.order == "fixed" or not issubclass(kind.dataset, Stream):
+        assert len(ours.rows) == len(theirs.rows)
+    assert len(ours.epochs) == bool(ours.rows)
+    if not ours.rows:
+        return found
     if theirs.epochs and ours.epochs != theirs.epochs:
         # An epoch that is named on the loader or the sampler goes to the dataset too.
         assert "dataset" not in ours.named or len(ours.named) > 1
         assert ours.named != {"loader"}
         found.add("epochs")
-    if [row for row in ours.rows if row in theirs.rows] != theirs.rows:
+    if ours.rows != theirs.rows:
         assert kind.order != "fixed"
         if kind.order == "drawn":
             found.add("order")
@@ -279,19 +257,11 @@ def repeats(theirs, ours):
 
 
 def compare(kind, acts, workers=0):
-    theirs, _ = run(data.DataLoader, kind, acts, workers)
-    ours, told = run(seekloader.DataLoader, kind, acts, workers)
+    theirs = run(data.DataLoader, kind, acts, workers)
+    ours = run(seekloader.DataLoader, kind, acts, workers)
     found = set().union(*(differences(kind, *pair) for pair in zip(theirs, ours, strict=True)))
-    pairs = repeats(theirs, ours)
-    if any(not (one.steered or other.steered) for one, other in pairs if kind.order == "drawn"):
-        assert told, "an order was repeated in silence"
-        found.add("rebuilt")
-    for message in told:
-        assert "same order" in message
-        # A few looks at the first batch do no harm.
-        starts = Counter(tuple(each.rows[: 2 * BATCH]) for each in ours)
-        assert kind.order == "drawn"
-        assert any(count > (1 if len(rows) > BATCH else 2) for rows, count in starts.items())
+    for one, other in repeats(theirs, ours) if kind.order == "drawn" else ():
+        assert one.steered or other.steered, "an order was repeated"
     return found
 
 
@@ -310,27 +280,13 @@ def check(kind, seeds, workers=0):
 @pytest.mark.parametrize("name", KINDS)
 def test_random_scripts_differ_from_torch_only_as_listed(name):
     found = check(KINDS[name], range(100))
-    assert {"error", "epochs"} <= found <= set(LISTED)
+    assert {"epochs"} <= found <= set(LISTED)
     assert ("order" in found) == (KINDS[name].order == "drawn")
 
 
 @pytest.mark.parametrize("name", ["shuffle", "by epoch", "stream by epoch", "drawing stream"])
 def test_and_so_they_do_with_a_worker(name):
     assert check(KINDS[name], range(1000, 1005), workers=1) <= set(LISTED)
-
-
-def test_a_stream_that_torch_would_go_on_with_is_rewound_and_that_is_told():
-    kind = Kind(Counting, "fixed")
-    for seed in range(100):
-        acts = [act for act in random_acts(seed) if act[0] in ("pass", "peek", "break")]
-        theirs, _ = run(data.DataLoader, kind, acts)
-        ours, told = run(seekloader.DataLoader, kind, acts)
-        assert all(each.rows == list(range(len(each.rows))) for each in ours)
-        peeks = bool(ours) and ours[0].act == "peek"
-        # The first pass may be a peek, which is undone: no row is lost or trained on twice.
-        left = ours[peeks:-1]
-        assert bool(told) == any(each.act != "pass" for each in left), acts
-        assert told or [e.rows for e in ours] == [e.rows for e in theirs] or peeks
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -31,7 +31,8 @@ class Epochs:
                 yield epoch
                 epoch = ledger.progress.next_in_loop()
             if ledger.progress.looping is not None:
-                ledger.progress = ledger.progress.out_of_loop().named(epoch)
+                ledger.progress = ledger.progress.out_of_loop()
+                source.set_epoch(epoch)
         finally:
             now = ledger.progress
             if (now.passes, now.start) == (before.passes, before.start):  # They were only listed.
