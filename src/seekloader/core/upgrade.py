@@ -94,7 +94,8 @@ def _unsaid(fields: Fields) -> Fields:
         shapes = (entry["shape"] for entry in entries)
         found: Fields = {"split": any(parts == 1 or by == "kind" for _, _, parts, by in shapes)}
     elif fields["order"] == "sharded":
-        found = {"split": True}
+        # Its ranks shared an epoch's tail only if shards were many.
+        found = {"split": True, "extra": fields["extra"] | {"pads_apart": True}}
     else:
         # With no step on record, it was split unless its sampler did that. Nothing tells whether
         # it committed by hand, so a list of its states has to be complete.
