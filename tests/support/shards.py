@@ -27,7 +27,7 @@ def noisy(sample):
 
 
 def loader_of(stream, batch_size=2, rank=0, ranks=1, **options):
-    options.setdefault("collate_fn", list)
+    options = {"collate_fn": list, "seed": 0} | options
     return DataLoader(stream, batch_size, topology=Topology(rank, ranks), **options)
 
 
@@ -54,6 +54,7 @@ class Job(NamedTuple):
 def simulate(make_stream, ranks, batch_size, steps=None, state=None, **options):
     """Run the ranks one after another in this process. They cannot talk, and need not."""
     batches, states = [], []
+    options = options if state is None else {"seed": None} | options
     for rank in range(ranks):
         loader = loader_of(make_stream(), batch_size, rank, ranks, **options)
         if state is not None:

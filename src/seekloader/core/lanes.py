@@ -21,6 +21,7 @@ SHARDED = "sharded"
 """The name of this order in a state."""
 MAX_LANES = 2**20
 _SHARDS_A_RANK, _SHARDS_A_LANE = 32, 4
+_LONG_PADDING = 16  # steps
 
 
 class Front(NamedTuple):
@@ -61,9 +62,14 @@ class LaneStep(NamedTuple):
 
 
 class Dealer:
-    """Deals the lanes' samples to one rank. `lengths` are those of the lanes known to end."""
+    """Deals the lanes' samples to one rank. `lengths` are those of the lanes known to end.
 
-    def __init__(self, lanes: int, layout: Layout, rank: int, shards: int = 0) -> None:
+    Once a team has run short, all ranks share the lanes that are left, so that only the epoch's
+    last step is padded. A run that `pads_apart`, over so many shards, pads a few steps first unless
+    the shards are many.
+    """
+
+    def __init__(self, lanes: int, layout: Layout, rank: int, pads_apart: int = 0) -> None:
         self.lanes, self.layout, self.rank = lanes, layout, rank
         self._teams = math.gcd(lanes, layout.world_size)
         self._members = layout.world_size // self._teams
@@ -75,9 +81,9 @@ class Dealer:
         self.shares_lanes = self._members > 1
         self.drifts = layout.tail == "exact" and self.shares_lanes
         """Whether ranks share lanes, with no padding to keep them at the same step."""
-        # Sharing the last lanes out saves padding, but opens some shards again on other ranks.
-        plenty = shards >= layout.world_size * max(_SHARDS_A_RANK, _SHARDS_A_LANE * lanes)
-        self._shares_tail = layout.drop_last or (plenty and layout.tail == "pad")
+        self._shares_tail = layout.drop_last or layout.tail == "pad"
+        few = 0 < pads_apart < layout.world_size * max(_SHARDS_A_RANK, _SHARDS_A_LANE * lanes)
+        self._patient = few and not layout.drop_last
 
     def step(self, front: Front, lengths: Mapping[int, int]) -> LaneStep | None:
         """The step from `front` on, or None if the epoch has no more."""
@@ -95,7 +101,7 @@ class Dealer:
         mine = parts[team]
         if self.apart and len(mine) < (full if self.layout.drop_last else 1):
             return None
-        if self._shares_tail and any(len(part) < full for part in parts):
+        if self._shares_tail and any(len(part) < full for part in parts) and not self._pads(front):
             # A team has run short, so all ranks become one team.
             everyone = _lowest(front, range(self.lanes), lengths, size * ranks)
             if len(everyone) < (size * ranks if self.layout.drop_last else 1):
@@ -107,6 +113,14 @@ class Dealer:
         after = front.after(turn for part in parts for turn in part)
         own = self._block(mine, self.rank // teams, self._members)
         return LaneStep(after, own, -(-max(map(len, parts)) // self._members))
+
+    def _pads(self, front: Front) -> bool:
+        """Whether a team that has run short is still to pad its batches."""
+        if not self._patient:
+            return False
+        teams = (range(team, self.lanes, self._teams) for team in range(self._teams))
+        taken = [sum(map(front.taken, lanes)) for lanes in teams]
+        return max(taken) - min(taken) < _LONG_PADDING * self.layout.batch_size * self._members
 
     def passed(self, front: Front, lengths: Mapping[int, int], most: int) -> Front | None:
         """The front after a step of `most` samples or fewer. None if the epoch has no more."""

@@ -9,6 +9,7 @@ import os
 from collections.abc import Mapping, Sequence, Set
 from functools import partial
 from itertools import islice
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +19,15 @@ from seekloader.core.paths import without_shared_folder
 
 _ITEMS, _DEPTH, _TEXT = 8, 3, 1024
 _PARTS, _FOLDERS = 24, 12
+_NUMBERS_SHOWN = 256
 _NUMBERS = (int, float, range, slice, np.generic, type(None))
 
 
-def name_of(shard: Any, depth: int = _DEPTH) -> str:
-    """Text that is the same in every process: it has no address in it, and no set's order."""
+def name_of(shard: Any, depth: int = _DEPTH, whole: bool = False) -> str:
+    """Text that is the same in every process: it has no address in it, and no set's order.
+
+    It has only the first items of a list, unless it is to be `whole`.
+    """
     if isinstance(shard, str):
         return shard[:_TEXT]
     if isinstance(shard, _NUMBERS):
@@ -35,23 +40,34 @@ def name_of(shard: Any, depth: int = _DEPTH) -> str:
         return type(shard).__name__
     if isinstance(shard, np.ndarray | torch.Tensor):
         shard = shard.reshape(-1)
-        return _listed(shard[:_ITEMS].tolist(), len(shard), depth)
+        return _listed(shard[_shown(shard, whole)].tolist(), len(shard), depth, whole)
     if isinstance(shard, Set):
-        shard = sorted(name_of(part, depth - 1) for part in shard)
+        shard = sorted(name_of(part, depth - 1, whole) for part in shard)
     if isinstance(shard, list | tuple):
-        return _listed(shard[:_ITEMS], len(shard), depth)
-    fields = sorted((str(key), name_of(part, depth - 1)) for key, part in _fields(shard))
+        return _listed(shard[_shown(shard, whole)], len(shard), depth, whole)
+    parts = _fields(shard, whole)
+    fields = sorted((str(key), name_of(part, depth - 1, whole)) for key, part in parts)
     return f"{type(shard).__name__}({', '.join(map('='.join, fields))})"
 
 
-def _listed(first: Sequence[Any], count: int, depth: int) -> str:
-    more = [f"... {count} in all"] if count > len(first) else []
-    return f"({', '.join([*(name_of(part, depth - 1) for part in first), *more])})"
+def _shown(items: Any, whole: bool) -> slice:
+    """A long run of numbers may be the data itself. Some from all over it will do."""
+    if not whole:
+        return slice(_ITEMS)
+    if len(items) <= _NUMBERS_SHOWN or not isinstance(items[0], Number | torch.Tensor):
+        return slice(None)
+    stride = len(items) // _NUMBERS_SHOWN
+    return slice((len(items) - 1) % stride, None, stride)
 
 
-def _fields(shard: Any) -> list[tuple[Any, Any]]:
+def _listed(shown: Sequence[Any], count: int, depth: int, whole: bool) -> str:
+    more = [f"... {count} in all"] if count > len(shown) else []
+    return f"({', '.join([*(name_of(part, depth - 1, whole) for part in shown), *more])})"
+
+
+def _fields(shard: Any, whole: bool) -> list[tuple[Any, Any]]:
     if isinstance(shard, Mapping):
-        return list(islice(shard.items(), 4 * _ITEMS))
+        return list(islice(shard.items(), None if whole else 4 * _ITEMS))
     if dataclasses.is_dataclass(shard):
         return [(f.name, getattr(shard, f.name)) for f in dataclasses.fields(shard) if f.compare]
     names = [name for name in getattr(shard, "__dict__", ()) if name[0] != "_"]
@@ -75,6 +91,14 @@ def summary(shards: Sequence[Any]) -> str:
     names = list(map(name_of, shards))
     parts = ([name[name.rfind("/") + 1 :] for name in names[part]] for part in _parts(len(names)))
     return _digest(without_shared_folder(names), 8) + "".join(_digest(p, 1) for p in parts)
+
+
+def details(shards: Sequence[Any]) -> str:
+    """A digest of the whole names, or nothing if `summary` leaves nothing out."""
+    if isinstance(shards, range):
+        return ""
+    names = [name_of(shard, whole=True) for shard in shards]
+    return "" if names == list(map(name_of, shards)) else _digest(without_shared_folder(names), 8)
 
 
 def difference(shards: Sequence[Any], count: int, saved: str) -> str | None:

@@ -18,7 +18,8 @@ from seekloader.core.lane_mixture import LaneMixture
 from seekloader.core.lanes import MAX_LANES
 from seekloader.core.mixture import Shares, as_shares
 from seekloader.core.shards import Growth, ShardOrder
-from seekloader.data.shard_names import Traits, name_of, summary
+from seekloader.data.shard_names import Traits, details, name_of, summary
+from seekloader.ranks.seed import DrawnSeed
 from seekloader.samplers.columns import Column, read_weights
 
 
@@ -35,6 +36,10 @@ class Shards:
     @cached_property
     def summary(self) -> str:
         return summary(self.shards)
+
+    @cached_property
+    def details(self) -> str:
+        return details(self.shards)
 
     @cached_property
     def traits(self) -> Traits:
@@ -129,8 +134,11 @@ class ShardedStream(IterableDataset[Any]):
         return MixedStream(streams, weights)
 
     def __iter__(self) -> Iterator[Any]:
-        """The samples for seed 0, with no regard to ranks: for a look, or for another loader."""
-        return self._samples(0)
+        """All samples, with no regard to ranks: for a look, or for another loader.
+
+        Each pass that shuffles draws its seed from torch's global generator.
+        """
+        yield from self._samples(0, DrawnSeed().own() if self.shuffle else 0)
 
     def _order(
         self, source: int, seed: int, epoch: int, lanes: int, growth: Growth = ()
@@ -138,16 +146,18 @@ class ShardedStream(IterableDataset[Any]):
         shards, key = self._sources[source], derive_key(seed, epoch, "lanes", source)
         return ShardOrder(len(shards.shards), lanes, shards.shuffle, self.endless, key, growth)
 
-    def _samples(self, source: int) -> Iterator[Any]:
-        """What one lane gives, where there is one for each of torch's workers."""
+    def _samples(self, source: int, seed: int) -> Iterator[Any]:
+        """What one lane gives, or the part of it that falls to this one of torch's workers."""
         info, shards = get_worker_info(), self._sources[source]
-        lane, lanes = (0, 1) if info is None else (info.id, info.num_workers)
-        order, empty = self._order(source, 0, 0, lanes), set[int]()
-        slot = order.next_slot(lane)
-        while slot is not None:
-            if len(empty) == len(shards.shards):
+        worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
+        order, empty, size = self._order(source, seed, 0, 1), set[int](), len(shards.shards)
+        for slot in count() if self.endless else range(size):
+            if len(empty) == size:
                 raise shards.all_empty()
             visit, start = order.visit(slot), 0
+            # The workers have drawn different seeds, so those have no say in who reads a shard.
+            if (visit.shard + slot // size) % workers != worker:
+                continue
             samples = shards.samples(shards.shards[visit.shard])
             empty.add(visit.shard)
             while window := list(islice(samples, shards.window)):
@@ -155,7 +165,6 @@ class ShardedStream(IterableDataset[Any]):
                 for row in order.window(visit, start, len(window)):
                     yield window[row] if shards.transform is None else shards.transform(window[row])
                 start += len(window)
-            slot = order.next_slot(slot + lanes)
 
 
 class Mixing(Protocol):
@@ -209,11 +218,11 @@ class MixedStream(ShardedStream):
         self._wish = (self._wish[0] + 1, self._read_shares(weights))
 
     def __iter__(self) -> Iterator[Any]:
-        mixture = LaneMixture(self._built)
-        sources = [self._samples(source) for source in range(len(self._sources))]
+        mixture, seed = LaneMixture(self._built), DrawnSeed().own()
+        sources = [self._samples(source, seed) for source in range(len(self._sources))]
         for turn in count():
-            mixture = mixture.changed(0, turn, turn, self._wish[1])
-            yield next(sources[mixture.sources(0, range(turn, turn + 1))[0]])
+            mixture = mixture.changed(seed, turn, turn, self._wish[1])
+            yield next(sources[mixture.sources(seed, range(turn, turn + 1))[0]])
 
     def _read_shares(self, weights: Column) -> Shares:
         values = read_weights(weights).tolist()

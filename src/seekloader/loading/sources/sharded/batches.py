@@ -1,6 +1,5 @@
-"""From a rank's samples to its batch: errors passed over, padding, collating and pinning."""
+"""From a rank's samples to its batch: padding, collating and pinning."""
 
-import logging
 from contextlib import nullcontext
 from copy import copy
 from typing import Any
@@ -8,20 +7,13 @@ from typing import Any
 from torch.utils.data import default_collate, default_convert
 
 from seekloader.core.dealing import Layout
-from seekloader.core.errors import Notices
-from seekloader.core.history import Place
-from seekloader.core.lanes import Dealer
 from seekloader.data.sharded import ShardedStream
 from seekloader.loading import collate
 from seekloader.loading.executors.pinning import Pinner
 from seekloader.loading.failures import explain
 from seekloader.loading.options import Options
-from seekloader.loading.sources.indexed.budget import over_budget
-from seekloader.loading.sources.sharded.lane import Fault
 from seekloader.loading.sources.sharded.steps import Taken
 from seekloader.rng import Borrowed, Seeder
-
-logger = logging.getLogger("seekloader")
 
 
 class Batcher:
@@ -75,35 +67,3 @@ class Batcher:
                     except Exception as error:  # The rank that reads the shard will report it.
                         failure = error
         raise failure
-
-
-class Budget:
-    """What this rank has passed over in the current epoch. Each thing counts once."""
-
-    def __init__(self, notices: Notices) -> None:
-        self._notices = notices
-        self._epoch: int | None = None
-        self._passed: set[str] = set()
-
-    def spend(self, faults: list[Fault], place: Place, dealer: Dealer, max_errors: int) -> None:
-        epoch, _, step = place[:3]
-        if epoch != self._epoch:
-            self._epoch, self._passed = epoch, set()
-        for what, error, shortens in faults:
-            if what in self._passed:
-                continue
-            if len(self._passed) >= max_errors:
-                raise over_budget(error, max_errors)
-            self._passed.add(what)
-            logger.warning(
-                "Passed over %s at step %d (%d of max_errors=%d): %s: %s",
-                *(what, step, len(self._passed), max_errors, type(error).__name__, error),
-            )
-            if shortens and dealer.shares_lanes:
-                self._notices.tell(
-                    "broken shared lane",
-                    f"Rank {dealer.rank} has passed over {what}, in a lane that other ranks read "
-                    "too. Unless they met the same error, the ranks now repeat and lose samples of "
-                    "that lane. Retry a read that may fail by chance inside read, or give the "
-                    "stream a number of lanes that is a multiple of the number of ranks.",
-                )

@@ -1,47 +1,43 @@
 """How far the lanes of a stream that ends are known to go, and how the ranks tell each other.
 
 A rank plans a step only when it knows that every lane has the samples for it. So all ranks plan the
-same steps, and end together. What a rank is not told, it finds out by reading the lane itself:
-talking saves work, and nothing else depends on it.
+same steps, and end together. What a rank does not hear, it finds out by reading the lane itself:
+the timers here choose between those two ways to the same answer.
 """
 
 import json
-import logging
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Literal
 
 from seekloader.core.errors import MAX_COUNT
 from seekloader.core.lanes import Dealer, Front
-from seekloader.loading.ranks.store import Board
+from seekloader.loading.sources.sharded.boards import LOOK, PassBoard, other_samples
 from seekloader.loading.sources.sharded.lane import Anchor
-from seekloader.loading.sources.sharded.reading import Anchors
+from seekloader.loading.sources.sharded.reading import Reading
 
-logger = logging.getLogger("seekloader")
+Doing = Literal["reading", "training", "gone"]
 
-GRACE = 5.0
-"""Seconds to wait for a rank that is not reading this epoch."""
-PATIENCE = 300.0
-"""Seconds to wait for one that is."""
+PATIENCE = {"reading": 300.0, "training": 1.0, "gone": 0.0, None: 5.0}
+"""Seconds to wait for a rank, by what it last said that it was doing.
+
+One that is reading will have news when it is done. One that has gone back to its loop may be
+waiting there for this rank.
+"""
 _KEPT = 64  # anchors of each lane, for when this rank takes it over
-_PEEK = 3  # how often a peek on one rank may read another's lane
-_UNHEARD = (
-    "Rank %d has not heard from rank %d, and reads its shards too for now, to know when the epoch "
-    'ends. For a loader that only some ranks run, pass tail="exact".'
-)
 
 
 class Horizons:
-    """`board` gives the board once the ranks have met. It is None if they have no store."""
+    """`board` is None if the ranks cannot talk."""
 
-    def __init__(
-        self, dealer: Dealer, front: Front, board: Callable[[], Board | None] | None, name: str
-    ) -> None:
-        self._dealer, self._board, self._name = dealer, board, name
+    def __init__(self, dealer: Dealer, front: Front, board: PassBoard | None) -> None:
+        self._dealer, self._board, self._start = dealer, board, front
         lanes = dealer.counted_lanes
         self._known = {lane: front.taken(lane) for lane in lanes}  # of those not known to end
         self._sure = 0  # No lane ends below this turn.
+        self._planned = front  # the furthest that the lanes have been said to reach
         self.lengths: dict[int, int] = {}
         self._anchors: dict[int, deque[Anchor]] = defaultdict(lambda: deque(maxlen=_KEPT))
         self._kept = [lane for lane in dealer.team_lanes if dealer.keeper(lane) == dealer.rank]
@@ -49,76 +45,103 @@ class Horizons:
         self.followed = set(lanes if board is None else own)
         """The lanes that this rank reads whether or not it is dealt samples of them."""
         self._told = ""
-        self._present: set[int] = set()
+        self._doing: dict[int, str | None] = {}
         self._given_up: set[int] = set()
-        self._stand_ins, self._complained = Counter[int](), False
+        self._doubted: set[int] = set()  # lanes that are said to end by what may be a look
+        step = dealer.layout.batch_size * dealer.layout.world_size
+        self._look = LOOK * step
+        self._opening = Front(front.lanes, self._look + 2 * step)
+        """What a rank must know to take one step more than a look, and to say if it is the last."""
 
     def learn(self, lane: int, known: int, ended: bool) -> None:
         if lane not in self._known:
             return
-        if ended:
-            self.lengths[lane] = max(known, self._known.pop(lane))
-        else:
+        if not ended:
             self._known[lane] = max(known, self._known[lane])
+            return
+        length = max(known, self._start.taken(lane))  # `seek` goes on in a shard that has shrunk.
+        if length < self._planned.taken(lane):
+            raise other_samples(lane)
+        del self._known[lane]
+        self.lengths[lane], self._sure = length, 0
 
     def unsure(self, front: Front) -> list[int]:
-        """The lanes that may not have the samples before `front`."""
-        if front.uneven is None and front.total <= self._sure:
-            return []
-        turns = (count * front.lanes + lane for lane, count in self._known.items())
-        self._sure = min(turns, default=MAX_COUNT)
-        return [lane for lane, count in self._known.items() if count < front.taken(lane)]
+        """The lanes that may not reach `front`. If there are none, a step will rely on that."""
+        lanes = []
+        if front.uneven is not None or front.total > self._sure:
+            turns = (count * front.lanes + lane for lane, count in self._known.items())
+            self._sure = min(turns, default=MAX_COUNT)
+            lanes = [lane for lane, count in self._known.items() if count < front.taken(lane)]
+        if not lanes:
+            self._planned = front
+        return lanes
 
-    def tell(self, anchors: Anchors, present: bool = True) -> None:
+    def must_read(self, reach: Mapping[int, int]) -> bool:
+        """Whether to `reach` so far in some lanes will bring news of one that this rank keeps."""
+        return any(reach.get(lane, 0) > self._known.get(lane, MAX_COUNT) for lane in self._kept)
+
+    def tell(self, reading: Reading, doing: Doing = "training") -> None:
         """Post what is known of the lanes that this rank keeps, if there is any news."""
         if self._board is None or not self._kept:
             return
+        past_look, anchors = reading.front.total > self._look, reading.anchors
         lanes = [
             [lane, self._known.get(lane), self.lengths.get(lane), anchors.get((0, lane))]
-            for lane in self._kept
+            for lane in (self._kept if past_look or doing != "gone" else ())
         ]
-        if (news := json.dumps([present, lanes])) != self._told:
+        if (news := json.dumps([doing, past_look, lanes])) != self._told:
             with suppress(RuntimeError):  # The process that served the store may have ended.
-                if (board := self._board()) is not None:
-                    board.store.set(f"{self._name}/{self._dealer.rank}", news)
+                if (board := self._board.board()) is not None:
+                    board.store.set(str(self._dealer.rank), news)
                     self._told = news
 
     def listen(self, lanes: list[int]) -> None:
         """Read what the keepers of `lanes` have posted."""
         keepers = {self._dealer.keeper(lane) for lane in lanes if lane not in self.followed}
         try:
-            board = self._board() if self._board is not None and keepers else None
-            posts = {rank: board and board.read(f"{self._name}/{rank}") for rank in keepers}
+            board = self._board.board() if self._board is not None and keepers else None
+            posts = {rank: board and board.read(str(rank)) for rank in keepers}
         except RuntimeError:
-            self._given_up |= keepers
+            self._doing |= dict.fromkeys(keepers, "gone")
             return
         for rank, post in posts.items():
-            present, rows = json.loads(post) if isinstance(post, str) else (False, [])
-            if present and rank not in self._present:
+            doing, past_look, rows = json.loads(post) if isinstance(post, str) else (None, 0, ())
+            if self._doing.get(rank) is None and doing is not None:
                 self._given_up.discard(rank)
-            (self._present.add if present else self._present.discard)(rank)
+            self._doing[rank] = doing
             for lane, known, length, anchor in rows:
-                self.learn(lane, length if known is None else known, known is None)
-                told = self._anchors[lane]
-                if anchor is not None and not (told and told[-1].first >= anchor[0]):
-                    told.append(Anchor(*anchor))
+                count = length if known is None else known
+                if past_look:
+                    self.learn(lane, count, known is None)
+                    self._doubted.discard(lane)
+                    self._remember(lane, anchor)
+                else:
+                    # It may be of another stream. If the lane proves shorter, `learn` raises.
+                    self.learn(lane, min(count, self._opening.taken(lane)), False)
+                    if known is None and count < self._opening.taken(lane):
+                        self._doubted.add(lane)
+
+    def _remember(self, lane: int, anchor: list[int] | None) -> None:
+        told = self._anchors[lane]
+        if anchor is not None and not (told and told[-1].first > anchor[0]):
+            if told and told[-1].first == anchor[0]:
+                told.pop()
+            told.append(Anchor(*anchor))
 
     def anchor(self, lane: int, floor: int) -> Anchor | None:
-        """The latest before `floor` that the lane's keeper has told. It may be ahead of us."""
+        """The latest before `floor` that the lane's keeper has posted. It may be ahead of us."""
         return next((a for a in reversed(self._anchors.get(lane, ())) if a.first <= floor), None)
 
     def to_read(self, lanes: list[int], waited: float) -> list[int]:
         """Those of the unsure `lanes` to read now. If there are none, it pauses for a moment."""
-        if own := [lane for lane in lanes if lane in self.followed]:
+        if own := [lane for lane in lanes if lane in self.followed or lane in self._doubted]:
             return own
         for lane in lanes:  # One at a time, in case that the others turn up meanwhile.
             rank = self._dealer.keeper(lane)
-            if rank in self._given_up or waited > (PATIENCE if rank in self._present else GRACE):
-                self._stand_ins[lane] += 1
-                if self._stand_ins[lane] == _PEEK + 1 and not self._complained:
-                    self._complained = True
-                    logger.warning(_UNHEARD, self._dealer.rank, rank)
-                self._given_up.add(rank)
+            doing = self._doing.get(rank)
+            if waited >= PATIENCE[doing] or (rank in self._given_up and doing != "reading"):
+                if doing != "gone":
+                    self._given_up.add(rank)
                 return [lane]
         time.sleep(min(1e-4 + waited / 20, 0.05))
         return []

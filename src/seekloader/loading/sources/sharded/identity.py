@@ -5,7 +5,7 @@ from itertools import combinations
 from seekloader.core.errors import StateError, whole_number
 from seekloader.core.lanes import SHARDED
 from seekloader.core.state import START_OVER, Identity, State, check_identity, damaged
-from seekloader.data.shard_names import Traits, difference, name_of
+from seekloader.data.shard_names import Traits, details, difference, name_of
 from seekloader.data.sharded import MixedStream, ShardedStream, Shards
 
 
@@ -31,6 +31,7 @@ def saved_sizes(state: State, stream: ShardedStream, appended: bool) -> list[int
         sizes = [whole_number("shards", size, 1) for size in saved.params["shards"]]
         names = [str(name) for name, _ in zip(saved.params["names"], sizes, strict=True)]
         traits = [Traits(int(size), str(words)) for size, words in state.extra.get("traits", ())]
+        digests = [str(digest) for digest in state.extra.get("details", ())]
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise damaged("its parameters do not describe a sharded stream") from error
     count, sources = len(sizes), stream._sources
@@ -41,6 +42,15 @@ def saved_sizes(state: State, stream: ShardedStream, appended: bool) -> list[int
         )
     for number, (source, size, summary) in enumerate(zip(sources, sizes, names, strict=False)):
         _check_shards(source, size, summary, appended, f"source {number}" * (count > 1))
+    for source, size, digest in zip(sources, sizes, digests, strict=False):
+        if digest != (
+            source.details if size == len(source.shards) else details(source.shards[:size])
+        ):
+            raise StateError(
+                "This state was saved for another list of shards: each begins as it did, such as "
+                f"{name_of(source.shards[0])!r}, but some go on with other items. Pass the shards "
+                f"of the saved run, with their items in the same order. {START_OVER}"
+            )
     params = {k: v[:count] if isinstance(v, list) else v for k, v in here.params.items()}
     check_identity(saved, Identity(SHARDED, sum(sizes), params | {"shards": sizes, "names": names}))
     _check_places(sources, traits[:count], sizes, names)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from seekloader.core.errors import StateError
+from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.keys import derive_key
 from seekloader.core.shards import ShardOrder, Visit
 from seekloader.data.shard_names import file_size, name_of
@@ -37,6 +37,22 @@ class Anchor(NamedTuple):
     """The bytes of the shard's file, if it is one."""
     broken: int = 0
     """1 if the samples after those seen were passed over for an error."""
+
+
+class Extent(NamedTuple):
+    """How far a lane has been read."""
+
+    slot: int
+    first: int
+    """The lane's samples before the shard in that slot."""
+    known: int
+
+    def fits(self, other: "Extent") -> bool:
+        """Whether both can be of one sequence of samples."""
+        behind, ahead = sorted((self, other))
+        if behind.slot == ahead.slot:
+            return behind.first == ahead.first
+        return behind.known <= ahead.first
 
 
 class Fault(NamedTuple):
@@ -94,6 +110,8 @@ class Lane:
         self.ended = False
         self.slow_window = 0
         """The size of the latest window that was slow to read."""
+        self.draws = False
+        """Whether `read` has drawn from a global generator for the first window."""
         self.faults: list[tuple[int, Fault]] = []
         """The shards that broke, each with the index of its last window."""
         self._open = self._open_shard(anchor)
@@ -108,6 +126,12 @@ class Lane:
     def shard_name(self) -> str | None:
         """That of the shard which is being read."""
         return None if self._open is None else self._name(self._open.visit)
+
+    @property
+    def extent(self) -> Extent:
+        if self._open is None:
+            return Extent(MAX_COUNT, self.known, self.known)
+        return Extent(self._open.expected.slot, self._open.expected.first, self.known)
 
     def release(self, floor: int) -> None:
         """No sample before `floor` will be asked for."""
@@ -209,6 +233,8 @@ class Lane:
             shard.seconds += time.monotonic() - started
         if waiting:
             self._check_unchanged(shard)
+        if not self.known:
+            self.draws |= shard.streams.used
         if shard.seconds > _SLOW:
             self.slow_window, self._slow = len(waiting), True
         shard.seconds = 0.0

@@ -12,7 +12,7 @@ from seekloader.data.sharded import ShardedStream
 from seekloader.loading.executors.reader import Port, Reader, Reply
 from seekloader.loading.options import Options
 from seekloader.loading.sources.sharded.bundles import bundle
-from seekloader.loading.sources.sharded.lane import Anchor, Fault, Lane
+from seekloader.loading.sources.sharded.lane import Anchor, Extent, Fault, Lane
 
 _IDLE_SLICE = 0.001  # seconds of reading ahead between two looks for work
 
@@ -47,8 +47,11 @@ class Ask(NamedTuple):
 class Answer(NamedTuple):
     anchor: Anchor | None
     """The anchor at `stop`, if it is a new one."""
-    known: int
+    extent: Extent
+    is_final: bool
+    """Whether all errors on the way there are among those reported, so that it stands."""
     ended: bool
+    draws: bool
     faults: list[Fault]
     failed: list[int]
     """The indices whose transform raised. Their samples are left out."""
@@ -98,9 +101,9 @@ class LaneReader(Reader):
             failed = [i for i, s in zip(ask.indices, taken, strict=True) if type(s) is Fault]
             faults += [sample for sample in taken if type(sample) is Fault]
             samples += [sample for sample in taken if type(sample) is not Fault]
-            ended = lane.ended and not lane.faults  # No error may go untold at a lane's end.
-            slow, lane.slow_window = lane.slow_window, 0
-            answers.append(Answer(lane.anchor(ask.stop), lane.known, ended, faults, failed, slow))
+            is_final, slow, lane.slow_window = not lane.faults, lane.slow_window, 0
+            found = lane.extent, is_final, lane.ended and is_final, lane.draws
+            answers.append(Answer(lane.anchor(ask.stop), *found, faults, failed, slow))
         return Reply(samples if get_worker_info() is None else bundle(samples), None, answers)
 
     def idle(self) -> bool:

@@ -1,11 +1,11 @@
 """How far a sharded stream has been read: the value that the ledger keeps for it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from seekloader.core.errors import StateError
+from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import Place
 from seekloader.core.keys import Indices
 from seekloader.core.lane_mixture import LaneMixture
@@ -17,6 +17,7 @@ Anchors = Mapping[tuple[int, int], Anchor]
 """By source and lane."""
 
 _KEPT_EPOCHS = 64
+_PAST_ALL_SHARDS = MAX_COUNT // 4  # a slot
 _EARLIER = "Load a checkpoint from before that place."
 
 
@@ -51,6 +52,10 @@ class Reading(NamedTuple):
     """
     given: frozenset[int] = frozenset()
     """Turns beyond the front that a rank with a lead was handed before the resume."""
+    reached: int = 0
+    """The turn that an earlier pass over this epoch came to. The next epoch begins no sooner."""
+    pads_apart: bool = False
+    """See `Dealer`. It holds for the whole run."""
 
     @classmethod
     def blank(cls, epoch: int, lanes: int, sources: int, mixed: bool) -> "Reading":
@@ -61,11 +66,35 @@ class Reading(NamedTuple):
     def position(self) -> int:
         return self.front.total - self.offset
 
+    @property
+    def consumed(self) -> list[int]:
+        """The samples taken of each source of a mixture."""
+        assert self.counts is not None
+        return [int(count) for count in self.counts.sum(axis=1)]
+
     def taken(self, source: int, lane: int) -> int:
         return self.front.taken(lane) if self.counts is None else int(self.counts[source, lane])
 
     def anchor(self, source: int, lane: int) -> Anchor:
         return self.anchors.get((source, lane)) or Anchor(0, lane)
+
+    @property
+    def spent(self) -> list[int]:
+        """The lanes that are read to their end, though nothing says how many samples they had."""
+        return sorted(key[1] for key, at in self.anchors.items() if at.slot >= _PAST_ALL_SHARDS)
+
+    def with_spent(self, lanes: Iterable[int]) -> "Reading":
+        past_all = -(-_PAST_ALL_SHARDS // self.front.lanes) * self.front.lanes
+        ends = {(0, lane): Anchor(self.taken(0, lane), past_all + lane) for lane in lanes}
+        return self._replace(anchors={**self.anchors, **ends})
+
+    def at_start(self) -> "Reading":
+        """That of the same epoch, with nothing taken. For a stream that ends."""
+        return self._blank(self.epoch)._replace(growth=self.growth)
+
+    def _blank(self, epoch: int) -> "Reading":
+        blank = self.blank(epoch, self.front.lanes, len(self.growth), self.counts is not None)
+        return blank._replace(pads_apart=self.pads_apart)
 
     def toward(
         self, place: Place, endless: bool, mixture: LaneMixture | None, seed: int
@@ -73,12 +102,12 @@ class Reading(NamedTuple):
         """The reading at `place`. For a stream that ends, the nearest that is known before it."""
         if place[:2] == (self.epoch, self.position):
             return self
-        blank = self.blank(place.epoch, self.front.lanes, len(self.growth), mixture is not None)
+        blank = self._blank(place.epoch)
         if not endless:
             if place.epoch != self.epoch:
                 return blank
-            return self if place.position > self.position else blank._replace(growth=self.growth)
-        if place.epoch < self.origin or not (self.front.total or self.offsets):
+            return self if place.position > self.position else self.at_start()
+        if place.epoch < self.origin or not (self.front.total or self.offsets or self.reached):
             # As a run that begins with that epoch.
             moved = blank
         else:
@@ -103,7 +132,7 @@ class Reading(NamedTuple):
         offsets = {self.origin: 0, **dict(self.offsets), self.epoch: self.offset}
         if epoch > self.epoch and not (as_before and epoch in offsets):
             offsets = {n: turn for n, turn in offsets.items() if n <= self.epoch}
-            offsets[epoch] = self.front.total
+            offsets[epoch] = max(self.front.total, self.reached)
         if epoch not in offsets:
             raise StateError(
                 f"An endless stream cannot go back to epoch {epoch}: it knows only where its first "
@@ -112,7 +141,7 @@ class Reading(NamedTuple):
         offset = offsets.pop(epoch)
         offsets.pop(self.origin, None)
         kept = tuple(sorted(offsets.items())[-_KEPT_EPOCHS:])
-        return self._replace(epoch=epoch, offset=offset, offsets=kept)
+        return self._replace(epoch=epoch, offset=offset, offsets=kept, reached=0)
 
     def handed(self, since: "Reading", turns: list[int], gains: bool) -> "Reading":
         """With the step from `since` as the latest of the `lead`, which `gains` one or none."""

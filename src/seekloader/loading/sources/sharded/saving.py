@@ -32,6 +32,10 @@ def shared_part(
         "apart": apart,
         "offset": reading.offset,
         "offsets": reading.offsets,
+        "reached": reading.reached > front.total and reading.reached,
+        "spent": None if apart else reading.spent,
+        "pads_apart": reading.pads_apart and not stream.endless,
+        "details": any(details := [source.details for source in stream._sources]) and details,
         "growth": any(reading.growth) and reading.growth,
         "counts": None if counts is None else counts.tolist(),
         "weights": weights,
@@ -79,7 +83,11 @@ def lanes_of(state: State) -> int:
 
 @readable()
 def restore(state: State, sources: int, endless: bool, mixed: bool) -> Reading:
-    return with_own_parts(from_shared_part(state, sources, endless, mixed), state.ranks)
+    reading = with_own_parts(from_shared_part(state, sources, endless, mixed), state.ranks)
+    last = reading.front.lanes - 1
+    return reading.with_spent(
+        whole_number("lane", n, 0, last) for n in state.extra.get("spent", ())
+    )
 
 
 def from_shared_part(state: State, sources: int, endless: bool, mixed: bool) -> Reading:
@@ -101,7 +109,9 @@ def from_shared_part(state: State, sources: int, endless: bool, mixed: bool) -> 
     if not sound:
         raise ValueError("The counts do not add up.")
     offsets = tuple((epoch, at) for epoch, at in map(counts_in, extra.get("offsets", ())))
-    return Reading(place.epoch, front, origin, offset, growth, counts, {}, offsets)
+    reading = Reading(place.epoch, front, origin, offset, growth, counts, {}, offsets)
+    reached = whole_number("reached", extra.get("reached", 0))
+    return reading._replace(reached=reached, pads_apart=bool(extra.get("pads_apart")))
 
 
 def with_own_parts(reading: Reading, entries: Sequence[dict[str, Any]]) -> Reading:
@@ -119,8 +129,8 @@ def with_own_parts(reading: Reading, entries: Sequence[dict[str, Any]]) -> Readi
     return reading._replace(anchors=anchors, given=given)
 
 
-def replay_notice(state: State, reading: Reading, dealer: Dealer) -> str | None:
-    """What to tell a rank that must read lanes again because other ranks' states are missing."""
+def replay_notice(state: State, reading: Reading, dealer: Dealer, checks: bool) -> str | None:
+    """The warning for a rank that must read lanes again because other ranks' states are missing."""
     own, records = state.of_rank(dealer.rank), state.place.history
     if own is not None and records and records[-1].layout[:2] == dealer.layout[:2]:
         return None  # It has the place of every lane that it has read so far.
@@ -132,11 +142,19 @@ def replay_notice(state: State, reading: Reading, dealer: Dealer) -> str | None:
     }
     if not lacking or (state.ranks and len(state.ranks) == state.ranks[0]["world_size"]):
         return None
-    return (
+    lack = (
         f"This state lacks the places of {len(lacking)} of the lanes that this rank reads, as one "
-        "rank's state does. The resume is exact, but replays those lanes from their start, which "
-        "takes longer the further the run has come, and needs any shard that max_errors passed "
-        f"over to fail as it did then. {GATHER}"
+        "rank's state does."
+    )
+    if checks and any(entry.get("breaks") for entry in state.ranks):
+        raise StateError(
+            f"{lack} To read them again from their start would lose and repeat samples, unless "
+            "every shard that max_errors has passed over fails again at the same sample. "
+            f"{GATHER} If those shards are broken for good, pass checks=False."
+        )
+    return (
+        f"{lack} The resume is exact, but replays those lanes from their start, which takes "
+        f"longer the further the run has come. {GATHER}"
     )
 
 
@@ -144,7 +162,8 @@ def grown(reading: Reading, stream: ShardedStream, sizes: list[int]) -> Reading:
     """The reading for a stream with more shards or sources than the `sizes` that it was of."""
     growth, lanes = [], reading.front.lanes
     for number, (size, before) in enumerate(zip(sizes, reading.growth, strict=True)):
-        used = [lane for lane in range(lanes) if reading.taken(number, lane)]
+        begun = {*reading.spent, *(turn % lanes for turn in reading.given)}
+        used = [lane for lane in range(lanes) if reading.taken(number, lane) or lane in begun]
         if size < len(stream._sources[number].shards) and used:
             anchors = [reading.anchor(number, lane) for lane in used]
             if stream.endless and any(

@@ -3,9 +3,10 @@
 import copy
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Layout, Step, Tail
 from seekloader.core.errors import StateError, whole_number
@@ -18,21 +19,22 @@ from seekloader.core.mixture import MAX_CHANGES, Shares
 from seekloader.core.state import State, check_one_run, decode, encode, merge
 from seekloader.data.sharded import MixedStream, ShardedStream
 from seekloader.loading.options import Options
-from seekloader.loading.ranks.store import Board, Meeting, meeting_of
 from seekloader.loading.sources.sharded import identity, saving, teams
-from seekloader.loading.sources.sharded.batches import Batcher, Budget
+from seekloader.loading.sources.sharded.batches import Batcher
+from seekloader.loading.sources.sharded.boards import PassBoard
+from seekloader.loading.sources.sharded.budget import Budget
 from seekloader.loading.sources.sharded.horizons import Horizons
-from seekloader.loading.sources.sharded.lane import Anchor
+from seekloader.loading.sources.sharded.lane import Anchor, Fault
 from seekloader.loading.sources.sharded.reader import LaneReader, Run
 from seekloader.loading.sources.sharded.reading import Reading
 from seekloader.loading.sources.sharded.requests import Requests
 from seekloader.loading.sources.sharded.steps import Steps
 from seekloader.loading.sources.sharded.weights import Weights
 from seekloader.loading.sources.source import UNEVEN_TAIL, Handout, Offer, Source
+from seekloader.ranks.store import board_of
 from seekloader.samplers.binding import Binding
 from seekloader.topology import Topology
 
-_LONG_PADDING = 16  # steps
 _LATE_PREVIEW = (
     "preview() begins at the next batch, because the weights that this epoch began with are no "
     "longer on record. To see it from its start, load a checkpoint from there."
@@ -40,8 +42,15 @@ _LATE_PREVIEW = (
 _LOST_WEIGHTS = (
     f"The weights have changed more than {MAX_CHANGES} times during the open steps, which is more "
     "than a state holds. A resume would mix the oldest of those steps in other weights. Commit "
-    "sooner, or change the weights less often."
+    "them before saving, or change the weights less often."
 )
+
+
+class _Standing(NamedTuple):
+    """What a look at one batch changes beside the cursor."""
+
+    readers: Reading | None
+    weights: Weights | None
 
 
 class ShardedSource(Source):
@@ -61,15 +70,21 @@ class ShardedSource(Source):
         self._shard = loader.shard
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._weights = Weights(self.stream) if isinstance(self.stream, MixedStream) else None
-        self._budget, self._reader = Budget(self.ledger.notices), LaneReader(self.stream)
-        self._before_peek: dict[int, Reading | None] = {}  # by its step, if the pass may be one
+        self._budget, self._reader = Budget(), LaneReader(self.stream)
+        self._before_peek: dict[int, _Standing] = {}  # by its step, if the pass may be one
+        self._opening: Reading | None = None  # where an endless stream's epoch began
         self._jumps = 0  # After one, samples that the loop has had may be asked for again.
         self._running: weakref.ref[Steps] | None = None
-        self._boards: dict[Meeting, Board] = {}
+        self._board: tuple[Any, PassBoard] | None = None  # with the order that it is of
+        self._interrupted_at: tuple[int, ...] | None = None
+        self._uncollated: list[tuple[int, int]] = []  # failed steps, by epoch and their end
+        self._dropped: set[tuple[int, int]] = set()  # those of them that the loop has moved past
+        self._broken_in: int | None = None  # the `origin` in which a rank has cut a shard short
+        self._read_draws = self._resumes_apart = False
         self._claim_stream()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reader": LaneReader(self.stream), "_running": None, "_boards": {}}
+        return {**vars(self), "_reader": LaneReader(self.stream), "_running": None, "_board": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -93,7 +108,7 @@ class ShardedSource(Source):
         ):
             stream._reader = weakref.ref(self)
 
-    def dealer(self, lanes: int) -> Dealer:
+    def dealer(self, reading: Reading) -> Dealer:
         rank, ranks = self.topology.rank, self.topology.world_size
         if self._shard is False and ranks > 1:
             raise ValueError(
@@ -106,16 +121,21 @@ class ShardedSource(Source):
                 'A ShardedStream is split by lanes, and not by stride. Leave split="stride" out.'
             )
         size = self.rank_batch_size(self._batch_size or 1)
-        shards = len(self.stream._sources[0].shards)
+        shards = len(self.stream._sources[0].shards) if reading.pads_apart else 0
         tail: Tail = "pad" if self.stream.endless else self._tail
-        return Dealer(lanes, Layout(size, ranks, tail, self._drop_last, "block"), rank, shards)
+        layout = Layout(size, ranks, tail, self._drop_last, "block")
+        return Dealer(reading.front.lanes, layout, rank, shards)
 
     def reading_at(self, place: Place, readers: Reading | None) -> Reading:
         """`readers` are those of the ledger, which may have been through a peek that is undone."""
-        return self._moved(self._before_peek.get(place.step, readers), place)
+        return self._moved(self._standing(place, readers), place)
 
-    def _moved(self, readers: Reading | None, place: Place) -> Reading:
-        stream, mixture = self.stream, None if self._weights is None else self._weights.mixture
+    def _standing(self, place: Place, readers: Reading | None) -> _Standing:
+        return self._before_peek.get(place.step) or _Standing(readers, self._weights)
+
+    def _moved(self, standing: _Standing, place: Place) -> Reading:
+        stream, (readers, weights) = self.stream, standing
+        mixture = weights and weights.mixture
         if readers is None:
             shards = max(len(source.shards) for source in stream._sources)
             layout = self.topology.world_size, self.num_workers
@@ -129,45 +149,63 @@ class ShardedSource(Source):
         self._claim_stream(if_free=True)
         if unheard := self._unheard():
             self.ledger.notices.tell("unheard", unheard)
+        self._forget_failures()
+        self._leave_board()
         super().begin(_for_readers(options))
 
     def steps(self, options: Options) -> Iterator[Offer]:
-        (progress, readers, _), seed = self.ledger.entry[:3], self.binding.seed
-        place, readers = progress.cursor, self._before_peek.get(progress.cursor.step, readers)
+        progress, seed = self.ledger.progress, self.binding.seed
+        place = progress.cursor
+        readers, self._weights = self._standing(place, self.ledger.entry.readers)
+        before = _Standing(readers, copy.copy(self._weights))
+        self._before_peek = {place.step: before} if progress.peeking else {}
         self.ledger.entry = self.ledger.entry._replace(readers=readers)
-        self._before_peek = {place.step: readers} if progress.peeking else {}
         reading = self.reading_at(place, readers)
-        dealer = self.dealer(reading.front.lanes)
-        settings = options.max_errors, options.rng is not None, (progress.passes, self._jumps)
+        if self.stream.endless and not place.position:
+            reading = self._at_opening(reading, readers if progress.looping is not None else None)
+        dealer = self.dealer(reading)
+        limit = self._budget.limit(place.epoch, options.max_errors)
+        settings = limit, options.rng is not None, (progress.passes, self._jumps)
         run = Run(seed, reading.origin, dealer.lanes, reading.growth, *settings)
         self._reader.options = options
         self._reader.start(run)  # This copy names a dead worker's shards.
         seeds = (seed, 0 if options.persistent_workers else place.epoch, dealer.rank)
         requests = Requests(self.executor, _for_readers(options), self._reader, seeds, run)
-        horizons = None if self.stream.endless else self._horizons(dealer, reading)
-        steps = Steps(reading, dealer, requests, horizons, self._mixture_from, seed)
+        board = self._board_for(dealer, reading)
+        horizons = None if self.stream.endless else Horizons(dealer, reading.front, board)
+        spend = partial(self._spend, reading.origin, options.max_errors)
+        steps = Steps(reading, dealer, requests, horizons, board, self._mixture_from, spend, seed)
         self._running = weakref.ref(steps)
         seeder = options.seeder(seed, reading.origin, f"collate {dealer.rank}")
-        batcher = Batcher(self.stream, options, dealer.layout, seeder)
-        return self._offers(steps, batcher, dealer, options.max_errors)
+        return self._offers(steps, Batcher(self.stream, options, dealer.layout, seeder), dealer)
 
-    def _offers(
-        self, steps: Steps, batcher: Batcher, dealer: Dealer, max_errors: int
-    ) -> Iterator[Offer]:
+    def _at_opening(self, reading: Reading, earlier: Reading | None) -> Reading:
+        """For a pass from the start of an endless stream's epoch, which may not be its first."""
+        if (opening := self._opening) is not None and opening[:4] == reading[:4]:
+            reading = reading._replace(anchors={**opening.anchors, **reading.anchors})
+        self._opening = reading
+        if earlier is None or earlier.epoch != reading.epoch:
+            return reading
+        return reading._replace(reached=max(earlier.reached, earlier.front.total))
+
+    def _offers(self, steps: Steps, batcher: Batcher, dealer: Dealer) -> Iterator[Offer]:
         ledger, layout, (epoch, start) = self.ledger, dealer.layout, self.ledger.progress.cursor[:2]
         try:
-            padded, found = 0, steps.pass_over(start)
+            found = steps.pass_over(start)
             after = steps.reading
             for taken in steps if found else ():
                 step, before, after = ledger.progress.cursor.step, after, taken.after
-                self._budget.spend(taken.faults, ledger.progress.cursor, dealer, max_errors)
-                batch, turns = batcher.batch(taken, step)
+                self._read_draws |= steps.draws
+                batch, turns = None, list[int]()
+                if (epoch, after.position) not in self._dropped:
+                    try:
+                        batch, turns = batcher.batch(taken, step)
+                    except Exception:
+                        self._uncollated = [(epoch, after.position)]
+                        raise
                 if dealer.drifts:
                     after = after.handed(before, taken.turns, gains=taken.last or not turns)
                 if turns:
-                    padded = 0 if taken.turns else padded + 1
-                    if padded == _LONG_PADDING:
-                        ledger.notices.tell("long padding", _long_padding(dealer.rank))
                     positions = [max(turn - after.offset, -1) for turn in turns]
                     padding = len(turns) - len(taken.turns)
                     span = Step(start, after.position, taken.last)
@@ -176,55 +214,94 @@ class ShardedSource(Source):
                     )
                     tray, start = [batch], after.position
                     del batch, taken
+                    self._forget_failures()
                     yield tray, handout, after
                     self._before_peek = {}  # The loop wants a second batch.
                 elif taken.last:  # The other ranks take this step.
                     progress = ledger.progress.handed(Step(start, after.position, True), layout)
                     ledger.entry = ledger.entry._replace(progress=progress, readers=after)
                     return
-            self._budget.spend(steps.faults, ledger.progress.cursor, dealer, max_errors)
             progress = ledger.progress.rolled_over()
             ledger.entry = ledger.entry._replace(progress=progress, readers=steps.reading)
         finally:
             if self._running is not None and self._running() is steps:
                 steps.close()
 
+    def _spend(self, origin: int, max_errors: int, faults: list[Fault]) -> None:
+        self._budget.spend(faults, self.ledger.progress.cursor, max_errors)
+        if self._broken_in != origin and any(fault.shortens for fault in faults):
+            self._broken_in = origin
+            if not self.is_twin:
+                self._count_breaks(origin, 1)
+
+    def _count_breaks(self, origin: int, more: int = 0) -> int | None:
+        """The ranks that have cut a shard short. None if they cannot be asked."""
+        with suppress(RuntimeError):  # The process that served the store has ended.
+            if self.topology.world_size > 1 and (board := board_of(self.topology)) is not None:
+                return board.add(f"breaks/{self._name(origin):x}", more)
+        return None
+
     def interrupt(self) -> None:
         self._jumps += 1
+        self._interrupted_at = self.ledger.progress.cursor[:3]
         self._reader.close()
         super().interrupt()
 
+    def move_on(self) -> bool:
+        """What has failed is passed over as under `max_errors`, which keeps the ranks in step."""
+        if self._uncollated:  # Nothing tells which of its samples is to blame.
+            self._dropped.add(self._uncollated.pop())
+        elif (options := self._reader.options) is not None:
+            self._budget.allow_one_more(self.ledger.progress.cursor.epoch, options.max_errors)
+        return False
+
+    def _forget_failures(self) -> None:
+        self._budget.handed()
+        self._uncollated.clear()
+        self._dropped.clear()
+
     def end(self, finished: bool) -> None:
+        self._forget_failures()
+        self._leave_board()
         self._reader.close()
         super().end(finished)
 
     def _mixture_from(self, reading: Reading) -> LaneMixture | None:
         if self._weights is None:
             return None
-        step = self.ledger.progress.cursor.step
-        return self._weights.settle(self.binding.seed, reading.front.total, step)
+        step, turn = self.ledger.progress.cursor.step, reading.front.total
+        return self._weights.settle(self.binding.seed, turn, step, bool(self._before_peek))
 
-    def _horizons(self, dealer: Dealer, reading: Reading) -> Horizons:
-        alone = self.is_twin or self.topology.world_size == 1
-        meeting = None if alone else meeting_of(self.topology)
-        name = derive_key(self.binding.seed, reading.epoch, dealer.lanes, str(reading.growth))
-        board = None if meeting is None else partial(self._board, meeting)
-        return Horizons(dealer, reading.front, board, str(name))
+    def _board_for(self, dealer: Dealer, reading: Reading) -> PassBoard | None:
+        """That of this pass, if ranks may read each other's lanes and can talk."""
+        keeps_to_own = not dealer.shares_lanes and (self.stream.endless or dealer.apart)
+        alone = keeps_to_own or self.is_twin or self.topology.world_size == 1
+        order = reading.origin, dealer.lanes, str(reading.growth), self.binding.seed
+        if self._board is None or self._board[0] != order:
+            self._interrupted_at = None
+            self._leave_board()
+            if alone or (board := board_of(self.topology)) is None:
+                return None
+            name = derive_key(self._name(reading.origin), *order[1:3], reading.front.total)
+            self._board = order, PassBoard(self.topology, board, name)
+        self._interrupted_at = None
+        return self._board[1]
 
-    def _board(self, meeting: Meeting) -> Board | None:
-        """One for all passes, so that a peek on one rank leaves the ranks' boards in line."""
-        if meeting not in self._boards and meeting.poll():
-            # Lengths from another stream's board would be wrong. Not meeting only costs time.
-            source = self.stream._sources[0]
-            name = derive_key(source.summary, source.traits.portable)
-            self._boards[meeting] = meeting.board(f"lanes {name}")
-        return self._boards.get(meeting)
+    def _leave_board(self) -> None:
+        """After an error, one rank may begin again where it was while the others run on."""
+        if self._board is not None and self._interrupted_at != self.ledger.progress.cursor[:3]:
+            self._board[1].leave()
+            self._board = None
+
+    def _name(self, origin: int) -> int:
+        sources = (f"{source.summary} {source.traits.portable}" for source in self.stream._sources)
+        return derive_key(self.binding.seed, origin, *sources)
 
     def _unheard(self) -> str | None:
         ranks = self.topology
         if self.stream.endless or self._tail == "exact" or ranks.world_size == 1:
             return None
-        if meeting_of(ranks) is not None:
+        if board_of(ranks) is not None:
             return None
         return (
             f"There is no process group for the {ranks.world_size} ranks, so each reads all shards "
@@ -247,36 +324,54 @@ class ShardedSource(Source):
         if self._weights is not None:
             mixture = self._next_mixture(self.ledger.progress.place)[0]
             if reading.front.total < mixture.known_from:
-                self.ledger.notices.tell("lost weights", _LOST_WEIGHTS)
+                raise RuntimeError(_LOST_WEIGHTS)
             weights = mixture.saved(reading.offset, reading.front.total)
-        dealer = self.dealer(reading.front.lanes)
-        own = saving.own_part(reading, place, dealer)
+        dealer = self.dealer(reading)
+        own = saving.own_part(reading, place, dealer) | self._budget.saved(place.epoch)
+        if self._may_have_breaks(reading):
+            own["breaks"] = True
         if apart := dealer.apart or dealer.drifts:
             own |= teams.team_part(reading, place, dealer, entry.readers)
         extra = saving.shared_part(reading, apart, weights, self.stream)
         state = State(identity.of(self.stream), seed, place, extra, None, (own,))
         return encode(self.binding.stamp(state))
 
+    def _may_have_breaks(self, reading: Reading) -> bool:
+        """Whether any rank may have passed over the rest of a shard on the way to `reading`."""
+        options = self._reader.options
+        if self._broken_in == reading.origin:
+            return True
+        if not (options and options.max_errors and reading.front.total and self.per_rank):
+            return False
+        return self._count_breaks(reading.origin) != 0
+
     def load_state_dict(self, state: Any, appended: bool = False, **lacking: Any) -> None:
         saved, stream = decode(state), self.stream
-        sizes, notices = identity.saved_sizes(saved, stream, appended), self.ledger.notices
-        dealer = self.dealer(saving.lanes_of(saved))
-        place, weights = saved.place, self._weights
+        place = saved.place
+        sizes, weights = identity.saved_sizes(saved, stream, appended), self._weights
+        dealer = self.dealer(Reading.blank(0, saving.lanes_of(saved), 1, False))
         if saved.extra.get("apart"):
-            place, reading = teams.restore(saved, dealer)
+            place, reading = teams.restore(saved, dealer, self.checks)
         else:
             reading = saving.restore(saved, len(sizes), stream.endless, weights is not None)
+        if self.checks and sizes[0] < len(stream._sources[0].shards):
+            teams.need_whole_to_grow(saved, reading)
         reading = saving.grown(reading, stream, sizes)
         if problem := teams.out_of_step(saved):
-            notices.tell("out of step", problem)
-        if notice := saving.replay_notice(saved, reading, dealer):
-            notices.tell("replay", notice)
+            raise StateError(problem)
+        ranks = self.topology
+        budget = Budget.restored(
+            place.epoch, _of_epoch(saved, reading), ranks.rank, ranks.world_size
+        )
+        if notice := saving.replay_notice(saved, reading, dealer, self.checks):
+            self.ledger.notices.tell("replay", notice)
         if weights is not None:
-            turn = reading.front.total
-            weights = weights.restored(saved.extra.get("weights"), len(sizes), turn, notices)
+            weights = weights.restored(saved.extra.get("weights"), len(sizes), reading.front.total)
         self.binding.restore_seed(saved.seed)
-        self._weights = weights
-        self._before_peek, self._jumps = {}, self._jumps + 1
+        self._weights, self._budget, self._resumes_apart = weights, budget, teams.is_partial(saved)
+        breaks = any(entry.get("breaks") for entry in _of_epoch(saved, reading))
+        self._broken_in = reading.origin if breaks else None
+        self._before_peek, self._opening, self._jumps = {}, None, self._jumps + 1
         self.ledger.restore(place, reading)
         self._claim_stream()
 
@@ -297,28 +392,36 @@ class ShardedSource(Source):
     def facts(self) -> dict[str, Any]:
         place = self.ledger.progress.without_peek
         reading = self.reading_at(place, self.ledger.entry.readers)
-        layout = self.dealer(reading.front.lanes).layout
+        layout = self.dealer(reading).layout
         params = identity.of(self.stream).params
-        facts: dict[str, Any] = {"list of shards": [params.pop("shards"), params.pop("names")]}
+        details = [source.details for source in self.stream._sources]
+        facts: dict[str, Any] = {
+            "list of shards": [params.pop("shards"), params.pop("names"), details]
+        }
         facts |= {"stream": params, "number of lanes": reading.front.lanes}
         facts |= {"seed": self.binding.seed, "batch size": layout.batch_size, "tail": layout[2:]}
         if layout.tail != "exact":
             facts |= {"cursor (epoch, position)": place[:2], "step": place.step}
+        else:
+            facts["place (whether a state was loaded)"] = self.binding.restored_seed is not None
         if self.stream.endless:  # Its epochs begin wherever the ones before were left.
             facts["place in the stream (first epoch, turn)"] = reading.origin, reading.front.total
-        return facts if self._weights is None else facts | {"weights": self.shares()}
+        if reading.counts is not None:
+            facts |= {"weights": self.shares(), "samples of each source": reading.consumed}
+        return facts
 
     def follows_seed(self) -> bool:
-        return self._weights is not None or bool(self.stream.shuffle)
+        return self._weights is not None or self.stream.shuffle or self._read_draws
 
     def shared_facts(self) -> dict[str, Any] | None:
-        harmless = ("step",) if self.follows_seed() else ("step", "seed")
+        if self._resumes_apart:  # Each rank was held against its state, and may have other passes.
+            return None
         facts = self.facts() | {"order of sources": identity.ranking(self.stream)}
-        return {name: value for name, value in facts.items() if name not in harmless}
+        return {name: value for name, value in facts.items() if name != "step"}
 
     def problems(self) -> list[str]:
         try:
-            self.dealer(1)
+            self.dealer(Reading.blank(0, 1, 1, False))
         except ValueError as error:
             return [str(error)]
         return [unheard] if (unheard := self._unheard()) else []
@@ -330,14 +433,13 @@ class ShardedSource(Source):
         return mixture.shares_at(turn)
 
     def consumed(self) -> list[int]:
-        counts = self.reading_at(self.ledger.progress.origin, self.ledger.entry.readers).counts
-        assert counts is not None
-        return [int(count) for count in counts.sum(axis=1)]
+        return self.reading_at(self.ledger.progress.origin, self.ledger.entry.readers).consumed
 
     def _next_mixture(self, place: Place) -> tuple[LaneMixture, int]:
-        assert self._weights is not None
-        turn = self.reading_at(place, self.ledger.entry.readers).front.total
-        return self._weights.at(self.binding.seed, turn, place.step), turn
+        standing = self._standing(place, self.ledger.entry.readers)
+        assert standing.weights is not None
+        turn = self._moved(standing, place).front.total
+        return standing.weights.at(self.binding.seed, turn, place.step), turn
 
     def length(self) -> int:
         reason = "is endless" if self.stream.endless else "is not counted until it has been read"
@@ -354,31 +456,35 @@ class ShardedSource(Source):
 
     def seek(self, epoch: int, position: int) -> None:
         place = Place(whole_number("epoch", epoch), whole_number("position", position))
-        readers = self._before_peek.get(self.ledger.progress.origin.step, self.ledger.entry.readers)
+        readers, weights = self._standing(self.ledger.progress.origin, self.ledger.entry.readers)
         if self.stream.endless and readers is not None and place.epoch > readers.epoch:
             readers = readers.in_epoch(place.epoch, as_before=True)
-        reading = self._moved(readers, place)
+        reading = self._moved(_Standing(readers, weights), place)
+        if not (self.stream.endless or place.position):  # Other ranks may have been further on.
+            reading = reading.at_start()
         # This is the way past a shard that has changed, so what was seen of it is forgotten.
         unchecked = {key: Anchor(*anchor[:2]) for key, anchor in reading.anchors.items()}
         self._jumps += 1
-        self._jump(place, reading._replace(anchors=unchecked))
+        self._jump(place, _Standing(reading._replace(anchors=unchecked, reached=0), weights))
 
     def skip(self, samples: int) -> None:
         if samples := whole_number("samples", samples):
             origin = self.ledger.progress.origin
             self._jumps += origin != self.ledger.progress.cursor  # A peek is undone.
             place = Place(origin.epoch, whole_number("position", origin.position + samples))
-            reading = self.reading_at(origin, self.ledger.entry.readers)
-            self._mixture_from(reading)  # Weights that have been set hold for what is skipped.
-            self._jump(place, self._moved(reading, place))
+            standing = self._standing(origin, self.ledger.entry.readers)
+            reading, weights = self._moved(standing, origin), standing.weights
+            if weights is not None:  # Weights that have been set hold for what is skipped.
+                weights.settle(self.binding.seed, reading.front.total, origin.step, False)
+            self._jump(place, _Standing(self._moved(_Standing(reading, weights), place), weights))
 
-    def _jump(self, place: Place, reading: Reading) -> None:
+    def _jump(self, place: Place, to: _Standing) -> None:
         entry = self.ledger.entry
-        fixed = self._before_peek.get(entry.progress.origin.step, entry.readers) is not None
-        self._before_peek = {}
+        fixed = self._standing(entry.progress.origin, entry.readers).readers is not None
+        self._before_peek, self._opening, self._weights = {}, None, to.weights
         progress = entry.progress.sought(place.epoch, place.position).replanned()
         # Before the first batch the lanes stay open to choice: a framework may yet name the ranks.
-        self.ledger.entry = entry._replace(progress=progress, readers=reading if fixed else None)
+        self.ledger.entry = entry._replace(progress=progress, readers=to.readers if fixed else None)
 
     def indices_at(self, step: int) -> list[Any]:
         raise TypeError(
@@ -397,9 +503,6 @@ def _for_readers(options: Options) -> Options:
     return replace(options, pin_memory=False, in_order=True)
 
 
-def _long_padding(rank: int) -> str:
-    return (
-        f"Rank {rank} has read all its shards, and repeats its last batch until the others have. "
-        "loader.last_batch.padding marks the repeats. To avoid them, pass drop_last=True or "
-        "endless=True, or use more and smaller shards."
-    )
+def _of_epoch(state: State, reading: Reading) -> list[dict[str, Any]]:
+    """With tail="exact", some ranks may have ended the epoch."""
+    return [entry for entry in state.ranks if entry["origin"] == reading.origin]

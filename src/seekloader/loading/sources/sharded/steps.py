@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from seekloader.core.lane_mixture import LaneMixture
 from seekloader.core.lanes import Dealer, Front, LaneStep
+from seekloader.loading.sources.sharded.boards import PassBoard
 from seekloader.loading.sources.sharded.horizons import Horizons
 from seekloader.loading.sources.sharded.lane import Fault
 from seekloader.loading.sources.sharded.reader import Ask
@@ -23,7 +24,6 @@ class Taken(NamedTuple):
     """The most that any rank was dealt."""
     after: Reading
     last: bool
-    faults: list[Fault]
 
 
 class _Sent(NamedTuple):
@@ -32,7 +32,7 @@ class _Sent(NamedTuple):
     last: bool
     turns: dict[tuple[int, int, int], int]
     """By source, lane and index."""
-    answers: int
+    asks: list[Ask]
 
 
 class _NotYet(Exception):
@@ -40,7 +40,14 @@ class _NotYet(Exception):
 
 
 class Steps:
-    """`horizons` is None for an endless stream. `mixture` gives the weights for a reading on."""
+    """Yields this rank's part of each step.
+
+    Args:
+        horizons: None for an endless stream.
+        board: None unless other ranks may read this rank's lanes, and can be talked to.
+        mixture: Gives the weights from a reading on.
+        spend: Raises unless the faults may be passed over.
+    """
 
     def __init__(
         self,
@@ -48,13 +55,16 @@ class Steps:
         dealer: Dealer,
         requests: Requests,
         horizons: Horizons | None,
+        board: PassBoard | None,
         mixture: Callable[[Reading], LaneMixture | None],
+        spend: Callable[[list[Fault]], None],
         seed: int,
     ) -> None:
         self.reading = reading
         """As of the latest step that was given."""
-        self.faults: list[Fault] = []
-        """Those that no step has been given with yet."""
+        self.draws = False
+        """Whether `read` has been seen to draw from the global generators."""
+        self._board, self._spend = board, spend
         self._dealer, self._requests, self._horizons = dealer, requests, horizons
         self._mixture_from, self._mixture, self._seed = mixture, mixture(reading), seed
         self._places = {lane: place for place, lane in enumerate(dealer.arc())}
@@ -75,8 +85,8 @@ class Steps:
     def __iter__(self) -> Iterator[Taken]:
         while True:
             if (mixture := self._mixture_from(self.reading)) is not self._mixture:
-                for _ in range(sum(sent.answers for sent in self._sent)):
-                    self.faults += self._requests.receive()[1].faults
+                for _ in range(sum(len(sent.asks) for sent in self._sent)):
+                    self._spend(self._requests.receive()[1].faults)
                 self._requests.slow_down()
                 self._mixture, self._next, self._sent = mixture, None, deque()
             self._top_up()
@@ -86,7 +96,7 @@ class Steps:
 
     def close(self) -> None:
         if self._horizons is not None:
-            self._horizons.tell(self.reading.anchors, present=False)
+            self._horizons.tell(self.reading, "gone")
 
     def _top_up(self) -> None:
         """Waiting for other ranks is safe only for the very next step, which they need too."""
@@ -115,7 +125,7 @@ class Steps:
             return True
         ended, since = len(horizons.lengths), time.monotonic()
         while True:
-            horizons.tell(self.reading.anchors)
+            horizons.tell(self.reading)
             horizons.listen(horizons.unsure(front))
             if len(horizons.lengths) > ended:
                 return False
@@ -128,6 +138,7 @@ class Steps:
                 asks.append(self._ask(0, lane, self.reading.taken(0, lane), (), front.taken(lane)))
             if asks:
                 self._collect(self._submit(asks), self.reading)
+                horizons.tell(self.reading)
 
     def _send(self, before: Reading, step: LaneStep, last: bool) -> _Sent:
         lanes, start = self._dealer.lanes, before.front.total
@@ -169,34 +180,41 @@ class Steps:
             anchor = told
         return Ask(source, lane, anchor, floor, stop, indices, reach)
 
-    def _submit(self, asks: list[Ask]) -> int:
-        """Send each ask to its lane's worker, and say how many answers will come."""
+    def _submit(self, asks: list[Ask]) -> list[Ask]:
+        """Send each ask to its lane's worker."""
         layout, workers = self._dealer.layout, self._requests.workers
         work = [((self._places.get(a.lane, a.lane) + a.source) % workers, a) for a in asks]
         self._requests.send(work, layout.batch_size * layout.world_size / self._dealer.lanes)
-        return len(asks)
+        return asks
 
-    def _collect(self, answers: int, after: Reading) -> dict[tuple[int, int, int], Any]:
+    def _collect(self, asks: list[Ask], after: Reading) -> dict[tuple[int, int, int], Any]:
         """Move on to `after`, and return the samples by source, lane and index."""
         samples: dict[tuple[int, int, int], Any] = {}
-        anchors = self.reading.anchors
-        for _ in range(answers):
+        anchors, horizons = self.reading.anchors, self._horizons
+        if horizons and self._board and horizons.must_read({a.lane: a.reach for a in asks}):
+            horizons.tell(self.reading, "reading")
+        for _ in asks:
             ask, answer, own = self._requests.receive()
             key = ask.source, ask.lane
             samples |= {(*key, index): sample for index, sample in own.items()}
-            self.faults += answer.faults
+            if answer.faults:  # It comes first: no rank is to hear of a lane that an error cut off.
+                self._spend(answer.faults)
+            self.draws |= answer.draws
             if answer.anchor is not None and answer.anchor != anchors.get(key):
                 anchors = {**anchors, key: answer.anchor}
-            if self._horizons is not None:
-                self._horizons.learn(ask.lane, answer.known, answer.ended)
+            if horizons is not None:
+                horizons.learn(ask.lane, answer.extent.known, answer.ended)
+            if self._board is not None and answer.is_final:
+                self._board.note(*key, answer.extent)
         self.reading = after._replace(anchors=anchors)
         return samples
 
     def _receive(self, sent: _Sent) -> Taken:
-        samples = self._collect(sent.answers, sent.after)
+        samples = self._collect(sent.asks, sent.after)
+        if self._board is not None:
+            self._board.step(sent.last)
         if self._horizons is not None:
-            self._horizons.tell(self.reading.anchors)
+            self._horizons.tell(self.reading)
         keys = sorted(samples, key=sent.turns.__getitem__)
-        turns, faults, self.faults = [sent.turns[key] for key in keys], self.faults, []
-        rows = [samples[key] for key in keys]
-        return Taken(turns, rows, sent.step.size, self.reading, sent.last, faults)
+        turns, rows = [sent.turns[key] for key in keys], [samples[key] for key in keys]
+        return Taken(turns, rows, sent.step.size, self.reading, sent.last)

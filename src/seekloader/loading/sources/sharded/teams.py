@@ -7,16 +7,16 @@ leaves out the turns that the others have had since.
 from collections import defaultdict
 from typing import Any
 
-from seekloader.core.errors import MAX_COUNT, StateError
+from seekloader.core.errors import StateError
 from seekloader.core.history import Place
 from seekloader.core.lanes import Dealer, Front
 from seekloader.core.state import START_OVER, State
 from seekloader.loading.sources.sharded import saving
-from seekloader.loading.sources.sharded.lane import Anchor
 from seekloader.loading.sources.sharded.reading import Handed, Reading
 from seekloader.loading.sources.sharded.saving import counts_in
 
 _Entry = dict[str, Any]
+_BETWEEN_EPOCHS = "If all ranks stood between the same two epochs, pass checks=False."
 
 
 def team_part(reading: Reading, place: Place, dealer: Dealer, latest: Reading | None) -> _Entry:
@@ -35,7 +35,7 @@ def team_part(reading: Reading, place: Place, dealer: Dealer, latest: Reading | 
 
 
 @saving.readable()
-def restore(state: State, dealer: Dealer) -> tuple[Place, Reading]:
+def restore(state: State, dealer: Dealer, checks: bool) -> tuple[Place, Reading]:
     """The place is that of the rank which is furthest behind. Others may have ended the epoch."""
     first = min(state.ranks, key=_place)
     epoch, position, step, turn = _place(first)
@@ -49,7 +49,7 @@ def restore(state: State, dealer: Dealer) -> tuple[Place, Reading]:
     shared = state._replace(place=place._replace(position=position), extra=extra)
     reading = saving.from_shared_part(shared, 1, False, False)
 
-    lanes, unknown = dealer.lanes, set(dealer.counted_lanes if turn else ())
+    lanes, unknown = dealer.lanes, set(dealer.counted_lanes if turn or checks else ())
     counts, ended = [reading.front.taken(lane) for lane in range(lanes)], []
     for team in _teams(state):
         behind = min(team, key=_place)
@@ -65,19 +65,32 @@ def restore(state: State, dealer: Dealer) -> tuple[Place, Reading]:
         raise StateError(
             'This state was saved with tail="exact" and holds the places of only some ranks, which '
             f"do not know how far the others have come in this rank's shards. {saving.GATHER}"
+            + ("" if turn else f" {_BETWEEN_EPOCHS}")
         )
 
     front, leads = Front.of(counts), [entry["lead"] for entry in state.ranks if "lead" in entry]
     ahead = [lead | {"given": [t for _, *turns in lead["steps"] for t in turns]} for lead in leads]
     reading = saving.with_own_parts(reading._replace(front=front), [*state.ranks, *ahead])
-    past_all = MAX_COUNT // 2 // lanes * lanes
-    spent = {(0, lane): Anchor(counts[lane], past_all + lane) for lane in ended}
-    reading = reading._replace(anchors={**reading.anchors, **spent})
+    reading = reading.with_spent(ended)
     if leads and leads[0]["origin"] == epoch and _is_own(list(state.ranks), dealer):
         # Each rank loads its own, and stays as far ahead.
         steps = map(counts_in, leads[0]["steps"])
         reading = reading._replace(lead=tuple(Handed(at, turns, {}) for at, *turns in steps))
     return place._replace(position=position - turn + front.total), reading
+
+
+def is_partial(state: State) -> bool:
+    """Whether it leaves open where some ranks stood."""
+    return bool(state.extra.get("apart")) and len(state.ranks) < state.ranks[0]["world_size"]
+
+
+def need_whole_to_grow(state: State, reading: Reading) -> None:
+    """Appended shards join an epoch that no rank has begun."""
+    if is_partial(state) and not reading.front.total:
+        raise StateError(
+            'appended=True needs to know whether any rank has begun this epoch. With tail="exact", '
+            f"one rank's state does not tell. {saving.GATHER} {_BETWEEN_EPOCHS}"
+        )
 
 
 @saving.readable()
@@ -90,13 +103,13 @@ def out_of_step(state: State) -> str | None:
             if min(place, [lead["origin"], lead["steps"][0][0]] if lead else place) > min(places):
                 return (
                     f"Ranks {team[places.index(min(places))]['rank']} and {entry['rank']} share "
-                    "lanes, but their states are from different places, so samples are lost or "
+                    "lanes, but their states are from different places, so samples would be lost or "
                     "repeated at a resume. Save when all ranks have taken, skipped and committed "
                     "the same steps."
                 )
     if any(entry.get("counted") != state.ranks[0].get("counted") for entry in state.ranks):
         return (
-            "The ranks have mixed their sources in different weights, so samples are lost or "
+            "The ranks have mixed their sources in different weights, so samples would be lost or "
             "repeated at a resume. Call set_weights() on all ranks, at the same step."
         )
     return None
