@@ -59,8 +59,9 @@ class State(NamedTuple):
     """See `Progress.overtaken`."""
     passes: int = 0
     """See `Progress.earlier`."""
-    datasets: list[list[int]] | None = None
-    """For each dataset, the epoch that it was given, and how far it is ahead of the loader."""
+    datasets: list[Any] | None = None
+    """For each dataset, a dict of what the program has set in it, if anything. Or the epoch that it
+    was given, and how far the loader counts ahead."""
 
     def of_rank(self, rank: int) -> dict[str, Any] | None:
         return next((entry for entry in self.ranks if entry["rank"] == rank), None)
@@ -267,9 +268,10 @@ def _place(fields: Fields) -> tuple[Place, Listing | None]:
         raise damaged("its open, appended or excluded rows cannot be read") from error
 
 
-def _datasets(pairs: Any) -> list[list[int]] | None:
+def _datasets(pairs: Any) -> list[Any] | None:
     for pair in _typed("datasets", pairs, list | None) or ():
-        if not isinstance(pair, list) or [*map(type, pair)] != [int, int]:
+        is_pair = isinstance(pair, list) and [*map(type, pair)] == [int, int]
+        if not (is_pair or isinstance(pair, dict | None)):
             raise damaged(f"a dataset's epoch is {show(pair)}")
     return None if pairs is None else list(pairs)
 
