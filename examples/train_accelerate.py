@@ -48,7 +48,7 @@ def train(accelerator, folder, stop_after):
         accelerator.load_state(checkpoints[-1])
     accelerator.print(f"starting at epoch {loader.epoch}, position {loader.position}")
 
-    for epoch in range(loader.epoch, EPOCHS):
+    for epoch in loader.epochs(EPOCHS):
         for x, y in loader:
             accelerator.backward(torch.nn.functional.mse_loss(model(x), y))
             optimizer.step()

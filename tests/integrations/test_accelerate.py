@@ -1,23 +1,39 @@
 """A loader through `accelerator.prepare`, on real ranks."""
 
 import copy
+import gc
 import pickle
+import weakref
 
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.data_loader import prepare_data_loader
 from accelerate.state import GradientState
+from accelerate.utils import gather_object, set_seed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import data
 
 import seekloader
 from seekloader import DataLoader, Topology
-from tests.integrations.hf_support import Scenarios, native_samplers
+from tests.integrations.hf_support import Scenarios, launch, native_samplers
 from tests.support.data import Countdown, Rows, flat, take
+from tests.support.states import forged
 
 on_two, on_four, alone = Scenarios(2), Scenarios(4), Scenarios(1)
+
+
+class Numbers(data.IterableDataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        return iter(range(self.size))
 
 
 def accelerator_of(**config):
@@ -68,7 +84,7 @@ def test_every_native_sampler_is_split_once():
     for make in native_samplers():
         accelerator = accelerator_of()
         loader = accelerator.prepare(DataLoader(**make(4)))
-        plain = DataLoader(**make(8), topology=Topology(0, 1))
+        plain = DataLoader(**make(8), seed=loader.seed, topology=Topology(0, 1))
         for _ in range(2):
             assert flat(gathered(accelerator, loader)) == flat(take(plain))
 
@@ -189,12 +205,81 @@ def test_the_data_ranks_come_from_the_mesh():
 
 
 @on_two
-def test_ranks_that_disagree_are_stopped_by_prepare():
+def test_ranks_that_disagree_are_stopped():
     rank = dist.get_rank()
     with pytest.raises(RuntimeError, match="disagree on the loader's seed"):
-        accelerator_of().prepare(DataLoader(Rows(20), 4, shuffle=True, seed=rank))
+        take(accelerator_of().prepare(DataLoader(Rows(20), 4, shuffle=True, seed=rank)))
     own = accelerator_of().prepare(DataLoader(Rows(8 + rank), 4, shard=False))
     assert flat(take(own)) == list(range(8 + rank))
+
+
+@on_two
+def test_an_unprepared_loader_is_torchs_or_asks():
+    accelerator = accelerator_of()
+    with accelerator.main_process_first():
+        accelerator.prepare(DataLoader(Rows(8), 2, shuffle=True))
+    assert take(DataLoader(Rows(8), 2)) == take(data.DataLoader(Rows(8), 2))
+    with pytest.raises(ValueError, match=r"shard=True.*shard=False"):
+        take(DataLoader(Rows(8), 2, shuffle=True))
+
+
+def check_seeds():
+    accelerator = accelerator_of()
+
+    def order(loader):
+        return tuple(flat(gathered(accelerator, loader)))
+
+    def orders(seed, **how):
+        first, second = (DataLoader(Rows(24), 4, shuffle=True) for _ in range(2))
+        set_seed(seed, **how)
+        first, second = accelerator.prepare(first, second)
+        zipped = [(a.tolist(), b.tolist()) for a, b in zip(first, second, strict=True)]
+        assert any(a != b for a, b in zipped)
+        anew = (accelerator.prepare(DataLoader(Rows(24), 4, shuffle=True)) for _ in range(2))
+        return order(first), *map(order, anew)
+
+    found = [orders(seed) for seed in range(5)]
+    assert len(set(flat(found))) == 15
+    assert all(sorted(rows) == list(range(24)) for rows in flat(found))
+    assert orders(3) == found[3]
+    # Torch's global generator is the main process's with or without `device_specific`.
+    assert [orders(seed, device_specific=True) for seed in range(3)] == found[:3]
+    assert len(set(gather_object([tuple(found)]))) == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_order_follows_set_seed(ranks):
+    launch(ranks, check_seeds)
+
+
+@on_two
+def test_a_step_that_trained_counts_and_a_look_does_not():
+    accelerator = accelerator_of()
+    first, second, other = accelerator.prepare(*(DataLoader(Rows(24), 2) for _ in range(3)))
+    next(iter(first))
+    if accelerator.is_main_process:
+        next(kept := iter(other))
+    for _ in zip(first, second, strict=True):
+        accelerator.backward(torch.ones((), requires_grad=True))
+        break
+    kept = None  # noqa: F841
+    assert [each.state_dict()["position"] for each in (first, second, other)] == [4, 4, 0]
+    assert [each.epoch for each in (first, second, other)] == [1, 1, 0]
+
+
+@alone
+def test_a_model_goes_with_its_loader_and_accelerator_though_no_garbage_is_collected(tmp_path):
+    Accelerator(cpu=True).prepare(DataLoader(Rows(8)))  # Imports leave cycles of frames behind.
+    gc.disable()
+    accelerator = Accelerator(cpu=True)
+    model, loader = accelerator.prepare(torch.nn.Linear(1, 1), DataLoader(Rows(8), 2))
+    for batch in accelerator.skip_first_batches(loader, 1):
+        accelerator.backward(model(accelerator.gather_for_metrics(batch)[:, None].float()).sum())
+    accelerator.save_state(tmp_path)
+    accelerator.load_state(tmp_path)
+    alive = weakref.ref(model)
+    del model, loader, accelerator
+    assert alive() is None
 
 
 @on_two
@@ -216,20 +301,34 @@ def test_samples_that_are_whole_batches_are_gathered_whole():
 
 
 @on_two
-def test_the_paths_that_would_copy_the_loader_raise():
+def test_skip_first_batches_leaves_out_an_epochs_first_batches():
     accelerator = accelerator_of()
-    for arguments in (
-        {"dataset": Rows(16), "shuffle": True},
-        {"dataset": Rows(16), "sampler": Countdown(16)},
-        {"dataset": Rows(16), "batch_sampler": [[0], [1]]},
+    for make in (
+        lambda: {"dataset": Rows(21), "batch_size": 2, "shuffle": True},
+        lambda: {"dataset": Rows(21), "batch_size": 2, "sampler": Countdown(21)},
+        lambda: {"dataset": Rows(9), "batch_sampler": [[0], [1, 2], [3], [4, 5, 6], [7], [8]]},
+        lambda: {"dataset": Rows(4), "batch_sampler": [[0], [1, 2], [3]], "shard": False},
+        lambda: {"dataset": Numbers(21), "batch_size": 2},
     ):
-        loader = DataLoader(**arguments)
+        loader = DataLoader(**make(), seed=0)
         with pytest.raises(RuntimeError, match=r"Call accelerator.prepare\(loader\)"):
             prepare_data_loader(loader)
         accelerator.prepare(loader)
-        for skip in (skip_first_batches, accelerator.skip_first_batches):
-            with pytest.raises(RuntimeError, match=r"skip samples twice.*Remove the call"):
-                skip(loader, 1)
+        whole = [gathered(accelerator, loader) for _ in range(2)]
+        for skip, count in ((skip_first_batches, 2), (accelerator.skip_first_batches, 1)):
+            loader = accelerator.prepare(DataLoader(**make(), seed=0))
+            rest = skip(loader, count)
+            assert (len(rest), rest.dataset) == (len(loader) - count, loader.dataset)
+            assert gathered(accelerator, rest) == whole[0][count:]
+            assert gathered(accelerator, loader) == whole[1]
+        assert take(skip_first_batches(loader, 99)) == []
+    assert accelerate.data_loader.SkipDataLoader.__name__ == "SkipDataLoader"
+
+    unprepared = skip_first_batches(DataLoader(Rows(8), 2), 1)
+    assert take(unprepared) == take(skip_first_batches(data.DataLoader(Rows(8), 2), 1))
+    assert take(skip_first_batches(unprepared, 2)) == [[6, 7]]
+    with pytest.raises(RuntimeError, match="Prepare the loader first"):
+        accelerator.prepare(unprepared)
 
 
 @on_two
@@ -277,12 +376,12 @@ def test_a_native_sampler_in_accelerates_loader_keeps_its_epoch_and_place():
     sampler.load_state_dict(state)
     assert [take(loader), take(loader)] == expected
     next(batches := iter(loader))
-    with pytest.warns(UserWarning, match="ahead"):
+    with pytest.raises(RuntimeError, match="ahead"):
         sampler.state_dict()
     del batches
     loader.set_epoch(1)
     assert take(skip_first_batches(loader, 1)) == expected[0][1:]
-    sampler.load_state_dict({**state, "position": 4, "history": "[]"})
+    sampler.load_state_dict(forged(state, position=4, history=[]))
     with pytest.raises(RuntimeError, match="skip samples twice"):
         take(skip_first_batches(loader, 1))
 
@@ -315,7 +414,8 @@ def test_a_prepared_loader_and_its_accelerator_can_be_copied():
     accelerator = accelerator_of()
     loader = accelerator.prepare(DataLoader(Rows(8), 4))
     assert take(copy.deepcopy(loader)) == take(pickle.loads(pickle.dumps(loader))) == take(loader)
-    assert pickle.loads(pickle.dumps(accelerator)).gather_for_metrics([1]) == [1]
+    for other in (pickle.loads(pickle.dumps(accelerator)), copy.deepcopy(accelerator)):
+        assert other.gather_for_metrics([1]) == [1]
 
 
 @alone
@@ -329,11 +429,11 @@ def test_a_pass_goes_on_after_an_error():
                 raise OSError("not now")
             return index
 
-    batches = iter(accelerator_of().prepare(DataLoader(Flaky(8), 4)))
+    batches = iter(accelerator_of().prepare(DataLoader(Flaky(12), 4)))
     next(batches)
     with pytest.raises(Exception, match="not now"):
         next(batches)
-    assert next(batches).tolist() == [4, 5, 6, 7]
+    assert next(batches).tolist() == [8, 9, 10, 11]  # as with torch's iterator
     assert GradientState().end_of_dataloader
 
 

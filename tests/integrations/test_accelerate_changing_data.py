@@ -30,7 +30,7 @@ def steps(accelerator, batches, count=None):
 
 def test_a_sharded_stream_resumes_on_other_ranks_with_no_replay(tmp_path):
     def run(world_size, load, count):
-        loader = DataLoader(stream_of(SIZES, lanes=6, window=4), 6 // world_size)
+        loader = DataLoader(stream_of(SIZES, lanes=6, window=4), 6 // world_size, seed=0)
         accelerator, _ = prepared(loader, tmp_path if load else None)
         found = steps(accelerator, iter(loader), count)
         accelerator.save_state(tmp_path)

@@ -1,15 +1,15 @@
 """`save_state` and `load_state`, compared with an unbroken run."""
 
-import warnings
+from itertools import islice
 
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
+from accelerate import Accelerator, skip_first_batches
 from accelerate.utils import set_seed
 from torch.utils import data
 
-from seekloader import DataLoader, StateError
+from seekloader import DataLoader, DataWarning, StateError
 from tests.integrations.hf_support import OwnShare, Scenarios, launch, native_samplers
 from tests.support.data import Noisy, Rows, flat, take
 
@@ -27,7 +27,7 @@ def train(loader, folder, epochs, save_at=(), resume=None):
     if resume is not None:
         accelerator.load_state(folder / str(resume))
     steps = {}
-    for _ in range(loader.epoch, epochs):
+    for _ in loader.epochs(epochs):
         for batch in loader:
             accelerator.backward(model(batch).square().mean())
             optimizer.step()
@@ -79,6 +79,7 @@ def test_each_rank_gets_its_own_state_back(tmp_path):
         rank = dist.get_rank() if dist.is_initialized() else 0
         yield lambda: DataLoader(Noisy(48), 4, sampler=OwnShare(48, rank, 2), shard=False)
         yield lambda: DataLoader(Noisy(24), 4, shuffle=True, seed=rank, shard=False)
+        yield lambda: DataLoader(Noisy(24), 4, shuffle=True, shard=False)
 
     def same_ranks():
         for number, loader in enumerate(loaders()):
@@ -130,23 +131,83 @@ def test_a_folder_that_is_used_again_keeps_no_old_state(tmp_path):
 
 @on_two
 def test_ranks_that_load_different_places_are_stopped(tmp_path):
-    train(DataLoader(Noisy(24), 4), tmp_path, 1, save_at=(1, 2))
-    with pytest.raises(RuntimeError, match="disagree on the loader's cursor"):
-        train(DataLoader(Noisy(24), 4), tmp_path, 1, resume=1 + dist.get_rank())
+    train(DataLoader(Noisy(96), 4), tmp_path, 1, save_at=(1, 2))
+    for step in (1 + dist.get_rank(), None if dist.get_rank() else 2):
+        accelerator = Accelerator(cpu=True)
+        loader = accelerator.prepare(DataLoader(Noisy(96), 4))
+        if step is not None:
+            accelerator.load_state(tmp_path / str(step))
+        with pytest.raises(RuntimeError, match="disagree on the loader's cursor"):
+            take(loader)
+
+
+@on_two
+def test_a_file_from_before_the_main_process_saved_alone_is_not_loaded(tmp_path):
+    def build(folder=None, **arguments):
+        accelerator = Accelerator(cpu=True)
+        loader = accelerator.prepare(
+            DataLoader(Rows(48), 4, shuffle=True, shard=False, **arguments)
+        )
+        if folder is not None:
+            accelerator.load_state(folder)
+        return accelerator, loader
+
+    def save_twice(folder, **arguments):
+        accelerator, loader = build(**arguments)
+        take(batches := iter(loader), 2 + dist.get_rank())
+        accelerator.save_state(folder)
+        accelerator.wait_for_everyone()
+        assert build(folder, **arguments)[1].position == loader.position
+        accelerator.wait_for_everyone()
+        take(batches, 3 - dist.get_rank())
+        if accelerator.is_main_process:
+            accelerator.save_state(folder)
+        accelerator.wait_for_everyone()
+        return take(batches)
+
+    assert save_twice(tmp_path / "given", seed=1) == take(build(tmp_path / "given", seed=1)[1])
+    rest = save_twice(tmp_path / "drawn")
+    if dist.get_rank():
+        with pytest.raises(StateError, match=r"call save_state\(\) on all processes"):
+            build(tmp_path / "drawn")
+    else:
+        assert take(build(tmp_path / "drawn")[1]) == rest
 
 
 @alone
-def test_a_checkpoint_without_our_state_is_not_passed_over_in_silence(tmp_path):
+def test_a_checkpoint_without_our_state_is_refused_and_the_way_out_works(tmp_path):
     stock = Accelerator(cpu=True)
     stock.prepare(data.DataLoader(Rows(8)))
     stock.save_state(tmp_path)
     accelerator = Accelerator(cpu=True)
     accelerator.prepare(DataLoader(Rows(8)))
-    with pytest.warns(UserWarning, match=r"not restored.*loader.seek"):
+    with pytest.raises(StateError, match=r"does not exist.*prepare the loader after load_state"):
         accelerator.load_state(tmp_path)
     torch.save({"_num_yielded": 3}, tmp_path / "dl_state_dict.bin")
     with pytest.raises(StateError, match="saved by another loader"):
         accelerator.load_state(tmp_path)
+    accelerator = Accelerator(cpu=True)
+    accelerator.load_state(tmp_path)
+    assert take(skip_first_batches(accelerator.prepare(DataLoader(Rows(8))), 6)) == [[6], [7]]
+
+
+@alone
+def test_unordered_batches_resume_only_between_epochs(tmp_path):
+    def build():
+        accelerator = Accelerator(cpu=True)
+        return accelerator, accelerator.prepare(DataLoader(Rows(8), 2, in_order=False))
+
+    accelerator, loader = build()
+    take(loader)
+    accelerator.save_state(tmp_path)
+    other, resumed = build()
+    other.load_state(tmp_path)
+    assert (resumed.epoch, resumed.seed) == (1, loader.seed)
+    take(loader, 2)
+    with pytest.warns(DataWarning, match="will refuse it"):
+        accelerator.save_state(tmp_path)
+    with pytest.raises(StateError, match="in_order=False"):
+        other.load_state(tmp_path)
 
 
 @on_two
@@ -166,38 +227,58 @@ def test_the_usual_loop_may_keep_its_skip_first_batches(tmp_path):
         accelerator, loader = build()
         accelerator.load_state(tmp_path / str(step))
         epoch, skipped = divmod(step, len(loader))
-        with pytest.raises(RuntimeError, match="Remove the call"):
-            accelerator.skip_first_batches(loader, skipped + 1)
-        rest = accelerator.skip_first_batches(loader, skipped)
+        for skip in (skip_first_batches, accelerator.skip_first_batches):
+            with pytest.raises(RuntimeError, match="Remove the call"):
+                skip(loader, skipped + 1)
+            rest = skip(loader, skipped)
         assert take(rest) == whole[step : 6 * epoch + 6]
-    take(loader, 2)  # After a pass that was left, the next one would skip nothing.
-    with pytest.raises(RuntimeError, match="Remove the call"):
-        accelerator.skip_first_batches(loader, 2)
     assert take(accelerator.skip_first_batches(data.DataLoader(Rows(3)), 2)) == [[2]]
 
 
+@on_two
+def test_a_loop_that_leaves_its_epochs_and_evaluations_early_resumes(tmp_path):
+    def run(resume=None):
+        accelerator, seen = Accelerator(cpu=True), []
+        loaders = DataLoader(Rows(48), 2, shuffle=True), DataLoader(Rows(24), 2)
+        loader, validation = accelerator.prepare(*loaders)
+
+        def note(rows):
+            seen.append(rows)
+            if resume is None:
+                accelerator.save_state(tmp_path / str(len(seen)))
+
+        if resume is not None:
+            accelerator.load_state(tmp_path / str(resume))
+        for _ in loader.epochs(3):
+            for batch in loader:
+                accelerator.backward(torch.ones((), requires_grad=True))
+                if loader.position == 12:
+                    break
+                note(batch.tolist())
+            note(take(validation, 2))
+        accelerator.wait_for_everyone()
+        return seen
+
+    whole = run()
+    assert (len(whole), whole[2]) == (9, whole[8])
+    for step in (1, 3, 4, 6):
+        assert run(step) == whole[step:]
+
+
 @alone
-def test_an_evaluation_that_would_start_midway_is_warned_of(tmp_path):
+def test_a_run_that_stops_with_a_break_keeps_its_place(tmp_path):
     def build():
         accelerator = Accelerator(cpu=True)
-        loaders = DataLoader(Rows(24), 4), DataLoader(Rows(12), 4)
-        return accelerator, *accelerator.prepare(torch.nn.Linear(1, 1), *loaders)
+        return accelerator, *accelerator.prepare(DataLoader(Rows(24), 4), DataLoader(Rows(12), 4))
 
-    def restored(training):
-        accelerator, model, _, second = build()
-        accelerator.load_state(tmp_path)
-        model.train(training)
-        return second
-
-    accelerator, _, _, second = build()
-    take(second, 2)
+    accelerator, loader, validation = build()
+    for _ in islice(loader, 2):
+        accelerator.backward(torch.ones((), requires_grad=True))
+    take(validation, 2)
     accelerator.save_state(tmp_path)
-    with pytest.warns(UserWarning, match=r"starts at sample 8.*seek\(0\)"):
-        take(restored(training=False))
-    with warnings.catch_warnings(action="error"):
-        assert len(take(restored(training=True))) == 1
-        (second := restored(training=False)).seek(0)
-        assert len(take(second)) == 3
+    accelerator, loader, validation = build()
+    accelerator.load_state(tmp_path)
+    assert (loader.position, len(take(validation))) == (8, 3)
 
     accelerator = Accelerator(cpu=True)
     accelerator.prepare(DataLoader(Rows(12), 4))

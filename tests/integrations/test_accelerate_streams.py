@@ -1,9 +1,9 @@
 """Iterable datasets under Accelerate."""
 
 import pytest
+import torch
 import torch.distributed as dist
 from accelerate import Accelerator, skip_first_batches
-from accelerate.data_loader import prepare_data_loader
 from torch.utils import data
 
 from seekloader import DataLoader, StateError
@@ -33,7 +33,7 @@ def run(loader, folder, save_at=None, resume=False):
     if resume:
         accelerator.load_state(folder)
     steps = []
-    for _ in range(loader.epoch, 3):
+    for _ in loader.epochs(3):
         for batch in loader:
             with accelerator.accumulate():
                 rows = accelerator.gather_for_metrics(batch["row"]).tolist()
@@ -47,7 +47,7 @@ def run(loader, folder, save_at=None, resume=False):
 @on_two
 def test_streams_are_split_once_gathered_and_resumed(tmp_path):
     for make, rows in (
-        (lambda: DataLoader(Stream(range(21)), 4, shard=True), range(21)),
+        (lambda: DataLoader(Stream(range(21)), 4), range(21)),
         (own_stream, [*range(15), *range(100, 111)]),
         (lambda: DataLoader(shuffled_stream(40), 4), range(40)),
     ):
@@ -69,11 +69,29 @@ def test_streams_of_each_ranks_own_are_refused_on_other_ranks(tmp_path):
 
 
 @on_two
-def test_a_stream_is_not_split_or_skipped_by_guesswork():
-    with pytest.raises(ValueError, match="shard=True"):
-        Accelerator().prepare(DataLoader(Stream(range(8))))
-    loader = DataLoader(Stream(range(8)), shard=True)
-    with pytest.raises(RuntimeError, match="a second time"):
-        prepare_data_loader(loader)
+def test_a_stream_that_is_split_already_is_not_split_again():
+    with pytest.raises((RuntimeError, ValueError), match="shard=False"):
+        list(Accelerator().prepare(DataLoader(Stream(range(dist.get_rank(), 64, 2)), 2)))
+
+
+@on_two
+def test_a_loss_on_padding_is_in_no_metric():
+    accelerator, rank = Accelerator(), dist.get_rank()
+    loader = accelerator.prepare(own_stream())
+    losses = [accelerator.gather_for_metrics(torch.tensor(rank)).tolist() for _ in loader]
+    assert losses == [[0, 1]] * 3 + [[0]]
+    assert [accelerator.gather_for_metrics([rank]) for _ in loader] == losses
+
+
+@on_two
+def test_a_restored_stream_keeps_its_skip_first_batches(tmp_path):
+    whole = run(DataLoader(Stream(range(21)), 2), tmp_path, save_at=2)
+    accelerator = Accelerator()
+    loader = accelerator.prepare(DataLoader(Stream(range(21)), 2))
+    accelerator.load_state(tmp_path)
     with pytest.raises(RuntimeError, match="skip samples twice"):
-        skip_first_batches(Accelerator().prepare(loader), 1)
+        skip_first_batches(loader, 1)
+    rest = [
+        accelerator.gather_for_metrics(b["row"]).tolist() for b in skip_first_batches(loader, 2)
+    ]
+    assert rest == [rows for rows, _ in whole[2:6]]

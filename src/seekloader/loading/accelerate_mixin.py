@@ -4,9 +4,21 @@ They only pass the word on: see `seekloader.integrations.accelerate`.
 """
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from torch.utils.data import IterableDataset
 
 from seekloader import hooks
+
+
+class _NoDataset(IterableDataset[Any]):
+    """What `skip_first_batches` is shown. The loader that it returns never reads it."""
+
+    def __iter__(self) -> NoReturn:
+        raise RuntimeError(
+            "This version of Accelerate's skip_first_batches() is not supported. Use "
+            "loader.skip(samples), or upgrade seekloader."
+        )
 
 
 class _Dataset:
@@ -15,8 +27,8 @@ class _Dataset:
     def __get__(self, loader: Any, owner: type | None = None) -> Any:
         if loader is None:
             return self
-        if "accelerate" in sys.modules:
-            hooks.notify("dataset_read", sys._getframe(1))
+        if "accelerate" in sys.modules and hooks.notify("dataset_read", sys._getframe(1)):
+            return _NoDataset()
         try:
             return loader.__dict__["dataset"]
         except KeyError:

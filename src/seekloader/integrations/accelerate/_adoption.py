@@ -1,17 +1,12 @@
 """What `accelerator.prepare` does to one of our loaders."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from types import FrameType
 from typing import Any
 
-import torch
 from torch.utils.data import IterableDataset
 
-from seekloader.integrations.accelerate._checkpoints import Checkpoints, verify_if_split
-from seekloader.integrations.accelerate._guards import skip_first_batches
-from seekloader.integrations.accelerate._metrics import gather_for_metrics
+from seekloader.integrations.accelerate._attachment import attach
+from seekloader.integrations.accelerate._passes import Passes, passes_of
 from seekloader.integrations.accelerate._seams import (
     check_backend,
     check_seams,
@@ -44,14 +39,13 @@ def loader_offered(loader: DataLoader[Any]) -> None:
 
 def loader_prepared(loader: DataLoader[Any]) -> None:
     """`prepare` has finished with the loader."""
-    if not isinstance(control.watcher_of(loader), Passes) and _preparing("prepare"):
+    if passes_of(loader) is None and _preparing("prepare"):
         raise unsupported("prepare() did not ask the loader whether it was prepared")
 
 
 def loader_epoch_set(loader: DataLoader[Any], epoch: int) -> None:
     """Accelerate's loaders tell their samplers at once, and scripts read the epoch or length."""
-    prepared = isinstance(control.watcher_of(loader), Passes)
-    if prepared and (loader.epoch, loader.position) == (epoch, 0):
+    if passes_of(loader) and (loader.epoch, loader.position) == (epoch, 0):
         control.announce_epoch(loader, epoch)
 
 
@@ -60,13 +54,10 @@ def _prepare(loader: DataLoader[Any], accelerator: Any, device_placement: bool |
     adopt(loader, accelerator, device_placement)
     if not accelerator.dataloader_config.even_batches:
         control.stop_padding(loader)
-    if getattr(accelerator.gather_for_metrics, "func", None) is not gather_for_metrics:
-        accelerator.gather_for_metrics = partial(gather_for_metrics, accelerator)
-        accelerator.skip_first_batches = partial(skip_first_batches, accelerator)
-        checkpoints = Checkpoints(accelerator)
-        accelerator.register_save_state_pre_hook(checkpoints.save)
-        accelerator.register_load_state_pre_hook(checkpoints.load)
-    verify_if_split(loader, accelerator)
+    control.dealing(loader)  # It raises if the ranks cannot divide a batch.
+    attach(accelerator)
+    # As with Accelerate's own loader, several ranks draw their seed here, and the first's stands.
+    control.settle_seed(loader)
 
 
 def adopt(loader: DataLoader[Any], accelerator: Any, device_placement: bool | None = None) -> None:
@@ -80,6 +71,8 @@ def adopt(loader: DataLoader[Any], accelerator: Any, device_placement: bool | No
         )
     config = accelerator.dataloader_config
     control.supply(loader, config.data_seed, data_ranks(accelerator))
+    control.deal_stream(loader)
+    control.ask_for_padding(loader)
     # What Accelerate gathers comes rank after rank, and it cuts the padding off the end.
     control.deal_in_blocks(loader, config.split_batches)
     control.read_ahead(loader)  # `end_of_dataloader` must hold even if a sampler's len is wrong.
@@ -114,51 +107,3 @@ def _deepspeed_peers(state: Any) -> int:
         return int(mesh.size())
     config = getattr(getattr(state, "deepspeed_plugin", None), "deepspeed_config", None) or {}
     return int(config.get("tensor_parallel", {}).get("autotp_size", 0))
-
-
-@dataclass
-class Passes:
-    """Watches a prepared loader."""
-
-    device: torch.device | None
-    non_blocking: bool
-    latest: int = 0
-    """Counts the passes that have begun."""
-    before_first: Callable[[], None] | None = None
-    """Called once, as the next pass is opened."""
-
-    def __call__(self, loader: DataLoader[Any]) -> control.PassHook:
-        before_first, self.before_first = self.before_first, None
-        if before_first is not None:
-            before_first()
-        return _Pass(self, loader)
-
-    def to_device(self, batch: Any) -> Any:
-        from accelerate.utils import send_to_device
-
-        return send_to_device(batch, self.device, self.non_blocking) if self.device else batch
-
-
-class _Pass:
-    """Moves batches to the device, and tells `accumulate` and `gather_for_metrics` of the last."""
-
-    _number: int | None = None
-
-    def __init__(self, passes: Passes, loader: DataLoader[Any]) -> None:
-        from accelerate.state import GradientState
-
-        self._passes, self._loader, self._gradients = passes, loader, GradientState()
-
-    def hand_over(self, batch: Any, step: control.Handout) -> Any:
-        passes, loader = self._passes, self._loader
-        if self._number is None:
-            self._number = passes.latest = passes.latest + 1
-            self._gradients._remove_dataloader(loader)
-            self._gradients._add_dataloader(loader)
-        loader.end_of_dataloader, loader.remainder = step.ends_pass, control.remainder(loader, step)
-        return passes.to_device(batch)
-
-    def close(self) -> None:
-        number, self._number = self._number, None
-        if number == self._passes.latest and self._gradients.initialized:
-            self._gradients._remove_dataloader(self._loader)

@@ -6,128 +6,158 @@ nothing when the file is missing. Saving talks to no other rank, since many scri
 """
 
 import os
-import warnings
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from seekloader.core.errors import DataWarning, StateError
+from seekloader.core.errors import StateError
 from seekloader.core.state import decode, is_state, merge
 from seekloader.integrations._base import cause_of
+from seekloader.integrations.accelerate._passes import passes_of
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
-from seekloader.topology import has_process_group
+
+_NO_PLACE = (
+    "To load no place, prepare the loader after load_state(), and move it with loader.seek(epoch) "
+    "or skip_first_batches()."
+)
 
 
-def verify_if_split(loader: DataLoader[Any], accelerator: Any) -> None:
-    """A loader that the ranks share must be prepared and restored on all of them."""
-    shared = loader.shard is not False and loader.topology.world_size > 1
-    if shared and accelerator.num_processes > 1 and has_process_group():
-        control.verify(loader)
+def save(accelerator: Any, folder: str, has_trained: bool) -> None:
+    """`has_trained` says that the run has backpropagated a loss."""
+    process, processes = accelerator.process_index, accelerator.num_processes
+    has_own_files = False
+    for loader, common, own in _files(accelerator, folder):
+        if has_trained:
+            _end_evaluation(loader)
+        state = _state_of(loader)
+        differs = control.per_rank(loader) or not (control.is_split(loader) and loader.auto_commit)
+        differs = differs and processes > 1 and state is not None
+        if accelerator.is_main_process:  # An earlier run may have saved to this folder.
+            for path in _of_ranks(common):
+                if not (differs and path.stem.endswith(f"of{processes}")):
+                    path.unlink(missing_ok=True)
+        if differs:
+            _write(state, own, process)
+            has_own_files = True
+        if state is None:
+            common.unlink(missing_ok=True)
+        elif accelerator.is_main_process or not differs:
+            _write(state, common, process)
+    if has_own_files:
+        count = Path(folder, f"dl_saves.rank{process}of{processes}.bin")
+        _write(_saves(count) + 1, count, process)
 
 
-def _warn_if_evaluating(loader: DataLoader[Any], accelerator: Any) -> None:
-    """A state does not say whether its pass was interrupted, or left for good with `break`."""
-    models = accelerator._models
-    if loader.position and models and not any(model.training for model in models):
+def load(accelerator: Any, folder: str) -> None:
+    for loader, common, own in _files(accelerator, folder):
+        if not (common.exists() or own.exists()):
+            raise StateError(
+                f"{common} does not exist, so the checkpoint does not say which samples this "
+                "loader has given. It was saved with torch's loader, with fewer loaders, or in "
+                f"mid-epoch with in_order=False. {_NO_PLACE}"
+            )
+        state = _read(common if common.exists() else own)
+        if not is_state(state):
+            raise StateError(
+                f"{common} was saved by another loader, and does not say how the data was split. "
+                + _NO_PLACE
+            )
+        try:
+            _restore(loader, state, common, own)
+        except StateError as error:
+            raise StateError(
+                f"{common}: {cause_of(error)} Accelerate matches loaders to files in the order of "
+                "prepare(). Where states differ by rank, call save_state() on all processes. "
+                + _NO_PLACE
+            ) from error
+
+
+def _end_evaluation(loader: DataLoader[Any]) -> None:
+    """A run that trains on other loaders has left this one's pass for good, and not to stop."""
+    passes = passes_of(loader)
+    is_left = control.saved_place(loader).position and not loader.position
+    if passes is not None and not passes.is_trained and is_left and loader.auto_commit:
+        loader.set_epoch(loader.epoch)
+
+
+def _state_of(loader: DataLoader[Any]) -> dict[str, Any] | None:
+    if loader.in_order:
+        return loader.state_dict()
+    if control.saved_place(loader).position:
         control.tell(
             loader,
-            "evaluation resumed",
-            f"This pass starts at sample {loader.position}, where load_state() found the loader "
-            "to have been left, and the model is in eval mode. If this is an evaluation that "
-            "should start at the beginning, call loader.seek(0) before each one.",
+            "unordered",
+            "With in_order=False, a checkpoint from the middle of an epoch holds no place, and "
+            "load_state() will refuse it. Leave that argument out, or save between epochs.",
         )
+        return None
+    loader.in_order = True  # Between epochs, it is all the same in what order the batches came.
+    try:
+        return loader.state_dict()
+    finally:
+        loader.in_order = False
+
+
+def _restore(loader: DataLoader[Any], first: Any, common: Path, own: Path) -> None:
+    """`first` is the main process's state."""
+    if not loader.auto_commit:  # No rank knew what the others had open.
+        return loader.load_state_dict([*map(_read, _of_ranks(common))] or first)
+    if own.exists() and _is_of_same_save(state := _read(own), own, first):
+        return loader.load_state_dict(state)
+    saved, others = decode(first), []
+    for path in _of_ranks(common) if saved.ranks else ():
+        state = _read(path)
+        in_step = state["step"] == first["step"] or loader.tail == "exact"
+        if in_step and _is_of_same_save(state, path, first):
+            others.append(state)
+    try:
+        loader.load_state_dict(merge([first, *others]))
+    except StateError:
+        place, own_seed = saved.place, control.decisions(loader).has_own_seed
+        if not own_seed or saved.identity.kind != "sequential" or place.position or place.edits:
+            raise
+        loader.seek(place.epoch)  # Between epochs in plain order, it needs no state of its own.
+
+
+def _is_of_same_save(state: Any, path: Path, first: Any) -> bool:
+    """A process's file is older than the main one's if that has since saved there alone.
+
+    Ranks that read by themselves may be at other steps, so each counts its saves to a folder.
+    """
+    if state["step"] == first["step"]:
+        return True
+    rank, processes = path.suffixes[0].split("of")
+    own, main = (path.with_name(f"dl_saves{name}of{processes}.bin") for name in (rank, ".rank0"))
+    return _saves(own) == _saves(main)
+
+
+def _saves(path: Path) -> int:
+    return int(_read(path)) if path.exists() else 0
+
+
+def _files(accelerator: Any, folder: str) -> Iterator[tuple[DataLoader[Any], Path, Path]]:
+    """Our loaders, each with the file that Accelerate would use and one for this process."""
+    rank = f"rank{accelerator.process_index}of{accelerator.num_processes}"
+    for number, loader in enumerate(accelerator._dataloaders):
+        if isinstance(loader, DataLoader):
+            stem = f"dl_state_dict_{number}" if number else "dl_state_dict"
+            yield loader, Path(folder, f"{stem}.bin"), Path(folder, f"{stem}.{rank}.bin")
+
+
+def _of_ranks(common: Path) -> list[Path]:
+    """The files that the saved run's processes wrote for themselves, in their order."""
+    paths = common.parent.glob(f"{common.stem}.rank*of*.bin")
+    return sorted(paths, key=lambda path: (len(path.name), path.name))
 
 
 def _read(path: Path) -> Any:
     return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def _of_ranks(common: Path) -> list[Any]:
-    """The states that the saved run's processes wrote for themselves, in their order."""
-    paths = common.parent.glob(f"{common.stem}.rank*of*.bin")
-    return [_read(path) for path in sorted(paths, key=lambda path: (len(path.name), path.name))]
-
-
-def _with_other_ranks(state: Any, others: list[Any], loader: DataLoader[Any]) -> Any:
-    """For other processes than saved. If the main one saved alone, the rest are from earlier."""
-    uneven = loader.tail == "exact"
-    return merge([state, *(each for each in others if uneven or each["step"] == state["step"])])
-
-
-class Checkpoints:
-    """The two hooks of one Accelerator."""
-
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-
-    def save(self, models: Any, weights: Any, folder: str) -> None:
-        accelerator = self._accelerator
-        for loader, common, own in self._files(folder):
-            if not loader.in_order:
-                continue  # It has no place to save, and `load` says so.
-            state = loader.state_dict()
-            differs = control.per_rank(loader) or loader.shard is False or not loader.auto_commit
-            differs = differs and accelerator.num_processes > 1
-            if accelerator.is_main_process:  # An earlier run may have saved to this folder.
-                for path in common.parent.glob(f"{common.stem}.rank*of*.bin"):
-                    if not (differs and path.stem.endswith(f"of{accelerator.num_processes}")):
-                        path.unlink(missing_ok=True)
-            if differs:
-                self._write(state, own)
-            if accelerator.is_main_process or not differs:
-                self._write(state, common)
-
-    def load(self, models: Any, folder: str) -> None:
-        for loader, common, own in self._files(folder):
-            path = own if own.exists() else common
-            if not path.exists():
-                warnings.warn(
-                    f"{path} does not exist, so this loader's place is not restored: it stays at "
-                    f"epoch {loader.epoch}, position {loader.position}. The checkpoint was saved "
-                    "with another loader, or with in_order=False. Call loader.seek(epoch) to go "
-                    "on from the start of an epoch.",
-                    DataWarning,
-                    stacklevel=3,
-                )
-                continue
-            state = _read(path)
-            if not is_state(state):
-                raise StateError(
-                    f"{path} was saved by another loader, and does not say how the data was split. "
-                    "Delete the file, and call loader.seek(epoch) after load_state() to go on from "
-                    "the start of an epoch."
-                )
-            try:
-                if not loader.auto_commit:  # No rank knew what the others had open.
-                    state = _of_ranks(common) or state
-                elif path is common and decode(state).ranks:
-                    state = _with_other_ranks(state, _of_ranks(common), loader)
-                loader.load_state_dict(state)
-            except StateError as error:
-                raise StateError(
-                    f"{path}: {cause_of(error)} Accelerate matches "
-                    "loaders to files in the order of prepare(). To load no place, as for "
-                    "evaluation alone, prepare the loader after load_state()."
-                ) from error
-            verify_if_split(loader, self._accelerator)
-            passes: Any = control.watcher_of(loader)
-            if loader is not self._accelerator._dataloaders[0] and loader.position:
-                passes.before_first = partial(_warn_if_evaluating, loader, self._accelerator)
-
-    def _files(self, folder: str) -> Iterator[tuple[DataLoader[Any], Path, Path]]:
-        """Our loaders, each with the file that Accelerate would use and one for this process."""
-        accelerator = self._accelerator
-        rank = f"rank{accelerator.process_index}of{accelerator.num_processes}"
-        for number, loader in enumerate(accelerator._dataloaders):
-            if isinstance(loader, DataLoader):
-                stem = f"dl_state_dict_{number}" if number else "dl_state_dict"
-                yield loader, Path(folder, f"{stem}.bin"), Path(folder, f"{stem}.{rank}.bin")
-
-    def _write(self, state: dict[str, Any], path: Path) -> None:
-        unfinished = path.with_name(f".{path.name}.{self._accelerator.process_index}")
-        torch.save(state, unfinished)
-        os.replace(unfinished, path)
+def _write(value: Any, path: Path, process: int) -> None:
+    unfinished = path.with_name(f".{path.name}.{process}")
+    torch.save(value, unfinished)
+    os.replace(unfinished, path)

@@ -3,38 +3,34 @@
 Accelerate says nothing when it wraps a sampler or copies a loader, so its running calls must tell.
 """
 
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from seekloader.integrations.accelerate import _skipping
 from seekloader.integrations.accelerate._seams import refuse_megatron
 from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
 from seekloader.recognise import calls_from, is_a, owners
 from seekloader.samplers.native import NativeSampler
 
 _MODULE = "accelerate.data_loader"
 
 
-def dataset_read(caller: FrameType) -> None:
-    """The dataset is what Accelerate reads first when it builds a copy of a loader."""
+def dataset_read(caller: FrameType) -> bool:
+    """The dataset is what Accelerate reads first when it builds a copy of a loader.
+
+    Returns whether the caller is to get an empty stream in its place.
+    """
     if (module := caller.f_globals.get("__name__")) == "accelerate.utils.megatron_lm":
         raise refuse_megatron("the seekloader.DataLoader's sampler")
     if module != _MODULE:
-        return
+        return False
     if (function := caller.f_code.co_name) == "skip_first_batches":
-        raise RuntimeError(
-            "skip_first_batches() would skip samples twice: a seekloader.DataLoader keeps its own "
-            "place, and accelerator.load_state() restores it. Remove the call, and loop with `for "
-            "epoch in range(loader.epoch, epochs)`. (The Accelerator's method of that name may "
-            "stay if its count is the loader's own.) To move by hand, use loader.seek(epoch, "
-            "position) or loader.skip(samples). With transformers, use "
-            "seekloader.integrations.transformers.Trainer or TrainerMixin."
-        )
+        _skipping.answer(caller)
+        return True
     raise RuntimeError(
         f"accelerate.data_loader.{function}() would replace the seekloader.DataLoader with a copy "
         "that splits the data a second time and loses its place. Call accelerator.prepare(loader), "
-        "which keeps the loader, or use it unprepared. If you did call prepare(), this version of "
+        "which keeps the loader. If you did call prepare(), this version of "
         "accelerate or this backend is not supported: seekloader is tested with accelerate "
         "1.10.1 to 1.16."
     )
@@ -65,24 +61,6 @@ def epoch_set(sampler: Any, epoch: int) -> bool:
     if not isinstance(sampler, NativeSampler):
         return False
     return [call.f_code.co_name for call in calls_from(_MODULE)[:2]] == ["set_epoch", "__iter__"]
-
-
-def skip_first_batches(accelerator: Any, dataloader: Any, num_batches: int = 0) -> Any:
-    """Stands in for the Accelerator's method, which resume loops call after `load_state`."""
-    if isinstance(dataloader, DataLoader) and _batches_behind(dataloader) == num_batches:
-        return dataloader
-    # With one of our loaders this raises, and names the fix.
-    return type(accelerator).skip_first_batches(accelerator, dataloader, num_batches)
-
-
-def _batches_behind(loader: DataLoader[Any]) -> int | None:
-    """How many of its epoch's batches the next pass leaves out, if that is known."""
-    if control.dealing(loader) is not None:
-        if control.next_position(loader) != loader.position:
-            return None  # A pass was left early, so the next one starts an epoch.
-        with suppress(TypeError):
-            return len(loader) - loader.remaining
-    return None if loader.position else 0
 
 
 def _under_megatron() -> bool:

@@ -31,8 +31,14 @@ def gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: boo
             parts = gather_object([data]) if as_objects else accelerator.gather(data)
             kept = parts[: len(parts) // accelerator.num_processes * loader.remainder]
             return [item for part in kept for item in part] if as_objects else kept
-        if not _is_per_sample(accelerator, loader, data):
+        is_per_sample, is_padding = _survey(accelerator, loader, data)
+        if not is_per_sample and not any(is_padding):
             return stock(data, use_gather_object=as_objects)
+        if not is_per_sample:
+            whole = gather_object([data]) if as_objects else accelerator.gather(data)
+            parts = whole if as_objects else whole.chunk(len(is_padding))
+            kept = [part for part, repeats in zip(parts, is_padding, strict=True) if not repeats]
+            return [item for part in kept for item in part] if as_objects else torch.cat(kept)
         if not as_objects:
             return loader.gather(data)
         parts = gather_object([list(data)])
@@ -53,14 +59,16 @@ def _is_regular(loader: DataLoader[Any], processes: int) -> bool:
     if (dealing := control.dealing(loader)) is None:
         return False
     if not dealing.by_loader:  # Only the sampler or dataset knows what it repeats.
-        return loader.topology.world_size == processes or not control.per_rank(loader)
+        return loader.topology.world_size == processes or not dealing.replayed
     layout = dealing.layout
     equal = layout.tail != "exact" or layout.drop_last
     return layout.split == "block" and equal and layout.world_size == processes
 
 
-def _is_per_sample(accelerator: Any, loader: DataLoader[Any], data: Any) -> bool:
-    """Whether all ranks pass one row for each sample, and not a loss, say."""
+def _survey(accelerator: Any, loader: DataLoader[Any], data: Any) -> tuple[bool, list[int]]:
+    """Whether all pass one row for each sample, and not a loss, say; and whose are all repeats."""
     has_rows = data.ndim if isinstance(data, torch.Tensor) else isinstance(data, list | tuple)
-    misfit = control.rows_to_gather(loader) != (len(data) if has_rows else None)
-    return not accelerator.gather(torch.tensor(int(misfit), device=accelerator.device)).any()
+    rows, last = control.rows_to_gather(loader), loader.last_batch
+    own = [rows != (len(data) if has_rows else None), last is not None and last.padding == rows]
+    found = accelerator.gather(torch.tensor([own], dtype=torch.int64, device=accelerator.device))
+    return not found[:, 0].any(), found[:, 1].tolist()

@@ -5,10 +5,11 @@ from typing import Any
 from seekloader.integrations._patching import missing
 
 _NEEDED = (
-    *("_dataloaders", "device_placement", "torch_device_mesh", "_models", "skip_first_batches"),
+    *("_dataloaders", "device_placement", "torch_device_mesh", "backward"),
     *("register_save_state_pre_hook", "register_load_state_pre_hook"),
     *("gradient_state._add_dataloader", "gradient_state._remove_dataloader"),
-    *("gradient_state.active_dataloader", "dataloader_config.split_batches"),
+    *("gradient_state.active_dataloader", "gradient_state.dataloader_references"),
+    "dataloader_config.split_batches",
     *(f"dataloader_config.{name}" for name in ("even_batches", "data_seed", "non_blocking")),
 )
 
