@@ -160,7 +160,7 @@ def test_every_native_sampler_trains_and_resumes(tmp_path):
         whole = assert_resumes(tmp_path, (4,), data_seed=0, save_steps=4, **common)
         sampler = make(Rows(48))
         given = {"batch_sampler" if name == "tokens" else "sampler": sampler}
-        plain = seekloader.DataLoader(Rows(48), topology=Topology(0, 1), **given)
+        plain = seekloader.DataLoader(Rows(48), seed=0, topology=Topology(0, 1), **given)
         expected = flat(batch.tolist() for batch in plain)
         assert whole.rows[: len(expected)] == expected, name
         assert whole.epoch == 2

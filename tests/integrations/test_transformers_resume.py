@@ -252,15 +252,16 @@ def test_a_callback_that_reads_the_loader_does_not_move_it(tmp_path):
 @alone
 def test_save_state_holds_the_place(tmp_path):
     whole = train(tmp_path / "whole", save_strategy="no")
-    folder = tmp_path / "checkpoint-8"
-    trainer = make_trainer(folder, max_steps=8, save_strategy="no")
-    trainer.train()
-    trainer.save_model()
-    trainer.state.save_to_json(folder / "trainer_state.json")
-    with pytest.raises(StateError, match="not by this Trainer"):
-        resume(tmp_path, 8)
-    trainer.save_state()
-    assert resume(tmp_path, 8).steps == whole.after(8).steps
+    for step in (1, 7, 8):  # The first two are the only batch of their pass.
+        folder = tmp_path / f"checkpoint-{step}"
+        trainer = make_trainer(folder, max_steps=step, save_strategy="no")
+        trainer.train()
+        trainer.save_model()
+        trainer.state.save_to_json(folder / "trainer_state.json")
+        with pytest.raises(StateError, match="not by this Trainer"):
+            resume(tmp_path, step)
+        trainer.save_state()
+        assert resume(tmp_path, step).steps == whole.after(step).steps
 
 
 @alone

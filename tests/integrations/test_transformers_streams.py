@@ -1,5 +1,7 @@
 """Iterable datasets under Trainer."""
 
+from unittest import mock
+
 import pytest
 import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
@@ -36,6 +38,10 @@ def test_a_stream_is_split_once_and_resumes_in_any_pass(tmp_path):
 def test_a_stream_that_only_the_first_rank_has_is_refused_on_both(tmp_path):
     with pytest.raises(RuntimeError, match="Rank 1 has got no batch, while rank 0 has"):
         train(tmp_path, dataset=ExampleStream(0 if dist.get_rank() else 40), max_steps=2)
+
+
+@on_two
+def test_a_stream_that_is_empty_on_all_ranks_ends_the_run(tmp_path):
     assert not train(tmp_path, dataset=ExampleStream(0), max_steps=2).rows
 
 
@@ -71,12 +77,45 @@ def test_a_stream_with_a_length_runs_by_epochs(tmp_path):
     assert (whole.max_steps, sorted(whole.rows[22:44])) == (9, list(range(22)))
 
 
+@pytest.mark.parametrize(("ranks", "size", "accumulation"), [(1, 20, 1), (1, 20, 2), (2, 40, 1)])
+@pytest.mark.filterwarnings("error::seekloader.DataWarning")
+def test_the_short_batches_of_a_sized_streams_workers_are_trained_on(
+    tmp_path, ranks, size, accumulation
+):
+    common = {"dataset": SizedStream(size), "dataloader_num_workers": 2, "num_train_epochs": 2}
+    steps = -(-5 // accumulation)
+    starts = (steps - 1, steps)
+    whole = launch(
+        ranks, lambda: assert_resumes(tmp_path, starts, accumulation=accumulation, **common)
+    )[0]
+    assert sorted(whole.rows[:size]) == sorted(whole.rows[size:]) == list(range(size))
+    assert (max(whole.steps), whole.max_steps, whole.epoch) == (2 * steps, 2 * steps, 2)
+
+
 @alone
-def test_batches_beyond_the_length_are_not_dropped_in_silence(tmp_path):
+def test_batches_beyond_the_length_are_one_step_with_the_last(tmp_path):
+    class Understated(SizedStream):
+        def __len__(self):
+            return 4
+
+    def weights(dataset, **arguments):
+        trainer = make_trainer(tmp_path, dataset=dataset, num_train_epochs=1, **arguments)
+        trainer.model.layers[1].p = 0.0
+        return finish(trainer).weights
+
+    plain = {"optim": "sgd", "max_grad_norm": 0, "save_strategy": "no"}
+    assert weights(Understated(12), **plain) == weights(SizedStream(12), accumulation=3, **plain)
+    with pytest.raises(ValueError, match="Correct the __len__"):
+        weights(Understated(100))
+
+
+@alone
+def test_a_released_checkpoint_from_before_unread_batches_goes_on_with_them(tmp_path):
     common = {"dataset": SizedStream(20), "dataloader_num_workers": 2, "num_train_epochs": 2}
-    with pytest.warns(UserWarning, match="had more, which go unread"):
-        whole = train(tmp_path, **common)
-        assert resume(tmp_path, 3, **common) == whole.after(3)
+    with mock.patch("seekloader.integrations.transformers._trainer.beyond_length", lambda *_: []):
+        before = train(tmp_path, **common).rows[:18]
+    rows = before + resume(tmp_path, 5, **common).rows
+    assert sorted(rows[:20]) == sorted(rows[20:]) == list(range(20))
 
 
 def by_step(result):

@@ -83,6 +83,8 @@ def run(folder, name, dataset, start=None, source="whole", constant=False, told=
         return transformers.GPT2LMHeadModel(config)
 
     extra = {"reward_funcs": reward} if online else {"ref_model": model()} if name == "DPO" else {}
+    if "collator" in arguments:
+        extra["data_collator"] = arguments.pop("collator")
     settings = {"bf16": False, "gradient_checkpointing": False, "max_steps": 7}
     if online:
         settings |= {"num_generations": 2, "max_completion_length": 2, "beta": 0.0}
@@ -224,6 +226,7 @@ def test_a_stream_that_was_split_before_its_groups_were_kept_whole_is_refused(tm
     with (
         mock.patch("seekloader.integrations.transformers._loader._arranges_rows", lambda _: False),
         mock.patch("seekloader.integrations.transformers._trainer.repeats_of", lambda _: None),
+        mock.patch("seekloader.integrations.transformers._trainer.align"),
     ):
         run(tmp_path, "GRPO", prompts(True, size=16), told=True, max_steps=1)
     with pytest.raises(StateError, match=r"mixed the groups.*ignore_data_skip"):
@@ -234,10 +237,10 @@ def test_a_stream_that_was_split_before_its_groups_were_kept_whole_is_refused(tm
 
 @pytest.mark.newest
 @on_two
-def test_prompts_that_were_split_beforehand_are_told(tmp_path):
+def test_prompts_that_were_split_beforehand_are_refused(tmp_path):
     own = split_dataset_by_node(prompts(True), dist.get_rank(), 2)
-    with pytest.warns(DataWarning, match="same stream of prompts"):
-        run(tmp_path, "GRPO", own, told=True, batch=2, max_steps=1, save_strategy="no")
+    with pytest.raises(ValueError, match="same stream of prompts"):
+        run(tmp_path, "GRPO", own, batch=2, max_steps=1, save_strategy="no")
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["table", "stream"])
@@ -305,8 +308,19 @@ def test_sft_says_what_it_cannot_do_to_a_sharded_stream(tmp_path):
         run(tmp_path, "SFT", stream({"input_ids": [3, 4], "completion_mask": [0, 1]}))
     with pytest.raises(ValueError, match="cannot pack"):
         run(tmp_path, "SFT", stream({"input_ids": [3, 4]}), packing=True)
-    with pytest.warns(DataWarning, match="position_ids"):
-        run(tmp_path, "SFT", stream(*pack([[3, 4], [5, 6]], 4)), max_steps=1)
+
+
+@alone
+def test_sft_keeps_the_boundaries_of_packs_or_refuses(tmp_path):
+    packs = [
+        {name: part.tolist() for name, part in row.items()} for row in pack([[3, 4], [5, 6]], 4)
+    ]
+    stream, table = ShardedStream([0], lambda shard: packs), datasets.Dataset.from_list(packs)
+    for dataset in (stream, table, table.to_iterable_dataset()):
+        with pytest.raises(ValueError, match="drop the samples' position_ids"):
+            run(tmp_path, "SFT", dataset, max_steps=1)
+    keeping = {"collator": transformers.default_data_collator, "remove_unused_columns": False}
+    assert run(tmp_path, "SFT", stream, max_steps=1, **keeping).rows == [[1]]
 
 
 def test_dpo_resumes_with_reference_scores_that_are_computed_first(tmp_path):

@@ -37,7 +37,9 @@ class SidePasses:
         return self._before.get(loader) or loader.state_dict()
 
     def epoch_of(self, loader: Loader) -> int:
-        return int(self._before[loader]["epoch"]) if loader in self._before else loader.epoch
+        """The epoch of that state."""
+        before = self._before.get(loader)
+        return int(before["epoch"]) if before else control.saved_place(loader).epoch
 
     def put_back(self) -> bool:
         """Undo what hooks have read, and say whether there was any."""

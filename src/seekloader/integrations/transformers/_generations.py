@@ -44,6 +44,7 @@ def with_todays_repeats(saved: Saved, trainer: Any, loader: DataLoader[Any]) -> 
                 "num_iterations, or from the end of a generation."
             )
         next(iter(earlier), None)  # The order is compared with the saved one as it is read.
+        control.count_as_trained(earlier)
     # A state from inside the epoch holds the sampler's generator as that epoch found it.
     loader.load_state_dict(record.loader if position else earlier.state_dict())
     loader.seek(epoch, position // then * now)
@@ -60,14 +61,11 @@ def align(trainer: Any, loader: DataLoader[Any], saved: Saved | None, patches: P
             _check_whole(loader, sampler.batch_size * sampler.mini_repeat_count * each_step)
         return
     if control.dealing(loader) is None and control.per_rank(loader):
-        control.tell(
-            loader,
-            "own prompts",
+        raise ValueError(
             "The trainer repeats each prompt for all ranks together, so they need the same stream "
-            "of prompts. Here each rank has its own, so prompts are lost and groups may be mixed. "
-            "Leave split_dataset_by_node() and shard=False out.",
+            "of prompts. Here each rank has its own, so prompts would be lost and groups mixed. "
+            "Leave split_dataset_by_node() and shard=False out."
         )
-        return
     size = trainer.args.generation_batch_size
     _check_whole(loader, size)
     # TRL generates when its count of batches is a multiple of `repeats`. With nothing buffered it

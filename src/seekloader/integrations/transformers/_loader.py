@@ -11,6 +11,11 @@ from transformers.trainer_utils import seed_worker
 from seekloader.integrations._base import native_samplers
 from seekloader.integrations.accelerate._adoption import adopt, data_ranks
 from seekloader.integrations.transformers._seams import balances_ranks, worker_options
+from seekloader.integrations.transformers._sft import (
+    check_packs,
+    collate_unless_packs,
+    drops_positions,
+)
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 from seekloader.recognise import is_a
@@ -18,7 +23,10 @@ from seekloader.samplers.basic import RandomSampler, SequentialSampler
 from seekloader.samplers.lengths import LengthGroupedSampler
 from seekloader.samplers.native import NativeSampler
 
-OPTIONS = ("shard", "rng", "max_errors", "timeout", "topology", "split", "seed_fn", "appended")
+OPTIONS = (
+    *("shard", "rng", "max_errors", "timeout", "topology", "split", "seed_fn", "appended"),
+    "checks",
+)
 """The loader's arguments that TrainingArguments has no word for."""
 
 _BATCHES_IN_WINDOW, _GROUPS_IN_WINDOW = 128, 16
@@ -32,10 +40,13 @@ def build_loader(
     sampler_fn: Callable[[Any], Any] | None,
 ) -> DataLoader[Any]:
     args, collator = trainer.args, trainer.data_collator
-    if is_a(dataset, "Dataset", of=("datasets",)):
+    if is_table := is_a(dataset, "Dataset", of=("datasets",)):
+        check_packs(trainer, dataset.column_names)
         dataset = trainer._remove_unused_columns(dataset, description=description)
     else:
         collator = trainer._get_collator_with_removed_columns(collator, description=description)
+    if not is_table and drops_positions(trainer):
+        collator = partial(collate_unless_packs, collator)
     workers = args.dataloader_num_workers
     options: dict[str, Any] = {
         "collate_fn": collator,

@@ -48,6 +48,9 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self.first_epoch = 0
         self.epoch: int | None = None
         """The running epoch."""
+        self.last_update: int | None = None
+        """The number of its last optimizer step, if the loader has a length."""
+        self._owes_a_step = False
         self._updates, self._fresh = 0, saved is None
         self._stage: Stage = "batches"
         self._plan: list[int] = []
@@ -68,6 +71,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self._accelerates: Any = control.watcher_of(loader)
         self.patches = Patches()
         """Undone when the run ends."""
+        self.step_patches = Patches()
+        """Undone when the epoch ends, at the latest."""
         control.watch(loader, self._open_pass)
 
     def _open_pass(self, loader: DataLoader[Any]) -> control.PassHook | Iterator[Any]:
@@ -78,6 +83,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
     def close(self) -> None:
         self._side_passes.put_back()
         self._end_recut()
+        self.step_patches.undo()
         self.patches.undo()
         if control.watcher_of(self.loader) == self._open_pass:
             control.watch(self.loader, self._accelerates)
@@ -109,10 +115,18 @@ class Run(TrainerCallback):  # type: ignore[misc]
         step = saved.record.global_step
         if epochs != sys.maxsize:  # That stands for a loader with no length.
             schedule = self._schedule(self.first_epoch)
+            # Release 0.1 saved an epoch's last step without the batches beyond len(loader).
+            is_stream = isinstance(self.loader.dataset, IterableDataset)
+            self._owes_a_step = (
+                is_stream
+                and self._stage == "batches"
+                and self._plan == saved.record.plan
+                and self._updates * args.gradient_accumulation_steps >= len(self.loader)
+            )
             if args.max_steps > 0:
                 epochs = schedule.epochs_after(max_steps - step)
             elif self._plan == (saved.record.plan or [saved.max_steps, global_batch]):
-                max_steps = saved.max_steps
+                max_steps = saved.max_steps + self._owes_a_step
             else:
                 max_steps = step + schedule.steps_until(args.num_train_epochs)
         if step >= max_steps:
@@ -139,7 +153,12 @@ class Run(TrainerCallback):  # type: ignore[misc]
             return batches, updates, self._updates * accumulation
         as_saved = resumed and self._saved is not None and self._plan == self._saved.record.plan
         if as_saved and isinstance(self.loader.dataset, IterableDataset):
-            return batches, updates, self._updates * accumulation  # Its batches may be short.
+            past = self._updates * accumulation  # Its batches may be short.
+            return (
+                (past + 1, self._updates + 1, past)
+                if self._owes_a_step
+                else (batches, updates, past)
+            )
         schedule = self._schedule(epoch)
         self._updates = schedule.done if resumed else 0
         past = self._updates * accumulation
@@ -157,6 +176,22 @@ class Run(TrainerCallback):  # type: ignore[misc]
         """Trainer is about to take the batches of a step, all at once."""
         if self._stage == "batches":
             self._before_step = self._record()
+
+    @property
+    def is_last_step(self) -> bool:
+        """Whether Trainer will end the epoch after the step that begins."""
+        return self._updates + 1 == self.last_update
+
+    def rest_of(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """What is left of the epoch, in today's batches. Collective if they are recut."""
+        assert self.epoch is not None
+        if self.loader.epoch > self.epoch:
+            return iter(())
+        if (recut := self.recut) is None:
+            return batches
+        if self.loader.drop_last:  # Today's size may drop rows that made a whole batch then.
+            return iter(())
+        return chain.from_iterable(iter(lambda: recut.step(batches), []))
 
     def on_all_ranks(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Collective at a stream's first step. Ranks with a batch would wait for one without."""
@@ -186,26 +221,16 @@ class Run(TrainerCallback):  # type: ignore[misc]
             record = record._replace(loader=merged)
         return record._replace(global_step=global_step).as_saved()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._updates, self._before_step = self._updates + 1, None
+        control.count_as_trained(self.loader)
 
     def on_epoch_end(self, args: Any, state: Any, flow: Any, **kwargs: Any) -> None:
         self.expected = False
+        self.step_patches.undo()
         # Trainer also ends an epoch when training stops in the middle of it.
         cut_short = flow.should_training_stop and not flow.should_epoch_stop
         stage = (self._before_step or self._record()).stage
-        stopped = flow.should_training_stop or flow.should_epoch_stop
-        # Today's larger batches may drop rows that made a whole batch in the saved run.
-        dropped = self.recut is not None and self.loader.drop_last
-        if stage == "batches" and not (stopped or dropped):
-            control.tell(
-                self.loader,
-                "unread",
-                f"Trainer has ended epoch {self.epoch} after len(loader) batches, but the loader "
-                "had more, which go unread. The __len__ of the sampler or the stream is too low, "
-                "or each worker ends the stream with a short batch. For a stream, remove __len__ "
-                "and pass max_steps.",
-            )
         if not cut_short or stage == "end":
             self._stage, self._before_step = "nothing", None
         if self.recut is not None and not self.loader.position:

@@ -24,6 +24,7 @@ NEEDED = {
         *("epochs_trained", "steps_trained_in_current_epoch", "train_dataloader"),
     ),
     "get_batch_samples": (),
+    "_track_num_input_tokens": (),
     "_load_rng_state": ("checkpoint",),
     "_load_callback_state": (),
     "_save_checkpoint": (),

@@ -1,11 +1,10 @@
-"""A `ShardedStream` for TRL's SFTTrainer, whose constructor takes only Hugging Face datasets."""
+"""TRL's SFTTrainer, which takes only Hugging Face datasets, and knows packs only of its own."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from seekloader.core.errors import DataWarning
 from seekloader.data.sharded import ShardedStream
+from seekloader.recognise import is_a
 
 _RECIPE = (
     "Do that in the stream's read(), or give SFTTrainer a Hugging Face stream and then set "
@@ -35,13 +34,38 @@ def swap_in(trainer: Any, stream: ShardedStream, columns: list[str]) -> None:
             "SFTTrainer cannot pack a ShardedStream. Leave packing=True out, and call "
             "seekloader.pack in the stream's read()."
         )
-    trls_collator = type(trainer.data_collator).__module__.startswith("trl.")
-    if "position_ids" in columns and (trls_collator or trainer.args.remove_unused_columns):
-        warnings.warn(
-            "SFTTrainer would drop the stream's position_ids, so attention would cross from one "
-            "packed document to the next. Pass data_collator=transformers.default_data_collator, "
-            "and remove_unused_columns=False in the SFTConfig.",
-            DataWarning,
-            stacklevel=3,
-        )
+    check_packs(trainer, columns)
     trainer.train_dataset = stream
+
+
+def drops_positions(trainer: Any) -> bool:
+    """Whether this is an SFTTrainer whose batches would lack the samples' `position_ids`."""
+    if not is_a(trainer, "SFTTrainer", of=("trl",)):
+        return False
+    trainer._set_signature_columns_if_needed()
+    removes = (
+        trainer.args.remove_unused_columns and "position_ids" not in trainer._signature_columns
+    )
+    return bool(removes or type(trainer.data_collator).__module__.startswith("trl."))
+
+
+def check_packs(trainer: Any, columns: Container[str]) -> None:
+    if drops_positions(trainer):
+        _refuse_packs(columns)
+
+
+def collate_unless_packs(collate: Callable[[Any], Any], samples: list[Any]) -> Any:
+    """For data whose columns show only as it is read."""
+    for sample in samples:
+        if isinstance(sample, Mapping):
+            _refuse_packs(sample)
+    return collate(samples)
+
+
+def _refuse_packs(columns: Container[str]) -> None:
+    if "position_ids" in columns and "seq_lengths" not in columns:  # TRL makes them from that.
+        raise ValueError(
+            "SFTTrainer would drop the samples' position_ids, so attention would cross from one "
+            "packed document to the next. Pass data_collator=transformers.default_data_collator, "
+            "and remove_unused_columns=False in the SFTConfig."
+        )

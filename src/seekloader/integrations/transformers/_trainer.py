@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import chain, islice
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import transformers
+from transformers.trainer_utils import has_length
 
+from seekloader.core.state import has_exclusions
 from seekloader.data.sharded import ShardedStream
 from seekloader.integrations._patching import wrap
 from seekloader.integrations.accelerate._adoption import adopt
@@ -17,6 +20,7 @@ from seekloader.integrations.transformers._loader import (
     data_seed,
     native_sampler,
 )
+from seekloader.integrations.transformers._overrun import beyond_length, train_on_too
 from seekloader.integrations.transformers._own_loader import take_over
 from seekloader.integrations.transformers._record import (
     KEY,
@@ -53,7 +57,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     Args:
         loader_options: Any of the DataLoader's `shard`, `rng`, `max_errors`, `timeout`,
-            `topology`, `split`, `seed_fn` and `appended`. All other arguments go to the Trainer.
+            `topology`, `split`, `seed_fn`, `appended` and `checks`. All other arguments go to the
+            Trainer.
     """
 
     loader_options: Mapping[str, Any] = MappingProxyType({})
@@ -166,7 +171,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         saved = self.__saved and with_todays_repeats(self.__saved, self, dataloader)
         global_batch = self.get_total_train_batch_size(args)
         # Rows that the saved run excluded make the loader shorter, but never changed its plan.
-        edited = saved is not None and (saved.record.loader or {}).get("version", 1) != 1
+        edited = saved is not None and has_exclusions(saved.record.loader)
         unedited = super().set_initial_training_values(args, dataloader)[-1] if edited else None
         run = self.__run = Run(dataloader, args, saved, global_batch, repeats_of(self))
         run.verify()
@@ -218,6 +223,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             flow.should_log = flow.should_evaluate = flow.should_save = False
         else:
             run.expect_pass()
+        run.last_update = updates if has_length(run.loader) else None
         self.__length = EpochLength(batches)
         self.__length.taken = past
         kwargs.update(
@@ -242,10 +248,19 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         with naming_the_way_out():  # A replay is checked when it is run.
             run.begin_step()
             epoch_iterator = run.on_all_ranks(epoch_iterator)
-            if run.recut is not None:
-                batches = run.recut.step(epoch_iterator)
-                epoch_iterator, num_batches = iter(batches), len(batches)
+            batches = run.recut.step(epoch_iterator) if run.recut is not None else None
+            extra = []
+            if run.is_last_step:
+                if batches is None:
+                    batches = list(islice(epoch_iterator, num_batches))
+                extra = beyond_length(run.loader, run.rest_of(epoch_iterator))
+            if batches is not None:
+                epoch_iterator, num_batches = chain(batches, extra), len(batches) + len(extra)
             samples = super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
+        if extra:
+            taken, *rest = samples
+            samples = taken[: -len(extra)], *rest
+            train_on_too(self, len(samples[0]), taken[-len(extra) :], run.step_patches)
         run.expected = False
         self.__length.note(len(samples[0]), self.args.gradient_accumulation_steps)
         if not samples[0]:
