@@ -3,11 +3,12 @@
 import importlib
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
 import sys
-import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -79,15 +80,78 @@ def test_ppo_finds_the_latest_checkpoint_and_follows_data_seed(ours, tmp_path, v
     assert flat(leg.rows for leg in legs) == whole
 
 
+def advised(call, *arguments, **named):
+    """The settings that a refused resume names."""
+    with pytest.raises(ChildProcessError, match="The global batch has changed") as caught:
+        call(*arguments, **named)
+    found = re.findall(r"trainer\.(total_\w+)=(\d+)", str(caught.value))
+    return {name: int(value) for name, value in found}
+
+
 @VERSIONS
-def test_ppo_goes_on_at_another_batch_size_and_says_what_verl_miscounts(ours, tmp_path, version):
-    whole = flat(ours(ppo, version, tmp_path / "a", until=24, rows=96).rows)
-    # At the new size, verl takes step 6 for the end of an epoch.
-    resume = at(tmp_path / "a", 6)
-    rest = ours(ppo, version, tmp_path / "b", until=15, rows=96, batch=16, resume=resume)
-    assert flat(rest.rows) == whole[48:]
-    assert "was 8 and is now 16" in rest.warnings
-    assert "Epoch 0 has 3 batches left" in rest.warnings
+@pytest.mark.parametrize("batch", [4, 16])
+def test_ppo_at_another_batch_size_ends_where_the_data_does(ours, tmp_path, version, batch):
+    run = {"until": 99, "rows": 96, "ends": {"total_epochs": 2}}
+    whole = flat(ours(ppo, version, tmp_path / "a", **run).rows)
+    # At 16, verl takes step 6 for the end of an epoch.
+    run |= {"batch": batch, "resume": at(tmp_path / "a", 6)}
+    ends = advised(ours, ppo, version, tmp_path / "b", **run)
+    assert flat(ours(ppo, version, tmp_path / "b", **run | {"ends": ends}).rows) == whole[48:]
+    run["resume"] = at(tmp_path / "b", 13)
+    assert advised(ours, ppo, version, tmp_path / "c", **run) == ends
+    rest = ours(ppo, version, tmp_path / "c", **run | {"ends": ends})
+    assert flat(rest.rows) == whole[48 + 7 * batch :]
+
+
+@VERSIONS
+def test_ppo_resumes_a_subset_that_has_no_seed(ours, tmp_path, version):
+    whole = ours(ppo, version, tmp_path / "a", until=7, train_max_samples=40)
+    assert len(set(flat(whole.rows))) == 40 < max(flat(whole.rows))
+    resume = at(tmp_path / "a", 3)
+    rest = ours(ppo, version, tmp_path / "b", until=7, train_max_samples=40, resume=resume)
+    assert rest.samples == whole.samples[3:]
+    other = ours(ppo, version, tmp_path / "c", until=7, train_max_samples=40, seed=1)
+    assert set(flat(other.rows)) != set(flat(whole.rows))
+
+
+def _sft_subsets(file):
+    import pandas as pd
+    from omegaconf import OmegaConf
+    from verl.trainer.sft_trainer import create_sft_dataset
+
+    rows = [[{"role": "user", "content": str(row)}] for row in range(100)]
+    pd.DataFrame({"messages": rows}).to_parquet(file)
+    config = OmegaConf.create({"shuffle": True, "custom_cls": {}})
+    with mock.patch(
+        "verl.utils.dataset.multiturn_sft_dataset.extract_system_prompt_and_generation"
+    ) as parts:
+        parts.return_value = [], []
+        return [create_sft_dataset(str(file), config, mock.Mock(), None, 9).messages for _ in "ab"]
+
+
+def test_sft_draws_the_same_subset_at_each_start(ours, tmp_path):
+    one, other = ours(_sft_subsets, tmp_path / "rows.parquet")
+    assert one == other
+    assert [int(row[0]["content"]) for row in one] != list(range(9))
+
+
+def test_noise_follows_data_seed_in_plain_order_too(ours, tmp_path):
+    one, same, other = (
+        ours(ppo, "v1", tmp_path, until=2, shuffle=False, seed=seed).samples for seed in (1, 1, 2)
+    )
+    assert one == same != other
+
+
+def _position_saved_by_another_thread():
+    loader = importlib.import_module(MODULE).DataLoader(range(12), batch_size=2, num_workers=1)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(next, batches := iter(loader)).result()
+        thread.submit(next, batches).result()
+    return loader.state_dict()["position"]
+
+
+def test_verl_may_save_in_another_thread_than_it_fetches_in(ours):
+    assert ours(_position_saved_by_another_thread) == 4
 
 
 @VERSIONS
@@ -112,6 +176,9 @@ def test_ppo_on_other_data_is_refused_and_the_way_out_works(ours, tmp_path, vers
     with pytest.raises(ChildProcessError, match=r"StateError: Cannot resume from .*data.pt.*100"):
         ours(ppo, version, tmp_path, until=20, rows=97, resume="auto")
     (at(tmp_path, 17) / "data.pt").unlink()
+    with pytest.raises(ChildProcessError, match=r"data.pt: It is missing.*restart_epoch"):
+        ours(ppo, version, tmp_path, until=20, resume="auto")
+    (at(tmp_path, 17) / "restart_epoch").touch()
     rest = ours(ppo, version, tmp_path, until=20, rows=97, resume="auto")
     assert rest.rows == ours(ppo, version, tmp_path / "a", until=15, rows=97).rows[12:]
 
@@ -179,6 +246,19 @@ def test_sft_goes_on_at_another_batch_size(ours, sft_runs, tmp_path):
     assert large == flat(whole[18:])
     assert small[:48] + small[52:-4] == large  # The smaller batch drops no rows of the 100.
     assert len(set(small[52:])) == 100
+    run = {"resume": at(new, 18), "batch": 16}
+    ends = advised(ours, sft_here, tmp_path / "ray", **run)
+    assert flat(ours(sft_here, tmp_path / "ray", **run, **ends)) == large
+    assert advised(ours, sft, 2, tmp_path, run) == ends
+
+
+def test_sft_without_its_data_files_is_refused_and_the_way_out_works(ours, sft_runs, tmp_path):
+    whole, _, _ = sft_runs
+    (folder := at(tmp_path, 17)).mkdir()
+    with pytest.raises(ChildProcessError, match=r"data_0.pt: It is missing.*restart_epoch"):
+        ours(sft_here, tmp_path / "rest", resume=folder)
+    (folder / "restart_epoch").touch()
+    assert ours(sft_here, tmp_path / "rest", resume=folder) == whole[12:31]
 
 
 def test_what_a_stock_sft_checkpoint_does_not_tell_is_not_guessed(ours, sft_runs, tmp_path):
@@ -215,7 +295,7 @@ def _handler_around_torchdata():
     handler.load_checkpoint()
 
 
-def test_a_trainer_that_builds_another_loader_is_told(ours):
+def test_a_trainer_that_builds_another_loader_is_refused(ours):
     with pytest.raises(ChildProcessError, match="this trainer built a torchdata"):
         ours(_handler_around_torchdata)
 
@@ -231,7 +311,7 @@ def test_the_variable_is_passed_on_to_ray_actors(stock, ours):
 
 
 def _actor_variables(running=False, of_job=None, of_config=None):
-    """verl's `run_ppo` over a stand-in for Ray: what its trainer's actor gets, and what is said."""
+    """verl's `run_ppo` over a stand-in for Ray: what its trainer's actor gets."""
     from omegaconf import OmegaConf
     from ray.runtime_env.runtime_env import _merge_runtime_env
     from verl.trainer import main_ppo
@@ -265,28 +345,23 @@ def _actor_variables(running=False, of_job=None, of_config=None):
             is_initialized=lambda: running,
             get_runtime_context=lambda: SimpleNamespace(runtime_env=job),
         ),
-        warnings.catch_warnings(record=True) as caught,
     ):
-        warnings.simplefilter("always")
         main_ppo.run_ppo(config, task_runner_class=Runner)
     Runner.remote.assert_called_once()
-    told = [str(each.message) for each in caught if each.category is seekloader.DataWarning]
-    return {**job.get("env_vars", {}), **actor}.get(VARIABLE), told
+    return {**job.get("env_vars", {}), **actor}.get(VARIABLE)
 
 
 def test_the_trainers_actor_gets_the_variable_however_ray_was_started(ours):
     for running in (False, True):
-        assert ours(_actor_variables, running) == (MODULE, [])
-        assert ours(_actor_variables, running, f"other,{MODULE}") == (f"other,{MODULE}", [])
-    assert ours(_actor_variables, True, "other") == (f"other,{MODULE}", [])
+        assert ours(_actor_variables, running) == MODULE
+        assert ours(_actor_variables, running, f"other,{MODULE}") == f"other,{MODULE}"
+    assert ours(_actor_variables, True, "other") == f"other,{MODULE}"
 
 
-def test_a_setting_that_keeps_our_module_from_the_actor_is_told(ours):
+def test_a_setting_that_keeps_our_module_from_the_actor_is_refused(ours):
     for where, settings in (("Ray job's", ("other", None)), ("ray_init's", (None, "other"))):
-        value, (message,) = ours(_actor_variables, False, *settings)
-        assert value == "other"
-        assert "would use verl's own loader" in message
-        assert where in message
+        with pytest.raises(ChildProcessError, match=f"would use verl's own loader: .*{where}"):
+            ours(_actor_variables, False, *settings)
 
 
 def _entry_point_after_ray():
@@ -297,13 +372,13 @@ def _entry_point_after_ray():
     hydra.main = lambda **_: lambda main: lambda: None
     ray.is_initialized = lambda: True
     ray.get_runtime_context = lambda: SimpleNamespace(runtime_env={})
-    with pytest.warns(seekloader.DataWarning) as caught:
+    with pytest.raises(RuntimeError) as caught:
         runpy.run_module("verl.trainer.main_ppo", run_name="__main__", alter_sys=True)
-    return [str(each.message) for each in caught]
+    return str(caught.value)
 
 
-def test_an_entry_point_that_runs_as_the_program_after_ray_has_started_is_told(before_verl):
-    assert any("Ray was started before" in text for text in before_verl(_entry_point_after_ray))
+def test_an_entry_point_that_runs_as_the_program_after_ray_has_started_is_refused(before_verl):
+    assert "Ray was started before" in before_verl(_entry_point_after_ray)
 
 
 def _loader_of_the_program(name, as_script):
@@ -330,8 +405,9 @@ def test_an_sft_trainer_that_runs_as_the_program_is_patched(before_verl, name, a
 def _import_ours_last(folder):
     verl_runs.import_verl(patched=False)
     importlib.import_module(MODULE)
-    whole = ppo("v0", folder, until=14)
-    return whole, ppo("v0", folder, until=14, resume=at(folder, 12))
+    run = {"until": 14, "train_max_samples": 97}
+    whole = ppo("v0", folder, **run)
+    return whole, ppo("v0", folder, resume=at(folder, 12), **run)
 
 
 def test_it_may_be_imported_after_the_trainers(before_verl, tmp_path):

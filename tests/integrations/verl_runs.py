@@ -15,6 +15,7 @@ from importlib.metadata import requires, version
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from packaging.requirements import Requirement
@@ -99,14 +100,17 @@ def _call(pipe, function, *positional, **named):
 class Prompts(torch.utils.data.Dataset):
     """Serves as `data.custom_cls`. The "file name" is the number of rows."""
 
-    def __init__(self, data_files=None, parquet_files=None, **_):
-        self.size = int(data_files or parquet_files)
+    def __init__(self, data_files=None, parquet_files=None, config=None, max_samples=-1, **_):
+        self.rows = list(range(int(data_files or parquet_files)))
+        if max_samples > 0:  # as in verl's own datasets
+            draw = np.random.default_rng(config.get("seed"))
+            self.rows = draw.choice(len(self.rows), max_samples, replace=False).tolist()
 
     def __len__(self):
-        return self.size
+        return len(self.rows)
 
-    def __getitem__(self, row):
-        noise = torch.randint(2**30, ()).item()
+    def __getitem__(self, index):
+        row, noise = self.rows[index], torch.randint(2**30, ()).item()
         return {"input_ids": torch.tensor([row, noise]), "raw_prompt": str(row)}
 
 
@@ -132,16 +136,18 @@ def _config(name, folder, rows, settings):
     return config
 
 
-def ppo(version, folder, *, until, resume=None, rows=100, batch=8, workers=0, **data):
+def ppo(version, folder, *, until, resume=None, rows=100, batch=8, workers=0, ends=(), **data):
     """Run a PPO trainer's data side to step `until`, saving each step.
 
-    `fit` needs Ray, so its loop over the data is written out here.
+    `fit` needs Ray, so its loop over the data is written out here. `ends` holds the settings
+    `total_epochs` and `total_training_steps`.
     """
     settings = {
         "data.train_batch_size": batch,
         "data.dataloader_num_workers": workers,
         "trainer.resume_mode": "disable" if resume is None else "auto",
         **{f"data.{key}": value for key, value in data.items()},
+        **{f"trainer.{key}": value for key, value in dict(ends).items()},
     }
     if resume not in (None, "auto"):
         settings |= {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": str(resume)}
@@ -154,6 +160,7 @@ def ppo(version, folder, *, until, resume=None, rows=100, batch=8, workers=0, **
         trainer._load_checkpoint()
         batches = (_batches_v1 if version == "v1" else _batches_v0)(trainer)
         steps = []
+        until = min(until, trainer.total_training_steps)
         while trainer.global_steps < until and (found := next(batches, None)) is not None:
             steps.append(found["input_ids"].tolist())
             trainer.global_steps += 1
@@ -180,7 +187,7 @@ def _ppo_v1(config):
 
 
 def _batches_v1(trainer):
-    while True:
+    while trainer.global_steps // trainer.steps_per_epoch < trainer.config.trainer.total_epochs:
         yield trainer._next_train_batch()
 
 

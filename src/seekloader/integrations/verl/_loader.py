@@ -35,6 +35,9 @@ class DataLoader(loader.DataLoader[T_co]):
                 seed=sampler.generator.initial_seed(),
             )
         super().__init__(dataset, *args, **kwargs)
+        if isinstance(sampler, DistributedSampler):
+            control.supply(self, sampler.seed, None)
+        control.let_any_thread_save(self)  # Prompts that are in flight are verl's to save.
 
     def load_state_dict(self, state: Any, **lacking: Any) -> None:
         if self._held is None:

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from seekloader.integrations._patching import wrap
-from seekloader.integrations.verl import _ray, _resume
+from seekloader.integrations.verl import _ray, _resume, _subsets
 from seekloader.integrations.verl._imports import when_imported
 from seekloader.integrations.verl._loader import DataLoader
 from seekloader.integrations.verl._ray import MODULE, VARIABLE
@@ -21,6 +21,9 @@ def install() -> None:
         {
             "verl.trainer.ppo.v1.trainer_base": partial(_patch_ppo, "PPOTrainer"),
             "verl.trainer.ppo.ray_trainer": partial(_patch_ppo, "RayPPOTrainer"),
+            "verl.trainer.ppo.utils": _seed_ppo_subsets,
+            "verl.trainer.main_ppo_v0": _seed_ppo_subsets,
+            "verl.utils.dataset.multiturn_sft_dataset": _seed_sft_subsets,
             "verl.trainer.sft_trainer": _swap_loader,
             "verl.trainer.sft_trainer_ray": _swap_loader,
             "verl.utils.checkpoint.checkpoint_handler": _patch_handler,
@@ -33,6 +36,16 @@ def install() -> None:
 def _patch_ppo(name: str, module: ModuleType) -> None:
     _swap_loader(module)
     _wrap(_seam(module, name), "_load_checkpoint", _resume.load_ppo_checkpoint)
+    _seed_ppo_subsets(module)  # It has the function by name, if it was imported before us.
+
+
+def _seed_ppo_subsets(module: ModuleType) -> None:
+    if module.__name__.endswith(".utils") or hasattr(module, "create_rl_dataset"):
+        _wrap(module, "create_rl_dataset", partial(_subsets.with_seed, "data_config"))
+
+
+def _seed_sft_subsets(module: ModuleType) -> None:
+    _wrap(_seam(module, "MultiTurnSFTDataset"), "__init__", partial(_subsets.with_seed, "config"))
 
 
 def _patch_handler(module: ModuleType) -> None:
@@ -42,7 +55,7 @@ def _patch_handler(module: ModuleType) -> None:
     # An SFT trainer that runs as the program is never imported. It is importing this module now,
     # and has already imported torchdata's loader.
     program = sys.modules["__main__"]
-    if _program() in ("sft_trainer", "sft_trainer_ray") and hasattr(program, _LOADER):
+    if "__main__" in _resume.sft_modules() and hasattr(program, _LOADER):
         _swap_loader(program)
 
 

@@ -7,11 +7,8 @@ loader, and nothing in that process could say so.
 import json
 import os
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
-
-from seekloader.core.errors import DataWarning
 
 VARIABLE, MODULE = "VERL_USE_EXTERNAL_MODULES", "seekloader.integrations.verl"
 _JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # `ray job submit` puts the job's settings in it
@@ -28,7 +25,9 @@ def runtime_env(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     of_config = _value_in(ray_init.get("runtime_env"))
     for where, value in (("the Ray job's", of_job), ("ray_kwargs.ray_init's", of_config)):
         if value is not None and MODULE not in value.split(","):
-            _tell(f"{where} runtime_env sets {VARIABLE} to {value!r}. Add {MODULE} to it.")
+            raise _unreached(
+                f"{where} runtime_env sets {VARIABLE} to {value!r}. Add {MODULE} to it."
+            )
     return environment
 
 
@@ -45,7 +44,7 @@ def check_unwrapped_run() -> None:
     if (ray := _running_ray()) is None:
         return
     if MODULE not in (_value_in(ray.get_runtime_context().runtime_env) or "").split(","):
-        _tell(
+        raise _unreached(
             "Ray was started before verl's entry point, so an actor may lack the variable. Pass "
             f'ray.init() runtime_env={{"env_vars": {{"{VARIABLE}": "{MODULE}"}}}}.'
         )
@@ -84,6 +83,7 @@ def _with_ours(*values: str | None) -> str:
     return ",".join(dict.fromkeys([*filter(None, names), MODULE]))
 
 
-def _tell(cause: str) -> None:
-    message = f"{MODULE} is on here, but the trainer would use verl's own loader: {cause}"
-    warnings.warn(message, DataWarning, stacklevel=3)
+def _unreached(cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"{MODULE} is on here, but the trainer would use verl's own loader: {cause}"
+    )

@@ -2,7 +2,7 @@
 
 import os
 import re
-import warnings
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +10,17 @@ from typing import Any
 
 import torch
 
-from seekloader.core.errors import DataWarning, StateError
+from seekloader.core.errors import StateError
 from seekloader.core.state import decode
+from seekloader.integrations._base import cause_of
 from seekloader.integrations.verl._loader import DataLoader
+from seekloader.integrations.verl._steps import check_step_count
 from seekloader.loading import control
 from seekloader.loading.control import torchdata
+from seekloader.recognise import calls_from, owners
 
+_RESTART = "restart_epoch"
+_SFT_MODULES = ("verl.trainer.sft_trainer", "verl.trainer.sft_trainer_ray")
 _BY_HAND = (
     "Or convert the file: load it into a seekloader.DataLoader built as verl builds it, with "
     "load_state_dict(state, epoch=..., world_size=...), and save state_dict() in its place."
@@ -24,6 +29,9 @@ _BY_HAND = (
 
 def load_ppo_checkpoint(original: Callable[..., Any], trainer: Any, *args: Any, **kw: Any) -> Any:
     loader = _our_loader(trainer)
+    for each in (loader, getattr(trainer, "val_dataloader", None)):
+        if isinstance(each, DataLoader):
+            control.supply(each, trainer.config.data.get("seed"), None)
     with loader._holding_states() as states:
         result = original(trainer, *args, **kw)
     step, settings = getattr(trainer, "global_steps", 0), trainer.config.trainer
@@ -32,22 +40,21 @@ def load_ppo_checkpoint(original: Callable[..., Any], trainer: Any, *args: Any, 
     folder = Path(settings.default_local_dir, f"global_step_{step}")
     if settings.resume_mode == "resume_path":
         folder = Path(settings.resume_from_path)
-    file = folder / "data.pt"
-    if not states and file.exists():
-        # RayPPOTrainer skips the file at an epoch's end, and so goes back to the first shuffle.
-        states.append(_read(file))
-    per_epoch = getattr(trainer, "steps_per_epoch", None)
-    if not states:
+    file, per_epoch = folder / "data.pt", getattr(trainer, "steps_per_epoch", None)
+    if (folder / _RESTART).exists():
         loader.seek(step // (per_epoch or len(loader)))
         return result
-    state, lacking = states[-1], {}
     with _naming(file):
+        # RayPPOTrainer skips the file at an epoch's end, and so goes back to the first shuffle.
+        state, lacking = states[-1] if states else _read(file), {}
         if torchdata.is_torchdata_state(state):
             # PPO's shuffle is in the state, so the epoch only numbers the later ones.
             size = torchdata.read(state).batch_size or _batch_size(loader)
-            per_epoch = per_epoch or len(loader.dataset) // size  # type: ignore[arg-type]
-            lacking = {"epoch": max(step - 1, 0) // max(per_epoch, 1), "world_size": 1}
-        _load(loader, state, step, lacking)
+            steps = per_epoch or len(loader.dataset) // size  # type: ignore[arg-type]
+            lacking = {"epoch": max(step - 1, 0) // max(steps, 1), "world_size": 1}
+        loader.load_state_dict(state, step=step, **lacking)
+    if _has_other_batches(loader, state, lacking):
+        check_step_count(trainer, loader, step, counts_passes=per_epoch is None)
     return result
 
 
@@ -61,20 +68,34 @@ def load_sft_checkpoint(original: Callable[..., Any], handler: Any, *args: Any, 
 
 def load_sft_state(original: Callable[..., Any], handler: Any, checkpoint_path: str) -> None:
     loader, step, folder = _our_loader(handler), handler.resume_global_step, Path(checkpoint_path)
+    if (folder / _RESTART).exists():
+        return  # verl names the epoch.
     names = (re.fullmatch(r"data_(\d+)\.pt", name) for name in os.listdir(folder))
     ranks = sorted(int(name[1]) for name in names if name)
-    if not ranks:
-        original(handler, checkpoint_path)  # It warns that the epoch starts over.
-        return
     # All ranks save the same place. A higher rank's file may be left from an earlier, wider run.
-    file = folder / f"data_{ranks[0]}.pt"
-    state = _read(file)
+    file = folder / f"data_{min(ranks, default=0)}.pt"
     with _naming(file):
+        state = _read(file)
         foreign = torchdata.is_torchdata_state(state)
         lacking = _sft_facts(loader, state, step, ranks) if foreign else {}
-        _load(loader, state, step, lacking)
+        loader.load_state_dict(state, step=step, **lacking)
+    if _has_other_batches(loader, state, lacking) and (trainer := _sft_trainer()) is not None:
+        check_step_count(trainer, loader, step, counts_passes=True)
     if shift := loader.epoch - step // len(loader):
         _shift_epochs(loader.sampler, shift)
+
+
+def sft_modules() -> tuple[str, ...]:
+    """The names of verl's SFT trainers' modules, one of which may be running as the program."""
+    program = Path(getattr(sys.modules["__main__"], "__file__", None) or "").stem
+    return (
+        (*_SFT_MODULES, "__main__") if f"verl.trainer.{program}" in _SFT_MODULES else _SFT_MODULES
+    )
+
+
+def _sft_trainer() -> Any:
+    """The one that is loading a checkpoint. It does not give its handler the settings."""
+    return next(iter(owners(calls_from(*sft_modules()))), None)
 
 
 def _sft_facts(loader: DataLoader[Any], state: Any, step: int, ranks: list[int]) -> dict[str, int]:
@@ -101,24 +122,14 @@ def _sft_facts(loader: DataLoader[Any], state: Any, step: int, ranks: list[int])
     return {"epoch": (step - done) // per_epoch, "world_size": world_size}
 
 
-def _load(loader: DataLoader[Any], state: Any, step: int, lacking: dict[str, int]) -> None:
-    loader.load_state_dict(state, step=step, **lacking)
-    now = _global_batch(loader)
+def _has_other_batches(loader: DataLoader[Any], state: Any, lacking: dict[str, int]) -> bool:
+    """Whether any of the saved run's steps had another global batch than today's."""
     if lacking:
-        then = (torchdata.read(state).batch_size or 0) * lacking["world_size"]
+        sizes = {(torchdata.read(state).batch_size or 0) * lacking["world_size"]}
     else:
-        history = decode(state).place.history
-        then = history[-1].layout.batch_size * history[-1].layout.world_size if history else 0
-    if then not in (0, now):
-        warnings.warn(
-            f"The loader's global batch was {then} and is now {now}. The data goes on exactly, but "
-            f"verl ends a run by its step count, as if all {step} steps so far had had the new "
-            f"size. Epoch {loader.epoch} has {loader.remaining} batches left, and each later one "
-            f"has {len(loader)}. Set trainer.total_training_steps to the step that the run should "
-            "end on, and trainer.total_epochs high enough not to end it sooner.",
-            DataWarning,
-            stacklevel=2,
-        )
+        layouts = (record.layout for record in decode(state).place.history)
+        sizes = {layout.batch_size * layout.world_size for layout in layouts}
+    return bool(sizes - {0, _global_batch(loader)})
 
 
 def _shift_epochs(sampler: Any, shift: int) -> None:
@@ -154,6 +165,8 @@ def _global_batch(loader: DataLoader[Any]) -> int:
 
 
 def _read(file: Path) -> Any:
+    if not file.exists():
+        raise StateError("It is missing, so the checkpoint does not say which rows it has had.")
     # As verl reads it: a custom sampler's state may hold any object.
     return torch.load(file, map_location="cpu", weights_only=False)
 
@@ -164,6 +177,6 @@ def _naming(file: Path) -> Iterator[None]:
         yield
     except StateError as error:
         raise StateError(
-            f"Cannot resume from {file}: {error} In verl, move the data file(s) out of that folder "
-            "to keep the model and start the epoch over."
+            f"Cannot resume from {file}: {cause_of(error)} To keep the model and start the epoch "
+            f"over, create an empty file named {_RESTART} in that folder."
         ) from error
