@@ -16,7 +16,7 @@ from torch.utils import data
 import seekloader
 from seekloader.ranks import handshake
 from tests.support import streams
-from tests.support.data import Countdown, Rows, flat
+from tests.support.data import Countdown, Rows
 from tests.support.ranks import outcome, run_ranks
 
 SIZE, BATCH = 48, 4
@@ -59,7 +59,8 @@ class Script(NamedTuple):
     def is_sound(self):
         """Unless the loop names them, a pass of a split loader on one rank moves its epoch."""
         own = [act for act, rank in self.acts if rank is not None and act != "spare"]
-        in_line = self.names_epochs or own in ([], ["look"])
+        looks = sum(act == "look" for act, _ in self.acts)
+        in_line = self.names_epochs or not own or (own == ["look"] and looks == 1)
         return not self.must_ask and (in_line or not self.is_split)
 
 
@@ -82,23 +83,26 @@ def run(script, seed, rank, make):
     def build():
         return make(kind.dataset(SIZE), BATCH, **kind.arguments())
 
-    def do(act, number):
+    def do(act, number, together):
         if script.names_epochs:
             for named in (loader.sampler, loader):
                 if hasattr(named, "set_epoch"):
                     named.set_epoch(number)
         steps = {"pass": None, "break": 4}.get(act, 1)
-        return flat(
-            batch.tolist() for batch in islice(build() if act == "spare" else loader, steps)
-        )
+        handshake.PATIENCE, rows = 20 if together else 0.05, []
+        for batch in islice(build() if act == "spare" else loader, steps):
+            rows += batch.tolist()
+            if together:  # as the gradients' all_reduce would
+                dist.barrier()
+        return rows
 
     loader = build()
     for number, (act, who) in enumerate(script.acts):
         if act == "rebuild":
             loader = build()
         takes_part = who in (None, rank) and act != "rebuild"
-        rows, both = outcome(do, act, number) if takes_part else outcome(list), [None, None]
-        dist.all_gather_object(both, rows)
+        rows = outcome(do, act, number, who is None) if takes_part else outcome(list)
+        dist.all_gather_object(both := [None, None], rows)
         found.append(both)
         if any(isinstance(rows, Exception) for rows in both):
             break
@@ -136,7 +140,7 @@ def compare(script, theirs, ours):
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_scripts_give_torchs_rows_or_a_listed_result_or_an_error(kind):
     def check(rank):
-        handshake.PATIENCE, met = 0.2, set()
+        met = set()
         for seed in range(30):
             script = random_script(kind, seed)
 

@@ -94,10 +94,9 @@ def test_a_native_sampler_has_its_loaders_seed_unless_it_has_one():
 
 
 @each_kind
-@pytest.mark.filterwarnings("ignore:There is no process group")
 def test_ranks_without_a_process_group_are_asked_for_a_seed(make):
     with pytest.raises(ValueError, match="seed="):
-        next(iter(make(topology=Topology(0, 2))))
+        next(iter(make(topology=Topology(0, 2), tail="exact")))
     assert order(DataLoader(Rows(4), topology=Topology(1, 2))) == (1, 3)
 
 

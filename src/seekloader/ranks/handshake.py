@@ -93,7 +93,7 @@ class Handshake:
         self._ranks, self._required = ranks, required
         self._board: Board | None = None
         self._failure: str | None = None
-        self.is_over = False
+        self.is_over = self.went_alone = False
 
     @property
     def has_agreed(self) -> bool:
@@ -103,6 +103,16 @@ class Handshake:
         """It waits for nobody."""
         with suppress(RuntimeError):  # The process that served the store has ended.
             self._sign()
+
+    def follow(self, before: "Handshake") -> None:
+        """The loader has counted on by itself from a pass that no other rank had begun.
+
+        One that begins it from now on would be training beside this pass, in another order.
+        """
+        indices = before._card.facts.get(INDICES)
+        if self._board is not None and not (indices and indices == self._card.facts.get(INDICES)):
+            with suppress(RuntimeError):
+                self._board.first(f"{before._card.key}/next", json.dumps(self._card))
 
     def withdraw(self) -> None:
         """The pass was a look at the data, and no rank is to count on it."""
@@ -147,11 +157,13 @@ class Handshake:
                 return _DIFFERS
             if (count := board.count(card.key)) >= size:
                 return count
-            gives_up = waited > PATIENCE and not self._required
-            return board.add(card.key, _LEFT) if gives_up else None
+            self.went_alone = waited > PATIENCE and not self._required
+            return board.add(card.key, _LEFT) if self.went_alone else None
 
         if (count := board.wait(answer, _WAITING)) == _OLD_START:
             return self._compare()
+        if _LEFT <= count < _FAILED and (ahead := board.read(f"{card.key}/next")):
+            lead, count = _Card(*json.loads(ahead)), _DIFFERS
         if count == _DIFFERS:
             memory.laps[lead.digest] = lead.lap + 1
             failure = board.first(f"{lead.key}/failure", _difference(lead, card))

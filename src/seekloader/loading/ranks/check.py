@@ -18,6 +18,7 @@ class RankCheck:
         self._facts: dict[str, Any] | None = None
         self._steps = self._unchecked = 0
         self._has_ended = self._seed_was_shared = self._may_be_alone = False
+        self._follows_whole_pass = False
         self._interrupted_at: tuple[int, ...] | None = None
         self.is_done = False
         """Whether the rest of this pass needs no check."""
@@ -36,8 +37,7 @@ class RankCheck:
             return
         if self._handshake is not None and not (self._steps > 1 and progress.announced):
             self._handshake.withdraw()  # To leave that pass has moved this rank's epoch.
-        if self._has_ended:
-            self._handshake = None
+        self._follows_whole_pass = self._has_ended
         ranks = source.topology
         compares = source.checks and source.binding.is_split and ranks.world_size > 1
         self._facts = source.shared_facts() if compares and board_of(ranks) else None
@@ -95,10 +95,13 @@ class RankCheck:
         facts, binding = self._facts | source.first_step_facts(), source.binding
         required = binding.sampler_topology is None
         self._handshake = Handshake(source.topology, facts, binding.seed, required)
-        if before is not None and before.has_agreed and before.digest == self._handshake.digest:
+        was_left = before is not None and before.has_agreed and not self._follows_whole_pass
+        if before is not None and was_left and before.digest == self._handshake.digest:
             self._handshake = before  # This rank begins again what the others may be running.
-        else:
-            self._handshake.sign()
+            return
+        self._handshake.sign()
+        if before is not None and before.went_alone and not source.ledger.progress.announced:
+            self._handshake.follow(before)
 
     def _confirm(self, source: Source) -> None:
         try:
