@@ -48,12 +48,6 @@ def later(odd):
     return loader
 
 
-def looked_at_twice(odd):
-    loader = shuffled(88)
-    take(loader, 2 * odd)
-    return loader
-
-
 class OwnPart:
     def __init__(self, first):
         self.first = first
@@ -76,7 +70,6 @@ FAULTS = {
     "batch size": lambda odd: split(Rows(50), 4 + odd),
     "cursor": lambda odd: restored(2 + odd),
     "cursor.*same state": lambda odd: restored(3 * odd),
-    "cursor.*preview": looked_at_twice,
     "excluded rows": later,
     "order: ": lambda odd: split(Rows(60), 4, shuffle=bool(odd)),
     "indices.*only this rank's part": lambda odd: split(Rows(32), 2, sampler=OwnPart(odd)),
@@ -115,6 +108,15 @@ def _long_pass(rank):
 
 def test_ranks_in_step_raise_early_and_stay_there_unless_checks_are_off():
     assert run_ranks(2, _long_pass, timeout=60) == [([RuntimeError] * 2, 3, 12)] * 2
+
+
+@pytest.mark.parametrize("looker", [0, 1])
+def test_a_longer_look_on_one_rank_has_moved_its_epoch_and_all_raise(looker):
+    def run(rank):
+        take(loader := shuffled(), 2 * (rank == looker))
+        return str(outcome(in_step, loader))
+
+    assert all(re.search("cursor.*preview", error) for error in run_ranks(2, run, timeout=60))
 
 
 def test_passes_that_are_all_left_early_are_compared_in_the_end():

@@ -21,8 +21,7 @@ class Epochs:
         source, ledger = self._source, self._source.ledger
         self._rewind()
         before, epoch = ledger.progress, source.place().epoch
-        if epoch < self._count:
-            source.binding.settle_seed()
+        source.binding.settle_seed()
         try:
             while epoch < self._count:
                 ledger.progress = ledger.progress.out_of_loop()

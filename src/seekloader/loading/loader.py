@@ -28,6 +28,7 @@ from seekloader.loading.sources.choice import make_source
 from seekloader.loading.sources.hearing import runs_dataset
 from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.indexed.wiring import Wiring
+from seekloader.loading.sources.sharded.source import ShardedSource
 from seekloader.loading.sources.source import LastBatch
 from seekloader.loading.subclassing import member
 from seekloader.ranks.handshake import ROWS
@@ -310,7 +311,9 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
 
     def gather_state(self) -> dict[str, Any]:
         """Collective: one state that holds every rank's part, and is equal on all ranks."""
-        join = None if self.auto_commit else partial(self._batch_source.join, loading=False)
+        source = self._batch_source
+        merges = self.auto_commit and not isinstance(source, ShardedSource)
+        join = None if merges else partial(source.join, loading=False)
         return collectives.gather_state(self._own_state(), self.topology, join)
 
     @runs_dataset

@@ -77,6 +77,8 @@ class _Memory:
     def __init__(self) -> None:
         self.slot = 0
         self.laps = Counter[int]()
+        self.left: set[str] = set()
+        """The keys under which some rank has gone on without the others."""
         self.signed: deque[str] = deque(maxlen=256)
 
 
@@ -137,6 +139,8 @@ class Handshake:
             return False
         memory = _memories.setdefault(board, _Memory())
         self._card = self._card._replace(lap=memory.laps[self.digest])
+        if self._card.key in memory.left:  # This rank is no longer ahead of that pass.
+            board.store.delete_key(f"{self._card.key}/next")
         board.attend(self._card.key)
         memory.signed.append(self._card.key)
         self._board = board
@@ -157,8 +161,8 @@ class Handshake:
                 return _DIFFERS
             if (count := board.count(card.key)) >= size:
                 return count
-            self.went_alone = waited > PATIENCE and not self._required
-            return board.add(card.key, _LEFT) if self.went_alone else None
+            gives_up = waited > PATIENCE and not self._required
+            return board.add(card.key, _LEFT) if gives_up else None
 
         if (count := board.wait(answer, _WAITING)) == _OLD_START:
             return self._compare()
@@ -170,10 +174,14 @@ class Handshake:
             board.add(lead.key, _FAILED)
             self.withdraw()
             return failure
+        if _LEFT <= count < _FAILED:  # Not all ranks need hear of it, so it is no lap.
+            memory.left.add(card.key)
+            self.went_alone = count % _LEFT < size
+            return None
         memory.laps[card.digest] += 1
         if count >= _FAILED:
             return board.read(f"{card.key}/failure")
-        if count < _LEFT and one_each:
+        if one_each:
             have_met(self._ranks)
             board.store.delete_key(f"{card.key}/{card.rank}")
         return None

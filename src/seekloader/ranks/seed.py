@@ -125,7 +125,7 @@ class DrawnSeed:
         self.value = self._around = None
 
 
-def in_rank_order(ranks: Topology, take_seed: Callable[[], object]) -> None:
+def in_rank_order(ranks: Topology, take_seed: Callable[[], object], waits: bool = True) -> None:
     """Call `take_seed` on data rank 0 first, so that its seed stands whichever rank is quicker."""
     if (board := board_of(ranks)) is None:
         return
@@ -139,6 +139,6 @@ def in_rank_order(ranks: Topology, take_seed: Callable[[], object]) -> None:
     if ranks.rank == 0:
         take_seed()
         board.add(key, 1)
-    else:
+    elif waits:
         board.wait(answer, _WAITING)
         take_seed()

@@ -122,7 +122,8 @@ class Binding:
     def settle_seed(self) -> None:
         """All ranks are about to run the loader, so they can wait for data rank 0's seed."""
         if self.is_split and self.data_ranks.world_size > 1:
-            in_rank_order(self.data_ranks, lambda: self.seed)
+            waits = self.fixed_seed is None and not self.drawn.is_shared
+            in_rank_order(self.data_ranks, lambda: self.seed, waits)
 
     def need_one_seed(self) -> None:
         """For an order that follows the seed. Raise if the ranks may have drawn different ones."""
