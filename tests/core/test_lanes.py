@@ -34,16 +34,16 @@ def test_three_ranks_share_two_of_eight_lanes():
     st.lists(st.integers(0, 20), min_size=1, max_size=8),
     st.lists(st.tuples(ranks_, sizes_), min_size=1, max_size=4),
     st.booleans(),
-    st.sampled_from([0, 10**6]),
+    st.sampled_from([0, 1, 10**6]),
 )
 def test_every_turn_is_dealt_once_whatever_the_layout_of_each_step(
-    lengths, layouts, drop_last, shards
+    lengths, layouts, drop_last, pads_apart
 ):
     lanes, front, dealt = len(lengths), Front(len(lengths)), []
     for ranks, size in layouts * 200:
         layout = Layout(size, ranks, "pad", drop_last)
         steps = [
-            Dealer(lanes, layout, r, shards).step(front, dict(enumerate(lengths)))
+            Dealer(lanes, layout, r, pads_apart).step(front, dict(enumerate(lengths)))
             for r in range(ranks)
         ]
         if steps[0] is None:

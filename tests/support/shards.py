@@ -6,6 +6,7 @@ from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from seekloader import DataLoader, ShardedStream, Topology
+from tests.support.data import trained
 
 
 def count_up(shard):
@@ -62,6 +63,7 @@ def simulate(make_stream, ranks, batch_size, steps=None, state=None, **options):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is no process group")
             batches.append(real_rows(loader, steps))
+        trained(loader)
         states.append(loader.state_dict())
     return Job(batches, states)
 

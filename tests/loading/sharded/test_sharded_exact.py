@@ -2,11 +2,12 @@
 
 import json
 import random
+import warnings
 from functools import partial
 
 import pytest
 
-from seekloader import StateError
+from seekloader import DataWarning, StateError
 from tests.support.shards import (
     Logged,
     count_up,
@@ -79,6 +80,52 @@ def test_a_rank_that_has_left_the_epoch_early_is_not_in_step(endless, tail):
     loader.seek(1, 4 * endless)
     with pytest.raises(StateError, match="share lanes"):
         loader.load_state_dict([loader.state_dict(), states[1]])
+
+
+def one_rank_has_ended(steps):
+    """The samples so far and the states, with rank 1 some steps into the epoch."""
+    make = partial(stream_of, [10] * 8, lanes=2)
+    ended, behind = (simulate(make, 2, 2, stop, tail="exact") for stop in (None, steps))
+    return flat(ended.batches[0] + behind.batches[1]), [ended.states[0], behind.states[1]]
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_shards_appended_once_a_rank_has_ended_wait_for_the_next_epoch(steps):
+    seen, states = one_rank_has_ended(steps)
+    loader = loader_of(stream_of([10] * 10), tail="exact")
+    loader.load_state_dict(states, appended=True)
+    assert sorted(seen + flat(loader)) == samples_of([10] * 8)
+    assert sorted(flat(loader)) == samples_of([10] * 10)
+    with pytest.raises(StateError, match="any rank has begun"):
+        loader_of(stream_of([10] * 10), 2, 0, 2).load_state_dict(states[0], appended=True)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_going_back_gives_the_shards_of_a_rank_that_had_ended(steps):
+    loader = loader_of(stream_of([10] * 8), tail="exact")
+    loader.load_state_dict(one_rank_has_ended(steps)[1])
+    assert sorted(flat(loader.preview())) == samples_of([10] * 8)
+    loader.seek(0, 0)
+    assert sorted(flat(loader)) == samples_of([10] * 8)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_every_later_state_knows_of_the_rank_that_had_ended(steps, rank):
+    (seen, states), make = one_rank_has_ended(steps), partial(stream_of, [10] * 8)
+    padded = simulate(make, 2, 2, 2, states)
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # of the replay
+        rest = simulate(make, 1, 2, None, padded.states[rank])
+    assert sorted(seen + flat(padded.steps + rest.steps)) == samples_of([10] * 8)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_between_epochs_does_not_speak_for_the_others(rank):
+    state = one_rank_has_ended(0)[1][rank]
+    with pytest.raises(StateError, match=r"only some ranks.*checks=False"):
+        loader_of(stream_of([10] * 8)).load_state_dict(state)
+    (loader := loader_of(stream_of([10] * 8), checks=False)).load_state_dict(state)
+    assert sorted(flat(loader)) == samples_of([10] * 8)
 
 
 def test_one_ranks_state_does_not_speak_for_those_that_share_its_lanes():

@@ -9,7 +9,7 @@ from itertools import islice
 import pytest
 import torch
 
-from seekloader import DataLoader, DataWarning, ShardedStream, StateError
+from seekloader import DataLoader, ShardedStream, StateError
 from seekloader.loading.executors import prefetch
 from seekloader.loading.sources.sharded import lane
 from tests.support.shards import (
@@ -23,6 +23,7 @@ from tests.support.shards import (
     simulate,
     stream_of,
 )
+from tests.support.states import fields
 
 SIZES = [17, 0, 30, 9, 22, 14, 1, 25]
 
@@ -67,6 +68,25 @@ def test_samples_come_from_workers_as_they_were_made():
 def test_torchs_own_loader_gets_each_sample_once():
     loader = torch.utils.data.DataLoader(stream_of(SIZES), None, num_workers=2)
     assert sorted(loader) == sorted(DataLoader(stream_of(SIZES), None)) == samples_of(SIZES)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("mix", [False, True])
+def test_in_torchs_own_loader_each_pass_draws_its_seed(options, mix):
+    def passes(seed):
+        stream = ShardedStream.mix([stream_of(SIZES)] * 2, [1, 2]) if mix else stream_of(SIZES)
+        loader = torch.utils.data.DataLoader(stream, None, **options)
+        torch.manual_seed(seed)
+        return [tuple(islice(loader, 200)) for _ in range(2)]
+
+    first = passes(0)
+    assert passes(0) == first and len({*first, *passes(1)}) == 4
+    assert mix or all(sorted(rows) == samples_of(SIZES) for rows in first)
+
+
+def test_torchs_workers_share_the_shards_of_an_endless_stream_evenly():
+    loader = torch.utils.data.DataLoader(stream_of([2] * 3, endless=True), None, num_workers=2)
+    assert sorted(islice(loader, 12)) == sorted(samples_of([2] * 3) * 2)
 
 
 def test_an_idle_worker_reads_one_window_ahead(tmp_path):
@@ -159,17 +179,82 @@ def test_errors_keep_ranks_in_step_over_a_resume(cut):
     assert sorted(flat(first.steps + rest.steps)) == expected
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(
-    ("lanes", "read", "told"), [(3, breaks, 1), (2, breaks, 0), (3, count_up, 0)]
-)
-def test_a_broken_shard_is_told_of_if_other_ranks_read_its_lane(
-    lanes, read, told, workers, recwarn
-):
-    stream = stream_of(SIZES, read, transform=fails, lanes=lanes, endless=True, shuffle=False)
-    real_rows(loader_of(stream, 4, 0, 2, max_errors=9, num_workers=workers), 30)
-    found = [str(each.message) for each in recwarn if each.category is DataWarning]
-    assert len(found) == told and all("other ranks read too" in text for text in found)
+@pytest.mark.parametrize("endless", [False, True])
+def test_errors_that_were_passed_over_count_once_after_a_resume(endless):
+    def make():
+        stream = stream_of(SIZES, breaks, transform=fails, shuffle=False, endless=endless)
+        return loader_of(stream, 4, max_errors=2)
+
+    real_rows(loader := make(), 6)  # It has passed over sample 3, and the rest of shard 2.
+    (resumed := make()).load_state_dict(loader.state_dict())
+    assert len(real_rows(resumed, 3)) == 3
+    (again := make()).load_state_dict(resumed.state_dict())
+    with pytest.raises((OSError, ZeroDivisionError), match="max_errors=2"):
+        real_rows(again, 20)
+    again.set_epoch(1)
+    assert "passed" not in fields(again.state_dict())["ranks"][0]
+
+
+def past_errors(loader):
+    batches, rows, errors = iter(loader), [], 0
+    while errors < 20:
+        try:
+            batch = next(batches)
+        except StopIteration:
+            break
+        except Exception:
+            errors += 1
+            continue
+        rows.append(batch[: len(batch) - loader.last_batch.padding])
+    return rows, errors
+
+
+@pytest.mark.parametrize(("workers", "max_errors"), [(0, 0), (2, 0), (0, 1)])
+def test_an_iterator_that_raised_moves_past_what_failed(workers, max_errors):
+    stream = stream_of(SIZES, breaks, transform=fails, window=4, lanes=2)
+    loader = loader_of(stream, 4, num_workers=workers, max_errors=max_errors)
+    for _ in range(2):
+        rows, errors = past_errors(loader)
+        assert sorted(flat(rows)) == without([3, 4010], range(2013, 2030), range(5000, 5014))
+        assert errors == 4 - max_errors
+
+
+@pytest.mark.filterwarnings("ignore:There is no process group")
+def test_a_rank_that_moves_past_a_sample_stays_in_step():
+    make = partial(stream_of, SIZES, transform=fails, lanes=2)
+    first, second = (past_errors(loader_of(make(), 1, rank, 2))[0] for rank in range(2))
+    assert len(first) == len(second) and sorted(flat(first + second)) == without([3, 4010])
+
+
+def test_an_iterator_moves_past_batches_that_cannot_be_collated():
+    def collate(samples):
+        return [sample // (sample not in (5, 9, 17)) for sample in samples]
+
+    loader = loader_of(stream_of([18], shuffle=False), 4, collate_fn=collate)
+    assert past_errors(loader) == ([[0, 1, 2, 3], [12, 13, 14, 15]], 3) and loader.epoch == 1
+
+
+def test_a_state_saved_at_an_error_still_holds_the_failed_batch():
+    batches = iter(loader := loader_of(stream_of([8], transform=fails, shuffle=False), 2))
+    next(batches)
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    (repaired := loader_of(stream_of([8], shuffle=False), 2)).load_state_dict(loader.state_dict())
+    assert next(batches) == [2] and flat(repaired) == [2, 3, 4, 5, 6, 7]
+
+
+def test_an_error_that_went_away_excuses_no_later_one():
+    failures = [OSError("once")]
+
+    def flaky(sample):
+        if failures:
+            raise failures.pop()
+        return fails(sample)
+
+    assert past_errors(loader_of(stream_of([6], transform=flaky, shuffle=False), 2)) == (
+        [[0, 1], [2], [4, 5]],
+        2,
+    )
 
 
 def test_a_shard_that_broke_ends_there_after_a_resume_even_if_repaired():

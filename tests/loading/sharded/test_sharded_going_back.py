@@ -9,6 +9,7 @@ from torch.utils.data import ConcatDataset
 from seekloader import DataLoader, DataWarning, MixtureSampler, ShardedStream, StateError
 from seekloader.core.state import merge
 from tests.support.shards import flat, loader_of, real_rows, stream_of
+from tests.support.states import fields
 
 pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
 
@@ -24,7 +25,7 @@ def mixed(weights=(1, 1), **options):
 
 def sampled(weights=(1, 1)):
     rows = ConcatDataset([range(50), range(10_000, 10_050)])
-    return DataLoader(rows, 4, sampler=MixtureSampler(rows, weights, 1000), collate_fn=list)
+    return DataLoader(rows, 4, sampler=MixtureSampler(rows, weights, 1000), collate_fn=list, seed=0)
 
 
 def mixer(loader):
@@ -95,7 +96,7 @@ def test_an_epoch_whose_start_is_not_on_record_is_refused():
     for move in (loader.seek, loader.set_epoch):
         with pytest.raises(StateError, match=r"epoch 3.*checkpoint"):
             move(3)
-    assert loader.state_dict() == before and len(before["extra"]) < 800
+    assert loader.state_dict() == before and len(fields(before)["extra"]["offsets"]) == 64
     loader.seek(0)
     assert real_rows(loader, 2) == real_rows(endless(), 2)
 
@@ -139,12 +140,14 @@ def test_a_change_that_was_saved_before_its_first_batch_can_be_replaced(last):
     assert real_rows(again, 10) == list(islice(batches, 10))
 
 
-def test_more_changes_behind_open_steps_than_a_state_holds_are_told():
+def test_more_changes_behind_open_steps_than_a_state_holds_are_refused():
     loader = mixed(auto_commit=False)
-    reweighted(loader, [[n, 2] for n in range(40)])
-    with pytest.warns(DataWarning, match=r"open steps.*other weights"):
-        again = resumed(mixed, loader)
-    assert len(flat(real_rows(again, 45))) == 180
+    batches, seen = reweighted(loader, [[n, 2] for n in range(40)])
+    with pytest.raises(RuntimeError, match=r"open steps.*Commit"):
+        loader.state_dict()
+    for _ in seen:
+        loader.commit()
+    assert real_rows(resumed(mixed, loader), 3) == list(islice(batches, 3))
 
 
 def test_ranks_that_have_mixed_in_different_weights_cannot_be_joined():
@@ -154,28 +157,37 @@ def test_ranks_that_have_mixed_in_different_weights_cannot_be_joined():
     states = [loader.state_dict() for loader in loaders]
     with pytest.raises(StateError, match=r"set_weights.*on all ranks"):
         mixed().load_state_dict(states)
-    with pytest.warns(DataWarning, match=r"set_weights.*on all ranks"):
-        mixed().load_state_dict(merge(states))  # as gather_state and the adapters save them
+    with pytest.raises(StateError, match=r"set_weights.*on all ranks"):
+        mixed().load_state_dict(merge(states))
 
 
 @pytest.mark.parametrize("make", [mixed, sampled])
-def test_weights_that_a_load_replaces_before_their_first_batch_are_told(make):
+@pytest.mark.parametrize("weights", [[0, 1], [1, 1]])
+def test_weights_that_are_set_before_a_load_hold(make, weights):
     saved = make()
-    batches, _ = reweighted(saved, [[3, 1]])
-    state, expected = saved.state_dict(), next(batches)
-    for weights in ([0, 1], [1, 1]):
-        loader = make()
+    reweighted(saved, [[3, 1]])
+    state, after, before = saved.state_dict(), resumed(make, saved), make()
+    mixer(after).set_weights(weights)
+    expected = real_rows(after, 5)
+    for loader in (before, saved):
         mixer(loader).set_weights(weights)
-        with pytest.warns(DataWarning, match=r"set_weights.*after load_state_dict"):
-            loader.load_state_dict(state)
-        assert next(iter(loader)) == expected
-    mixer(saved).set_weights([0, 1])
-    with pytest.warns(DataWarning, match=r"set_weights.*after load_state_dict"):
-        saved.load_state_dict(state)
+        loader.load_state_dict(state)
+        assert real_rows(loader, 5) == expected
+
+
+def test_weights_hold_through_a_look_before_a_load_or_before_the_epoch_loop():
+    real_rows(saved := mixed(), 3)
+    plain, early, late = resumed(mixed, saved), mixed(), resumed(mixed, saved)
+    for loader in (plain, early, late):
+        loader.dataset.set_weights([1, 9])
+    next(iter(early)), early.load_state_dict(saved.state_dict())
+    real_rows(late, 2)
+    expected = real_rows(plain, 5)
+    assert real_rows(early, 5) == expected == flat(real_rows(late, 5) for _ in late.epochs(1))
 
 
 @pytest.mark.parametrize("make", [mixed, sampled])
-def test_a_script_that_sets_weights_as_the_saved_run_did_is_not_told(make):
+def test_a_script_that_sets_weights_as_the_saved_run_did_goes_on_in_its_weights(make):
     loader = make()
     mixer(loader).set_weights([1, 4])
     batches, _ = reweighted(loader, [[3, 1]])

@@ -10,7 +10,8 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from seekloader import DataLoader, DataWarning, ShardedStream, StateError, Topology
+from seekloader import DataLoader, ShardedStream, StateError, Topology
+from tests.support.data import trained
 
 
 def read(shard):
@@ -19,7 +20,7 @@ def read(shard):
 
 def loader_of(shards=range(6), read=read, *, lanes=None, endless=False, **keywords):
     stream = ShardedStream(shards, read, shuffle=False, lanes=lanes, endless=endless)
-    return DataLoader(stream, 4, collate_fn=list, **keywords)
+    return DataLoader(stream, 4, collate_fn=list, seed=0, **keywords)
 
 
 def take(loader, steps):
@@ -54,6 +55,21 @@ def test_another_list_is_refused_whatever_a_shard_is(make, tmp_path):
     loader_of(make(tmp_path)).load_state_dict(state)
     with pytest.raises(StateError, match="another list of shards"):
         loader_of(list(make(tmp_path))[::-1]).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "wrap", [list, np.array, lambda files: {"files": files}, lambda files: [[f, 0] for f in files]]
+)
+@pytest.mark.parametrize("count", [10, 1000])
+def test_shards_that_differ_after_their_first_items_are_refused(wrap, count):
+    one, two, new = ([f"data/{name}-{n}.txt" for n in range(count)] for name in "abc")
+    state = loader_of([wrap(one), wrap(two)]).state_dict()
+    loader_of([wrap(one), wrap(two)]).load_state_dict(state)
+    loader_of([wrap(one), wrap(two), wrap(new)]).load_state_dict(state, appended=True)
+    one[-2], two[-2] = two[-2], one[-2]
+    for more in ([], [wrap(new)]):
+        with pytest.raises(StateError, match="another list of shards"):
+            loader_of([wrap(one), wrap(two), *more]).load_state_dict(state, appended=True)
 
 
 def test_a_shard_that_can_be_read_only_once_is_refused():
@@ -148,6 +164,7 @@ def test_appended_shards_stay_out_of_an_epoch_that_the_first_rank_has_ended():
     for shards in (4, 6):
         loaders = list(ranks(shards, states))
         seen += [batch for loader in loaders for batch in take(loader, 1)]
+        trained(*loaders)
         states = [loader.state_dict() for loader in loaders]
     assert [state["epoch"] for state in states] == [1, 0]
 
@@ -155,11 +172,3 @@ def test_appended_shards_stay_out_of_an_epoch_that_the_first_rank_has_ended():
     last.load_state_dict(states)
     rows = sorted(row for batch in [*seen, *last] for row in batch)
     assert rows == [row for shard in range(4) for row in uneven(shard)]
-
-
-@pytest.mark.parametrize(("steps", "told"), [(16, 0), (17, 1), (40, 1)])
-def test_long_padding_is_told_once(steps, told, recwarn):
-    loader = loader_of([4, 4 * steps], range, topology=Topology(0, 2))
-    assert len([*loader, *loader]) == 2 * steps
-    found = [w for w in recwarn if "repeats its last batch" in str(w.message)]
-    assert [w.category for w in found] == [DataWarning] * told

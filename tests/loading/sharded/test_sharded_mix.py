@@ -1,5 +1,6 @@
 """Mixtures of sharded streams."""
 
+import json
 import pickle
 from collections import Counter
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from seekloader import ShardedStream, StateError
 from tests.support.shards import Logged, count_up, flat, loader_of, real_rows, simulate, stream_of
+from tests.support.states import fields
 
 
 def mixture(weights, lanes=4, read=count_up, **options):
@@ -83,7 +85,7 @@ def test_set_weights_survives_a_resume_and_other_weights_replace_it():
     stream.set_weights([1, 5])
     state, before = loader.state_dict(), stream.consumed
     expected = [next(batches) for _ in range(5)]
-    assert len(state["extra"]) < 600
+    assert len(json.dumps(fields(state)["extra"], separators=",:")) < 600
 
     resumed = loader_of(again := mixture([2, 2]), 6)
     resumed.load_state_dict(state)

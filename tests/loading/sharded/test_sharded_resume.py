@@ -23,6 +23,7 @@ from tests.support.shards import (
     simulate,
     stream_of,
 )
+from tests.support.states import fields, forged
 
 sizes_ = st.lists(st.integers(0, 25), min_size=1, max_size=10)
 options_ = st.fixed_dictionaries(
@@ -77,6 +78,24 @@ def test_a_resume_on_the_same_layout_gives_the_same_batches_to_the_end(sizes, op
 
 @settings(max_examples=40)
 @given(sizes_, options_, legs_)
+def test_only_the_last_step_is_padded_by_fewer_samples_than_there_are_ranks(sizes, options, leg):
+    ranks, size, _ = leg
+    steps = simulate(partial(stream_of, sizes, **options), ranks, size).steps
+    assert all(len(step) == ranks * size for step in steps[:-1])
+    assert sorted(flat(steps)) == samples_of(sizes)
+
+
+def test_a_run_that_pads_apart_shares_the_tail_before_its_padding_grows_long():
+    make = partial(stream_of, [100, 900])
+    first = simulate(make, 2, 4, 3)
+    states = [forged(s, extra=fields(s)["extra"] | {"pads_apart": True}) for s in first.states]
+    rest = simulate(make, 2, 4, None, states)
+    assert sorted(flat(first.steps + rest.steps)) == samples_of([100, 900])
+    assert sum(not batch for batches in rest.batches for batch in batches) == 16
+
+
+@settings(max_examples=40)
+@given(sizes_, options_, legs_)
 def test_drop_last_drops_less_than_a_step(sizes, options, leg):
     ranks, size, _ = leg
     job = simulate(partial(stream_of, sizes, **options), ranks, size, drop_last=True)
@@ -119,6 +138,16 @@ def test_a_ranks_own_state_is_enough_on_the_same_layout(options, leg):
     with warnings.catch_warnings(action="error"):
         loader.load_state_dict(state)
     assert real_rows(loader, 3) == simulate(make, ranks, size, cut + 3).batches[-1][cut:]
+
+
+def test_one_ranks_state_is_refused_where_a_replay_could_meet_other_errors():
+    make = partial(stream_of, SIZES, lanes=4, window=4, endless=True)
+    first = simulate(make, 2, 3, 20, max_errors=1)  # These ranks cannot ask each other.
+    with pytest.raises(StateError, match=r"max_errors.*gather_state.*checks=False"):
+        simulate(make, 3, 2, 9, first.states[1])
+    with pytest.warns(DataWarning, match="replays"):
+        alone = simulate(make, 3, 2, 9, first.states[1], checks=False)
+    assert alone.steps == simulate(make, 3, 2, 9, first.states).steps
 
 
 def test_a_peek_leaves_the_lanes_open_to_choice():
@@ -185,7 +214,31 @@ def test_epochs_and_seeds_shuffle_shards_and_windows():
     windows = [sample % 1000 // 8 for sample in first if sample // 1000 == 2]
     assert windows == sorted(windows)
     assert flat(loader_of(stream_of(SIZES, shuffle=False))) == samples_of(SIZES)
-    assert loader.epoch == 2 and list(stream_of(SIZES, window=8)) == first
+    assert loader.epoch == 2
+
+
+def test_the_seed_is_drawn_as_torch_draws_one_in_the_loader_and_outside():
+    def order(seed, wrap):
+        samples = wrap(stream_of(SIZES, window=8))
+        torch.manual_seed(seed)
+        return tuple(samples)
+
+    inside = [order(seed, partial(DataLoader, batch_size=None)) for seed in range(5)]
+    assert len(set(inside)) == 5 and inside == [order(seed, iter) for seed in range(5)]
+    before = torch.get_rng_state()
+    assert list(stream_of(SIZES, shuffle=False)) == samples_of(SIZES)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.filterwarnings("ignore:There is no process group")
+def test_without_a_process_group_an_order_that_follows_the_seed_asks_for_one():
+    def draws(shard):
+        return [sample for sample in count_up(shard) if random.random() < 0.5]
+
+    for stream in (stream_of(SIZES), stream_of(SIZES, draws, shuffle=False)):
+        with pytest.raises(ValueError, match="same seed="):
+            list(loader_of(stream, ranks=2, seed=None))
+    assert list(loader_of(stream_of(SIZES, shuffle=False), ranks=2, seed=None))
 
 
 @pytest.mark.parametrize("endless", [False, True])
@@ -215,7 +268,7 @@ def test_an_endless_stream_goes_on_in_the_loaders_next_epoch():
     make = partial(stream_of, SIZES, lanes=3, endless=True)
     loader, resumed = loader_of(make()), loader_of(make())
     seen = real_rows(loader, 5) + real_rows(loader, 5)
-    assert (loader.epoch, loader.position) == (1, 10)
+    assert (loader.epoch, loader.position) == (2, 0)
     resumed.load_state_dict(loader.state_dict())
     assert seen + real_rows(resumed, 5) == real_rows(loader_of(make()), 15)
 
@@ -243,7 +296,8 @@ def test_seed_fn_reaches_a_transforms_own_generator():
 
 def test_draws_in_read_repeat_and_the_loops_generator_is_left_alone():
     stream = ShardedStream(range(4), lambda _: (torch.rand(2) for _ in range(9)), window=4)
-    before, loader, resumed = torch.get_rng_state(), DataLoader(stream, 3), DataLoader(stream, 3)
+    before, loader = torch.get_rng_state(), DataLoader(stream, 3, seed=0)
+    resumed = DataLoader(stream, 3)
     batches = iter(loader)
     next(batches), next(batches)
     resumed.load_state_dict(loader.state_dict())
@@ -275,7 +329,7 @@ def test_a_damaged_state_is_refused_or_harmless(data):
     real_rows(loader := make(), 4)
     state = loader.state_dict()
     key = data.draw(st.sampled_from(["params", "extra", "ranks"]))
-    parent = root = json.loads(state[key])
+    parent = root = fields(state)[key]
     while True:
         name = data.draw(
             st.sampled_from([*(parent if isinstance(parent, dict) else range(len(parent)))])
@@ -289,7 +343,7 @@ def test_a_damaged_state_is_refused_or_harmless(data):
     resumed = make()
     try:
         with warnings.catch_warnings(action="ignore"):
-            resumed.load_state_dict({**state, key: json.dumps(root)})
+            resumed.load_state_dict(forged(state, **{key: root}))
     except StateError:
         assert resumed.state_dict() == make().state_dict()
     else:

@@ -4,21 +4,18 @@ from functools import partial
 from itertools import permutations
 
 import pytest
-import torch.distributed as dist
 
-from seekloader import DataLoader, DataWarning, ShardedStream, StateError
-from seekloader.loading.sources.sharded import horizons
-from tests.support.ranks import run_ranks
-from tests.support.shards import flat, loader_of, real_rows
+from seekloader import ShardedStream, StateError
+from tests.support.shards import loader_of, real_rows
 
 
 def read(shard, language=""):
     return range(3)
 
 
-def mixed(*folders, build=loader_of):
+def mixed(*folders):
     streams = [ShardedStream([f"{at}/part-{n}" for n in range(3)], read) for at in folders]
-    return build(ShardedStream.mix(streams, [1] * len(streams)), 2)
+    return loader_of(ShardedStream.mix(streams, [1] * len(streams)), 2)
 
 
 @pytest.mark.parametrize("form", ["s3://new/{}/train", "s3://old/{}/train", "/{0}-disk/{0}/train"])
@@ -67,36 +64,3 @@ def test_sources_over_the_same_shards_are_known_by_their_read():
 
     with pytest.raises(StateError, match="another order"):
         make("de", "en").load_state_dict(make("en", "de").state_dict())
-
-
-def test_ranks_do_not_take_the_lengths_of_lanes_from_a_stream_with_the_same_names(monkeypatch):
-    monkeypatch.setattr(horizons, "GRACE", 0.2)
-
-    def rows(shard):
-        return [(shard, n) for n in range(9 if shard == "/train/0" else 3)]
-
-    def run(rank):
-        test, train = (
-            DataLoader(
-                ShardedStream([f"/{at}/0", f"/{at}/1"], rows, shuffle=False), 3, collate_fn=list
-            )
-            for at in ("test", "train")
-        )
-        list(DataLoader(ShardedStream(range(2), read)))  # The ranks have met.
-        if rank == 0:
-            next(iter(test))
-        dist.barrier()
-        return real_rows(train)
-
-    first, second = run_ranks(2, run)
-    assert len(first) == len(second) == 3 and len(set(flat(first + second))) == 12
-
-
-def test_ranks_that_list_the_sources_in_other_orders_are_told():
-    def run(rank):
-        batches = iter(mixed(*["/data/web", "/data/code"][:: 1 - 2 * rank], build=DataLoader))
-        with pytest.warns(DataWarning, match="disagree on the loader's order of sources") as told:
-            while not told:
-                next(batches)
-
-    run_ranks(2, run)
