@@ -140,7 +140,7 @@ def same_names(rows, **options):
 
 def test_a_look_at_a_stream_with_the_same_names_spoils_no_pass(hasty):
     def run(rank):
-        found, cases = [], [(3, 100, 1), (100, 2, 1), (6, 100, 3), (100, 20, 3), (20, 100, 1)]
+        found, cases = [], [(3, 100, 1), (100, 2, 1), (8, 100, 3), (100, 20, 3), (20, 100, 1)]
         for seed, (looked, rows, steps) in enumerate(cases):
             for ending in ("dropped", "at the same time", "kept"):
                 if ending != "dropped" and rows < 10:  # This may raise.

@@ -47,11 +47,14 @@ class Horizons:
         self._told = ""
         self._doing: dict[int, str | None] = {}
         self._given_up: set[int] = set()
-        self._doubted: set[int] = set()  # lanes that are said to end by what may be a look
         step = dealer.layout.batch_size * dealer.layout.world_size
         self._look = LOOK * step
-        self._opening = Front(front.lanes, self._look + 2 * step)
-        """What a rank must know to take one step more than a look, and to say if it is the last."""
+        # What may be a look at another stream is believed for one step more than a look takes, and
+        # the one after that. Its word that a lane goes on is taken, and `learn` raises if it was
+        # wrong. Its word that a lane ends is not.
+        self._opening = self._look + 2 * step
+        self._said: dict[int, int] = {}
+        self._said_to_end: set[int] = set()
 
     def learn(self, lane: int, known: int, ended: bool) -> None:
         if lane not in self._known:
@@ -72,6 +75,8 @@ class Horizons:
             turns = (count * front.lanes + lane for lane, count in self._known.items())
             self._sure = min(turns, default=MAX_COUNT)
             lanes = [lane for lane, count in self._known.items() if count < front.taken(lane)]
+            if front.total <= self._opening:
+                lanes = [lane for lane in lanes if self._said.get(lane, 0) < front.taken(lane)]
         if not lanes:
             self._planned = front
         return lanes
@@ -111,15 +116,14 @@ class Horizons:
             self._doing[rank] = doing
             for lane, known, length, anchor in rows:
                 count = length if known is None else known
+                self._said_to_end.discard(lane)
                 if past_look:
                     self.learn(lane, count, known is None)
-                    self._doubted.discard(lane)
                     self._remember(lane, anchor)
-                else:
-                    # It may be of another stream. If the lane proves shorter, `learn` raises.
-                    self.learn(lane, min(count, self._opening.taken(lane)), False)
-                    if known is None and count < self._opening.taken(lane):
-                        self._doubted.add(lane)
+                    continue
+                self._said[lane] = count
+                if known is None and count < self._opening:
+                    self._said_to_end.add(lane)
 
     def _remember(self, lane: int, anchor: list[int] | None) -> None:
         told = self._anchors[lane]
@@ -134,7 +138,7 @@ class Horizons:
 
     def to_read(self, lanes: list[int], waited: float) -> list[int]:
         """Those of the unsure `lanes` to read now. If there are none, it pauses for a moment."""
-        if own := [lane for lane in lanes if lane in self.followed or lane in self._doubted]:
+        if own := [lane for lane in lanes if lane in self.followed or lane in self._said_to_end]:
             return own
         for lane in lanes:  # One at a time, in case that the others turn up meanwhile.
             rank = self._dealer.keeper(lane)

@@ -294,8 +294,8 @@ class ShardedSource(Source):
             self._board = None
 
     def _name(self, origin: int) -> int:
-        sources = (f"{source.summary} {source.traits.portable}" for source in self.stream._sources)
-        return derive_key(self.binding.seed, origin, *sources)
+        traits = [source.traits.portable for source in self.stream._sources]
+        return derive_key(self.binding.seed, origin, str(identity.of(self.stream)), *traits)
 
     def _unheard(self) -> str | None:
         ranks = self.topology
@@ -414,7 +414,9 @@ class ShardedSource(Source):
         return self._weights is not None or self.stream.shuffle or self._read_draws
 
     def shared_facts(self) -> dict[str, Any] | None:
-        if self._resumes_apart:  # Each rank was held against its state, and may have other passes.
+        if (
+            self._resumes_apart and self.ends_unevenly
+        ):  # Each rank was held against its state, and may have other passes.
             return None
         facts = self.facts() | {"order of sources": identity.ranking(self.stream)}
         return {name: value for name, value in facts.items() if name != "step"}

@@ -49,7 +49,11 @@ def restore(state: State, dealer: Dealer, checks: bool) -> tuple[Place, Reading]
     shared = state._replace(place=place._replace(position=position), extra=extra)
     reading = saving.from_shared_part(shared, 1, False, False)
 
-    lanes, unknown = dealer.lanes, set(dealer.counted_lanes if turn or checks else ())
+    is_own = _is_own(list(state.ranks), dealer)
+    lanes, unknown = (
+        dealer.lanes,
+        set(dealer.counted_lanes if turn or (checks and not is_own) else ()),
+    )
     counts, ended = [reading.front.taken(lane) for lane in range(lanes)], []
     for team in _teams(state):
         behind = min(team, key=_place)
@@ -72,7 +76,7 @@ def restore(state: State, dealer: Dealer, checks: bool) -> tuple[Place, Reading]
     ahead = [lead | {"given": [t for _, *turns in lead["steps"] for t in turns]} for lead in leads]
     reading = saving.with_own_parts(reading._replace(front=front), [*state.ranks, *ahead])
     reading = reading.with_spent(ended)
-    if leads and leads[0]["origin"] == epoch and _is_own(list(state.ranks), dealer):
+    if leads and leads[0]["origin"] == epoch and is_own:
         # Each rank loads its own, and stays as far ahead.
         steps = map(counts_in, leads[0]["steps"])
         reading = reading._replace(lead=tuple(Handed(at, turns, {}) for at, *turns in steps))
