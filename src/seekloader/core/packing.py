@@ -8,6 +8,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
+from zlib import crc32
 
 import numpy as np
 
@@ -46,6 +47,10 @@ class PackPlan:
         self._pieces = np.argsort(packs, kind="stable").astype(np.int32)
         self._edges = np.concatenate([[0], np.cumsum(np.bincount(packs))])
         self._in_order = np.argsort(self._pieces[self._edges[:-1]])
+
+    def digest(self) -> int:
+        """Of all that decides the plan."""
+        return crc32(self.lengths.astype("<i8"), self.length)
 
     def __len__(self) -> int:
         return len(self._in_order)

@@ -237,13 +237,16 @@ def test_a_shard_in_a_shared_lane_must_break_on_every_rank(hasty, endless):
         return DataLoader(stream, 2, collate_fn=list, max_errors=1)
 
     def run(rank):
-        alike, raised = real_rows(make([0, 1]), 14), [None, None]
-        try:
-            real_rows(make([1]), 14)
+        alike, batches, raised = real_rows(make([0, 1]), 14), iter(make([1])), ["", ""]
+        for _ in range(11):  # The shards differ from sample 39 on, which is in step 10.
             found = ""
-        except RuntimeError as error:
-            found = str(error)
-        dist.all_gather_object(raised, found)
+            try:
+                next(batches)
+            except RuntimeError as error:
+                found = str(error)
+            dist.all_gather_object(raised, found)
+            if any(raised):
+                break
         assert "different numbers of samples" in "".join(raised)
         return alike
 

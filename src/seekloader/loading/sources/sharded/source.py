@@ -414,9 +414,8 @@ class ShardedSource(Source):
         return self._weights is not None or self.stream.shuffle or self._read_draws
 
     def shared_facts(self) -> dict[str, Any] | None:
-        if (
-            self._resumes_apart and self.ends_unevenly
-        ):  # Each rank was held against its state, and may have other passes.
+        # Each rank has been held against its own state, and may have other passes left.
+        if self._resumes_apart and self.ends_unevenly:
             return None
         facts = self.facts() | {"order of sources": identity.ranking(self.stream)}
         return {name: value for name, value in facts.items() if name != "step"}
