@@ -284,3 +284,30 @@ def test_a_run_that_stops_with_a_break_keeps_its_place(tmp_path):
     accelerator.prepare(DataLoader(Rows(12), 4))
     with pytest.raises(StateError, match=r"length 24.*prepare the loader after load_state"):
         accelerator.load_state(tmp_path)
+
+
+@alone
+def test_an_evaluation_that_would_start_midway_asks(tmp_path):
+    def build():
+        accelerator = Accelerator(cpu=True)
+        loaders = DataLoader(Rows(24), 4), DataLoader(Rows(12), 4)
+        return accelerator, *accelerator.prepare(torch.nn.Linear(1, 1), *loaders)
+
+    accelerator, _, _, second = build()
+    take(second, 2)  # Nothing shows that this was no training.
+    accelerator.save_state(tmp_path)
+    accelerator, model, _, second = build()
+    accelerator.load_state(tmp_path)
+    assert len(take(second)) == 1
+    model.eval()
+    for goes_on, batches in ((False, 3), (True, 1)):
+        accelerator.load_state(tmp_path)
+        for _ in range(2):
+            with pytest.raises(StateError, match=r"start at sample 8.*seek"):
+                take(second)
+            second.set_epoch(0)
+        if goes_on:
+            second.load_state_dict(second.state_dict())
+        else:
+            second.seek(0)
+        assert len(take(second)) == batches

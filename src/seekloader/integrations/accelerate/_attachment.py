@@ -1,10 +1,15 @@
 """The methods and hooks that an Accelerator gets once it has prepared one of our loaders."""
 
 import weakref
+from functools import partial
 from typing import Any
 
+from seekloader.core.errors import StateError
+from seekloader.core.history import Place
 from seekloader.integrations.accelerate import _checkpoints, _metrics
-from seekloader.integrations.accelerate._passes import note_training
+from seekloader.integrations.accelerate._passes import note_training, passes_of
+from seekloader.loading import control
+from seekloader.loading.loader import DataLoader
 
 
 def attach(accelerator: Any) -> None:
@@ -51,3 +56,18 @@ class _Attachment:
 
     def load(self, models: Any, folder: str) -> None:
         _checkpoints.load(self._accelerator, folder)
+        for loader in self._accelerator._dataloaders[1:]:
+            if (passes := passes_of(loader)) and loader.position:
+                passes.check = partial(self._refuse_evaluating, control.saved_place(loader))
+
+    def _refuse_evaluating(self, loaded: Place, loader: DataLoader[Any]) -> None:
+        """`backward` has not shown that this pass was over. A move or a load makes a new `Place`."""
+        models = getattr(self._reference(), "_models", ())  # The loader may outlive it.
+        evaluates = models and not any(model.training for model in models)
+        if evaluates and control.saved_place(loader) is loaded:
+            raise StateError(
+                f"This pass would start at sample {loader.position}, where load_state() found the "
+                "loader, and the model is in eval mode. After load_state(), call "
+                "loader.seek(loader.epoch) if it is an evaluation that must see all rows, or "
+                "loader.load_state_dict(loader.state_dict()) to go on from there."
+            )

@@ -1,5 +1,6 @@
 """Following the passes over a prepared loader, and which of them are trained on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -25,8 +26,13 @@ class Passes:
     batches: int = 0
     is_trained: bool = False
     """Whether any of the loader's passes has been trained on."""
+    check: Callable[[DataLoader[Any]], None] | None = None
+    """The next pass opens only once this has not raised."""
 
     def __call__(self, loader: DataLoader[Any]) -> control.PassHook:
+        if self.check is not None:
+            self.check(loader)
+            self.check = None
         return _Pass(self, loader)
 
     def to_device(self, batch: Any) -> Any:

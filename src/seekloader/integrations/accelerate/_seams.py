@@ -5,7 +5,7 @@ from typing import Any
 from seekloader.integrations._patching import missing
 
 _NEEDED = (
-    *("_dataloaders", "device_placement", "torch_device_mesh", "backward"),
+    *("_dataloaders", "device_placement", "torch_device_mesh", "_models", "backward"),
     *("register_save_state_pre_hook", "register_load_state_pre_hook"),
     *("gradient_state._add_dataloader", "gradient_state._remove_dataloader"),
     *("gradient_state.active_dataloader", "gradient_state.dataloader_references"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from inspect import getattr_static
 from itertools import islice
 from types import FrameType
 from typing import Any
@@ -39,7 +40,7 @@ def answer(call: FrameType) -> None:
 class Skipping(data.DataLoader[Any]):
     """A loader's next epoch, less its first batches. The place and all else are the loader's."""
 
-    dataset: Any = DataLoader.dataset
+    dataset: Any = getattr_static(DataLoader, "dataset")
 
     def __init__(self, loader: DataLoader[Any], count: int) -> None:
         vars(self).update(loader=loader, count=count, dataset=loader.dataset)
