@@ -92,6 +92,7 @@ def test_the_short_batches_of_a_sized_streams_workers_are_trained_on(
     assert (max(whole.steps), whole.max_steps, whole.epoch) == (2 * steps, 2 * steps, 2)
 
 
+@pytest.mark.newest  # Trainer 5.3 divides an accumulated loss twice.
 @alone
 def test_batches_beyond_the_length_are_one_step_with_the_last(tmp_path):
     class Understated(SizedStream):
