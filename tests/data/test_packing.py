@@ -206,8 +206,8 @@ def test_pack_reads_no_further_than_it_must():
 
 def test_a_packed_dataset_resumes_on_another_layout():
     dataset = PackedDataset(documents_of(range(40)), 32, eos=EOS)
-    whole = torch.cat([batch["input_ids"] for batch in DataLoader(dataset, 4, shuffle=True)])
-    loader = DataLoader(dataset, 4, shuffle=True)
+    loader, unbroken = (DataLoader(dataset, 4, shuffle=True, seed=0) for _ in range(2))
+    whole = torch.cat([batch["input_ids"] for batch in unbroken])
     first = [batch["input_ids"] for batch in islice(loader, 2)]
     resumed = DataLoader(pickle.loads(pickle.dumps(dataset)), 3, shuffle=True, num_workers=1)
     resumed.load_state_dict(loader.state_dict())

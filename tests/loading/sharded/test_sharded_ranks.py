@@ -26,17 +26,18 @@ from tests.support.shards import (
 )
 
 SIZES = [17, 0, 30, 9, 22, 14, 1, 25, 60, 12, 19, 8, 27, 16, 11, 21]
+SLOW = ("starting", "resuming", "training")
 
 
 @pytest.fixture
 def patient(monkeypatch):
     """No rank reads for another that is merely slow."""
-    monkeypatch.setattr(horizons, "PATIENCE", horizons.PATIENCE | {None: 60, "training": 60})
+    monkeypatch.setattr(horizons, "PATIENCE", horizons.PATIENCE | dict.fromkeys(SLOW, 60))
 
 
 @pytest.fixture
 def hasty(monkeypatch):
-    monkeypatch.setattr(horizons, "PATIENCE", horizons.PATIENCE | {None: 0.1, "training": 0.1})
+    monkeypatch.setattr(horizons, "PATIENCE", horizons.PATIENCE | dict.fromkeys(SLOW, 0.1))
 
 
 def train(make, size, steps=None, state=None, **options):

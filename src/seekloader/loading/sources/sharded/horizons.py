@@ -20,11 +20,12 @@ from seekloader.loading.sources.sharded.reading import Reading
 
 Doing = Literal["reading", "training", "gone"]
 
-PATIENCE = {"reading": 300.0, "training": 1.0, "gone": 0.0, None: 5.0}
-"""Seconds to wait for a rank, by what it last said that it was doing.
+PATIENCE = {"reading": 300.0, "training": 1.0, "gone": 0.0, "starting": 0.5, "resuming": 5.0}
+"""Seconds to wait for a rank, by what it last said that it was doing, or else by the place.
 
 One that is reading will have news when it is done. One that has gone back to its loop may be
-waiting there for this rank.
+waiting there for this rank. One that is silent may never come, if this pass is a look at the data:
+to stand in for it is cheap at an epoch's start, but elsewhere may replay a lane.
 """
 _KEPT = 64  # anchors of each lane, for when this rank takes it over
 
@@ -140,10 +141,13 @@ class Horizons:
         """Those of the unsure `lanes` to read now. If there are none, it pauses for a moment."""
         if own := [lane for lane in lanes if lane in self.followed or lane in self._said_to_end]:
             return own
+        silent = "resuming" if self._start.total else "starting"
         for lane in lanes:  # One at a time, in case that the others turn up meanwhile.
             rank = self._dealer.keeper(lane)
             doing = self._doing.get(rank)
-            if waited >= PATIENCE[doing] or (rank in self._given_up and doing != "reading"):
+            if waited >= PATIENCE[doing or silent] or (
+                rank in self._given_up and doing != "reading"
+            ):
                 if doing != "gone":
                     self._given_up.add(rank)
                 return [lane]
