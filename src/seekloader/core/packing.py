@@ -50,7 +50,7 @@ class PackPlan:
 
     def digest(self) -> int:
         """Of all that decides the plan."""
-        return crc32(self.lengths.astype("<i8"), self.length)
+        return crc32(self.lengths.astype("<i8").tobytes(), self.length)
 
     def __len__(self) -> int:
         return len(self._in_order)

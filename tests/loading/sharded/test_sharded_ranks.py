@@ -134,6 +134,24 @@ def test_a_rank_may_look_at_a_batch_or_run_an_unchecked_loader_alone(hasty):
     assert sorted(flat(first[1] + second[1])) == samples_of(SIZES) and first[0] != first[1]
 
 
+def test_the_epoch_loop_is_the_same_after_one_rank_has_looked_at_two_batches(hasty):
+    def run(rank):
+        found = []
+        for endless in (False, True):
+            make = partial(stream_of, SIZES, lanes=3, window=4, endless=endless)
+            torch.manual_seed(rank)
+            loader = DataLoader(make(), 4, collate_fn=list)
+            real_rows(loader, 2 * rank)
+            epochs = [real_rows(loader, 5) for _ in loader.epochs(3)]
+            plain = DataLoader(make(), 4, collate_fn=list, seed=loader.seed)
+            assert epochs == [real_rows(plain, 5) for _ in plain.epochs(3)]
+            found.append(loader.seed)
+        return found
+
+    first, second = run_ranks(2, run, timeout=50)
+    assert first == second
+
+
 def same_names(rows, **options):
     stream = ShardedStream(range(4), lambda shard: range(1000 * shard, 1000 * shard + rows))
     return DataLoader(stream, 4, collate_fn=list, drop_last=True, **options)

@@ -80,7 +80,8 @@ class ShardedSource(Source):
         self._uncollated: list[tuple[int, int]] = []  # failed steps, by epoch and their end
         self._dropped: set[tuple[int, int]] = set()  # those of them that the loop has moved past
         self._broken_in: int | None = None  # the `origin` in which a rank has cut a shard short
-        self._read_draws = self._resumes_apart = False
+        self._read_draws = False  # from the global generators, which the seed sets
+        self._resumes_apart = False  # from a state that leaves open where other ranks stand
         self._claim_stream()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -135,7 +136,7 @@ class ShardedSource(Source):
 
     def _moved(self, standing: _Standing, place: Place) -> Reading:
         stream, (readers, weights) = self.stream, standing
-        mixture = weights and weights.mixture
+        mixture = None if weights is None else weights.mixture
         if readers is None:
             shards = max(len(source.shards) for source in stream._sources)
             layout = self.topology.world_size, self.num_workers
@@ -359,18 +360,15 @@ class ShardedSource(Source):
         reading = saving.grown(reading, stream, sizes)
         if problem := teams.out_of_step(saved):
             raise StateError(problem)
-        ranks = self.topology
-        budget = Budget.restored(
-            place.epoch, _of_epoch(saved, reading), ranks.rank, ranks.world_size
-        )
+        entries = [entry for entry in saved.ranks if entry["origin"] == reading.origin]
+        budget = Budget.restored(place.epoch, entries, dealer.rank, dealer.layout.world_size)
         if notice := saving.replay_notice(saved, reading, dealer, self.checks):
             self.ledger.notices.tell("replay", notice)
         if weights is not None:
             weights = weights.restored(saved.extra.get("weights"), len(sizes), reading.front.total)
         self.binding.restore_seed(saved.seed)
         self._weights, self._budget, self._resumes_apart = weights, budget, teams.is_partial(saved)
-        breaks = any(entry.get("breaks") for entry in _of_epoch(saved, reading))
-        self._broken_in = reading.origin if breaks else None
+        self._broken_in = reading.origin if any(e.get("breaks") for e in entries) else None
         self._before_peek, self._opening, self._jumps = {}, None, self._jumps + 1
         self.ledger.restore(place, reading)
         self._claim_stream()
@@ -394,10 +392,8 @@ class ShardedSource(Source):
         reading = self.reading_at(place, self.ledger.entry.readers)
         layout = self.dealer(reading).layout
         params = identity.of(self.stream).params
-        details = [source.details for source in self.stream._sources]
-        facts: dict[str, Any] = {
-            "list of shards": [params.pop("shards"), params.pop("names"), details]
-        }
+        names = params.pop("names"), [source.details for source in self.stream._sources]
+        facts: dict[str, Any] = {"list of shards": [params.pop("shards"), *names]}
         facts |= {"stream": params, "number of lanes": reading.front.lanes}
         facts |= {"seed": self.binding.seed, "batch size": layout.batch_size, "tail": layout[2:]}
         if layout.tail != "exact":
@@ -502,8 +498,3 @@ class ShardedSource(Source):
 def _for_readers(options: Options) -> Options:
     """They give parts of batches, which are put together in order and pinned afterwards."""
     return replace(options, pin_memory=False, in_order=True)
-
-
-def _of_epoch(state: State, reading: Reading) -> list[dict[str, Any]]:
-    """With tail="exact", some ranks may have ended the epoch."""
-    return [entry for entry in state.ranks if entry["origin"] == reading.origin]
