@@ -24,17 +24,17 @@ ALL = list(range(SIZE))
 
 
 class Kind(NamedTuple):
-    arguments: object = dict
+    arguments: object = lambda seed: {}
     drawn: bool = False
     dataset: type = Rows
 
 
 KINDS = {
     "plain": Kind(),
-    "shuffle": Kind(lambda: {"shuffle": True}, drawn=True),
-    "random": Kind(lambda: {"sampler": data.RandomSampler(ALL)}, drawn=True),
-    "custom": Kind(lambda: {"sampler": Countdown(SIZE)}),
-    "distributed": Kind(lambda: {"sampler": data.DistributedSampler(ALL)}),
+    "shuffle": Kind(lambda seed: {"shuffle": True}, drawn=True),
+    "random": Kind(lambda seed: {"sampler": data.RandomSampler(ALL)}, drawn=True),
+    "custom": Kind(lambda seed: {"sampler": Countdown(SIZE)}),
+    "distributed": Kind(lambda seed: {"sampler": data.DistributedSampler(ALL, seed=10 * seed)}),
     "stream": Kind(dataset=streams.Plain),
 }
 
@@ -81,7 +81,7 @@ def run(script, seed, rank, make):
     torch.manual_seed(2 * seed + (0 if script.same_seed else rank))
 
     def build():
-        return make(kind.dataset(SIZE), BATCH, **kind.arguments())
+        return make(kind.dataset(SIZE), BATCH, **kind.arguments(seed))
 
     def do(act, number, together):
         if script.names_epochs:
@@ -156,7 +156,7 @@ def test_random_scripts_give_torchs_rows_or_a_listed_result_or_an_error(kind):
                 raise
         return met
 
-    met = run_ranks(2, check, timeout=90)[0]
+    met = run_ranks(2, check, timeout=40)[0]
     assert ("order" in met) == KINDS[kind].drawn
     assert ("epochs" if kind == "distributed" else "split") in met
     assert "error" in met or kind in ("plain", "distributed")

@@ -8,6 +8,7 @@ so they never wait. A rank makes a fixed number of requests, whatever the number
 """
 
 import json
+import uuid
 import weakref
 from collections import Counter, deque
 from contextlib import suppress
@@ -96,6 +97,7 @@ class Handshake:
         self._board: Board | None = None
         self._failure: str | None = None
         self.is_over = self.went_alone = False
+        self._ahead: str | None = None  # the key of a loader's latest card, while it runs alone
 
     @property
     def has_agreed(self) -> bool:
@@ -107,14 +109,18 @@ class Handshake:
             self._sign()
 
     def follow(self, before: "Handshake") -> None:
-        """The loader has counted on by itself from a pass that no other rank had begun.
+        """The loader has counted on by itself, perhaps from passes that no other rank has begun.
 
-        One that begins it from now on would be training beside this pass, in another order.
+        One that begins them from now on would be training beside this pass, in another order.
         """
         indices = before._card.facts.get(INDICES)
-        if self._board is not None and not (indices and indices == self._card.facts.get(INDICES)):
-            with suppress(RuntimeError):
-                self._board.first(f"{before._card.key}/next", json.dumps(self._card))
+        self._ahead = before._ahead or (uuid.uuid4().hex if before.went_alone else None)
+        if self._board is None or self._ahead is None:
+            return
+        with suppress(RuntimeError):
+            self._board.store.set(self._ahead, json.dumps(self._card))
+            if before.went_alone and not (indices and indices == self._card.facts.get(INDICES)):
+                self._board.store.set(f"{before._card.key}/next", self._ahead)
 
     def withdraw(self) -> None:
         """The pass was a look at the data, and no rank is to count on it."""
@@ -167,9 +173,10 @@ class Handshake:
         if (count := board.wait(answer, _WAITING)) == _OLD_START:
             return self._compare()
         if _LEFT <= count < _FAILED and (ahead := board.read(f"{card.key}/next")):
-            lead, count = _Card(*json.loads(ahead)), _DIFFERS
+            lead, count = _Card(*json.loads(board.store.get(ahead))), _DIFFERS
         if count == _DIFFERS:
             memory.laps[lead.digest] = lead.lap + 1
+            memory.signed.append(lead.key)  # Its slot may be one that this rank has yet to pass.
             failure = board.first(f"{lead.key}/failure", _difference(lead, card))
             board.add(lead.key, _FAILED)
             self.withdraw()
@@ -179,6 +186,7 @@ class Handshake:
             self.went_alone = count % _LEFT < size
             return None
         memory.laps[card.digest] += 1
+        self._ahead = None
         if count >= _FAILED:
             return board.read(f"{card.key}/failure")
         if one_each:

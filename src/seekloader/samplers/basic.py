@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from seekloader.core.errors import whole_number
 from seekloader.core.orders import Order, RandomOrder, SequentialOrder, SubsetOrder
+from seekloader.core.sized import length_of
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.topology import TopologyLike
@@ -57,7 +58,12 @@ class RandomSampler(NativeSampler[int]):
             raise TypeError(f"replacement must be True or False, but got {replacement!r}.")
         self.data_source, self.replacement = data_source, replacement
         self._num_samples = num_samples
-        super().__init__(OrderSampling(self._order(), self._order), seed, topology)
+        is_ready = length_of(data_source) or not isinstance(data_source, Sized)
+        if num_samples is not None:
+            whole_number("num_samples", num_samples, 1)
+        # A dataset may have no length until it has been set up.
+        order = self._order() if is_ready else RandomOrder(0, 0, replacement)
+        super().__init__(OrderSampling(order, self._order), seed, topology)
 
     def _order(self) -> Order:
         size = count_rows(self.data_source)

@@ -100,7 +100,7 @@ class RankCheck:
             self._handshake = before  # This rank begins again what the others may be running.
             return
         self._handshake.sign()
-        if before is not None and before.went_alone and not source.ledger.progress.announced:
+        if before is not None and not source.ledger.progress.announced:
             self._handshake.follow(before)
 
     def _confirm(self, source: Source) -> None:
