@@ -27,9 +27,14 @@ _ADAPTERS = {
     "pytorch_lightning": "seekloader.integrations.lightning._callback",
 }
 
+in_use = False
+"""Whether this process has had one of our loaders or samplers."""
+
 
 def notify(event: str, *arguments: Any) -> bool:
     """Tell the adapters, and say whether any of them answered True."""
+    global in_use
+    in_use = True
     names = dict.fromkeys(name for framework, name in _ADAPTERS.items() if framework in sys.modules)
     handlers = (getattr(import_module(name), event, None) for name in names)
     answers = [handler(*arguments) for handler in handlers if handler is not None]

@@ -1,7 +1,8 @@
 """Lightning Fabric, under both `lightning.fabric` and `lightning_fabric`. See docs/fabric.md.
 
-Fabric has no hook around its data. So once a program that has imported it builds one of our loaders
-or samplers, three of its methods are wrapped. They pass all other objects on untouched.
+Fabric has no hook around its data. So once a program that has imported it builds one of our
+samplers, one of its methods is wrapped, and for one of our loaders `save` and `load` are too. They
+pass all other objects on untouched.
 """
 
 import sys
@@ -10,15 +11,23 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from seekloader.integrations._base import StepLog, exchange
-from seekloader.integrations._patching import missing, wrap
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from seekloader.core.state import decode, is_state
+from seekloader.integrations._patching import Patches, missing, wrap
 from seekloader.integrations.lightning import _seams
 from seekloader.integrations.lightning._adoption import (
+    SEED_STRIDE,
     adopt,
     concerns_us,
+    data_ranks,
+    framework_seed,
+    nth_seed,
     ranks_can_talk,
-    samplers_of,
-    warn_if_split_unasked,
+    replacement,
+    seed_of,
+    verify,
 )
 from seekloader.integrations.lightning._seams import FABRICS
 from seekloader.loading import control
@@ -33,7 +42,7 @@ _SEAMS = ("Fabric._setup_dataloader", "Fabric.save", "Fabric.load", "wrappers._F
 
 
 def loader_built(loader: DataLoader[Any]) -> None:
-    _wrap_fabric()
+    _wrap_fabric(loader)
     rebuilt = type(loader.sampler).__name__ in _FABRICS_SAMPLERS  # around a sampler of Fabric's
     if rebuilt and "Fabric.setup_dataloaders" in _running("fabric"):
         raise _unwrapped()
@@ -62,13 +71,15 @@ def _unwrapped() -> RuntimeError:
     )
 
 
-def _wrap_fabric(*_: Any) -> None:
+def _wrap_fabric(part: Any) -> None:
     for name in FABRICS:
         if (package := sys.modules.get(name)) is None or not hasattr(package, "Fabric"):
             continue
         wrappers: dict[str, Callable[..., Any]] = {"setup_dataloaders": _refuse}
         if not missing(package, _SEAMS):
-            wrappers = {"_setup_dataloader": _set_up, "save": _save, "load": _load}
+            wrappers = {"_setup_dataloader": _set_up}
+            if isinstance(part, DataLoader):  # It may be saved or loaded without being set up.
+                wrappers |= {"save": _save, "load": _load}
         for method, wrapper in wrappers.items():
             wrap(package.Fabric, method, wrapper)
 
@@ -92,12 +103,14 @@ def _set_up(
 ) -> Any:
     if not concerns_us(dataloader):
         return stock(fabric, dataloader, use_distributed_sampler, *args, **kwargs)
-    loader = adopt(dataloader, fabric.strategy, collective=False)
-    if not use_distributed_sampler:
-        warn_if_split_unasked(dataloader)
+    loader, seed = replacement(dataloader, fabric.strategy), framework_seed()
+    seed = None if seed is None else nth_seed(seed, _seeds_used(fabric).get(seed, 0))
     # One rank alone may set up a loader that nobody splits, to evaluate on all of its data.
-    if use_distributed_sampler or _is_split(loader):
-        _verify(fabric, adopt(loader, fabric.strategy))
+    if adopt(loader, fabric.strategy, use_distributed_sampler, seed):
+        verify(loader, fabric.strategy)
+    _count_seed(fabric, loader)
+    if isinstance(loader, DataLoader):
+        control.watch(loader, _Pass)
     wrapped = stock(fabric, loader, False, *args, **kwargs)
     _seams.require(wrapped, ("_dataloader", "_device"))
     package = type(wrapped).__module__.removesuffix(".wrappers")
@@ -110,12 +123,6 @@ def _save(
     """Only rank 0's copy is written, so it must hold what differs by rank."""
     loaders = _loaders_in(state)
     if loaders and ranks_can_talk(fabric.strategy):
-        for loader in loaders.values():
-            if len(set(exchange(loader.seed))) > 1:
-                raise RuntimeError(
-                    "The ranks' loaders have different seeds, and a checkpoint keeps only rank "
-                    "0's. Give the loader the same seed= on every rank."
-                )
         state = {**state, **{key: loader.gather_state() for key, loader in loaders.items()}}
     return stock(fabric, path, state, *args, **kwargs)
 
@@ -130,48 +137,95 @@ def _load(
     remainder = stock(fabric, path, plain, *args, **kwargs)
     for key, loader in loaders.items():
         if (saved := plain.pop(key)) is not None:
-            adopt(loader, fabric.strategy).load_state_dict(saved)
-            _verify(fabric, loader)
+            if control.watcher_of(loader) is not _Pass:  # It has yet to be set up.
+                split = not is_state(saved) or decode(saved).split
+                control.supply(loader, None, data_ranks(fabric.strategy), split)
+            loader.load_state_dict(saved)
+            _count_seed(fabric, loader)
+            verify(loader, fabric.strategy)
     state.update(plain)
     return remainder
 
 
-def _is_split(loader: Any) -> bool:
-    if isinstance(loader, DataLoader):
-        return loader.shard is not False and loader.topology.world_size > 1
-    return any(sampler.num_replicas > 1 for sampler in samplers_of(loader))
+def _seeds_used(fabric: Any) -> dict[int, int]:
+    """For each seed that `seed_everything` was given, how many loaders have had one from it."""
+    used: dict[int, int] = vars(fabric).setdefault("_seekloader_seeds", {})
+    return used
 
 
-def _verify(fabric: Any, loader: Any) -> None:
-    # With shard=False, ranks may have data of their own.
-    ours = isinstance(loader, DataLoader) and loader.shard is not False
-    if ours and ranks_can_talk(fabric.strategy):
-        control.verify(loader)
+def _count_seed(fabric: Any, loader: Any) -> None:
+    """A restored seed shows how far the saved run had come, so later loaders get that run's."""
+    if (seed := framework_seed()) is not None:
+        number, rest = divmod(seed_of(loader) - seed, SEED_STRIDE)
+        if not rest:
+            used = _seeds_used(fabric)
+            used[seed] = max(used.get(seed, 0), number + 1)
 
 
 def _loaders_in(state: Any) -> dict[Any, DataLoader[Any]]:
-    items = state.items() if isinstance(state, dict) else ()
-    found = {key: each._loader if isinstance(each, _Forwarding) else each for key, each in items}
-    return {key: each for key, each in found.items() if isinstance(each, DataLoader)}
+    found = {}
+    for key, value in state.items() if isinstance(state, dict) else ():
+        if isinstance(loader := _unwrap(value), DataLoader):
+            found[key] = loader
+        elif _holds_loader(value):
+            raise ValueError(
+                f"state[{key!r}] has a seekloader.DataLoader inside it. Fabric would pickle that, "
+                "and not restore its place. Give each loader a key of its own in the state."
+            )
+    return found
 
 
-def _watch_for_reading_ahead(loader: DataLoader[Any], wrapper: Any) -> Iterator[Any]:
+def _unwrap(value: Any) -> Any:
+    return value._loader if isinstance(value, _Forwarding) else value
+
+
+def _holds_loader(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_loader, value.values() if isinstance(value, dict) else value))
+    return isinstance(_unwrap(value), DataLoader)
+
+
+class _Pass:
+    """Follows a pass. Fabric does not say which of them train, but torch does."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.steps, self._loader = 0, loader
+        self._hook: Any = None
+        if torch.is_grad_enabled():
+            control.ask_for_padding(loader)
+
+    def hand_over(self, batch: Any, step: control.Handout) -> Any:
+        self.steps += 1
+        if self.steps == 1:  # If the loop leaves after this batch, it must not pass for a look.
+            self._hook = register_optimizer_step_post_hook(self._count_as_trained)
+        elif self._hook is not None:
+            self.close()
+        return batch
+
+    def close(self) -> None:
+        hook, self._hook = self._hook, None
+        if hook is not None:
+            hook.remove()
+
+    def _count_as_trained(self, *_: Any) -> None:
+        control.count_as_trained(self._loader)
+
+
+def _refusing_to_read_ahead(loader: DataLoader[Any], wrapper: Any) -> Iterator[Any]:
     """A pass over what a strategy has put around the loader."""
-    taken = StepLog()
-    control.watch(loader, taken)
+    taken, patches = _Pass(loader), Patches()
+    patches.watch(loader, lambda _: taken)
     try:
         for trained, batch in enumerate(wrapper, 1):
             if taken.steps > trained:
-                control.tell(
-                    loader,
-                    "read ahead",
+                raise RuntimeError(
                     f"The strategy's {type(wrapper).__name__} takes batches from the loader before "
-                    "they are trained on, so a place saved in mid-epoch would lose them. Save at "
-                    "the ends of epochs, or have process_dataloader() return the loader as it is.",
+                    "they are trained on, so a saved place would lose them. Have "
+                    "process_dataloader() return the seekloader.DataLoader as it is."
                 )
             yield batch
     finally:
-        control.watch(loader, None)
+        patches.undo()
 
 
 class _Forwarding:
@@ -195,7 +249,7 @@ class _Forwarding:
         if self._dataloader is self._loader or not isinstance(self._loader, DataLoader):
             batches: Iterator[Any] = iter(self._dataloader)
         else:
-            batches = _watch_for_reading_ahead(self._loader, self._dataloader)
+            batches = _refusing_to_read_ahead(self._loader, self._dataloader)
         if self._device is None:
             return batches
         move = import_module(f"{self._package}.utilities").move_data_to_device

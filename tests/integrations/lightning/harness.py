@@ -102,7 +102,8 @@ class Stream(IterableDataset):
 
 
 def shuffled(size=16, batch_size=4, **arguments):
-    return DataLoader(Noisy(size), batch_size, shuffle=True, **arguments)
+    """With `seed=None`, it takes the framework's seed or draws one."""
+    return DataLoader(Noisy(size), batch_size, shuffle=True, **{"seed": 0, **arguments})
 
 
 def values_of(batch):
@@ -207,12 +208,18 @@ def fit(train, val=None, *, hook=None, path=None, package="lightning", module=No
     return module
 
 
+def seeded(make):
+    """What `make` returns, in a program that has just seeded torch as the unbroken fit did."""
+    torch.manual_seed(0)
+    return make()
+
+
 def validation():
     return DataLoader(Noisy(4), 2)
 
 
 def plain(size=96, batch_size=4, **arguments):
-    return DataLoader(Rows(size), batch_size, **arguments)
+    return DataLoader(Rows(size), batch_size, **{"seed": 0, **arguments})
 
 
 class Checkpoint(NamedTuple):
@@ -249,9 +256,12 @@ def assert_resumes_everywhere(folder, make, make_val=lambda: None, names=EVERYWH
     saver = Saver(folder, names, hook)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        torch.manual_seed(0)
         unbroken = fit(make(), make_val(), hook=saver, **arguments)
         assert saver.saved
         for path, where, events in saver.saved:
+            torch.manual_seed(0)
+            torch.rand(events + 1)  # Lightning does not restore the generator.
             resumed = fit(make(), make_val(), hook=hook, path=path, **arguments)
             rest = unbroken.events[events:]
             if unbroken.global_step == arguments.get("max_steps") and not resumed.events:

@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -56,15 +54,6 @@ def test_a_run_without_our_loader_is_the_same_as_without_the_callback(tmp_path, 
     assert run(True, path) == run(False, path)
 
 
-def test_a_loader_that_cannot_be_imported_does_not_break_the_trainer():
-    code = (
-        "import sys; sys.modules['seekloader.loading.loader'] = None\n"
-        "from seekloader.integrations.lightning import lightning_callbacks\n"
-        "assert lightning_callbacks() == [] and 'lightning' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 def test_a_list_of_callbacks_may_serve_several_trainers():
     callbacks = [PACKAGES["lightning"].Callback()]
     fit(shuffled(), callbacks=callbacks, max_steps=2).trainer.save_checkpoint("a.ckpt")
@@ -108,8 +97,12 @@ def test_other_loaders_than_those_saved():
     fit(shuffled(), max_steps=2).trainer.save_checkpoint("a.ckpt")
     with pytest.raises(StateError, match=r"states of 1 train loader.*this run has 2"):
         fit({"a": shuffled(), "b": shuffled()}, path="a.ckpt")
-    with pytest.warns(UserWarning, match="does not train on one"):
+    with pytest.raises(StateError, match=r"does not train on one.*on_load_checkpoint"):
         fit(stock(), path="a.ckpt")
+    assert len(fit(stock(), path="a.ckpt", module=Waiving()).rows(1)) == 16
+    fit(shuffled(), max_epochs=1).trainer.save_checkpoint("ended.ckpt")
+    resumed = fit(stock(), path="ended.ckpt")
+    assert (resumed.rows(0), sorted(resumed.rows(1))) == ([], list(range(16)))
 
 
 GOLDEN = {

@@ -1,6 +1,5 @@
-"""Validation beside training: padded metrics, one loader in both roles, and other strategies."""
+"""Validation beside training: one loader in both roles, and other strategies."""
 
-import warnings
 from collections import deque
 from itertools import islice
 
@@ -8,74 +7,27 @@ import lightning.fabric
 import lightning.pytorch
 import pytest
 import torch
-import torchmetrics
+from lightning.pytorch.utilities import CombinedLoader
 
-from seekloader import DataLoader, DataWarning, TokenBudgetBatchSampler
+from seekloader import DataLoader, TokenBudgetBatchSampler
 from tests.integrations.lightning.harness import (
     Saver,
     Stream,
     assert_resumes_everywhere,
     fit,
-    module_class,
-    on_ranks,
     plain,
     rows_of,
     shuffled,
-    trainer_of,
 )
 from tests.support.data import Countdown, Rows, flat, take
-from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
-
-
-class Scoring(module_class()):
-    def __init__(self, gathers=False):
-        super().__init__()
-        self.mean, self.gathers, self.gathered = torchmetrics.MeanMetric(), gathers, []
-
-    def validation_step(self, batch, batch_idx):
-        if self.gathers:
-            self.gathered += self.trainer.val_dataloaders.gather(batch).tolist()
-        self.mean.update(batch.flatten(1)[:, 0] if batch.ndim > 1 else batch)
-        self.log("mean", self.mean)
-
-    test_step = validation_step
-
-
-def told(function, *arguments, **keywords):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        function(*arguments, **keywords)
-    return [str(each.message) for each in caught if each.category is DataWarning]
-
-
-def test_padding_that_reaches_a_metric_is_told_on_all_ranks_and_the_fixes_work():
-    def check(rank):
-        trainer = trainer_of(**on_ranks(2))
-        for run in (trainer.validate, trainer.test):
-            (message,) = told(run, Scoring(), plain(5, 2), verbose=False)
-            assert "repeated 1 row(s)" in message
-            assert 'tail="exact"' in message
-        assert told(
-            trainer.validate, Scoring(), DataLoader(Stream(5), 2, shard=True), verbose=False
-        )
-        # Once for a loader, over the sanity check and two epochs. Also if it is the train loader.
-        assert len(told(fit, plain(8), plain(5, 2), module=Scoring(), **on_ranks(2))) == 1
-        assert len(told(fit, both := plain(5, 2), both, module=Scoring(), **on_ranks(2))) == 1
-
-        for loader, mean in ((plain(5, 2, tail="exact"), 2.0), (plain(6, 2), 2.5)):
-            assert trainer.validate(Scoring(), loader, verbose=False) == [{"mean": mean}]
-        trainer.validate(module := Scoring(gathers=True), plain(5, 2), verbose=False)
-        assert module.gathered == list(range(5))
-
-    run_ranks(2, check)
 
 
 MAKERS = {
     "native": shuffled,
     "foreign": lambda: plain(16, sampler=Countdown(16)),
-    "stream": lambda: DataLoader(Stream(16), 4),
+    "stream": lambda: DataLoader(Stream(16), 4, seed=0),
 }
 
 
@@ -91,6 +43,15 @@ def test_one_loader_may_train_and_validate(kind, limit):
     assert both.trained() == apart.trained()
     scored = [rows_of(flat(event[-1])) for event in both.events if event[0] == "validate"]
     assert [sorted(rows) for rows in scored] == [list(range(16))] * 2
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize("mode", ["sequential", "max_size_cycle"])
+def test_one_loader_may_be_validated_twice(kind, mode):
+    twice = CombinedLoader(dict.fromkeys("ab", MAKERS[kind]()), mode)
+    seen = fit(plain(4), twice, max_epochs=1).seen
+    batches = seen if mode == "sequential" else [step[name] for name in "ab" for step in seen]
+    assert batches == take(MAKERS[kind]()) * 2
 
 
 @pytest.mark.parametrize("kind", ["native", "foreign"])
@@ -178,12 +139,14 @@ def fabric_with(*arguments):
     return lightning.fabric.Fabric(strategy=strategy(lightning.fabric, *arguments))
 
 
-def test_a_strategy_that_wraps_the_loader_is_told_where_that_costs_the_place():
-    with pytest.warns(DataWarning, match="Wrapper takes batches from the loader before"):
+def test_a_strategy_that_wraps_the_loader_is_refused_where_that_costs_the_place():
+    with pytest.raises(RuntimeError, match="Wrapper takes batches from the loader before"):
         take(fabric_with().setup_dataloaders(plain(16)))
     assert flat(take(fabric_with("Wrapping", 0).setup_dataloaders(plain(16)))) == list(range(16))
-    with pytest.warns(DataWarning, match="checkpoints do not hold its place"):
+    with pytest.raises(RuntimeError, match="checkpoints would not hold its place"):
         fit(plain(8), strategy=strategy(lightning.pytorch))
+    stock = torch.utils.data.DataLoader(Rows(8), 4)
+    assert fit(stock, plain(8), strategy=strategy(lightning.pytorch)).seen == take(plain(8))
 
 
 def test_xla_is_refused_for_our_loader_alone():

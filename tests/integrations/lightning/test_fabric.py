@@ -40,7 +40,7 @@ def train(fabric, loader, folder=None, path=None, epochs=2):
     state, batches = {"model": model, "optimizer": optimizer, "loader": loader, "step": 0}, []
     if path is not None:
         fabric.load(path, state)
-    for _ in range(loader.epoch, epochs):
+    for _ in loader.epochs(epochs):
         for batch in loader:
             optimizer.zero_grad()
             fabric.backward(model(batch.float().mean()[None]).square().sum())
@@ -72,7 +72,10 @@ def test_every_order_resumes_on_two_ranks(tmp_path):
     def check(rank):
         fabric = launched(2)
         for make in (*ORDERS.values(), own_shard):
-            batches, loader = assert_resumes_everywhere(fabric, make, tmp_path), make()
+            batches = assert_resumes_everywhere(fabric, make, tmp_path)
+            torch.manual_seed(0)
+            torch.nn.Linear(1, 1)  # as `train` does before the seed is drawn
+            loader = fabric.setup_dataloaders(make())
             assert batches == take(loader) + take(loader)
         assert_resumes_everywhere(launched(2, "lightning_fabric"), own_shard, tmp_path)
 
@@ -93,7 +96,7 @@ def test_a_custom_order_is_kept_and_split_once():
     def check(rank):
         for package in PACKAGES:
             fabric, sampler = launched(2, package), Countdown(100)
-            given = plain(100, 4, sampler=sampler)
+            given = plain(100, 4, sampler=sampler, split="stride")
             loader, pairs = fabric.setup_dataloaders(
                 given, DataLoader(Rows(8), batch_sampler=Pairs(8))
             )
@@ -109,18 +112,81 @@ def test_seeds_and_disagreements(tmp_path):
     def check(rank):
         fabric = launched(2)
         fabric.seed_everything(7 + rank, verbose=False)
-        assert take(fabric.setup_dataloaders(shuffled())) == take(shuffled(seed=7))
+        assert take(fabric.setup_dataloaders(shuffled(seed=None))) == take(
+            shuffled(seed=7, shard=True)
+        )
         with pytest.raises(RuntimeError, match="disagree on the loader's seed"):
             fabric.setup_dataloaders(shuffled(seed=rank))
-        with pytest.raises(RuntimeError, match="different seeds"):
+        with pytest.raises(seekloader.StateError, match="seed"):
             fabric.save(tmp_path / "a.ckpt", {"loader": shuffled(seed=rank, shard=False)})
-        with pytest.warns(UserWarning, match="use_distributed_sampler=False does not stop"):
-            assert len(fabric.setup_dataloaders(plain(16), use_distributed_sampler=False)) == 2
         if rank == 0:
-            whole = fabric.setup_dataloaders(plain(16, shard=False), use_distributed_sampler=False)
+            whole = fabric.setup_dataloaders(plain(16), use_distributed_sampler=False)
             assert flat(take(whole)) == list(range(16))
 
     run_ranks(2, check)
+
+
+@pytest.mark.filterwarnings("error::seekloader.DataWarning")
+def test_without_a_distributed_sampler_each_rank_reads_what_it_is_given(tmp_path):
+    def check(rank):
+        fabric, path = launched(2), tmp_path / "a.ckpt"
+
+        def whole(loader):
+            return fabric.setup_dataloaders(loader, use_distributed_sampler=False)
+
+        for reseed in (torch.manual_seed, fabric.seed_everything):
+            reseed(7 + rank)
+            batches = iter(loader := whole(shuffled(seed=None)))
+            first = take(batches, 2)
+            fabric.save(path, {"loader": loader})
+            rest = take(batches)
+            assert sorted(rows_of(flat(first + rest))) == list(range(16))
+            assert gathered(rest)[0] != gathered(rest)[1]
+            early, late = shuffled(seed=None), whole(shuffled(seed=None))
+            fabric.load(path, {"loader": early})
+            fabric.load(path, {"loader": late})
+            assert take(whole(early)) == take(late) == rest
+
+    run_ranks(2, check)
+
+
+def test_loaders_that_are_built_anew_have_orders_of_their_own_and_resume():
+    def run(start=0):
+        (fabric := launched()).seed_everything(3, verbose=False)
+        batches = []
+        for epoch in range(start, 3):
+            state = {"loader": fabric.setup_dataloaders(shuffled(seed=None))}
+            if epoch == start > 0:
+                fabric.load(f"{epoch}.ckpt", state)
+            fabric.save(f"{epoch}.ckpt", state)
+            batches.append(rows_of(flat(take(state["loader"]))))
+        return batches
+
+    unbroken = run()
+    assert len(set(map(tuple, unbroken))) == 3
+    assert run(1) == unbroken[1:]
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_pass_of_one_batch_counts_if_an_optimizer_has_stepped(trains):
+    fabric, optimizer = launched(), torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
+    loader, again = fabric.setup_dataloaders(plain(12), plain(12))
+    for _ in loader:
+        if trains:
+            optimizer.step()
+        break
+    optimizer.step()
+    fabric.save("a.ckpt", {"loader": loader})
+    fabric.load("a.ckpt", {"loader": again})
+    assert flat(take(again)) == list(range(4 * trains, 12))
+
+
+def test_a_loader_deep_in_the_state_is_refused():
+    fabric = launched()
+    state = {"data": {"train": [fabric.setup_dataloaders(plain())]}}
+    for call in (fabric.save, fabric.load):
+        with pytest.raises(ValueError, match="a key of its own"):
+            call("a.ckpt", state)
 
 
 def test_model_parallel_splits_by_data_rank_and_loads_sharded_checkpoints(tmp_path):
@@ -224,7 +290,7 @@ def test_without_the_adapter_the_loader_refuses(lacking):
 
 def test_a_loader_that_arrives_by_pickle_as_in_a_spawned_process():
     def check(rank):
-        sent = pickle.dumps(plain(100, 4, sampler=Countdown(100)))
+        sent = pickle.dumps(plain(100, 4, sampler=Countdown(100), split="stride"))
         forget_the_adapter()
         loader = pickle.loads(sent)
         steps = global_steps(take(launched(2).setup_dataloaders(loader), 1))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from seekloader import DataLoader, DataWarning, MixtureSampler
+from seekloader import DataLoader, MixtureSampler
 from tests.integrations.lightning.harness import (
     Saver,
     Stream,
@@ -102,9 +102,9 @@ def test_a_change_beside_an_unsized_stream_is_in_that_steps_checkpoint(tmp_path,
         assert rows == [0, 1, 2, 3, *([6, 8, 9, 10] if name == "exclude" else [7, 8, 9, 10])]
 
 
-def test_what_comes_too_late_for_the_batch_that_was_read_ahead_is_told(tmp_path):
+def test_what_comes_too_late_for_the_batch_that_was_read_ahead_is_refused(tmp_path):
     hook = at_first_step(lambda loader: loader.exclude([3, 9]))
-    with pytest.warns(DataWarning, match=r"had read rows \[3\]"):
+    with pytest.raises(RuntimeError, match=r"had read rows \[3\]"):
         fit(beside_a_stream(plain(16, 2)), hook=hook, max_steps=3)
 
     def foreign():
@@ -112,5 +112,5 @@ def test_what_comes_too_late_for_the_batch_that_was_read_ahead_is_told(tmp_path)
 
     skip = at_first_step(lambda loader: loader.skip(3))
     fit(foreign(), hook=skip, max_steps=3)
-    with pytest.warns(DataWarning, match="lacks its skip"):
+    with pytest.raises(RuntimeError, match="would lack its skip"):
         fit(foreign(), hook=Saver(tmp_path, STEP_ENDS, skip), max_steps=3)

@@ -146,10 +146,10 @@ class Backwards(LightningDataModule):
 
 def test_a_custom_order_is_kept_in_every_stage():
     def by_sampler():
-        return plain(100, 4, sampler=Countdown(100))
+        return plain(100, 4, sampler=Countdown(100), split="stride")
 
     def by_batches():
-        return DataLoader(Rows(100), batch_sampler=Pairs(100))
+        return DataLoader(Rows(100), batch_sampler=Pairs(100), shard=True)
 
     def check(rank):
         for package in PACKAGES:
@@ -206,7 +206,7 @@ def test_predict_returns_each_row_once():
             for batches, indices in zip(found, writer.indices, strict=True):
                 assert [batch.tolist() for batch in batches] == indices
                 assert sorted(flat(flat(gathered(indices)))) == list(range(21))
-        assert (loaders[0].drop_last, loaders[0].tail, len(loaders[0])) == (True, "pad", 2)
+        assert (loaders[0].drop_last, loaders[0].tail, len(loaders[0])) == (True, None, 2)
 
     run_ranks(2, check)
 
@@ -313,17 +313,58 @@ def test_model_parallel_splits_by_data_rank():
 def test_seeds_and_disagreements(tmp_path):
     def check(rank):
         seed_everything(7 + rank, verbose=False)
-        assert fit(shuffled(), **DDP).trained() == fit(shuffled(seed=7), **DDP).trained()
-        assert fit(shuffled(), **DDP).trained() != fit(shuffled(seed=8), **DDP).trained()
+        given, seven, eight = (fit(shuffled(seed=s), **DDP).trained() for s in (None, 7, 8))
+        assert given == seven != eight
         with pytest.raises(RuntimeError, match="disagree on the loader's seed"):
             fit(shuffled(seed=rank), **DDP)
         with pytest.raises(RuntimeError, match="disagree on the loader's sampler's next indices"):
             fit(shuffled(), plain(8, sampler=list(range(rank, 8, 2))), **DDP)
-        with pytest.warns(UserWarning, match="use_distributed_sampler=False does not stop"):
-            assert len(fit(plain(16), use_distributed_sampler=False, **DDP).rows(0)) == 8
         assert len(fit(plain(16, shard=False), **DDP).rows(0)) == 16
         if rank == 0:  # Lightning's advice for testing, while the fit's group is still there.
             assert fit(plain(16)).rows(0) == list(range(16))
+
+    run_ranks(2, check)
+
+
+@pytest.mark.filterwarnings("error::seekloader.DataWarning")
+def test_without_a_distributed_sampler_each_rank_reads_what_it_is_given(tmp_path):
+    flags = {"use_distributed_sampler": False, **DDP}
+
+    class Rebuilt(LightningDataModule):
+        def train_dataloader(self):
+            return shuffled(8, seed=None)
+
+    def run(source, **more):
+        saver = Saver(tmp_path, ["on_train_batch_end"])
+        unbroken = fit(source(), hook=saver, **flags, **more)
+        for step in (1, 3):
+            resumed = fit(source(), path=saver.saved[step - 1].path, **flags, **more)
+            assert resumed.trained() == unbroken.trained()[step:]
+        assert sorted(unbroken.rows(0)) == sorted(unbroken.rows(1)) == list(range(8))
+        first, second = gathered(unbroken.trained())
+        return first == second
+
+    def check(rank):
+        torch.manual_seed(rank)
+        assert not run(Rebuilt, reload_dataloaders_every_n_epochs=1)
+        seed_everything(7 + rank, verbose=False)
+        assert not run(lambda: shuffled(8, seed=None))
+        seed_everything(7, verbose=False)
+        assert run(lambda: shuffled(8, seed=None))
+        own = DataLoader(range(10 * rank, 10 * rank + 5), 2)
+        assert fit(own, **flags).rows(0) == list(range(10 * rank, 10 * rank + 5))
+        split = plain(16, sampler=data.DistributedSampler(range(16), shuffle=False))
+        assert fit(split, **flags).rows(0) == list(range(rank, 16, 2))
+
+    run_ranks(2, check)
+
+
+def test_ranks_with_torch_seeds_of_their_own_take_the_first_ones_draw():
+    def check(rank):
+        torch.manual_seed(5)
+        wanted = fit(shuffled(seed=None), **DDP).trained()
+        torch.manual_seed(5 + rank)
+        assert fit(shuffled(seed=None), **DDP).trained() == wanted
 
     run_ranks(2, check)
 
@@ -334,7 +375,7 @@ class Subclass(data.DataLoader):
 
 def test_a_native_sampler_in_a_subclass_of_torchs_loader_is_right_or_refused(tmp_path):
     def make():
-        return Subclass(Rows(21), 4, sampler=seekloader.RandomSampler(range(21)))
+        return Subclass(Rows(21), 4, sampler=seekloader.RandomSampler(range(21), seed=0))
 
     def check(rank):
         saver = Saver(tmp_path, BATCH_AND_EPOCH_ENDS)
@@ -345,6 +386,8 @@ def test_a_native_sampler_in_a_subclass_of_torchs_loader_is_right_or_refused(tmp
             fit(make(), path=saver.saved[0].path, **DDP)
         with pytest.raises(RuntimeError, match="predict would return them twice"):
             trainer_of(**DDP).predict(unbroken, make())
+        with pytest.raises(RuntimeError, match="metrics would count them twice"):
+            trainer_of(**DDP).validate(unbroken, make())
 
     run_ranks(2, check)
 
@@ -356,12 +399,13 @@ def test_such_a_loader_resumes_in_the_right_epoch(tmp_path, batched):
             return Subclass(Rows(21), batch_sampler=seekloader.TokenBudgetBatchSampler([2] * 21, 6))
         return Subclass(Rows(21), 4, sampler=seekloader.RandomSampler(range(21)), num_workers=1)
 
+    seed_everything(1, verbose=False)
     unbroken = assert_resumes_everywhere(tmp_path, make, names=["on_train_epoch_end"], max_epochs=3)
     assert unbroken.rows(0) != unbroken.rows(1) != unbroken.rows(2)
 
 
 def own_shard():
-    return DataLoader(Noisy(16), 2, sampler=OwnShard(16, dist.get_rank(), 2), shard=False)
+    return DataLoader(Noisy(16), 2, sampler=OwnShard(16, dist.get_rank(), 2), shard=False, seed=0)
 
 
 def test_states_that_differ_by_rank_are_all_saved(tmp_path):
@@ -400,6 +444,23 @@ def test_an_exception_on_one_rank_saves_the_states_of_all(tmp_path, where):
     run_ranks(2, resume)
 
 
+def test_a_checkpoint_that_lacks_the_other_ranks_places_is_written_and_raises(tmp_path):
+    def fail(module, name):
+        if name == "training_step" and module.global_step == 2:
+            raise Boom
+
+    def check(rank):
+        module = module_class()(fail)
+        with pytest.raises(Boom):
+            fit(own_shard(), module=module, **DDP)
+        with pytest.raises(RuntimeError, match=r"has been written.*OnExceptionCheckpoint"):
+            module.trainer.save_checkpoint(tmp_path / "a.ckpt")
+        module.trainer.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
+        assert torch.load(tmp_path / "a.ckpt")["global_step"] == 2
+
+    run_ranks(2, check)
+
+
 class Spawned(module_class()):
     def on_train_end(self):
         torch.save(self.trained(), f"{self.global_rank}.pt")
@@ -409,7 +470,7 @@ def test_ranks_that_lightning_spawns():
     def check():
         warnings.simplefilter("ignore")
         del os.environ["MASTER_PORT"]
-        loader = plain(100, 4, sampler=Countdown(100))
+        loader = plain(100, 4, sampler=Countdown(100), split="stride")
         fit(loader, module=Spawned(), strategy="ddp_spawn", devices=2, max_steps=1)
 
     run_apart(check)

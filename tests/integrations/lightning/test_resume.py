@@ -17,17 +17,19 @@ from tests.integrations.lightning.harness import (
     OwnShard,
     Pairs,
     Saver,
+    Stream,
     Unsized,
     assert_resumes_everywhere,
     fit,
     module_class,
     plain,
     rows_of,
+    seeded,
     shuffled,
     trainer_of,
     validation,
 )
-from tests.support.data import Countdown, Noisy, Rows
+from tests.support.data import Countdown, Noisy, Rows, flat
 
 BY_STEPS = {"max_epochs": -1, "max_steps": 7}
 BATCH_AND_EPOCH_ENDS = ("on_train_batch_end", "on_train_epoch_end")
@@ -73,7 +75,7 @@ ORDERS = {
     ),
     "mixture": mixture,
     "in torch's loader": lambda: data.DataLoader(
-        Rows(12), 4, sampler=seekloader.RandomSampler(range(12))
+        Rows(12), 4, sampler=seekloader.RandomSampler(range(12), seed=0)
     ),
 }
 
@@ -81,7 +83,7 @@ ORDERS = {
 @pytest.mark.parametrize("name", ORDERS)
 def test_any_order_is_that_of_a_plain_loop_and_resumes(tmp_path, name):
     unbroken = assert_resumes_everywhere(tmp_path, ORDERS[name], names=["on_train_batch_end"])
-    loader = ORDERS[name]()
+    loader = seeded(ORDERS[name])
     assert unbroken.trained() == [batch.tolist() for _ in range(2) for batch in loader]
 
 
@@ -117,7 +119,7 @@ def test_a_sampler_whose_length_moves_loses_no_rows(tmp_path, make, rows):
 def test_a_loader_that_is_read_ahead_loses_no_batch(tmp_path, flags):
     make = over(lambda: Unsized(12))
     unbroken = assert_resumes_everywhere(tmp_path, make, validation, **flags)
-    loader = make()
+    loader = seeded(make)
     assert unbroken.trained() == [batch.tolist() for _ in range(2) for batch in loader]
 
 
@@ -136,6 +138,33 @@ def test_several_loaders_without_lengths(tmp_path):
         return {"short": over(lambda: Unsized(8))(), "long": over(lambda: Unsized(12))()}
 
     assert_resumes_everywhere(tmp_path, make, names=BATCH_AND_EPOCH_ENDS)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: shuffled(12), ORDERS["custom"], lambda: DataLoader(Stream(12), 4)],
+    ids=["native", "foreign", "stream"],
+)
+def test_one_loader_may_be_given_twice(tmp_path, make):
+    def twice():
+        return dict.fromkeys("ab", make())
+
+    unbroken = assert_resumes_everywhere(tmp_path, twice, names=["on_train_batch_end"])
+    a, b = (flat(step[name] for step in unbroken.trained()) for name in "ab")
+    assert sorted(rows_of(a)) == sorted(rows_of(b)) == sorted([*range(12)] * 2)
+    assert a != b
+
+
+def test_a_row_that_is_excluded_from_a_loader_given_twice_comes_from_neither():
+    loader = plain(12)
+
+    def exclude(module, name):
+        if name == "on_train_batch_end":
+            loader.exclude([5, 9])
+
+    steps = fit(dict.fromkeys("ab", loader), hook=exclude).trained()
+    for name in "ab":
+        assert flat(step[name] for step in steps) == [0, 1, 2, 3, 4, 6, 7, 8, 10, 11] * 2
 
 
 def test_beside_torchdatas_loader(tmp_path):
@@ -179,7 +208,7 @@ def test_hooks_may_look_at_the_train_loader(tmp_path, read):
 
     for make in (lambda: shuffled(8), ORDERS["custom"]):
         unbroken = assert_resumes_everywhere(tmp_path, make, hook=look)
-        assert unbroken.events == fit(make()).events
+        assert unbroken.events == fit(seeded(make)).events
 
 
 def test_a_hook_may_choose_the_epoch():
@@ -237,6 +266,25 @@ def test_a_length_that_changes_between_epochs_is_followed():
     module = fit(train, val, hook=grow)
     assert module.rows(1) == list(range(16))
     assert module.events[-2] == ("validate", 1, [[0, 1], [2, 3], [4, 5]])
+
+
+@pytest.mark.parametrize("make", [shuffled, lambda: DataLoader(Stream(16), 4, seed=0)])
+def test_a_fit_of_one_step_counts_it(make):
+    fit(make(), max_steps=1).trainer.save_checkpoint("a.ckpt")
+    assert fit(make(), path="a.ckpt").trained() == fit(make()).trained()[1:]
+    loader = make()
+    fit(loader, max_steps=1)
+    assert loader.state_dict()["position"] > 0
+
+
+def test_last_batch_is_the_one_in_hand_although_lightning_reads_ahead():
+    loader, shown = over(lambda: Unsized(12))(), []
+
+    def note(module, name):
+        if name == "training_step":
+            shown.append(loader.last_batch.indices)
+
+    assert list(map(rows_of, fit(loader, hook=note).trained())) == shown
 
 
 def stop_after_two(module, name):

@@ -18,6 +18,7 @@ from tests.integrations.lightning.harness import (
     fit,
     module_class,
     rows_of,
+    seeded,
     trainer_of,
 )
 from tests.integrations.lightning.test_ranks import DDP, gathered
@@ -79,7 +80,7 @@ def replayed():
 )
 def test_every_checkpoint_resumes_exactly(tmp_path, make, flags):
     unbroken = assert_resumes_everywhere(tmp_path, make, lambda: DataLoader(Stream(4), 2), **flags)
-    loader, limit = make(), flags.get("limit_train_batches")
+    loader, limit = seeded(make), flags.get("limit_train_batches")
     plain_loop = flat(take(loader, limit) for _ in range(4))
     assert unbroken.trained() == plain_loop[: len(unbroken.trained())]
 
@@ -97,7 +98,8 @@ def test_hooks_may_look_at_a_stream_between_epochs(tmp_path):
             next(iter(module.trainer.train_dataloader))
 
     for make in (replayed, lambda: DataLoader(Stateful(range(10)), 4)):
-        assert assert_resumes_everywhere(tmp_path, make, hook=look).events == fit(make()).events
+        looking = assert_resumes_everywhere(tmp_path, make, hook=look)
+        assert looking.events == fit(seeded(make)).events
 
 
 def test_nothing_is_read_before_the_fit_has_placed_the_loader():
@@ -106,13 +108,12 @@ def test_nothing_is_read_before_the_fit_has_placed_the_loader():
 
 def uneven(**arguments):
     rank = dist.get_rank()
-    return DataLoader(
-        Stateful(range(10 * rank, 10 * rank + 6 - 2 * rank)), 2, shard=False, **arguments
-    )
+    rows = Stateful(range(10 * rank, 10 * rank + 6 - 2 * rank))
+    return DataLoader(rows, 2, shard=False, seed=0, **arguments)
 
 
 def dealt():
-    return DataLoader(Stream(9), 2, shard=True)
+    return DataLoader(Stream(9), 2, shard=True, seed=0)
 
 
 def test_on_two_ranks(tmp_path):
@@ -125,7 +126,7 @@ def test_on_two_ranks(tmp_path):
     )
 
     def hugging_face():
-        return DataLoader(rows.shuffle(seed=1, buffer_size=4), 2, collate_fn=column)
+        return DataLoader(rows.shuffle(seed=1, buffer_size=4), 2, collate_fn=column, seed=0)
 
     def column(batch):
         return torch.tensor([each["row"] for each in batch])

@@ -1,7 +1,7 @@
 """Lightning's Trainer, under both `lightning` and `pytorch_lightning`. See docs/lightning.md.
 
 Lightning calls the two factories through entry points, for every Trainer. Their callback does
-nothing until it meets a seekloader loader or sampler.
+nothing, and imports none of the library, until the program has a seekloader loader or sampler.
 """
 
 from importlib import import_module
@@ -21,8 +21,4 @@ def pytorch_lightning_callbacks() -> list[Any]:
 
 
 def _callbacks(name: str) -> list[Any]:
-    try:
-        import_module("seekloader.loading.loader")
-    except Exception:  # Then no run can be using the loader, and none may fail because of it.
-        return []
     return [import_module(f"{__name__}.{name}").SeekloaderCallback()]

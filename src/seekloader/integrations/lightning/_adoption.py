@@ -13,6 +13,7 @@ from seekloader.recognise import is_a
 from seekloader.samplers.native import NativeSampler
 from seekloader.topology import ALONE, Topology, has_process_group
 
+SEED_STRIDE = 2**32
 _KWARGS = "distributed_sampler_kwargs"
 _BASE_STRATEGIES = tuple(f"{name}.strategies.parallel" for name in (*TRAINERS, *FABRICS))
 
@@ -28,8 +29,23 @@ def concerns_us(loader: Any) -> bool:
     return isinstance(loader, DataLoader) or bool(samplers_of(loader))
 
 
-def adopt(loader: Any, strategy: Any, collective: bool = True) -> Any:
-    """Bind a loader that `concerns_us`, and return the one to use in its place."""
+def framework_seed() -> int | None:
+    """What this process gave to `seed_everything`."""
+    return int(os.environ["PL_GLOBAL_SEED"]) if "PL_GLOBAL_SEED" in os.environ else None
+
+
+def nth_seed(seed: int, number: int) -> int:
+    """A seed for each loader of a run. `seed_everything` takes 32 bits, so no two runs meet."""
+    return (seed + number * SEED_STRIDE) % 2**63 if number else seed
+
+
+def seed_of(loader: Any) -> int:
+    """The seed in effect for a loader that `concerns_us`."""
+    return loader.seed if isinstance(loader, DataLoader) else samplers_of(loader)[0].seed
+
+
+def replacement(loader: Any, strategy: Any) -> Any:
+    """What to use in place of a loader that `concerns_us`."""
     if is_a(strategy, "XLAStrategy", "XLAFSDPStrategy"):
         raise RuntimeError(
             f"{type(strategy).__name__} puts each loader in an MpDeviceLoader, which reads ahead "
@@ -38,13 +54,36 @@ def adopt(loader: Any, strategy: Any, collective: bool = True) -> Any:
         )
     if type(loader) is data.DataLoader:
         # Torch's loader has no state, and its workers pull the sampler ahead of training.
-        loader = DataLoader(**control.arguments_of(loader), rng=None)
-    seed = int(os.environ["PL_GLOBAL_SEED"]) if "PL_GLOBAL_SEED" in os.environ else None
-    if collective:  # Rank 0's seed holds, since `seed_everything(seed + rank)` is common.
-        (seed,) = strategy.broadcast([seed]) or [seed]
-    for part in [loader] if isinstance(loader, DataLoader) else samplers_of(loader):
-        control.supply(part, seed, data_ranks(strategy))
+        return DataLoader(**control.arguments_of(loader), rng=None)
     return loader
+
+
+def adopt(loader: Any, strategy: Any, split: bool, seed: int | None) -> bool:
+    """Bind a loader. If the ranks share its order, this is collective, and returns True.
+
+    `split` is `use_distributed_sampler`. The loader's own arguments win.
+    """
+    ours, ranks = isinstance(loader, DataLoader), data_ranks(strategy)
+    parts: list[Any] = [loader] if ours else samplers_of(loader)
+    for part in parts:
+        control.supply(part, None, ranks, split)
+    if ours:
+        is_shared = bool(control.is_split(loader)) and (split or loader.topology.world_size > 1)
+    else:
+        is_shared = split or any(sampler.num_replicas > 1 for sampler in parts)
+    if is_shared:  # Rank 0's seed holds, since `seed_everything(seed + rank)` is common.
+        (seed,) = strategy.broadcast([seed]) or [seed]
+    for part in parts:
+        control.supply(part, seed, ranks, split)
+    if is_shared and ours:
+        control.settle_seed(loader)
+    return is_shared
+
+
+def verify(loader: Any, strategy: Any) -> None:
+    """Collective: compare the ranks' loaders, if they share one order."""
+    if isinstance(loader, DataLoader) and control.is_split(loader) and ranks_can_talk(strategy):
+        control.verify(loader)
 
 
 def data_ranks(strategy: Any) -> Topology | None:
@@ -63,22 +102,6 @@ def data_ranks(strategy: Any) -> Topology | None:
 def ranks_can_talk(strategy: Any) -> bool:
     """Whether there is a process group, all of which takes part in this run."""
     return has_process_group() and not _works_alone(strategy)
-
-
-def warn_if_split_unasked(loader: Any) -> None:
-    """For `use_distributed_sampler=False`, which may or may not mean "leave the data whole"."""
-    if not isinstance(loader, DataLoader) or loader.topology.world_size == 1:
-        return
-    said = loader.shard is not None or vars(loader)["topology"] is not None
-    foreign = (s for s in control.chain_of(loader.sampler) if not isinstance(s, NativeSampler))
-    if not said and not any(isinstance(s, data.DistributedSampler) for s in foreign):
-        control.tell(
-            loader,
-            "split unasked",
-            "use_distributed_sampler=False does not stop a seekloader.DataLoader from splitting "
-            "the data over the ranks. Pass the loader shard=False if it should not, or shard=True "
-            "to silence this warning.",
-        )
 
 
 def _works_alone(strategy: Any) -> bool:

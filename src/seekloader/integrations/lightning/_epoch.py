@@ -1,12 +1,16 @@
 """One training epoch: keeps Lightning's batch count true, and knows what a checkpoint must save."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from math import inf
 from typing import Any, NamedTuple
 
 from seekloader.integrations._base import of_all_ranks
 from seekloader.integrations.lightning._loaders import TrainLoaders, limited
+from seekloader.integrations.lightning._metrics import Metrics
+from seekloader.integrations.lightning._reading import is_padding, shown
 from seekloader.integrations.lightning._record import Record, Saved, Stage
+from seekloader.loading import control
 
 
 class _Mark(NamedTuple):
@@ -34,7 +38,9 @@ def set_counters(tracker: Any, count: int) -> None:
 
 
 class Epoch:
-    def __init__(self, trainer: Any, loaders: TrainLoaders, record: Record) -> None:
+    def __init__(
+        self, trainer: Any, loaders: TrainLoaders, record: Record, metrics: Metrics
+    ) -> None:
         self.loaders, self.number = loaders, record.epoch
         self.validated = record.validated
         self.resumed = record.stage in ("inside", "over")
@@ -44,6 +50,9 @@ class Epoch:
         self._safe = _Mark(record.batch, record.total, record.logged, [])
         self._batch: _Batch | None = None
         self._running = False
+        self._metrics, self._step = metrics, ExitStack()
+        self._read_ahead: list[tuple[Any, control.Handout | None]] = []
+        self._newest: list[tuple[Any, control.Handout | None]] = []  # while those are shown
         self._shared: dict[int, list[Any]] = {}
         self.measure()
 
@@ -105,10 +114,11 @@ class Epoch:
                 self._end(fetcher, trained_last=False)
                 self._loop._batches_that_stepped -= 1  # Lightning is about to count a batch.
                 return
-        after = None
+        after, self._read_ahead = None, []
         if getattr(fetcher, "batches", None):
             self.loaders.check_read_ahead()
             after = self.loaders.bookmark()
+            self._read_ahead = [(each, control.latest(each)) for each in self.loaders.ours]
         counters = (self._progress.current.ready, self._progress.total.ready)
         logged = self._loop._batches_that_stepped
         self._batch = _Batch(*counters, logged, self._trainer.global_step, after)
@@ -118,6 +128,22 @@ class Epoch:
         except StopIteration:
             self._stage, self.validated = "over", True
             raise
+        finally:
+            self._step.close()
+            self._newest = []
+            for loader in self.loaders.ours:
+                control.count_as_trained(loader)
+
+    def begin_step(self) -> None:
+        """The batch has been fetched, and so may the next one have been."""
+        loaders = self.loaders
+        for loader, step in self._read_ahead:
+            self._newest.append((loader, control.latest(loader)))
+            self._step.enter_context(shown(loader, step))
+        steps = map(control.latest, loaders.ours)
+        if all(map(is_padding, steps)) and len(loaders.ours) == len(loaders.combined.flattened):
+            self._metrics.pause()
+            self._step.callback(self._metrics.resume)
 
     def share(self) -> None:
         """Collective: exchange the states that a checkpoint on exception may need next.
@@ -197,5 +223,8 @@ class Epoch:
         batch = self._batch
         assert batch is not None
         after = None if self._progress.is_last_batch else batch.after
-        states = self.loaders.states() if after is None else after()
+        with ExitStack() as stack:
+            for loader, step in self._newest:  # Changes take effect after the batch read ahead.
+                stack.enter_context(shown(loader, step))
+            states = self.loaders.states() if after is None else after()
         return _Mark(batch.index + 1, batch.total + 1, batch.logged + 1, states)

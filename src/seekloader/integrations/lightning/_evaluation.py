@@ -1,64 +1,246 @@
-"""Validation and test: where their passes start, and whether their metrics count a row twice."""
+"""Validation, test and prediction: each row counts once, on any number of ranks."""
 
-from collections.abc import Iterator
-from functools import partial
+import inspect
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-from seekloader.integrations._base import StepLog, exchange
+import torch
+from torch.utils.data import BatchSampler, IterableDataset
+
+from seekloader.integrations._base import exchange
 from seekloader.integrations._patching import Patches
-from seekloader.integrations.lightning._adoption import ranks_can_talk
+from seekloader.integrations.lightning._adoption import (
+    adopt,
+    framework_seed,
+    nth_seed,
+    ranks_can_talk,
+    samplers_of,
+    verify,
+)
 from seekloader.integrations.lightning._loaders import Passes
+from seekloader.integrations.lightning._metrics import Metrics
+from seekloader.integrations.lightning._reading import Batch, Reading, is_padding, shown
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
 
+_VERIFIED: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
+_STAGES = {
+    "fit": ("validation_step", "limit_val_batches"),
+    "validate": ("validation_step", "limit_val_batches"),
+    "test": ("test_step", "limit_test_batches"),
+    "predict": ("predict_step", "limit_predict_batches"),
+}
+
 
 class Evaluation:
-    """One run of an evaluation loop."""
+    """The loop of a run that does not train.
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._patches = trainer, Patches()
-        self._logs: dict[DataLoader[Any], StepLog] = {}
+    A step of padding runs, so that collectives find all ranks, and the metrics are put back after
+    it. Where no row may be repeated, it runs only if another rank's step turns out to need it.
+    """
 
-    def begin(self, loader: DataLoader[Any]) -> None:
-        """An evaluation depends on the trainer's epoch, never on how many came before it."""
-        epoch = self._trainer.fit_loop.epoch_progress.current.processed
-        log, watcher = self._logs.setdefault(loader, StepLog()), control.watcher_of(loader)
-        if isinstance(watcher, Passes):  # The fit trains on it too, and its place must stay.
-            self._patches.watch(loader, partial(_side_pass, watcher, epoch, log))
+    _STEP, _LIMITS = "_evaluation_step", "_max_batches"
+
+    def __init__(self, trainer: Any, patches: Patches) -> None:
+        self._trainer, self._patches, stage = trainer, patches, trainer.state.fn.value
+        self._hook, self._limit = _STAGES[stage]
+        in_fit = trainer.fit_loop.epoch_loop.val_loop
+        self._loop = in_fit if stage == "fit" else getattr(trainer, f"{stage}_loop")
+        self._metrics = Metrics(trainer, getattr(self._loop, "_results", None), patches)
+        self._count = 0  # of the loaders met in this build
+        self._parts: list[Any] = []
+        self._batches: list[Batch] = []  # of the running step
+        self._is_asked = False  # whether the ranks with padding wait to hear if they are needed
+        self._in_step = Patches()
+        patches.around(self._loop, "setup_data", self._setup_data)
+
+    def meet(self, loader: Any, split: bool) -> None:
+        """Lightning is setting up a loader that is ours, or has a native sampler."""
+        number, self._count = self._count, self._count + 1
+        ours, strategy = isinstance(loader, DataLoader), self._trainer.strategy
+        if not (ours and isinstance(control.watcher_of(loader), Passes)):  # Else the fit has it.
+            # No checkpoint holds this seed, so a resumed run must come by it without a draw.
+            seed = torch.initial_seed() % 2**63 if (given := framework_seed()) is None else given
+            adopt(loader, strategy, split, nth_seed(seed, number))
+        if not ours:
+            _refuse_padding(loader)
             return
-        loader.set_epoch(epoch)
-        if watcher is None:
-            self._patches.watch(loader, log)
+        if self._STEP not in vars(self._loop):
+            self._attach()
+        # After one run, with tail="exact", ranks may have taken different numbers of steps.
+        if loader not in _VERIFIED and ranks_can_talk(strategy):
+            _VERIFIED.add(loader)
+            verify(loader, strategy)
 
-    def end(self) -> None:
-        """Collective. Only some ranks get padding, yet all must be told, or a filter parts them."""
-        trainer, logs = self._trainer, self._logs
-        self.close()
-        if not logs or trainer.sanity_checking or not ranks_can_talk(trainer.strategy):
+    def _attach(self) -> None:
+        self._patches.around(self._loop, "reset", self._reset)
+        self._patches.around(self._loop, self._STEP, self._step)
+
+    def _setup_data(self, lightnings: Callable[[], None]) -> None:
+        self._count = 0
+        lightnings()
+
+    @property
+    def _takes_iterator(self) -> bool:
+        step = getattr(self._trainer.lightning_module, self._hook)
+        return "dataloader_iter" in inspect.signature(step).parameters
+
+    @property
+    def _is_sequential(self) -> bool:
+        return bool(self._loop._combined_loader._mode == "sequential")
+
+    def _reset(self, lightnings: Callable[[], None]) -> None:
+        """Before each evaluation. Lightning would keep the first one's lengths."""
+        trainer, combined = self._trainer, self._loop._combined_loader
+        epoch = trainer.fit_loop.epoch_progress.current.processed
+        can_talk, takes_iterator = ranks_can_talk(trainer.strategy), self._takes_iterator
+        can_leave_out = self._is_sequential and not takes_iterator
+        self._parts = list(loaders := combined.flattened)
+        for index, loader in enumerate(loaders):
+            if not isinstance(loader, DataLoader):
+                continue
+            self._parts[index] = reading = Reading(loader, epoch, can_talk, can_leave_out)
+            if takes_iterator:
+                reading.on_batch = self._take
+            if any(loader is each for each in loaders[:index]):
+                reading.repeats = "after" if self._is_sequential else "beside"
+            getattr(self._loop, self._LIMITS)[index] = reading.limited(
+                getattr(trainer, self._limit)
+            )
+            if loader.topology.world_size > 1 and not trainer.predicting:
+                self._metrics.attach()
+        # Lightning's iterator keeps the list that it finds, and the program its own loaders.
+        meanwhile = Patches()
+        meanwhile.set(combined, "_flattened", self._parts)
+        try:
+            lightnings()
+        finally:
+            meanwhile.undo()
+
+    def _step(
+        self, lightnings: Callable[..., None], batch: Any, number: int, index: int, iterator: Any
+    ) -> None:
+        with ExitStack() as stack:
+            stack.callback(self._end_step)
+            for part in [self._parts[index]] if self._is_sequential else self._parts:
+                if isinstance(part, Reading) and part.waiting:
+                    self._take(taken := part.waiting.popleft())
+                    stack.enter_context(shown(taken.loader, taken.step))
+            first = self._batches[0] if self._batches else None
+            # Without a step, a rank would lack the keys that the others log and reduce.
+            if first and first.is_uneven and not first.is_first and self._repeats_nothing(first):
+                self._is_asked, self._metrics.before_sync = True, self._need_all_ranks
+                if is_padding(first.step) and not self._answer(False):
+                    return
+                self._in_step.around(self._trainer.strategy, "all_gather", self._all_gather)
+            self._run(lightnings, batch, number, index, iterator)
+            self._answer(False)
+
+    def _run(self, lightnings: Callable[..., None], *arguments: Any) -> None:
+        lightnings(*arguments)
+
+    def _repeats_nothing(self, batch: Batch) -> bool:
+        return batch.loader.tail == "exact" and batch.step.layout.tail == "alone"
+
+    def _take(self, batch: Batch) -> None:
+        """The running step has got this batch."""
+        self._batches.append(batch)
+        kinds = {(each.is_uneven, is_padding(each.step)) for each in self._batches}
+        if not self._is_sequential and not all(isinstance(p, Reading) for p in self._parts):
+            kinds.add((False, False))
+        if len(kinds) > 1:
+            raise RuntimeError(
+                "This step takes several batches. On some rank one is padding and another is not, "
+                "so a metric would count rows twice or lose some. Evaluate the loaders one after "
+                'the other and one batch a step, or pass them tail="exact".'
+            )
+        if batch.is_uneven:
+            self._in_step.around(batch.loader, "gather", self._gather)
+        if is_padding(batch.step) and not self._trainer.predicting:
+            self._metrics.pause()
+
+    def _end_step(self) -> None:
+        self._batches, self._is_asked, self._metrics.before_sync = [], False, None
+        self._in_step.undo()
+        self._metrics.resume()
+
+    def _answer(self, needs_all: bool) -> bool:
+        """Collective, once in a step that is asked about: whether any rank needs all to take it."""
+        is_asked, self._is_asked = self._is_asked, False
+        if not (is_asked and ranks_can_talk(self._trainer.strategy)):
+            return False
+        return any(exchange(needs_all, self._batches[0].loader.topology.group))
+
+    def _need_all_ranks(self) -> None:
+        self._answer(True)
+
+    def _all_gather(self, strategys: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._need_all_ranks()
+        return strategys(*args, **kwargs)
+
+    def _gather(self, loaders: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """From here on, the step has the real rows of all ranks, and must count on this one too."""
+        self._need_all_ranks()
+        self._metrics.resume(undo=False)
+        return loaders(*args, **kwargs)
+
+
+class Prediction(Evaluation):
+    """Until the run ends, a loader drops no rows. Nothing is kept of a step of padding."""
+
+    _STEP, _LIMITS = "_predict_step", "max_batches"
+    _number = 0
+
+    def meet(self, loader: Any, split: bool) -> None:
+        super().meet(loader, split)
+        if not isinstance(loader, DataLoader):
             return
-        own = [(each.topology.rank, _unheeded(each, log)) for each, log in logs.items()]
-        for loader, reports in zip(logs, zip(*exchange(own), strict=False), strict=False):
-            if padding := sum(dict(reports).values()):
-                control.tell(
-                    loader,
-                    "padded evaluation",
-                    f"This evaluation has repeated {padding} row(s) to give all ranks equal "
-                    "batches, so self.log() and torchmetrics count them twice. Pass the loader "
-                    'tail="exact" if the step calls no collective, or else drop the repeats with '
-                    "loader.gather(values) or loader.last_batch.padding.",
-                )
+        changes: dict[str, Any] = {"drop_last": False} if loader.drop_last else {}
+        arguments = control.arguments_of(loader, DataLoader)
+        batches = arguments.get("batch_sampler")
+        if type(batches) is BatchSampler and batches.drop_last:
+            changes["batch_sampler"] = BatchSampler(batches.sampler, batches.batch_size, False)
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        if loader.topology.world_size > 1 and (is_stream or self._takes_iterator):
+            changes["tail"] = "exact"
+        if changes:
+            other = DataLoader(**arguments | changes)
+            adopt(other, self._trainer.strategy, split, loader.seed)
+            for name, value in control.insides(other).items():
+                self._patches.set(loader, name, value)
 
-    def close(self) -> None:
-        self._patches.undo()
-        self._logs = {}
+    def _attach(self) -> None:
+        super()._attach()
+        self._patches.around(self._loop, "_get_batch_indices", self._indices)
+
+    def _repeats_nothing(self, batch: Batch) -> bool:
+        return batch.step.layout.tail == "alone"
+
+    def _run(self, lightnings: Callable[..., None], *arguments: Any) -> None:
+        _, self._number, index, _ = arguments
+        if not any(is_padding(batch.step) for batch in self._batches):
+            return lightnings(*arguments)
+        self._in_step.set(self._trainer, "callbacks", [])  # such as a BasePredictionWriter
+        count = len(predictions := self._loop._predictions[index])
+        lightnings(*arguments)
+        del predictions[count:]
+        return None
+
+    def _indices(self, lightnings: Callable[[Any], Any], dataloader: Any) -> Any:
+        """What a BasePredictionWriter gets as `batch_indices`, by the batch's number."""
+        if not isinstance(dataloader, DataLoader):
+            return lightnings(dataloader)
+        return {self._number: list(self._batches[0].step.indices)}
 
 
-def _unheeded(loader: DataLoader[Any], log: StepLog) -> int:
-    return 0 if control.knows_of_padding(loader) else log.padding
-
-
-def _side_pass(
-    passes: Passes, epoch: int, log: StepLog, loader: DataLoader[Any]
-) -> control.PassHook | Iterator[Any]:
-    side = passes.open(loader, epoch, log(loader))
-    return log if side is None else side
+def _refuse_padding(loader: Any) -> None:
+    for sampler in samplers_of(loader):
+        ranks, in_batches = sampler.num_replicas, control.sampler_facts(sampler).makes_batches
+        if ranks > 1 and (in_batches or sampler.num_samples % ranks):
+            raise RuntimeError(
+                f"Inside a {type(loader).__name__}, a seekloader sampler repeats rows to give all "
+                "ranks equal parts, so metrics would count them twice, and predict would return "
+                "them twice. Use seekloader.DataLoader, or one device."
+            )

@@ -5,17 +5,26 @@ counters are set from the checkpoint's record instead, to one of two plain state
 start, or inside one.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-from seekloader.core.errors import DataWarning, StateError
+from seekloader.core.errors import StateError
 from seekloader.integrations._base import cause_of
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.lightning import _seams
-from seekloader.integrations.lightning._adoption import ranks_can_talk, samplers_of
+from seekloader.integrations.lightning._adoption import (
+    adopt,
+    concerns_us,
+    framework_seed,
+    nth_seed,
+    ranks_can_talk,
+    samplers_of,
+    seed_of,
+    verify,
+)
 from seekloader.integrations.lightning._epoch import Epoch, set_counters
 from seekloader.integrations.lightning._loaders import Passes, TrainLoaders
+from seekloader.integrations.lightning._metrics import Metrics
 from seekloader.integrations.lightning._record import WAY_OUT, Record, Saved
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
@@ -31,37 +40,62 @@ class Fit:
         self._seen = self._attached = False
         self._passes, self._watching = Passes(self._loop), Patches()
         self._met: list[DataLoader[Any]] = []  # in this build of the loaders
+        self._count = 0  # of those, and of other loaders with a native sampler
+        self._copies: list[tuple[DataLoader[Any], DataLoader[Any]]] = []
+        self._seeds: list[int] = []  # of the loaders that were last trained on
+        self._metrics = Metrics(trainer, self._loop.epoch_loop._results, patches)
         patches.around(self._loop, "setup_data", self._setup_data)
+        patches.around(self._loop, "reset", self._begin)
 
-    def meet(self, loader: Any) -> None:
+    def meet(self, loader: Any, split: bool) -> Any:
         """Lightning is setting up a train loader that is ours, or has a native sampler."""
-        self._seen = True
-        if isinstance(loader, DataLoader):
-            if not loader.auto_commit:
-                raise ValueError(
-                    "Leave auto_commit=False out of the train loader. Under Lightning's Trainer, a "
-                    "checkpoint counts only the batches that its weights were trained on already."
-                )
-            if not self._met:
-                self.close()  # Those that are being replaced may go.
-            self._met.append(loader)
-            self._watching.watch(loader, self._passes)
-            if self.pending is not None:
-                self._loop._combined_loader_states_to_load = []
-            return
-        # Lightning sets the epoch after workers have pulled indices, and never on a batch sampler.
-        epoch = self._loop.epoch_progress.current.processed
-        for sampler in samplers_of(loader):
-            sampler.set_epoch(epoch if self.pending is None else self.pending.record.next_epoch)
+        self._seen, strategy = True, self._trainer.strategy
+        if not self._count:
+            self.close()  # Those that are being replaced may go.
+        number, self._count = self._count, self._count + 1
+        if not isinstance(loader, DataLoader):
+            adopt(loader, strategy, split, self._seed_for(number, framework_seed()))
+            # Lightning sets the epoch after workers have pulled indices, and on no batch sampler.
+            epoch = self._loop.epoch_progress.current.processed
+            for sampler in samplers_of(loader):
+                sampler.set_epoch(epoch if self.pending is None else self.pending.record.next_epoch)
+            return loader
+        if not loader.auto_commit:
+            raise ValueError(
+                "Leave auto_commit=False out of the train loader. Under Lightning's Trainer, a "
+                "checkpoint counts only the batches that its weights were trained on already."
+            )
+        if any(_share_a_place(loader, each) for each in self._met):
+            first, loader = loader, _copy_of(loader, self._seed_for(number, loader.seed))
+            self._copies.append((first, loader))
+        else:
+            adopt(loader, strategy, split, self._seed_for(number, framework_seed()))
+        control.ask_for_padding(loader)
+        self._met.append(loader)
+        self._watching.watch(loader, self._passes)
+        if self.pending is not None:
+            self._loop._combined_loader_states_to_load = []
+        return loader
 
     def close(self) -> None:
         self._watching.undo()
+        self._met, self._copies = [], []
 
     def saved(self) -> Saved | None:
         if self.pending is not None:
             # The resume has not happened yet, or has failed: hand on what was loaded.
             return self.pending if self._seen or self.pending.origin != "stock" else None
         return None if self.epoch is None else self.epoch.saved()
+
+    def catch_up(self) -> None:
+        """The program's first loader may have been built inside a `setup_data` that had begun."""
+        if self._count:
+            self._loop.setup_data()
+
+    def begin_step(self) -> None:
+        if self.epoch is not None:
+            self.epoch.begin_step()
+            self.share()
 
     def share(self) -> None:
         """Collective, where states differ by rank and an exception would be checkpointed."""
@@ -70,6 +104,17 @@ class Fit:
         wanted = any(map(_saves_on_exception, self._trainer.callbacks))
         if wanted and ranks_can_talk(self._trainer.strategy):
             self.epoch.share()
+
+    def _seed_for(self, number: int, seed: int | None) -> int | None:
+        """A loader that is built anew keeps the seed in its place, which checkpoints hold."""
+        if number < len(self._seeds):
+            return self._seeds[number]
+        seed = self._seeds[0] if self._seeds else seed
+        return None if seed is None else nth_seed(seed, number)
+
+    def _begin(self, lightnings_reset: Callable[[], None]) -> None:
+        self.catch_up()
+        lightnings_reset()
 
     def _setup_data(self, lightnings: Callable[[], None]) -> None:
         """Lightning calls this before the fit and before each epoch. So may any hook."""
@@ -86,27 +131,18 @@ class Fit:
         elif last is None or last.loaders is not loaders or last.number != number:
             self._passes.put_back()
             follows = last is not None and last.number == number - 1
-            loaders.begin(number, last.loaders.next_epochs(number) if last and follows else {})
+            loaders.begin(number, last.loaders if last and follows else None)
             loop = self._loop.epoch_loop
             counts = (loop.batch_progress.total.ready, loop._batches_that_stepped)
             self._enter(loaders, Record("before", number, 0, *counts))
 
     def _build(self, lightnings: Callable[[], None]) -> TrainLoaders | None:
-        self._passes.held, self._met = True, []
+        self._passes.held, self._count = True, 0
         try:
             lightnings()
         finally:
-            self._passes.held = False
+            self._passes.held, self._count = False, 0
         combined = self._loop._combined_loader
-        for loader in self._met:
-            if not any(loader is each for each in combined.flattened):
-                control.tell(
-                    loader,
-                    "wrapped",
-                    f"{type(self._trainer.strategy).__name__}.process_dataloader() has wrapped the "
-                    "seekloader.DataLoader, so checkpoints do not hold its place. Have that method "
-                    "return the loader as it is.",
-                )
         if self.epoch is not None and self.epoch.loaders.combined is combined:
             return self.epoch.loaders
         if combined is None or not any(isinstance(each, DataLoader) for each in combined.flattened):
@@ -123,12 +159,17 @@ class Fit:
             self._patches.around(self._loop.epoch_loop, "on_run_start", self._start)
             self._patches.around(self._loop.epoch_loop, "advance", self._advance)
         known = self.epoch is not None and self.epoch.loaders is loaders
-        if not known and ranks_can_talk(self._trainer.strategy):
+        if not known:
             for loader in loaders.ours:
-                control.verify(loader)
+                verify(loader, self._trainer.strategy)
+            self._seeds = [
+                seed_of(each) for each in loaders.combined.flattened if concerns_us(each)
+            ]
+        if any(loader.topology.world_size > 1 for loader in loaders.ours):
+            self._metrics.attach()
         built = self._loop._last_train_dl_reload_epoch
         record = record._replace(built=built if isinstance(built, int) else None)
-        self.epoch = Epoch(self._trainer, loaders, record)
+        self.epoch = Epoch(self._trainer, loaders, record, self._metrics)
         self.share()
 
     def _reset(self, lightnings: Callable[[], None]) -> None:
@@ -149,6 +190,9 @@ class Fit:
         return self.share()
 
     def _advance(self, lightnings: Callable[[Any], None], fetcher: Any) -> None:
+        for first, second in self._copies:
+            if rows := set(control.excluded_rows(first)) - set(control.excluded_rows(second)):
+                second.exclude(rows)
         return self.epoch.advance(lightnings, fetcher) if self.epoch else lightnings(fetcher)
 
     def _resume(self, lightnings: Callable[[], None], saved: Saved) -> None:
@@ -212,14 +256,14 @@ class Fit:
         return self._restore(loaders, saved._replace(record=record))
 
     def _check_without_loaders(self, saved: Saved) -> None:
-        if saved.origin == "ours":
-            warnings.warn(
-                "The checkpoint holds the place of a seekloader.DataLoader, but this run does not "
-                "train on one. Samples of an unfinished epoch may be repeated or lost.",
-                DataWarning,
-                stacklevel=2,
+        record, trains = saved.record, self._loop._combined_loader is not None
+        if saved.origin == "ours" and trains and record.stage == "inside" and record.batch:
+            raise StateError(
+                "This checkpoint holds the place of a seekloader.DataLoader in mid-epoch, but this "
+                "run does not train on one, so samples would be repeated and lost. Pass the "
+                f"loader of the saved run, or resume from an epoch's end. {WAY_OUT}"
             )
-        elif self._seen and saved.stock_mid_epoch and not saved.states:
+        if self._seen and saved.stock_mid_epoch and not saved.states:
             raise StateError(
                 "This checkpoint was saved in mid-epoch, but the loader that Lightning reads has "
                 "no state_dict, so samples would be repeated and lost. Pass a "
@@ -238,6 +282,21 @@ class Fit:
         loop.epoch_loop._batches_that_stepped = record.logged
         # The epoch loop starts afresh, and Epoch.start moves it to its batch.
         loop.epoch_loop.restarting, loop._restarting = False, inside
+
+
+def _share_a_place(one: DataLoader[Any], other: DataLoader[Any]) -> bool:
+    return one is other or any(a is b for a in samplers_of(one) for b in samplers_of(other))
+
+
+def _copy_of(loader: DataLoader[Any], seed: Any) -> DataLoader[Any]:
+    """Torch's loader can run two passes at once. Ours has one place, so it takes two loaders."""
+    try:
+        return control.second_loader(loader, seed)
+    except Exception as error:
+        raise RuntimeError(
+            "One loader is given twice for training. The second needs a place of its own, and its "
+            f"sampler or stream cannot be copied ({error}). Build two loaders."
+        ) from error
 
 
 def _saves_on_exception(callback: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from seekloader.core.errors import StateError
 from seekloader.core.sized import length_of
-from seekloader.core.state import decode, is_state
+from seekloader.core.state import decode, has_exclusions
 from seekloader.integrations._base import SidePasses
 from seekloader.integrations.lightning._record import Stage
 from seekloader.integrations.lightning._seams import TRAINERS, require
@@ -44,7 +44,7 @@ class Passes(SidePasses):
 
     def __init__(self, fit_loop: Any) -> None:
         super().__init__()
-        self.held = False
+        self.held = True
         """Lightning reads an unsized loader's first batch before its epoch or state is known."""
         self._loop = fit_loop
 
@@ -81,15 +81,22 @@ class TrainLoaders:
     def per_rank(self) -> bool:
         return any(map(control.per_rank, self.ours))
 
-    def next_epochs(self, epoch: int) -> dict[DataLoader[Any], int]:
-        """Where each loader goes on in the trainer's next epoch. One that cycles runs ahead."""
-        return {
+    def next_epochs(self, epoch: int, loaders: list[DataLoader[Any]]) -> tuple[int, ...]:
+        """Where these loaders, or those that replace them, go on in the trainer's next epoch.
+
+        One that cycles runs ahead, and its successor must not repeat the orders of those laps.
+        """
+        ahead = {
             loader: max(epoch, first + 1, loader.epoch + (self._cycles and loader.position > 0))
             for loader, first in zip(self.ours, self.first_epochs, strict=True)
         }
+        by_place = dict(enumerate(ahead.values())) if self._cycles else {}
+        return tuple(ahead.get(each, by_place.get(at, epoch)) for at, each in enumerate(loaders))
 
-    def begin(self, epoch: int, going_on: dict[DataLoader[Any], int]) -> None:
-        self.first_epochs = tuple(going_on.get(loader, epoch) for loader in self.ours)
+    def begin(self, epoch: int, before: "TrainLoaders | None") -> None:
+        """`before` is what the epoch before this one was trained on."""
+        in_step = (epoch,) * len(self.ours)
+        self.first_epochs = in_step if before is None else before.next_epochs(epoch, self.ours)
         for loader, first in zip(self.ours, self.first_epochs, strict=True):
             loader.set_epoch(first)
             if (start := control.next_position(loader)) != loader.position:
@@ -122,8 +129,7 @@ class TrainLoaders:
         saved = {id(each): state for each, state in zip(self._stateful, states, strict=True)}
         for loader in self._editable():
             dealing, state = control.dealing(loader), saved[id(loader)]
-            edited = is_state(state) and state["version"] > 1
-            history = decode(state).place.history if edited else ()
+            history = decode(state).place.history if has_exclusions(state) else ()
             if dealing and history and history[-1].layout == dealing.layout:
                 self._whole[id(loader)] = max(counted + loader.remaining, len(loader))
 
@@ -179,23 +185,20 @@ class TrainLoaders:
         """Lightning is about to train on a batch that it read before the latest hooks ran."""
         for loader in self.ours:
             if rows := control.excluded_late(loader):
-                control.tell(
-                    loader,
-                    "excluded late",
+                raise RuntimeError(
                     "Beside a loader with no length, Lightning reads one batch ahead. It had read "
-                    f"rows {rows} before exclude() was called, and trains on them once more. Give "
-                    "every train loader a length, or exclude rows one step sooner.",
+                    f"rows {rows} before exclude() was called, and would train on them. Give every "
+                    "train loader a length, or exclude rows one step sooner."
                 )
 
     def check_bookmarked(self) -> None:
         """A checkpoint is being made of a bookmark."""
         for loader in self.ours:
             if not _is_computed(loader) and control.has_jumped(loader):
-                control.tell(
-                    loader,
-                    "jump not saved",
-                    "With a loader that has no length, Lightning reads one batch ahead, so the "
-                    "checkpoint of this step lacks its skip() or seek(). Resume from a later one.",
+                raise RuntimeError(
+                    "With a loader that has no length, Lightning reads one batch ahead, so a "
+                    "checkpoint of this step would lack its skip() or seek(). Save one step later, "
+                    "or make that call after the checkpoint."
                 )
 
     def restore(self, states: list[Any], first_epochs: tuple[int, ...]) -> None:

@@ -1,41 +1,50 @@
 """One call of `fit`, `validate`, `test` or `predict`: takes our loaders as Lightning meets them."""
 
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import BatchSampler
-
-from seekloader.integrations._base import StepLog
-from seekloader.integrations._patching import Patches
-from seekloader.integrations.lightning._adoption import (
-    adopt,
-    concerns_us,
-    ranks_can_talk,
-    samplers_of,
-    warn_if_split_unasked,
-)
-from seekloader.integrations.lightning._evaluation import Evaluation
+from seekloader.integrations._patching import Patches, missing
+from seekloader.integrations.lightning import _record, _seams
+from seekloader.integrations.lightning._adoption import concerns_us, replacement
+from seekloader.integrations.lightning._evaluation import Evaluation, Prediction
 from seekloader.integrations.lightning._fit import Fit
-from seekloader.integrations.lightning._loaders import batches_of, limited
+from seekloader.integrations.lightning._saving import LostPlace, Place, place_of
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
+from seekloader.recognise import calls_from, owners
+from seekloader.samplers.native import NativeSampler
 
-_VERIFIED: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
+_RUN = "_seekloader_run"
+_LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
 
 
 class Run:
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._patches = trainer, Patches()
-        self._patches.around(trainer._data_connector, "_prepare_dataloader", self._prepare)
-        self.fit = Fit(trainer, self._patches) if trainer.state.fn == "fit" else None
-        self.evaluation, self._validating = Evaluation(trainer), False
+        self._trainer, self._patches = trainer, (patches := Patches())
+        patches.set(trainer, _RUN, self)
+        patches.around(trainer._data_connector, "_prepare_dataloader", self._prepare)
+        patches.around(trainer.strategy, "process_dataloader", self._process)
         if hasattr(trainer.strategy, "_auto_select_batch_size"):
-            self._patches.around(trainer.strategy, "_auto_select_batch_size", _micro_batch_size)
-        self._predicted: dict[DataLoader[Any], StepLog] = {}
+            patches.around(trainer.strategy, "_auto_select_batch_size", _micro_batch_size)
+        self.fit = Fit(trainer, patches) if trainer.state.fn == "fit" else None
+        kind = Prediction if trainer.state.fn == "predict" else Evaluation
+        self._evaluation = kind(trainer, patches)
+        self._must_stay_bare: DataLoader[Any] | None = None
+
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        if self.fit is not None:
+            self.fit.pending = _record.take(checkpoint)
+
+    def place(self) -> Place | None:
+        return self.fit and place_of(self.fit, self._trainer)
+
+    def final_place(self) -> Place | LostPlace | None:
+        try:
+            return self.place()
+        except Exception as error:  # It must not hide the exception that ended the fit.
+            return LostPlace(str(error))
 
     def close(self) -> None:
-        self.evaluation.close()
         if self.fit is not None:
             self.fit.close()
         self._patches.undo()
@@ -47,79 +56,73 @@ class Run:
         if not concerns_us(dataloader):
             return lightnings(dataloader, *args, **kwargs)
         trainer, stage = self._trainer, kwargs["mode"] if "mode" in kwargs else args[-1]
-        loader = adopt(dataloader, trainer.strategy)
-        if not getattr(trainer._accelerator_connector, "use_distributed_sampler", True):
-            warn_if_split_unasked(dataloader)
+        loader = replacement(dataloader, trainer.strategy)
+        split = getattr(trainer._accelerator_connector, "use_distributed_sampler", True)
         if stage == "train" and self.fit is not None:
-            self.fit.meet(loader)
-        elif not isinstance(loader, DataLoader):
-            if stage == "predict":
-                self._refuse_padding(loader)
-                return lightnings(loader, *args, **kwargs)
+            loader = self.fit.meet(loader, split)
         else:
-            if stage == "predict":
-                self._predict_each_row_once(loader)
-            self._prepare_evaluation(loader)
+            self._evaluation.meet(loader, split)
+        if not isinstance(loader, DataLoader):
+            return lightnings(loader, *args, **kwargs) if stage == "predict" else loader
+        if stage == "train" or loader.topology.world_size > 1:
+            self._must_stay_bare = loader
         return loader
 
-    def _prepare_evaluation(self, loader: DataLoader[Any]) -> None:
-        trainer = self._trainer
-        if trainer.predicting:
-            loader.set_epoch(trainer.fit_loop.epoch_progress.current.processed)
-        elif self.fit is None:
-            self.evaluation.begin(loader)
-        elif not self._validating:
-            self._validating = True
-            self._patches.around(trainer.fit_loop.epoch_loop.val_loop, "reset", self._validate)
-        # With shard=False, ranks may have data of their own. After one run, with tail="exact",
-        # they may have taken different numbers of steps.
-        checkable = loader.shard is not False and loader not in _VERIFIED
-        if checkable and ranks_can_talk(trainer.strategy):
-            _VERIFIED.add(loader)
-            control.verify(loader)
-
-    def _validate(self, lightnings_reset: Callable[[], None]) -> None:
-        """Before each validation in a fit. Lightning would keep the first one's lengths."""
-        loop = self._trainer.fit_loop.epoch_loop.val_loop
-        for index, loader in enumerate(loop._combined_loader.flattened):
-            if isinstance(loader, DataLoader):
-                self.evaluation.begin(loader)
-                limit = self._trainer.limit_val_batches
-                loop._max_batches[index] = limited(batches_of(loader), limit)
-        lightnings_reset()
-
-    def _predict_each_row_once(self, loader: DataLoader[Any]) -> None:
-        """Until the run ends, the loader neither pads nor drops, and notes each batch's rows."""
-        arguments = {
-            **control.arguments_of(loader, DataLoader),
-            "tail": "exact",
-            "drop_last": False,
-        }
-        batches = arguments.get("batch_sampler")
-        if type(batches) is BatchSampler and batches.drop_last:
-            arguments["batch_sampler"] = BatchSampler(batches.sampler, batches.batch_size, False)
-        elif not loader.drop_last and loader.topology.world_size == 1:
-            arguments = {}
-        if arguments:
-            exact = adopt(DataLoader(**arguments), self._trainer.strategy)
-            for name, value in control.insides(exact).items():
-                self._patches.set(loader, name, value)
-        if not self._predicted:
-            self._patches.around(self._trainer.predict_loop, "_get_batch_indices", self._indices)
-        self._patches.watch(loader, self._predicted.setdefault(loader, StepLog(keeps_indices=True)))
-
-    def _indices(self, lightnings: Callable[[Any], Any], dataloader: Any) -> Any:
-        """What a BasePredictionWriter gets as `batch_indices`."""
-        ours = isinstance(dataloader, DataLoader)
-        return self._predicted[dataloader].indices if ours else lightnings(dataloader)
-
-    def _refuse_padding(self, loader: Any) -> None:
-        if any(sampler.num_replicas > 1 for sampler in samplers_of(loader)):
+    def _process(self, lightnings: Callable[[Any], Any], dataloader: Any) -> Any:
+        bare, self._must_stay_bare = self._must_stay_bare, None
+        if (processed := lightnings(dataloader)) is not dataloader and dataloader is bare:
             raise RuntimeError(
-                f"Inside a {type(loader).__name__}, a seekloader sampler repeats rows to give all "
-                "ranks equal parts, so predict would return them twice. Use "
-                "seekloader.DataLoader, or predict on one device."
+                f"{type(self._trainer.strategy).__name__}.process_dataloader() wraps the "
+                "seekloader.DataLoader, so checkpoints would not hold its place, and metrics would "
+                "count its padding. Have that method return the loader as it is, and change "
+                "batches in the strategy's batch_to_device()."
             )
+        return processed
+
+
+def open_run(trainer: Any) -> Run | None:
+    """None if this version of Lightning lacks a seam, which only our loaders may suffer from."""
+    return None if missing(trainer, _seams.OF_TRAINER) else Run(trainer)
+
+
+def refuse_unadopted(trainer: Any, only_training: bool = False) -> None:
+    if not hasattr(trainer, _RUN):
+        names = _LOADERS[:1] if only_training else _LOADERS
+        if any(map(concerns_us, _flatten([getattr(trainer, name, None) for name in names]))):
+            _need_run(trainer)
+
+
+def overrules_set_epoch(sampler: Any) -> bool:
+    """The fit loop's calls of `set_epoch` would undo a resume.
+
+    No hook comes between those calls and the user's own, so the running calls must tell them apart.
+    """
+    loops = [f"{name}.loops.fit_loop" for name in _seams.TRAINERS]
+    calls = calls_from(*loops, *(f"{name}.utilities.data" for name in _seams.FABRICS))[:2]
+    if [call.f_code.co_name for call in calls] != ["_set_sampler_epoch", "on_advance_start"]:
+        return False
+    _need_run(owners(calls)[0].trainer)
+    # A native sampler in another library's loader is left to Lightning.
+    return not isinstance(sampler, NativeSampler) or control.sampler_facts(sampler).in_loader
+
+
+def _need_run(trainer: Any) -> None:
+    if not hasattr(trainer, _RUN):
+        _seams.require(trainer, _seams.OF_TRAINER)
+        raise RuntimeError(
+            "seekloader's callback is not in this Trainer, so the data cannot be split once and "
+            "resumed exactly. Lightning adds it if seekloader is installed with pip. Otherwise, "
+            "or after replacing trainer.callbacks, add what lightning_callbacks() or "
+            "pytorch_lightning_callbacks() of seekloader.integrations.lightning returns."
+        )
+
+
+def _flatten(loaders: Any) -> Iterator[Any]:
+    if isinstance(loaders, Mapping | list | tuple):
+        for each in loaders.values() if isinstance(loaders, Mapping) else loaders:
+            yield from _flatten(each)
+    else:
+        yield loaders
 
 
 def _micro_batch_size(lightnings: Callable[[], int | None]) -> int:

@@ -14,18 +14,27 @@ _EPOCH_LOOP = (
     *("_should_check_val_fx", "_batches_that_stepped", "batch_progress.is_last_batch"),
     *("batch_progress.total.processed", "batch_progress.current.increment_by"),
     *("reset", "scheduler_progress", "automatic_optimization.optim_progress"),
-    *("val_loop.reset", "val_loop._max_batches", "val_loop._combined_loader"),
+    "_results.update_metrics",
 )
 _FIT_LOOP = (
     *("setup_data", "is_resuming", "max_batches", "_restarting", "epoch_progress.current.started"),
     *("_combined_loader", "_data_fetcher", "_last_train_dl_reload_epoch"),
-    "_combined_loader_states_to_load",
+    *("_combined_loader_states_to_load", "reset"),
     *(f"epoch_loop.{name}" for name in _EPOCH_LOOP),
+)
+_EVALUATION_LOOP = (
+    *("setup_data", "reset", "_evaluation_step", "_max_batches", "_combined_loader"),
+    "_results.update_metrics",
+)
+_PREDICT_LOOP = (
+    *("setup_data", "reset", "_predict_step", "max_batches", "_combined_loader"),
+    *("_get_batch_indices", "_predictions"),
 )
 OF_TRAINER = (
     "_data_connector._prepare_dataloader",
     "_accelerator_connector",
-    "predict_loop._get_batch_indices",
+    *(f"predict_loop.{name}" for name in _PREDICT_LOOP),
+    *(f"fit_loop.epoch_loop.val_loop.{name}" for name in _EVALUATION_LOOP),
     *(f"fit_loop.{name}" for name in _FIT_LOOP),
 )
 OF_FIT_DATA = (
