@@ -39,7 +39,7 @@ def main():
         fabric.load(args.path, state)
     fabric.print(f"starting at epoch {loader.epoch}, position {loader.position}")
 
-    for _ in range(loader.epoch, EPOCHS):
+    for _ in loader.epochs(EPOCHS):
         for x, y in loader:
             loss = torch.nn.functional.mse_loss(model(x), y)
             optimizer.zero_grad()

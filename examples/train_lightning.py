@@ -57,7 +57,7 @@ def main():
 
     L.seed_everything(0)
     train = DataLoader(rows(480), args.batch_size, shuffle=True)
-    validation = DataLoader(rows(96), args.batch_size)
+    validation = DataLoader(rows(101), args.batch_size)
     trainer = L.Trainer(
         accelerator="cpu",
         devices=args.devices,

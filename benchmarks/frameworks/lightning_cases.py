@@ -63,6 +63,10 @@ class Module(L.LightningModule):
         self.rows += batch.tolist()
         return self.weight * batch.sum()
 
+    def validation_step(self, batch):
+        self.all_gather(batch)
+        self.log("mean", batch.float().mean(), sync_dist=True)
+
     def predict_step(self, batch):
         return batch
 
@@ -97,6 +101,7 @@ class BareStrategy(Strategy):
 def shuffled(kind, batch_size=BATCH):
     if kind is StatefulDataLoader:
         return kind(range(ROWS), batch_size, sampler=StatefulDistributedSampler(range(ROWS)))
+    L.seed_everything(0, verbose=False)
     return kind(range(ROWS), batch_size, shuffle=True)
 
 
@@ -121,7 +126,8 @@ def split(rows):
 
 
 def order(rows):
-    return "order kept" if of_all_ranks(rows) == list(Countdown()) else "shuffled"
+    is_whole = sorted(of_all_ranks(rows)) == list(range(ROWS))
+    return "order kept" if is_whole and rows == sorted(rows, reverse=True) else "shuffled"
 
 
 def trainer(**flags):
@@ -153,6 +159,11 @@ def resume_fit(kind, stop, how="steps", batch_size=BATCH, **goal):
 def predict(kind):
     rows = torch.cat(trainer().predict(Module(), kind(range(21), BATCH))).tolist()
     return tally(of_all_ranks(rows), list(range(21)))
+
+
+def validate(kind):
+    (found,) = trainer().validate(Module(), kind([1, 0, 0, 0, 0], 2), verbose=False)
+    return f"{found['mean']:.3g}"
 
 
 def fabric_rows(loader, epochs=1, stop=None, path=None, start=None):
@@ -201,6 +212,7 @@ TRAINER = [
     ("Bare Strategy subclass", DataLoader, lambda kind: one_epoch(kind, strategy=BareStrategy())),
     ("Custom sampler", DataLoader, lambda kind: order(fit(countdown(kind), max_epochs=1))),
     ("predict, 21 rows", DataLoader, predict),
+    ("validate, 5 rows whose mean is 0.2", DataLoader, validate),
     ("Resume at an epoch's end", DataLoader, partial(resume_fit, stop=STEPS, how="epoch")),
     ("Resume in mid-epoch", DataLoader, partial(resume_fit, stop=MID)),
     *in_two_epochs(resume_fit),

@@ -100,9 +100,10 @@ def test_a_custom_order_is_kept_and_split_once():
             loader, pairs = fabric.setup_dataloaders(
                 given, DataLoader(Rows(8), batch_sampler=Pairs(8))
             )
-            assert global_steps(take(loader, 2))[0] == list(range(99, 91, -1))
+            assert global_steps(take(batches := iter(loader), 2))[0] == list(range(99, 91, -1))
             assert describe(loader).sampler is loader.sampler is sampler
             assert (loader.position, given.position, len(loader)) == (16, 16, 13)
+            del batches
             assert gathered(take(pairs)) == [[[7, 6], [3, 2]], [[5, 4], [1, 0]]]
 
     run_ranks(2, check)
@@ -117,8 +118,11 @@ def test_seeds_and_disagreements(tmp_path):
         )
         with pytest.raises(RuntimeError, match="disagree on the loader's seed"):
             fabric.setup_dataloaders(shuffled(seed=rank))
-        with pytest.raises(seekloader.StateError, match="seed"):
-            fabric.save(tmp_path / "a.ckpt", {"loader": shuffled(seed=rank, shard=False)})
+        loader, again = (shuffled(seed=rank, shard=False) for _ in range(2))
+        take(batches := iter(loader), 2)
+        fabric.save(tmp_path / "a.ckpt", {"loader": loader})
+        fabric.load(tmp_path / "a.ckpt", {"loader": again})
+        assert take(again) == take(batches)
         if rank == 0:
             whole = fabric.setup_dataloaders(plain(16), use_distributed_sampler=False)
             assert flat(take(whole)) == list(range(16))

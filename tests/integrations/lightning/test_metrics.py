@@ -109,7 +109,7 @@ def scoring(package="lightning"):
 
 
 def truth(rows):
-    rows = list(rows)
+    rows = sorted(rows)
     means = dict.fromkeys(("metric", "mean", "scalars", "batches"), sum(rows) / len(rows))
     squared = sum(row * row for row in rows) / len(rows)
     return rows, pytest.approx({**means, "sum": sum(rows), "squared": squared}, rel=1e-5)
@@ -125,7 +125,7 @@ def validated(loader, **arguments):
 
 
 def test_five_rows_on_two_ranks_in_every_stage():
-    rows = [0, 0, 0, 0, 1]
+    rows = [1, 0, 0, 0, 0]  # The first is the one that pads.
 
     def check(rank):
         for package, size in product(PACKAGES, (2, 1)):
@@ -226,8 +226,10 @@ def test_other_ways_to_write_the_step():
         with pytest.raises(RuntimeError, match="one is padding and another is not"):
             validate(Combining(), CombinedLoader([plain(7, 2), plain(12, 2)], "max_size_cycle"))
 
-        module = validated(plain(7, 2, tail="exact"), gathers=False)
-        assert sorted(flat(gathered(module.stepped))) == list(range(7))
+        assert validated(plain(7, 2, tail="exact"), gathers=False).found == [truth(range(7))]
+        assert validate(Combining(), plain(5, 2, tail="exact")) == [{"mean": 2}]
+        validate(module := module_class()(), plain(7, 2, tail="exact"))
+        assert sorted(flat(flat(gathered(module.seen)))) == list(range(7))
 
         def own(**arguments):
             return DataLoader(Numbers([range(6), range(6, 8)][rank]), 2, shard=False, **arguments)

@@ -136,7 +136,7 @@ class Evaluation:
                     return
                 self._in_step.around(self._trainer.strategy, "all_gather", self._all_gather)
             self._run(lightnings, batch, number, index, iterator)
-            self._answer(False)
+            self._answer(self._metrics.need_equal_steps)
 
     def _run(self, lightnings: Callable[..., None], *arguments: Any) -> None:
         lightnings(*arguments)

@@ -21,6 +21,8 @@ class Metrics:
         self._before: list[_Snapshot] | None = None
         self.before_sync: Callable[[], object] | None = None
         """Called before a value that is logged for the step is reduced over the ranks."""
+        self.need_equal_steps = False
+        """Whether one of them has a list that the ranks exchange entry by entry."""
 
     def attach(self) -> None:
         """On all ranks, before a pass that is split."""
@@ -29,7 +31,10 @@ class Metrics:
         for metric in _metrics_of(self._trainer):
             states = metric._defaults.items()
             lists = (name for name, default in states if isinstance(default, list))
-            if metric.dist_sync_fn is None and any(metric._reductions[n] is None for n in lists):
+            if not any(metric._reductions[name] is None for name in lists):
+                continue
+            self.need_equal_steps = True
+            if metric.dist_sync_fn is None:
                 self._patches.set(metric, "dist_sync_fn", _gather_without_padding)
 
     def pause(self) -> None:
