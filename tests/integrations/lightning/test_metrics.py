@@ -206,6 +206,7 @@ class Training(module_class()):
         return super().training_step(batch, batch_idx)
 
 
+@pytest.mark.filterwarnings("ignore:The stream of rank 1 ran out")
 def test_other_ways_to_write_the_step():
     def validate(module, loaders):
         return ranks_trainer().validate(module, loaders, verbose=False)

@@ -349,12 +349,15 @@ def test_without_a_distributed_sampler_each_rank_reads_what_it_is_given(tmp_path
         assert not run(Rebuilt, reload_dataloaders_every_n_epochs=1)
         seed_everything(7 + rank, verbose=False)
         assert not run(lambda: shuffled(8, seed=None))
+        assert not run(lambda: shuffled(8, seed=rank))
         seed_everything(7, verbose=False)
         assert run(lambda: shuffled(8, seed=None))
         own = DataLoader(range(10 * rank, 10 * rank + 5), 2)
         assert fit(own, **flags).rows(0) == list(range(10 * rank, 10 * rank + 5))
         split = plain(16, sampler=data.DistributedSampler(range(16), shuffle=False))
         assert fit(split, **flags).rows(0) == list(range(rank, 16, 2))
+        stream = DataLoader(seekloader.ShardedStream([range(4), range(4, 8)], read=iter), 2)
+        assert sorted(flat(gathered(fit(stream, **flags).rows(0)))) == list(range(8))
 
     run_ranks(2, check)
 
