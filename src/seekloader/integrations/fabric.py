@@ -79,7 +79,7 @@ def _wrap_fabric(part: Any) -> None:
         if not missing(package, _SEAMS):
             wrappers = {"_setup_dataloader": _set_up}
             if isinstance(part, DataLoader):  # It may be saved or loaded without being set up.
-                wrappers |= {"save": _save, "load": _load}
+                wrappers.update(save=_save, load=_load)
         for method, wrapper in wrappers.items():
             wrap(package.Fabric, method, wrapper)
 

@@ -100,10 +100,10 @@ def test_a_custom_order_is_kept_and_split_once():
             loader, pairs = fabric.setup_dataloaders(
                 given, DataLoader(Rows(8), batch_sampler=Pairs(8))
             )
-            assert global_steps(take(batches := iter(loader), 2))[0] == list(range(99, 91, -1))
+            batches = iter(loader)
+            assert global_steps(take(batches, 2))[0] == list(range(99, 91, -1))
             assert describe(loader).sampler is loader.sampler is sampler
             assert (loader.position, given.position, len(loader)) == (16, 16, 13)
-            del batches
             assert gathered(take(pairs)) == [[[7, 6], [3, 2]], [[5, 4], [1, 0]]]
 
     run_ranks(2, check)

@@ -1,5 +1,6 @@
 """On several ranks, a metric counts each row once."""
 
+import warnings
 from itertools import product
 
 import pytest
@@ -9,6 +10,7 @@ import torchmetrics
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.utilities import CombinedLoader
+from torch.distributed.fsdp import fully_shard
 from torch.utils import data
 
 from seekloader import DataLoader, ShardedStream
@@ -21,7 +23,7 @@ from tests.integrations.lightning.harness import (
     plain,
     trainer_of,
 )
-from tests.integrations.lightning.test_ranks import gathered
+from tests.integrations.lightning.test_ranks import OnCpu, gathered
 from tests.support.data import Countdown, Rows, flat
 from tests.support.ranks import run_ranks
 
@@ -206,7 +208,6 @@ class Training(module_class()):
         return super().training_step(batch, batch_idx)
 
 
-@pytest.mark.filterwarnings("ignore:The stream of rank 1 ran out")
 def test_other_ways_to_write_the_step():
     def validate(module, loaders):
         return ranks_trainer().validate(module, loaders, verbose=False)
@@ -231,6 +232,8 @@ def test_other_ways_to_write_the_step():
         assert validate(Combining(), plain(5, 2, tail="exact")) == [{"mean": 2}]
         validate(module := module_class()(), plain(7, 2, tail="exact"))
         assert sorted(flat(flat(gathered(module.seen)))) == list(range(7))
+
+        warnings.filterwarnings("ignore", "The stream of rank 1 ran out")
 
         def own(**arguments):
             return DataLoader(Numbers([range(6), range(6, 8)][rank]), 2, shard=False, **arguments)
@@ -264,3 +267,22 @@ def test_predict_runs_a_step_of_padding_only_for_a_collective_and_keeps_nothing_
             assert gathers or size < 3 or module.stepped == writer.rows
 
     run_ranks(3, check, timeout=55)
+
+
+class Sharded(module_class()):
+    def configure_model(self):
+        self.layer = fully_shard(torch.nn.Linear(1, 2), mesh=self.device_mesh["data_parallel"])
+
+    def predict_step(self, batch):
+        self.layer(batch.float()[:, None])
+        self.layer.reshard()
+        return batch
+
+
+def test_a_sharded_model_takes_every_step_on_all_ranks():
+    def check(rank):
+        trainer = trainer_of(strategy=OnCpu(2, 1), devices=2, inference_mode=False)
+        rows = torch.cat(trainer.predict(Sharded(), plain(5, 2))).tolist()
+        assert sorted(flat(gathered(rows))) == list(range(5))
+
+    run_ranks(2, check, timeout=30)

@@ -24,8 +24,11 @@ from seekloader.integrations.lightning._metrics import Metrics
 from seekloader.integrations.lightning._reading import Batch, Reading, is_padding, shown
 from seekloader.loading import control
 from seekloader.loading.loader import DataLoader
+from seekloader.recognise import is_a
 
 _VERIFIED: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
+_SHARD_THE_MODEL = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
+"""Under these, a forward pass is a collective."""
 _STAGES = {
     "fit": ("validation_step", "limit_val_batches"),
     "validate": ("validation_step", "limit_val_batches"),
@@ -128,9 +131,7 @@ class Evaluation:
                 if isinstance(part, Reading) and part.waiting:
                     self._take(taken := part.waiting.popleft())
                     stack.enter_context(shown(taken.loader, taken.step))
-            first = self._batches[0] if self._batches else None
-            # Without a step, a rank would lack the keys that the others log and reduce.
-            if first and first.is_uneven and not first.is_first and self._repeats_nothing(first):
+            if self._batches and self._may_leave_out(first := self._batches[0]):
                 self._is_asked, self._metrics.before_sync = True, self._need_all_ranks
                 if is_padding(first.step) and not self._answer(False):
                     return
@@ -140,6 +141,13 @@ class Evaluation:
 
     def _run(self, lightnings: Callable[..., None], *arguments: Any) -> None:
         lightnings(*arguments)
+
+    def _may_leave_out(self, batch: Batch) -> bool:
+        """Whether the ranks with padding are to take this step only if the others need them."""
+        # Without any step, a rank would lack the keys that the others log and reduce.
+        if not batch.is_uneven or batch.is_first or not self._repeats_nothing(batch):
+            return False
+        return not is_a(self._trainer.strategy, *_SHARD_THE_MODEL)
 
     def _repeats_nothing(self, batch: Batch) -> bool:
         return batch.loader.tail == "exact" and batch.step.layout.tail == "alone"

@@ -36,7 +36,7 @@ class Run:
             self.fit.pending = _record.take(checkpoint)
 
     def place(self) -> Place | None:
-        return self.fit and place_of(self.fit, self._trainer)
+        return None if self.fit is None else place_of(self.fit, self._trainer)
 
     def final_place(self) -> Place | LostPlace | None:
         try:
