@@ -79,7 +79,7 @@ class Fit:
 
     def close(self) -> None:
         self._watching.undo()
-        self._met, self._copies = [], []
+        self._met = []
 
     def saved(self) -> Saved | None:
         if self.pending is not None:
@@ -143,6 +143,7 @@ class Fit:
         finally:
             self._passes.held, self._count = False, 0
         combined = self._loop._combined_loader
+        self._copies = [pair for pair in self._copies if pair[1] in self._met]
         if self.epoch is not None and self.epoch.loaders.combined is combined:
             return self.epoch.loaders
         if combined is None or not any(isinstance(each, DataLoader) for each in combined.flattened):
