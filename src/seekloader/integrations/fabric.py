@@ -75,13 +75,13 @@ def _wrap_fabric(part: Any) -> None:
     for name in FABRICS:
         if (package := sys.modules.get(name)) is None or not hasattr(package, "Fabric"):
             continue
-        wrappers: dict[str, Callable[..., Any]] = {"setup_dataloaders": _refuse}
-        if not missing(package, _SEAMS):
-            wrappers = {"_setup_dataloader": _set_up}
-            if isinstance(part, DataLoader):  # It may be saved or loaded without being set up.
-                wrappers.update(save=_save, load=_load)
-        for method, wrapper in wrappers.items():
-            wrap(package.Fabric, method, wrapper)
+        if missing(package, _SEAMS):
+            wrap(package.Fabric, "setup_dataloaders", _refuse)
+            continue
+        wrap(package.Fabric, "_setup_dataloader", _set_up)
+        if isinstance(part, DataLoader):  # It may be saved or loaded without being set up.
+            wrap(package.Fabric, "save", _save)
+            wrap(package.Fabric, "load", _load)
 
 
 sampler_built = unpickled = _wrap_fabric
