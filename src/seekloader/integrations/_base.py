@@ -49,28 +49,6 @@ class SidePasses:
         return bool(before)
 
 
-class StepLog:
-    """Watches a loader, and notes what its latest pass has handed over."""
-
-    def __init__(self, keeps_indices: bool = False) -> None:
-        self._keeps_indices = keeps_indices
-        self.indices: list[list[Any]] = []
-        self.steps = self.padding = 0
-
-    def __call__(self, loader: Loader) -> control.PassHook:
-        self.indices, self.steps, self.padding = [], 0, 0
-        return self
-
-    def hand_over(self, batch: Any, step: control.Handout) -> Any:
-        self.steps, self.padding = self.steps + 1, self.padding + step.padding
-        if self._keeps_indices:
-            self.indices.append(list(step.indices))
-        return batch
-
-    def close(self) -> None:
-        pass
-
-
 def native_samplers(sampler: Any) -> list[NativeSampler[Any]]:
     """The native samplers at or beneath a sampler."""
     return [each for each in control.chain_of(sampler) if isinstance(each, NativeSampler)]
