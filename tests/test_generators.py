@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from seekloader.generators import find_generators, get_state, same_state, set_state
+from seekloader.generators import find_generators, get_state, renamed, same_state, set_state
 from seekloader.plain import from_plain, to_plain
 
 IN_MODULE = random.Random(0)
@@ -31,7 +31,7 @@ def test_beside_millions_of_rows_and_without_running_any_code():
     rows = [{"text": [Lazy()]}] * 3_000_000
     owner = SimpleNamespace(rows=rows, by_class=by_class, slotted=slotted, shared=random.random)
     found = find_generators(owner)
-    assert list(found.values()) == [*by_class.values(), slotted.draw.__self__]
+    assert list(found.values()) == [*by_class.values(), slotted.draw.__self__, IN_MODULE]
     assert found[".by_class[7]"] is by_class[7]
 
 
@@ -49,6 +49,12 @@ def test_in_classes_closures_partials_and_modules():
 
     assert set(find_generators(Owner()).values()) == {enclosed, bound, Owner.of_class, IN_MODULE}
     assert not find_generators([partial(int, bound)], skip=lambda part: isinstance(part, partial))
+
+
+def test_a_way_that_led_through_code_still_names_a_modules_generator():
+    found = find_generators(helper)
+    assert found[renamed(".class.__iter__.helper.IN_MODULE", found)] is IN_MODULE
+    assert renamed(".class.__iter__.OTHER", found) not in found
 
 
 @pytest.mark.parametrize(

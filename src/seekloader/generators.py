@@ -1,19 +1,22 @@
 """Finding the random generators that other people's objects own, and saving their states."""
 
+import pickle
 import random
+import sys
+import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from types import (
     BuiltinMethodType,
-    CodeType,
     FunctionType,
     GetSetDescriptorType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any
 
@@ -33,6 +36,8 @@ _LIBRARIES = (
 )
 _SHORT, _SAMPLED, _DEEPEST, _MOST_OBJECTS = 32, 4, 32, 20_000
 _CALL = 14  # A step into a function counts for this much depth: each leads to many more.
+_IN_MODULE = _DEEPEST - 10  # the depth at which a module's variables stand
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def find_generators(owner: Any, skip: Callable[[Any], bool] = lambda _: False) -> dict[str, Any]:
@@ -42,6 +47,16 @@ def find_generators(owner: Any, skip: Callable[[Any], bool] = lambda _: False) -
     they are looked for.
     """
     return {path: part for path, part in parts_of(owner, skip) if _is_owned_generator(part)}
+
+
+def renamed(path: str, found: dict[str, Any]) -> str:
+    """Which of `found` a saved `path` means. It may lead to a module's variable through code."""
+    ends = (name for name in found if name[0] == "@" and path.endswith(name[name.index(":") + 1 :]))
+    return path if path in found else max(ends, key=len, default=path)
+
+
+def is_generator(part: Any) -> bool:
+    return _is(part, _KINDS) and not _is(part, random.SystemRandom)
 
 
 def global_generators() -> dict[int, Any]:
@@ -72,6 +87,27 @@ def set_state(generator: Any, state: Any) -> None:
         getattr(generator, "bit_generator", generator).state = state
 
 
+def frozen_state(generator: Any) -> bytes:
+    state = get_state(generator)
+    return state if isinstance(state, bytes) else pickle.dumps(state)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    """Seed it in place, since others may hold it too."""
+    if isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed % 2**32)
+    elif isinstance(generator, np.random.RandomState):
+        if type(bits := generator._bit_generator) is np.random.MT19937:
+            generator.seed(seed % 2**32)
+        else:
+            generator.set_state(np.random.RandomState(type(bits)(seed % 2**64)).get_state(False))
+    else:
+        bits = getattr(generator, "bit_generator", generator)
+        bits.state = type(bits)(seed % 2**64).state
+
+
 def same_state(one: Any, other: Any) -> bool:
     if isinstance(one, dict) and isinstance(other, dict):
         return all(same_state(value, other.get(key)) for key, value in one.items())
@@ -81,28 +117,31 @@ def same_state(one: Any, other: Any) -> bool:
 def parts_of(owner: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[tuple[str, Any]]:
     """What `owner` holds at any depth, each with the way to it. No code of theirs is run.
 
-    It follows attributes, items, bound methods and closures, and for a few calls the globals that
-    methods name. It does not look inside a part that `skip` accepts. Of a long container it opens
-    the first few items, and the others only if those hold a generator, so that millions of rows
-    cost nothing.
+    It follows attributes, items, bound methods and closures. Last come the variables of the modules
+    that its code is from, whether that uses them or not; their ways begin with "@". It does not
+    look inside a part that `skip` accepts. Of a long container it opens the first few items, and
+    the others only if those hold a generator, so that millions of rows cost nothing.
     """
     found: list[tuple[str, Any]] = []
     seen: set[int] = set()
     code: deque[tuple[str, Any, int]] = deque()
+    spaces: dict[int, dict[str, Any]] = {}
 
     def visit(path: str, part: Any, depth: int, in_turn: bool = False) -> bool:
         """Say whether a generator was met that had not been met before."""
-        is_generator = _is(part, _KINDS)
+        draws = _is(part, _KINDS)
         too_far = depth >= _DEEPEST or len(found) >= _MOST_OBJECTS
-        if _is(part, _ATOMS) or id(part) in seen or (too_far and not is_generator):
+        if _is(part, _ATOMS) or id(part) in seen or (too_far and not draws):
             return False
         if _is(part, FunctionType | type) and not in_turn:
             code.append((path, part, depth))
             return False
         seen.add(id(part))
         found.append((path, part))
-        if is_generator or (depth and skip(part)):
-            return is_generator
+        if draws or (depth and skip(part)):
+            return draws
+        if _is(part, FunctionType) and _package(part) not in _LIBRARIES:
+            spaces.setdefault(id(part.__globals__), part.__globals__)
         depth += _CALL if _is(part, FunctionType) else 1
         met = [visit(path + name, inner, depth) for name, inner in _items(part, whole=False)]
         more = _items(part, whole=True) if any(met) else []
@@ -112,6 +151,10 @@ def parts_of(owner: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[
 
     # Code comes last, so that it cannot use up the limit before the owner's data has been seen.
     visit("", owner, 0, in_turn=True)
+    while code:
+        visit(*code.popleft(), in_turn=True)
+    for path, value in _variables([*spaces.values()]):
+        visit(path, value, _IN_MODULE, in_turn=True)
     while code:
         visit(*code.popleft(), in_turn=True)
     return found
@@ -142,9 +185,7 @@ def _is(part: Any, kinds: Any) -> bool:
 
 
 def _is_owned_generator(part: Any) -> bool:
-    if not _is(part, _KINDS) or _is(part, random.SystemRandom):
-        return False
-    return id(part) not in global_generators()
+    return is_generator(part) and id(part) not in global_generators()
 
 
 def _items(part: Any, whole: bool) -> list[tuple[str, Any]]:
@@ -179,35 +220,55 @@ def _members(part: Any) -> list[tuple[str, Any]]:
 
 
 def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """A function's defaults and closure, and what it names in its module or an imported one."""
+    """A function's defaults and closure."""
     if _package(function) in _LIBRARIES:
         return
     yield ".defaults", function.__defaults__
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             yield f".{name}", cell.cell_contents
-    names = list(dict.fromkeys(_names(function.__code__)))
-    spaces = [function.__globals__]
-    for space in spaces:  # grows as it goes
-        for name in filter(space.__contains__, names):
-            value = space[name]
-            if _is(value, ModuleType):
-                if all(vars(value) is not known for known in spaces):
-                    spaces.append(vars(value))
-            elif _is(value, FunctionType | type):
-                # Other packages' code, or all the classes of this one, would lead everywhere.
-                near = _package(value) == _package(function) and not _is(value, type)
-                if near or value.__module__ == function.__module__:
-                    yield f".{name}", value
-            else:
-                yield f".{name}", value
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+def _variables(spaces: list[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Those of some modules that may draw, and of the program's own modules that these import."""
+    known, direct = set(map(id, spaces)), len(spaces)
+    for number, space in enumerate(spaces):  # grows as it goes
+        module = str(space.get("__name__")).replace("__mp_main__", "__main__")
+        is_own = not _is_installed(space.get("__file__"))
+        for name, value in list(space.items()):
+            if _is(value, _KINDS) or (is_own and name[:2] != "__" and _may_draw(value)):
+                yield f"@{module}:.{name}", value
+            elif is_own and number < direct and _is(value, ModuleType | FunctionType):
+                other = vars(value) if _is(value, ModuleType) else value.__globals__
+                if id(other) not in known and _is_programs(other):
+                    known.add(id(other))
+                    spaces.append(other)
+
+
+def _may_draw(value: Any) -> bool:
+    """Transforms, and the program's own objects. Other libraries' would lead everywhere."""
+    if _is(value, ModuleType | FunctionType):
+        return False
+    kind = value if _is(value, type) else type(value)
+    if _is(value, torch.nn.Module):  # A model is large, and no transform.
+        return _package(kind) != "torch" and not vars(value).get("_modules")
+    module = sys.modules.get(str(kind.__module__))
+    if module is not None and _is_programs(vars(module)):
+        return True
+    plain = _is(value, dict | list | tuple | SimpleNamespace)
+    return plain or (callable(value) and not _is(value, type))
+
+
+def _is_programs(space: dict[str, Any]) -> bool:
+    name, file = str(space.get("__name__")), space.get("__file__")
+    if name.partition(".")[0] in _LIBRARIES:
+        return False
+    return name in ("__main__", "__mp_main__") or not (file is None or _is_installed(file))
+
+
+@cache
+def _is_installed(file: str | None) -> bool:
+    return file is not None and (file.startswith(_INSTALLED) or "-packages" in file)
 
 
 def _package(code: Any) -> str:

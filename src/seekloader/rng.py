@@ -1,7 +1,8 @@
 """Lending the global generators of `random`, NumPy and torch to other people's code.
 
 Datasets and samplers draw from those generators. They get them seeded, and the training loop gets
-its own streams back as they were.
+its own streams back as they were. So it is with the generators that a dataset owns, which the loop
+or a sampler may draw from too.
 """
 
 import ctypes
@@ -10,21 +11,23 @@ import pickle
 import random
 import struct
 import sys
-from collections.abc import Callable
-from functools import lru_cache
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from seekloader.core.keys import derive_key
+from seekloader.generators import get_state, reseed, set_state
 
 T = TypeVar("T")
 
 _MASK = 2**32 - 1  # NumPy's and torch's generators use only 32 bits of a seed.
 _SPREAD = 0x9E3779B1  # odd, so that the positions of an epoch get distinct seeds
 _NUMPY: Any = np.random  # Its annotations lack the documented get_ and set_bit_generator.
-_NAMES = ("python", "numpy", "torch", "seed_fn")
+_NAMES = ("python", "numpy", "torch", "seed_fn", "owned")
 
 
 Streams = tuple[Any, Any, torch.Tensor, Any]
@@ -96,10 +99,15 @@ def _normal_memory(generator: Any) -> Any:
     """Where a `RandomState` keeps the second of a pair of normal draws. None if it is not found."""
     if sys.implementation.name != "cpython" or type(generator) is not np.random.RandomState:
         return None
+    start, size = _normal_place()
+    return None if start < 0 else _memory(id(generator) + start, size)
+
+
+@cache
+def _normal_place() -> tuple[int, int]:
     probe, expected = _NUMPY.RandomState(0), struct.pack("id", 1, math.pi)
     probe.set_state(("MT19937", [1] * 624, 0, 1, math.pi))
-    start = ctypes.string_at(id(probe), type(probe).__basicsize__).find(expected)
-    return None if start < 0 else _memory(id(generator) + start, len(expected))
+    return ctypes.string_at(id(probe), type(probe).__basicsize__).find(expected), len(expected)
 
 
 _PYTHON: Any = getattr(random.getstate, "__self__", None)
@@ -107,7 +115,7 @@ _PYTHON_WORDS = _python_memory(_PYTHON)
 _WAITING_NORMAL = _normal_memory(getattr(np.random.standard_normal, "__self__", None))
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=256)
 def _numpy_memory(generator: Any) -> Any:
     """A Mersenne Twister's words and position, in place. None if they are not where we expect."""
     if type(generator) is not np.random.MT19937 or _WAITING_NORMAL is None:
@@ -117,35 +125,80 @@ def _numpy_memory(generator: Any) -> Any:
     return _memory_holding(expected, generator.ctypes.state_address)
 
 
+Owned = Sequence[tuple[Any, int]]
+"""Generators beside the global ones, each with a number that keeps its draws apart."""
+_Loans = dict[int, tuple[Any, Any]]
+
+
+class _Lent(threading.local):
+    loans: _Loans | None = None
+    """The owned generators that the innermost context has seeded, with their states before."""
+
+
+_LENT = _Lent()
+
+
 class Seeder:
-    """Seeds the global generators for each place of one epoch, and calls `also` with a seed."""
+    """Seeds the global generators and `owned()` for each place of one epoch, then calls `also`."""
 
     def __init__(
-        self, seed: int, epoch: int, purpose: str, also: Callable[[int], object] | None = None
+        self,
+        seed: int,
+        epoch: int,
+        purpose: str,
+        also: Callable[[int], object] | None = None,
+        owned: Callable[[], Owned] = tuple,
     ) -> None:
         # All three are Mersenne Twisters, and one seed would give NumPy and torch one stream.
         self._keys = [derive_key(seed, epoch, purpose, name) for name in _NAMES]
-        self._also = also
+        self._also, self._owned = also, owned
 
     def seed(self, place: int) -> None:
-        python, numpy, torch_, own = self._keys
+        python, numpy, torch_, own, owned = self._keys
         offset = place * _SPREAD
         random.seed(python + offset)
         np.random.seed((numpy + offset) & _MASK)
         torch.default_generator.manual_seed((torch_ + offset) & _MASK)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed((torch_ + offset) & _MASK)
+        for generator, key in self._owned():
+            if (loans := _LENT.loans) is not None and id(generator) not in loans:
+                loans[id(generator)] = generator, _keep(generator)
+            reseed(generator, owned + key + offset)
         if self._also is not None:
             self._also((own + offset) & _MASK)
+
+
+def _keep(generator: Any) -> Callable[[], None]:
+    """What puts a generator back as it is now."""
+    words = normal = None
+    if type(generator) is np.random.RandomState:
+        words, normal = _numpy_memory(generator._bit_generator), _normal_memory(generator)
+    if words is None or normal is None:
+        return partial(set_state, generator, get_state(generator))
+    kept = words.raw, normal.raw
+
+    def put_back() -> None:
+        words.raw, normal.raw = kept
+
+    return put_back
+
+
+def _return_loans(loans: _Loans, outer: _Loans | None) -> None:
+    _LENT.loans = outer
+    for _, put_back in reversed(loans.values()):
+        put_back()
 
 
 class Borrowed:
     """A context in which the global generators may be used and seeded freely."""
 
-    _saved: Streams | None = None
+    _saved: tuple[Streams, _Loans, _Loans | None] | None = None
 
     def __enter__(self) -> None:
-        self._saved = get_streams()
+        loans: _Loans = {}
+        self._saved = get_streams(), loans, _LENT.loans
+        _LENT.loans = loans
 
     def __exit__(self, *error: object) -> None:
         self._give_back()
@@ -161,18 +214,23 @@ class Borrowed:
 
     def _give_back(self) -> None:
         if self._saved is not None:
-            set_streams(self._saved)
+            set_streams(self._saved[0])
+            _return_loans(*self._saved[1:])
             self._saved = None
 
 
 def borrowing(function: Callable[..., T], *args: Any) -> T:
     """`Borrowed().call`, for what runs once for each batch."""
-    saved = get_streams()
+    saved, outer = get_streams(), _LENT.loans
+    loans: _Loans = {}
     try:
+        _LENT.loans = loans
         result = function(*args)
         set_streams(saved)
+        _return_loans(loans, outer)
     except BaseException:
         set_streams(saved)
+        _return_loans(loans, outer)
         raise
     return result
 

@@ -1,13 +1,14 @@
 """Errors in the dataset, and `max_errors`."""
 
 import threading
+from itertools import islice
 
 import pytest
 import torch
 from torch.utils import data
 
-from seekloader import DataLoader, SubsetRandomSampler
-from tests.support.data import Noisy, flat, global_steps, loaders_of, take
+from seekloader import DataLoader, SubsetRandomSampler, Topology
+from tests.support.data import Noisy, flat, global_steps, loaders_of, take, through_json
 
 
 class Damaged(Noisy):
@@ -36,14 +37,14 @@ def rows_of(batches):
 @pytest.mark.parametrize("kind", [Damaged, DamagedTogether])
 def test_an_error_names_its_row_and_step_and_the_cursor_stays(kind, rng, workers):
     dataset = kind(1000, [617])
-    loader = DataLoader(dataset, 100, num_workers=workers, rng=rng)
+    loader = DataLoader(dataset, 100, num_workers=workers, rng=rng, seed=0)
     found = []
     with pytest.raises(ValueError) as caught:
         found.extend(batch.tolist() for batch in loader)
     assert str(caught.value) == "unreadable (while reading dataset index 617 at step 6, epoch 0)"
     assert (loader.epoch, loader.position, loader.last_batch.step) == (0, 600, 5)
     dataset.bad.clear()
-    assert found + take(loader) == take(DataLoader(dataset, 100, rng=rng))
+    assert found + take(loader) == take(DataLoader(dataset, 100, rng=rng, seed=0))
 
 
 class Picky(Exception):
@@ -139,7 +140,7 @@ def test_substitutes_are_the_samplers_own_rows_at_any_worker_count(sampler, kind
     bad = [0, 2, 30, 58]
 
     def run(**arguments):
-        loader = DataLoader(kind(60, bad), max_errors=4, **SAMPLERS[sampler](), **arguments)
+        loader = DataLoader(kind(60, bad), seed=0, max_errors=4, **SAMPLERS[sampler](), **arguments)
         batches = []
         for _ in range(2):  # The budget is each epoch's.
             for batch in loader:
@@ -159,7 +160,7 @@ def test_substitutes_are_the_samplers_own_rows_at_any_worker_count(sampler, kind
 
 def test_a_resumed_run_picks_the_same_substitutes_and_noise():
     def build(**arguments):
-        return DataLoader(Damaged(40, range(0, 40, 5)), 4, True, max_errors=8, **arguments)
+        return DataLoader(Damaged(40, range(0, 40, 5)), 4, True, seed=0, max_errors=8, **arguments)
 
     first, second = build(), build(num_workers=2)
     found = take(first, 4)
@@ -170,7 +171,7 @@ def test_a_resumed_run_picks_the_same_substitutes_and_noise():
 def test_ranks_stay_in_step_and_agree_with_one_rank():
     def run(world_size):
         arguments = {"shuffle": True, "batch_size": 8 // world_size, "rng": "sample"}
-        loaders = loaders_of(world_size, Damaged(1000, [617]), max_errors=1, **arguments)
+        loaders = loaders_of(world_size, Damaged(1000, [617]), seed=0, max_errors=1, **arguments)
         steps = global_steps(loaders)
         assert len({str(loader.state_dict()) for loader in loaders}) == 1
         return steps
@@ -194,6 +195,25 @@ def test_the_budget_counts_what_is_handed_over(workers):
         list(loader)
     loader.skip(2)
     assert rows_of(take(loader)) == list(range(10, 40))
+
+
+@pytest.mark.parametrize("auto_commit", [True, False])
+def test_the_count_holds_over_a_resume(auto_commit):
+    def make(rank, world_size=2):
+        ranks = {"topology": Topology(rank, world_size), "auto_commit": auto_commit}
+        return DataLoader(Damaged(40, [1, 3, 21]), 2, seed=0, max_errors=2, **ranks)
+
+    loaders = [make(0), make(1)]
+    for loader in loaders:
+        for _ in islice(loader, 3):
+            auto_commit or loader.commit()
+    states = [through_json(loader.state_dict()) for loader in loaders]
+    for resumed, state in [(make(1), states[1]), (make(1), states), (make(0, 1), states)]:
+        resumed.load_state_dict(state)
+        with pytest.raises(ValueError, match=r"index 21.*max_errors=2"):
+            list(resumed)
+    (resumed := make(0)).load_state_dict(states)
+    assert len(list(resumed)) == 7
 
 
 def test_one_batch_can_exhaust_the_budget():

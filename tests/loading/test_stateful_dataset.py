@@ -60,16 +60,16 @@ def test_resume_is_exact(dataset, workers, persistent):
     check_resumes(make, 2, (lambda steps: [0, 3, 4, 5]) if workers else None)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_the_batches_are_torchdatas(workers):
-    ours = DataLoader(Drawing(14), 3, num_workers=workers)
+@pytest.mark.parametrize(("workers", "rng"), [(0, "batch"), (2, None)])
+def test_the_batches_are_torchdatas_where_its_workers_would_not_repeat_each_other(workers, rng):
+    ours = DataLoader(Drawing(14), 3, num_workers=workers, rng=rng)
     theirs = StatefulDataLoader(Drawing(14), 3, num_workers=workers)
     assert [take(ours), take(ours)] == [take(theirs), take(theirs)]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_peek_changes_nothing(workers):
-    loaders = [DataLoader(Drawing(14), 3, num_workers=workers) for _ in range(2)]
+    loaders = [DataLoader(Drawing(14), 3, num_workers=workers, seed=0) for _ in range(2)]
     next(iter(loaders[0]))
     assert run(loaders[0], 1) == run(loaders[1], 1)
 
@@ -85,8 +85,8 @@ def test_a_killed_workers_state_is_not_lost():
                 os.kill(os.getpid(), signal.SIGKILL)
             return super().__getitem__(index)
 
-    expected = take(DataLoader(Drawing(30), 3, num_workers=2))
-    assert take(DataLoader(Fatal(30), 3, num_workers=2)) == expected
+    expected = take(DataLoader(Drawing(30), 3, num_workers=2, seed=0))
+    assert take(DataLoader(Fatal(30), 3, num_workers=2, seed=0)) == expected
     assert not armed.value
 
 
@@ -133,6 +133,22 @@ def test_each_rank_gets_its_own_state_back_and_no_other():
         loader = make(rank)
         loader.load_state_dict(merge(states))
         assert take(loader) == take(passes[rank])
+
+
+def test_between_epochs_another_layout_is_refused_only_if_a_state_would_be_lost():
+    def saved(**arguments):
+        take(loader := DataLoader(Drawing(8), 2, **arguments))
+        return loader.state_dict(), loader.dataset.generator.getstate()
+
+    for state, generator in (saved(), saved(num_workers=1)):
+        loader = DataLoader(Drawing(8), 2, topology=Topology(1, 2))
+        loader.load_state_dict(state)
+        assert loader.dataset.generator.getstate() == generator
+    state, _ = saved(num_workers=1, persistent_workers=True)
+    with pytest.raises(StateError, match="num_workers=1 would be lost"):
+        DataLoader(Drawing(8), 2).load_state_dict(state)
+    (loader := DataLoader(Drawing(8), 2, checks=False)).load_state_dict(state)
+    assert len(take(loader)) == 4
 
 
 def test_a_state_that_reading_leaves_alone_loads_on_any_layout():

@@ -2,6 +2,7 @@
 
 import json
 
+import albumentations
 import pytest
 import torch
 from monai.data import Dataset as MonaiDataset
@@ -10,6 +11,7 @@ from tensordict import TensorDict
 from torch.utils import data
 
 from seekloader import DataLoader
+from tests.support import streams
 from tests.support.crops import IMAGE, Crops
 from tests.support.data import flat, take
 from tests.support.streams import check_resumes
@@ -29,22 +31,38 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_seeded_transforms_give_torchs_crops(name):
-    def run(kind):
-        torch.manual_seed(0)
-        return take(kind(RECIPES[name][0](), 2, num_workers=2))
+def test_without_rng_seeded_transforms_give_torchs_crops(name):
+    def run(kind, **arguments):
+        return take(kind(RECIPES[name][0](), 2, num_workers=2, **arguments))
 
-    assert run(DataLoader) == run(DataLoader) == run(data.DataLoader)
+    assert run(DataLoader, rng=None) == run(data.DataLoader)
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
 @pytest.mark.parametrize("name", RECIPES)
-def test_with_seed_fn_crops_vary_and_resume_on_any_workers(name):
+def test_crops_vary_and_resume_on_any_workers(name, by_hand):
     make, seed_fn = RECIPES[name]
-    workers = iter([2, 0, 1])
+    workers, arguments = iter([2, 0, 1]), {"seed": 0, "seed_fn": seed_fn if by_hand else None}
     seen = check_resumes(
-        lambda: DataLoader(make(), 2, True, num_workers=next(workers), seed_fn=seed_fn),
+        lambda: DataLoader(make(), 2, True, num_workers=next(workers), **arguments),
         2,
         lambda steps: [4, 15],
+    )
+    assert len(set(flat(step[0] for step in seen))) > 44  # Of 4,096 crops, a few may coincide.
+
+
+class CroppedStream(streams.Continues):
+    def __init__(self):
+        super().__init__(24)
+        self.augment = albumentations.Compose([albumentations.RandomCrop(1, 1)])
+
+    def make(self, row):
+        return self.augment(image=IMAGE)["image"].item()
+
+
+def test_so_do_a_streams_with_no_seed_of_their_own():
+    seen = check_resumes(
+        lambda: DataLoader(CroppedStream(), 2, num_workers=2, seed=0), 2, lambda steps: [4]
     )
     assert len(set(flat(step[0] for step in seen))) > 44
 

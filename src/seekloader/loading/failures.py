@@ -3,7 +3,7 @@
 import pickle
 import traceback
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
@@ -53,6 +53,15 @@ class Portable:
         args = tuple(arg if _try_pickle(arg) else repr(arg) for arg in error.args)
         state = {name: value for name, value in vars(error).items() if _try_pickle(value)}
         return _rebuilt, (names, args, state, trace)
+
+
+class Failure(NamedTuple):
+    """A reader's note that its work raised. Unlike a timeout, that is the batch's own fault."""
+
+    error: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Failure, (Portable(self.error),)
 
 
 def _try_pickle(value: Any) -> bytes | None:

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 from seekloader.core.ledger import Entry
 from seekloader.loading.options import Options
 from seekloader.loading.ranks.check import RankCheck
-from seekloader.loading.sources.hearing import runs_dataset
 from seekloader.loading.sources.source import Handout, Offer, Source
 from seekloader.samplers.standalone import SUPERSEDED
 
@@ -64,15 +63,15 @@ class _Pass:
     def __iter__(self) -> "_Pass":
         return self
 
-    @runs_dataset
     def __next__(self) -> list[Any]:
-        try:
-            tray = self._advance()
-        except BaseException as error:
-            if self._is_latest():
-                self._interrupt()
-                self._has_failed = isinstance(error, Exception)
-            raise
+        with self._source.dataset_epochs:
+            try:
+                tray = self._advance()
+            except BaseException as error:
+                if self._is_latest():
+                    self._interrupt()
+                    self._has_failed = isinstance(error, Exception)
+                raise
         if tray is None:
             self._close(finished=True)
             if self._check is not None and self._is_latest():
@@ -80,7 +79,6 @@ class _Pass:
             raise StopIteration
         return tray
 
-    @runs_dataset
     def __del__(self) -> None:
         self._close(finished=False)
 
@@ -121,6 +119,7 @@ class _Pass:
             tray[0] = self._hook.hand_over(tray[0], step)
         if step.ends_pass:  # Frameworks never exhaust an iterator, so this is the time to tidy up.
             source.executor.end(in_use=True)
+            source.dataset_epochs.end_pass()
         self._last_tray = tray if step.ends_pass else None
         progress = ledger.progress.handed(step.span, step.layout)
         return ledger.offer(tray, Entry(progress, readers, step))
@@ -142,12 +141,17 @@ class _Pass:
             self._check.interrupt(self._source)
 
     def _close(self, finished: bool) -> None:
+        with self._source.dataset_epochs:
+            self._end(finished)
+
+    def _end(self, finished: bool) -> None:
         self._steps = iter(())
         if self._is_latest():
             if self._ledger.untaken:
                 self._interrupt()
             self._ledger.count_committed_peek()
             self._source.end(finished)
+            self._source.dataset_epochs.end_pass()
             self._ledger.progress = self._ledger.progress.closed(finished)
             if self._check is not None:
                 self._check.leave(self._source)

@@ -25,7 +25,6 @@ from seekloader.loading.preview import side_pass
 from seekloader.loading.ranks import collectives, dcp
 from seekloader.loading.ranks.check import RankCheck
 from seekloader.loading.sources.choice import make_source
-from seekloader.loading.sources.hearing import runs_dataset
 from seekloader.loading.sources.indexed.source import IndexedSource
 from seekloader.loading.sources.indexed.wiring import Wiring
 from seekloader.loading.sources.sharded.source import ShardedSource
@@ -284,7 +283,6 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         """The place after the latest batch, or after what is committed, as plain JSON values."""
         return dcp.for_any_rank(self._own_state(), self._batch_source)
 
-    @runs_dataset
     def _own_state(self) -> dict[str, Any]:
         source = self._batch_source
         progress = source.ledger.progress
@@ -316,7 +314,6 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         join = None if merges else partial(source.join, loading=False)
         return collectives.gather_state(self._own_state(), self.topology, join)
 
-    @runs_dataset
     def load_state_dict(
         self,
         state: dict[str, Any] | Sequence[dict[str, Any]],
@@ -344,7 +341,8 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         keywords["appended"] = appended
         several = isinstance(state, list | tuple) and state
         first = several[0] if several else state
-        with source.binding.restoring(decode(first)) if is_state(first) else nullcontext():
+        restoring = source.binding.restoring(decode(first)) if is_state(first) else nullcontext()
+        with source.dataset_epochs, restoring:
             if several:
                 state = source.join(several, loading=True)
             state = of_one_rank(state, source.topology.rank, source.topology.world_size)
@@ -362,7 +360,6 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`. A place that was just restored or sought is kept."""
         self._batch_source.set_epoch(epoch)
-        self._batch_source.dataset_epochs.named()
         hooks.notify("loader_epoch_set", self, epoch)
 
     def seek(self, epoch: int, position: int = 0) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from seekloader.loading.collate import is_table
+from seekloader.loading.noise import NoiseGenerators
 from seekloader.rng import Seeder
 
 Rng = Literal["batch", "sample"] | None
@@ -47,9 +48,16 @@ class Options:
         collates = self.batching and self.collate_fn is default_collate
         return self.rng is not None and not (collates and is_table(self.dataset))
 
-    def seeder(self, seed: int, epoch: int, purpose: str) -> Seeder:
-        """Seeds the global generators, and through `seed_fn` the dataset's own."""
-        return Seeder(seed, epoch, purpose, self.seed_fn and partial(self.seed_fn, self.dataset))
+    def seeder(self, seed: int, epoch: int, purpose: str, owned: bool = True) -> Seeder:
+        """Seeds the global generators and, if `owned`, the dataset's. Then calls `seed_fn`."""
+        also = self.seed_fn and partial(self.seed_fn, self.dataset)
+        if owned:
+            self.noise.forget()  # Its `set_epoch` may have made new ones.
+        return Seeder(seed, epoch, purpose, also, self.noise.found if owned else tuple)
+
+    @cached_property
+    def noise(self) -> NoiseGenerators:
+        return NoiseGenerators(self.dataset, self.collate_fn)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker has no use for these two, which cannot always be pickled."""

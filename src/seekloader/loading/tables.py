@@ -1,16 +1,18 @@
 """The tables that a dataset holds, and a bounded look at their entries.
 
-Only values that lie in the dataset's attributes are looked at. None of its methods or properties is
-called, so no row is read, no generator is drawn from and no handle is opened.
+Only values that lie in the dataset's attributes are looked at. No method or property of it is
+called but `fingerprint`, so no row is read, no generator is drawn from and no handle is opened.
 """
 
 import math
 import os
+import re
 import struct
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from inspect import getattr_static
 from itertools import islice
 from typing import Any
 
@@ -31,6 +33,9 @@ _LISTED = 48  # numbers from a list's start, which padding leaves alone, and as 
 _MOST_TEXT = 256  # characters at each end of an entry
 _MOST_COSTLY = 256  # rows of an Arrow table, which may lie on disk, or of a list of arrays
 _DEPTH = 3
+_PAGES, _FROM_EACH = 32, 16  # places in a memory-mapped array, and numbers read at each
+_FILE_NAME = re.compile(r"[^./]\.[A-Za-z]\w{0,9}$|^(\.{0,2}|\w+:/)/\w")
+_OF_THE_RUN = re.compile("cache|memo(?!r)|seed|loss|score|weight|prior|noise|seen|visit", re.I)
 
 
 def table_length(value: Any) -> int | None:
@@ -43,16 +48,49 @@ def table_length(value: Any) -> int | None:
     return len(value) if listed or _is_frame(value) or _is_arrow(value) else None
 
 
-def possible_holders(value: Any) -> list[Any]:
-    """What may hold tables, inside a dataset or a small collection."""
-    if isinstance(value, dict):
-        named = all(isinstance(key, str) for key in islice(value, _MOST_PARTS))
-        return list(value.values()) if named and len(value) <= _MOST_PARTS else []
+def possible_holders(value: Any, all_of_them: bool = False) -> list[Any]:
+    """What may hold tables, inside a dataset or a small collection.
+
+    Unless `all_of_them`, not what is named for a cache, seeds or statistics, which a run fills.
+    """
     if type(value) in (list, tuple):
         return list(value) if len(value) <= _MOST_FIELDS else []
-    if hasattr(type(value), "__getitem__") and not isinstance(value, torch.Tensor):
-        return list(islice(_attributes(value).values(), _MOST_PARTS))
-    return []
+    if isinstance(value, dict):
+        named = all(isinstance(key, str) for key in islice(value, _MOST_PARTS))
+        parts = value if named and len(value) <= _MOST_PARTS else {}
+    elif hasattr(type(value), "__getitem__") and not isinstance(value, torch.Tensor):
+        parts = _attributes(value)
+    else:
+        return []
+    pairs = islice(parts.items(), _MOST_PARTS)
+    return [part for name, part in pairs if all_of_them or not _OF_THE_RUN.search(name)]
+
+
+def own_name(dataset: Any) -> str | None:
+    """The string by which a dataset names its rows. A wrapper's `__getattr__` is not asked."""
+    if getattr_static(dataset, "fingerprint", None) is None:
+        return None
+    name = getattr(dataset, "fingerprint", None)
+    return name if isinstance(name, str) else None
+
+
+def file_name(value: Any) -> str | None:
+    if isinstance(value, os.PathLike):
+        return str(os.fspath(value))
+    return value if type(value) is str and len(value) < 4096 and _FILE_NAME.search(value) else None
+
+
+def mapped_contents(value: Any) -> Any:
+    """A few pages of a memory-mapped array. None if it is none, or a cache that is not full."""
+    if not isinstance(value, np.memmap) or not value.size or value.dtype.hasobject:
+        return None
+    if getattr(getattr(value, "_mmap", None), "closed", True):  # To read it would crash.
+        return None
+    starts = sorted({n * (value.size - 1) // _PAGES for n in range(_PAGES)})
+    pieces = [np.asarray(value.flat[start : start + _FROM_EACH]).tobytes() for start in starts]
+    if value.mode != "r" and sum(not any(piece) for piece in pieces) > len(pieces) // 10:
+        return None
+    return value.shape, zlib.crc32(b"".join(pieces))
 
 
 def columns_of(table: Any, rows: Sequence[int]) -> Iterator[Column]:

@@ -35,10 +35,6 @@ def join(states: Sequence[State], tracker: Tracker, loading: bool) -> State:
             tracker.restore(before._replace(listing=None))
 
 
-def check_complete(states: Sequence[State], tracker: Tracker) -> None:
-    check_one_run(states)
-
-
 def check_in_step(states: Sequence[State], tracker: Tracker) -> None:
     """For states that list no open rows: only an epoch's uneven end may set their ranks apart."""
     first, length = states[0].place, tracker.sampling.length()

@@ -2,7 +2,6 @@
 
 import threading
 import time
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from seekloader.core.errors import warn
 from seekloader.loading.executors.pinning import Pinner
 from seekloader.loading.executors.process import Outcome, Worker, end_all, listen
 from seekloader.loading.executors.reader import Reader, Result
@@ -141,7 +141,7 @@ class Pool:
                 return
         for ticket in tickets:
             self.submit(ticket)
-        warnings.warn(f"{what}. It is replaced, and {loss}.", stacklevel=2)
+        warn(f"{what}. It is replaced, and {loss}.")
 
 
 def _pin_in_thread(workers: list[Worker | None]) -> threading.Event | None:

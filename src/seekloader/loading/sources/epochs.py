@@ -1,20 +1,23 @@
 """Telling a dataset which epoch it is, without undoing what the loop has told it."""
 
-import copy
+from collections.abc import Callable
 from contextlib import nullcontext
 from inspect import getattr_static
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import Any
 
 from torch.utils.data import Dataset
 
 from seekloader.core.history import Place
 from seekloader.loading.options import Options
-from seekloader.loading.sources import hearing
+from seekloader.loading.sources.attributes import Path, assign, see
+from seekloader.loading.sources.watch import Record, running_watch, watch_of
+from seekloader.plain import has_state
 from seekloader.rng import Borrowed
-from seekloader.samplers.stored_epoch import stored_epoch
 
-Shifts = tuple[int, ...]
-"""For each of a dataset's `epoch_listeners`, how far its epoch is ahead of the loader's."""
+Shifts = tuple[int | tuple[tuple[Path, Any], ...], ...]
+"""For each of a dataset's `epoch_listeners`, how far its epoch is ahead of the loader's. For one
+that is left to the program, the values that the program has changed in it."""
 
 
 def epoch_listeners(dataset: Any) -> list[Any]:
@@ -40,102 +43,130 @@ def _wrapped(dataset: Any) -> list[Any]:
     return [p for p in parts if p is not dataset] if isinstance(inner, list | tuple | dict) else []
 
 
-def tell_dataset(dataset: Any, epoch: int, shifts: Shifts = ()) -> None:
-    for number, listener in enumerate(epoch_listeners(dataset)):
-        if (own := _shifted(epoch, shifts, number)) >= 0:
-            hearing.tell(listener, own)
+def tell_dataset(dataset: Any, epoch: int) -> None:
+    """Tell it outside of a pass, unless that is left to the program."""
+    for listener in epoch_listeners(dataset):
+        if (watch := watch_of(listener)).can_tell and not watch.by_program:
+            watch.tell(listener, epoch)
 
 
 def told_otherwise(listeners: list[Any], epoch: int, shifts: Shifts) -> bool:
     """Whether another loader over the same dataset has told it another epoch."""
-    calls = map(hearing.latest_call, listeners)
-    return any(
-        call is not None and call.told not in (None, _shifted(epoch, shifts, number))
-        for number, call in enumerate(calls)
-    )
-
-
-def _shifted(epoch: int, shifts: Shifts, number: int) -> int:
-    """Below 0, the dataset is left as the program has set it."""
-    return epoch + sum(shifts[number : number + 1])
+    for listener, shift in zip(listeners, shifts or repeat(0), strict=False):
+        watch = running_watch(listener)
+        if watch is not None and isinstance(shift, int) and watch.tells_otherwise(epoch + shift):
+            return True
+    return False
 
 
 def announce(options: Options, seed: int, epoch: int, shifts: Shifts) -> None:
     """Tell this process's copy of the dataset. Every copy gets the same random draws."""
-    if epoch_listeners(options.dataset):
-        with nullcontext() if options.rng is None else Borrowed():
-            if options.rng is not None:
-                options.seeder(seed, epoch, "set_epoch").seed(0)
-            tell_dataset(options.dataset, epoch, shifts)
-
-
-class _Followed(NamedTuple):
-    """The call that a loader counts on from."""
-
-    name: object = None
-    epoch: int = 0
-    shift: int = 0
-    expected: bool = False
-    """Whether the program has yet to repeat, as it starts up, this call of the saved run."""
+    if not (listeners := epoch_listeners(options.dataset)):
+        return
+    with nullcontext() if options.rng is None else Borrowed():
+        if options.rng is not None:
+            options.seeder(seed, epoch, "set_epoch", owned=False).seed(0)
+        for listener, shift in zip(listeners, shifts or repeat(0), strict=False):
+            if not isinstance(shift, int):
+                for path, value in shift:
+                    if see(listener, path).value != value:
+                        assign(listener, path, value)
+            elif (watch := running_watch(listener)) is not None:
+                watch.tell(listener, epoch + shift)
+            else:
+                listener.set_epoch(epoch + shift)
 
 
 class DatasetEpochs:
-    """Once the loop has named a dataset's epoch, one loader counts on from that number."""
+    """One loader's part in its datasets' epochs. It is a context for all that runs their code."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._listeners = epoch_listeners(dataset)
-        for listener in self._listeners:
-            hearing.listen(listener)
-            if hearing.latest_call(listener) is None and (epoch := stored_epoch(listener)):
-                hearing.note(listener, epoch)
-        self._followed = tuple(
-            _Followed(None if call is None or call.told is None else call.name)
-            for call in self._latest_calls()
-        )
+    def __init__(self, dataset: Any, checks: bool, stop_workers: Callable[[], None]) -> None:
+        self._watched = [(listener, watch_of(listener)) for listener in epoch_listeners(dataset)]
+        self._checks, self._stop_workers, self._has_state = checks, stop_workers, has_state(dataset)
+        self._ahead: list[list[int] | None] = [None] * len(self._watched)
+        """From a state: the epoch that a dataset was given, and how far that was ahead."""
+        self._rebuilt = 0
+        self._unsure_since: int | None = None
+        self._is_reading = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        for listener in self._listeners:
-            hearing.listen(listener)
+        for listener, watch in self._watched:
+            watch_of(listener, watch).resurvey(listener)
 
     def twin(self) -> "DatasetEpochs":
-        """A copy that hears the same datasets."""
-        return copy.copy(self)
+        """A copy that watches the same datasets."""
+        twin = object.__new__(DatasetEpochs)
+        vars(twin).update(vars(self), _stop_workers=_nothing)
+        return twin
+
+    def __enter__(self) -> None:
+        for listener, watch in self._watched:
+            watch.enter(listener)
+
+    def __exit__(self, *error: object) -> None:
+        for listener, watch in self._watched:
+            watch.leave(listener)
 
     def shifts(self, epoch: int) -> Shifts:
         """For a pass over the loader's `epoch`. Empty if all are 0, so that equal ones compare."""
-        found = []
-        for followed, call in zip(self._followed, self._latest_calls(), strict=True):
-            if call is not None and call.name not in (None, followed.name):
-                repeated = followed.expected and call.epoch == followed.epoch
-                shift = followed.shift if repeated else call.epoch - epoch
-                followed = _Followed(call.name, call.epoch, shift)
-            found.append(followed._replace(expected=False))
-        self._followed = tuple(found)
-        shifts = tuple(followed.shift for followed in found)
-        return shifts if any(shifts) else ()
+        found: list[Any] = []
+        for (listener, watch), ahead in zip(self._watched, self._ahead, strict=True):
+            shift = ahead[1] if ahead else 0
+            watch.begin_pass(listener, max(epoch + shift, 0), self._checks)
+            if not watch.sure:
+                self._need_certainty(listener, epoch)
+            if watch.by_program or not watch.can_tell:
+                found.append(tuple(sorted(watch.shared.items(), key=str)))
+            else:
+                found.append(() if epoch + shift < 0 or epoch + shift == watch.held else shift)
+        rebuilt = sum(watch.rebuilt for _, watch in self._watched)
+        if rebuilt != self._rebuilt:
+            self._stop_workers()
+        self._rebuilt, self._is_reading = rebuilt, True
+        return tuple(found) if any(shift != 0 for shift in found) else ()
 
-    def named(self) -> None:
-        """The loader has been given an epoch. It replaces one that an earlier pass has had."""
-        self._followed = tuple(_Followed(followed.name) for followed in self._followed)
+    def _need_certainty(self, listener: Any, epoch: int) -> None:
+        if self._unsure_since is None:
+            self._unsure_since = epoch
+        if self._checks and epoch != self._unsure_since:
+            raise ValueError(
+                f"{type(listener).__name__} held an epoch of its own when the loader began, and "
+                "has not been given another since. The loader cannot tell whether it is to keep "
+                "that number or to follow the loader's epochs. Call its set_epoch before each "
+                "pass, or start it at 0 and leave it to the loader."
+            )
 
-    def save(self) -> list[list[int]] | None:
-        """What a resume needs in order to count on."""
-        saved = [[followed.epoch, followed.shift] for followed in self._followed]
-        return saved if any(shift for _, shift in saved) else None
+    def end_pass(self) -> None:
+        """The dataset will not be read again in this pass."""
+        if self._is_reading:
+            self._is_reading = False
+            for listener, watch in self._watched:
+                watch.end_pass(listener)
 
-    def restore(self, saved: list[list[int]] | None, place: Place) -> None:
-        """A script may give its dataset the run's first epoch before it knows that it resumes."""
-        known = saved is not None and len(saved) == len(self._listeners)
-        found = []
-        for number, call in enumerate(self._latest_calls()):
-            epoch, shift = saved[number] if saved and known else (0, 0)
-            early = call and (call.epoch in (0, epoch) if known else 0 <= call.epoch <= place.epoch)
-            name = call.name if call and early else self._followed[number].name
-            # A loop that names every pass has not let the loader count past its latest call.
-            counted_on = known and place.epoch + shift - (not place.position) > epoch
-            found.append(_Followed(name, epoch, shift, counted_on))
-        self._followed = tuple(found)
+    def save(self) -> list[Any] | None:
+        """What a resume needs in order to give each dataset the same epochs."""
+        records = (watch.save(listener) for listener, watch in self._watched)
+        saved = [r.plain() if r else a for r, a in zip(records, self._ahead, strict=True)]
+        return saved if any(saved) else None
 
-    def _latest_calls(self) -> list[hearing.Call | None]:
-        return [*map(hearing.latest_call, self._listeners)]
+    def restore(self, saved: list[Any] | None, place: Place) -> None:
+        if saved is None or len(saved) != len(self._watched):
+            saved = [None] * len(self._watched)
+        self._ahead = [entry if isinstance(entry, list) else None for entry in saved]
+        self._unsure_since = None
+        for (listener, watch), entry in zip(self._watched, saved, strict=True):
+            if self._has_state:  # It has just been loaded.
+                watch.resurvey(listener)
+            if isinstance(entry, dict):
+                watch.restore_program(listener, Record.of(entry), place)
+            elif entry or place.step:
+                given, shift = entry or (None, 0)
+                epoch = place.epoch + shift
+                # A loop that names every pass has not let the loader count past its latest call.
+                counted_on = given is not None and epoch - (not place.position) > given
+                watch.restore_loader(listener, place, max(epoch, 0), given if counted_on else None)
+
+
+def _nothing() -> None:
+    pass

@@ -71,7 +71,7 @@ class Source(Committing):
         """Which rows of a step a rank gets, if not the source's own choice."""
         self.divides_batch = False
         """Whether the batch size is that of all ranks together."""
-        self.dataset_epochs = DatasetEpochs(loader.dataset)
+        self.dataset_epochs = DatasetEpochs(loader.dataset, self.checks, self.executor.stop)
         self.threads = ThreadCheck()
         self.is_twin = False
         """Whether it is a copy, for a pass that moves nothing and talks to no other rank."""

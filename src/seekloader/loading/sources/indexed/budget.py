@@ -4,8 +4,14 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from seekloader.core.history import Place
+from seekloader.core.state import State, damaged
 from seekloader.loading.failures import Portable, explain
 from seekloader.loading.sources.indexed.jobs import Job
+from seekloader.topology import Topology
+
+KEY = "replaced"
+"""In a rank's entry of a state: the positions of the steps in which it has replaced a row."""
 
 _log = logging.getLogger("seekloader")
 
@@ -26,8 +32,17 @@ def over_budget(error: Exception, max_errors: int) -> Exception:
     return explain(
         error,
         f"this epoch has used up max_errors={max_errors} on this rank: repair the data, or raise "
-        "loader.max_errors and go on",
+        "loader.max_errors and iterate anew",
     )
+
+
+def spent_in(state: State, ranks: Topology) -> list[int]:
+    """This rank's part of it. On other ranks than the saved run's, each takes the largest."""
+    entries = [entry for entry in state.ranks if KEY in entry]
+    if not all(type(e[KEY]) is list and {*map(type, e[KEY])} == {int} for e in entries):
+        raise damaged("its count of replaced rows cannot be read")
+    mine = (e for e in entries if e["world_size"] != ranks.world_size or e["rank"] == ranks.rank)
+    return list(max((entry[KEY] for entry in mine), key=len, default=[]))
 
 
 class Budget:
@@ -41,6 +56,17 @@ class Budget:
         """The pass goes on from here, so what lies further on has not been handed over."""
         earlier = [spent for spent in self._positions if spent < position]
         self._epoch, self._positions = epoch, earlier if epoch == self._epoch else []
+
+    def stamp(self, state: State, ranks: Topology) -> State:
+        """`state` with what this rank had spent by then."""
+        epoch, position = state.place[:2]
+        if epoch != self._epoch or not (spent := [at for at in self._positions if at < position]):
+            return state
+        own = state.of_rank(ranks.rank) or {"rank": ranks.rank, "world_size": ranks.world_size}
+        return state._replace(ranks=(own | {KEY: spent},))
+
+    def restore(self, place: Place, spent: list[int]) -> None:
+        self._epoch, self._positions = place.epoch, spent
 
     def spend(self, rows: Sequence[Replaced], job: Job, step: int, max_errors: int) -> list[Any]:
         """Count a job's replaced rows, and return the indices that were read."""

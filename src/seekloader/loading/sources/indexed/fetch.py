@@ -1,5 +1,6 @@
 """From a batch of indices to a collated batch, here or in a worker."""
 
+import pickle
 from collections.abc import Callable
 from functools import partial
 from operator import getitem
@@ -9,11 +10,12 @@ from torch.utils.data import default_collate
 
 from seekloader.loading import collate
 from seekloader.loading.executors.reader import Port, Reader, Reply
-from seekloader.loading.failures import explain
+from seekloader.loading.failures import Failure, explain
 from seekloader.loading.options import Options
 from seekloader.loading.sources.epochs import Shifts, announce, epoch_listeners, told_otherwise
 from seekloader.loading.sources.indexed.budget import Replaced, over_budget
 from seekloader.loading.sources.indexed.jobs import Job
+from seekloader.plain import has_state
 from seekloader.recognise import is_a
 
 _INDEX_SPREAD, _RANK_SPREAD = 0x632BE5AB, 0x2545F491
@@ -38,7 +40,7 @@ def is_tensordict(dataset: Any) -> bool:
 
 
 class Fetcher(Reader):
-    """A reply's note lists the rows that were replaced."""
+    """A reply's note lists the rows that were replaced, or is the batch's `Failure`."""
 
     def __init__(self, options: Options, draws: Draws) -> None:
         self.dataset, self._collate = options.dataset, collate.quicker(options.collate_fn)
@@ -51,6 +53,7 @@ class Fetcher(Reader):
         self._rng = options.rng if self.draws else None
         if self._rng == "sample" and is_tensordict(self.dataset):
             self._rng = "batch"  # It gives a batch as one table, and draws nothing for a row.
+        self._is_rehearsed = self._rng is None
 
     def name(self, job: Job) -> str:
         return f"dataset indices {job.indices!r} at {_when(job)}"
@@ -60,6 +63,24 @@ class Fetcher(Reader):
             self.enter_epoch(*job.epoch_key)
         elif self._listeners and told_otherwise(self._listeners, job.epoch, job.shifts):
             announce(self._options, *job.epoch_key)
+        return self._read_or_fail(job) if self._is_rehearsed else self._read_first(job)
+
+    def _read_first(self, job: Job) -> Reply:
+        stateful = has_state(self.dataset) and not is_tensordict(self.dataset)
+        state = pickle.dumps(self.dataset.state_dict()) if stateful else None
+        reply, again = self._options.noise.rehearse(partial(self._read_or_fail, job))
+        self._is_rehearsed = type(reply.note) is not Failure
+        if again and state is not None:
+            self.dataset.load_state_dict(pickle.loads(state))
+        return self._read_or_fail(job) if again else reply
+
+    def _read_or_fail(self, job: Job) -> Reply:
+        try:
+            return self._read(job)
+        except Exception as error:
+            return Reply(None, None, Failure(error))
+
+    def _read(self, job: Job) -> Reply:
         if not self.draws and (batch := collate.select_rows(self.dataset, job.indices)):
             return Reply(batch)
         replaced: list[Replaced] = []
@@ -161,7 +182,7 @@ class Fetcher(Reader):
         announce(self._options, seed, epoch, shifts)
         self._batch_seeder = self._options.seeder(seed, epoch, "batch")
         self._sample_seeder = self._options.seeder(seed, epoch, "sample")
-        self._epoch = (seed, epoch, shifts)
+        self._epoch, self._is_rehearsed = (seed, epoch, shifts), self._rng is None
 
 
 class _Singly:

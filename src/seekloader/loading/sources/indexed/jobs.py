@@ -104,6 +104,37 @@ def to_the_idle(jobs: Iterator[Job], workers: int, load: Callable[[int], int]) -
     return ((min(range(workers), key=load), job) for job in jobs)
 
 
+class Unordered:
+    """With `in_order=False`, which of an epoch's jobs have not been handed over.
+
+    The cursor only counts the others, so it cannot say where to go on after an error.
+    """
+
+    def __init__(self, place: Place) -> None:
+        self._owed: dict[int, Job] = {}
+        self._unplanned, self._at = place.step, place[:3]
+        self._offered: tuple[int, tuple[int, ...]] | None = None
+
+    def stands_at(self, place: Place) -> bool:
+        if self._offered is not None and self._offered[1] == place[:3]:
+            del self._owed[self._offered[0]]
+            self._at = place[:3]
+        self._offered = None
+        return self._at == place[:3]
+
+    def jobs(self, from_cursor: Iterator[Job]) -> Iterator[Job]:
+        yield from list(self._owed.values())
+        for job in from_cursor:
+            if job.number >= self._unplanned:
+                self._owed[job.number], self._unplanned = job, job.number + 1
+                yield job
+
+    def offer(self, job: Job, place: Place, span: Step) -> None:
+        """`job` is done with once the cursor has moved from `place` over `span`."""
+        self.stands_at(place)
+        self._offered = job.number, place.after(span)[:3]
+
+
 # Substitutes come from the order and never from the whole dataset, of which the sampler may be
 # holding a part out.
 

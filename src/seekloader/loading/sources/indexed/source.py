@@ -1,7 +1,7 @@
 """The source for map-style datasets: a sampler's order, dealt to this rank and read by index."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,16 +11,17 @@ from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import Place
 from seekloader.core.listing import fingerprint
 from seekloader.core.sized import length_of
-from seekloader.generators import find_generators
 from seekloader.loading import rows
 from seekloader.loading.executors.reader import Result
+from seekloader.loading.failures import Failure
 from seekloader.loading.options import Options
 from seekloader.loading.sources.epochs import announce, epoch_listeners, knows_epoch
-from seekloader.loading.sources.indexed.budget import Budget
+from seekloader.loading.sources.indexed.budget import KEY, Budget, spent_in
 from seekloader.loading.sources.indexed.fetch import Draws, Fetcher
 from seekloader.loading.sources.indexed.jobs import (
     Dealing,
     Job,
+    Unordered,
     in_runs,
     in_turns,
     plan_jobs,
@@ -34,10 +35,18 @@ from seekloader.samplers.editing import new_exclusions
 from seekloader.samplers.foreign.adopt import Adopted
 from seekloader.samplers.foreign.chain import rank_attribute
 from seekloader.samplers.foreign.replay import ReplaySampling
-from seekloader.samplers.joining import check_complete, check_in_step, join
+from seekloader.samplers.joining import check_in_step, join
 from seekloader.topology import Topology
 
 _PROBE = 64  # indices of a native order that the ranks compare
+
+
+class Failed(NamedTuple):
+    """The batch that could not be made, and where that has left the run."""
+
+    result: Result
+    span: Step
+    at: tuple[int, ...] | None = None
 
 
 class IndexedSource(Source):
@@ -49,19 +58,26 @@ class IndexedSource(Source):
         self._announced: int | None = None  # in this pass
         self._excluded: list[Any] = []  # by this run's own calls, which a load does not undo
         self._first_step: int | None = None  # a fingerprint of a foreign sampler's
-        self._shared_rows: tuple[int | None, str | None] | None = None
-        self.tracker.rows = rows.to_save(self._dataset)
+        self._failed: Failed | None = None
+        self._unordered: Unordered | None = None
+        self._rows = rows.RowsOfRun(self._dataset)
+        self._facts: dict[str, Any] | None = None  # for the other ranks, in this pass
+        self.tracker.rows = self._rows.to_save()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_failed": None}
 
     def dealing(self) -> Dealing:
         ranks, adopted = self.tracker.dealt_to(), self.adopted
         layout = adopted.layout(ranks.world_size)
         size = self.rank_batch_size(0 if adopted.atomic else layout.batch_size)
-        split = self.split if self.split and layout.split == "stride" else layout.split
+        split = self.split if self.split and layout.split != "whole" else layout.split
         layout = layout._replace(batch_size=size or layout.batch_size, split=split)
         return Dealing(layout, ranks.rank)
 
     def begin(self, options: Options) -> None:
         self._dealing, self._announced, self._first_step = self.dealing(), None, None
+        self._facts = self._failed = None
         if self.ledger.progress.upcoming.step == self.ledger.progress.cursor.step:  # Not a peek.
             self._catch_up()
         self.executor.begin(options)
@@ -77,6 +93,7 @@ class IndexedSource(Source):
             self._shifts = self.dataset_epochs.shifts(epoch)
             announce(options, self.binding.seed, epoch, self._shifts)
             tracker.refresh()  # The dataset may have changed its length.
+            self._after_announcing(ledger.progress.cursor)
             self._announced = epoch
         place = ledger.progress.cursor
         self._budget.rewind(*place[:2])
@@ -94,8 +111,44 @@ class IndexedSource(Source):
             jobs = plan_jobs(tracker, self._dealing, place, atomic, endless, spares)
             if shifts := self._shifts:
                 jobs = (job._replace(shifts=shifts) for job in jobs)
+            if not options.in_order:
+                if self._unordered is None or not self._unordered.stands_at(place):
+                    self._unordered = Unordered(place)
+                jobs = self._unordered.jobs(jobs)
             results = self._run(options, jobs)
         return self._offers(options, results, endless)
+
+    def _after_announcing(self, place: Place) -> None:
+        """The dataset now has this epoch's rows, which its `set_epoch` may have chosen."""
+        if self.checks and not self.is_twin and epoch_listeners(self._dataset):
+            self._rows.enter(place)
+        if self._facts is not None and not self._facts:
+            self._facts = self._order_facts() | {ROWS: self._rows.to_compare(place.step)}
+
+    def interrupt(self) -> None:
+        if self._failed is not None and self._failed.at is None:
+            self._failed = self._failed._replace(at=self._standing())
+        else:
+            self._failed = None
+        super().interrupt()
+
+    def move_on(self) -> bool:
+        failed, self._failed = self._failed, None
+        if failed is None or failed.at != self._standing():  # The loop has moved the cursor since.
+            return False
+        self._pass_failed(failed)
+        return failed.span.last
+
+    def _pass_failed(self, failed: Failed) -> None:
+        if self._unordered is not None and not self.in_order:
+            self._unordered.offer(failed.result.work, self.ledger.progress.cursor, failed.span)
+        layout, rank = self._dealing
+        # A foreign sampler's step is on record only while it is the one planned.
+        step, _ = next(self.tracker.plan(layout, rank, self.ledger.progress.cursor))
+        self._pass_over(step, layout)
+
+    def _standing(self) -> tuple[int, ...]:
+        return self.ledger.progress.version, *self.ledger.progress.cursor[:3]
 
     def end(self, finished: bool) -> None:
         if finished:
@@ -115,7 +168,7 @@ class IndexedSource(Source):
         if self.tracker.sampling.pure and not options.num_workers:
             plan = in_runs(plan)
         pace = self.tracker.sampling.pace(self._dealing.layout)
-        depth = {"deepen": pace == "free" and _may_deepen(options), "shallow": pace == "ahead"}
+        depth = {"deepen": pace == "free", "shallow": pace == "ahead"}
         reader = Fetcher(options, self._draws())
         return self.executor.run(options, reader, plan, self._seeds(), None, **depth)
 
@@ -149,9 +202,17 @@ class IndexedSource(Source):
         for result in results:
             job: Job = result.work
             number, indices = ledger.progress.cursor.step, job.indices
-            if result.note:
-                indices = self._budget.spend(result.note, job, number, options.max_errors)
             span = job.span if spans is None else next(spans)[0]
+            if result.note:
+                try:
+                    if type(result.note) is Failure:
+                        raise result.note.error
+                    indices = self._budget.spend(result.note, job, number, options.max_errors)
+                except Exception:
+                    self._failed = Failed(result._replace(tray=[], note=None), span)
+                    raise
+            if spans is not None and self._unordered is not None:
+                self._unordered.offer(job, ledger.progress.cursor, span)
             ends = span.last or (layout.tail == "exact" and rank > 0 and self._is_left_out(span))
             if ends and endless:
                 following = (job.epoch + 1, 0, number + 1 + (not span.last))
@@ -236,16 +297,18 @@ class IndexedSource(Source):
 
     def state_dict(self) -> dict[str, Any]:
         self.need_order("state_dict()")
-        self.tracker.rows = rows.to_save(self._dataset, self.tracker.rows)
-        return format_.encode(self.tracker.state())
+        self.tracker.rows = self._rows.to_save()
+        return format_.encode(self._budget.stamp(self.tracker.state(), self.topology))
 
     def load_state_dict(self, state: Any, **lacking: Any) -> None:
         tracker, appended = self.tracker, lacking.get("appended", False)
-        if self.checks and format_.is_state(state):
-            saved = tracker.with_own_rows(format_.decode(state))
-            if rows.differ(saved, self._dataset, tracker.rows, appended):
-                raise StateError(rows.OTHER_ROWS)
+        saved = tracker.with_own_rows(format_.decode(state)) if format_.is_state(state) else None
+        if self.checks and saved is not None and self._rows.differ(saved, appended):
+            raise StateError(rows.OTHER_ROWS)
+        spent = spent_in(saved, self.topology) if saved else []
         self.adopted.load(state, **lacking)
+        self._budget.restore(self.ledger.progress.cursor, spent)
+        self._rows.restore(saved and saved.rows)
         if self._excluded:
             self._excluded = [np.concatenate(self._excluded)]
             edits = self.ledger.progress.cursor.edits
@@ -253,13 +316,16 @@ class IndexedSource(Source):
 
     def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
         found = [format_.decode(state) for state in states]
-        if loading:
-            check_complete(found, self.tracker)
-        if any(state.ranks for state in found) or all(state == states[0] for state in states):
-            merged = super().join(states, loading)
-            check_in_step(found, self.tracker)
-            return merged
-        return format_.encode(join(found, self.tracker, loading))
+        spent = tuple(e for state in found for e in state.ranks if len(e) == 3 and KEY in e)
+        if len(spent) == sum(len(state.ranks) for state in found):  # That is all they hold.
+            found = [state._replace(ranks=()) for state in found]
+            first, *others = map(format_.encode, found)
+            if any(other != first for other in others):
+                by_rank = tuple({entry["rank"]: entry for entry in spent}.values())
+                return format_.encode(join(found, self.tracker, loading)._replace(ranks=by_rank))
+        merged = super().join(states, loading)
+        check_in_step(found, self.tracker)
+        return merged
 
     @property
     def per_rank(self) -> bool:
@@ -287,14 +353,13 @@ class IndexedSource(Source):
         return facts
 
     def shared_facts(self) -> dict[str, Any] | None:
+        """All of them wait for `first_step_facts`, until the dataset has been told its epoch."""
+        self._facts = {} if self.tracker.shares_rows else None
+        return None if self._facts is None else {}
+
+    def _order_facts(self) -> dict[str, Any]:
         tracker, sampling, place = self.tracker, self.tracker.sampling, self.ledger.progress.cursor
-        if not tracker.shares_rows:
-            return None
-        # Later on, a cache that has filled up or a table of losses may differ by rank.
-        size = length_of(self._dataset)
-        if self._shared_rows is None or self._shared_rows[0] != size:
-            self._shared_rows = size, self.rows()
-        facts: dict[str, Any] = {"dataset length": size, ROWS: self._shared_rows[1]}
+        facts: dict[str, Any] = {"dataset length": length_of(self._dataset)}
         if not tracker.splits:  # Ranks may be at different positions, in batches of their own.
             return facts | {"epoch": place.epoch, "being in mid-epoch": place.position > 0}
         identity, layout = sampling.identity(), self._dealing.layout
@@ -314,7 +379,7 @@ class IndexedSource(Source):
 
     def first_step_facts(self) -> dict[str, Any]:
         replayed = self.tracker.splits and not self.tracker.sampling.pure
-        return {INDICES: self._first_step} if replayed else {}
+        return (self._facts or {}) | ({INDICES: self._first_step} if replayed else {})
 
     def follows_seed(self) -> bool:
         return self.tracker.sampling.follows_seed()
@@ -385,10 +450,3 @@ class IndexedSource(Source):
                     'gather() would hang there. Use tail="pad": gather() removes the padding.'
                 )
         return self.topology if tracker.per_rank else tracker.dealt_to()
-
-
-def _may_deepen(options: Options) -> bool:
-    """Work that is given up moves a dataset's own generator, so its amount must be fixed."""
-    if not options.num_workers or options.seed_fn is not None:
-        return True
-    return not find_generators((options.dataset, options.collate_fn))

@@ -9,12 +9,11 @@ from seekloader.core.errors import StateError
 from seekloader.core.history import Place
 from seekloader.core.ledger import Entry
 from seekloader.core.state import START_OVER, State, damaged
-from seekloader.loading import rows
 from seekloader.loading.executors.reader import Result
 from seekloader.loading.options import Options
 from seekloader.loading.sources.indexed.fetch import Fetcher
 from seekloader.loading.sources.indexed.jobs import Job, in_turns
-from seekloader.loading.sources.indexed.source import IndexedSource
+from seekloader.loading.sources.indexed.source import Failed, IndexedSource
 from seekloader.loading.sources.indexed.stateful_reader import (
     Copy,
     StatefulFetcher,
@@ -49,6 +48,8 @@ class StatefulSource(IndexedSource):
         self._before_peek: tuple[Place, Copies] | None = None
         self._workers_hold: Copies | None = None  # if they have read no further
         self._midway: bytes | None = None
+        self._after_failure: bytes | None = None  # the state of this process's copy
+        self._rows.has_state = True
 
     @property
     def per_rank(self) -> bool:
@@ -87,7 +88,7 @@ class StatefulSource(IndexedSource):
         states = [copies.workers.get(worker) for worker in range(options.num_workers)]
         states = [own._replace(epoch=-1) if own and not midway else own for own in states]
         plan = in_turns(jobs, options.num_workers, copies.turn * midway)
-        reader = StatefulFetcher(options, self._draws())
+        reader = StatefulFetcher(options, self._draws(), self.binding.noise_rank)
         pace = self.tracker.sampling.pace(self._dealing.layout)
         return self.executor.run(
             options, reader, plan, self._seeds(), states, shallow=pace == "ahead"
@@ -96,14 +97,18 @@ class StatefulSource(IndexedSource):
     def _run_here(self, options: Options, jobs: Iterator[Job]) -> Iterator[Result]:
         """While the dataset is being read, the ledger has its state from before."""
         reader, dataset = Fetcher(options, self._draws()), self._dataset
-        reader.enter_epoch(self.binding.seed, self.ledger.progress.cursor.epoch, self._shifts)
+        seed, epoch, rank = self._seeds()
+        reader.enter_epoch(seed, epoch, self._shifts)
         if self._midway is not None:
             dataset.load_state_dict(pickle.loads(self._midway))
+        elif rank and options.rng is not None:
+            options.noise.part_saved(seed, epoch, rank)
         results = self.executor.run(options, reader, in_turns(jobs, 1), self._seeds())
         while True:
             copies, before = self.ledger.entry.readers, snapshot(dataset)
             self._note(copies._replace(main=before))
             result = next(results)
+            self._after_failure = snapshot(dataset) if result.note else None
             yield result._replace(
                 state=copies.moves or not same_snapshot(before, snapshot(dataset))
             )
@@ -114,6 +119,15 @@ class StatefulSource(IndexedSource):
             self._dataset.load_state_dict(pickle.loads(copies.main))
             self._note(copies._replace(main=None))
         super().interrupt()
+
+    def _pass_failed(self, failed: Failed) -> None:
+        """As in torch, the dataset goes on from where the failure has left it."""
+        copies = self._readers_after(failed.result)
+        if type(failed.result.state) is bool and self._after_failure is not None:
+            self._dataset.load_state_dict(pickle.loads(self._after_failure))
+        self._workers_hold = None
+        self._note(copies)
+        super()._pass_failed(failed)
 
     def _readers_after(self, result: Result) -> Copies:
         copies: Copies = self.ledger.entry.readers
@@ -139,10 +153,6 @@ class StatefulSource(IndexedSource):
         return copies, copies.main or snapshot(self._dataset)
 
     def state_dict(self) -> dict[str, Any]:
-        built = self.tracker.rows
-        if built and built.fingerprint and rows.fingerprint(self._dataset) != built.fingerprint:
-            # Its own state may hold their order, which a new run then has to begin differently.
-            self.tracker.rows = built._replace(fingerprint="")
         entry = None
         while entry is not self.ledger.entry:  # Another thread may be taking batches.
             entry = self.ledger.entry
@@ -199,24 +209,27 @@ class StatefulSource(IndexedSource):
                     "loader.state_dict() on every rank, and give each its own back; with "
                     f"torch.distributed.checkpoint, use a key for each. {START_OVER}"
                 )
-            self._other_layout(state, f"world size {then}")
-            return Copies({}, moves=True), None
+            apart = not alike or any(record[0].workers for record in records)
+            self._other_layout(state, f"world size {then}", apart)
+            return Copies({}, moves=True), main
         if copies.moves and workers != self.num_workers:
-            if state.place.position or copies.workers:
-                self._other_layout(state, f"num_workers={workers}")
+            self._other_layout(state, f"num_workers={workers}", bool(copies.workers))
             return Copies({}, moves=True), main
         return copies, main
 
-    def _other_layout(self, state: State, then: str) -> None:
+    def _other_layout(self, state: State, then: str, apart: bool) -> None:
+        """`apart` says that the ranks or workers have states that no one state can stand for."""
         cause = f"Reading changes {self._name}'s own state, so each rank and worker has its own"
         if state.place.position:
             raise StateError(
-                f"{cause}. Finish the epoch with {then}, as it was saved; a state saved between "
-                f"epochs loads on any layout. {START_OVER}"
+                f"{cause}. Finish the epoch with {then}, as it was saved, and change the layout "
+                f"between epochs. {START_OVER}"
             )
-        self.ledger.notices.tell(
-            "left behind", f"{cause}. Those saved with {then} are left behind."
-        )
+        if apart and self.checks:
+            raise StateError(
+                f"{cause}, and those saved with {then} would be lost. Resume with {then}, or pass "
+                "checks=False to have all go on from the first rank's state, less its workers'."
+            )
 
 
 def _read_record(record: Any) -> tuple[Copies, Any, int]:

@@ -3,9 +3,12 @@
 import pickle
 from typing import Any, NamedTuple
 
+from torch.utils.data import get_worker_info
+
 from seekloader.loading.executors.reader import Port, Reply
+from seekloader.loading.options import Options
 from seekloader.loading.sources.epochs import Shifts
-from seekloader.loading.sources.indexed.fetch import Fetcher
+from seekloader.loading.sources.indexed.fetch import Draws, Fetcher
 from seekloader.loading.sources.indexed.jobs import Job
 from seekloader.loading.values import same
 
@@ -34,6 +37,10 @@ class StatefulFetcher(Fetcher):
     _unread: bytes | None = None
     _changed = False
 
+    def __init__(self, options: Options, draws: Draws, rank: int) -> None:
+        super().__init__(options, draws)
+        self._rank = rank
+
     def start(self, state: Copy | None) -> None:
         if self._epoch is None:  # A worker that has run before has its state already.
             self._saved, self._changed = state, state is not None
@@ -51,4 +58,6 @@ class StatefulFetcher(Fetcher):
         super().enter_epoch(seed, epoch, shifts)
         if saved is not None and saved.epoch == epoch:
             self.dataset.load_state_dict(pickle.loads(saved.state))
+        elif self._rng is not None and (worker := get_worker_info()) is not None:
+            self._options.noise.part_saved(seed, epoch, self._rank, worker.id)
         self._unread = snapshot(self.dataset)

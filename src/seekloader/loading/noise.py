@@ -1,0 +1,144 @@
+"""The generators that a dataset or `collate_fn` owns, which `rng` seeds like the global ones."""
+
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader, IterableDataset, Sampler
+
+from seekloader.core.keys import derive_key
+from seekloader.generators import (
+    attributes_of,
+    find_generators,
+    frozen_state,
+    get_state,
+    parts_of,
+    reseed,
+    set_state,
+)
+from seekloader.loading.values import same
+from seekloader.plain import has_state
+from seekloader.recognise import is_a
+from seekloader.rng import Owned
+
+T = TypeVar("T")
+
+_AUGMENTERS = ("albumentations", "albumentationsx", "monai", "imgaug", "kornia", "torchvision")
+_TRANSFORMS = ("transform", "transforms")
+
+
+class NoiseGenerators:
+    """Those of one process, looked for when they are first needed.
+
+    Each has a key from the way to it, so its own seed has no say. Generators that stand alike get
+    one key, since that is how an image's transform and its mask's are kept in step.
+    """
+
+    def __init__(self, dataset: Any, collate_fn: Any) -> None:
+        self._dataset, self._collate_fn = dataset, collate_fn
+        self._found: Owned | None = None
+        self._keys: dict[int, tuple[Any, int]] = {}
+        self._saved: Owned = ()
+        self._is_paused = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process has its own copies of the modules' variables."""
+        return NoiseGenerators, (self._dataset, self._collate_fn)
+
+    def forget(self) -> None:
+        self._found = None
+
+    def found(self) -> Owned:
+        if self._found is None:
+            self._found = self._search()
+        return () if self._is_paused else self._found
+
+    def rehearse(self, read: Callable[[], T]) -> tuple[T, bool]:
+        """Read with none of them seeded, and say whether the reading must be done again.
+
+        A first reading may make a generator, or draw an order that all workers must share.
+        """
+        before = [(each, get_state(each)) for each, _ in self.found()]
+        frozen = {id(each): frozen_state(each) for each, _ in before}
+        try:
+            self._is_paused = True
+            result = read()
+            self.forget()
+            self._is_paused = False
+            return result, any(frozen.get(id(g)) != frozen_state(g) for g, _ in self.found())
+        finally:
+            self._is_paused = False
+            for generator, state in before:
+                set_state(generator, state)
+
+    def part_saved(self, *reader: int) -> None:
+        """Seed those that the dataset's own state holds, which then run on from batch to batch.
+
+        Every rank and worker has a copy of them, and would repeat the others' draws.
+        """
+        self.found()
+        for generator, key in self._saved:
+            reseed(generator, derive_key(*reader, key))
+
+    def _search(self) -> Owned:
+        dataset, named = self._dataset, noise_generators(self._dataset, self._collate_fn)
+        alike: dict[tuple[type, bytes], int] = {}
+        for path, generator in named.items():
+            key = alike.setdefault((type(generator), frozen_state(generator)), derive_key(path))
+            self._keys.setdefault(id(generator), (generator, key))
+        found = [self._keys[id(generator)] for generator in named.values()]
+        self._keys = {id(pair[0]): pair for pair in found}
+        if has_state(dataset) and not isinstance(dataset, IterableDataset):
+            self._saved = _in_state(dataset, found)
+        return [pair for pair in found if pair not in self._saved]
+
+
+def noise_generators(dataset: Any, collate_fn: Any) -> dict[str, Any]:
+    """By the ways to them. A stream's are only those of its transforms.
+
+    It may shuffle with any other, and workers or ranks that shuffle differently lose rows.
+    """
+    found = find_generators({"dataset": dataset, "collate_fn": collate_fn}, _makes_no_noise)
+    if not (found and isinstance(dataset, IterableDataset)):
+        return found
+    held = (pair for _, part in parts_of(dataset, _makes_no_noise) for pair in attributes_of(part))
+    transforms = {id(value) for name, value in held if name.lstrip("_") in _TRANSFORMS}
+    if is_a(dataset, "ShardedStream", of=("seekloader",)):
+        transforms |= set(map(id, _flattened(dataset.transform)))  # type: ignore[attr-defined]
+
+    def is_transform(part: Any) -> bool:
+        packages = (str(kind.__module__).partition(".")[0] for kind in type(part).__mro__)
+        known = any(package in _AUGMENTERS for package in packages)
+        return (known and callable(part)) or id(part) in transforms or part is collate_fn
+
+    own = set(map(id, find_generators(dataset, is_transform).values()))
+    return {path: generator for path, generator in found.items() if id(generator) not in own}
+
+
+def _flattened(value: Any) -> list[Any]:
+    return (
+        [each for part in value for each in _flattened(part)] if type(value) is tuple else [value]
+    )
+
+
+def _makes_no_noise(part: Any) -> bool:
+    """A bound method or a module may lead back to a loader or its sampler."""
+    return issubclass(type(part), DataLoader | Sampler) or is_a(part, "Trainer")
+
+
+def _in_state(dataset: Any, generators: Owned) -> Owned:
+    def snapshot() -> Any:
+        return pickle.loads(pickle.dumps(dataset.state_dict()))
+
+    saved = []
+    for pair in generators:
+        generator, before = pair[0], get_state(pair[0])
+        with suppress(Exception):
+            state = snapshot()
+            try:
+                reseed(generator, pair[1] + 1)
+                saved += [pair] * (not same(state, snapshot()))
+            finally:
+                set_state(generator, before)
+    return saved
