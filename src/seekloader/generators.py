@@ -1,5 +1,6 @@
 """Finding the random generators that other people's objects own, and saving their states."""
 
+import hashlib
 import pickle
 import random
 import sys
@@ -105,7 +106,13 @@ def reseed(generator: Any, seed: int) -> None:
             generator.set_state(np.random.RandomState(type(bits)(seed % 2**64)).get_state(False))
     else:
         bits = getattr(generator, "bit_generator", generator)
-        bits.state = type(bits)(seed % 2**64).state
+        if type(bits) is not np.random.PCG64:
+            bits.state = type(bits)(seed % 2**64).state
+            return
+        # That of `default_rng`. To build one takes as long as reading a small batch.
+        words = int.from_bytes(hashlib.blake2b(b"%d" % seed, digest_size=32).digest())
+        state = {"state": words >> 128, "inc": words % 2**128 | 1}
+        bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
 
 
 def same_state(one: Any, other: Any) -> bool:

@@ -18,6 +18,7 @@ IN_MODULE = np.random.default_rng()
 GENERATORS = {
     "default_rng": (np.random.default_rng, lambda each: each.random()),
     "RandomState": (np.random.RandomState, lambda each: each.randn()),
+    "Philox": (lambda: np.random.Generator(np.random.Philox()), lambda each: each.random()),
     "random": (random.Random, lambda each: each.random()),
     "torch": (torch.Generator, lambda each: torch.rand((), generator=each).item()),
 }

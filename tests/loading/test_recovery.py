@@ -50,15 +50,17 @@ def gone(pid):
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_batch_is_fetched_again_and_arrives_in_order(name):
     fault, words = FAULTS[name]
-    loader = DataLoader(Faulty(fault), 4, num_workers=2, timeout=int("timed" in words))
+    loader = DataLoader(Faulty(fault), 4, seed=0, num_workers=2, timeout=int("timed" in words))
     with pytest.warns(UserWarning, match=f"{words}.*step 3 is fetched again"):
-        assert take(loader) == take(DataLoader(Noisy(40), 4))
+        assert take(loader) == take(DataLoader(Noisy(40), 4, seed=0))
 
 
 def test_out_of_order_loading_loses_nothing_either():
-    loader = DataLoader(Faulty(FAULTS["hang"][0]), 4, num_workers=2, timeout=1, in_order=False)
+    loader = DataLoader(
+        Faulty(FAULTS["hang"][0]), 4, seed=0, num_workers=2, timeout=1, in_order=False
+    )
     with pytest.warns(UserWarning, match="timed out"):
-        assert sorted(take(loader)) == take(DataLoader(Noisy(40), 4))
+        assert sorted(take(loader)) == take(DataLoader(Noisy(40), 4, seed=0))
 
 
 @pytest.mark.filterwarnings("ignore:DataLoader worker")
@@ -66,12 +68,12 @@ def test_out_of_order_loading_loses_nothing_either():
 def test_a_repeat_names_its_rows_and_step_after_the_batches_before_it(name):
     fault, words = FAULTS[name]
     dataset = Faulty(fault, ATTEMPTS)
-    loader = DataLoader(dataset, 4, num_workers=2, timeout=int("timed" in words))
+    loader = DataLoader(dataset, 4, seed=0, num_workers=2, timeout=int("timed" in words))
     found = []
     with pytest.raises(RuntimeError, match=rf"{words}.*indices \[12, 13, 14, 15\] at step 3"):
         found.extend(batch.tolist() for batch in loader)
     assert (loader.position, dataset.left.value) == (12, 0)
-    assert found + take(loader) == take(DataLoader(Noisy(40), 4))
+    assert found + take(loader) == take(DataLoader(Noisy(40), 4, seed=0))
 
 
 def test_time_spent_training_does_not_count_against_the_timeout():

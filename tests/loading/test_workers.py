@@ -72,24 +72,33 @@ def test_with_rng_none_workers_are_seeded_and_take_turns_as_in_torch(persistent,
 
 def test_starting_workers_leaves_the_loops_stream_alone():
     before = torch.get_rng_state()
-    take(DataLoader(Noisy(8), 2, num_workers=2))
+    take(DataLoader(Noisy(8), 2, num_workers=2, seed=0))
     assert torch.equal(torch.get_rng_state(), before)
+
+
+class Owning(Rows):
+    generator = np.random.default_rng()  # Each process makes its own.
+
+    def __getitem__(self, index):
+        return self.generator.random()
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_other_start_methods(method):
     rows = data.TensorDataset(torch.arange(2**19.0).reshape(8, -1))
-    dataset = data.StackDataset(Noisy(8), rows)
-    loader = DataLoader(dataset, 4, True, num_workers=1, multiprocessing_context=method, timeout=30)
-    for found, expected in zip(loader, DataLoader(dataset, 4, True), strict=True):
+    dataset = data.StackDataset(Noisy(8), rows, Owning(8))
+    arguments = {"num_workers": 1, "multiprocessing_context": method, "timeout": 30}
+    loader = DataLoader(dataset, 4, True, seed=0, **arguments)
+    for found, expected in zip(loader, DataLoader(dataset, 4, True, seed=0), strict=True):
         assert torch.equal(found[0], expected[0])
         assert torch.equal(found[1][0], expected[1][0])
+        assert torch.equal(found[2], expected[2])
 
 
 def test_persistent_workers_run_on_into_the_next_epoch():
     dataset = Counted(20)
-    loader = DataLoader(dataset, 2, True, num_workers=2, persistent_workers=True)
-    alone = DataLoader(Counted(20), 2, True)
+    loader = DataLoader(dataset, 2, True, seed=0, num_workers=2, persistent_workers=True)
+    alone = DataLoader(Counted(20), 2, True, seed=0)
     for epoch in range(3):
         loader.set_epoch(epoch)
         assert take(loader) == take(alone)
@@ -117,7 +126,7 @@ MOVES = {
 @pytest.mark.parametrize("move", MOVES)
 def test_moving_the_cursor_discards_what_was_fetched_ahead(move):
     def run(**arguments):
-        loader, found = DataLoader(Noisy(24), 2, True, **arguments), []
+        loader, found = DataLoader(Noisy(24), 2, True, seed=0, **arguments), []
         state = loader.state_dict()
         for moved_at in (3, 12, 11):  # in mid-epoch, between epochs, and just before the end
             for step, batch in enumerate(loader, 1):

@@ -237,7 +237,9 @@ class _Look:
             return _digest(best, [order for order in _orders(found, rows) if order != best])
         return None
 
-    def _of_sources(self, dataset: ConcatDataset[Any], rows: Sequence[int], depth: int) -> str | None:
+    def _of_sources(
+        self, dataset: ConcatDataset[Any], rows: Sequence[int], depth: int
+    ) -> str | None:
         ends = dataset.cumulative_sizes
         rows = sorted(row % ends[-1] for row in rows)
         groups = [(n, list(own)) for n, own in groupby(rows, lambda row: bisect_right(ends, row))]

@@ -12,6 +12,7 @@ from seekloader.loading.executors.pool import Pool
 from seekloader.loading.executors.prefetch import Prefetch
 from seekloader.loading.executors.reader import Plan, Reader, Result
 from seekloader.loading.options import Options
+from seekloader.ranks.seed import DrawnSeed
 
 
 class Executor:
@@ -20,6 +21,8 @@ class Executor:
     def __init__(self) -> None:
         self.ahead: Any = None
         """What the source has left running for its next pass. It ends with the workers."""
+        self.drawn: DrawnSeed | None = None
+        """The loader's seed, until the first run. Its draw is the one that torch's loader makes."""
         self._pool: Pool | None = None
         self._pid = os.getpid()
 
@@ -53,12 +56,13 @@ class Executor:
             shallow: Whether to keep one piece of work fewer under way, as the plan reads one ahead.
         """
         self.ahead, count = None, options.num_workers if states is None else len(states)
+        drawn, self.drawn = self.drawn, None
         if count <= 1 and not options.num_workers:
             return run_inline(options, reader, plan, states and states[0])
         if self._pool is not None and len(self._pool.queues) != count:
             self.stop()
         if self._pool is None:
-            self._pool = Pool(options, reader, count, _base_seed(options, seeds))
+            self._pool = Pool(options, reader, count, _base_seed(options, seeds, drawn))
         self._pool.start(states)
         return Prefetch(self._pool, plan, deepen and options.rng is not None, shallow)
 
@@ -79,7 +83,9 @@ class Executor:
             pool.close()
 
 
-def _base_seed(options: Options, seeds: tuple[int, ...]) -> int:
+def _base_seed(options: Options, seeds: tuple[int, ...], drawn: DrawnSeed | None) -> int:
+    if options.rng is None and drawn and drawn.value == seeds[0] and not drawn.is_shared:
+        return seeds[0]
     generator = options.generator
     if options.rng is not None:
         # Without a generator, torch draws the workers' seeds from the loop's stream.
