@@ -19,6 +19,7 @@ from seekloader.loading import preview
 from seekloader.loading.from_torch import arguments_of
 from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.loader import DataLoader
+from seekloader.loading.noise import noise_generators
 from seekloader.loading.options import Options
 from seekloader.loading.rows import fingerprint as fingerprint_of
 from seekloader.loading.sources.epochs import tell_dataset
@@ -46,6 +47,7 @@ __all__ = [
     "chain_of",
     "fingerprint_of",
     "loader_is_calling",
+    "noise_generators",
     "rank_attribute",
     "tell_dataset",
     "torchdata",
@@ -214,11 +216,6 @@ def warnings_of(loader: Loader) -> list[str]:
 def excluded_rows(loader: Loader) -> list[int]:
     """The rows that `exclude` has been given."""
     return list(excluded(loader._batch_source.ledger.progress.cursor.edits).tolist())
-
-
-def knows_of_padding(loader: Loader) -> bool:
-    """Whether the program has used `gather` or `last_batch`, the two ways to leave repeats out."""
-    return "_padding_shown" in vars(loader)
 
 
 def saved_batch_ratio(loader: Loader, state: Any) -> Fraction | None:

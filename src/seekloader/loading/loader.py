@@ -251,7 +251,6 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     def last_batch(self) -> LastBatch | None:
         """The `epoch`, `step`, `indices` and `padding` of the latest batch, if there was one."""
         latest = self._batch_source.ledger.entry.latest
-        self.__dict__["_padding_shown"] = True
         return latest and LastBatch(latest.epoch, latest.step, list(latest.indices), latest.padding)
 
     def epochs(self, count: int) -> Iterable[int]:
@@ -383,7 +382,6 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Collective: the last batch's per-sample values from all ranks, without padding."""
         latest = self._batch_source.latest()
-        self.__dict__["_padding_shown"] = True
         return collectives.gather(tensor, latest, self._batch_source.gathering(latest))
 
     def verify(self) -> None:
