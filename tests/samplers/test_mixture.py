@@ -1,6 +1,5 @@
 """A mixture's ratios are exact, on every rank, and each source goes through whole passes."""
 
-import json
 import tracemalloc
 from itertools import islice
 
@@ -14,6 +13,7 @@ from seekloader.core.catalog import rebuild_order
 from seekloader.core.interleave import Interleaving
 from seekloader.core.state import decode
 from tests.samplers.natives import sources_of
+from tests.support.states import forged
 
 WEIGHTS = st.lists(
     st.one_of(st.integers(0, 9), st.floats(1e-4, 1), st.sampled_from([1e-6, 1e-3, 0.1, 100])),
@@ -122,7 +122,7 @@ def test_a_state_of_other_sources_is_refused():
 
 
 def extra_with(*changes, built=(0.5, 0.5)):
-    return {"extra": json.dumps({"built": built, "changes": changes})}
+    return {"extra": {"built": built, "changes": changes}}
 
 
 OPENING = [0, 0, [0.5, 0.5], [0, 0], [0, 0]]
@@ -131,8 +131,8 @@ OPENING = [0, 0, [0.5, 0.5], [0, 0], [0, 0]]
 @pytest.mark.parametrize(
     "damage",
     [
-        {"extra": "null"},
-        {"extra": '["built", "changes"]'},
+        {"extra": None},
+        {"extra": ["built", "changes"]},
         {"epoch": 2**62},
         extra_with(built=[1]),
         extra_with(built=[0, 0]),
@@ -150,10 +150,10 @@ def test_a_damaged_state_is_refused_and_changes_nothing(damage):
     sampler = MixtureSampler(sources_of(3, 4), [1, 1])
     state = sampler.state_dict()
     with pytest.raises(StateError, match="damaged"):
-        sampler.load_state_dict(state | damage)
+        sampler.load_state_dict(forged(state, **damage))
     assert sampler.state_dict() == state
     with pytest.raises(StateError, match="damaged"):
-        rebuild_order(decode(state | damage))
+        rebuild_order(decode(forged(state, **damage)))
 
 
 @pytest.mark.parametrize(
@@ -170,4 +170,4 @@ def test_a_damaged_state_is_refused_and_changes_nothing(damage):
 def test_absurd_parameters_are_not_rebuilt(params):
     state = MixtureSampler(sources_of(3, 4), [1, 1]).state_dict()
     with pytest.raises(StateError, match="damaged"):
-        rebuild_order(decode(state | {"params": json.dumps(params)}))
+        rebuild_order(decode(forged(state, params=params)))

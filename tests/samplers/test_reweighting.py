@@ -15,13 +15,14 @@ from seekloader.core.mixture import MAX_CHANGES
 from seekloader.core.state import decode
 from tests.samplers.natives import sources_of
 from tests.support.data import flat, global_steps, take, through_json
+from tests.support.states import forged
 
 ROWS = 5000  # in each source
 
 
 def build(weights=(1, 1), num_samples=40, batch_size=4, **arguments):
     dataset = sources_of(*[ROWS] * len(weights))
-    sampler = MixtureSampler(dataset, weights, num_samples)
+    sampler = MixtureSampler(dataset, weights, num_samples, seed=0)
     return DataLoader(dataset, batch_size, sampler=sampler, **arguments)
 
 
@@ -90,14 +91,14 @@ def test_alone_a_change_takes_effect_at_the_next_index():
     assert (counts([first]), counts([list(iterator)])) == ([7, 0], [0, 23])
 
 
-def test_in_torchs_loader_with_workers_a_late_change_is_warned_of():
+def test_in_torchs_loader_with_workers_a_late_change_is_refused():
     dataset = sources_of(ROWS, ROWS)
     sampler = MixtureSampler(dataset, [1, 0], 400)
     iterator = iter(data.DataLoader(dataset, 4, sampler=sampler, num_workers=1))
     next(iterator)
-    with pytest.warns(UserWarning, match="already pulled"):
+    with pytest.raises(RuntimeError, match="old weights"):
         sampler.set_weights([0, 1])
-    assert counts(take(iterator)[2:]) == [0, 388]
+    assert counts(take(iterator)) == [396, 0]
 
 
 def test_inside_a_foreign_sampler_a_change_is_refused():
@@ -170,7 +171,9 @@ def test_an_impossible_history_does_not_break_off_a_load_halfway():
     loader = build()
     take(loader, 3)
     resumed = build((0, 1))
-    resumed.load_state_dict(loader.state_dict() | {"history": '[[0,0,0,99,1,"pad",true,"stride"]]'})
+    resumed.load_state_dict(
+        forged(loader.state_dict(), history=[[0, 0, 0, 99, 1, "pad", True, "stride"]])
+    )
     assert counts(take(resumed)) == [0, 28]
 
 
@@ -210,6 +213,12 @@ def test_a_change_at_every_step_keeps_ratios_passes_and_a_bounded_state(sources,
     assert [loader.indices_at(step) for step in range(oldest, 300)] == batches[oldest:]
     with pytest.raises(ValueError, match="older than the oldest record"):
         loader.indices_at(oldest - 1)
+    take(loader, 2)
+    loader.seek(0, 40)
+    with pytest.raises(ValueError, match="no longer known"):
+        take(loader)
+    loader.sampler.set_weights([1] + [0] * (sources - 1))
+    assert counts(take(loader, 2), sources)[0] == 8
 
 
 def test_pausing_a_source_again_and_again_adds_up_no_error():

@@ -24,8 +24,8 @@ class Layout(NamedTuple):
     world_size: int = 1
     tail: Tail = "pad"
     """What becomes of an end that the ranks cannot share equally: it is filled with repeats, left
-    uneven, or cut off (as torch's `DistributedSampler(drop_last=True)` does). "alone" pads too, in a
-    step of its own, so that no batch mixes real rows and repeats."""
+    uneven, or cut off (as torch's `DistributedSampler(drop_last=True)` does). "alone" pads too, in
+    a step of its own, so that no batch mixes real rows and repeats."""
     drop_last: bool = False
     """Whether a step that is still incomplete after that is dropped."""
     split: Split = "stride"

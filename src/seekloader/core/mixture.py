@@ -1,11 +1,12 @@
 """A mixture of sources in exact ratios, whose weights may change as the run goes on.
 
 Epochs are stretches of one endless sequence, so a source's pass runs on from one into the next.
-A "turn" is a place in that sequence.
+A "turn" is a place in that sequence. An epoch that is left early is a shorter stretch.
 """
 
 import math
 from base64 import b85decode, b85encode
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -21,16 +22,13 @@ from seekloader.core.orders import MAX_FOUND, MAX_LAPS, Order, Recent, grouped
 from seekloader.core.state import damaged
 
 MAX_CHANGES = 32
+_KEPT_OPENINGS = 64
 _FEW_SOURCES = 64  # The changes of up to this many are saved as plain numbers.
 _FEW_ROWS, _WINDOWS = 2048, 32  # More excluded rows are found a part of the epoch at a time.
 
-DROPPED_WEIGHTS = (
-    "The weights that set_weights() has just given are replaced by those of the loaded state. To "
-    "change them at a resume, call set_weights() after load_state_dict(), or build the mixture "
-    "with the new weights."
-)
-
 Shares = tuple[float, ...]
+Openings = tuple[tuple[int, int], ...]
+"""Rising epochs, each with its first turn."""
 
 
 class Change(NamedTuple):
@@ -59,6 +57,7 @@ class MixtureOrder(Order):
         built: Shares,
         changes: Sequence[Change] = (),
         past: Past = NO_PAST,
+        openings: Openings = (),
     ) -> None:
         super().__init__(sum(sizes), length)
         self.sizes = tuple(sizes)
@@ -67,6 +66,8 @@ class MixtureOrder(Order):
         self.changes = tuple(changes) or (_opening(built, 0),)
         """The first is at turn 0. After it, only the latest are kept."""
         self.past = past
+        self.openings = openings
+        """Those of the epochs that follow one that was left, or that was run more than once."""
         self.starts = [0, *accumulate(sizes)]
         self._interleavings: Recent[Interleaving] = Recent()
 
@@ -139,7 +140,7 @@ class MixtureOrder(Order):
             Change(turn, step, shares + no_share, given + none, owed + no_share)
             for turn, step, shares, given, owed in self.changes
         ]
-        return MixtureOrder(sizes, length, self.built + no_share, changes, past)
+        return MixtureOrder(sizes, length, self.built + no_share, changes, past, self.openings)
 
     def sources_of(self, seed: int, turns: Indices) -> Iterator[tuple[int, Indices, Indices]]:
         """For each source: which of `turns` are its own, and how many it had before each."""
@@ -154,7 +155,35 @@ class MixtureOrder(Order):
     def turn_at(self, epoch: int, position: int) -> int:
         if epoch * self.length > MAX_COUNT - self.length:
             raise ValueError(f"A mixture ends after {MAX_COUNT} samples, before epoch {epoch}.")
-        return self.past.turns_before(epoch, self.length) + position
+        turn = self.past.turns_before(epoch, self.length) + position
+        if not (known := bisect_right(self.openings, (epoch + 1,))):
+            return turn
+        first, opening = self.openings[known - 1]
+        return opening + turn - self.past.turns_before(first, self.length)
+
+    def left(self, epoch: int, position: int, needed_from: int = 0) -> "MixtureOrder":
+        """The mixture whose next epoch goes on from the furthest place that a pass has left.
+
+        The openings of epochs before `needed_from` may be let go.
+        """
+        turn, known = self.turn_at(epoch, position), dict(self.openings).get(epoch + 1, -1)
+        if turn <= known:
+            return self
+        is_same = turn == self.turn_at(epoch + 1, 0)
+        kept = (one for one in self.openings if one[0] <= epoch or is_same)
+        openings = sorted([*kept, (epoch + 1, turn)])
+        old = min(bisect_right(openings, (needed_from + 1,)) - 1, len(openings) - _KEPT_OPENINGS)
+        return self._with_openings(tuple(openings[max(old, 0) :]))
+
+    def until(self, epoch: int) -> "MixtureOrder":
+        """The mixture as if no pass over `epoch`, or a later one, had been left yet."""
+        openings = tuple(one for one in self.openings if one[0] <= epoch)
+        return self if openings == self.openings else self._with_openings(openings)
+
+    def _with_openings(self, openings: Openings) -> "MixtureOrder":
+        order = MixtureOrder(self.sizes, self.length, self.built, self.changes, self.past, openings)
+        order._interleavings = self._interleavings
+        return order
 
     def shares_at(self, turn: int) -> Shares:
         return self.changes[self._change_at(turn)].shares
@@ -189,6 +218,13 @@ class MixtureOrder(Order):
             differing.append(range(kept.pop(1).turn, kept[1].turn))
         return self.but(changes=kept), differing
 
+    def has_forgotten(self, seed: int, turn: int) -> bool:
+        """Whether the weights from `turn` on are among the changes that have been let go."""
+        if len(self.changes) <= MAX_CHANGES or turn >= (oldest := self.changes[1]).turn:
+            return False
+        first = self.but(changes=self.changes[:1])
+        return first._follow(first.changes[0], seed, *oldest[:3]) != oldest
+
     def drops(self, wish: Shares, built: Shares, turn: int) -> bool:
         """Whether a mixture with the weights `built` loses `wish` by resuming this one at `turn`.
 
@@ -204,7 +240,7 @@ class MixtureOrder(Order):
     def but(self, built: Shares = (), changes: Sequence[Change] = ()) -> "MixtureOrder":
         """The same mixture, but for what is given."""
         built, changes = built or self.built, changes or self.changes
-        return MixtureOrder(self.sizes, self.length, built, changes, self.past)
+        return MixtureOrder(self.sizes, self.length, built, changes, self.past, self.openings)
 
     def params(self) -> dict[str, Any]:
         return {"sizes": list(self.sizes), "num_samples": self.length}
@@ -212,6 +248,7 @@ class MixtureOrder(Order):
     def extra(self) -> Any:
         untouched = self.changes == (_opening(self.built, 0),)
         past: dict[str, Any] = {} if self.past == NO_PAST else {"past": self.past}
+        past |= {"openings": self.openings} if self.openings else {}
         if untouched or len(self.sizes) <= _FEW_SOURCES:
             return {"built": self.built, "changes": [] if untouched else self.changes, **past}
         return {"built": _as_text(self.built), "changes": self._short_changes, **past}
@@ -231,7 +268,10 @@ class MixtureOrder(Order):
     def restored(self, extra: Any, epoch: int, position: int) -> "MixtureOrder":
         """The saved run's mixture. Its `built` may differ from this one's."""
         try:
-            if set(extra) - {"past", "built", "changes"} or extra["changes"][1 + MAX_CHANGES :]:
+            if (
+                set(extra) - {"past", "openings", "built", "changes"}
+                or extra["changes"][1 + MAX_CHANGES :]
+            ):
                 raise ValueError
             built = self._read_shares(extra["built"])
             rows = accumulate(extra["changes"], self._read_change, initial=_opening(built, 0))
@@ -241,7 +281,13 @@ class MixtureOrder(Order):
                 raise ValueError
             self.turn_at(epoch, position)
             past = read_past(extra.get("past", NO_PAST), self.sizes, self.length)
-            return MixtureOrder(self.sizes, self.length, built, changes, past)
+            openings = tuple(
+                (whole_number("epoch", first, 1), whole_number("turn", turn))
+                for first, turn in extra.get("openings", ())
+            )
+            if openings != tuple(sorted(dict(openings).items())):
+                raise ValueError
+            return MixtureOrder(self.sizes, self.length, built, changes, past, openings)
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise damaged("its weights or its place do not fit this mixture") from error
 

@@ -13,13 +13,15 @@ from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.reweighting import MixtureTracker
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.scope import SCOPE
+from seekloader.samplers.standalone import runs
 from seekloader.topology import TopologyLike
 
 
 class MixtureSampler(NativeSampler[int]):
     """Interleaves the sources of a `ConcatDataset`, each always within 2 samples of its share.
 
-    Each source goes through one shuffled pass after another, regardless of where epochs end.
+    Each source goes through one shuffled pass after another, regardless of where epochs end. After
+    an epoch that is left early, the sources go on from where they were left.
 
     Args:
         concat_dataset: The sources. Their lengths are read once, here.
@@ -77,8 +79,11 @@ class MixtureSampler(NativeSampler[int]):
         self._tracker.set_weights(shares)
 
     def _view(self, seed: int, place: Place) -> Iterator[Iterator[Any]]:
-        self._wrapped |= SCOPE.get() is not None
-        return super()._view(seed, place)
+        if SCOPE.get() is not None:
+            self._wrapped = True
+            return super()._view(seed, place)
+        course = OrderSampling(self._tracker.order_at(place)).course(seed, place)
+        return (iter(run.items) for run in runs(course, self._layout(), self.rank))
 
     def _need_cursor(self, what: str) -> None:
         if self._wrapped:

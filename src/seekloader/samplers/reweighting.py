@@ -1,4 +1,4 @@
-"""Keeping a mixture's changes of weight in step with its cursor and with the record of steps."""
+"""Keeping a mixture in step with its cursor: changes of weight, and epochs that are left early."""
 
 import operator
 from bisect import bisect_left
@@ -8,11 +8,13 @@ import numpy as np
 
 from seekloader.core.catalog import rebuild_order
 from seekloader.core.commits import Commits
+from seekloader.core.dealing import Layout
 from seekloader.core.edits import Exclusion
 from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.core.history import Place, Record, locate
 from seekloader.core.listing import with_rows
-from seekloader.core.mixture import DROPPED_WEIGHTS, MixtureOrder, Shares, same_shares
+from seekloader.core.mixture import MAX_CHANGES, MixtureOrder, Shares, same_shares
+from seekloader.core.progress import Progress
 from seekloader.core.state import START_OVER, State
 from seekloader.samplers.binding import Binding
 from seekloader.samplers.editing import check_edits
@@ -25,6 +27,9 @@ class MixtureTracker(Tracker):
 
     The exception is one that no batch has come from yet. It was promised for the next batch, so it
     moves back with the cursor.
+
+    The sources go on from where an epoch was left. The order learns of that as the cursor moves on,
+    and whatever is asked of the coming epoch before then is answered by `order_at`.
     """
 
     sampling: OrderSampling
@@ -33,22 +38,68 @@ class MixtureTracker(Tracker):
         super().__init__(sampling)
         self.binding = binding
         self._wish: tuple[int, Shares] | None = None  # the latest `set_weights`, and its step
+        self._wished_at: tuple[int, ...] | None = None  # the restored place, if it was made there
 
     @property
     def _order(self) -> MixtureOrder:
         return cast(MixtureOrder, self.sampling.order)
 
     def shares(self) -> Shares:
-        return self._order.shares_at(self._turn(self._next_place()))
+        order = self.order_at(place := self._next_place())
+        return order.shares_at(order.turn_at(*place[:2]))
 
     def counts(self) -> list[int]:
-        return list(self._order.counts_at(self.binding.seed, self._turn(self._next_place())))
+        order = self.order_at(place := self._next_place())
+        return list(order.counts_at(self.binding.seed, order.turn_at(*place[:2])))
 
     def set_weights(self, shares: Shares) -> bool:
         """Change the mixture from the next batch on, and say whether that made a difference."""
-        changed = self._set_shares(shares)
-        self._wish = self._next_place().step, shares
+        self._take(self.order_at(self._next_place()))
+        changed, place = self._set_shares(shares), self._next_place()
+        self._wish = place.step, shares
+        self._wished_at = place[:3] if self.ledger.progress.is_restored else None
         return changed
+
+    def order_at(self, place: Place, before: Progress | None = None) -> MixtureOrder:
+        """The order, once the cursor has gone to `place` from where it is, or was `before`."""
+        progress, order = before or self.ledger.progress, self._order
+        stood = progress.cursor
+        if progress.peek is not None and place.step == progress.peek.before.place.step:
+            stood = progress.peek.before.place
+        if not stood.history or place.step != stood.step:
+            return order
+        last = stood.history[-1]
+        oldest = min(record.epoch for record in stood.history)
+        if not stood.position:
+            if last.step == stood.step or last[1:3] == (
+                stood.epoch - 1,
+                order.length_of(last.epoch),
+            ):
+                return order  # No step has led here, or only open rows have.
+            epoch, position = stood.epoch - 1, order.length_of(stood.epoch - 1)
+        elif place[:2] == stood[:2] or stood.position == order.length_of(stood.epoch):
+            return order
+        else:
+            epoch, position, ranks = stood.epoch, stood.position, last.layout.world_size
+            course = self.course(stood) if ranks > 1 and last.layout.tail == "exact" else None
+            if course and course.reach(course.start + ranks) < course.start + ranks:
+                position = order.length_of(epoch)  # The other ranks may have taken the last step.
+        is_whole = position == order.length_of(epoch) and place.epoch > epoch
+        if is_whole and order.turn_at(epoch, position) == order.turn_at(epoch + 1, 0):
+            return order
+        return order.left(epoch, position, oldest)
+
+    def _take(self, order: MixtureOrder) -> None:
+        """Go on in an order that has other openings."""
+        old, progress = self._order, self.ledger.progress
+        if order is old:
+            return
+        cursor = progress.cursor
+        history = _records_kept(old, order, self.binding.seed, cursor)
+        self.sampling.order = order
+        self.ledger.progress = progress._replace(
+            cursor=cursor._replace(history=history)
+        ).replanned()
 
     def _set_shares(self, shares: Shares) -> bool:
         ledger, seed, place = self.ledger, self.binding.seed, self._next_place()
@@ -71,31 +122,74 @@ class MixtureTracker(Tracker):
         return True
 
     def begin(self, peek_steps: int = 1) -> bool:
+        before = self.ledger.progress
         has_batches = super().begin(peek_steps)
+        self._take(self.order_at(self.ledger.progress.cursor, before))
         self._bring_back_unused_change()
         return has_batches
 
+    def leave_spent_epoch(self, layout: Layout) -> None:
+        epoch, position = self.ledger.progress.cursor[:2]
+        if self._order.has_forgotten(self.binding.seed, self._order.turn_at(epoch, position)):
+            raise ValueError(
+                f"The weights at epoch {epoch}, position {position} are no longer known: a mixture "
+                f"keeps its last {MAX_CHANGES} changes. Load a checkpoint from then, or call "
+                "set_weights() to say which hold from here on."
+            )
+        super().leave_spent_epoch(layout)
+        if self.ledger.progress.cursor.epoch != epoch:
+            self._take(self._order.until(epoch))
+
     def set_epoch(self, epoch: int) -> None:
+        before = self.ledger.progress
         super().set_epoch(epoch)
+        self._take(self.order_at(self.ledger.progress.cursor, before))
         self._bring_back_unused_change()
 
     def seek(self, epoch: int, position: int) -> None:
+        before, stood = self.ledger.progress, self.ledger.progress.origin
         super().seek(epoch, position)
+        place = self.ledger.progress.cursor
+        # A pass that has been dropped is over. From any other place, a seek passes samples over.
+        is_over = not before.open and before.upcoming[:2] != stood[:2]
+        order = self.order_at(place if is_over or not stood.position else stood, before)
+        self._take(order.until(place.epoch) if place[:2] <= stood[:2] else order)
         self._bring_back_unused_change()
 
+    def skip(self, samples: int) -> None:
+        self._take(self.order_at(self.ledger.progress.origin))
+        super().skip(samples)
+
+    def count(self, layout: Layout, rank: int, place: Place) -> int:
+        upcoming = self.ledger.progress.shown
+        if place.edits and (order := self.order_at(upcoming)) is not self._order:
+            return OrderSampling(order).course(self.binding.seed, place).count(layout, rank)
+        return super().count(layout, rank, place)
+
+    def indices_at(self, step: int, layout: Layout) -> list[Any]:
+        self._take(self.order_at(self.ledger.progress.without_peek))
+        return super().indices_at(step, layout)
+
     def state(self, commits: Commits | None = None) -> State:
-        state = super().state(commits)
+        while True:
+            progress, old = self.ledger.progress, self._order
+            state, order = super().state(commits), self.order_at(progress.place, progress)
+            if progress is self.ledger.progress:  # Else another thread has moved it.
+                break
+        if order is not old:
+            place = state.place._replace(history=_records_kept(old, order, state.seed, state.place))
+            state = state._replace(place=place, extra=order.extra())
         if not (self.ledger.commits or commits):
             return state
         # A change that was made behind open steps has to stay there, and so must not look unused.
-        step, turn = state.place.step, self._turn(state.place)
+        step, turn = state.place.step, order.turn_at(*state.place[:2])
         changes = [
             one._replace(step=min(one.step, step - 1))
             if one.step > step or one.turn > turn
             else one
-            for one in self._order.changes
+            for one in order.changes
         ]
-        return state._replace(extra=self._order.but(changes=changes).extra())
+        return state._replace(extra=order.but(changes=changes).extra())
 
     def appended(self, state: State) -> State:
         now, seed, place = self._order, state.seed, state.place
@@ -120,14 +214,34 @@ class MixtureTracker(Tracker):
         )
 
     def restore(self, state: State) -> None:
-        built, step = self._order.built, self._next_place().step
+        built, wish = self._order.built, self._wish_at(state)
         super().restore(state)
         if not same_shares(built, (saved := self._order).built):
             self.sampling.order = saved.but(built=built)
             self._set_shares(built)
-        wish, self._wish = self._wish, None
-        if wish and wish[0] >= step and saved.drops(wish[1], built, self._turn(state.place)):
-            self.ledger.notices.tell("dropped weights", DROPPED_WEIGHTS)
+        self._wish = None
+        if wish is not None:
+            self.set_weights(wish)
+
+    def _wish_at(self, state: State) -> Shares | None:
+        """The weights that no batch has come from, or that were set when this state was loaded."""
+        if self._wish is None:
+            return None
+        (step, wish), built, place = self._wish, self._order.built, state.place
+        if self._wished_at == place[:3]:
+            return wish
+        if step < self._next_place().step or state.identity != self.sampling.identity():
+            return None
+        saved = self._order.restored(state.extra, *place[:2])
+        if not saved.drops(wish, built, saved.turn_at(*place[:2])):
+            return None
+        if not step and same_shares(wish, built) and same_shares(wish, saved.changes[0].shares):
+            raise StateError(
+                "set_weights() has just given the weights that the saved run began with, and that "
+                "run has changed them since. To go on with the state's weights, leave the call out "
+                "when resuming. To go back to these, call it after load_state_dict()."
+            )
+        return wish
 
     def _next_place(self) -> Place:
         """The cursor, without a peek that is over. A pass that was left may yet be resumed."""
@@ -141,6 +255,27 @@ class MixtureTracker(Tracker):
         change, place = self._order.changes[-1], self._next_place()
         if change.step >= place.step and change.turn > self._turn(place):
             self._set_shares(change.shares)
+
+
+def _records_kept(
+    old: MixtureOrder, new: MixtureOrder, seed: int, place: Place
+) -> tuple[Record, ...]:
+    """The history from after the last step in an epoch that now opens elsewhere."""
+    epochs = {epoch for epoch, _ in (*old.openings, *new.openings)}
+    oldest = min((record.epoch for record in place.history), default=0)
+    moved = [n for n in epochs if n >= oldest and old.turn_at(n, 0) != new.turn_at(n, 0)]
+    looker, end = OrderSampling(old).looker(seed, place.edits), place.step
+    for number, record in reversed([*enumerate(place.history)] if moved else []):
+        if record.step < end and record.epoch + end - record.step > min(moved):
+            try:
+                is_moved = locate(place, end - 1, looker).epoch >= min(moved)
+            except ValueError:  # A loaded history names steps that this order cannot have had.
+                is_moved = True
+            if is_moved:
+                anew = place._replace(history=()).dealt_in(record.layout)
+                return place.history[number + 1 :] or anew.history
+        end = record.step
+    return place.history
 
 
 def _records_after(
