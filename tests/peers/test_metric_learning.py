@@ -8,7 +8,7 @@ from pytorch_metric_learning.samplers import MPerClassSampler
 from pytorch_metric_learning.utils import common_functions
 from torch.utils import data
 
-from seekloader import DataLoader, DataWarning, Topology
+from seekloader import DataLoader, Topology
 from tests.support.data import through_json
 
 pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
@@ -39,7 +39,7 @@ def test_it_resumes_at_any_step_of_any_epoch(own_generator, monkeypatch):
     def start(loader=DataLoader):
         if own_generator:
             monkeypatch.setattr(common_functions, "NUMPY_RANDOM", np.random.RandomState(7))
-        return make(loader)
+        return make(loader, **{"seed": 0} if loader is DataLoader else {})
 
     checkpoints = []
     expected = train(start(), checkpoints=checkpoints)
@@ -50,13 +50,17 @@ def test_it_resumes_at_any_step_of_any_epoch(own_generator, monkeypatch):
         assert torch.equal(train(resumed, weights, resumed.epoch), expected)
 
 
-@pytest.mark.parametrize("m", [2, 4])
-def test_two_ranks_are_told_to_take_blocks(m):
-    with pytest.warns(DataWarning, match='MPerClassSampler.*split="block"'):
-        list(make(m=m, batch_size=8, topology=Topology(0, 2)))
+@pytest.mark.parametrize(("m", "batch_size", "ranks"), [(2, 8, 2), (4, 8, 2), (4, 6, 2), (2, 8, 4)])
+def test_every_row_keeps_a_partner(m, batch_size, ranks):
+    for rank in range(ranks):
+        for _, labels in make(m=m, batch_size=batch_size, topology=Topology(rank, ranks), seed=0):
+            assert (labels.unique(return_counts=True)[1] > 1).all()
 
 
-def test_in_blocks_every_row_keeps_its_partner():
-    for rank in range(2):
-        loader = make(batch_size=8, topology=Topology(rank, 2), split="block")
-        assert [bool((labels[::2] == labels[1::2]).all()) for _, labels in loader] == [True] * 8
+def test_a_look_changes_nothing_though_it_shuffles_its_labels_in_place():
+    def labels(loader):
+        return [batch.tolist() for _ in loader.epochs(2) for _, batch in loader]
+
+    looked = make(seed=0)
+    next(batches := iter(looked)), next(batches)
+    assert labels(looked) == labels(make(seed=0))

@@ -14,7 +14,7 @@ def sampler():
 
 
 def train_and_resume(rank):
-    loader, seen, states = DataLoader(Rows(8), 2, sampler=sampler()), [], []
+    loader, seen, states = DataLoader(Rows(8), 2, sampler=sampler(), shard=True), [], []
     for _ in range(EPOCHS):
         loader.verify()
         assert len(loader) == 4
@@ -32,4 +32,5 @@ def train_and_resume(rank):
 def test_two_ranks_have_the_order_of_one_and_resume_in_any_epoch():
     alone = sampler()
     order = flat(list(alone) for _ in range(EPOCHS))
-    assert [flat(seen) for seen in run_ranks(2, train_and_resume)] == [order[::2], order[1::2]]
+    steps = zip(*run_ranks(2, train_and_resume), strict=True)
+    assert flat(map(flat, steps)) == order

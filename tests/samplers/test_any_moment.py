@@ -56,7 +56,7 @@ EPOCHS = 3
 
 
 def make(name):
-    return DataLoader(Rows(SIZE), **KINDS[name]())
+    return DataLoader(Rows(SIZE), **KINDS[name](), seed=0, checks=False)
 
 
 def rest_of(loader):

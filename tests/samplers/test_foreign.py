@@ -11,7 +11,7 @@ from torch.utils import data
 
 import seekloader
 from seekloader import DataLoader, StateError, Topology
-from tests.support.data import Rows, flat, global_steps, loaders_of, take, through_json
+from tests.support.data import Rows, flat, global_steps, interleave, loaders_of, take, through_json
 
 SIZE = 23
 
@@ -150,13 +150,14 @@ def test_resume_in_any_epoch_on_another_layout(name, epoch, steps):
     def make(world_size, batch_size):
         sampler = SAMPLERS[name]
         return loaders_of(
-            world_size, Rows(SIZE), lambda: {"sampler": sampler()}, batch_size=batch_size
+            world_size, Rows(SIZE), lambda: {"sampler": sampler()}, batch_size=batch_size, seed=0
         )
 
     (whole,), first, second = make(1, 5), make(2, 2), make(3, 1)
     expected = flat(flat(take(whole) for _ in range(4)))
-    seen = flat(flat(global_steps(first) for _ in range(epoch)))
-    seen += flat(global_steps(first, steps))
+    join = interleave if name == "sequential" else flat
+    seen = flat(flat(global_steps(first, join=join) for _ in range(epoch)))
+    seen += flat(global_steps(first, steps, join))
     state = through_json(first[0].state_dict())
     assert state == first[1].state_dict()
     torch.rand(3)
@@ -252,7 +253,7 @@ def test_a_sampler_leaves_the_loops_generators_alone():
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
         return [(random.random(), np.random.randn(), torch.rand(()).item()) for _ in batches]
 
-    assert draws(DataLoader(Rows(SIZE), sampler=GlobalDraws())) == draws(range(SIZE))
+    assert draws(DataLoader(Rows(SIZE), sampler=GlobalDraws(), seed=0)) == draws(range(SIZE))
 
 
 def test_an_endless_sampler():
@@ -287,7 +288,9 @@ def test_keys_need_not_be_integers():
 @pytest.mark.parametrize("inner", [GlobalDraws, lambda: seekloader.RandomSampler(range(SIZE))])
 def test_a_batch_samplers_batches_are_dealt_whole(inner):
     def make(world_size):
-        return loaders_of(world_size, Rows(SIZE), lambda: {"batch_sampler": Uneven(inner())})
+        return loaders_of(
+            world_size, Rows(SIZE), lambda: {"batch_sampler": Uneven(inner())}, seed=0
+        )
 
     (whole,), first, second = make(1), make(2), make(5)
     take(whole)
@@ -361,7 +364,7 @@ class Halves:
 def self_sharded(rank, world_size, wrap=None, **arguments):
     sampler = Halves(rank, world_size)
     arguments |= {"batch_sampler": wrap(sampler)} if wrap else {"sampler": sampler}
-    return DataLoader(Rows(24), topology=Topology(rank, world_size), **arguments)
+    return DataLoader(Rows(24), topology=Topology(rank, world_size), seed=0, **arguments)
 
 
 def test_a_sampler_that_may_shard_itself_is_asked_about():
@@ -374,6 +377,7 @@ def test_a_sampler_that_may_shard_itself_is_asked_about():
 
 
 @pytest.mark.parametrize("wrap", [None, Uneven])
+@pytest.mark.filterwarnings("ignore:Uneven has a length")
 def test_a_self_sharded_sampler_resumes_on_its_own_ranks_only(wrap):
     first, second = (self_sharded(rank, 2, wrap, shard=False) for rank in range(2))
     take(first, 3)
@@ -397,3 +401,26 @@ def test_an_epoch_set_before_the_loader_was_built_is_kept():
     sampler.set_epoch(3)
     expected = list(sampler)
     assert flat(take(DataLoader(Rows(SIZE), sampler=sampler))) == expected
+
+
+@pytest.mark.parametrize("lag", [0, 2, 4])
+@pytest.mark.parametrize("stateful", [False, True])
+def test_commits_that_lag_over_the_end_of_an_epoch_of_unknown_length(stateful, lag):
+    class Unsized(Counting if stateful else GlobalDraws):
+        __len__ = None
+
+    def make():
+        return DataLoader(Rows(SIZE), 1, sampler=Unsized(), seed=0, auto_commit=False)
+
+    def rest(loader):
+        return flat(flat(take(loader) for _ in loader.epochs(2)))
+
+    whole, loader, handed = rest(make()), make(), 0
+    for _ in loader.epochs(2):
+        for _ in loader:
+            if (handed := handed + 1) > lag:
+                loader.commit()
+            if -1 <= handed - SIZE <= lag + 1:
+                resumed = make()
+                resumed.load_state_dict(through_json(loader.state_dict()))
+                assert rest(resumed) == whole[handed - lag :]

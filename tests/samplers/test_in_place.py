@@ -90,7 +90,7 @@ def in_a_closure(dataset):
 
 def build(kind):
     dataset = Table()
-    return DataLoader(dataset, 3, sampler=kind(dataset))
+    return DataLoader(dataset, 3, sampler=kind(dataset), seed=0)
 
 
 KINDS = [InPlace, Lazy, InSetEpoch, Rebinds, DataSource, TheDatasets, in_a_closure]
@@ -128,7 +128,7 @@ def test_a_preview_does_not_have_the_dataset_shuffle_itself_under_the_run(wrap):
         def set_epoch(self, epoch):
             random.shuffle(self.rows)
 
-    unbroken, loader = (DataLoader(wrap(Shuffling()), 3) for _ in range(2))
+    unbroken, loader = (DataLoader(wrap(Shuffling()), 3, seed=0) for _ in range(2))
     for _ in range(2):
         for batch, expected in zip(loader, take(unbroken), strict=True):
             assert batch.tolist() == expected

@@ -15,6 +15,8 @@ from torchdata.stateful_dataloader import sampler as torchdata_samplers
 import seekloader
 from seekloader import DataLoader, StateError, Topology
 from tests.support.data import Rows, flat, global_steps, interleave, loaders_of, take, through_json
+from tests.support.ranks import run_ranks
+from tests.support.states import fields, forged
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
 
@@ -66,11 +68,11 @@ def test_every_state_finishes_its_epoch_and_goes_on_in_our_order(workers, shuffl
     arguments = {"batch_size": 4, "shuffle": shuffle, "drop_last": drop_last}
     old = StatefulDataLoader(ROWS, generator=seeded(), **arguments, **workers)
     for epoch, (batches, states) in enumerate(record(old)):
-        ours = DataLoader(ROWS, **arguments)
+        ours = DataLoader(ROWS, **arguments, seed=2)
         ours.seek(epoch + 1)
         following = take(ours)
         for done, state in enumerate(states, 1):
-            named, unnamed = DataLoader(ROWS, **arguments), DataLoader(ROWS, **arguments)
+            named, unnamed = (DataLoader(ROWS, **arguments, seed=2) for _ in range(2))
             for loader in (named, unnamed):
                 loader.load_state_dict(state, epoch=epoch, batch_size=4)
             assert rest_of(named, epoch) == batches[done:]
@@ -121,7 +123,7 @@ def test_a_borrowed_epoch_is_saved_again_and_resumed_on_any_layout():
     loaders = loaders_of(2, ROWS, batch_size=2, shuffle=True)
     for resumed in loaders:
         resumed.load_state_dict(saved)
-        assert resumed.state_dict() == saved
+        assert fields(resumed.state_dict()) == fields(saved) | {"split": True}
     assert batches[0] + seen + flat(global_steps(loaders)) == flat(batches)
     ours = DataLoader(ROWS, 4, shuffle=True, seed=9)
     ours.seek(3)
@@ -133,12 +135,12 @@ def test_a_borrowed_epoch_is_saved_again_and_resumed_on_any_layout():
 
 
 def test_loading_one_of_our_states_ends_the_borrowing_and_ignores_the_keywords():
-    loader = DataLoader(ROWS, 4, shuffle=True)
+    loader = DataLoader(ROWS, 4, shuffle=True, seed=0)
     fresh = loader.state_dict()
     loader.load_state_dict(state_after(2, shuffle=True), epoch=0)
     loader.load_state_dict(fresh, epoch=7, world_size=3)
     assert loader.state_dict() == fresh
-    assert take(loader) == take(DataLoader(ROWS, 4, shuffle=True))
+    assert take(loader) == take(DataLoader(ROWS, 4, shuffle=True, seed=0))
 
 
 @pytest.mark.parametrize("keep", [False, True], ids=["our sampler", "torchdata's sampler"])
@@ -313,12 +315,37 @@ def test_damaged_states_are_refused():
         refused(loader, {**state, **change}, "damaged", epoch=0)
     loader.load_state_dict(state, epoch=0)
     saved, loader = loader.state_dict(), DataLoader(ROWS, 4, shuffle=True)
-    for borrowed in ("1", '{"library":"torchdata","epoch":0}'):
-        refused(loader, {**saved, "borrowed": borrowed}, "damaged")
-    other = saved["borrowed"].replace('"digest":"', '"digest":"0')
-    refused(loader, {**saved, "borrowed": other}, "does not draw the order")
+    for borrowed in (1, {"library": "torchdata", "epoch": 0}):
+        refused(loader, forged(saved, borrowed=borrowed), "damaged")
+    borrowed = fields(saved)["borrowed"]
+    refused(loader, forged(saved, borrowed=borrowed | {"digest": "0"}), "does not draw the order")
     in_order = DataLoader(ROWS, 4)
-    refused(in_order, {**in_order.state_dict(), "borrowed": saved["borrowed"]}, "damaged")
+    refused(in_order, forged(in_order.state_dict(), borrowed=borrowed), "damaged")
+
+
+def test_a_run_that_was_split_goes_on_split_with_one_seed():
+    in_order = state_after(2, batch_size=2, sampler=data.DistributedSampler(ROWS, 2, 0, False))
+    native = state_after(2, sampler=seekloader.RandomSampler(ROWS, seed=1, topology=Topology(0, 2)))
+    shuffled = state_after(2, shuffle=True)
+
+    def run(rank):
+        torch.manual_seed(rank)
+        plain, own = DataLoader(ROWS, 1), DataLoader(ROWS, 1, shuffle=True)
+        with pytest.raises(StateError, match="world_size"):
+            plain.load_state_dict(in_order, epoch=0)
+        plain.load_state_dict(in_order, epoch=0, world_size=2)
+        own.load_state_dict(native)
+        split = DataLoader(ROWS, 1, shuffle=True, shard=True)
+        for turn in range(2):  # One rank has loaded before the other begins to.
+            if turn == rank:
+                split.load_state_dict(shuffled, epoch=0, world_size=1)
+            torch.distributed.barrier()
+        return [flat(take(each)) for each in (plain, own, split, split)]
+
+    plain, own, rest, following = map(interleave, zip(*run_ranks(2, run, timeout=50), strict=True))
+    assert plain == list(range(8, 22))
+    assert own == list(seekloader.RandomSampler(ROWS, seed=1))[16:]
+    assert len(set(rest)) == 14 and sorted(following) == list(range(22))
 
 
 def test_a_named_epoch_with_no_step_left_is_empty_and_the_next_comes_once():
@@ -340,7 +367,7 @@ generator = torch.Generator().manual_seed(5).get_state()
 sampler = dict(samples_yielded=4, sampler_iter_state=dict(yielded=4, generator=generator))
 state = dict(_index_sampler_state=None, _sampler_iter_state=sampler, _sampler_iter_yielded=2)
 loader.load_state_dict(dict(state, _iterator_finished=False), epoch=1)
-borrowed = json.loads(loader.state_dict()["borrowed"])
+borrowed = seekloader.core.state.decode(loader.state_dict()).borrowed
 borrowed["generator"]["$"].pop()  # The packed bytes may differ between builds of zlib.
 print(json.dumps([borrowed, torch.cat(list(loader)).tolist()]))
 """

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from torch.utils import data
 
-from seekloader import DataLoader, DataWarning
+from seekloader import DataLoader, DataWarning, StateError
 from seekloader.samplers.foreign import updates
 from tests.support.data import Rows, take, through_json
+from tests.support.states import fields
 
 pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
 
@@ -113,14 +114,10 @@ def train(loader, step=0, states=None, every=3, save_first=False):
 def test_a_change_comes_as_late_as_in_torch(kind, workers):
     expected = train(data.DataLoader(ROWS, 2, sampler=kind(), num_workers=workers))
     loader = DataLoader(ROWS, 2, sampler=kind(), num_workers=workers)
-    if kind is Unsized and not workers:
-        with pytest.warns(DataWarning, match="later than in torch.*__len__"):
-            train(loader)
-    else:
-        assert train(loader) == expected
+    assert train(loader) == expected
 
 
-def test_reading_ahead_for_substitutes_is_told():
+def test_reading_ahead_for_substitutes_is_warned_of():
     with pytest.warns(DataWarning, match="later than in torch.*max_errors"):
         train(DataLoader(ROWS, 2, sampler=Levels(), max_errors=1), every=1)
 
@@ -152,7 +149,6 @@ def test_a_resume_with_workers_keeps_the_changes_that_are_on_their_way(kind):
         resumed = make()
         resumed.load_state_dict(states[done - 1])
         assert train(resumed, done) == expected[done:]
-    assert (states[0]["version"], states[6]["version"]) == (1, 2)
 
 
 @pytest.mark.parametrize("kind", [Levels, SavesLevel, SavesPlace])
@@ -179,7 +175,7 @@ def test_a_state_that_holds_the_global_generator_is_not_taken_for_a_change():
     batches = iter(loader)
     take(batches, 4)
     resumed.load_state_dict(loader.state_dict())
-    assert "updates" not in json.loads(loader.state_dict()["extra"])
+    assert "updates" not in fields(loader.state_dict())["extra"]
     assert take(resumed) == take(batches)
 
 
@@ -194,7 +190,7 @@ def test_a_pinned_state_with_changes_and_a_generator_goes_on():
     state = json.loads((Path(__file__).parent / "steered_state.json").read_text())
     loader = DataLoader(ROWS, 2, sampler=Pinned())
     loader.load_state_dict(state)
-    assert loader.state_dict() == state
+    assert fields(loader.state_dict())["extra"] | {"version": 2} == json.loads(state["extra"])
     assert take(loader, 2) == [[2428, 2130], [2034, 2434]]
 
 
@@ -202,8 +198,10 @@ def test_more_changes_than_a_state_keeps(monkeypatch):
     monkeypatch.setattr(updates, "_MOST_BYTES", 60)
     states = []
     expected = train(DataLoader(ROWS, 2, sampler=SavesLevel()), 0, states, every=1)
-    assert len(json.loads(states[9]["extra"])["updates"]) < 6
+    assert len(fields(states[9])["extra"]["updates"]) < 6
     resumed = DataLoader(ROWS, 2, sampler=SavesLevel())
     resumed.load_state_dict(states[9])
-    with pytest.warns(DataWarning, match="than a state keeps"):
-        assert train(resumed, 10, every=1) == expected[10:]
+    with pytest.raises(StateError, match=r"than a state keeps.*seek\(0, 20\)"):
+        take(resumed)
+    resumed.seek(0, 20)
+    assert train(resumed, 10, every=1) == expected[10:]

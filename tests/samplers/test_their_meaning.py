@@ -2,8 +2,6 @@
 
 import itertools
 import random
-import warnings
-from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -14,6 +12,7 @@ from torch.utils import data
 
 from seekloader import DataLoader, DataWarning, StateError, Topology
 from tests.support.data import Rows, flat, global_steps, loaders_of, take, through_json
+from tests.support.states import forged
 
 pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
 
@@ -192,10 +191,12 @@ def test_the_order_is_torchs_and_any_state_resumes_it(name):
 @pytest.mark.parametrize("name", [name for name in KINDS if name != "InAModule"])
 def test_two_ranks_share_the_order_of_one_and_resume_on_three(name):
     def make(ranks, size):
-        return loaders_of(ranks, Rows(SIZE), lambda: {"sampler": KINDS[name]()}, batch_size=size)
+        return loaders_of(
+            ranks, Rows(SIZE), lambda: {"sampler": KINDS[name]()}, batch_size=size, seed=0
+        )
 
     first, second = make(2, 3), make(3, 1)
-    seen = global_steps(first) + global_steps(first, 1)
+    seen = global_steps(first, join=flat) + global_steps(first, 1, flat)
     assert first[0].state_dict() == first[1].state_dict()
     for loader in second:
         loader.load_state_dict(through_json(first[0].state_dict()))
@@ -206,13 +207,13 @@ def test_two_ranks_share_the_order_of_one_and_resume_on_three(name):
 @pytest.mark.parametrize("name", KINDS)
 def test_looking_at_a_loader_changes_nothing(name):
     expected = in_torch(KINDS[name]())
-    loader = DataLoader(Rows(SIZE), 2, sampler=KINDS[name](), topology=Topology(0, 2))
+    loader = DataLoader(Rows(SIZE), 2, sampler=KINDS[name](), topology=Topology(0, 2), seed=0)
     seen = []
     for _ in range(EPOCHS):
         assert loader._batch_source.facts() == loader._batch_source.facts()  # verify() sends these
         assert not hasattr(loader.sampler, "__len__") or len(loader) == 3
         seen += take(loader)
-    assert flat(seen) == flat(expected)[::2]
+    assert seen == expected[::2]
 
 
 @pytest.mark.parametrize("name", ["torch", "InAModule", "OwnIterator"])
@@ -252,14 +253,30 @@ def test_each_epoch_is_left_after_three_batches(kind):
 @pytest.mark.parametrize("kind", [InPlace, CountsItsPasses])
 def test_a_rank_with_an_order_of_its_own_resumes_from_the_state_of_another(kind):
     first, second = (
-        loaders_of(2, Rows(SIZE), lambda: {"sampler": kind()}, batch_size=2, shard=False)
+        loaders_of(2, Rows(SIZE), lambda: {"sampler": kind()}, batch_size=2, shard=False, seed=0)
         for _ in range(2)
     )
     for steps in (None, None, 2):
         take(first[0], steps)
-    with pytest.warns(DataWarning, match="gather_state") if kind is InPlace else nullcontext():
-        second[1].load_state_dict(first[0].state_dict())
+    second[1].load_state_dict(first[0].state_dict())
     assert take(second[1]) == in_torch(kind())[-4:]
+
+
+def test_the_state_of_a_rank_whose_generators_are_seeded_otherwise_is_refused():
+    first, second = (
+        DataLoader(
+            Rows(SIZE),
+            2,
+            sampler=Owns(random.Random(n)),
+            topology=Topology(n, 2),
+            shard=False,
+            seed=0,
+        )
+        for n in range(2)
+    )
+    take(first, 2)
+    with pytest.raises(StateError, match=r"another rank's generators.*gather_state"):
+        second.load_state_dict(first.state_dict())
 
 
 def test_a_generator_that_the_sampler_never_draws_from_is_left_alone():
@@ -305,7 +322,7 @@ def test_indices_that_are_objects_are_checked_by_what_they_hold():
     with pytest.raises(StateError, match="checksum"):
         take(other)
     older.load_state_dict(
-        {**state, "extra": '{"epoch":0,"through":[4,0,2028885735],"generators":[]}'}
+        forged(state, extra={"epoch": 0, "through": [4, 0, 2028885735], "generators": []})
     )
     assert take(older) == rest
 
@@ -323,7 +340,7 @@ class Overstates:
 
 
 @pytest.mark.parametrize("eager", [False, True])
-def test_a_length_that_is_wrong_is_told_once(eager):
+def test_a_length_that_is_wrong_is_warned_of_once(eager):
     loader = DataLoader(Rows(100), batch_sampler=Overstates(eager))
     with pytest.warns(DataWarning, match="length of 100, but yielded 93") as told:
         assert flat(take(loader)) == list(range(93))
@@ -332,30 +349,25 @@ def test_a_length_that_is_wrong_is_told_once(eager):
     assert (len(told), loader.epoch) == (1, 2)
 
 
-class ByLabel:
-    def __init__(self, together, classes=32):
-        self.together, self.labels = together, [row % classes for row in range(128)]
-
+class Pairs:
     def __iter__(self):
-        rows = random.sample(range(128), 128)
-        return iter(sorted(rows, key=self.labels.__getitem__) if self.together else rows)
+        return (2 * pair + side for pair in random.sample(range(8), 8) for side in range(2))
 
 
-def test_a_sampler_whose_neighbours_belong_together_is_told_to_use_blocks():
-    with pytest.warns(DataWarning, match='split="block"'):
-        take(DataLoader(Rows(128), 8, sampler=ByLabel(True), topology=Topology(1, 2)))
-    take(DataLoader(Rows(128), 8, sampler=ByLabel(True)))
-    take(DataLoader(Rows(128), 8, sampler=ByLabel(True), topology=Topology(1, 2), split="stride"))
+def pairs(**keywords):
+    return loaders_of(2, Rows(16), lambda: {"sampler": Pairs()}, batch_size=2, seed=0, **keywords)
 
 
-@pytest.mark.parametrize("classes", [2, 3, 32])
-def test_a_shuffle_that_knows_the_labels_is_not(classes):
-    for seed, size in itertools.product(range(15), (2, 4, 8)):
-        sampler = ByLabel(False, classes)
-        with warnings.catch_warnings(action="error"):
-            take(
-                DataLoader(Rows(128), size, sampler=sampler, topology=Topology(0, 2), seed=seed), 16
-            )
+def test_neighbours_stay_together_unless_strides_are_asked_for():
+    whole = take(DataLoader(Rows(16), 4, sampler=Pairs(), seed=0))
+    assert global_steps(pairs(), join=flat) == global_steps(pairs(split="stride")) == whole
+
+
+def test_a_run_that_dealt_in_strides_goes_on_so():
+    strided, resumed = pairs(split="stride"), pairs()
+    take(batches := iter(strided[1]), 2)
+    resumed[1].load_state_dict(strided[1].state_dict())
+    assert take(resumed[1]) + take(resumed[1]) == take(batches) + take(strided[1])
 
 
 def test_the_loaders_own_samplers_are_of_torchs_classes():

@@ -16,14 +16,14 @@ ROWS = range(12)
 
 
 def native_epoch(epoch):
-    sampler = seekloader.RandomSampler(ROWS)
+    sampler = seekloader.RandomSampler(ROWS, seed=0)
     sampler.set_epoch(epoch)
     return list(sampler)
 
 
 class Forever:
     def __init__(self, numbered):
-        self.sampler, self.numbered = seekloader.RandomSampler(ROWS), numbered
+        self.sampler, self.numbered = seekloader.RandomSampler(ROWS, seed=0), numbered
 
     def __iter__(self):
         for lap in range(1000):
@@ -44,27 +44,30 @@ def test_each_lap_over_a_wrapped_native_sampler_is_a_new_order(numbered):
     resumed = loaders_of(2, ROWS, lambda: {"sampler": Forever(numbered)}, batch_size=6)
     for each in resumed:
         each.load_state_dict(state)
-    assert global_steps(resumed, 2) == laps[3:]
+    assert global_steps(resumed, 2, flat) == laps[3:]
 
 
 def test_a_wrapped_native_sampler_says_that_its_state_is_not_the_loaders():
     inner = DataLoader(ROWS, sampler=Forever(False)).sampler.sampler
-    with pytest.warns(UserWarning, match=r"loader\.state_dict"):
-        state = inner.state_dict()
-    with pytest.warns(UserWarning, match=r"loader\.load_state_dict"):
-        inner.load_state_dict(state)
+    with pytest.raises(RuntimeError, match=r"loader\.state_dict"):
+        inner.state_dict()
+    with pytest.raises(RuntimeError, match=r"loader\.load_state_dict"):
+        inner.load_state_dict(seekloader.RandomSampler(ROWS).state_dict())
 
 
 class Odd(seekloader.RandomSampler):
+    def __len__(self):
+        return 6
+
     def __iter__(self):
         return (index for index in super().__iter__() if (index + self.epoch) % 2)
 
 
 def test_a_native_samplers_subclass_keeps_its_own_iter():
-    loaders = loaders_of(2, ROWS, lambda: {"sampler": Odd(ROWS)})
+    loaders = loaders_of(2, ROWS, lambda: {"sampler": Odd(ROWS, seed=0)})
     assert flat(global_steps(loaders)) == [index for index in native_epoch(0) if index % 2]
     begun = flat(global_steps(loaders, 2))
-    resumed = DataLoader(ROWS, sampler=Odd(ROWS))
+    resumed = DataLoader(ROWS, sampler=Odd(ROWS, seed=0))
     resumed.load_state_dict(loaders[0].state_dict())
     resumed.sampler.set_epoch(1)
     assert begun + flat(take(resumed)) == [index for index in native_epoch(1) if not index % 2]
@@ -131,7 +134,7 @@ class DrawsInSetEpoch:
 
 @pytest.mark.parametrize("kind", [DrawsToCount, DrawsInSetEpoch])
 def test_draws_outside_iter_are_alike_on_ranks_that_seed_themselves(kind):
-    loaders = loaders_of(2, ROWS, lambda: {"sampler": kind()})
+    loaders = loaders_of(2, ROWS, lambda: {"sampler": kind()}, seed=0)
     for rank, loader in enumerate(loaders):
         random.seed(rank)
         assert len(loader) == 6
@@ -150,7 +153,7 @@ def test_verify_takes_nothing_from_a_one_shot_iterator():
 def test_a_copy_goes_on_with_a_stateful_sampler_that_was_read_ahead(steps, duplicate):
     loader = DataLoader(Rows(SIZE), batch_size=4, sampler=Counting())
     take(loader, steps)
-    loader.seek(loader.epoch, loader.position)
+    loader.seek(*(0, 4 * steps) if steps < 6 else (1, 0))
     twin = duplicate(loader)
     unbroken = DataLoader(Rows(SIZE), batch_size=4, sampler=Counting())
     expected = (take(unbroken) + take(unbroken) + take(unbroken))[steps:]
@@ -167,6 +170,7 @@ def test_going_back_in_a_stateful_samplers_finished_epoch():
 
 def test_a_copy_refuses_a_sampler_that_cannot_repeat_its_epoch():
     loader = DataLoader(ROWS, batch_size=2, sampler=DrawsInSetEpoch())
+    loader.set_epoch(0)
     loader.skip(6)
     with pytest.raises(StateError, match="checksum"):
         take(copy.deepcopy(loader))

@@ -34,13 +34,20 @@ class SharedTables:
             self._shuffled = _reorder(theirs)
 
 
-def detached(owner: Any, copies: dict[int, Any], samplers: Collection[Any] = ()) -> Any:
+def detached(
+    owner: Any,
+    copies: dict[int, Any],
+    samplers: Collection[Any] = (),
+    originals: dict[int, tuple[Any, Any]] | None = None,
+) -> Any:
     """`owner` with attributes and tables of its own. The rows in those, and all else, are shared.
 
     So it is for the datasets and `samplers` that it holds. None of their code is run. `copies` is
-    filled with what has been copied, by the originals' ids, as `copy.deepcopy` takes it.
+    filled with what has been copied, by the originals' ids, as `copy.deepcopy` takes it, and
+    `originals` with each copy and its original, by the copies' ids.
     """
     ids, room = set(map(id, samplers)), _MOST_ENTRIES
+    pairs = {} if originals is None else originals
 
     def is_owner(value: Any) -> bool:
         return value is owner or issubclass(type(value), Dataset) or id(value) in ids
@@ -49,9 +56,10 @@ def detached(owner: Any, copies: dict[int, Any], samplers: Collection[Any] = ())
         nonlocal room
         if id(value) in copies:
             return copies[id(value)]
-        if _is_table(value) and len(value) <= room:
+        if is_table(value) and len(value) <= room:
             room -= len(value)
             copies[id(value)] = table = _copy_of(value)
+            pairs[id(table)] = table, value
             if _holds_tables(value, is_owner):
                 for key in list(table) if isinstance(table, dict) else range(len(table)):
                     table[key] = visit(table[key])
@@ -59,6 +67,7 @@ def detached(owner: Any, copies: dict[int, Any], samplers: Collection[Any] = ())
             with suppress(TypeError):  # It builds on a type that is written in C.
                 held = list(vars(value).items())
                 copies[id(value)] = shell = object.__new__(type(value))
+                pairs[id(shell)] = shell, value
                 vars(shell).update((name, visit(each)) for name, each in held)
         return copies.get(id(value), value)
 
@@ -69,7 +78,7 @@ def _reorder(orders: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     """Return what was replaced. A table that has changed its length is a cache or a log."""
     replaced = []
     for table, order in orders:
-        if len(table) == len(order) and _differs(table, order):
+        if len(table) == len(order) and differs(table, order):
             replaced.append((table, _copy_of(table)))
             table[:] = order
     return replaced
@@ -79,7 +88,7 @@ def _copy_of(table: Any) -> Any:
     return table.clone() if type(table) is torch.Tensor else copy.copy(table)
 
 
-def _differs(table: Any, old: Any) -> bool:
+def differs(table: Any, old: Any) -> bool:
     if isinstance(table, list):
         return any(map(is_not, table, old))
     return bool(((table != old) & (old == old)).any())  # NaN differs from itself.
@@ -96,7 +105,7 @@ def _is_flat_table(value: Any) -> bool:
     return flat and len(value) <= _MOST_ENTRIES
 
 
-def _is_table(value: Any) -> bool:
+def is_table(value: Any) -> bool:
     if issubclass(type(value), dict) and type(value).__module__ in ("builtins", "collections"):
         return len(value) <= _MOST_GROUPS
     return _is_flat_table(value)
@@ -107,9 +116,9 @@ def _holds_tables(table: Any, is_owner: Callable[[Any], bool]) -> bool:
     if not isinstance(table, list | dict) or len(table) > _MOST_GROUPS:
         return False
     entries = table.values() if isinstance(table, dict) else table
-    if not any(_is_table(entry) or is_owner(entry) for entry in islice(entries, 8)):
+    if not any(is_table(entry) or is_owner(entry) for entry in islice(entries, 8)):
         return False
-    return sum(map(len, filter(_is_table, entries))) <= _MOST_GROUPED
+    return sum(map(len, filter(is_table, entries))) <= _MOST_GROUPED
 
 
 def _is_only_attributes(kind: type) -> bool:

@@ -90,11 +90,8 @@ class Sampling(ABC):
         """Asked once a pass's first step has been planned."""
         return "free"
 
-    def review(self, step: Step | None, layout: Layout, prefetches: bool, chosen: bool) -> None:  # noqa: B027
-        """Warn of what `step`, or an epoch's unforeseen end, shows about a foreign sampler.
-
-        `chosen` says that `layout.split` was asked for.
-        """
+    def review(self, step: Step | None, layout: Layout, prefetches: bool, *_: bool) -> None:  # noqa: B027
+        """Warn of what `step`, or an epoch's unforeseen end, shows about a foreign sampler."""
 
     def fingerprint(self, step: Step) -> int | None:
         """Of all that a foreign sampler has given, through the step about to be handed over."""

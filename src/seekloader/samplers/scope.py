@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from seekloader.core.keys import derive_key
 from seekloader.rng import Borrowed
 from seekloader.samplers.binding import Binding
+from seekloader.samplers.tracker import Tracker
 from seekloader.topology import ALONE, Topology
 
 T = TypeVar("T")
@@ -17,9 +18,14 @@ T = TypeVar("T")
 class EpochScope:
     """One epoch of the outer sampler. It stands in for the cursors of the native ones inside."""
 
-    def __init__(self, epoch: int, seed_shift: int = 0, ranks: Binding | None = None) -> None:
-        self._epoch, self._seed_shift, self._ranks = epoch, seed_shift, ranks
-        self._next: WeakKeyDictionary[object, tuple[int, int]] = WeakKeyDictionary()
+    def __init__(
+        self, epoch: int, seed: int = 0, seed_shift: int = 0, ranks: Binding | None = None
+    ) -> None:
+        """Samplers with no seed take `seed`. Those of the others are moved by `seed_shift`."""
+        self._epoch, self._seed, self._seed_shift, self._ranks = epoch, seed, seed_shift, ranks
+        self.has_shuffled = False
+        """Whether a pass has begun whose order follows the seed."""
+        self._next: WeakKeyDictionary[Tracker, tuple[int, int]] = WeakKeyDictionary()
 
     def call(self, streams: Borrowed | None, code: Callable[..., T], *args: Any) -> T:
         """Run a sampler's code in this scope, with any `streams` as the global generators."""
@@ -34,21 +40,22 @@ class EpochScope:
             return ALONE
         return self._ranks.given_topology or own or self._ranks.topology
 
-    def set_epoch(self, owner: object, epoch: int) -> None:
+    def set_epoch(self, owner: Tracker, epoch: int) -> None:
         self._next[owner] = (epoch, 0)
 
-    def upcoming(self, owner: object, seed: int) -> tuple[int, int]:
+    def upcoming(self, owner: Tracker, seed: int) -> tuple[int, int]:
         """The seed and the epoch of a sampler's next pass."""
         epoch, lap = self._next.get(owner, (self._epoch, 0))
-        seed += self._seed_shift
+        seed = self._seed if owner.binding.fixed_seed is None else seed + self._seed_shift
         # A further pass gets a seed of its own: the next epoch's order belongs to the next scope.
         return derive_key(seed, "lap", lap) if lap else seed, epoch
 
-    def begin(self, owner: object, seed: int) -> tuple[int, int]:
+    def begin(self, owner: Tracker, seed: int) -> tuple[int, int]:
         """Like `upcoming`, and count that pass."""
         found = self.upcoming(owner, seed)
         epoch, lap = self._next.get(owner, (self._epoch, 0))
         self._next[owner] = (epoch, lap + 1)
+        self.has_shuffled |= owner.sampling.follows_seed()
         return found
 
 

@@ -1,5 +1,7 @@
 """Turn whatever sampler a loader was given into a tracker and a way of dealing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,14 +13,8 @@ from seekloader.core.sized import length_of
 from seekloader.core.state import decode
 from seekloader.samplers.basic import SequentialSampler
 from seekloader.samplers.binding import Binding
-from seekloader.samplers.foreign.chain import (
-    assignments_of,
-    chain_of,
-    first_epoch,
-    listen,
-    rank_attribute,
-    tell_epoch,
-)
+from seekloader.samplers.foreign.chain import chain_of, rank_attribute
+from seekloader.samplers.foreign.numbering import tell_epoch
 from seekloader.samplers.foreign.replay import ReplaySampling
 from seekloader.samplers.foreign.sampler import ForeignSampler
 from seekloader.samplers.foreign.stock import DistributedSampling, is_stock_distributed
@@ -27,6 +23,7 @@ from seekloader.samplers.foreign.torchdata.reading import (
     state_of_native_sampler,
 )
 from seekloader.samplers.foreign.torchdata.translate import translate
+from seekloader.samplers.foreign.tracker import ForeignTracker
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.scope import EpochScope
 from seekloader.samplers.tracker import Tracker
@@ -51,16 +48,22 @@ class Adopted:
     """The native sampler whose tracker this is."""
     batcher: data.BatchSampler | None = None
     """Torch's BatchSampler, which is never run, but whose `batch_size` people change."""
+    goes_on_strided: bool = False
+    """A loaded run has dealt its rows to the ranks in turn, and so goes on."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        listen(self.chain, self.tracker)
+        if isinstance(self.tracker, ForeignTracker):
+            self.tracker.listen()
 
     def layout(self, world_size: int) -> Layout:
         size = self.batch_size
         if self.batcher is not None:
             size = whole_number("batch_sampler.batch_size", self.batcher.batch_size, 1)
-        return Layout(size, world_size, self.tail, self.drop_last, self.split)
+        # One rank has the same rows either way.
+        strided = self.split == "block" and (world_size == 1 or self.goes_on_strided)
+        split = "stride" if strided else self.split
+        return Layout(size, world_size, self.tail, self.drop_last, split)
 
     def load(self, saved: Any, appended: bool = False, **lacking: Any) -> None:
         """Go on from what `state_dict` returned, or raise `StateError` and change nothing.
@@ -69,28 +72,29 @@ class Adopted:
         ignore `lacking`, so that one call serves before and after the move.
         """
         tracker = self.tracker
-        assignments_of(self.chain).take()  # The state overrules it.
         if not is_torchdata_state(saved):
             state = decode(saved)
-            return tracker.restore(tracker.appended(state) if appended else state)
-        tracker.refresh(at_once=True)
-        return tracker.restore(
-            state_of_native_sampler(saved) or translate(tracker, saved, **lacking)
-        )
+            tracker.restore(tracker.appended(state) if appended else state)
+        elif (native := state_of_native_sampler(saved)) is not None:
+            with tracker.binding.restoring(native):
+                tracker.restore(native)
+        else:
+            tracker.refresh(at_once=True)
+            with _without_seed(tracker.binding):
+                state = translate(tracker, saved, **lacking)
+                with tracker.binding.restoring(state):
+                    tracker.restore(state)
+        layouts = [record.layout for record in tracker.ledger.progress.cursor.history[-1:]]
+        self.goes_on_strided = any(one.split == "stride" and one.world_size > 1 for one in layouts)
 
     def announce(self, epoch: int) -> None:
         """Tell samplers that are never run which epoch it is."""
-        tracker, chain = self.tracker, self.chain if self.native is None else [self.native]
-        if (assigned := assignments_of(self.chain).take()) not in (None, epoch):
-            tracker.ledger.notices.tell(
-                "assigned epoch",
-                f"The sampler's epoch was set to {assigned} without a call of set_epoch. The "
-                f"loader does not follow that, and this pass is epoch {epoch}, whose order the run "
-                f"may have had already. Call sampler.set_epoch({assigned}).",
-            )
-        if tracker.sampling.pure:
-            scope = EpochScope(epoch, ranks=tracker.binding if tracker.splits else None)
-            scope.call(None, tell_epoch, chain, epoch)
+        tracker = self.tracker
+        scope = EpochScope(epoch, ranks=tracker.binding if tracker.splits else None)
+        if self.native is not None:
+            scope.call(None, tell_epoch, [self.native], epoch)
+        elif isinstance(tracker, ForeignTracker) and tracker.sampling.pure:
+            scope.call(None, tracker.numbering.settled().tell, self.chain, epoch)
 
     def read_ahead(self) -> None:
         """Always find a replayed sampler's last step by reading on, and never by its length."""
@@ -101,6 +105,19 @@ class Adopted:
         """Say whether a replayed sampler has been told of a coming epoch."""
         sampling, seed = self.tracker.sampling, self.tracker.binding.seed
         return isinstance(sampling, ReplaySampling) and sampling.announce(seed, epoch)
+
+
+@contextmanager
+def _without_seed(binding: Binding) -> Iterator[None]:
+    """For a state that holds no seed: one that is to be drawn is left for the first use."""
+    if binding.fixed_seed is not None:
+        yield
+        return
+    binding.restored_seed = 0
+    try:
+        yield
+    finally:
+        binding.restored_seed = None
 
 
 def adopt(
@@ -131,20 +148,21 @@ def adopt(
     chain = chain_of(sampler)
     splitter = _splitter(chain, shard)
     splits = shard is not False and splitter is None
-    epoch = first_epoch(chain)
     atomic = False
     if is_stock_distributed(sampler) and not batched:
-        tracker, splits, split = Tracker(DistributedSampling(sampler), epoch), True, "stride"
+        tracker, splits, split = ForeignTracker(DistributedSampling(sampler)), True, "stride"
         tail = "trim" if sampler.drop_last else tail
     elif type(sampler) is data.SequentialSampler and not batched:
         tracker = Tracker(SequentialSampler(sampler.data_source)._sampling)
     else:
         if atomic := batched and not splits:
             batch_size, batched, split = 1, False, "stride"
+        elif split == "stride":
+            split = "block"  # Its neighbours may belong together, as the rows of one class do.
         unit = "batch" if atomic else "sample"
         binding = Binding()
         foreign = ForeignSampler(sampler, batched, None if splits else binding)
-        tracker = Tracker(replay := ReplaySampling(foreign, length_of(dataset) or 0, unit), epoch)
+        tracker = ForeignTracker(replay := ReplaySampling(foreign, dataset, unit))
         replay.notices = tracker.ledger.notices
         tracker.binding = binding
     binding, tracker.deals = tracker.binding, splits
@@ -160,13 +178,16 @@ def adopt(
         binding.given_seed, binding.given_topology = inner.fixed_seed, inner.given_topology
         if binding.given_split is None:
             binding.given_split = native._asks_to_split
-    listen(chain, tracker)
+        elif not splits:  # The native one does the splitting, which takes one seed on all ranks.
+            binding.given_split = True
+    if isinstance(tracker, ForeignTracker):
+        tracker.listen(fresh=True)
     return Adopted(tracker, batch_size, tail, drop_last, split, atomic, chain)
 
 
 def _check_fit(sampler: NativeSampler[Any], dataset: Any) -> None:
     order = sampler._sampling.order
-    if order.describes_rows and length_of(dataset) not in (None, order.size):
+    if order.describes_rows and length_of(dataset) not in (None, 0, order.size):
         raise ValueError(
             f"The {order.describes_rows} of this {type(sampler).__name__} cover {order.size} rows, "
             f"but the dataset has {len(dataset)}. They must describe every row of the dataset "

@@ -4,8 +4,11 @@ from typing import Any, NamedTuple
 
 from seekloader.core.errors import MAX_COUNT
 from seekloader.core.state import damaged
+from seekloader.generators import renamed
 from seekloader.plain import from_plain, to_plain
+from seekloader.samplers.foreign.numbering import Told, decode_told
 from seekloader.samplers.foreign.owned import States
+from seekloader.samplers.foreign.passes import Pass, Passes, decode_passes, encode_passes, latest_in
 from seekloader.samplers.foreign.prefix import Prefix
 from seekloader.samplers.foreign.updates import Update, Updates
 
@@ -37,9 +40,28 @@ class Bookmark(NamedTuple):
     owned_at_base: States | None = None
     owned_before: States | None = None
     """At position 0, those at the start of `epoch`."""
+    told: Told = Told()
+    """For the cursor's epoch."""
+    passes: Passes = ()
+    """Those before the cursor's. The history of steps stands in for any before the first."""
+    reached: tuple[int, int] | None = None
+    """The items read and the position handed over by the furthest earlier pass of this epoch."""
+
+    @property
+    def last_pass(self) -> Pass | None:
+        """At position 0, the pass that gave `through`."""
+        return latest_in(self.passes[-1:], self.epoch)
 
     def is_inside(self, epoch: int) -> bool:
         return self.through is not None and self.epoch == epoch
+
+    def renamed(self, found: dict[str, Any]) -> "Bookmark":
+        """With its generators under the names by which they have been `found`."""
+        owned: dict[str, Any] = {
+            name: {renamed(path, found): state for path, state in getattr(self, name).items()}
+            for name in _OWNED
+        }
+        return self._replace(**owned)
 
     def encode(self) -> dict[str, Any]:
         saved = {name: value for name, value in self._asdict().items() if value is not None}
@@ -53,10 +75,15 @@ class Bookmark(NamedTuple):
             saved.pop("left"),
             saved.pop("updates"),
         )
+        added["told"], added["passes"] = (
+            saved.pop("told").encode(),
+            encode_passes(saved.pop("passes")),
+        )
         return saved | {name: value for name, value in added.items() if value}
 
 
-def decode_bookmark(saved: Any) -> Bookmark:
+def decode_bookmark(saved: Any, samplers: int) -> Bookmark:
+    """`samplers` is the length of the chain."""
     try:
         through, base = (_prefix(saved, name) for name in _PREFIXES)
         log = tuple(Update(*update) for update in saved.get("updates", ()))
@@ -65,7 +92,12 @@ def decode_bookmark(saved: Any) -> Bookmark:
         plain = {name: saved.get(name) for name in ("start", "own", "length", "latest")}
         updates = Updates(log, len(str(log)), bool(saved.get("folded")))
         bookmark = Bookmark(saved["epoch"], list(saved["generators"]), through=through, base=base)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        bookmark = bookmark._replace(
+            reached=_pair(saved.get("reached")),
+            told=decode_told(saved.get("told", {}), samplers),
+            passes=decode_passes(saved.get("passes", ()), samplers),
+        )
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise damaged("its record of the sampler cannot be read") from error
     return bookmark._replace(**plain, **owned, updates=updates, left=bool(saved.get("left")))  # type: ignore[arg-type]
 
@@ -77,6 +109,14 @@ def _prefix(saved: Any, name: str) -> Prefix | None:
     contents = saved.get("contents", {}).get(name, None if position else 0)
     _check_counts(position, batches, checksum, contents or 0)
     return Prefix(position, batches, checksum, contents)
+
+
+def _pair(saved: Any) -> tuple[int, int] | None:
+    if saved is None:
+        return None
+    items, position = saved
+    _check_counts(items, position)
+    return items, position
 
 
 def _check_counts(*numbers: Any) -> None:

@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import Any
 
-from seekloader.samplers.foreign.chain import tell_epoch
+from seekloader.samplers.foreign.numbering import tell_epoch
 from seekloader.samplers.foreign.prefix import Prefix
 from seekloader.samplers.foreign.sampler import ForeignSampler
 

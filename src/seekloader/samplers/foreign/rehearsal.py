@@ -1,10 +1,13 @@
 """Finding out how a foreign sampler behaves, by trying it on copies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from seekloader.core.dealing import next_step
 from seekloader.core.history import Place
+from seekloader.generators import same_state
 from seekloader.samplers.foreign.bookmark import Bookmark
+from seekloader.samplers.foreign.numbering import Told
+from seekloader.samplers.foreign.passes import Pass, each_of
 from seekloader.samplers.foreign.prefix import Prefix
 from seekloader.samplers.foreign.run import Run
 from seekloader.samplers.foreign.sampler import CannotCopy, ForeignSampler
@@ -55,13 +58,15 @@ def needs_earlier_epochs(
     """
     through = bookmark.through
     owned = bookmark.owned if bookmark.is_inside(epoch) else bookmark.owned_before
+    last = None if bookmark.is_inside(epoch) else bookmark.last_pass
+    told = last.told if last else bookmark.told
 
     def attempt(passes: int = 1) -> Prefix:
         twin = sampler.copy()
         twin.set_generators(bookmark.generators)
         twin.owned.set(owned)
         for _ in range(passes):
-            run = Run(twin, seed, bookmark.epoch, in_bulk=True)
+            run = Run(twin, seed, bookmark.epoch, told, in_bulk=True)
             prefix = run.prefix(run.skip_to(_OPENING if through is None else through.position))
         return prefix
 
@@ -70,14 +75,41 @@ def needs_earlier_epochs(
         # Another rank's state has no checksum for this sampler, which is tried twice instead.
         return not first.matches(through or attempt(2)) and first == attempt()
     except CannotCopy:
+        return True
+
+
+def seeded_alike(sampler: ForeignSampler, seed: int, place: Place, bookmark: Bookmark) -> bool:
+    """Whether its generators come to the states of another rank's, in the saved run's passes."""
+    try:
+        twin = sampler.copy()
+    except CannotCopy:
         return False
+    run_earlier_epochs(twin, seed, place, bookmark)
+    twin.owned.find()
+    own = twin.owned.get(undrawn_too=True)
+    return all(same_state(state, own.get(path)) for path, state in (bookmark.owned or {}).items())
 
 
-def run_earlier_epochs(sampler: ForeignSampler, seed: int, place: Place, until: int) -> None:
-    """Take a newly built sampler through the saved run's passes before epoch `until`."""
+def run_passes(sampler: ForeignSampler, seed: int, passes: Iterable[Pass]) -> None:
+    for epoch, items, told, _ in passes:
+        Run(sampler, seed, epoch, told, in_bulk=items is None).repeat(items)
+
+
+def run_earlier_epochs(
+    sampler: ForeignSampler, seed: int, place: Place, bookmark: Bookmark
+) -> None:
+    """Take a newly built sampler through the saved run's passes before the one of `through`."""
+    passes = list(each_of(bookmark.passes))
+    _follow_history(sampler, seed, place, passes[0].epoch if passes else bookmark.epoch)
+    repeated = bookmark.through and not bookmark.is_inside(place.epoch) and bookmark.last_pass
+    run_passes(sampler, seed, passes[:-1] if repeated else passes)
+
+
+def _follow_history(sampler: ForeignSampler, seed: int, place: Place, until: int) -> None:
     history = place.history
     for epoch in range(min(history[0].epoch, until) if history and history[0].step else 0):
-        run = Run(sampler, seed, epoch, in_bulk=True)  # The history no longer reaches back so far.
+        # The history no longer reaches back so far.
+        run = Run(sampler, seed, epoch, Told(), in_bulk=True)
         run.skip_to(run.promised or 1)
     running: tuple[int, Run] | None = None
     ends = [*(record.step for record in history[1:]), place.step]
@@ -89,7 +121,7 @@ def run_earlier_epochs(sampler: ForeignSampler, seed: int, place: Place, until: 
                 or position < running[1].first
                 or not position
             ):
-                running = epoch, Run(sampler, seed, epoch, in_bulk=True)
+                running = epoch, Run(sampler, seed, epoch, Told(), in_bulk=True)
             running[1].skip_to(position)
             found = next_step(running[1], position, layout)
             if found is None and not position:

@@ -1,18 +1,19 @@
 """Other people's samplers as a `Sampling`: run under the epoch's seed, and run again to resume."""
 
 import copy
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
-from seekloader.core.dealing import Layout, Step, count_steps
+from seekloader.core.dealing import Layout, Step, count_steps, next_step
 from seekloader.core.errors import MAX_COUNT, Notices, StateError
 from seekloader.core.history import Place
+from seekloader.core.sized import length_of
 from seekloader.core.state import START_OVER, Identity, State, damaged
-from seekloader.samplers.foreign import resume
+from seekloader.samplers.foreign import rehearsal, resume
 from seekloader.samplers.foreign.bookmark import Bookmark, decode_bookmark
 from seekloader.samplers.foreign.early import EarlyEpoch, tell_without_drawing
-from seekloader.samplers.foreign.neighbours import Neighbours
+from seekloader.samplers.foreign.numbering import Call, Numbering
 from seekloader.samplers.foreign.run import Run
 from seekloader.samplers.foreign.sampler import CannotCopy, ForeignSampler
 from seekloader.samplers.foreign.visits import Visits
@@ -20,6 +21,7 @@ from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import Pace, Sampling
 
 _PROBE, _OPENING = 4096, 64
+_KEPT_STEPS = 64  # of an iterator, so that a look at the data loses none
 
 
 class ReplaySampling(Sampling):
@@ -27,25 +29,68 @@ class ReplaySampling(Sampling):
 
     pure = False
 
-    def __init__(self, sampler: ForeignSampler, rows: int, unit: str) -> None:
-        self.sampler, self.batched, self._rows, self._unit = sampler, sampler.batched, rows, unit
+    def __init__(self, sampler: ForeignSampler, dataset: Any, unit: str) -> None:
+        self.sampler, self.batched, self._unit = sampler, sampler.batched, unit
+        self._dataset, self._rows = dataset, length_of(dataset)
         by_state = "sampler-state" if sampler.stateful is sampler.top else "replay"
         self.resume = "exact" if sampler.trusted else by_state
         self.notices = Notices()
-        self._visits, self._neighbours = Visits(sampler), Neighbours(sampler, rows)
+        self._visits = Visits(sampler)
         self._looked: tuple[int, int, Run] | None = None
         self._early = EarlyEpoch()
         self._end_checked: tuple[Layout, bool | None] | None = None
+        self._scout: tuple[Run, Run | None] | None = None  # a run, and that of a copy beside it
+        self._steps = 0  # of the latest run
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_looked": None}
+        return {**self.__dict__, "_looked": None, "_scout": None}
+
+    @property
+    def numbering(self) -> Numbering:
+        return self.sampler.numbering
 
     def stand_ins(self, epoch: int | None = None) -> dict[int, Any]:
         """For `copy.deepcopy`: a copy of the sampler, as a running `epoch` found it."""
         own = self.sampler
-        twin = own.copy(None if epoch is None else self._visits.tables_before(epoch))
+        if (twin := self._visits.unnamed()) is own:
+            twin = own.copy(None if epoch is None else self._visits.tables_before(epoch))
         parts = zip([own, *own.chain], [twin, *twin.chain], strict=False)
         return {id(part): copied for part, copied in parts}
+
+    def hear(
+        self,
+        seed: int,
+        epoch: int,
+        call: Call,
+        make: Callable[[], Any],
+        unreached: Callable[[], list[Call]],
+        goes_on: bool,
+    ) -> Any:
+        """Make the program's `call` of `set_epoch`, for a pass over `epoch`."""
+        self._looked = None
+        return self._visits.hear(seed, epoch, call, make, unreached, goes_on)
+
+    def catch_up(self, seed: int, place: Place) -> None:
+        """Bring the sampler to a restored place from which no batch will come."""
+        visit, sampler = self._visits.now, self.sampler
+        if visit is None or visit.over:
+            return
+        spent = self._end_checked is not None and self._end_checked[1]
+        looked = visit.run is not None and sampler.may_carry and not sampler.is_one_shot
+        if visit.run is not None:  # A look has taken a batch that does not count.
+            self._visits.handed = Step(place.position, place.position, False)
+        if spent or sampler.may_carry or visit.bookmark.owned or visit.bookmark.reached:
+            with suppress(StateError):  # The rest of that epoch is not asked for.
+                if looked:
+                    self._visits.begin(seed, *place[:2], self.notices)
+                run = self.open(seed, *place[:2])
+                if spent:
+                    self._visits.handed = Step(place.position, run.skip_to(), True)
+
+    def leave(self, epoch: int) -> None:
+        """No pass is running, and the next is over `epoch`."""
+        if (visit := self._visits.now) is not None and visit.epoch < epoch:
+            self._visits.finish()
 
     def announce(self, seed: int, epoch: int) -> bool:
         """Tell the sampler of a coming epoch, unless that would change the order; say if it was."""
@@ -69,6 +114,7 @@ class ReplaySampling(Sampling):
                 tell_without_drawing(self.sampler, seed, place.epoch)
 
     def identity(self) -> Identity:
+        self._rows = self._rows or length_of(self._dataset) or 0  # It may have been set up late.
         return Identity("replay", self._rows, {"sampler": self.sampler.name, "unit": self._unit})
 
     def follows_seed(self) -> bool:
@@ -90,11 +136,13 @@ class ReplaySampling(Sampling):
 
     def is_spent(self, seed: int, place: Place, layout: Layout) -> bool | None:
         visit, sampler = self._visits.now, self.sampler
-        restored = visit and visit.restore and not visit.over and visit.restore.place == place
-        # Saved in this layout, a last step is known for one, unless a `__len__` promised more.
-        may_overstate = isinstance(sampler.top, Sized) and not (sampler.trusted or sampler.is_table)
-        relaid = layout.drop_last and place.dealt_in(layout) is not place
-        if not (restored and (may_overstate or relaid)):
+        if place.backlog.rows or sampler.trusted or sampler.is_table:
+            # Saved in this layout, their last step is known for one.
+            if not (layout.drop_last and place.dealt_in(layout) is not place):
+                return False
+        elif (run := self._visits.run_at(*place[:2])) is not None:
+            return self._ends_at(run, seed, place, layout)
+        if not (visit and visit.restore and not visit.over and visit.restore.place == place):
             return False
         if self._end_checked is None or self._end_checked[0] != layout:
             self._end_checked = layout, None
@@ -102,19 +150,40 @@ class ReplaySampling(Sampling):
                 self._end_checked = layout, self._twin().course(seed, place).step(layout) is None
         return self._end_checked[1]
 
+    def _ends_at(self, run: Run, seed: int, place: Place, layout: Layout) -> bool:
+        """A sampler with no length is not read ahead, so a copy is, once somebody asks."""
+        epoch, position = place[:2]
+        if run.exhausted:
+            return next_step(run, position, layout) is None
+        if run.promised is not None or run.pulled > position:
+            return False
+        with suppress(Exception):  # It has no copy.
+            if self._scout is None or self._scout[0] is not run:
+                self._scout = run, None
+                if not self.sampler.may_share_a_stream():
+                    origin = self.sampler.copy(self._visits.tables_before(epoch))
+                    bookmark = self._visits.bookmark(seed, epoch, 0)._replace(told=run.told)
+                    self._scout = run, self._start_copy(origin, seed, epoch, bookmark)
+            scout = self._scout[1]
+            if scout is not None and scout.repeats(run.prefix(position), position):
+                scout.release(position)
+                return next_step(scout, position, layout) is None
+        self._scout = run, None
+        return False
+
     def open(self, seed: int, epoch: int, position: int) -> Run:
         visit, run = self._visits.now, self._visits.run_at(epoch, position)
-        unusable = visit is None or run is None or run.broken or visit.seed != seed
+        reseeded = visit is not None and visit.seed != seed and not self.sampler.is_one_shot
         # A peek's batch is given again, unless the loop has steered the sampler since.
-        if (
-            run is None
-            or unusable
-            or (not (position or run.in_bulk) and run.steering.has_changed())
-        ):
+        if run is None or run.broken or reseeded or (not position and run.steering.has_changed()):
             # A copy of the loader, or a retry after an error, is checked like any resume.
-            run = self._visits.begin(seed, epoch, position, self.notices)
-        run.skip_to(position)
+            run, self._steps = self._visits.begin(seed, epoch, position, self.notices), 0
+        run.skip_to(position, keep_from=0 if self._keeps_pulls else MAX_COUNT)
         return run
+
+    @property
+    def _keeps_pulls(self) -> bool:
+        return self._steps < _KEPT_STEPS and self.sampler.is_one_shot
 
     def pace(self, layout: Layout) -> Pace:
         run = self._run
@@ -124,7 +193,7 @@ class ReplaySampling(Sampling):
             "ahead" if run.reads_ahead(layout) and not self.sampler.is_expected_ahead else "steady"
         )
 
-    def review(self, step: Step | None, layout: Layout, prefetches: bool, chosen: bool) -> None:
+    def review(self, step: Step | None, layout: Layout, prefetches: bool, *_: bool) -> None:
         run = self._run
         harmless = prefetches or run.in_bulk or run.is_fixed or self.sampler.is_expected_ahead
         run.steering.is_watched = not harmless and step is not None and run.pulled > step.stop
@@ -132,36 +201,39 @@ class ReplaySampling(Sampling):
             self.notices.tell(
                 "steered late",
                 f"The loop has changed {self.sampler.name}, and that takes effect later than in "
-                "torch's loader, because the sampler is read ahead, for the end of its epoch or "
-                'for substitutes. Give it a __len__ that is right, and leave tail="pad" and '
-                "max_errors=0.",
+                "torch's loader, because the sampler is read ahead, for substitutes or for the "
+                'uneven end of its epoch. No sample is lost. Leave tail="pad" and max_errors=0.',
             )
         if step is None or step.last:
             self._check_length(run, layout)
-        if step and not chosen and (message := self._neighbours.review(run, step, layout)):
-            self.notices.tell("neighbours parted", message)
 
     def fingerprint(self, step: Step) -> int | None:
         return self._run.prefix(step.stop).fingerprint
 
     def opening(self, seed: int, epoch: int) -> int | None:
         try:
-            run = self._start_copy(self.sampler, seed, epoch, self._visits.bookmark(seed, epoch, 0))
+            run = self._start_copy(self._visits.unnamed(), seed, epoch, self._bookmark(seed, epoch))
         except CannotCopy:
             return None
         return run.prefix(run.reach(_OPENING)).fingerprint
 
     def handed(self, step: Step) -> None:
-        self._run.release(step.start)  # The cursor may yet stay at the step's start.
+        self._steps += 1
+        if not self._keeps_pulls:
+            self._run.release(step.start)  # The cursor may yet stay at the step's start.
         self._visits.handed = step
 
     def forget(self, sought: bool) -> None:
+        if sought:
+            self._visits.forget_passes(sought)
         visit, self._looked = self._visits.now, None
         # What has been read of an iterator cannot be read from it again, nor a shuffle be undone.
         once = isinstance(self.sampler.top, Iterator) or (
             visit is not None and visit.epoch == self._early.withheld
         )
         unread = once and not self._visits.handed.stop
+        if visit is not None and visit.run is not None and self._keeps_pulls:
+            return
         if visit is not None and (not unread if visit.run else sought):
             self._visits.now = visit._replace(over=True)
 
@@ -180,7 +252,8 @@ class ReplaySampling(Sampling):
                 return bookmark._replace(length=self.length()).encode()
 
     def restore(self, state: State, saved: Any, own: bool) -> None:
-        bookmark, sampler, length = decode_bookmark(saved), self.sampler, self.length()
+        sampler, length = self.sampler, self.length()
+        bookmark = decode_bookmark(saved, len(sampler.chain)).renamed(sampler.owned.find())
         position = state.place.position
         if own and None not in (length, bookmark.length) and length != bookmark.length:
             raise StateError(
@@ -197,21 +270,33 @@ class ReplaySampling(Sampling):
                     "and load each rank's own state, or let the loader split the data."
                 )
             # The rank that saved it does the checking, and this one has generators of its own.
-            if position and bookmark.owned:
-                self.notices.tell(
-                    "another rank's generators",
-                    f"This state holds another rank's generators of {sampler.name}. This rank's "
-                    "are brought there by a replay that cannot be checked, and is right only if "
-                    "they were seeded as in the saved run. Save loader.gather_state() instead.",
+            owns = position and bookmark.owned
+            if owns and not rehearsal.seeded_alike(sampler, state.seed, state.place, bookmark):
+                raise StateError(
+                    f"This state holds another rank's generators of {sampler.name}, and this "
+                    "rank's are seeded otherwise, so its place in the epoch cannot be found again. "
+                    "Save loader.gather_state(), or give each rank its own state back."
                 )
-            bookmark = Bookmark(state.place.epoch, bookmark.generators)
-        self._visits.restore(state.seed, state.place, bookmark, own)
+            told, passes = bookmark.told, bookmark.passes
+            bookmark = Bookmark(state.place.epoch, bookmark.generators, told=told, passes=passes)
+        if not self._holds(state.place, bookmark):
+            self._visits.restore(state.seed, state.place, bookmark, own)
         self._looked = self._end_checked = None
+
+    def _holds(self, place: Place, bookmark: Bookmark) -> bool:
+        """Whether an iterator has been read up to `place` by a look, and cannot be read again."""
+        visit, run = self._visits.now, self._visits.run_at(*place[:2])
+        if visit is None or run is None or not self.sampler.is_one_shot:
+            return False
+        through = bookmark.through if bookmark.is_inside(place.epoch) else None
+        same_past = visit.bookmark.passes == bookmark.passes
+        return same_past and (through is None or run.repeats(through, keep_from=run.first))
 
     def appended(self, state: State) -> State:
         def unmeasured(saved: Any) -> Any:
             """Over more rows, the sampler can repeat neither its length nor an earlier epoch."""
-            return decode_bookmark(saved)._replace(length=None, through=None).encode()
+            bookmark = decode_bookmark(saved, len(self.sampler.chain))
+            return bookmark._replace(length=None, through=None, passes=()).encode()
 
         ranks = [
             {**entry, "sampler": unmeasured(entry["sampler"])} if "sampler" in entry else entry
@@ -256,7 +341,6 @@ class ReplaySampling(Sampling):
         # It may know its length only once it has run, or the loop may have changed it.
         claimed, run.claimed = self.sampler.promise(visit.seed, visit.epoch), None
         if claimed is not None and steps != count_steps(claimed, layout):
-            self.sampler.length_is_wrong = True
             self.notices.tell(
                 "sampler's length",
                 f"{self.sampler.name} has a length of {claimed}, but yielded {run.given} times in "
@@ -264,14 +348,18 @@ class ReplaySampling(Sampling):
                 "steps made from it. Correct its __len__, or remove it.",
             )
 
+    def _bookmark(self, seed: int, epoch: int) -> Bookmark:
+        """For a copy that is to run a whole epoch."""
+        return self._visits.bookmark(seed, epoch, 0)._replace(told=self._visits.told_in(epoch))
+
     def _run_copy(self, seed: int, epoch: int) -> Run:
-        visits, origin = self._visits, self.sampler
-        bookmark = visits.bookmark(seed, epoch, 0)
+        visits, origin = self._visits, self._visits.unnamed()
+        bookmark = self._bookmark(seed, epoch)
         reached = -1 if visits.now is None else visits.now.epoch + visits.handed.last
         if epoch > reached and (looked := self._looked) and looked[:2] == (seed, epoch - 1):
             # A later epoch begins where the copy that was run through the one before stands.
             origin = looked[2].sampler
-            bookmark = Bookmark(epoch, bookmark.generators)
+            bookmark = Bookmark(epoch, bookmark.generators, told=bookmark.told)
         current = visits.run_at(epoch, MAX_COUNT)
 
         def fresh_run(origin: ForeignSampler) -> Run:

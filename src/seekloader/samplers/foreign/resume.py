@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from seekloader.core.errors import Notices, StateError
+from seekloader.core.errors import StateError
 from seekloader.core.state import damaged
 from seekloader.plain import from_plain
 from seekloader.samplers.foreign import rehearsal
 from seekloader.samplers.foreign.bookmark import Bookmark
+from seekloader.samplers.foreign.numbering import Told
+from seekloader.samplers.foreign.passes import Pass
 from seekloader.samplers.foreign.run import Run
 from seekloader.samplers.foreign.sampler import ForeignSampler
 from seekloader.samplers.inherited import checked_generator
@@ -47,66 +49,79 @@ def load(sampler: ForeignSampler, bookmark: Bookmark) -> None:
         raise StateError(f"{sampler.name} refused its saved state: {error!r}") from error
 
 
-def repeat_last_epoch(
-    sampler: ForeignSampler, seed: int, bookmark: Bookmark, notices: Notices
-) -> None:
-    """Between epochs, check the sampler against the epoch before."""
+def repeats_last_epoch(sampler: ForeignSampler, seed: int, bookmark: Bookmark) -> bool:
+    """Between epochs, run the epoch before again, and say whether it went as in the saved run."""
     assert bookmark.through is not None
-    sampler.owned.set(bookmark.owned_before)
-    run = Run(sampler, seed, bookmark.epoch)
-    if not run.repeats(bookmark.through):
-        notices.tell(
-            "sampler does not repeat",
-            f"{sampler.name} does not repeat epoch {bookmark.epoch} of the saved run. No sample "
-            f"is lost, but later epochs may come in another order than in an unbroken run. "
-            + REPEATABLE,
-        )
-    elif run.promised is not None:
-        run.skip_to()
+    last = bookmark.last_pass or Pass(bookmark.epoch)
+    # A sampler that the saved run took as it was may stand at another epoch here.
+    for told in (last.told, *[last.told._replace(calls=None)] * (last.told.calls == ())):
+        sampler.owned.set(bookmark.owned_before)
+        if (run := Run(sampler, seed, bookmark.epoch, told)).repeats(bookmark.through):
+            if bookmark.last_pass or run.promised is not None:
+                run.repeat(last.items)
+            return True
+    return False
 
 
-def start(sampler: ForeignSampler, seed: int, epoch: int, bookmark: Bookmark, loaded: bool) -> Run:
-    """Run an epoch from its start. The sampler has the bookmark's state, perhaps `loaded`."""
+def start(
+    sampler: ForeignSampler,
+    seed: int,
+    epoch: int,
+    bookmark: Bookmark,
+    loaded: bool,
+    unfinished: bool = False,
+) -> Run:
+    """Run an epoch from its start. The sampler has the bookmark's state, perhaps `loaded`.
+
+    `unfinished` says that its last pass has not been seen to end.
+    """
     sampler.set_generators(bookmark.generators)
-    if loaded and bookmark.left:
-        Run(sampler, seed, epoch).reach(1)  # This uses up the place in the pass that was left.
+    if loaded and bookmark.left:  # This uses up the place in the pass that was left.
+        Run(sampler, seed, epoch, bookmark.told).reach(1)
         sampler.owned.set(bookmark.owned)
-    run = Run(sampler, seed, epoch)
-    if loaded and not run.reach(1):  # Its state said "at the end of an epoch".
+    run = Run(sampler, seed, epoch, bookmark.told)
+    if (loaded or unfinished) and not run.reach(1):  # Its state said "at the end of an epoch".
         sampler.owned.set(run.owned)
-        run = Run(sampler, seed, epoch)
+        run = Run(sampler, seed, epoch, bookmark.told)
     return run
 
 
 def resume(
-    sampler: ForeignSampler, seed: int, position: int, bookmark: Bookmark, notices: Notices
+    sampler: ForeignSampler, seed: int, position: int, bookmark: Bookmark, offered: Told
 ) -> Run:
-    """Go on in mid-epoch: from the sampler's own state if that holds the place, else by replay."""
+    """Go on in mid-epoch: from the sampler's own state if that holds the place, else by replay.
+
+    `offered` is what this script would tell the sampler. It is tried after the saved one.
+    """
     assert bookmark.through is not None
     owned = sampler.owned.get(undrawn_too=True) | (bookmark.owned or {})
-    for way in _ways(sampler, seed, position, bookmark):
+    both = (bookmark, bookmark._replace(told=offered))
+    for way in (way for each in both for way in _ways(sampler, seed, position, each)):
         run = way(sampler)
         if run.repeats(bookmark.through, position):
             break
     else:
-        if not bookmark.updates.folded:
-            raise StateError(
-                f"{sampler.name} does not give the indices that it gave in epoch {bookmark.epoch} "
-                "of the saved run (the checksum of the replay differs), so going on would repeat "
-                f"some samples and lose others. Build it as it was then. {REPEATABLE} To start the "
-                f"epoch over, call loader.seek({bookmark.epoch})."
-            )
-        notices.tell(
-            "too many updates",
-            f"The loop changed {sampler.name} more in epoch {bookmark.epoch} than a state keeps. "
-            "It goes on at the saved position and with the latest changes, but not with the very "
-            "indices of an unbroken run. For those, keep its place in its state_dict().",
-        )
-        run = replay(seed, bookmark, bookmark.start, sampler)
-        run.skip_to(bookmark.through.position, position)
+        raise _refusal(sampler, position, bookmark)
     run.catch_up()
     run.start, run.owned = bookmark.start, owned
     return run
+
+
+def _refusal(sampler: ForeignSampler, position: int, bookmark: Bookmark) -> StateError:
+    epoch = bookmark.epoch
+    if bookmark.updates.folded:
+        return StateError(
+            f"The loop changed {sampler.name} more in epoch {epoch} than a state keeps, so the "
+            "indices that it gave cannot be found again. Keep its place in its state_dict(). To go "
+            f"on with the latest changes, though samples may come twice or not at all in this "
+            f"epoch, call loader.seek({epoch}, {position})."
+        )
+    return StateError(
+        f"{sampler.name} does not give the indices that it gave in epoch {epoch} of the saved run "
+        "(the checksum of the replay differs), so going on would repeat some samples and lose "
+        f"others. Build it as it was then. {REPEATABLE} To start the epoch over, call "
+        f"loader.seek({epoch})."
+    )
 
 
 def _ways(
@@ -129,10 +144,10 @@ def _ways(
 def replay(seed: int, bookmark: Bookmark, state: object, sampler: ForeignSampler) -> Run:
     sampler.set_generators(bookmark.generators)
     sampler.owned.set(bookmark.owned)
-    return Run(sampler, seed, bookmark.epoch).load(state, bookmark.updates)
+    return Run(sampler, seed, bookmark.epoch, bookmark.told).load(state, bookmark.updates)
 
 
 def _from_own_state(seed: int, bookmark: Bookmark, anew: bool, sampler: ForeignSampler) -> Run:
     sampler.set_generators(bookmark.generators)
-    run = Run(sampler, seed, bookmark.epoch)
+    run = Run(sampler, seed, bookmark.epoch, bookmark.told)
     return run.load(bookmark.own, bookmark.updates, bookmark.base, bookmark.owned_at_base, anew)

@@ -1,16 +1,14 @@
 """One run of a foreign sampler through an epoch, read only as far as it is needed."""
 
-import dis
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, repeat
 from operator import attrgetter, length_hint
-from types import GeneratorType
 from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Layout, Steerable, count_steps
 from seekloader.core.errors import MAX_COUNT
-from seekloader.samplers.foreign.chain import tell_epoch
+from seekloader.samplers.foreign.numbering import Told
 from seekloader.samplers.foreign.owned import States
 from seekloader.samplers.foreign.prefix import Prefix
 from seekloader.samplers.foreign.sampler import ForeignSampler
@@ -44,14 +42,20 @@ class Run(Steerable):
     length = None
 
     def __init__(
-        self, sampler: ForeignSampler, seed: int, epoch: int, in_bulk: bool = False
+        self,
+        sampler: ForeignSampler,
+        seed: int,
+        epoch: int,
+        told: Told | None = None,
+        in_bulk: bool = False,
     ) -> None:
         self.sampler, self._seed, self._epoch = sampler, seed, epoch
         self._call = sampler.caller(seed, epoch)
         sampler.owned.find()
         self.owned = sampler.owned.get(undrawn_too=True)
         """The sampler's generators at the epoch's start."""
-        self._call(tell_epoch, sampler.chain, epoch)
+        self.told = sampler.numbering.upcoming(epoch) if told is None else told
+        self._call(self.told.tell, sampler.chain, epoch)
         self.claimed = self.promised = sampler.promise(seed, epoch)
         """The sampler's length. `promised` is corrected where its iterator knows better."""
         self.start = sampler.get_state()
@@ -69,7 +73,7 @@ class Run(Steerable):
         self._iterator: Iterator[Any] | None = None
         self._pulls: tuple[Pull, ...] = (Pull(Prefix(), Prefix()),)
         self._due: list[Update] = []  # of the saved run, yet to be made again
-        self._iterates_anew = self._endless = False
+        self._iterates_anew = False
 
     def load(
         self,
@@ -117,15 +121,14 @@ class Run(Steerable):
         return min(position, self.pulled)
 
     def reads_ahead(self, layout: Layout) -> bool:
-        """Whether only the step after can tell that a step is a rank's last."""
+        """Whether a rank must know its last step as it takes it, which only the next can tell."""
         uneven = layout.tail == "exact" and not layout.drop_last and layout.world_size > 1
-        unknown = self.promised is None or uneven or self.sampler.length_is_wrong
-        return self.sampler.is_expected_ahead or (unknown and not self._endless)
+        return self.sampler.is_expected_ahead or uneven
 
     def goes_on(self, position: int, layout: Layout) -> bool:
         if self.reads_ahead(layout) or self.exhausted:
             return False
-        if self._endless or self.promised is None:
+        if self.promised is None:  # As in torch, its end shows when the next batch is asked for.
             return True
         done = self.batches_before(position) if self.sampler.batched else position
         return count_steps(max(self.promised - done, 0), layout) > 0
@@ -134,6 +137,14 @@ class Run(Steerable):
         """Have the sampler yield `count` more times, and say whether it did."""
         self._pull(count)
         return not self.exhausted
+
+    def repeat(self, items: int | None, keep_from: int = MAX_COUNT) -> None:
+        """Read as far as a pass that took so many items, or that ran out."""
+        if items is None:
+            self.skip_to(keep_from=keep_from)
+        while items is not None and self.given < items and not self.exhausted:
+            self._pull(min(items - self.given, _LONGEST_PULL))
+            self.release(keep_from)
 
     def batch_ends(self, position: int, count: int) -> Sequence[int]:
         self.reach(position)
@@ -237,9 +248,8 @@ class Run(Steerable):
         self.broken = True
         if self._iterator is None:
             iterator = iter(sampler.top)
-            self._endless = _cannot_end(iterator)
             self.is_fixed = type(iterator) in _EAGER and state is None and not sampler.shared.tables
-            if self.is_fixed and self.promised is not None:
+            if self.is_fixed:
                 self.promised = length_hint(iterator)
             # islice would call `__iter__` again, which resets a sampler that is its own iterator.
             self._iterator = iterator if self.is_fixed else map(next, repeat(iterator))
@@ -249,14 +259,6 @@ class Run(Steerable):
         self.steering.after_pull(may_be_a_peek=not self.first)
         self.steering.came_late |= late and bool(given)
         return state, owned, given
-
-
-def _cannot_end(iterator: Iterator[Any]) -> bool:
-    """Whether it is a generator with no way out, as after `while True`."""
-    if not isinstance(iterator, GeneratorType):
-        return False
-    names = {instruction.opname for instruction in dis.get_instructions(iterator.gi_code)}
-    return not any(name.startswith("RETURN_") for name in names - {"RETURN_GENERATOR"})
 
 
 def _as_batch(item: Any) -> list[Any]:

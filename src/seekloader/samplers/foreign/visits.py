@@ -1,5 +1,6 @@
 """Which epoch a foreign sampler is in, and how it gets to another place."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Step
@@ -7,11 +8,16 @@ from seekloader.core.errors import MAX_COUNT, Notices
 from seekloader.core.history import Place
 from seekloader.samplers.foreign import rehearsal, resume
 from seekloader.samplers.foreign.bookmark import Bookmark
-from seekloader.samplers.foreign.chain import tell_epoch
+from seekloader.samplers.foreign.heard import Heard
+from seekloader.samplers.foreign.numbering import Call, Told, tell_epoch
 from seekloader.samplers.foreign.owned import States
+from seekloader.samplers.foreign.passes import Pass, Passes, latest_in, with_pass
 from seekloader.samplers.foreign.prefix import Prefix
+from seekloader.samplers.foreign.relay import has_set_epoch
+from seekloader.samplers.foreign.rewinding import Start
 from seekloader.samplers.foreign.run import Run
 from seekloader.samplers.foreign.sampler import ForeignSampler
+from seekloader.samplers.foreign.snapshot import Snapshot
 from seekloader.samplers.foreign.stock_generators import generators_at
 from seekloader.samplers.foreign.updates import Update, edited, edits_between
 
@@ -28,6 +34,17 @@ class _Restore(NamedTuple):
     """Whether this rank saved the state."""
 
 
+class _Named(NamedTuple):
+    """The program's calls of `set_epoch` for the coming pass."""
+
+    epoch: int
+    made: tuple[Call, ...]
+    owed: tuple[Call, ...]
+    """To the samplers inside that those have not reached."""
+    goes_on: bool
+    """Whether the pass starts from where the last one left the sampler, even in the same epoch."""
+
+
 class Visit(NamedTuple):
     """The epoch that the sampler is in. It is replaced whole, so a save never sees half of one."""
 
@@ -40,6 +57,8 @@ class Visit(NamedTuple):
     """The cursor has been moved, so the epoch is to be read afresh."""
     restore: _Restore | None = None
     """Set from the loading of a state until the sampler is next run."""
+    is_told: bool = False
+    """Whether the bookmark's `start` is from after `set_epoch`, as one from mid-epoch is."""
 
 
 class Visits:
@@ -54,15 +73,29 @@ class Visits:
         self._generators: dict[int, Any] = {}  # at each epoch's start
         self._owned: dict[int, States] = {}  # likewise
         self._goes_on: bool | None = None
-        self._tables: Any = None
+        self._is_sought = False  # since the latest run began
+        self._named: _Named | None = None
+        self._heard: Heard | None = None
+        self._opening: tuple[int, Bookmark] | None = None  # of the first run, with later edits
+        self._first: Start | None = None  # before the sampler was ever run
+        self._start: Start | None = None  # of the latest run
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_tables": None}
+        return {**self.__dict__, "_heard": None, "_first": None, "_start": None}
 
     def tables_before(self, epoch: int) -> Any:
         """The sampler as the running pass found it, unless the loop has just steered it."""
         run = self.run_at(epoch, MAX_COUNT)
-        return None if run is None or run.steering.has_changed() else self._tables
+        steered = run is None or run.steering.has_changed()
+        return None if steered or self._start is None else self._start.snapshot.top
+
+    def unnamed(self) -> ForeignSampler:
+        """The sampler, or a copy on which the program's calls for the coming pass are undone."""
+        if (heard := self._still_heard()) is None:
+            return self._sampler
+        twin = self._sampler.copy(heard.snapshot().top)
+        twin.owned.set(heard.undrawn)
+        return twin
 
     def run_at(self, epoch: int, position: int) -> Run | None:
         """The current run, if it holds that place."""
@@ -77,17 +110,68 @@ class Visits:
             return visit.run.prefix(handed)
         return self._given.get(epoch)
 
+    def told_in(self, epoch: int) -> Told:
+        """For a copy that is to run an epoch, past or coming."""
+        visit = self.now
+        if visit is None or epoch > visit.epoch or (self._named and self._named.epoch == epoch):
+            return self._told_for(epoch)
+        if epoch == visit.epoch:
+            return self._told_for(epoch) if visit.run is None else visit.run.told
+        told = (latest_in(visit.bookmark.passes, epoch) or Pass(epoch)).told
+        return told._replace(calls=told.calls or None)  # It is no longer as that pass found it.
+
+    def hear(
+        self,
+        seed: int,
+        epoch: int,
+        call: Call,
+        make: Callable[[], Any],
+        unreached: Callable[[], list[Call]],
+        goes_on: bool,
+    ) -> Any:
+        """Make a call of the program's, for a pass over `epoch`."""
+        named, heard, visit = self._named, self._still_heard(), self.now
+        if named is not None and named.epoch != epoch and heard is not None:
+            if visit is not None and visit.restore is not None:  # The saved run has made it.
+                heard.take_back()
+                heard = None
+            else:
+                number = self._sampler.numbering.current(named.epoch)
+                made = [Call(at, given or ((number,), {})) for at, given in named.made]
+                named = named._replace(made=tuple(made))
+        self._heard, earlier = heard, named.made if named and heard else ()
+        self._named = _Named(epoch, (*earlier, call), (), goes_on)
+        try:
+            before = self._start_of(epoch) if heard is None else heard.bookmark()
+            self._heard = heard = heard or Heard(self._sampler, self._progress())
+        except AttributeError:  # It has no state until it has been given an epoch.
+            return self._sampler.caller(seed, epoch)(make)
+        result = heard.make(seed, epoch, before._replace(epoch=max(epoch - 1, 0)), make)
+        owed = (each for each in unreached() if all(each.sampler != at for at, _ in earlier))
+        self._named = self._named._replace(owed=tuple(owed))
+        return result
+
     def restore(self, seed: int, place: Place, bookmark: Bookmark, own: bool) -> None:
-        sampler = self._sampler
+        sampler, heard, first = self._sampler, self._still_heard(), self._first
         sampler.owned.find()
-        built = sampler.owned.get(undrawn_too=True)
+        built = sampler.owned.get(undrawn_too=True) | (heard.undrawn if heard else {})
         resume.load(sampler, bookmark)
+        if heard is not None or first is not None:
+            if heard is not None:
+                heard.take_back()
+            if first is not None:
+                first.rewind_all(sampler, seed, self._latest_pass())
+                sampler.owned.set(built := built | first.owned)
+            resume.load(sampler, bookmark)
+        self._named = self._heard = self._first = self._start = self._opening = None
+        sampler.numbering.follow(place.epoch, bookmark.told)
         origin = self._generators.get(0, sampler.get_generators())
         self._generators, self._owned = {0: origin, place.epoch: bookmark.generators}, {}
         self._given = {bookmark.epoch: bookmark.through} if bookmark.through else {}
         self.handed = Step(0, 0, False)
         restore = _Restore(place, sampler.get_state(), built, own)
-        self.now = Visit(seed, place.epoch, bookmark, restore=restore)
+        is_told = bookmark.is_inside(place.epoch)
+        self.now = Visit(seed, place.epoch, bookmark, restore=restore, is_told=is_told)
 
     def bookmark(self, seed: int, epoch: int, position: int) -> Bookmark:
         """How a sampler gets to this place. The sampler is asked only where it stands still."""
@@ -95,75 +179,240 @@ class Visits:
         before = visit.run if visit is not None and visit.epoch == epoch - 1 else None
         generators = generators_at(sampler, seed, epoch, dict(self._generators), before)
         if visit is not None and position and (run := self.run_at(epoch, position)):
-            return _inside(run, position, Bookmark(epoch, generators, left=visit.bookmark.left))
+            began = visit.bookmark
+            opening = Bookmark(epoch, generators, left=began.left, told=run.told)
+            return _inside(
+                run, position, opening._replace(passes=began.passes, reached=began.reached)
+            )
+        waits = visit is not None and visit.epoch == epoch and visit.run is None and not visit.over
+        if visit and waits and (visit.restore is None or visit.bookmark.is_inside(epoch)):
+            return visit.bookmark
+        heard, named = self._still_heard(), self._named
+        is_heard = heard is not None and named is not None and named.epoch == epoch
+        start = heard.bookmark() if heard and is_heard else self._start_of(epoch)
+        told, passes = sampler.numbering.upcoming(epoch), self._passes_before(epoch)
+        start = start._replace(generators=generators, told=told, passes=passes)
+        if visit and waits:
+            return visit.bookmark._replace(start=start.start, owned=start.owned, told=told)
+        is_checked = not (sampler.trusted or generators or start.start is not None)
+        if not (is_checked and all(last.told.can_be_saved for last in passes[-1:])):
+            return start
+        owned_before = sampler.owned.only_drawn(self._owned.get(epoch - 1))
+        return start._replace(through=self.handed_in(epoch - 1), owned_before=owned_before)
+
+    def _start_of(self, epoch: int) -> Bookmark:
+        """The sampler's own state and generators, for a pass over `epoch` that began now."""
+        sampler, visit = self._sampler, self.now
         owned: States | None
-        if visit is None or visit.epoch != epoch:
+        if visit is not None and self._is_back_at_first(visit, epoch) and self._opening:
+            start, left = edited(self._opening[1].start, *_edits(visit)), self._opening[1].left
+            owned = self._owned_at(epoch)
+        elif visit is None or visit.epoch != epoch:
             (start, left), owned = self._state_after(visit), self._owned_at(epoch)
-        elif visit.run is not None or visit.over:
+        elif visit.run is not None or visit.over or visit.restore is None:
             start, left = edited(visit.bookmark.start, *_edits(visit)), visit.bookmark.left
             owned = visit.bookmark.owned if visit.run is None else visit.run.owned
-        elif visit.restore is None or visit.bookmark.is_inside(epoch):
-            return visit.bookmark
         else:  # The loop may have set or seeded the sampler for the coming epoch.
             edits = edits_between(visit.restore.state, sampler.get_state())
-            start, owned = edited(visit.bookmark.start, edits), visit.bookmark.owned
-            return visit.bookmark._replace(start=start, owned=(owned or {}) | self._owned_at(epoch))
-        only_drawn = sampler.owned.only_drawn
-        bookmark = Bookmark(
-            max(epoch - 1, 0), generators, start, left=left, owned=only_drawn(owned)
-        )
-        if sampler.trusted or generators or start is not None:
-            return bookmark
-        owned_before = only_drawn(self._owned.get(epoch - 1))
-        return bookmark._replace(through=self.handed_in(epoch - 1), owned_before=owned_before)
+            start, left = edited(visit.bookmark.start, edits), visit.bookmark.left
+            owned = (visit.bookmark.owned or {}) | self._owned_at(epoch)
+        owned = sampler.owned.only_drawn(owned)
+        return Bookmark(max(epoch - 1, 0), None, start, left=left, owned=owned)
+
+    def _is_back_at_first(self, visit: Visit, epoch: int) -> bool:
+        first = self._opening and self._opening[0]
+        return first == epoch < visit.epoch and not self._goes_on_in(epoch)
+
+    def _goes_on_in(self, epoch: int) -> bool:
+        return self._named is not None and self._named.epoch == epoch and self._named.goes_on
+
+    def finish(self) -> None:
+        """Read as far as the epoch's furthest pass, so that a shorter one shifts no later epoch."""
+        visit = self.now
+        if visit is None or visit.run is None or visit.run.broken or not visit.bookmark.reached:
+            return
+        items, position = visit.bookmark.reached
+        if position > self.handed.stop:
+            visit.run.skip_to(position)
+            self.handed = Step(position, position, False)
+            visit.run.repeat(None if items == MAX_COUNT else items, keep_from=position)
+        self.forget_passes()
+
+    def forget_passes(self, sought: bool = False) -> None:
+        if (visit := self.now) is not None and (sought or visit.bookmark.reached):
+            self.now = visit._replace(bookmark=visit.bookmark._replace(reached=None))
+        self._is_sought |= sought
+
+    def _reached(self, epoch: int) -> tuple[int, int] | None:
+        """For a pass that starts the epoch over."""
+        visit = self.now
+        if visit is None or visit.epoch != epoch or self._is_sought or self._goes_on_in(epoch):
+            return None
+        run, earlier = visit.run, visit.bookmark.reached
+        if run is None or self._sampler.trusted or self._sampler.is_table:
+            return earlier
+        latest = MAX_COUNT if run.exhausted else run.given, self.handed.stop
+        return max(earlier or latest, latest, key=lambda reached: reached[::-1])
 
     def begin(self, seed: int, epoch: int, position: int, notices: Notices) -> Run:
         sampler, old, bookmark = self._sampler, self.now, self.bookmark(seed, epoch, position)
         same = old is not None and old.run is None and old.epoch == epoch and not old.over
         restore, midway = old.restore if old and same else None, bookmark.is_inside(epoch)
-        if not (midway or same):
-            bookmark = bookmark._replace(through=None)  # This very sampler has just given it.
+        told, named, heard = self._told_for(epoch), self._named, self._still_heard()
+        if not midway:
+            bookmark = bookmark._replace(told=told, through=bookmark.through if same else None)
+            bookmark = bookmark._replace(reached=self._reached(epoch))
+        is_told = midway or (old is not None and old.epoch == epoch and old.is_told)
+        first, opening = self._opening or (epoch, bookmark)
+        if old is not None and self._opening is not None:
+            opening = opening._replace(start=edited(opening.start, *_edits(old)))
+        rewound, done = self._start_to_rewind(epoch), self._passes_so_far()
+        restored = old if old and old.restore and old.epoch <= epoch else None
+        is_named = named is not None and named.epoch == epoch
+        moves = midway or rewound is not None or restored is not None
+        if heard is not None and (moves or not (is_named and heard.serves(bookmark))):
+            heard.take_back()
+            heard = None
+        if old is not None and self._is_back_at_first(old, epoch):
+            self._owned = {epoch: self._owned_at(epoch)}  # The later ones may go otherwise now.
         if old is not None and (given := self.handed_in(old.epoch)):
             _remember(self._given, old.epoch, given)
         self._generators.setdefault(0, sampler.get_generators())
         _remember(self._generators, epoch, bookmark.generators)
-        self.now = visit = Visit(seed, epoch, bookmark)  # From here on, a save needs no sampler.
-        if old is not None and old.restore is not None and old.epoch == epoch:
-            self._run_earlier_epochs(old._replace(seed=seed), old.restore)
+        # From here on, a save needs no sampler.
+        self.now = visit = Visit(seed, epoch, bookmark, is_told=is_told)
+        self._named = self._heard = None
+        self._opening, self._is_sought = (first, opening), False
+        sampler.numbering.follow(epoch, bookmark.told)
+        if rewound is not None and old is not None:
+            rewound.rewind(sampler, old.seed, done)
+        if restored is not None:
+            self._keep_start(None, (), None)
+            self._catch_up(restored._replace(seed=seed), notices)
+        self._keep_start(epoch, bookmark.passes, heard, bookmark.owned)
         if midway:
-            self._keep_tables()
             if restore is not None:
                 bookmark = self._with_edits_since(restore, visit)
-            run = resume.resume(sampler, seed, position, bookmark, notices)
+            offered = bookmark.told._replace(calls=told.calls or None)
+            run = resume.resume(sampler, seed, position, bookmark, offered)
         else:
-            if bookmark.through is not None:
-                resume.repeat_last_epoch(sampler, seed, bookmark, notices)
-            sampler.owned.set(bookmark.owned)
-            # Loading may have effects of its own, such as an offset for the next pass.
-            ran = old is None or old.run is not None
-            untouched = ran and sampler.get_state() == bookmark.start
-            if not untouched and restore is None:
-                sampler.set_state(bookmark.start)
-            loaded = bookmark.start is not None and not untouched
-            self._keep_tables()
-            run = resume.start(sampler, seed, epoch, bookmark, loaded)
+            run = self._start_run(visit, old, named, heard)
         _remember(self._owned, epoch, run.owned)
         self.handed = Step(position, position, False)
         self.now = visit._replace(run=run)
         return run
 
-    def _keep_tables(self) -> None:
-        self._tables = self._sampler.tables() if self._sampler.may_carry else None
-
-    def _run_earlier_epochs(self, visit: Visit, restore: _Restore) -> None:
+    def _start_run(
+        self, visit: Visit, old: Visit | None, named: _Named | None, heard: Heard | None
+    ) -> Run:
+        """`heard` is given if the program's calls stand, so that the run does not make them."""
         sampler, (seed, epoch, bookmark, *_) = self._sampler, visit
-        if not (sampler.may_carry and bookmark.epoch and (bookmark.through or not restore.own)):
-            return
-        if rehearsal.needs_earlier_epochs(sampler, seed, bookmark, epoch):
+        unfinished = bookmark.start is not None and bool(old and old.run and not old.run.exhausted)
+        if heard is not None and named is not None:
+            heard.keep()
+            rest = bookmark._replace(told=bookmark.told._replace(calls=named.owed))
+            run = resume.start(sampler, seed, epoch, rest, False, unfinished)
+            run.told, run.owned = bookmark.told, run.owned | heard.undrawn
+            return run
+        sampler.owned.set(bookmark.owned)
+        # Loading may have effects of its own, such as an offset for the next pass.
+        untouched = (old is None or old.run is not None) and sampler.get_state() == bookmark.start
+        is_loaded = old is not None and old.restore and old.epoch == epoch and not old.over
+        if not (untouched or is_loaded):
+            sampler.set_state(bookmark.start)
+        loaded = bookmark.start is not None and not untouched
+        if visit.is_told and bookmark.start is not None:
+            run = resume.replay(seed, bookmark, bookmark.start, sampler)
+            run.start, run.resumed = bookmark.start, False
+            if run.reach(1):
+                return run
+        return resume.start(sampler, seed, epoch, bookmark, loaded, unfinished)
+
+    def _told_for(self, epoch: int) -> Told:
+        """For a pass that began now. One that starts an epoch over repeats the program's calls."""
+        sampler, named, visit = self._sampler, self._named, self.now
+        told = sampler.numbering.upcoming(epoch)
+        if named is not None and named.epoch == epoch:
+            calls = (*named.made, *named.owed)
+            is_own = sum(map(has_set_epoch, sampler.chain)) == len(calls) == 1
+            usual = is_own and calls[0].arguments is None and not told.assigned
+            return told._replace(calls=None if usual else calls)
+        if visit is not None and visit.epoch == epoch and visit.bookmark.told.calls:
+            return told._replace(calls=visit.bookmark.told.calls)
+        return told
+
+    def _progress(self) -> object:
+        return self.now and self.now.run and (id(self.now.run), self.now.run.given)
+
+    def _still_heard(self) -> Heard | None:
+        heard = self._heard
+        return heard if heard is not None and heard.is_latest(self._progress()) else None
+
+    # What a sampler carries from one pass to the next.
+
+    def _latest_pass(self) -> Pass | None:
+        if (visit := self.now) is None or (run := visit.run) is None:
+            return None
+        listed = run.is_fixed and not self._sampler.is_one_shot
+        whole = run.exhausted or listed or not self._sampler.may_carry
+        return Pass(visit.epoch, None if whole else run.given, run.told)
+
+    def _passes_so_far(self) -> Passes:
+        passes, latest = self.now.bookmark.passes if self.now else (), self._latest_pass()
+        if latest is None or self._sampler.may_carry:
+            return with_pass(passes, latest) if latest else passes
+        # These serve only to look steps up.
+        return with_pass(passes, latest)[-_KEPT_EPOCHS:] if any(latest.told) else passes
+
+    def _passes_before(self, epoch: int) -> Passes:
+        visit = self.now
+        if (start := self._start_to_rewind(epoch)) is not None:
+            return start.passes
+        if visit is None or (visit.restore is not None and epoch < visit.epoch):
+            return ()
+        goes_on = self._goes_on_in(epoch)
+        return self._passes_so_far() if visit.epoch != epoch or goes_on else visit.bookmark.passes
+
+    def _start_to_rewind(self, epoch: int) -> Start | None:
+        """An epoch that is run again starts from the sampler as it was then."""
+        if self._goes_on_in(epoch):
+            return None
+        return next((one for one in (self._start, self._first) if one and one.epoch == epoch), None)
+
+    def _keep_start(
+        self, epoch: int | None, passes: Passes, heard: Heard | None, owned: States | None = None
+    ) -> None:
+        if (sampler := self._sampler).may_carry:
+            snapshot = Snapshot(sampler.chain) if heard is None else heard.snapshot()
+            now = sampler.owned.get(undrawn_too=True) | (heard.undrawn if heard else {})
+            self._start = Start(epoch, snapshot, now | (owned or {}), passes)
+            self._first = self._first or self._start
+
+    def _catch_up(self, visit: Visit, notices: Notices) -> None:
+        """Bring a newly built sampler to the start of the restored epoch."""
+        sampler, (seed, epoch, bookmark, *_), restore = self._sampler, visit, visit.restore
+        assert restore is not None
+        if self._first is not None and self._first.epoch is None:
+            self._first = self._first._replace(owned=restore.owned)
+        has_past = bookmark.passes or (bookmark.epoch and (bookmark.through or not restore.own))
+        if (
+            sampler.may_carry
+            and has_past
+            and rehearsal.needs_earlier_epochs(sampler, seed, bookmark, epoch)
+        ):
             sampler.set_generators(self._generators[0])
             sampler.owned.set(restore.owned)
-            rehearsal.run_earlier_epochs(sampler, seed, restore.place, bookmark.epoch)
+            rehearsal.run_earlier_epochs(sampler, seed, restore.place, bookmark)
             sampler.owned.find()
+        if bookmark.through is None or bookmark.is_inside(epoch):
+            return
+        if not resume.repeats_last_epoch(sampler, seed, bookmark) and not visit.over:
+            notices.tell(
+                "sampler does not repeat",
+                f"{sampler.name} does not repeat epoch {bookmark.epoch} of the saved run. No "
+                "sample is lost, but later epochs may come in another order than in an unbroken "
+                f"run. {resume.REPEATABLE}",
+            )
 
     def _with_edits_since(self, restore: _Restore, visit: Visit) -> Bookmark:
         """The bookmark, with what the loop has changed since, other than by `set_epoch`."""
@@ -198,15 +447,18 @@ class Visits:
             length, fresh = sampler.promise(seed, epoch), None
         else:
             length, fresh = run.promised, run.steering.fresh_edits()
-            if run.exhausted and (length is not None or self.handed.last):
+            is_through = self.handed.last or self.handed.stop >= run.pulled
+            if run.exhausted and (length is not None or is_through):
                 return sampler.get_state(), False
             bookmark = bookmark._replace(
-                start=run.start, updates=run.steering.updates, owned=run.owned
+                start=run.start, updates=run.steering.updates, owned=run.owned, told=run.told
             )
         if length is not None and bookmark.start is not None:  # The pass counts as finished.
             twin = sampler.copy()
             twin.owned.set(bookmark.owned)
-            rest = Run(twin, seed, epoch, in_bulk=True).load(bookmark.start, bookmark.updates)
+            rest = Run(twin, seed, epoch, bookmark.told, in_bulk=True).load(
+                bookmark.start, bookmark.updates
+            )
             rest.skip_to()
             rest.catch_up()
             return edited(twin.get_state(), fresh), False

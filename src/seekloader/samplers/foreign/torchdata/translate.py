@@ -33,6 +33,7 @@ def translate(
     batch_size: int | None = None,
     step: int = 0,
 ) -> State:
+    """The state is a split one if the saved run's ranks shared one order."""
     found, sampling = read(saved), tracker.sampling
     batch_size = found.batch_size or batch_size
     if world_size is None and not _may_have_been_split(tracker, found):
@@ -67,6 +68,13 @@ def translate(
     if ended:
         place = Place(whole_number("the next epoch", epoch + 1), 0, step)
 
+    state = _state_at(tracker, found, place, ended, ranks)
+    was_split = ranks > 1 and found.generator is None
+    return state._replace(split=state.split or was_split)
+
+
+def _state_at(tracker: Tracker, found: Reading, place: Place, ended: bool, ranks: int) -> State:
+    sampling = tracker.sampling
     if found.generator is not None and (state := _of_shuffle(tracker, found, place, ended)):
         return state
     if ranks == 1 and (state := _of_stateful_sampler(tracker, found, place)):
@@ -97,7 +105,7 @@ def _check_split(tracker: Tracker, found: Reading, ranks: int) -> None:
             "load one and the same state on all ranks, or build the loader with shard=False and "
             "load each rank's own."
         )
-    if not tracker.splits:
+    if not tracker.deals or tracker.binding.is_split is False:
         raise StateError(
             f"world_size={ranks} says that the ranks shared one order, but here each rank has its "
             "own, since the loader does not split the data. Pass world_size=1, and load each "
@@ -108,7 +116,11 @@ def _check_split(tracker: Tracker, found: Reading, ranks: int) -> None:
 def _may_have_been_split(tracker: Tracker, found: Reading) -> bool:
     return (
         isinstance(tracker.sampling, DistributedSampling)
-        or (tracker.splits and tracker.topology.world_size > 1)
+        or (
+            tracker.deals
+            and tracker.binding.is_split is not False
+            and tracker.topology.world_size > 1
+        )
         or (tracker.sampling.pure and _is_distributed_samplers(found.sampler_state))
     )
 
