@@ -80,7 +80,7 @@ def assert_same(found, golden):
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_fresh_run_has_the_released_order(name):
-    loader = make(name, seed=GOLDEN[name]["state"]["seed"])
+    loader = make(name, seed=GOLDEN[name]["state"]["seed"], split="stride")
     assert_same(first_steps(loader), GOLDEN[name]["before"])
 
 

@@ -202,6 +202,8 @@ def case(kind, size=14, cuts=Case._field_defaults["cuts"], then=None, **argument
     own_streams = arguments.get("shard") is False and "sampler" not in arguments
     if own_streams and not arguments.get("drop_last"):
         asks["tail"] = "pad"
+    if {"sampler", "topology"} <= arguments.keys() and "shard" not in arguments:
+        asks["split"] = "stride"
     return Case(loader_of(dataset, **arguments), cuts, remake, None, asks, not own_streams)
 
 
