@@ -136,16 +136,32 @@ def test_ranks_that_share_noise_are_noted():
     assert any("ranks draw the same noise" in note for note in report.notes), report
 
 
-def test_our_users_are_told_of_seed_fn_and_it_cures_both_findings():
-    report = check_loader(lambda: seekloader.DataLoader(Owner(), 2, num_workers=2), **ALONE)
-    assert [finding.kind for finding in report.findings] == ["same-noise", "augmentation"]
-    for finding in report.findings:
-        assert "seed_fn" in finding.fix
-        assert "dataset.transforms[0][rng]" in finding.cause
-    assert "seekloader.DataLoader" not in str(report)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_our_loader_seeds_the_generators_that_a_dataset_owns(ranks):
+    def make():
+        return seekloader.DataLoader(Owner(), 2, num_workers=2, shard=True)
+
+    report = check_loader(make, ranks=ranks, resume_ranks=ranks)
+    assert report.ok and not report.warnings and "noise" not in str(report), report
+
+
+def test_the_fix_for_noise_that_our_loader_does_not_seed():
     report = check_loader(
-        lambda: seekloader.DataLoader(Owner(), 2, num_workers=2, seed_fn=reseed), **ALONE
+        lambda: seekloader.DataLoader(Owner(), 2, num_workers=2, rng=None), **ALONE
     )
+    assert [finding.kind for finding in report.findings] == ["same-noise", "augmentation"]
+    assert all("Leave rng=None out" in finding.fix for finding in report.findings)
+
+    def check(seed_fn=None):
+        def make():
+            return seekloader.DataLoader(Stream(noisy=True), 4, num_workers=2, seed_fn=seed_fn)
+
+        return check_loader(make, key=first, **ALONE)
+
+    (finding,) = check().findings
+    assert finding.kind == "same-noise" and "dataset.rng" in finding.cause
+    assert "seed_fn" in finding.fix and "seekloader.DataLoader" not in finding.fix
+    report = check(lambda stream, seed: stream.rng.seed(seed))
     assert report.ok and not report.warnings, report
 
 
@@ -157,14 +173,15 @@ def test_describe_names_what_a_resume_would_not_repeat():
     ours, own = seekloader.DataLoader, ["own generator"]
     table = datasets.Dataset.from_dict({"id": range(4)})
     for loader, expected in [
-        (ours(Owner()), own),
-        (ours(data.Subset(Owner(), [1, 2])), own),
-        (ours(Counting()), own),
-        (ours(Rows(4), collate_fn=masking), own),
-        (ours(Owner(), collate_fn=masking, seed_fn=reseed), own),
-        (ours(Stream(True), collate_fn=masking), own),
-        (ours(seekloader.ShardedStream([1], range, transform=masking)), own),
-        (ours(Saving(), num_workers=2), own),
+        (ours(Owner()), []),
+        (ours(data.Subset(Owner(), [1, 2]), num_workers=2), []),
+        (ours(Counting()), []),
+        (ours(Rows(4), collate_fn=masking), []),
+        (ours(seekloader.ShardedStream([1], range, transform=Owner().__getitem__)), []),
+        (ours(seekloader.ShardedStream([1], Owner().__getitem__)), own),
+        (ours(Saving(), num_workers=2), []),
+        (StatefulDataLoader(Counting()), own),
+        (StatefulDataLoader(Saving(), num_workers=2), own),
         (ours(Noisy(4), rng=None), ["noise not seeded"]),
         (StatefulDataLoader(Owner()), own),
         (data.DataLoader(Owner(), num_workers=2), own),
@@ -172,14 +189,14 @@ def test_describe_names_what_a_resume_would_not_repeat():
         (ours(Saving()), []),
         (ours(table.shuffle(seed=0)), []),
         (ours(table.to_iterable_dataset(2)), []),
-        (ours(table.with_transform(masking)), own),
+        (ours(table.with_transform(masking)), []),
         (ours(Noisy(4), num_workers=2), []),
         (ours(torch.arange(4), rng=None), []),
         (ours(Rows(4), shuffle=True, generator=torch.Generator()), []),
     ]:
         assert heads(loader) == expected, describe(loader)
         assert ("problems    none" in str(describe(loader))) == (not expected)
-    assert "seed_fn" in describe(ours(Owner())).problems[0]
+    assert "worker_init_fn" in describe(theirs(Owner())).problems[0]
 
 
 @pytest.mark.parametrize(
@@ -199,6 +216,6 @@ def test_describe_states_the_limit_of_a_guarantee(make, words):
 
 def test_describe_leaves_a_generator_where_it_was():
     looked_at, other = Saving(), Saving()
-    describe(seekloader.DataLoader(looked_at))
+    describe(StatefulDataLoader(looked_at))
     draws = [rows.transforms[0]["rng"].random() for rows in (looked_at, other)]
     assert draws[0] == draws[1]

@@ -37,17 +37,14 @@ def test_webdatasets_unseeded_shuffle_cannot_be_replayed(tmp_path):
     assert not describe(make(rng=random)).problems
 
 
-def test_albumentations_needs_seed_fn():
-    def make(seed_fn=None):
-        return DataLoader(Crops(16), 2, num_workers=2, seed_fn=seed_fn)
+def test_albumentations_repeats_its_noise_in_torchs_workers_and_not_in_ours():
+    def make(kind=DataLoader):
+        return kind(Crops(16), 2, num_workers=2)
 
-    def seed_fn(dataset, seed):
-        dataset.transform.set_random_seed(seed)
-
-    assert "seed_fn" in describe(make()).problems[0]
-    assert kinds(check_loader(make, ranks=1)) == ["same-noise", "augmentation"]
-    assert not describe(make(seed_fn)).problems
-    report = check_loader(lambda: make(seed_fn), ranks=1)
+    assert describe(make(data.DataLoader)).problems[0].startswith("own generator")
+    assert kinds(check_loader(lambda: make(data.DataLoader), ranks=1)) == ["same-noise"]
+    assert not describe(make()).problems
+    report = check_loader(make, ranks=1)
     assert report.ok and not report.warnings, report
 
 

@@ -1,16 +1,18 @@
 """What a loader's state leaves out, as far as its parts show. Nothing here reads data."""
 
 import random
+import re
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data
 
-from seekloader.audit.tags import digest
+from seekloader.audit.tags import digest, real_collate, real_dataset
 from seekloader.audit.wrappers import Anatomy, is_ours, is_torchdata
 from seekloader.data.sharded import ShardedStream
 from seekloader.generators import find_generators, get_state, set_state
+from seekloader.loading.control import noise_generators
 from seekloader.plain import has_state
 
 _TABLES = (range, list, tuple, dict, np.ndarray, torch.Tensor, data.TensorDataset)
@@ -18,13 +20,32 @@ _SHOWN = 3
 
 
 def owned_generators(dataset: Any, collate: Any) -> dict[str, Any]:
-    """The generators that reading and collating can draw from, but the global ones, by name."""
+    """The generators that reading and collating can draw from, but the global ones, by name.
+
+    Those that are variables of their modules are among them, whether their code uses them or not.
+    """
     owners = {"dataset": dataset, "collate_fn": collate}
     return {
-        f"{label}{path}": generator
+        path[1:].replace(":", "") if path.startswith("@") else f"{label}{path}": generator
         for label, owner in owners.items()
         for path, generator in find_generators(owner, _is_loader).items()
     }
+
+
+def unseeded_generators(anatomy: Anatomy) -> dict[str, Any]:
+    """Those that the dataset and `collate_fn` hold themselves, and the loader does not seed."""
+    dataset, collate = real_dataset(anatomy.dataset), real_collate(anatomy.base.collate_fn)
+    seeds = is_ours(anatomy) and anatomy.base.rng is not None
+    seeded = set(map(id, noise_generators(dataset, collate).values())) if seeds else set()
+    return {
+        name: generator
+        for name, generator in owned_generators(dataset, collate).items()
+        if _is_held(name) and id(generator) not in seeded
+    }
+
+
+def _is_held(name: str) -> bool:
+    return re.match(r"(dataset|collate_fn)\b", name) is not None
 
 
 def advance(generator: Any) -> None:
@@ -42,19 +63,16 @@ def listed(names: list[str]) -> str:
     return ", ".join(names[:_SHOWN]) + more
 
 
-def seeding_fix(ours: bool, names: list[str]) -> str:
-    """How to make the generators of these names differ by batch, and resume."""
-    if all(name.startswith("collate_fn") for name in names):
-        fix = "Have collate_fn draw from the global generators of random, NumPy or torch"
-        return f"{fix}." if ours else f"{fix}, which torch seeds for each worker."
+def seeding_fix(ours: bool, stream: bool) -> str:
+    """How to make a generator that nothing seeds differ by batch, and resume."""
     if ours:
         return (
             "Pass a seed_fn(dataset, seed) that seeds it, or draw from the global generators of "
             "random, NumPy or torch."
         )
     return (
-        "Seed it from get_worker_info().seed in a worker_init_fn, or use seekloader.DataLoader "
-        "with a seed_fn(dataset, seed) that seeds it."
+        "Seed it from get_worker_info().seed in a worker_init_fn, or use seekloader.DataLoader, "
+        + ("with a seed_fn(dataset, seed) that seeds it." if stream else "which seeds it.")
     )
 
 
@@ -66,12 +84,7 @@ def noise_problems(anatomy: Anatomy, resume: str) -> list[str]:
             "noise not seeded: with rng=None, whatever the dataset or collate_fn draws is drawn "
             "anew after a resume. Leave rng out."
         ]
-    if ours and base.seed_fn is not None:
-        # It is given the dataset alone, so it may well have left collate_fn out.
-        owned = owned_generators(None, base.collate_fn)
-        owned = {n: g for n, g in owned.items() if not _holds(anatomy.dataset, g)}
-    else:
-        owned = owned_generators(anatomy.dataset, base.collate_fn)
+    owned = {} if ours and base.seed_fn is not None else unseeded_generators(anatomy)
     unsaved = [] if resume == "none" else _unsaved(anatomy, owned)
     # A stream's workers may share a generator on purpose, to deal out one shuffled order.
     copied = [
@@ -87,7 +100,7 @@ def noise_problems(anatomy: Anatomy, resume: str) -> list[str]:
     harms += ["workers repeat each other's noise, since each starts with a copy"] * bool(copied)
     return [
         f"own generator: {listed(names)}. If reading draws from it, {', and '.join(harms)}. "
-        + seeding_fix(ours, names)
+        + seeding_fix(ours, anatomy.is_stream)
     ]
 
 
@@ -102,9 +115,8 @@ def resume_limit(anatomy: Anatomy, resume: str) -> str | None:
     if resume == "none":
         return "With in_order=False it cannot keep its place. Leave in_order out."
     if resume.startswith("stream") and anatomy.base.seed_fn is None:
-        dataset = anatomy.dataset
-        owned = owned_generators(dataset, None).items()
-        if names := [name for name, one in owned if not _is_in_state(dataset, one)]:
+        owned = unseeded_generators(anatomy).items()
+        if names := [name for name, one in owned if not _is_in_state(anatomy.dataset, one)]:
             return (
                 f"It resumes only if every run seeds {listed(names)} alike, or never draws from "
                 "it. check_loader can test that."
@@ -118,8 +130,7 @@ def _unsaved(anatomy: Anatomy, owned: dict[str, Any]) -> list[str]:
     if isinstance(dataset, ShardedStream):
         return names
     if ours and anatomy.is_stream:
-        # Where its state does not lead to the next batch, the stream is read again, uncollated.
-        return [name for name in names if not name.startswith("dataset")]
+        return []  # Where its state does not lead to the next batch, the stream is read again.
     if ours or is_torchdata(anatomy):
         return [name for name in names if not _is_in_state(dataset, owned[name])]
     return names
@@ -138,10 +149,6 @@ def _is_in_state(dataset: Any, generator: Any) -> bool:
         return True
     finally:
         set_state(generator, saved)
-
-
-def _holds(dataset: Any, generator: Any) -> bool:
-    return any(generator is own for own in owned_generators(dataset, None).values())
 
 
 def _is_loader(part: Any) -> bool:

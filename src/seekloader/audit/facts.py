@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from torch.utils import data
 
 from seekloader.audit.describe import describe
-from seekloader.audit.exactness import owned_generators
+from seekloader.audit.exactness import unseeded_generators
 from seekloader.audit.wrappers import (
     Anatomy,
     is_ours,
@@ -53,7 +53,7 @@ class Facts(NamedTuple):
     """It is our loader, and its `rng` is not None."""
     has_seed_fn: bool
     generators: list[str]
-    """Those that the dataset and `collate_fn` own."""
+    """Those that the dataset and `collate_fn` hold, and the loader does not seed."""
     drops_batch: bool
     drops_samples: bool
     pads_batches: bool
@@ -100,9 +100,7 @@ def facts_of(anatomy: Anatomy) -> Facts:
         dataset_has_state=has_state(anatomy.dataset),
         seeds_noise=is_ours(anatomy) and anatomy.base.rng is not None,
         has_seed_fn=is_ours(anatomy) and anatomy.base.seed_fn is not None,
-        generators=list(
-            owned_generators(anatomy.dataset, anatomy.base.collate_fn) if found else ()
-        ),
+        generators=list(unseeded_generators(anatomy) if found else ()),
         drops_batch=anatomy.drops_batch or getattr(anatomy.base, "drop_last", False) is True,
         drops_samples=anatomy.drops_samples,
         pads_batches=not (by_sample or sharded),

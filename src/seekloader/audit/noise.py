@@ -11,6 +11,7 @@ from seekloader.audit.report import Finding
 from seekloader.audit.tally import examples
 
 _MOST_JOLTS = 4
+_LEAVE_RNG = "Leave rng=None out, and the loader seeds each batch by its place."
 Pair = tuple[Trace, Trace]
 
 
@@ -27,14 +28,14 @@ def judge_noise(
     ranks = {run.rank for run in base.runs}
     traces = [t for t in traces if t.rank in ranks and (t.values is None or len(set(t.values)) > 1)]
     within = list(_pairs(traces, lambda trace: trace.rank))
-    names = _shared(within)
+    names = _shared(base, within)
     if base.facts.stream:
         names = [name for name in names[:_MOST_JOLTS] if makes_noise(name)]
     if not names:
         base.notes += _doubts(base, traces, within)
         return None
 
-    alike = [pair for pair in within if set(_shared([pair])) & set(names)]
+    alike = [pair for pair in within if set(_shared(base, [pair])) & set(names)]
     workers = {t.worker for pair in alike if pair[0].epoch == pair[1].epoch for t in pair}
     by_epoch = any(one.epoch != other.epoch for one, other in alike)
     harms = [f"{len(workers)} workers repeat each other's noise"] * bool(workers)
@@ -43,7 +44,11 @@ def judge_noise(
     ours = base.facts.library == "seekloader"
     if owned := [name for name in names if name not in GLOBAL]:
         cause = f"Workers start with equal copies of a generator: {listed(owned)}."
-        fix = seeding_fix(ours, owned)
+        fix = (
+            _LEAVE_RNG
+            if ours and not base.facts.seeds_noise
+            else seeding_fix(ours, base.facts.stream)
+        )
     else:
         cause = f"Workers seed {' and '.join(names)} alike, most often in worker_init_fn."
         fix = "Remove that seeding, or seed from get_worker_info().seed, which always differs."
@@ -61,11 +66,11 @@ def _doubts(base: Baseline, traces: list[Trace], within: list[Pair]) -> Iterator
             "Rows change from one read to the next, and alike in all workers, but no generator of "
             "random, NumPy or torch moves. If that is noise, workers repeat it: seed its source."
         )
-    if names := _shared(list(_pairs(traces, lambda trace: (trace.epoch, trace.worker)))):
+    if names := _shared(base, list(_pairs(traces, lambda trace: (trace.epoch, trace.worker)))):
         owned = [name for name in names if name not in GLOBAL]
         fix = "Add the rank to its seed."
         if owned and base.facts.library == "seekloader":
-            fix = seeding_fix(True, owned)
+            fix = _LEAVE_RNG
         yield f"The ranks draw the same noise, each for its own rows, from {listed(names)}. {fix}"
 
 
@@ -73,12 +78,14 @@ def _pairs(traces: list[Trace], group: Callable[[Trace], Hashable]) -> Iterator[
     return ((one, other) for one, other in combinations(traces, 2) if group(one) == group(other))
 
 
-def _shared(pairs: list[Pair]) -> list[str]:
+def _shared(base: Baseline, pairs: list[Pair]) -> list[str]:
     """The generators that went the same way in both traces of some pair."""
+    # The probe runs in a first reading, which our loader discards if it draws from any of these.
+    seeded = base.facts.seeds_noise and not base.facts.stream
     found = (
         name
         for one, other in pairs
         for name, states in one.moved.items()
-        if other.moved.get(name) == states
+        if other.moved.get(name) == states and (name in GLOBAL or not seeded)
     )
     return list(dict.fromkeys(found))

@@ -225,12 +225,12 @@ def _same_batches(due: list[Batch], got: list[Batch], whole: bool) -> list[tuple
 def _why_other_values(facts: Facts) -> tuple[str, str]:
     cause = "The dataset or collate_fn draws from a random generator that the state does not hold"
     if facts.library != "seekloader":
-        own = " Give it a seed_fn for generators that the dataset owns." * bool(facts.generators)
+        own = " Give it a seed_fn for the stream's own." * bool(facts.stream and facts.generators)
         return f"{cause}.", f"Use seekloader.DataLoader, which seeds each batch by its place.{own}"
     if not facts.seeds_noise:
         return f"{cause}.", "Leave rng=None out, and the loader seeds each batch by its place."
     if facts.generators and not facts.has_seed_fn:
-        return f"{cause}: {listed(facts.generators)}.", seeding_fix(True, facts.generators)
+        return f"{cause}: {listed(facts.generators)}.", seeding_fix(True, facts.stream)
     keep = "its state_dict()" if facts.dataset_has_state else "a state_dict() for the dataset"
     return (
         f"{cause}, or its rows depend on the clock, the process or earlier reads.",
