@@ -178,7 +178,7 @@ def test_describe_names_what_a_resume_would_not_repeat():
         (ours(Counting()), []),
         (ours(Rows(4), collate_fn=masking), []),
         (ours(seekloader.ShardedStream([1], range, transform=Owner().__getitem__)), []),
-        (ours(seekloader.ShardedStream([1], Owner().__getitem__)), own),
+        (ours(seekloader.ShardedStream(["ab"], random.Random(0).choices)), own),
         (ours(Saving(), num_workers=2), []),
         (StatefulDataLoader(Counting()), own),
         (StatefulDataLoader(Saving(), num_workers=2), own),

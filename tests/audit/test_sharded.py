@@ -46,7 +46,9 @@ def test_check_finds_a_read_that_splits_the_data_once_more():
     def read(shard):
         return itertools.islice(count_up(shard), dist.get_rank(), None, dist.get_world_size())
 
-    report = check_loader(lambda: DataLoader(stream_of(SIZES, read), 4), key=int)
+    (finding,) = check_loader(lambda: DataLoader(stream_of(SIZES, read), 4), key=int).findings
+    assert finding.kind == "refused" and "read()" in finding.cause  # Ranks share the epoch's tail.
+    report = check_loader(lambda: DataLoader(stream_of(SIZES, read), 4, tail="exact"), key=int)
     assert "missing" in [finding.kind for finding in report.findings]
 
 
