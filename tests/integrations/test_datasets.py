@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from itertools import islice
 
 import datasets
 import pyarrow as pa
@@ -14,8 +15,9 @@ from datasets.io.json import JsonDatasetReader
 from datasets.io.parquet import ParquetDatasetReader
 from torch.utils import data
 
-from seekloader import DataLoader, StateError, Topology, describe
+from seekloader import DataLoader, DataWarning, StateError, Topology, describe
 from tests.integrations.old_versions import allow_replays_of_old_datasets
+from tests.support.data import take
 from tests.support.ranks import run_apart, run_ranks
 from tests.support.streams import as_list, check_resumes, rows_of, run
 
@@ -151,6 +153,91 @@ def test_a_wrapper_around_a_shuffled_stream_is_replayed(files):
     check_resumes(lambda: DataLoader(Wrapper(), 8), 2, ends)
 
 
+def in_memory(size, shards):
+    return datasets.Dataset.from_dict({"id": range(size)}).to_iterable_dataset(shards)
+
+
+class Forwards(data.IterableDataset):
+    """Gives ten rows for each of a stream that is held where no search of attributes finds it."""
+
+    def __init__(self, stream, laps=1):
+        self.stream, self.laps, self.lap, self.left = lambda: stream, laps, 0, []
+
+    def __iter__(self):
+        while self.lap < self.laps:
+            documents = iter(self.stream())
+            while self.left or (document := next(documents, None)):
+                self.left = self.left or [document["id"] * 10 + piece for piece in range(10)]
+                yield self.left.pop(0)
+            self.lap += 1
+        self.lap = 0
+
+    def state_dict(self):
+        return {"lap": self.lap, "left": [*self.left], "sources": [self.stream().state_dict()]}
+
+    def load_state_dict(self, state):
+        self.lap, self.left = state["lap"], [*state["left"]]
+        self.stream().load_state_dict(state["sources"][0])
+
+
+def test_a_forwarded_state_is_used_once_and_only_if_its_stream_is_not_shuffled():
+    def check():
+        for workers in (0, 2):
+
+            def make(stream):
+                return DataLoader(Forwards(stream, laps=2), 2, num_workers=workers)  # noqa: B023
+
+            with warnings.catch_warnings(action="error", category=DataWarning):
+                allow_replays_of_old_datasets()
+                check_resumes(lambda: make(in_memory(12, 2)), 2, lambda _: [15, 58, 59, 130])
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                shuffled = lambda: make(in_memory(24, 2).shuffle(seed=1, buffer_size=8))  # noqa: E731
+                check_resumes(shuffled, 1, lambda _: [0, 20, 41])
+            assert any("leaves its buffer out" in str(each.message) for each in caught)
+
+    run_apart(check)
+
+
+class Packer(data.IterableDataset):
+    """It is endless, and its state lacks the example in flight and the epoch of its stream."""
+
+    def __init__(self):
+        self.rows, self.lap, self.held = in_memory(40, 4), 0, []
+
+    def __iter__(self):
+        while True:
+            for row in self.rows:
+                tokens = [row["id"] + 1] * (2 + (row["id"] + 1) % 5)
+                if len(self.held) + len(tokens) > 12:
+                    full, self.held = self.held, []
+                    yield torch.tensor(full + [0] * (12 - len(full)))
+                self.held += tokens
+            self.lap += 1
+            self.rows.set_epoch(self.lap)
+
+    def state_dict(self):
+        return {"rows": self.rows.state_dict(), "held": list(self.held), "lap": self.lap}
+
+    def load_state_dict(self, state):
+        self.rows.load_state_dict(state["rows"])
+        self.held, self.lap = list(state["held"]), state["lap"]
+
+
+def test_a_packer_whose_state_lacks_its_inner_epoch_resumes_after_every_step():
+    def check():
+        warnings.simplefilter("ignore", DataWarning)
+        loader, steps, states = DataLoader(Packer(), 2), [], []
+        for batch in islice(loader, 40):
+            steps.append(batch.tolist())
+            states.append(loader.state_dict())
+        for cut, state in enumerate(states[:24], 1):
+            loader = DataLoader(Packer(), 2)
+            loader.load_state_dict(state)
+            assert take(loader, 16) == steps[cut : cut + 16], cut
+
+    run_apart(check)
+
+
 def _split(rank, files):
     found = []
     for kind, count, chain in [
@@ -160,16 +247,30 @@ def _split(rank, files):
         ("json", 3, "shuffled"),
     ]:
         stream = CHAINS[chain](load(files, kind, count))
-        seen = check_resumes(lambda: DataLoader(stream, 4), 2, ends)  # noqa: B023
+        seen = check_resumes(lambda: DataLoader(stream, 4, shard=True, tail="pad"), 2, ends)  # noqa: B023
         already = split_dataset_by_node(stream, rank, 2)
         for shard in (None, True, False):
-            assert run(DataLoader(already, 4, shard=shard), 2) == seen
+            assert run(DataLoader(already, 4, shard=shard, tail="pad"), 2) == seen
         found.append((count, seen))
-    stream = load(files)
-    return [
-        *found,
-        (4, check_resumes(lambda: DataLoader(stream, 4, num_workers=2), 2, lambda n: [8])),
-    ]
+    for arguments in ({"tail": "pad", "num_workers": 2}, {}):
+        make = lambda: DataLoader(load(files), 4, shard=True, **arguments)  # noqa: B023, E731
+        found.append((4, check_resumes(make, 2, lambda n: [8])))
+    # Unless a tail is named, files of unequal length cost no repeats.
+    assert sum(step[4] for step in found[-1][1]) == 0
+
+    with pytest.raises(ValueError, match=r"shard=True.*shard=False"):
+        run(DataLoader(load(files), 4), 1)
+    already = DataLoader(split_dataset_by_node(in_memory(24, 4), rank, 2), 4)
+    assert len(rows_of(run(already, 1, []), 0)) == 12
+
+    # A run that was split by files goes on so, whatever the script says of its tail.
+    saved, resumed = DataLoader(load(files), 4, shard=True, tail="pad"), DataLoader(load(files), 4)
+    batches = iter(saved)
+    next(batches), next(batches)
+    resumed.load_state_dict(saved.state_dict())
+    with warnings.catch_warnings(action="ignore"):
+        assert list(map(as_list, batches)) == list(map(as_list, resumed))
+    return found
 
 
 def test_ranks_split_a_stream_once(files):
@@ -182,27 +283,28 @@ def test_ranks_split_a_stream_once(files):
 
 
 def _unlike(rank, files):
-    in_memory = datasets.Dataset.from_dict({"id": ROWS}).to_iterable_dataset(4)
-    least = 10
-    alike = run(DataLoader(load(files).filter(lambda row: row["id"] >= least), 4), 1)
-    assert rows_of(alike, 0) and min(rows_of(alike, 0)) >= least
-    for stream in (
-        load(files).shuffle(seed=rank, buffer_size=8),
-        in_memory.shard(2, rank),
-        load(files).filter(lambda row: row["id"] % 2 == rank),
-        load(files).filter(lambda row, own: row["id"] % 2 == own, fn_kwargs={"own": rank}),
-        load(files).skip(30 * rank).take(30),
-    ):
-        with pytest.raises((ValueError, RuntimeError), match="same seed on every rank"):
-            run(DataLoader(stream, 4), 1)
-        with pytest.raises(RuntimeError, match="files and shuffling"):
-            DataLoader(stream, 4).verify()
-        dist.barrier()
-    return rows_of(run(DataLoader(load(files).shard(2, rank), 4, shard=False), 1), 0)
+    least, own = 10, {"rank": rank}
+    for tail in (None, "pad"):
+        alike = load(files).filter(lambda row: row["id"] >= least + 0 * rank)
+        alike = rows_of(run(DataLoader(alike, 4, shard=True, tail=tail), 1), 0)
+        assert alike and min(alike) >= least
+        for stream in (
+            load(files).shuffle(seed=rank, buffer_size=8),
+            in_memory(60, 4).shard(2, rank),
+            load(files).filter(lambda row: row["id"] % 2 == own["rank"]),
+            load(files).filter(lambda row: row["id"] % 2 == dist.get_rank()),
+            load(files).skip(30 * rank).take(30),
+        ):
+            with pytest.raises(RuntimeError, match=r"The ranks disagree.*shard=False"):
+                run(DataLoader(stream, 2, shard=True, tail=tail), 1)
+            dist.barrier()
+    with pytest.raises(RuntimeError, match="files and shuffling"):
+        DataLoader(load(files).shuffle(seed=rank), 4, shard=True).verify()
+    return rows_of(run(DataLoader(load(files).shard(2, rank), 4, shard=False, tail="pad"), 1), 0)
 
 
 def test_ranks_with_unlike_streams_are_stopped(files):
-    first, second = run_ranks(2, _unlike, files)
+    first, second = run_ranks(2, _unlike, files, timeout=50)
     assert first + second == ROWS
 
 

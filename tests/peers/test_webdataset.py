@@ -1,12 +1,13 @@
-"""webdataset's pipelines resume by replay, and one that cannot says so when it is saved."""
+"""webdataset's pipelines resume by replay, and one that cannot raises when it is saved."""
 
 import random
+from itertools import islice
 
 import pytest
 import webdataset as wds
 from torch.utils import data
 
-from seekloader import DataLoader, DataWarning, describe
+from seekloader import DataLoader, StateError, describe
 from tests.support.data import take
 from tests.support.streams import check_resumes, rows_of
 
@@ -48,10 +49,12 @@ def test_a_seeded_pipeline_resumes_as_an_unbroken_run(shards, workers, shuffle):
         (lambda urls: wds.WebDataset(urls, resampled=True, shardshuffle=False), "deterministic"),
     ],
 )
-def test_a_pipeline_seeded_by_the_clock_is_told_when_it_is_saved(shards, stream, fix):
+def test_a_pipeline_seeded_by_the_clock_raises_when_it_is_saved(shards, stream, fix):
     loader = DataLoader(stream(shards), 3, collate_fn=len)
     batches = iter(loader)
     next(batches), next(batches)
-    with pytest.warns(DataWarning, match=f"cannot be resumed.*{fix}"):
+    with pytest.raises(StateError, match=f"cannot be resumed.*{fix}"):
         loader.state_dict()
     assert any("cannot be resumed" in problem for problem in describe(loader).problems)
+    by_hand = DataLoader(stream(shards), 3, collate_fn=len, auto_commit=False)
+    assert list(islice(by_hand, 3)) == [3] * 3

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from seekloader import DataLoader
 from tests.support.data import through_json
 
 
@@ -125,6 +126,14 @@ class Lags(Continues):
         self.done = 0
 
 
+class Endless(Continues):
+    def __iter__(self):
+        info = get_worker_info()
+        while True:
+            self.done += 1
+            yield self.done - 1 if info is None else (self.done - 1) * info.num_workers + info.id
+
+
 class NeverResets(Continues):
     def __iter__(self):
         for row in self.rows()[self.done :]:
@@ -209,6 +218,11 @@ class OwnIterator(Continues):
 class StatefulIterator(Plain):
     def __iter__(self):
         return OwnIterator(self.size, self.first)
+
+
+def own_part(stream, lengths, rank, **arguments):
+    """A loader over this rank's own rows, which begin at 100 times its rank."""
+    return DataLoader(stream(lengths[rank], first=100 * rank), 4, shard=False, **arguments)
 
 
 def as_list(batch):

@@ -78,10 +78,12 @@ def _take_rows_out(fields: Fields) -> None:
 
 def _upgrade_mark(mark: dict[str, Any]) -> None:
     """A stream's fingerprints may have covered only a part of each row, unless one says not."""
-    origins = filter(None, (mark["origin"], mark["sequel"]))
+    origins = [*filter(None, (mark["origin"], mark["sequel"]))]
     prints = [mark["opening"], mark["past"], *mark["ahead"], *(origin[-1] for origin in origins)]
-    if mark["batches"] and all(floats < _WIDENED for _, _, floats in prints):
-        mark["sampled"] = True
+    sampled = bool(mark["batches"]) and all(floats < _WIDENED for _, _, floats in prints)
+    mark |= {"sampled": sampled, "failures": []}
+    for origin in origins:
+        origin += [0, []]  # No pass that was left early had a say in the next.
 
 
 def _unsaid(fields: Fields) -> Fields:
@@ -93,6 +95,8 @@ def _unsaid(fields: Fields) -> Fields:
         # had to ask for the split, though.
         shapes = (entry["shape"] for entry in entries)
         found: Fields = {"split": any(parts == 1 or by == "kind" for _, _, parts, by in shapes)}
+        for entry in entries:  # Streams that ended together were padded unasked.
+            entry["pads"] = entry["in_step"]
     elif fields["order"] == "sharded":
         # Its ranks shared an epoch's tail only if shards were many.
         found = {"split": True, "extra": fields["extra"] | {"pads_apart": True}}

@@ -4,11 +4,7 @@ Nothing here is for users to call. `datasets` has no public way to ask a stream 
 so this reads `_ex_iterable` and `_distributed`.
 """
 
-import inspect
 import os
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +13,9 @@ from datasets.distributed import split_dataset_by_node
 
 from seekloader.core.keys import derive_key
 from seekloader.loading.sources.iterable.fingerprints import fingerprint
+from seekloader.loading.sources.iterable.forwarded import is_shuffled, stages_of
 from seekloader.loading.sources.iterable.kinds import Kind, Splitter
 from seekloader.topology import Topology
-
-_SHUFFLE = "BufferShuffledExamplesIterable"
 
 
 def kind_of(dataset: Any, streams: list[Any]) -> Kind:
@@ -32,7 +27,7 @@ def kind_of(dataset: Any, streams: list[Any]) -> Kind:
             "install datasets 4.0 to 5.2."
         )
     kind = _Stream(dataset) if isinstance(dataset, IterableDataset) else Kind(dataset)
-    if any(type(step).__name__ == _SHUFFLE for stream in streams for step in _steps(stream)):
+    if any(map(is_shuffled, streams)):
         kind.inexact = "Its state leaves out what its shuffle buffer holds."
     return kind
 
@@ -40,26 +35,22 @@ def kind_of(dataset: Any, streams: list[Any]) -> Kind:
 class _Stream(Kind):
     carries = False
     repeatable = True
-    mismatch = (
-        "The ranks' Hugging Face streams differ in their files or their shuffling, or in what "
-        "filter(), skip() or take() keeps, so splitting them repeats some rows and loses others. "
-        "Give shuffle() and interleave_datasets() the same seed on every rank. If each rank has "
-        "been given its own rows, pass shard=False."
-    )
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
         self.name = "the Hugging Face stream"
         split = dataset._distributed
         self._split = None if split is None else (split.rank, split.world_size)
+        self.is_split = split is not None and split.world_size > 1
+        self.filters = any(hasattr(stage, "mask_function") for stage in stages_of(dataset))
         self._by_rows = split is not None and getattr(split, "strategy", None) == "examples"
         self._by_files = split is not None and getattr(split, "strategy", None) == "shards"
         self._shards = dataset._ex_iterable.num_shards
-        self._partial = any(map(_has_some_files_only, _steps(dataset)))
-        self._signature = f"{derive_key(*map(_describe, _steps(dataset))):016x}"
+        self._partial = any(map(_has_some_files_only, stages_of(dataset)))
+        self._signature = f"{derive_key(*map(_describe, stages_of(dataset))):016x}"
 
-    def splitter(self, shard: bool | None, topology: Topology, by_rows: bool) -> Splitter:
-        if shard is False or self._split == (topology.rank, topology.world_size):
+    def splitter(self, topology: Topology, by_rows: bool, is_sure: bool) -> Splitter:
+        if self._split == (topology.rank, topology.world_size):
             return "dataset"
         if self._split is not None and self._split[1] > 1:
             raise ValueError(
@@ -68,7 +59,7 @@ class _Stream(Kind):
                 f"{topology.world_size}. Leave split_dataset_by_node() out and the loader will "
                 "split it, or pass shard=False to take it as it is."
             )
-        if self._partial and shard is None:
+        if self._partial and not is_sure:
             raise ValueError(
                 "The Hugging Face stream reads only some of its files, as after shard(), and the "
                 f"loader cannot tell whether that splits it over the {topology.world_size} ranks. "
@@ -95,16 +86,6 @@ class _Stream(Kind):
         view.load_state_dict({})
 
 
-def _steps(dataset: Any) -> Iterator[Any]:
-    """Every stage of a stream's pipeline, those of all its sources included."""
-    pending = [dataset._ex_iterable]
-    while pending:
-        yield (step := pending.pop())
-        pending += getattr(step, "ex_iterables", ())
-        if hasattr(step, "ex_iterable"):
-            pending.append(step.ex_iterable)
-
-
 def _has_some_files_only(step: Any) -> bool:
     generate = getattr(step, "generate_tables_fn", getattr(step, "generate_examples_fn", None))
     config = getattr(getattr(generate, "__self__", None), "config", None)
@@ -121,26 +102,10 @@ def _describe(step: Any) -> str:
     generator = getattr(step, "generator", None)
     if isinstance(generator, np.random.Generator):
         return repr(generator.bit_generator.state)
-    if hasattr(step, "mask_function"):
-        return repr(_integers_of(step.mask_function, step.fn_kwargs))
     if hasattr(step, "n"):  # skip() and take()
         return str(step.n)
     lists = (value for value in getattr(step, "kwargs", {}).values() if isinstance(value, list))
     return repr([[len(shards), *map(_name, shards[:8])] for shards in lists])
-
-
-def _integers_of(function: Any, keywords: dict[str, Any]) -> list[int]:
-    """Those that a filter goes by. A rank among them shows that it splits the stream itself."""
-    values = list(keywords.values())
-    while isinstance(function, partial):
-        values += [*function.args, *function.keywords.values()]
-        function = function.func
-    if inspect.isfunction(function):
-        with suppress(ValueError):  # A variable may not have been assigned yet.
-            seen = inspect.getclosurevars(function)
-            values += [*seen.nonlocals.values(), *seen.globals.values()]
-        values += function.__defaults__ or ()
-    return sorted(value for value in values if type(value) is int)
 
 
 def _name(shard: Any) -> Any:

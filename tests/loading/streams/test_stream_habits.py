@@ -102,7 +102,6 @@ def test_its_own_iterator_that_looks_for_the_loaded_state_in_iter():
     assert resume_everywhere(Pending) == {"stream-state"}
 
 
-@pytest.mark.filterwarnings("ignore:The last pass over Sticky was left early")
 @pytest.mark.parametrize("stop", [16, 21])
 def test_a_loaded_state_that_cannot_be_undone_is_not_applied_to_the_next_epoch(stop):
     class Sticky(IterableDataset):
@@ -132,12 +131,3 @@ def test_a_collate_fn_may_write_each_batch_into_the_same_memory():
     memory = torch.zeros(3, dtype=torch.int64)
     loader = DataLoader(Counts(), 3, collate_fn=lambda rows: memory.copy_(torch.tensor(rows)))
     assert [row for batch in loader for row in batch.tolist()] == list(range(21))
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_peek_that_cannot_be_undone_is_reported():
-    chained, stateful = DataLoader(Counts() + Counts(), 4), DataLoader(Counts(), 4)
-    next(iter(chained)), next(iter(stateful))
-    assert torch.cat(list(stateful)).tolist() == list(range(21))
-    with pytest.warns(UserWarning, match="no state_dict.. to undo a peek"):
-        list(chained)

@@ -1,9 +1,9 @@
 """The epoch rules, the loader's members and torch's arguments, on a stream."""
 
 import copy
-import json
 import multiprocessing
 import pickle
+import random
 import warnings
 from collections import UserDict
 from dataclasses import dataclass
@@ -15,10 +15,11 @@ from torch.utils import data
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from seekloader import DataLoader, StateError, describe
+from seekloader import DataLoader, StateError
 from seekloader.loading.sources.iterable.fingerprints import fingerprint
 from tests.support import streams
 from tests.support.data import flat, loaders_of, take, through_json
+from tests.support.states import fields, forged
 from tests.support.streams import check_resumes, run, shuffled
 
 ROWS = list(range(12))
@@ -31,8 +32,8 @@ def in_epoch(epoch):
 @pytest.mark.parametrize("stream", [streams.Noisy, streams.Continues, streams.Sticky])
 @pytest.mark.parametrize("arguments", [{}, {"num_workers": 2, "persistent_workers": True}])
 def test_a_peek_does_not_count_even_after_a_restore(stream, arguments):
-    loader, states = DataLoader(stream(12), 2, **arguments), []
-    unbroken = run(DataLoader(stream(12), 2, **arguments), 2, states)
+    loader, states = DataLoader(stream(12), 2, seed=0, **arguments), []
+    unbroken = run(DataLoader(stream(12), 2, seed=0, **arguments), 2, states)
     next(iter(loader))
     assert run(loader, 2) == unbroken
     loader.load_state_dict(states[2])
@@ -44,12 +45,6 @@ def test_a_pass_left_early_leads_to_the_next_epoch():
     loader = DataLoader(streams.ByEpoch(12), 2)
     take(loader, 2)
     assert flat(take(loader)) == in_epoch(1)
-    loader = DataLoader(streams.Continues(12), 2)
-    take(loader, 2)
-    with pytest.warns(UserWarning, match="left early"):
-        assert take(loader, 2) == [[0, 1], [2, 3]]
-    loader.load_state_dict(loader.state_dict())
-    assert flat(take(loader)) == ROWS[4:]
 
 
 def test_iter_is_lazy_and_set_epoch_keeps_a_restored_place():
@@ -101,7 +96,7 @@ def test_a_newer_pass_ends_an_older_one():
 )
 def test_seek_and_skip_move_by_whole_steps(stream, workers):
     def make():
-        return DataLoader(stream(20), 3, num_workers=workers)
+        return DataLoader(stream(20), 3, num_workers=workers, seed=0)
 
     unbroken, loader = take(make()), make()
     loader.seek(0, 12)
@@ -185,35 +180,73 @@ def test_pin_memory_warns_as_torch_does():
     assert [str(w.message) for w in ours] == [str(w.message) for w in theirs]
 
 
-@pytest.mark.parametrize("noise", [False, True])
-def test_workers_that_repeat_each_other_are_reported(noise):
-    class Whole(data.IterableDataset):
-        def __iter__(self):
-            return ({"id": row, "x": torch.rand(()) * noise} for row in ROWS)
+class Whole(data.IterableDataset):
+    """Every worker gives `rows()`."""
 
-    loader = DataLoader(Whole(), 2, num_workers=2)
-    with pytest.warns(UserWarning, match="Several workers yield the same samples"):
-        assert len(list(loader)) == 12
-    assert "get_worker_info" in describe(loader).problems[0]
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows())
 
 
-@pytest.mark.filterwarnings("ignore:There is no process group")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda: ROWS,
+        lambda: ROWS[:1],
+        lambda: ({"id": row, "x": torch.rand(())} for row in ROWS),
+        lambda: random.sample(ROWS, 12),
+        lambda: ((row % 2, float(row)) for row in random.sample(ROWS, 12)),
+    ],
+    ids=["plain", "one row", "noise", "shuffled", "shuffled with labels"],
+)
+def test_a_stream_that_ignores_its_workers_raises(rows):
+    loader = DataLoader(Whole(rows), 2, num_workers=2, seed=0)
+    next(iter(loader))
+    with pytest.raises(RuntimeError, match=r"Several workers.*get_worker_info.*checks=False"):
+        list(loader)
+    theirs = list(data.DataLoader(Whole(rows), 2, num_workers=2))
+    assert len(list(DataLoader(Whole(rows), 2, num_workers=2, checks=False))) == len(theirs)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda: (torch.randn(2) for _ in ROWS),
+        lambda: (random.randrange(2) for _ in ROWS),
+        lambda: [0] * 12,
+        lambda: ((row % 3, row + 0.5 * data.get_worker_info().id) for row in ROWS),
+    ],
+    ids=["drawn", "few values", "constant", "same labels"],
+)
+def test_workers_whose_rows_only_look_alike_run(rows):
+    assert len(list(DataLoader(Whole(rows), 2, num_workers=2, seed=0))) == 12
+
+
 def test_a_datapipe_is_seeded_and_split_by_its_own_filter():
     def pipe():
         return IterableWrapper(ROWS).shuffle().sharding_filter()
 
     check_resumes(lambda: DataLoader(pipe(), 2), 2)
-    loaders = loaders_of(2, pipe(), batch_size=2, num_workers=2)
+    with pytest.raises(ValueError, match="same seed="):
+        take(loaders_of(2, pipe(), batch_size=2)[0])
+    loaders = loaders_of(2, pipe(), batch_size=2, num_workers=2, seed=0)
     rows = flat(flat(take(loader) for loader in loaders))
     assert rows != sorted(rows) == ROWS
 
 
-def test_the_worker_count_may_change_between_epochs_only():
-    loader = DataLoader(streams.Restarts(12), 2)
-    take(loader)
-    loader.num_workers = 2
-    with pytest.warns(UserWarning, match="starts from the dataset as it was built"):
-        assert sorted(flat(take(loader))) == ROWS
+def test_what_a_dataset_has_kept_of_the_last_epoch_is_not_left_behind_unasked():
+    def change_workers(stream, **arguments):
+        loader = DataLoader(stream(12), 2, **arguments)
+        take(loader)
+        loader.num_workers = 2
+        return sorted(flat(take(loader)))
+
+    assert change_workers(streams.Continues) == ROWS
+    with pytest.raises(StateError, match="cannot be taken to other ranks or workers"):
+        change_workers(streams.Restarts)
+    assert change_workers(streams.Restarts, checks=False) == ROWS
 
 
 def test_a_loader_can_be_copied_in_mid_pass():
@@ -253,14 +286,26 @@ def test_a_damaged_record_is_refused_or_does_no_harm():
     saved = DataLoader(streams.Continues(12), 2)
     take(saved, 2)
     state, refused = saved.state_dict(), 0
-    for extra in _damaged(json.loads(state["extra"])):
+    for extra in _damaged(fields(state)["extra"]):
         loader = DataLoader(streams.Continues(12), 2)
         try:
-            loader.load_state_dict({**state, "extra": json.dumps(extra)})
+            loader.load_state_dict(forged(state, extra=extra))
             assert flat(take(loader)) == ROWS[4:]
         except StateError:
             refused += 1
     assert refused > 50
+
+
+@pytest.mark.parametrize("count", ["laps", "batches"])
+def test_an_absurd_count_is_refused(count):
+    loader = DataLoader(streams.CountsPasses(12), 2)
+    take(loader), take(loader, 3)
+    state = loader.state_dict()
+    extra = fields(state)["extra"]
+    mark = extra["marks"][0]
+    mark["origin"][1], mark["batches"] = (10**9, 3) if count == "laps" else (1, 10**9)
+    with pytest.raises(StateError, match="damaged"):
+        loader.load_state_dict(forged(state, extra=extra))
 
 
 @dataclass

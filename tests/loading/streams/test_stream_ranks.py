@@ -1,37 +1,63 @@
-"""Streams on several ranks: split once, and ended together."""
+"""Streams on several ranks: who splits them, and whose state a rank may load."""
 
 import io
-import time
 import warnings
-from contextlib import nullcontext
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.nn.parallel import DistributedDataParallel
+from torch.utils import data
 
-from seekloader import DataLoader, StateError, Topology, describe
+from seekloader import DataLoader, DataWarning, StateError, Topology
 from seekloader.loading import control
-from seekloader.loading.ranks import ending
 from tests.support import streams
 from tests.support.data import flat, global_steps, loaders_of, take, through_json
 from tests.support.ranks import run_ranks
-from tests.support.streams import check_resumes, rows_of, run
-
-LENGTHS = [(12, 16), (16, 12), (13, 30), (8, 8), (3, 9), (4, 4)]
+from tests.support.streams import check_resumes, own_part, rows_of
 
 
-def own_part(stream, lengths, rank, **arguments):
-    return DataLoader(stream(lengths[rank], first=100 * rank), 4, shard=False, **arguments)
+class Slices(data.IterableDataset):
+    """Shuffles with torch's generator, and then takes its rank's part."""
+
+    def __iter__(self):
+        return iter(torch.randperm(200)[dist.get_rank() :: 2].tolist())
 
 
-def test_the_loader_asks_who_splits():
-    loader = DataLoader(streams.Plain(8), topology=Topology(0, 2))
-    assert "shard=True" in describe(loader).problems[0]
+def _who_splits(rank):
+    warnings.simplefilter("error", DataWarning)
+    undecided = DataLoader(streams.Plain(20), 4)
+    assert take(undecided, 1) == [[0, 1, 2, 3]]
     with pytest.raises(ValueError, match=r"shard=True.*shard=False"):
-        take(loader)
+        take(undecided)
+    for asked in ({"shard": True}, {"topology": Topology(rank, 2)}, {"split": "stride"}):
+        assert flat(take(DataLoader(streams.Plain(20), 2, **asked))) == [*range(rank, 20, 2)]
+    whole = DataLoader(streams.Sized(22), 4, shard=False)
+    theirs = data.DataLoader(streams.Sized(22), 4)
+    assert (take(whole), len(whole)) == (take(theirs), len(theirs))
+
+    for tail in (None, "exact"):
+        with pytest.raises(RuntimeError, match=r"disagree on the loader's rows.*shard=False"):
+            take(DataLoader(streams.Plain(40, first=40 * rank), 2, shard=True, tail=tail))
+    assert len(take(DataLoader(streams.Plain(8, first=rank), 2, shard=True, checks=False))) == 2
+    assert take(DataLoader(streams.Plain(1), 2, shard=True, tail="exact")) == [[0]][rank:]
+
+    torch.manual_seed(rank)
+    dealt = [int(row[0]) for row in flat(take(DataLoader(streams.Noisy(20), 2, shard=True)))]
+    torch.manual_seed(5)
+    return dealt, flat(take(DataLoader(Slices(), 10, shard=False)))
+
+
+def test_who_splits_a_stream():
+    (dealt, sliced), (other_dealt, other_sliced) = run_ranks(2, _who_splits, timeout=40)
+    assert sorted(dealt + other_dealt) == list(range(20))
+    assert sorted(sliced + other_sliced) == list(range(200))
+
+
+def test_with_no_process_group_a_stream_that_draws_needs_a_seed_to_be_dealt():
+    with pytest.raises(ValueError, match="same seed="):
+        take(DataLoader(streams.Noisy(8), 2, topology=Topology(0, 2)))
+    assert len(take(DataLoader(streams.Noisy(8), 2, topology=Topology(0, 2), seed=1))) == 2
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
@@ -51,7 +77,7 @@ def test_shard_true_has_one_state_for_all_ranks_and_for_any_of_equal_global_batc
     def make(world_size):
         size = 6 // world_size
         ranks = (Topology(rank, world_size) for rank in range(world_size))
-        return [DataLoader(stream(25), size, shard=True, topology=each) for each in ranks]
+        return [DataLoader(stream(25), size, seed=0, topology=each) for each in ranks]
 
     unbroken, loaders = global_steps(make(2)), make(2)
     assert sorted(row[0] for row in flat(unbroken)) == list(range(25))
@@ -85,169 +111,42 @@ def test_shard_true_with_workers():
     assert gathered == [flat(take(DataLoader(streams.Continues(23), 4, num_workers=2)))] * 2
 
 
-def _end_together(rank):
-    model, found = DistributedDataParallel(torch.nn.Linear(1, 1)), {}
-    for lengths in LENGTHS:
-        for drop_last in (False, True):
-            if drop_last and min(lengths) < 4:
-                continue
-            loader = own_part(streams.Continues, lengths, rank, drop_last=drop_last)
-            for epoch in range(2):
-                steps = found[lengths, drop_last, epoch] = []
-                for batch in loader:
-                    model(batch.float()[:, None]).sum().backward()
-                    steps.append((loader.gather(batch).tolist(), loader.epoch - epoch))
-                    batch.zero_()
-            loader.verify()
-    return found
-
-
-def test_ranks_end_together_under_ddp():
-    first, second = run_ranks(2, _end_together)
-    assert first == second
-    for (lengths, drop_last, _), steps in first.items():
-        count = min(lengths) // 4 if drop_last else -(-max(lengths) // 4)
-        assert [rolled for _, rolled in steps] == [0] * (count - 1) + [1]
-        kept = [count * 4] * 2 if drop_last else lengths
-        expected = [100 * rank + row for rank in range(2) for row in range(kept[rank])]
-        assert sorted(flat(rows for rows, _ in steps)) == expected
-
-
-def _resume_everywhere(rank):
-    for drop_last in (False, True):
-        for stream in (streams.Noisy, streams.Restarts):
-            check_resumes(
-                lambda: own_part(stream, (9, 18), rank, drop_last=drop_last),  # noqa: B023
-                2,
-                range,
-            )
-    return check_resumes(
-        lambda: own_part(streams.Continues, (10, 25), rank, num_workers=2), 2, lambda n: [1, 4, 8]
-    )
-
-
-def test_resume_at_every_step_padding_included():
-    short, long = run_ranks(2, _resume_everywhere)
-    assert [step[4] for step in short[:7]] == [0, 0, 0, 0, 1, 1, 1]
-    assert sorted(rows_of(short, 1) + rows_of(long, 1)) == [*range(10), *range(100, 125)]
-
-
-def _pairs(rank):
-    found = []
-    for drop_last in (False, True):
-        topology = Topology(rank // 2, 2)
-        loader = own_part(streams.Noisy, (9, 22), rank // 2, topology=topology, drop_last=drop_last)
-        time.sleep(0.2 * (rank == 1))
-        found.append(run(loader, 2))
-    return found
-
-
-def test_pairs_that_share_a_data_rank():
-    found = run_ranks(4, _pairs)
-    assert found[0] == found[1] != found[2] == found[3]
-    assert [[len(seen) for seen in rank] for rank in found] == [[12, 4]] * 4
-
-
-def _odd_loops(rank):
-    ending.GRACE, found = 0.2, []
-    for drop_last in (False, True):
-
-        def make(lengths=(8, 14)):
-            return own_part(streams.Continues, lengths, rank, drop_last=drop_last)  # noqa: B023
-
-        loader = make()
-        if rank == 0:
-            next(iter(make()))
-            next(iter(loader))
-        dist.barrier()
-        found.append(len(take(loader)))
-        found.append(len(list(zip(make(), make((20, 20)), strict=False))))
-        loader = make((20, 30))
-        loader.skip(16)
-        found.append(take(loader)[0][0] % 100)
-    if rank == 0:
-        found.append(len(take(own_part(streams.Plain, (9, 0), rank, tail="exact"))))
-    return found
-
-
-def test_peeks_on_one_rank_two_loaders_at_once_and_exact_tails():
-    assert run_ranks(2, _odd_loops) == [[4, 4, 8, 2, 2, 8, 3], [4, 4, 8, 2, 2, 8]]
-
-
-def _host_leaves_first(rank):
-    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
-    if rank == 1:
-        with pytest.raises(TimeoutError, match="same loaders in the same order"):
-            dist.distributed_c10d._get_default_store().set_timeout(timedelta(seconds=0.2))
-            take(own_part(streams.Noisy, (9, 9), rank))
-        dist.distributed_c10d._get_default_store().set_timeout(timedelta(seconds=60))
-    dist.barrier()
-    steps = 0
-    for _ in own_part(streams.Plain, (12, 30), rank, drop_last=True):
-        time.sleep(0.1 * rank)
-        steps += 1
-    dist.destroy_process_group()
-    return steps
-
-
-def test_over_tcp_a_lone_rank_times_out_and_the_stores_host_stays_to_the_end():
-    assert run_ranks(2, _host_leaves_first, group=False) == [3, 3]
-
-
-def _empty(rank):
-    assert take(own_part(streams.Plain, (0, 0), rank)) == []
-    assert take(own_part(streams.Plain, (3, 9), rank, drop_last=True)) == []
-    with pytest.raises(RuntimeError, match="rank 0 has no batch at all"):
-        take(own_part(streams.Plain, (0, 9), rank))
-    dist.barrier()
-    with pytest.raises(TypeError, match='tail="exact"'):
-        len(own_part(streams.Sized, (8, 9), rank))
-    loader = DataLoader(streams.Plain(20, first=rank), 2, shard=True)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        take(loader)
-    return [str(warning.message) for warning in caught]
-
-
-def test_empty_and_unlike_streams():
-    (message,) = flat(run_ranks(2, _empty))
-    assert "does not begin with the same samples on all ranks" in message
-
-
 def _checkpoints(rank, folder):
-    def make(stream):
-        return own_part(stream, (13, 22), rank)
+    def make(stream, seed):
+        torch.manual_seed(seed)
+        return own_part(stream, (13, 22), rank, tail="pad")
 
-    for stream in (streams.Noisy, streams.Continues):
-        loader = make(stream)
+    for stream, seed in ((streams.Noisy, 0), (streams.Noisy, rank), (streams.Continues, 0)):
+        loader = make(stream, seed)
         batches = iter(loader)
         next(batches), next(batches)
         torch.save(loader.gather_state(), file := io.BytesIO())
-        saved = {"shared": loader, f"own{rank}": loader}
-        dcp.save(saved, checkpoint_id=folder / stream.__name__)
+        dist.all_gather_object(states := [None, None], loader.state_dict())
+        dcp.save({"loader": loader}, checkpoint_id=folder)
         rest = take(batches)
 
-        resumed = make(stream)
+        resumed = make(stream, 9)
         resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
         assert take(resumed) == rest
-        resumed = make(stream)
-        dcp.load({f"own{rank}": resumed}, checkpoint_id=folder / stream.__name__)
+        resumed = make(stream, 9)
+        dcp.load({"loader": resumed}, checkpoint_id=folder)
         assert take(resumed) == rest
 
-        # Under one key, it keeps the copy of whichever rank it likes.
-        shared = {"shared": make(stream).state_dict()}
-        dcp.load(shared, checkpoint_id=folder / stream.__name__)
-        resumed, mine = make(stream), f'"rank":{rank}' in shared["shared"]["ranks"]
-        if stream is streams.Noisy:
-            with nullcontext() if mine else pytest.warns(UserWarning, match="will replay"):
-                resumed.load_state_dict(shared["shared"])
+        # The other rank's state alone is exact, or refused.
+        resumed, own_seeds = make(stream, seed), states[0]["seed"] != states[1]["seed"]
+        if stream is streams.Continues or own_seeds:
+            before = torch.get_rng_state()
+            with pytest.raises(StateError, match="another seed" if own_seeds else "of its own"):
+                resumed.load_state_dict(states[1 - rank])
+            assert torch.equal(torch.get_rng_state(), before)
+        else:
+            with pytest.warns(DataWarning, match="will replay"):
+                resumed.load_state_dict(states[1 - rank])
             assert take(resumed) == rest
-        elif not mine:
-            with pytest.raises(StateError, match="use a key for each"):
-                resumed.load_state_dict(shared["shared"])
 
 
-def test_merged_states_and_distributed_checkpoints(tmp_path):
-    run_ranks(2, _checkpoints, tmp_path)
+def test_each_rank_resumes_its_own_stream_and_seed(tmp_path):
+    run_ranks(2, _checkpoints, tmp_path, timeout=50)
 
 
 @pytest.mark.parametrize(
@@ -270,12 +169,11 @@ def test_another_layout_is_refused_in_mid_epoch_and_taken_between_epochs(change,
         loader.load_state_dict(saved.state_dict())
     assert loader.state_dict() == before
     next(batches)
-    with pytest.warns(UserWarning, match="alone") if "topology" in change else nullcontext():
-        loader.load_state_dict(saved.state_dict())
+    if "topology" in change:  # With this tail, the other rank may not have finished the epoch.
+        with pytest.raises(StateError, match="need not have taken the same steps"):
+            loader.load_state_dict(saved.state_dict())
+    other = DataLoader(streams.Continues(12), **{**arguments, "topology": Topology(1, 2)})
+    take(other)
+    loader.load_state_dict([saved.state_dict(), other.state_dict()])
     assert loader.epoch == 1
     assert take(loader) == take(DataLoader(streams.Continues(12), **{**arguments, **change}))
-
-
-def test_ranks_with_no_process_group_are_told_that_they_end_apart():
-    with pytest.warns(UserWarning, match="no process group"):
-        assert len(take(own_part(streams.Plain, (8, 12), 0, topology=Topology(0, 2)))) == 2

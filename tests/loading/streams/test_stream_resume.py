@@ -87,7 +87,10 @@ def test_an_endless_stream_without_seeding(stream):
 
 def test_noise_in_collate_is_resumed_and_the_loops_generators_are_left_alone():
     def make():
-        return DataLoader(streams.Noisy(10), 3, collate_fn=lambda r: torch.stack(r) + torch.rand(1))
+        def collate(rows):
+            return torch.stack(rows) + torch.rand(1)
+
+        return DataLoader(streams.Noisy(10), 3, collate_fn=collate, seed=0)
 
     before = (random.getstate(), torch.get_rng_state().tolist())
     seen = check_resumes(make, 2)
@@ -251,3 +254,48 @@ def test_a_killed_worker_raises_and_the_state_goes_on():
     unbroken = take(loader)
     loader.load_state_dict(state)
     assert take(loader) == unbroken[state["step"] :]
+
+
+def padded(row):
+    return [1, *(100 * row + token for token in range(40)), *[0] * 471]
+
+
+PADDED = {
+    "list": padded,
+    "tensor": lambda row: torch.eye(1000)[3 * row + 1],
+    "image": lambda row: torch.zeros(2**16).index_fill(0, torch.tensor(row + 1), 1),
+    "text": lambda row: f"a{chr(65 + row)}{' ' * 2000}",
+}
+
+
+@pytest.mark.parametrize("form", PADDED)
+def test_rows_that_are_mostly_padding_are_told_apart(form):
+    class Unseeded(streams.Plain):
+        def __iter__(self):
+            return map(PADDED[form], random.SystemRandom().sample(range(40), 40))
+
+    class Late(streams.Lags):
+        def make(self, row):
+            return PADDED[form](row)
+
+    def resumed(kind):
+        loader, other = (DataLoader(kind(40), 4, collate_fn=repr) for _ in range(2))
+        batches = iter(loader)
+        next(batches), next(batches)
+        other.load_state_dict(loader.state_dict())
+        return list(other), list(batches)
+
+    with pytest.raises(StateError, match="does not give the samples"):
+        resumed(Unseeded)
+    rest, expected = resumed(Late)
+    assert rest == expected
+
+
+@pytest.mark.parametrize("stream", [streams.Lags, streams.Continues])
+@pytest.mark.parametrize(("length", "batch_size"), [(16, 4), (3, 4), (7, 1)])
+def test_runs_of_equal_rows_resume_exactly(stream, length, batch_size):
+    class Repeats(stream):
+        def make(self, row):
+            return row // length
+
+    check_resumes(lambda: DataLoader(Repeats(32), batch_size), 1, range)

@@ -9,7 +9,7 @@ from functools import reduce
 from itertools import islice, repeat
 from operator import attrgetter
 from types import GeneratorType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from seekloader.core.dealing import Layout, Step, deal
 from seekloader.loading.collate import makes_copies, quicker
@@ -17,8 +17,9 @@ from seekloader.loading.executors.reader import Port
 from seekloader.loading.options import Options
 from seekloader.loading.sources.epochs import Shifts, announce
 from seekloader.loading.sources.iterable.fingerprints import Fingerprint, fingerprint
+from seekloader.loading.sources.iterable.forwarded import Forwarded
 from seekloader.loading.sources.iterable.kinds import Kind
-from seekloader.loading.sources.iterable.marks import Snapshot
+from seekloader.loading.sources.iterable.marks import Failure, Snapshot
 from seekloader.plain import has_state
 from seekloader.rng import where_generators_stand
 from seekloader.topology import Topology
@@ -27,6 +28,8 @@ _ROWS_AHEAD = 4  # Fewer could match by chance, when a resume checks a dataset's
 _STATE_BYTES_PER_BATCH = 8192
 _LONGEST_GAP = 64
 _LOOKS = 3
+_ANOTHER_TRY = 1_000_000_007  # added to a seed's place, so that draws that failed do not come again
+_CENSUS = range(4, 100_000)  # rows
 _FINGERPRINT = attrgetter("fingerprint")
 T = TypeVar("T")
 
@@ -45,8 +48,11 @@ class Cut(NamedTuple):
     draws: int
     """Ranks with the same number here get the same random draws while reading."""
     shifts: Shifts
+    compares: bool
+    """Whether ranks and workers are held against each other."""
     whole: bool = True
-    """Whether fingerprints cover the whole of a row. Those of version 1 do not."""
+    """Whether fingerprints cover the whole of a row."""
+    failures: tuple[Failure, ...] = ()
 
 
 class Chunk(NamedTuple):
@@ -82,7 +88,16 @@ class _Rows(NamedTuple):
 class Chunks:
     """It reads a few chunks ahead: to know which is the last, and for a resume to check."""
 
-    def __init__(self, kind: Kind, options: Options, cut: Cut, reader: int, port: Port) -> None:
+    def __init__(
+        self,
+        kind: Kind,
+        options: Options,
+        cut: Cut,
+        reader: int,
+        port: Port,
+        left: Snapshot | None = None,
+    ) -> None:
+        """The dataset is first put where an earlier pass has `left` it."""
         self.kind, self.options, self.cut = kind, options, cut
         self.ahead: deque[Chunk] = deque()
         self.count = 0
@@ -90,6 +105,9 @@ class Chunks:
         self.ended = False
         self.error: Exception | None = None
         """It is raised in its turn, after the chunks before it."""
+        self.failure = Failure(0, False)
+        """Where that error came."""
+        self.forwarded = Forwarded()
         self.latest: Snapshot | None = None
         """The last one from before the iterator ran out."""
         self.trouble: str | None = None
@@ -102,6 +120,9 @@ class Chunks:
         """Whether making the iterator, or its first read, drew from the seeded generators."""
         self.next_rows: list[Fingerprint] | None = None
         """If it is set to a list, the next two rows are noted there."""
+        self.rows: list[Fingerprint] | None = None
+        """If it is set to a list, all rows of a stream that `drew` are noted there."""
+        self._failures, self._offset = deque(cut.failures), 0
         self._size = cut.layout.batch_size * cut.layout.world_size
         self._depth = -(-_ROWS_AHEAD // self._size)
         name = f"stream {cut.draws} {reader}"
@@ -116,6 +137,10 @@ class Chunks:
         self._collate_fn = quicker(options.collate_fn) if options.batching else options.collate_fn
         self._fresh = makes_copies(options.collate_fn) and options.batching
 
+        if left is not None:
+            own, iterator = self._states(left)
+            if own is not None or isinstance(options.dataset, Iterator):
+                cast(Any, options.dataset).load_state_dict(iterator if own is None else own)
         announce(options, cut.seed, cut.epoch, cut.shifts)
         self.view = kind.view(options.dataset, cut.ranks, cut.seed, cut.epoch)
 
@@ -126,7 +151,7 @@ class Chunks:
 
     def start(self, snapshot: Snapshot | None = None) -> "Chunks":
         """Make the iterator. States are loaded in torchdata's order."""
-        dataset_state, iterator_state = pickle.loads(snapshot.states) if snapshot else (None, None)
+        dataset_state, iterator_state = self._states(snapshot) if snapshot else (None, None)
         if dataset_state is not None:
             self.view.load_state_dict(dataset_state)
         elif iterator_state is not None and isinstance(self.view, Iterator):
@@ -155,10 +180,15 @@ class Chunks:
             self._due, self.trouble = self.count + 1, None
         return self
 
+    def _states(self, snapshot: Snapshot) -> Any:
+        states = pickle.loads(snapshot.states)
+        return states if self.kind.repeatable else self.forwarded.watch(states, snapshot.states)
+
     def close(self) -> None:
         """Let a generator's `finally` run now, not when the dataset is in use again."""
         if self._iterator is not None:
             self.kind.forget_loaded(self.view)
+        self.forwarded.release()
         self._iterator, self._holders = None, (None, None)
         self.ahead.clear()
 
@@ -172,21 +202,47 @@ class Chunks:
         """One fingerprint for all the chunks that have been read ahead."""
         return reduce(Fingerprint.then, self.fingerprints_ahead(), Fingerprint())
 
+    def census(self) -> int | None:
+        """At the end: a number for the set of all `rows`, if they can be told from each other."""
+        rows = self.rows or []
+        for found in (frozenset(row.discrete for row in rows), frozenset(rows)):
+            if len(found) == len(rows) and len(rows) in _CENSUS:
+                return hash(found)
+        return None
+
+    def move_on(self) -> None:
+        """Go on after `error`, without the rows that were read for its batch."""
+        self.count, self.error = self.failure.after, None
+        self._offset += _ANOTHER_TRY
+
     def read(self) -> list[Any]:
-        """The next chunk's rows, or none."""
+        """The next chunk's rows, or none. It passes over what the saved run has moved on from."""
+        while self._failures and self._failures[0].after <= self.count:
+            (after, collating), rows = self._failures.popleft(), None
+            if after == self.count:
+                with suppress(Exception):
+                    rows = self._read()
+            self._offset += _ANOTHER_TRY
+            if rows is not None:
+                if not collating:
+                    return rows  # The error has not come again.
+                self.count = after
+        return self._read()
+
+    def _read(self) -> list[Any]:
         if self.ended:
             return []
         size, rng = self._size, self.options.rng
         if rng == "sample":
             rows: list[Any] = []
             while len(rows) < size:
-                self._sample_seeder.seed(self.count * size + len(rows))
+                self._sample_seeder.seed(self._offset + self.count * size + len(rows))
                 if not (row := self._take(1)):
                     break
                 rows += row
         else:
             if rng is not None:
-                self._batch_seeder.seed(self.count + 1)
+                self._batch_seeder.seed(self._offset + self.count + 1)
             before = where_generators_stand() if self.watching else None
             rows = self._take(size)
             if self.watching:
@@ -194,6 +250,10 @@ class Chunks:
                 self.watching = False
         self.ended = len(rows) < size
         self.count += bool(rows)
+        if self.rows is not None:
+            self.rows += [fingerprint([row]) for row in rows]
+            if not self.drew or len(self.rows) >= _CENSUS.stop:
+                self.rows = None
         return rows
 
     def _take(self, count: int) -> list[Any]:
@@ -210,12 +270,14 @@ class Chunks:
 
     def fill(self, unwanted: int = 0) -> "Chunks":
         """Read a few rows ahead. The chunks up to number `unwanted` are not collated."""
+        count = self.count
         try:
             while len(self.ahead) < self._depth and self.error is None and (rows := self.read()):
                 if chunk := self._chunk(rows, self.count > unwanted):
                     self.ahead.append(chunk)
+                count = self.count
         except Exception as error:
-            self.error = error
+            self.error, self.failure = error, Failure(count, self.count > count)
         return self
 
     def pop(self, unwanted: int) -> Chunk:
@@ -226,7 +288,7 @@ class Chunks:
 
     def collate(self, rows: list[Any], number: int, reseed: bool = True) -> Any:
         if reseed and self.options.rng is not None:
-            self._collate_seeder.seed(number)
+            self._collate_seeder.seed(self._offset + number)
         try:
             batch = self._collate_fn(rows if self.options.batching else rows[0])
         except StopIteration as error:

@@ -1,10 +1,8 @@
 """Fingerprints: a cheap way to tell that a stream gives what it gave before.
 
-They are saved in states, so the fingerprint of a sample must never change. Format version 1 read a
-few parts of a long value, which padded rows can share. That way remains, to check such states.
+They are saved in states, so the fingerprint of a sample must never change.
 """
 
-import random
 import struct
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +13,6 @@ from zlib import crc32
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
 _ITEMS, _ELEMENTS, _FIELDS, _DEPTH = 8, 256, 32, 5
 _LOW, _WHOLE = 2**32 - 1, 2**32
@@ -43,11 +40,6 @@ class Fingerprint(NamedTuple):
     def blind(self) -> bool:
         """Whether nothing in the rows could be read."""
         return not (self.discrete or self.floats)
-
-    @property
-    def whole(self) -> bool:
-        """Whether it covers more of some value than version 1 would have."""
-        return self.floats >= _WHOLE
 
 
 def fingerprint(rows: Sequence[Any], whole: bool = False) -> Fingerprint:
@@ -166,22 +158,3 @@ def _spread(values: Any, most: int) -> Any:
 def _attributes(value: Any) -> dict[str, Any]:
     names = getattr(value, "__dataclass_fields__", None) or getattr(value, "__dict__", ())
     return {name: getattr(value, name, None) for name in names if not name.startswith("_")}
-
-
-def memory_of(dataset: Any, depth: int = 3) -> list[Any]:
-    """What a dataset's attributes hold now, to tell whether a pass changes them. Never saved."""
-    found: list[Any] = []
-    for value in list(getattr(dataset, "__dict__", {}).values()):
-        if isinstance(value, list | tuple) and value and isinstance(value[0], Dataset):
-            found += [memory_of(part, depth - 1) for part in value[:_FIELDS] if depth]
-        elif isinstance(value, Dataset):
-            found.append(depth and memory_of(value, depth - 1))
-        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            found.append(value.getstate())
-        elif isinstance(value, np.random.Generator):
-            found.append(repr(value.bit_generator.state))
-        elif isinstance(value, np.random.RandomState | torch.Generator):
-            found.append(fingerprint([value.get_state()]))
-        elif isinstance(value, int | float | list | dict | np.ndarray | torch.Tensor):
-            found.append(fingerprint([value]))
-    return found

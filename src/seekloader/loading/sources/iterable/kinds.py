@@ -7,6 +7,7 @@ from torch.utils.data import get_worker_info, graph, graph_settings
 
 from seekloader.core.dealing import Layout
 from seekloader.core.keys import derive_key
+from seekloader.loading.ranks.ending import Rule
 from seekloader.loading.sources.iterable.marks import Shape
 from seekloader.plain import has_state
 from seekloader.topology import Topology
@@ -22,8 +23,8 @@ class Setup(NamedTuple):
     splitter: Splitter
     layout: Layout
     shape: Shape
-    votes: bool
-    """Whether the ranks have streams of their own, and are to end together."""
+    rule: Rule | None
+    """How the ranks end an epoch, if they have streams of their own and are to end together."""
 
     @property
     def stride(self) -> int:
@@ -43,8 +44,14 @@ class Kind:
     """Whether a pass may leave something in the dataset that the next one depends on."""
     repeatable = False
     """Whether a pass depends on nothing that only the dataset's own state would bring back."""
-    mismatch = ""
-    """The error for ranks whose signatures differ."""
+    is_split = False
+    """Whether the stream itself says that the ranks share it, as a distributed sampler does."""
+    always_splits = False
+    """Whether torch's loader would split it too, so that `shard=False` does not keep it whole."""
+    shuffles = False
+    """Whether `view` orders it by the seed."""
+    filters = False
+    """Whether ranks may keep different rows though their signatures are equal."""
 
     def __init__(self, dataset: Any) -> None:
         self.name = type(dataset).__name__
@@ -54,16 +61,13 @@ class Kind:
         self.inexact: str | None = None
         """Why the dataset's own state is of no use, if that is known."""
 
-    def splitter(self, shard: bool | None, topology: Topology, by_rows: bool) -> Splitter:
-        """Who splits the data over several ranks. `by_rows` says that `split=` was given."""
-        if shard is None:
-            raise ValueError(
-                f"There are {topology.world_size} ranks, and the loader cannot tell whether "
-                f"{self.name} splits itself over them. Pass shard=True if it yields the same "
-                "samples on every rank, and the loader will split them. Pass shard=False if it "
-                "yields each rank its own, or if every rank should get them all."
-            )
-        return "loader" if shard else "dataset"
+    def splitter(self, topology: Topology, by_rows: bool, is_sure: bool) -> Splitter:
+        """Who splits data that several ranks are to share.
+
+        `by_rows` asks for the loader to deal them. `is_sure` says that the script, and not only
+        a framework or a topology, has asked for the split.
+        """
+        return "loader"
 
     def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
         """What to iterate over in this process. `ranks` is one rank unless this kind splits."""
@@ -90,10 +94,11 @@ class PipeKind(Kind):
         super().__init__(dataset)
         self.name = "the DataPipe"
         pipes = graph_settings.get_all_graph_pipes(graph.traverse_dps(dataset))
-        self._filters = any(hasattr(type(pipe), "apply_sharding") for pipe in pipes)
+        self.always_splits = any(hasattr(type(pipe), "apply_sharding") for pipe in pipes)
+        self.shuffles = any(hasattr(type(pipe), "set_seed") for pipe in pipes)
 
-    def splitter(self, shard: bool | None, topology: Topology, by_rows: bool) -> Splitter:
-        return "kind" if self._filters else super().splitter(shard, topology, by_rows)
+    def splitter(self, topology: Topology, by_rows: bool, is_sure: bool) -> Splitter:
+        return "kind" if self.always_splits else "loader"
 
     def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
         info = get_worker_info()

@@ -35,6 +35,30 @@ class Origin(NamedTuple):
     """Whether any of them changed the attributes of a dataset that has no state to show it."""
     opening: Fingerprint = Fingerprint()
     """The first few rows of the pass before."""
+    stop: int = 0
+    """If the pass of `lead` was left early, after how many batches. It is not to be read on."""
+    left: tuple[tuple[int, ...], ...] = ()
+    """Passes over a dataset with no state that were left early, as (first, count, batches)."""
+
+    def left_after(self, lap: int) -> int:
+        """After how many batches that pass was left, or 0."""
+        return next((n for first, count, n in self.left if first <= lap < first + count), 0)
+
+    def leaving(self, batches: int) -> "Origin":
+        """With this pass among those that were left."""
+        runs, run = self.left, (self.laps, 1, batches)
+        if runs and (sum(runs[-1][:2]), runs[-1][2]) == (self.laps, batches):
+            runs, run = runs[:-1], (runs[-1][0], runs[-1][1] + 1, batches)
+        return self._replace(left=(*runs, run))
+
+
+class Failure(NamedTuple):
+    """An error that the loop has moved on from."""
+
+    after: int
+    """So many batches came before it."""
+    collating: bool
+    """Whether the rows had been read."""
 
 
 class Mark(NamedTuple):
@@ -49,6 +73,9 @@ class Mark(NamedTuple):
     own: Snapshot | None = None
     sequel: Origin | None = None
     """Once the reader has ended, the origin of its next pass."""
+    sampled: bool = False
+    """Whether its fingerprints cover only a bounded part of each row."""
+    failures: tuple[Failure, ...] = ()
 
     @property
     def telling(self) -> bool:
@@ -58,19 +85,16 @@ class Mark(NamedTuple):
             alike.append(self.opening)
         return len({found.discrete for found in alike}) > 1
 
-    @property
-    def whole(self) -> bool:
-        """Whether any fingerprint in it covers more than version 1 would have."""
-        after = () if self.sequel is None else (self.sequel.opening,)
-        found = (self.origin.opening, self.opening, self.past, *self.ahead, *after)
-        return any(each.whole for each in found)
-
-    def next_origin(self) -> Origin:
-        if self.sequel is not None:
-            return self.sequel
-        if not self.batches:
-            return self.origin
-        return self.origin._replace(laps=self.origin.laps + 1, opening=self.opening)
+    def next_origin(self, stays: bool) -> Origin:
+        """If the dataset `stays` where a pass has left it, the next begins there, as in torch."""
+        origin = self.origin
+        if self.sequel is not None or not self.batches:
+            return self.sequel or origin
+        if stays and self.own is not None:
+            origin = origin._replace(lead=self.own, stop=self.batches)
+        elif stays:
+            origin = origin.leaving(self.batches)
+        return origin._replace(laps=origin.laps + 1, opening=self.opening)
 
 
 class Shape(NamedTuple):
@@ -99,14 +123,12 @@ class Trail(NamedTuple):
     def position(self) -> int:
         return position_of(self.marks, self.shape)
 
-    def at_start(self, epoch: int) -> "Trail":
-        """The start of this epoch again, or of another."""
-        if epoch == self.epoch:
-            return self._replace(marks=tuple(Mark(mark.origin) for mark in self.marks))
-        return self.followed_by(epoch)
+    def rewound(self) -> "Trail":
+        return self._replace(marks=tuple(Mark(mark.origin) for mark in self.marks))
 
-    def followed_by(self, epoch: int) -> "Trail":
-        return Trail(epoch, self.shape, tuple(Mark(mark.next_origin()) for mark in self.marks))
+    def followed_by(self, epoch: int, stays: bool = False) -> "Trail":
+        """The start of the next pass. See `Mark.next_origin`."""
+        return Trail(epoch, self.shape, tuple(Mark(m.next_origin(stays)) for m in self.marks))
 
     @property
     def inherits(self) -> bool:
@@ -135,7 +157,8 @@ def without_states(mark: Mark) -> Mark:
     """The same place, to be found by replay alone."""
 
     def bare(origin: Origin) -> Origin:
-        return origin._replace(lead=None, remembers=origin.remembers or origin.lead is not None)
+        remembers = origin.remembers or origin.lead is not None
+        return origin._replace(lead=None, stop=0, remembers=remembers)
 
     return mark._replace(
         origin=bare(mark.origin), own=None, sequel=mark.sequel and bare(mark.sequel)
@@ -152,6 +175,8 @@ def read_mark(saved: Any) -> Mark:
             tuple(map(_read_fingerprint, saved["ahead"])),
             _read_snapshot(saved["own"]),
             None if saved["sequel"] is None else _read_origin(saved["sequel"]),
+            bool(saved["sampled"]),
+            tuple(Failure(_count(after), bool(kind)) for after, kind in saved["failures"]),
         )
         if mark.own is not None and mark.own.at > mark.batches:
             raise ValueError
@@ -167,13 +192,17 @@ def _save_origin(origin: Origin) -> list[Any]:
 
 
 def _read_origin(saved: Any) -> Origin:
-    lead, laps, drained, remembers, opening = saved
+    lead, laps, drained, remembers, opening, stop, left = saved
+    if stop and lead is None:
+        raise ValueError
     return Origin(
         _read_snapshot(lead),
         _count(laps),
         bool(drained),
         bool(remembers),
         _read_fingerprint(opening),
+        _count(stop),
+        tuple((_count(first), _count(count), _count(n)) for first, count, n in left),
     )
 
 

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Generator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
@@ -9,11 +10,14 @@ from torch.utils.data import get_worker_info
 from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.loading.executors.reader import Port, Reader, Reply
 from seekloader.loading.options import Options
-from seekloader.loading.sources.iterable.chunks import Chunks, Cut
-from seekloader.loading.sources.iterable.fingerprints import Fingerprint, memory_of
+from seekloader.loading.sources.iterable.attributes import Before, holds_iterator, memory_of
+from seekloader.loading.sources.iterable.chunks import Chunk, Chunks, Cut
+from seekloader.loading.sources.iterable.fingerprints import Fingerprint
 from seekloader.loading.sources.iterable.kinds import Kind
-from seekloader.loading.sources.iterable.marks import Mark, Origin
+from seekloader.loading.sources.iterable.marks import Failure, Mark, Origin, Snapshot
 from seekloader.loading.sources.iterable.resuming import Pulse, Warnings, by_replay, by_state, drain
+from seekloader.loading.values import copy_of
+from seekloader.topology import ALONE
 
 
 class Assignment(NamedTuple):
@@ -34,6 +38,22 @@ class Note(NamedTuple):
     """Causes and messages, for the main process to give."""
     drew: bool = False
     """Whether the stream began by drawing from the global generators, which the loader seeds."""
+    sample: Fingerprint | None = None
+    """The epoch's first rows before they are split, from the first reader."""
+    census: int | None = None
+    """With a reader's last batch. See `Chunks.census`."""
+    failure: Failure | None = None
+    """Instead of a batch: the reader's next answer is an error, which came here."""
+
+
+class _Paused(NamedTuple):
+    """An iterator that is kept in the loop's process, as another might not give the same rows."""
+
+    cut: Cut
+    mark: Mark
+    """It goes on if the next pass starts from here."""
+    first: Chunk | None
+    """A copy of the batch that was looked at. If None, an error has stopped it."""
 
 
 class StreamReader(Reader):
@@ -50,10 +70,14 @@ class StreamReader(Reader):
         self._chunks: Chunks | None = None
         self._state_before: bytes | None = None  # the dataset's own, before the latest iterator
         self._memory: list[Any] = []  # its attributes, likewise
+        self._before: Before | None = None  # while the latest pass can be undone
+        self._paused: _Paused | None = None
+        self._in_worker = in_worker
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy knows what its dataset has been through, but cannot read on."""
-        return {**vars(self), **dict.fromkeys(("_replies", "_chunks", "_port", "_pulse"))}
+        running = ("_replies", "_chunks", "_paused", "_before", "_port", "_pulse")
+        return {**vars(self), **dict.fromkeys(running)}
 
     def start(self, state: Assignment) -> None:
         self.close()
@@ -81,19 +105,27 @@ class StreamReader(Reader):
     ) -> Generator[Reply, None, None]:
         if mark.sequel is not None:
             return
-        if mark.batches:  # It is checked, and goes on, in the way that it was taken.
-            cut = cut._replace(whole=mark.whole)
-        self._number, info = number, f" in worker {number}" if get_worker_info() else ""
-        self._pulse = Pulse(self._kind.name + info, self._port.beat)
+        cut = cut._replace(whole=not mark.sampled, failures=mark.failures)
+        self._number, info = number, get_worker_info()
+        self._pulse = Pulse(
+            self._kind.name + (f" in worker {number}" * bool(info)), self._port.beat
+        )
         notes: Warnings = []
         try:
-            if mark.batches:
+            chunks, sample = self._unpause(cut, mark, unwanted), None
+            if chunks is None and mark.batches:
                 chunks = self._resume(cut, mark, notes)
-            else:
+            elif chunks is None:
+                sample = self._unsplit_sample(cut) if cut.compares and not number else None
                 chunks = self._begin(cut, mark.origin, unwanted - 1)
-            yield from self._batches(chunks, mark, unwanted, notes)
+                if cut.compares and info and info.num_workers > 1:
+                    chunks.rows = None if cut.epoch or chunks.count else []
+            yield from self._batches(chunks, mark, unwanted, notes, sample)
         finally:
-            self._drop_chunks()
+            if self._in_worker and self._before is not None:
+                self._before.compare()
+            if self._paused is None:
+                self._drop_chunks()
 
     def rewind(self) -> None:
         """Give the dataset its first state back, for other readers to be copied from it."""
@@ -101,13 +133,23 @@ class StreamReader(Reader):
         if self._carries and self._holds != Origin():
             self._load_fresh()
 
+    def _unsplit_sample(self, cut: Cut) -> Fingerprint | None:
+        """A filter that goes by the rank shows only in the rows, and only before the split."""
+        if cut.ranks.world_size == 1 or not self._kind.filters:
+            return None
+        return self._new(cut._replace(ranks=ALONE, draws=0)).start().fill(MAX_COUNT).front()
+
     def _batches(
-        self, chunks: Chunks, mark: Mark, unwanted: int, notes: Warnings
+        self, chunks: Chunks, mark: Mark, unwanted: int, notes: Warnings, sample: Fingerprint | None
     ) -> Generator[Reply, None, None]:
         origin, batches, opening, past = mark[:4]
+        start, kept = mark, (mark.sampled, mark.failures)
         chunks.fill(unwanted - 1)
         if not batches:
-            opening = chunks.front()
+            opening, layout = chunks.front(), chunks.cut.layout
+            # Not every rank sees the last rows of a stream that is dealt without padding.
+            if layout.world_size > 1 and not (chunks.ended and layout.tail == "exact"):
+                sample = None if self._number else opening
         if not batches and self._carries:
             remembers = origin.remembers or self._changed(chunks)
             origin = origin._replace(laps=self._laps - 1, remembers=remembers)
@@ -115,6 +157,8 @@ class StreamReader(Reader):
         while ahead:
             chunk = chunks.pop(unwanted - 1)
             batches, past = chunk.number, past.then(chunk.fingerprint)
+            if batches <= 2 and not self._in_worker:
+                self._allow_for_look(chunks, start, chunk)
             if not ahead and chunks.error is None:
                 break
             if not chunk.collated:
@@ -124,28 +168,64 @@ class StreamReader(Reader):
                 text = f"{self._kind.name} will be resumed by replay. {chunks.trouble}."
                 notes.append(("replay", text))
                 chunks.trouble = None
-            mark = Mark(origin, batches, opening, past, chunks.fingerprints_ahead(), chunk.own)
-            yield Reply(
-                chunk.batch, mark, Note(chunk.positions, chunk.padding, (*notes,), chunks.drew)
-            )
+            prints = chunks.fingerprints_ahead()
+            mark = Mark(origin, batches, opening, past, prints, chunk.own, None, *kept)
+            note = Note(chunk.positions, chunk.padding, (*notes,), chunks.drew, sample)
+            yield Reply(chunk.batch, mark, note)
             notes.clear()
         if chunks.error is not None:
+            if not self._in_worker:
+                failures = (*mark.failures, chunks.failure)
+                self._paused = _Paused(chunks.cut, mark._replace(failures=failures), None)
+            yield Reply(None, None, Note(failure=chunks.failure))
             raise chunks.error
-        mark = Mark(origin, batches, opening, past, sequel=self._end(chunks, origin, opening))
+        sequel = self._end(chunks, origin, opening)
+        mark = Mark(origin, batches, opening, past, (), None, sequel, *kept)
+        note = Note(range(0), 0, (*notes,), chunks.drew, sample, chunks.census())
         if chunk is None:
-            yield Reply(None, mark, Note(warnings=(*notes,)))
+            yield Reply(None, mark, note)
             return
         batch = chunk.batch if chunk.collated else chunks.collate(chunk.batch, batches)
-        yield Reply(batch, mark, Note(chunk.positions, chunk.padding, (*notes,), chunks.drew))
+        yield Reply(batch, mark, note._replace(positions=chunk.positions, padding=chunk.padding))
+
+    def _allow_for_look(self, chunks: Chunks, start: Mark, chunk: Chunk) -> None:
+        """A pass that ends with its first batch has to be undone. One with a second does not."""
+        dataset = self.options.dataset
+        if chunk.number > 1:
+            self._before = self._paused = None
+        elif self._before is not None:
+            self._before.compare()
+            if chunk.collated and holds_iterator(dataset):
+                first = chunk._replace(batch=copy_of(chunk.batch, shared=dataset))
+                self._paused = _Paused(chunks.cut, start, first)
+
+    def _unpause(self, cut: Cut, mark: Mark, unwanted: int) -> Chunks | None:
+        paused, self._paused, chunks = self._paused, None, self._chunks
+        if paused is None or chunks is None or not self.options.same_as(chunks.options):
+            return None
+        then = paused.mark
+        if (paused.cut._replace(failures=cut.failures), then.failures) != (cut, mark.failures):
+            return None
+        if (then.origin.laps, then.batches) != (mark.origin.laps, mark.batches):
+            return None
+        if unwanted > mark.batches:
+            return None
+        if paused.first is None:
+            chunks.move_on()
+        else:
+            chunks.ahead.appendleft(paused.first)
+        return chunks
 
     def _end(self, chunks: Chunks, origin: Origin, opening: Fingerprint) -> Origin:
         if not self._carries:
             return Origin()
         lead, state = origin.lead, _state_of(chunks)
-        if state != self._state_before:
+        if origin.stop:
+            lead = None if state == self._fresh else chunks.latest
+        elif state != self._state_before:
             lead = chunks.latest
         remembers = origin.remembers or self._changed(chunks)
-        self._holds = Origin(lead, origin.laps + 1, True, remembers, opening)
+        self._holds = Origin(lead, origin.laps + 1, True, remembers, opening, 0, origin.left)
         self._laps = self._holds.laps
         return self._holds
 
@@ -156,10 +236,19 @@ class StreamReader(Reader):
         def from_origin(attempt: int) -> Chunks:
             if attempt:
                 return self._open(cut)
-            return self._begin(cut, mark.origin, mark.batches, wind=False)
+            return self._begin(cut, mark.origin, mark.batches, resumed=True)
 
-        chunks = by_state(lambda: self._new(cut), mark, notes)
-        if chunks is None:
+        def end_trial() -> None:
+            if self._chunks is not None:
+                self._chunks.forwarded.undo()
+
+        def trial() -> Chunks:
+            end_trial()
+            return self._new(cut)
+
+        self._drop_chunks()
+        if (chunks := by_state(trial, self._kind, mark, notes)) is None:
+            end_trial()
             chunks = by_replay(from_origin, mark, self._pulse, notes)
         else:
             if mark.origin.lead is not None:
@@ -169,21 +258,29 @@ class StreamReader(Reader):
         self._laps = mark.origin.laps + 1
         return chunks
 
-    def _begin(self, cut: Cut, origin: Origin, unwanted: int, wind: bool = True) -> Chunks:
+    def _begin(self, cut: Cut, origin: Origin, unwanted: int, resumed: bool = False) -> Chunks:
         """An iterator at the start of a pass, over a dataset that is as `origin` says."""
+        if origin.stop:
+            chunks, self._laps = self._after_break(cut, origin), origin.laps + 1
+            return chunks
         # A pass that is resumed may have begun in a dataset that outlived earlier ones.
-        if not (self._carries or (not wind and origin != Origin())):
+        if not (self._carries or (resumed and origin != Origin())):
             if self._holds is None and self._kind.carries:
                 self._load_fresh()
             return self._open(cut)
         resumed_with, self._resumed_with = self._resumed_with, None
+        if self._before is not None and self._laps == origin.laps + 1:  # The same pass again.
+            self._drop_chunks()
+            self._before.restore()
+            self._laps = origin.laps
         if self._holds is None or self._holds.lead != origin.lead:
             resumed_with = self._lead_in(cut, origin) or resumed_with
-        if wind and origin.remembers and self._laps < origin.laps:
+        # A resume finds its pass by trying, unless the earlier ones were left in the middle.
+        if origin.remembers and self._laps < origin.laps and (origin.left or not resumed):
             self._wind(cut, origin)
         self._laps = max(self._laps, origin.laps)
         used = self._holds != Origin()
-        chunks = self._open(cut)
+        chunks = self._open(cut, undoable=self._carries)
         if not (used and chunks.stateful) or chunks.fill(unwanted).error:
             return chunks
         # Some datasets never go back to their start, and some start every pass where the last
@@ -193,13 +290,40 @@ class StreamReader(Reader):
             self._load_fresh()
             chunks = self._open(cut)
             if self._fresh is None and chunks.fill(unwanted).front() == resumed_with:
-                raise StateError(
-                    f"{self._kind.name} begins epoch {cut.epoch} where its loaded state says, "
-                    "which would lose the samples before that place. Have __iter__ forget a "
-                    "loaded state once it has used it, or make state_dict() work before the "
-                    "first __iter__, so that the loader can put the dataset back to its start."
-                )
+                raise _sticks(self._kind.name, cut.epoch)
         return chunks
+
+    def _after_break(self, cut: Cut, origin: Origin) -> Chunks:
+        """What `iter` gives once a pass has been left, as if nothing had been read ahead.
+
+        Only a loaded state can bring the dataset back there. Some datasets go on from a loaded
+        state but otherwise start over, so one row later, the two ways are held against each other.
+        """
+        left, self._resumed_with = origin.lead, None
+        chunks = self._new(_epoch_before(cut)).start(left)
+        while chunks.count < origin.stop and chunks.read():
+            self._pulse(chunks.count, None)
+            left = (chunks.snapshot() or left) if chunks.count == origin.stop else left
+
+        def leave_later() -> Snapshot | None:
+            chunks = self._new(_epoch_before(cut)).start(left)
+            with suppress(Exception):  # A row that cannot be read raises in its turn.
+                chunks.pass_over(1)
+            return chunks.snapshot()
+
+        def opening(loaded: Snapshot | None) -> Fingerprint:
+            return self._new(cut, loaded).start().fill(MAX_COUNT).front()
+
+        later, unloaded = leave_later(), opening(None)
+        if later is not None and unloaded == opening(later):
+            return self._new(cut, left).start()
+        if unloaded != opening(left):
+            leave_later()
+        elif self._fresh is None:
+            raise _sticks(self._kind.name, cut.epoch)
+        else:
+            self._load_fresh()
+        return self._new(cut).start()
 
     def _lead_in(self, cut: Cut, origin: Origin) -> Fingerprint | None:
         if self._holds != Origin():
@@ -213,9 +337,9 @@ class StreamReader(Reader):
 
     def _wind(self, cut: Cut, origin: Origin) -> None:
         """Repeat the earlier passes of a dataset that may count them, or have its own generator."""
-        first = self._laps == 0
+        first = self._laps == 0 and not (origin.left and origin.drained)
         while self._laps < origin.laps:
-            chunks = self._open(_epoch_before(cut))
+            left_after, chunks = origin.left_after(self._laps), self._open(_epoch_before(cut))
             if chunks.fill(MAX_COUNT).front() == origin.opening and first and origin.laps > 1:
                 # Its first pass is like a later one. But it may go on from where this look ended.
                 chunks = self._open(_epoch_before(cut))
@@ -223,17 +347,22 @@ class StreamReader(Reader):
                     drain(chunks, self._pulse)
                 return
             first = False
-            if origin.drained:
+            while chunks.ahead and chunks.ahead[0].number <= left_after:
+                self._pulse(chunks.pop(MAX_COUNT).number, None)
+            if origin.drained and not left_after:
                 drain(chunks, self._pulse)
 
-    def _open(self, cut: Cut) -> Chunks:
+    def _open(self, cut: Cut, undoable: bool = False) -> Chunks:
         chunks = self._new(cut)
         self._laps += 1
+        if undoable and not self._kind.stateful:
+            self._before = Before(self.options.dataset)
         return chunks.start()
 
-    def _new(self, cut: Cut) -> Chunks:
+    def _new(self, cut: Cut, left: Snapshot | None = None) -> Chunks:
         self._drop_chunks()
-        self._chunks = chunks = Chunks(self._kind, self.options, cut, self._number, self._port)
+        chunks = Chunks(self._kind, self.options, cut, self._number, self._port, left)
+        self._chunks, self._before = chunks, None
         if self._kind.carries:
             self._state_before = _state_of(chunks)
             self._memory = memory_of(self.options.dataset)
@@ -245,7 +374,7 @@ class StreamReader(Reader):
     def _drop_chunks(self) -> None:
         if self._chunks is not None:
             self._chunks.close()
-            self._chunks = None
+            self._chunks = self._paused = None
 
     def _load_fresh(self) -> None:
         self._drop_chunks()
@@ -254,7 +383,16 @@ class StreamReader(Reader):
 
 
 def _epoch_before(cut: Cut) -> Cut:
-    return cut._replace(epoch=max(cut.epoch - 1, 0))
+    return cut._replace(epoch=max(cut.epoch - 1, 0), failures=())
+
+
+def _sticks(name: str, epoch: int) -> StateError:
+    return StateError(
+        f"{name} begins epoch {epoch} where its loaded state says, which would lose the samples "
+        "before that place. Have __iter__ forget a loaded state once it has used it, or make "
+        "state_dict() work before the first __iter__, so that the loader can put the dataset back "
+        "to its start."
+    )
 
 
 def _state_of(chunks: Chunks) -> bytes | None:

@@ -4,16 +4,20 @@ import logging
 import pickle
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from seekloader.core.errors import StateError
 from seekloader.loading.sources.iterable.chunks import Chunks
 from seekloader.loading.sources.iterable.fingerprints import Fingerprint
+from seekloader.loading.sources.iterable.forwarded import holds_stream_state
+from seekloader.loading.sources.iterable.kinds import Kind
 from seekloader.loading.sources.iterable.marks import Mark, Snapshot
 from seekloader.loading.values import same
 
 logger = logging.getLogger("seekloader")
 
 _FIRST_REPORT, _LATER_REPORTS = 2.0, 15.0  # seconds
+_IN_HAND = 1000  # batches
 
 Warnings = list[tuple[str, str]]
 """Causes and messages."""
@@ -45,19 +49,19 @@ def drain(chunks: Chunks, pulse: Pulse) -> None:
         pulse(chunks.count, None)
 
 
-def by_state(new_chunks: Callable[[], Chunks], mark: Mark, notes: Warnings) -> Chunks | None:
+def by_state(
+    new_chunks: Callable[[], Chunks], kind: Kind, mark: Mark, notes: Warnings
+) -> Chunks | None:
     """An iterator at the mark, if the dataset's own state leads to the batches that came next."""
     if mark.own is None or all(found.blind for found in mark.ahead):
         return None
-    name = ""
+    name = kind.name
 
     def attempt(lag: int) -> tuple[Chunks, tuple[Fingerprint, ...]]:
-        nonlocal name
         chunks = new_chunks()
-        name = chunks.kind.name
         try:
             chunks.start(mark.own).pass_over(lag)
-            chunks.watching = chunks.options.rng == "batch" and not (lag or chunks.kind.repeatable)
+            chunks.watching = chunks.options.rng == "batch" and not (lag or kind.repeatable)
             for _ in range(mark.batches - chunks.count):
                 chunks.read()
         except Exception as error:
@@ -66,13 +70,29 @@ def by_state(new_chunks: Callable[[], Chunks], mark: Mark, notes: Warnings) -> C
         chunks.fill()
         return chunks, chunks.fingerprints_ahead()[: len(mark.ahead)]
 
+    def doubt() -> str | None:
+        chunks = attempt(0)[0]
+        with suppress(Exception):  # It may first give what it had in hand, such as a long document.
+            while chunks.forwarded.is_untouched and chunks.count < mark.batches + _IN_HAND:
+                if not chunks.read():
+                    break
+        return chunks.forwarded.doubt()
+
+    if not kind.repeatable and holds_stream_state(mark.own.states) and (why := doubt()):
+        text = (
+            f"The state of {name} holds that of a Hugging Face stream, which {why}. So it is "
+            "replayed, which takes longer the later the place."
+        )
+        notes.append(("replay", text))
+        return None
+
     # A generator that counts after its `yield` has a state that lags by one sample.
     tried = []
     for lag in (0, 1, 0):
         chunks, found = attempt(lag)
         if found == mark.ahead:
             rows = chunks.next_rows or []
-            if not (lag or chunks.kind.repeatable) and len(rows) == 2 and rows[0] == rows[1]:
+            if not (lag or kind.repeatable) and len(rows) == 2 and rows[0] == rows[1]:
                 # In a run of equal rows, one row earlier looks the same. A replay counts them.
                 if _may_lag(new_chunks(), mark.own) and attempt(1)[1] == mark.ahead:
                     return None

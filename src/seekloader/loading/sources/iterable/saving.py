@@ -1,5 +1,6 @@
 """A stream's place in the state format, and which layouts it may be taken to."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from seekloader.core import state as format_
@@ -27,11 +28,14 @@ _IDLE_PASSES = 1000  # Peeks and empty passes take no step.
 
 
 class Saved(NamedTuple):
-    seed: int
+    seed: int | None
+    """None if a load is to leave this rank its own."""
     place: Place
     trail: Trail
     unread: Any = None
     """Before the run's first batch, the dataset's own state, as plain values."""
+    pads: bool = False
+    """Whether ranks with streams of their own were padded to the longest."""
 
 
 def as_state(
@@ -39,14 +43,15 @@ def as_state(
 ) -> State:
     """`own_rank` is given if states differ by rank; `in_step`, if their cursors do not."""
     seed, place, trail = saved.seed, saved.place._replace(history=()), saved.trail
+    assert seed is not None
     try:
         marks = [save_mark(mark) for mark in trail.marks]
     except TypeError as error:
+        if any(mark.origin.stop for mark in trail.marks):
+            raise  # Only its state tells where the last pass has left it.
         notices.tell("unsaved", f"{name} will be resumed by replay. {error}")
         marks = [save_mark(without_states(mark)) for mark in trail.marks]
     record: dict[str, Any] = {"shape": trail.shape, "marks": marks}
-    if any(mark.whole for mark in trail.marks):
-        record |= format_.NEWER
     if saved.unread is not None:
         record["unread"] = saved.unread
     if own_rank is None:
@@ -55,6 +60,7 @@ def as_state(
         "rank": own_rank.rank,
         "world_size": own_rank.world_size,
         "in_step": in_step,
+        "pads": saved.pads,
     }
     entry |= {"seed": seed, "place": place[:3], **record}
     return State(_IDENTITY, seed, place, ranks=(entry,))
@@ -71,15 +77,26 @@ def midway_shape(given: Any) -> Shape | None:
     return _read_trail(state.extra, state.place).shape
 
 
+def splitter_of(given: Any) -> str | None:
+    """Who split the stream of a saved run, where a resume has to do the same."""
+    if not format_.is_state(given) or (state := format_.decode(given)).identity != _IDENTITY:
+        return None
+    shape = _read_entry(state.ranks[0]).trail.shape if state.ranks else None
+    if shape is not None and shape.streams > 1:
+        return shape.splitter
+    return "loader" if state.split and state.place.position else None
+
+
 class Fit(NamedTuple):
     """Takes what was saved to readers of `shape`, or raises StateError if that cannot be exact."""
 
     shape: Shape
     kind: Kind
     notices: Notices
+    checks: bool
 
-    def state(self, given: Any, topology: Topology) -> Saved:
-        """This rank's place."""
+    def state(self, given: Any, topology: Topology, own_seed: Callable[[], int | None]) -> Saved:
+        """This rank's place. `own_seed` gives this rank's, unless all ranks have the saved one."""
         if not format_.is_state(given) and is_torchdata_state(given):
             raise StateError(
                 "This is a state of torchdata's StatefulDataLoader, which seekloader opens for "
@@ -92,29 +109,33 @@ class Fit(NamedTuple):
         if not state.ranks:
             trail = _read_trail(state.extra, state.place)
             saved = Saved(state.seed, state.place, trail, state.extra.get("unread"))
-            return saved._replace(trail=self.trail(saved.trail, saved.place))
+            saved = saved._replace(trail=self.trail(saved.trail, saved.place))
+            return saved if own_seed() is None else saved._replace(seed=None)
         entries = {entry["rank"]: _read_entry(entry) for entry in state.ranks}
         first, then = state.ranks[0], state.ranks[0]["world_size"]
         if then == topology.world_size and topology.rank in entries:
             saved = entries[topology.rank]
             return saved._replace(trail=self.trail(saved.trail, saved.place))
         saved, midway = entries[first["rank"]], any(e.place.position for e in entries.values())
+        has_begun = midway or saved.place.step > 0
         if then != topology.world_size:
             if midway or len({entry.place.epoch for entry in entries.values()}) > 1:
                 raise _other_world(then, topology.world_size)
-            trail = self._without_inheritance(saved.trail)
+            for each in entries.values():
+                trail = self._without_inheritance(each.trail)
         else:
             self.trail(saved.trail, saved.place)
-            self._check_other_rank(saved, first, topology.rank)
             trail = Trail.blank(saved.place.epoch, self.shape)
-        if not (first.get("in_step") or len(entries) == then or saved.place.step == 0):
-            self.notices.tell(
-                "one rank",
-                f"This state is that of rank {first['rank']} alone, which had finished epoch "
-                f'{saved.place.epoch - 1}. With tail="exact", it cannot tell that the others '
-                "had too.",
-            )
-        return saved._replace(trail=trail, unread=None)
+        # Of a stream whose rows are dealt, the first rank takes every step.
+        speaks_for_all = saved.trail.shape.streams == 1 and 0 in entries and not midway
+        if has_begun and not (first.get("in_step") or len(entries) == then or speaks_for_all):
+            why = 'With tail="exact", ranks need not have taken the same steps'
+            raise _other_rank(first["rank"], topology.rank, why)
+        seeds = {entry.seed for entry in entries.values()}
+        is_alike = (len(entries) == then and len(seeds) == 1) or own_seed() in (None, saved.seed)
+        if has_begun and then == topology.world_size:
+            self._check_other_rank(saved, first["rank"], topology.rank, is_alike)
+        return saved._replace(seed=saved.seed if is_alike else None, trail=trail, unread=None)
 
     def trail(self, trail: Trail, place: Place) -> Trail:
         """`trail` for readers of this shape. Those that are in mid-epoch keep their number."""
@@ -141,40 +162,44 @@ class Fit(NamedTuple):
         )
 
     def _without_inheritance(self, trail: Trail) -> Trail:
-        if trail.inherits:
-            self.notices.tell(
-                "left behind",
-                f"{self.kind.name} ended the last epoch in another state than it began in, which "
-                "cannot be taken to other ranks or workers. The next epoch is whole, but starts "
-                "from the dataset as it was built. Let its order depend on set_epoch() to be free "
-                "of this.",
+        if trail.inherits and self.checks:
+            raise StateError(
+                f"{self.kind.name} ended the last pass in another state than it began in, which "
+                "cannot be taken to other ranks or workers, so samples could come again. Keep the "
+                "world size and num_workers of that pass. If each epoch may start from the dataset "
+                "as it was built, pass checks=False."
             )
         return Trail.blank(trail.epoch, self.shape)
 
-    def _check_other_rank(self, saved: Saved, entry: dict[str, Any], rank: int) -> None:
-        """Whether another rank's entry will do: this rank can then replay as many steps."""
+    def _check_other_rank(self, saved: Saved, theirs: int, rank: int, same_seed: bool) -> None:
+        """Whether another rank's entry will do: this rank can then replay as many steps.
+
+        That rank holds its own replay against the state, which shows that this stream repeats.
+        """
         kind, marks, midway = self.kind, saved.trail.marks, saved.place.position > 0
         remembers = saved.trail.inherits or any(m.origin.remembers and m.origin.laps for m in marks)
         stateful = midway and (kind.stateful or any(mark.own is not None for mark in marks))
-        if midway and not entry.get("in_step"):
-            why = 'With tail="exact", ranks need not have taken the same steps'
-        elif remembers or (stateful and not kind.repeatable):
-            why = f"{kind.name} has a state of its own on each rank"
-        else:
-            if midway:
-                self.notices.tell(
-                    "other rank",
-                    f"This state holds the place of rank {entry['rank']} but not of rank {rank}, "
-                    "which will replay as many steps, with nothing to check them against. Save "
-                    "each rank's own state to avoid this.",
-                )
-            return
-        raise StateError(
-            f"This state holds the place of rank {entry['rank']}, but not of rank {rank}. {why}. "
-            "Save loader.state_dict() on every rank, and give each its own back; with "
-            'torch.distributed.checkpoint, use a key for each, such as f"loader{rank}". '
-            + START_OVER
-        )
+        if remembers or (stateful and not kind.repeatable):
+            raise _other_rank(theirs, rank, f"{kind.name} has a state of its own on each rank")
+        if not same_seed:
+            raise _other_rank(theirs, rank, "This rank has another seed than that one had")
+        if any(mark.failures for mark in marks):
+            raise _other_rank(theirs, rank, "The loop had moved on from errors in this epoch")
+        if midway:
+            self.notices.tell(
+                "replay",
+                f"This state holds the place of rank {theirs} but not of rank {rank}, which will "
+                "replay as many steps. That takes longer the later the place. Save each rank's own "
+                "state, or loader.gather_state().",
+            )
+
+
+def _other_rank(theirs: int, rank: int, why: str) -> StateError:
+    return StateError(
+        f"This state holds the place of rank {theirs}, but not of rank {rank}. {why}. Save "
+        "loader.state_dict() on every rank and give each its own back, or save "
+        f"loader.gather_state(). {START_OVER}"
+    )
 
 
 def _other_world(then: int, now: int) -> StateError:
@@ -191,7 +216,8 @@ def _read_entry(entry: dict[str, Any]) -> Saved:
     if type(seed) is not int or not MIN_SEED <= seed <= MAX_SEED or not _counts(place, 3, 0):
         raise damaged(f"the place of rank {entry['rank']} cannot be read")
     found = Place(*entry["place"])
-    return Saved(seed, found, _read_trail(entry, found), entry.get("unread"))
+    trail = _read_trail(entry, found)
+    return Saved(seed, found, trail, entry.get("unread"), bool(entry.get("pads")))
 
 
 def _read_trail(record: Any, place: Place) -> Trail:

@@ -1,33 +1,34 @@
 """The source for iterable datasets."""
 
 import copy
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from seekloader.core.dealing import Layout, Split, count_steps
-from seekloader.core.errors import whole_number
+from seekloader.core.errors import StateError, whole_number
 from seekloader.core.history import Place
 from seekloader.core.ledger import Entry, Ledger
-from seekloader.core.state import encode
+from seekloader.core.state import decode, encode
 from seekloader.loading.iterator import Batches
 from seekloader.loading.options import Options
 from seekloader.loading.preview import twin_of
-from seekloader.loading.ranks.ending import Company, Ending
-from seekloader.loading.ranks.store import meeting_of
+from seekloader.loading.ranks.ending import Ending, Rule
 from seekloader.loading.sources.epochs import announce
 from seekloader.loading.sources.iterable import saving
 from seekloader.loading.sources.iterable.checks import Checks
 from seekloader.loading.sources.iterable.choice import kind_of
 from seekloader.loading.sources.iterable.chunks import Cut
-from seekloader.loading.sources.iterable.kinds import Setup
-from seekloader.loading.sources.iterable.marks import Shape, Trail
+from seekloader.loading.sources.iterable.kinds import Setup, Splitter
+from seekloader.loading.sources.iterable.marks import Mark, Shape, Trail
 from seekloader.loading.sources.iterable.reader import Assignment, StreamReader
-from seekloader.loading.sources.iterable.steps import Steps, Trails
-from seekloader.loading.sources.iterable.turns import Turns, ask_in_turn
+from seekloader.loading.sources.iterable.steps import Padding, Steps, Trails
+from seekloader.loading.sources.iterable.turns import Reports, Turns, ask_in_turn
 from seekloader.loading.sources.source import UNEVEN_TAIL, Handout, Offer, Source
 from seekloader.plain import from_plain, to_plain
+from seekloader.ranks.handshake import ROWS
+from seekloader.ranks.store import board_of
 from seekloader.samplers.binding import Binding
 from seekloader.topology import ALONE, Topology
 
@@ -39,9 +40,14 @@ class IterableSource(Source):
         self.kind = kind_of(loader.dataset)
         self._dataset = loader.dataset
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
-        self._by_rows = split is not None
+        self._persistent: bool = loader.persistent_workers
+        self._asks_rows, self._has_tail = split is not None, loader.tail is not None
+        self._saved_splitter: str | None = None  # A loaded run goes on split as it was,
+        self._was_padded = False  # and padded if it was.
         self._ending: Ending | None = None
-        self._company = Company(self.ledger.notices)
+        self._ending_epoch, self._was_alone = 0, False
+        self._reports = Reports()
+        self._retried: tuple[int, int] | None = None  # the pass and step of the latest error
         self._interrupted = False
         self._unread: Any = None  # the dataset's own state before the first pass
         self._own_reader: StreamReader | None = None  # of this process's copy of the dataset
@@ -57,31 +63,49 @@ class IterableSource(Source):
             return super().shared_with_twin(options)
         return {id(self._dataset): copy.copy(self._dataset)} if self.kind.repeatable else {}
 
-    @property
-    def _shard(self) -> bool | None:
-        """None if the ranks are to share the data, and the kind of stream is to say how."""
-        binding = self.binding
-        if binding.given_split is not None or not binding.is_split:
-            return bool(binding.is_split)
-        return True if binding.restored_split else None
-
     def follows_seed(self) -> bool:
-        return False
+        ranks = self.topology.world_size
+        if ranks == 1 or not self._is_split:
+            return False
+        reads_all = self.kind.reads_all(self._splitter(), ranks)
+        return reads_all and (self.kind.shuffles or self._reports.drew)
 
     def ambiguous(self) -> str:
         return "a stream"
 
+    @property
+    def _is_split(self) -> bool | None:
+        """A stream may settle the question itself, once it is known that there are ranks."""
+        binding = self.binding
+        if self.kind.always_splits and binding.topology.world_size > 1:
+            binding.given_split = True
+        elif self.kind.is_split and binding.is_undecided:
+            binding.supplied_split = True
+        return binding.is_split
+
+    def _splitter(self) -> Splitter:
+        if self.topology.world_size == 1 or not self._is_split:
+            return "dataset"
+        # Files differ in length, so they are shared out only if the script says how to end.
+        by_files = self._saved_splitter == "kind" if self._saved_splitter else self._has_tail
+        is_sure = bool(self.binding.given_split or self.binding.restored_split)
+        return self.kind.splitter(self.topology, self._asks_rows or not by_files, is_sure)
+
     def setup(self) -> Setup:
         topology, size = self.topology, self.rank_batch_size(self._batch_size or 1)
-        ranks = topology.world_size
-        splitter = (
-            self.kind.splitter(self._shard, topology, self._by_rows) if ranks > 1 else "dataset"
-        )
+        ranks, splitter = topology.world_size, self._splitter()
         dealt, streams = (ranks, 1) if splitter == "loader" else (1, ranks)
         layout = Layout(size, dealt, self._tail, self._drop_last, self.split or "stride")
         readers = max(self.num_workers, 1)
         shape = Shape(readers, size * dealt, streams, splitter if streams > 1 else "")
-        return Setup(topology, splitter, layout, shape, streams > 1 and self._tail != "exact")
+        rule: Rule | None = None
+        if streams > 1 and self._tail != "exact" and not self.binding.is_undecided:
+            rule = "shortest" if self._drop_last else "longest" if self._pads else "equal"
+        return Setup(topology, splitter, layout, shape, rule)
+
+    @property
+    def _pads(self) -> bool:
+        return (self.pads or self._was_padded) and self._tail != "exact"
 
     def begin(self, options: Options) -> None:
         _refuse_replacing(options.max_errors)
@@ -89,11 +113,10 @@ class IterableSource(Source):
         self._keep_counters()
         if not self.ledger.progress.passes:
             self._unread = self._own_state()
-        if not self.ledger.progress.peeking:
-            self._note(self._trails.latest)
-            # After a peek or an error, what the ranks have agreed so far still stands.
-            self._ending = self._ending if self._interrupted else None
-        self._interrupted = False
+        self._note(self._trails.at(self.ledger.progress.without_peek))
+        if not self._interrupted:  # After an error, what the ranks have agreed so far still stands.
+            self._leave()
+        self._interrupted, self._persistent = False, options.persistent_workers
         if unheard := self._unheard(self._setup):
             self.ledger.notices.tell("unheard", unheard)
         super().begin(options)
@@ -110,19 +133,34 @@ class IterableSource(Source):
             attributes.update(self._counters)
 
     def steps(self, options: Options) -> Iterator[Offer]:
-        progress, (latest, before_peek), _ = self.ledger.entry
-        place, trail = progress.cursor, self._trail_at(self._trails, progress.cursor, self._setup)
+        progress, trails, _ = self.ledger.entry
+        place, trail = progress.cursor, self._trail_at(trails, progress.cursor, self._setup)
         setup = self._setup._replace(shape=trail.shape)
-        checks = Checks(self.ledger.notices, self.kind, setup, options, self._shard, self.is_twin)
-        if latest is not None and latest.epoch != place.epoch and not before_peek:
-            checks.rewinding(latest)
-        if latest is not None and trail is before_peek and trail is not latest:
-            checks.undoing_peek(latest)
         self._note(trail, trail if progress.peeking else None)
         self._meet(setup, place)
         turns = self._read(options, setup, trail, place)
-        again = partial(self._rows_again, options, place.epoch)
-        return iter(Steps(self.ledger, setup, turns, self._ending, checks, again))
+        self._reports = turns.reports
+        checks = Checks(self.ledger.notices, self.kind.name, self.checks)
+        again = Padding(partial(self._rows_again, options, place.epoch), self._warn_of_padding)
+        return iter(Steps(self.ledger, setup, turns, self._ending, checks, again, self._remembers))
+
+    def _outlives(self, readers: int) -> bool:
+        """Whether what a pass leaves in the dataset is there for the next."""
+        return self.kind.carries and (self._persistent or not (self.num_workers or readers > 1))
+
+    def _remembers(self, marks: Sequence[Mark]) -> bool:
+        midway = (m.sequel is None and (self.kind.stateful or m.origin.remembers) for m in marks)
+        return self._outlives(len(marks)) and any(midway)
+
+    def _warn_of_padding(self) -> None:
+        if not self._has_tail:
+            self.ledger.notices.tell(
+                "padding",
+                f"The stream of rank {self.topology.rank} ran out more than a step before the "
+                "longest, so it is padded with its own rows in turn, which last_batch.padding "
+                "counts. Give the ranks equal parts, pass drop_last=True to end with the shortest, "
+                'or pass tail="pad" to accept this.',
+            )
 
     def _rows_again(self, options: Options, epoch: int, size: int) -> Iterator[tuple[Any, range]]:
         """This rank's rows over and over, in batches of `size`."""
@@ -144,25 +182,55 @@ class IterableSource(Source):
         super().interrupt()
         self.end(finished=False)
 
+    def move_on(self) -> bool:
+        """As with torch's iterator: the rows read for the failed batch are dropped."""
+        self._interrupted, progress = False, self.ledger.progress
+        (failed, self._reports), trail = (self._reports.failed, Reports()), self._trails.latest
+        if failed is not None and trail is not None:
+            marks, (reader, failure) = list(trail.marks), failed
+            marks[reader] = marks[reader]._replace(failures=(*marks[reader].failures, failure))
+            self._note(trail._replace(marks=tuple(marks)))
+            self._retried = None
+            return False
+        # No row is to blame. One more try may help, and then the pass ends where it stands.
+        again, self._retried = self._retried, (progress.passes, progress.cursor.step)
+        if again != self._retried:
+            return False
+        if trail is not None and any(mark.failures for mark in trail.marks):
+            # New workers could not be brought back here, and a new pass would fare no better.
+            self.ledger.progress = progress.rolled_over()
+            self._note(trail.followed_by(trail.epoch + 1))
+        return True
+
     def end(self, finished: bool) -> None:
         if finished:
             self._counters = None
             self._note(self._trails.latest)
         if self._own_reader is not None:
             self._own_reader.close()
-        if self._ending is not None:
-            self._ending.pause()
+        if not self._interrupted:
+            self._leave()
+        elif self._ending is not None:
+            self._ending.withdraw()
         super().end(finished)
 
     def _meet(self, setup: Setup, place: Place) -> None:
-        name = f"{self.kind.name}/{setup.splitter}/{place.epoch}"
-        if self.is_twin or not setup.votes or (meeting := meeting_of(setup.topology)) is None:
-            self._ending = None
-        elif self._ending is None or self._ending.name != name:
-            base = place.position // setup.stride
-            self._ending = Ending(meeting, name, base, self._drop_last, self._company)
-        if self._ending is not None:
-            self._ending.attend()
+        if self._ending is not None and self._ending_epoch != place.epoch:
+            self._leave()
+        if self._ending or self.is_twin or not setup.rule or board_of(setup.topology) is None:
+            return
+        # The name keeps other loaders apart. Ranks whose data depends on it must find each other
+        # though they differ in batch size, or one has run the loader alone and moved its epoch.
+        name = {"equal": f"{place.epoch}/{setup.layout.batch_size}", "longest": f"{place.epoch}"}
+        self._ending_epoch, base = place.epoch, place.position // setup.stride
+        title = f"{self.kind.name}/{name.get(setup.rule)}"
+        self._ending = Ending(setup.topology, title, base, setup.rule, self._was_alone)
+
+    def _leave(self) -> None:
+        ending, self._ending = self._ending, None
+        if ending is not None:
+            ending.leave()
+            self._was_alone = ending.is_alone
 
     def _read(self, options: Options, setup: Setup, trail: Trail, place: Place) -> Turns:
         """Start the readers. As many finish an epoch as began it, whatever `num_workers`."""
@@ -172,7 +240,9 @@ class IterableSource(Source):
         ranks = Topology(topology.rank, topology.world_size) if splitter == "kind" else ALONE
         rank = topology.rank if splitter == "loader" else 0
         shifts = self.dataset_epochs.shifts(place.epoch)
-        cut = Cut(self.binding.seed, place.epoch, setup.layout, rank, ranks, draws, shifts)
+        cut = Cut(
+            self.binding.seed, place.epoch, setup.layout, rank, ranks, draws, shifts, self.checks
+        )
         # However the readers end, each has had its share of the steps before the cursor, or all.
         steps = 0 if trail.position() else place.position // setup.stride
         states = [
@@ -203,27 +273,43 @@ class IterableSource(Source):
         return trails
 
     def _note(self, latest: Trail | None, before_peek: Trail | None = None) -> None:
-        self.ledger.entry = self.ledger.entry._replace(readers=Trails(latest, before_peek))
+        entry = self.ledger.entry
+        trails = Trails(latest, before_peek, entry.progress.cursor.step)
+        self.ledger.entry = entry._replace(readers=trails)
+
+    def _fit(self, setup: Setup) -> saving.Fit:
+        return saving.Fit(setup.shape, self.kind, self.ledger.notices, self.checks)
 
     def _trail_at(self, trails: Trails, place: Place, setup: Setup) -> Trail:
         """The furthest that the readers are known to have got on their way to `place`."""
-        fit = saving.Fit(setup.shape, self.kind, self.ledger.notices)
-        for trail in trails:
-            if trail and trail.epoch == place.epoch and trail.position() <= place.position:
-                return fit.trail(trail, place)
-        if trails.latest is None:
+        if (trail := trails.at(place)) is None:
             return Trail.blank(place.epoch, setup.shape)
-        return fit.trail(trails.latest.at_start(place.epoch), Place(place.epoch))
+        if trail.epoch == place.epoch and trail.position() <= place.position:
+            return self._fit(setup).trail(trail, place)
+        return self._fit(setup).trail(self._after(trail, place.epoch), Place(place.epoch))
+
+    def _after(self, trail: Trail, epoch: int) -> Trail:
+        """The start of the pass that follows."""
+        # The state of an iterator is gone with it.
+        has_place = self.kind.stateful or not any(mark.own for mark in trail.marks)
+        return trail.followed_by(epoch, has_place and self._outlives(len(trail.marks)))
 
     def state_dict(self) -> dict[str, Any]:
+        return self.state_of(self.keep())
+
+    def state_of(self, kept: Any, /) -> dict[str, Any]:
+        """A state that could not be resumed is refused only now, as it is about to be saved."""
+        if self.kind.unrepeatable and self.checks and kept["position"]:
+            raise StateError(f"{self._unrepeatable()} Or save between epochs only.")
+        return dict(kept)
+
+    def keep(self) -> dict[str, Any]:
         self.need_order("state_dict()")
         (progress, trails, _), setup = self.ledger.entry, self.setup()
-        if trails.latest and trails.latest.position():
-            setup = setup._replace(shape=trails.latest.shape)
+        if (known := trails.at(progress.place)) and known.position():
+            setup = setup._replace(shape=known.shape)
         trail = self._trail_at(trails, progress.place, setup)
-        if self.kind.unrepeatable and progress.place.position:
-            self.ledger.notices.tell("unrepeatable", self._unrepeatable())
-        saved = saving.Saved(self.binding.seed, progress.place, trail)
+        saved = saving.Saved(self.binding.seed, progress.place, trail, pads=self._pads)
         if not progress.place.step:
             unread = None if progress.passes else self._own_state()
             # Another thread may have begun to read meanwhile.
@@ -233,15 +319,33 @@ class IterableSource(Source):
         return encode(self.binding.stamp(state))
 
     def load_state_dict(self, state: Any, **lacking: Any) -> None:
-        setup = self.setup()
-        saved = saving.Fit(setup.shape, self.kind, self.ledger.notices).state(state, setup.topology)
+        before, self._saved_splitter = self._saved_splitter, saving.splitter_of(state)
+        was_drawn = self.binding.drawn.value is not None
+        try:
+            setup = self.setup()
+            saved = self._fit(setup).state(state, setup.topology, partial(self._own_seed, state))
+        except BaseException:
+            self._saved_splitter = before
+            if not was_drawn:
+                self.binding.drawn.discard()
+            raise
         if saved.unread is not None and self._own_state() != saved.unread:
             self._dataset.load_state_dict(from_plain(saved.unread))
             self._own_reader, self._unread = None, saved.unread
             self.executor.stop()
-        self.binding.restore_seed(saved.seed)
-        self._ending = None
+        if saved.seed is not None:
+            own = self.binding.has_own_seed and not decode(state).draws_by_rank
+            self.binding.restore_seed(saved.seed, own)
+        self._leave()
+        self._was_padded = saved.pads
         self.ledger.restore(saved.place, Trails(saved.trail))
+
+    def _own_seed(self, state: Any) -> int | None:
+        """This rank's, if the ranks may each have their own."""
+        binding = self.binding
+        if binding.is_split or self.topology.world_size == 1:
+            return None
+        return binding.given_seed if decode(state).draws_by_rank else binding.seed
 
     def _own_state(self) -> Any:
         """That of this process's copy of the dataset, which may have been moved by hand."""
@@ -270,11 +374,20 @@ class IterableSource(Source):
         return facts
 
     def shared_facts(self) -> dict[str, Any] | None:
-        if self._setup.splitter == "dataset" or self._setup.votes:  # `Ending` meets the others.
-            return None
-        # Whether the seed matters shows in the first samples, which `Checks` compares.
-        harmless = ("seed", "step", "samples so far")
-        return {name: value for name, value in self.facts().items() if name not in harmless}
+        setup, place = self._setup, self.ledger.progress.cursor
+        if place.position and not setup.in_step:
+            return None  # Some ranks may be past this epoch.
+        # Whether the seed matters mostly shows in the first samples.
+        harmless = ("step", "samples so far", *(() if self.kind.shuffles else ("seed",)))
+        facts = {name: value for name, value in self.facts().items() if name not in harmless}
+        facts["cursor (epoch, position)"] = place[:2]
+        return facts | {"stream's files and shuffling": self.kind.signature()}
+
+    def first_step_facts(self) -> dict[str, Any]:
+        if isinstance(name := getattr(self._dataset, "fingerprint", None), str):
+            return {ROWS: name}
+        is_start = self.in_order and not self.ledger.progress.cursor.position
+        return {ROWS: self._reports.sample} if is_start else {}
 
     @property
     def resume(self) -> str:
@@ -299,7 +412,7 @@ class IterableSource(Source):
         )
 
     def _unheard(self, setup: Setup) -> str | None:
-        if not setup.votes or meeting_of(setup.topology) is not None:
+        if setup.rule in (None, "equal") or board_of(setup.topology) is not None:
             return None
         return (
             f"There is no process group for the {setup.topology.world_size} ranks, so they cannot "
@@ -319,7 +432,7 @@ class IterableSource(Source):
         if not isinstance(self._dataset, Sized):
             raise TypeError(f"The loader has no length, because {name} has no __len__.")
         setup, rows = self.setup(), len(self._dataset)
-        if setup.votes or setup.splitter == "kind":
+        if (setup.rule and self._pads) or setup.splitter == "kind":
             raise TypeError(
                 f"The loader has no length: each rank reads its own {name}, and the epoch ends "
                 'when the ranks find that it does. If all are equally long, pass tail="exact".'
@@ -335,8 +448,13 @@ class IterableSource(Source):
         epoch, position = whole_number("epoch", epoch), whole_number("position", position)
         if position and (epoch, position) != self.ledger.progress.origin[:2]:
             self._need_whole_steps("seek()", "position", position)
-        latest = self._trails.latest
-        self._jump(epoch, position, latest and latest.at_start(epoch))
+        if (trail := self._trails.at(self.ledger.progress.origin)) is None:
+            pass
+        elif trail.epoch == epoch:
+            trail = trail.rewound()
+        else:
+            trail = self._after(trail, epoch) if epoch else None
+        self._jump(epoch, position, trail)
 
     def skip(self, samples: int) -> None:
         self._need_whole_steps("skip()", "samples", samples := whole_number("samples", samples))
@@ -350,7 +468,7 @@ class IterableSource(Source):
         self.ledger.entry = Entry(
             progress.sought(epoch, position).replanned(), Trails(trail), latest
         )
-        self._ending = None
+        self._leave()
 
     def _need_whole_steps(self, what: str, name: str, samples: int) -> None:
         self.need_order(what)
@@ -377,6 +495,6 @@ class IterableSource(Source):
 def _refuse_replacing(max_errors: int) -> None:
     if max_errors:
         raise ValueError(
-            "max_errors needs a map-style dataset or a seekloader.ShardedStream: an iterator that "
-            "has raised cannot go on. Catch the error inside the stream's __iter__."
+            "max_errors needs a map-style dataset or a seekloader.ShardedStream, whose samples can "
+            "be replaced. Catch the error inside the stream's __iter__."
         )

@@ -1,17 +1,18 @@
 """A stream's steps: take each batch, and learn whether it is the last, here and on other ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
 from seekloader.core.dealing import Layout, Step
+from seekloader.core.history import Place
 from seekloader.core.ledger import Entry, Ledger
 from seekloader.loading.executors.reader import Result
 from seekloader.loading.ranks.ending import Ending
 from seekloader.loading.sources.iterable.checks import Checks
 from seekloader.loading.sources.iterable.kinds import Setup
-from seekloader.loading.sources.iterable.marks import Trail, position_of
+from seekloader.loading.sources.iterable.marks import Mark, Trail, position_of
 from seekloader.loading.sources.iterable.turns import Turns
 from seekloader.loading.sources.source import Handout, Offer
 from seekloader.loading.values import copy_of
@@ -24,6 +25,20 @@ class Trails(NamedTuple):
 
     latest: Trail | None = None
     before_peek: Trail | None = None
+    step: int = 0
+    """The run's step at `before_peek`."""
+
+    def at(self, place: Place) -> Trail | None:
+        """The one that counts when the run stands at `place`."""
+        return self.before_peek if self.before_peek and place.step <= self.step else self.latest
+
+
+class Padding(NamedTuple):
+    """How a rank whose stream has run out keeps up."""
+
+    rows: Callable[[int], Iterator[tuple[Any, range]]]
+    """Its rows over and over, in batches of a given size."""
+    warn: Callable[[], None]
 
 
 class Steps:
@@ -36,13 +51,16 @@ class Steps:
         turns: Turns,
         ending: Ending | None,
         checks: Checks,
-        again: Callable[[int], Iterator[tuple[Any, range]]],
+        again: Padding,
+        remembers: Callable[[Sequence[Mark]], bool],
     ) -> None:
+        """`remembers` tells whether a dataset that outlives the pass stands in the middle of it."""
         self._ledger, self._setup, self._turns = ledger, setup, turns
         self._ending, self._checks = ending, checks
         self._epoch = ledger.progress.cursor.epoch
         self._filler: tuple[Any, range] | None = None  # to pad with, once this stream has ended
-        self._again = again
+        self._again, self._remembers = again, remembers
+        self._pads = ending is not None and ending.rule == "longest"
         self._padding: Iterator[tuple[Any, range]] | None = None
 
     def __iter__(self) -> Iterator[Offer]:
@@ -53,25 +71,28 @@ class Steps:
             progress, trails, latest = ledger.entry
             result = turns.take()
             more = result is not None and turns.more()
-            if result is not None and (result.note.warnings or result.state.mark.batches == 1):
+            if result is not None and (
+                result.note.warnings or result.state.mark.batches == 1 or result.note.census
+            ):
                 checks.inspect(result, turns.marks)
-            if count == 1:
-                checks.compare_ranks(ending, turns.marks[0], self._epoch)
             happens, last = result is not None, not more
             if ending is not None:
-                happens, last = self._agree(ending, happens, more, first=not count)
+                can_step = happens or (self._pads and any(mark.batches for mark in turns.marks))
+                step_in_epoch = progress.cursor.position // stride
+                happens, last = ending.agree(step_in_epoch, happens, more, can_step)
             if not happens:
-                trails = trails._replace(latest=self._next_epoch())
+                trails = Trails(self._next_epoch())
                 ledger.entry = Entry(ledger.progress.rolled_over(), trails, latest)
                 return
-            tray, positions, padding = self._batch(result, keep=not (more or last))
+            tray, positions, padding = self._batch(result, self._pads and not (more or last))
             if shape.streams > 1:
                 start, stop = progress.cursor.position, progress.cursor.position + stride
             else:
                 stop = position_of(turns.marks, shape)
             # Before padding, the marks stay before this batch, so that a resume reads it again.
             trail = Trail(self._epoch, shape, tuple(turns.marks)) if more else trails.latest
-            trails = Trails(self._next_epoch() if last else trail, None if count else trails[1])
+            trail = self._next_epoch() if last else trail
+            trails = Trails(trail) if count else trails._replace(latest=trail)
             positions = _in_epoch(positions, start, layout, self._setup)
             span, number = Step(start, stop, last), progress.cursor.step
             step = Handout(self._epoch, number, positions, padding, positions, span, layout, last)
@@ -86,44 +107,35 @@ class Steps:
             self._checks.inspect(result, ())
             if passed is None or result.state.mark.batches >= passed.state.mark.batches:
                 passed = result
-        if self._ending is not None and passed is not None and not turns.more():
+        if self._pads and passed is not None and not turns.more():
             self._filler = passed.tray[0], passed.note.positions
         return position_of(turns.marks, shape)
-
-    def _agree(self, ending: Ending, has: bool, more: bool, first: bool) -> tuple[bool, bool]:
-        """Whether the ranks take this step, and whether it is their last."""
-        progress = self._ledger.progress
-        step = progress.cursor.position // self._setup.stride
-        if first:
-            can_step = has or not (ending.shortest or self._filler is None)
-            ending.open(has + more, can_step, progress.peeking)
-        if not ending.takes_place(step, has):
-            return False, True
-        return True, not ending.takes_place(step + 1, more, ask=step != ending.base)
 
     def _batch(self, result: Result | None, keep: bool) -> tuple[list[Any], range, int]:
         """A tray, its rows' places in their chunk, and how many of them are padding."""
         if result is None:
-            assert self._filler is not None
-            batch, positions = self._pad(self._filler[1]) or copy_of(self._filler)
+            batch, positions = self._pad() or copy_of(self._filler)
             return [batch], positions, len(positions)
         if keep:
             self._filler = copy_of(result.tray[0]), result.note.positions
         return result.tray, result.note.positions, result.note.padding
 
-    def _pad(self, last: range) -> tuple[Any, range] | None:
+    def _pad(self) -> tuple[Any, range] | None:
         """After one step with the last batch, padding goes through the rank's rows in turn."""
-        step = self._ledger.progress.cursor.position // self._setup.stride
-        if not (earlier := step - sum(mark.batches for mark in self._turns.marks)):
+        step, filler = self._ledger.progress.cursor.position // self._setup.stride, self._filler
+        earlier = step - sum(mark.batches for mark in self._turns.marks)
+        if filler is not None and not earlier:
             return None
         if self._padding is None:
-            self._checks.padding()
-            self._padding = islice(self._again(len(last)), earlier - 1, None)
+            self._again.warn()
+            # An error may have ended the stream, which then has no last batch at hand.
+            size = len(filler[1]) if filler else self._setup.layout.batch_size
+            self._padding = islice(self._again.rows(size), max(earlier - 1, 0), None)
         return next(self._padding, None)
 
     def _next_epoch(self) -> Trail:
         turns = self._turns
-        if self._checks.is_left_midway(turns.marks):
+        if self._remembers(turns.marks):
             # Another rank ended first. This dataset, too, may do something at the end of a pass.
             with suppress(Exception):
                 for _ in range(_LONGEST_RUN_OUT):

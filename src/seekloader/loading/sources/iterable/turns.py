@@ -2,9 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from seekloader.loading.executors.reader import Plan, Result
-from seekloader.loading.sources.iterable.marks import Mark
+from seekloader.loading.sources.iterable.fingerprints import Fingerprint
+from seekloader.loading.sources.iterable.marks import Failure, Mark
 
 
 def ask_in_turn(running: list[int], load: Callable[[int], int] | None) -> Plan:
@@ -12,6 +14,16 @@ def ask_in_turn(running: list[int], load: Callable[[int], int] | None) -> Plan:
     while running:
         for reader in running.copy() if load is None else [min(running, key=load)]:
             yield reader, None
+
+
+@dataclass
+class Reports:
+    """What the readers have said in one pass, for the source to look up."""
+
+    drew: bool = False
+    sample: Fingerprint | None = None
+    failed: tuple[int, Failure] | None = None
+    """The reader whose error has been raised, and where."""
 
 
 class Turns:
@@ -22,6 +34,7 @@ class Turns:
     ) -> None:
         self.marks = list(marks)
         """Each reader's place after the results that have been taken."""
+        self.reports = Reports()
         self._results, self._running, self._in_order = results, running, in_order
         self._waiting: list[deque[Result]] = [deque() for _ in marks]
         self._error: Exception | None = None
@@ -35,6 +48,9 @@ class Turns:
             result = self._pop(reader)
             if result.note.positions:
                 return result
+            while result.note.failure is not None:  # The error itself is that reader's next answer.
+                self.reports.failed = reader, result.note.failure
+                self._receive()
         return None
 
     def more(self) -> bool:
@@ -47,7 +63,7 @@ class Turns:
                         return True
                 while not self._waiting[reader := self._running[0]]:
                     self._receive()
-                if self._waiting[reader][0].note.positions:
+                if (note := self._waiting[reader][0].note).positions or note.failure:
                     return True
                 self._pop(reader)
         except Exception as error:
@@ -61,7 +77,8 @@ class Turns:
             return running[0]
         if not self._in_order:
             return max(running, key=lambda reader: len(self._waiting[reader]))
-        return min(running, key=lambda reader: self.marks[reader].batches)
+        marks = self.marks
+        return min(running, key=lambda reader: marks[reader].batches + len(marks[reader].failures))
 
     def _receive(self) -> None:
         if self._error is not None:
@@ -72,6 +89,9 @@ class Turns:
     def _pop(self, reader: int) -> Result:
         result = self._waiting[reader].popleft()
         self.marks[reader] = mark = result.state.mark
+        if result.note.drew or mark.batches <= 1:
+            self.reports.drew |= result.note.drew
+            self.reports.sample = self.reports.sample or result.note.sample
         if mark.sequel is not None:
             self._running.remove(reader)
         return result

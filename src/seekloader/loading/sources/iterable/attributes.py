@@ -1,0 +1,114 @@
+"""What reading changes in a dataset that has no state to show it. Nothing here is ever saved."""
+
+import copy
+import random
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from seekloader.generators import get_state, global_generators, set_state
+from seekloader.loading.sources.iterable.fingerprints import fingerprint
+
+_GENERATORS = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+_CONTAINERS = (list, dict, set, deque)
+_DEPTH, _PARTS, _LARGEST_ARRAY = 3, 32, 2**20
+_MISSING = object()
+
+
+def memory_of(dataset: Any) -> list[Any]:
+    """A summary of the attributes, to tell whether a pass changes them."""
+    return [_summary(value) for part in _parts(dataset) for value in _attributes(part).values()]
+
+
+def holds_iterator(dataset: Any) -> bool:
+    """Whether it may read from something that cannot be rewound, such as a generator."""
+    parts = _parts(dataset)
+    return any(isinstance(value, Iterator) for p in parts for value in _attributes(p).values())
+
+
+class Before:
+    """A dataset's attributes as a pass begins, to undo a look at its first batch."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._parts = [(part, _attributes(part)) for part in _parts(dataset)]
+        values = (value for _, held in self._parts for value in held.values())
+        self._contents = [(value, _summary(value), _content(value)) for value in values]
+        self._assigned: list[tuple[Any, str, Any, Any]] = []
+        self._altered: list[tuple[Any, Any]] = []
+
+    def compare(self) -> None:
+        """Note what reading has changed so far. What the program changes later is to stay."""
+        self._assigned = [
+            (part, name, before.get(name, _MISSING), value)
+            for part, before in self._parts
+            for name, value in _attributes(part).items()
+            if value is not before.get(name, _MISSING)
+        ]
+        self._altered = [
+            (value, content)
+            for value, summary, content in self._contents
+            if content is not None and _summary(value) != summary
+        ]
+
+    def restore(self) -> None:
+        for part, name, before, after in self._assigned:
+            if vars(part).get(name, _MISSING) is after:
+                vars(part)[name] = before
+                if before is _MISSING:
+                    del vars(part)[name]
+        for value, content in self._altered:
+            if isinstance(value, _GENERATORS):
+                set_state(value, content)
+            elif isinstance(value, _CONTAINERS):
+                value.clear()
+                (value.extend if isinstance(value, list | deque) else value.update)(content)
+            else:
+                value[...] = content
+
+
+def _attributes(part: Any) -> dict[str, Any]:
+    return dict(getattr(part, "__dict__", {}))
+
+
+def _parts(dataset: Any, depth: int = _DEPTH) -> list[Any]:
+    """The dataset, and those that it wraps."""
+    found = [dataset]
+    for value in _attributes(dataset).values() if depth else ():
+        held = value[:_PARTS] if isinstance(value, list | tuple) else [value]
+        found += [p for each in held if isinstance(each, Dataset) for p in _parts(each, depth - 1)]
+    return found
+
+
+def _is_own_generator(value: Any) -> bool:
+    is_own = not isinstance(value, random.SystemRandom) and id(value) not in global_generators()
+    return isinstance(value, _GENERATORS) and is_own
+
+
+def _summary(value: Any) -> Any:
+    if _is_own_generator(value):
+        return fingerprint([get_state(value)], whole=True)
+    if isinstance(value, set | deque):
+        return len(value)
+    if isinstance(value, list) and value and isinstance(value[0], Dataset):
+        return [*map(id, value)]
+    if isinstance(value, list | dict):
+        return len(value), fingerprint([value])
+    if isinstance(value, int | float | np.ndarray | torch.Tensor):
+        return fingerprint([value])
+    return None
+
+
+def _content(value: Any) -> Any:
+    if _is_own_generator(value):
+        return get_state(value)
+    if isinstance(value, _CONTAINERS):
+        return copy.copy(value)
+    if type(value) is np.ndarray and value.size <= _LARGEST_ARRAY:
+        return value.copy()
+    if type(value) is torch.Tensor and value.numel() <= _LARGEST_ARRAY and not value.is_shared():
+        return value.detach().clone()
+    return None
