@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -258,6 +259,8 @@ def test_where_it_cannot_be_told_who_sets_the_epoch_it_asks():
     assert take(loader) == [[1]]
     with pytest.raises(ValueError, match="held an epoch of its own"):
         take(loader)
+    with pytest.raises(ValueError, match="held an epoch of its own"):
+        seen(DataLoader, InTensor(1), [0, None])
     assert seen(DataLoader, Dated(1, first=1), [1, 1, 2]) == [1, 1, 2]
 
     (dataset := Derives(1)).set_epoch(3)
@@ -290,8 +293,10 @@ LOOPS = {
 }
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize("kind", KINDS)
+ASKS = (InTensor, "once, at 0")
+
+
+@pytest.mark.parametrize(("kind", "loop"), [c for c in product(KINDS, LOOPS) if c != ASKS])
 def test_a_resume_is_exact(kind, loop):
     def run(state):
         dataset, calls = kind(2), LOOPS[loop]

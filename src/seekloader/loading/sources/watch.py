@@ -152,7 +152,8 @@ class Watch:
         elif heard:
             if checks and self._is_blind and not self.by_program:
                 _need_none_undone(dataset, number, self.told)
-            self._hand_over(heard, sure=True)
+            # A first 0 may be meant as a starting value, like that of a dataset that is left alone.
+            self._hand_over(heard, sure=not (is_new and number == 0))
         elif is_new and number not in (*_UNSET, epoch) and not self._is_stamped(now):
             self._hand_over(_values(now, self._stores), sure=False)
         elif is_new and clashes and number == epoch:
