@@ -111,7 +111,7 @@ def reseed(generator: Any, seed: int) -> None:
             return
         # That of `default_rng`. To build one takes as long as reading a small batch.
         words = int.from_bytes(hashlib.blake2b(b"%d" % seed, digest_size=32).digest())
-        state = {"state": words >> 128, "inc": words % 2**128 | 1}
+        state: Any = {"state": words >> 128, "inc": words % 2**128 | 1}
         bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
 
 

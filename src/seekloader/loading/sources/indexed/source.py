@@ -62,7 +62,7 @@ class IndexedSource(Source):
         self._failed: Failed | None = None
         self._unordered: Unordered | None = None
         self._rows = rows.RowsOfRun(self._dataset)
-        self._facts: dict[str, Any] | None = None  # for the other ranks, in this pass
+        self._facts: dict[str, Any] | None = None  # for other ranks; empty until a pass has them
         self.tracker.rows = self._rows.to_save()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,7 +78,7 @@ class IndexedSource(Source):
 
     def begin(self, options: Options) -> None:
         self._dealing, self._announced, self._first_step = self.dealing(), None, None
-        self._facts = self._failed = None
+        self._facts, self._failed = None if self._facts is None else {}, None
         if self.ledger.progress.upcoming.step == self.ledger.progress.cursor.step:  # Not a peek.
             self._catch_up()
         self.executor.begin(options)
@@ -198,7 +198,7 @@ class IndexedSource(Source):
         tracker, ledger, (layout, rank) = self.tracker, self.ledger, self._dealing
         # Out of order, the cursor counts the steps as if they had come in order.
         spans = None if options.in_order else tracker.plan(layout, rank, ledger.progress.cursor)
-        reviewed = (layout, options.num_workers > 0, self.split is not None)
+        reviewed = (layout, options.num_workers > 0)
         ends = False
         for result in results:
             job: Job = result.work
