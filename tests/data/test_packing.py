@@ -9,8 +9,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset
 
-from seekloader import DataLoader, PackedDataset, pack
+from seekloader import DataLoader, PackedDataset, StateError, pack
 from seekloader.core.keys import derive_key
 from tests.support.streams import Sized
 
@@ -212,3 +213,30 @@ def test_a_packed_dataset_resumes_on_another_layout():
     resumed = DataLoader(pickle.loads(pickle.dumps(dataset)), 3, shuffle=True, num_workers=1)
     resumed.load_state_dict(loader.state_dict())
     assert torch.equal(torch.cat(first + [batch["input_ids"] for batch in resumed]), whole)
+
+
+def packs_loader(*parts):
+    packed = [PackedDataset(part, 16) for part in parts]
+    return DataLoader(packed[0] if len(parts) == 1 else ConcatDataset(packed), 4, shuffle=True)
+
+
+def tokens_in(batches):
+    return sorted(t for batch in batches for t in batch["input_ids"].flatten().tolist() if t != PAD)
+
+
+@pytest.mark.parametrize("lengths", [[4] * 260, [1 + n * 7 % 13 for n in range(260)]])
+def test_appended_documents_come_once_or_are_refused(lengths):
+    documents = documents_of(lengths)
+    everything = [token for document in documents for token in document]
+    seen = tokens_in(islice(loader := packs_loader(documents[:201]), 5))
+    for count in (202, 260):
+        with pytest.raises(StateError):
+            packs_loader(documents[:count]).load_state_dict(loader.state_dict(), appended=True)
+
+    both = packs_loader(documents[:201], documents[201:])
+    both.load_state_dict(loader.state_dict(), appended=True)
+    assert sorted(seen + tokens_in(both)) == everything
+
+    list(loader)
+    (repacked := packs_loader(documents)).load_state_dict(loader.state_dict(), appended=True)
+    assert tokens_in(repacked) == everything
