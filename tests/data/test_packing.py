@@ -229,9 +229,9 @@ def test_appended_documents_come_once_or_are_refused(lengths):
     documents = documents_of(lengths)
     everything = [token for document in documents for token in document]
     seen = tokens_in(islice(loader := packs_loader(documents[:201]), 5))
-    for count in (202, 260):
+    for kept in (202, 260):
         with pytest.raises(StateError):
-            packs_loader(documents[:count]).load_state_dict(loader.state_dict(), appended=True)
+            packs_loader(documents[:kept]).load_state_dict(loader.state_dict(), appended=True)
 
     both = packs_loader(documents[:201], documents[201:])
     both.load_state_dict(loader.state_dict(), appended=True)

@@ -162,7 +162,7 @@ def test_ranks_that_have_mixed_in_different_weights_cannot_be_joined():
 
 
 @pytest.mark.parametrize("make", [mixed, sampled])
-@pytest.mark.parametrize("weights", [[0, 1], [1, 1]])
+@pytest.mark.parametrize("weights", [[0, 1], [2, 1]])
 def test_weights_that_are_set_before_a_load_hold(make, weights):
     saved = make()
     reweighted(saved, [[3, 1]])
@@ -173,6 +173,14 @@ def test_weights_that_are_set_before_a_load_hold(make, weights):
         mixer(loader).set_weights(weights)
         loader.load_state_dict(state)
         assert real_rows(loader, 5) == expected
+
+
+@pytest.mark.parametrize("make", [mixed, sampled])
+def test_setting_the_built_weights_before_a_load_may_mean_two_things(make):
+    reweighted(saved := make(), [[3, 1]])
+    mixer(loader := make()).set_weights([1, 1])
+    with pytest.raises(StateError, match=r"leave the call out.*after load_state_dict"):
+        loader.load_state_dict(saved.state_dict())
 
 
 def test_weights_hold_through_a_look_before_a_load_or_before_the_epoch_loop():

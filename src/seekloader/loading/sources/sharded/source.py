@@ -365,7 +365,8 @@ class ShardedSource(Source):
         if notice := saving.replay_notice(saved, reading, dealer, self.checks):
             self.ledger.notices.tell("replay", notice)
         if weights is not None:
-            weights = weights.restored(saved.extra.get("weights"), len(sizes), reading.front.total)
+            turn, has_run = reading.front.total, self.ledger.progress.without_peek.step > 0
+            weights = weights.restored(saved.extra.get("weights"), len(sizes), turn, has_run)
         self.binding.restore_seed(saved.seed)
         self._weights, self._budget, self._resumes_apart = weights, budget, teams.is_partial(saved)
         self._broken_in = reading.origin if any(e.get("breaks") for e in entries) else None

@@ -107,9 +107,9 @@ def out_of_step(state: State) -> str | None:
             if min(place, [lead["origin"], lead["steps"][0][0]] if lead else place) > min(places):
                 return (
                     f"Ranks {team[places.index(min(places))]['rank']} and {entry['rank']} share "
-                    "lanes, but their states are from different places, so samples would be lost or "
-                    "repeated at a resume. Save when all ranks have taken, skipped and committed "
-                    "the same steps."
+                    "lanes, but their states are from different places, so samples would be lost "
+                    "or repeated at a resume. Save when all ranks have taken, skipped and "
+                    "committed the same steps."
                 )
     if any(entry.get("counted") != state.ranks[0].get("counted") for entry in state.ranks):
         return (

@@ -2,9 +2,16 @@
 
 from typing import Any
 
+from seekloader.core.errors import StateError
 from seekloader.core.lane_mixture import LaneMixture
 from seekloader.core.mixture import Shares, same_shares
 from seekloader.data.sharded import MixedStream
+
+_FIRST_WEIGHTS = (
+    "set_weights() has just given the weights that the saved run began with, and that run has "
+    "changed them since. To go on with the state's weights, leave the call out when resuming. To "
+    "go back to these, call it after load_state_dict()."
+)
 
 
 class Weights:
@@ -36,7 +43,7 @@ class Weights:
             self._stream._answered = calls
         return self.mixture
 
-    def restored(self, saved: Any, sources: int, turn: int) -> "Weights":
+    def restored(self, saved: Any, sources: int, turn: int, has_run: bool) -> "Weights":
         """The saved run's weights go on, unless others have been set or built for this place."""
         before, built = LaneMixture.restored(saved, sources), self._stream._built
         weights, (calls, wish) = Weights(self._stream), self._stream._wish
@@ -44,6 +51,10 @@ class Weights:
         if sources != len(built) or not same_shares(before.built, built):
             weights._due = built
         is_waiting = calls != self._stream._answered and before.drops(wish, built, turn)
-        if not (is_waiting or (calls == self._heard and self._since == turn)):
+        was_set_here = calls == self._heard and self._since == turn
+        may_be_first_call = is_waiting and not (has_run or was_set_here) and len(built) == sources
+        if may_be_first_call and all(same_shares(wish, w) for w in (built, before.shares_at(0))):
+            raise StateError(_FIRST_WEIGHTS)
+        if not (is_waiting or was_set_here):
             weights._heard = self._stream._answered = calls
         return weights
