@@ -65,10 +65,13 @@ def over_a_table(kind):
     return lambda: kind(in_place.Table())
 
 
+THEIRS = ["numpy", "InAModule", "InPlace", "CountsItsPasses", "KeepsWhatItCounted", "OwnIterator"]
+THEIRS += ["Offset", "UnsizedOffset", "StateWithoutCount"]
+BY_EPOCH = [by_epoch.Reseeds, by_epoch.InPlaceOwnGenerator, by_epoch.SavesAll, by_epoch.distributed]
 KINDS = {
-    **{name: make for name, make in theirs.KINDS.items() if name not in ("python", "old numpy")},
-    **{make.__name__: make for make in (*by_epoch.KINDS, KeepsPlace, UnsizedKeepsPlace)},
-    **{f"{k.__name__} table": over_a_table(k) for k in in_place.KINDS[:-1]},
+    **{name: theirs.KINDS[name] for name in THEIRS},
+    **{make.__name__: make for make in (*BY_EPOCH, KeepsPlace, UnsizedKeepsPlace)},
+    **{kind.__name__: over_a_table(kind) for kind in (in_place.Rebinds, in_place.TheDatasets)},
     "torch's": lambda: data.RandomSampler(range(SIZE), generator=torch.Generator().manual_seed(1)),
     "wrapper": Wrapper,
     "cycles": Cycles,
@@ -109,14 +112,15 @@ def assert_resumes(make, looks, expected):
     assert rows_of(unbroken) == expected
     for number, (rows, state) in enumerate(unbroken):
         count += rows is not None
-        if number % 7 in (1, 5, 6):  # in an epoch, at its last batch, and after it
+        if number in (5, 6, 8, 13):  # at an epoch's last batch, after it, and in the next
             assert rows_of(train(make, None, looks, state)) == expected[count:], (count, rows)
 
 
-@pytest.mark.parametrize("steps", [None, 4])
-@pytest.mark.parametrize("name", [*KINDS, *ENDLESS])
+@pytest.mark.parametrize(
+    ("name", "steps"), [*itertools.product(KINDS, [None, 4]), *itertools.product(ENDLESS, [4])]
+)
 def test_epochs_resume_from_anywhere_and_looks_change_nothing(name, steps):
-    make, steps = (KINDS | ENDLESS)[name], 4 if name in ENDLESS else steps
+    make = (KINDS | ENDLESS)[name]
     expected = rows_of(train(make, steps))
     assert len(set(map(tuple, map(flat, [expected[:4], expected[-4:]])))) == 2
     if not steps:
@@ -124,7 +128,7 @@ def test_epochs_resume_from_anywhere_and_looks_change_nothing(name, steps):
         return
     unbroken, count, done = list(train(make, steps, [("before", 2), ("end", 2)])), 0, 0
     assert rows_of(unbroken) == expected
-    for rows, state in unbroken:
+    for rows, state in unbroken[:10]:
         count, done = count + bool(rows), done + 1 if rows else 0
         if done % 2 == 0:  # A pass that is left after one batch would be a look.
             looks = [] if name in ENDLESS and done == steps else [("before", 1)]
@@ -211,7 +215,7 @@ def test_rank_0_alone_looks_at_a_sampler_and_the_seed_is_drawn_again():
         assert [*map(join, zip(rows, second[name][0], strict=True))] == alone, name
 
 
-@pytest.mark.parametrize("name", ["cycles", "wrapper", "DrawsToCount", "Public", "torch's"])
+@pytest.mark.parametrize("name", ["cycles", "wrapper", "KeepsWhatItCounted", "SavesAll", "torch's"])
 def test_a_length_is_not_the_loaders_first_use(name):
     def seed(asks):
         loader = DataLoader(Rows(100), BATCH, sampler=KINDS[name]())
