@@ -90,7 +90,7 @@ class Sampling(ABC):
         """Asked once a pass's first step has been planned."""
         return "free"
 
-    def review(self, step: Step | None, layout: Layout, prefetches: bool, *_: bool) -> None:  # noqa: B027
+    def review(self, step: Step | None, layout: Layout, prefetches: bool) -> None:  # noqa: B027
         """Warn of what `step`, or an epoch's unforeseen end, shows about a foreign sampler."""
 
     def fingerprint(self, step: Step) -> int | None:

@@ -193,7 +193,7 @@ class ReplaySampling(Sampling):
             "ahead" if run.reads_ahead(layout) and not self.sampler.is_expected_ahead else "steady"
         )
 
-    def review(self, step: Step | None, layout: Layout, prefetches: bool, *_: bool) -> None:
+    def review(self, step: Step | None, layout: Layout, prefetches: bool) -> None:
         run = self._run
         harmless = prefetches or run.in_bulk or run.is_fixed or self.sampler.is_expected_ahead
         run.steering.is_watched = not harmless and step is not None and run.pulled > step.stop
