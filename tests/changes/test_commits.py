@@ -386,8 +386,12 @@ def test_states_that_cannot_be_joined_are_refused():
     with pytest.raises(StateError, match="order of the ranks"):
         lists(20).load_state_dict(by_rows[::-1])
     unsplit = states(lambda **k: lists(20, shard=False, **k), [[(0, [0])], [(0, [1])]])
-    with pytest.raises(StateError, match="its own state"):
+    with pytest.raises(StateError, match="on the ranks that saved it"):
         lists(20).load_state_dict(unsplit)
+    for rank, first in enumerate((1, 0)):
+        own = lists(20, shard=False, topology=Topology(rank, 2))
+        own.load_state_dict(unsplit)
+        assert flat(own) == [first, *range(2, 20)]
     stateful = states(lambda **k: KINDS["stateful"](auto_commit=False, **k), [[(0,)], []])
     with pytest.raises(StateError, match="different steps"):
         KINDS["stateful"]().load_state_dict(stateful)

@@ -47,7 +47,8 @@ def save(name):
 def go_on(name, state):
     loader = build(name, later_size(name))
     loader.load_state_dict(state)
-    return take(loader, 6) + take(loader, 3)
+    # A mixture goes on from where its epoch was left, so the pinned second one needs a whole first.
+    return take(loader, None if name == "mixture" else 6)[:6] + take(loader, 3)
 
 
 @pytest.mark.parametrize("name", SAMPLERS)

@@ -246,6 +246,8 @@ class Machine:
         if self.kind == "foreign":
             return
         self.passes = None
+        if self.kind == "mixture" and 0 < model.position < len(model.rows(model.epoch)):
+            model.mixture = model.mixture.left(model.epoch, model.position)
         model.epoch, model.position = model.epoch + self.chance.randint(1, 2), 0
         self.everywhere("set_epoch", model.epoch)
 

@@ -15,8 +15,6 @@ from seekloader.core.lanes import SHARDED
 from seekloader.core.listing import COURSE, Listing, read_course, write_course
 from seekloader.core.upgrade import upgrade
 
-NEWER: dict[str, int] = {}
-
 _MAX_WORLD, _MAX_BATCH = 2**24, 2**36
 
 
