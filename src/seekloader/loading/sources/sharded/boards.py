@@ -21,9 +21,9 @@ LOOK = 3
 
 def other_samples(lane: int) -> RuntimeError:
     return RuntimeError(
-        f"The ranks have found different numbers of samples in the shards of lane {lane}, which "
-        "they share, so samples would be lost and repeated. read() must give the same samples of a "
-        "shard on every rank, and a shard that is passed over must fail on all of them. Retry a "
+        f"read() has given the ranks different numbers of samples in the shards of lane {lane}, "
+        "which they share, so samples would be lost and repeated. It must give the same samples of "
+        "a shard on every rank, and a shard that is passed over must fail on all of them. Retry a "
         "read that may fail by chance inside read(), and resume from the last checkpoint."
     )
 
