@@ -162,8 +162,10 @@ def parts_of(owner: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[
         visit(*code.popleft(), in_turn=True)
     for path, value in _variables([*spaces.values()]):
         visit(path, value, _IN_MODULE, in_turn=True)
-    while code:
-        visit(*code.popleft(), in_turn=True)
+    while code:  # Of these variables, the classes are followed, but not all of their methods.
+        path, part, depth = code.popleft()
+        if _is(part, type) or part.__closure__:
+            visit(path, part, depth, in_turn=True)
     return found
 
 
@@ -237,7 +239,7 @@ def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _variables(spaces: list[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Those of some modules that may draw, and of the program's own modules that these import."""
+    """Those of some modules that may draw, and of the modules near them that these import."""
     known, direct = set(map(id, spaces)), len(spaces)
     for number, space in enumerate(spaces):  # grows as it goes
         module = str(space.get("__name__")).replace("__mp_main__", "__main__")
@@ -245,9 +247,10 @@ def _variables(spaces: list[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
         for name, value in list(space.items()):
             if _is(value, _KINDS) or (is_own and name[:2] != "__" and _may_draw(value)):
                 yield f"@{module}:.{name}", value
-            elif is_own and number < direct and _is(value, ModuleType | FunctionType):
+            elif number < direct and _is(value, ModuleType | FunctionType):
                 other = vars(value) if _is(value, ModuleType) else value.__globals__
-                if id(other) not in known and _is_programs(other):
+                is_near = str(other.get("__name__")).partition(".")[0] == module.partition(".")[0]
+                if id(other) not in known and (is_near or (is_own and _is_programs(other))):
                     known.add(id(other))
                     spaces.append(other)
 
