@@ -223,6 +223,17 @@ def test_a_change_of_weights_stays_behind_the_open_steps(sharded):
         assert "backlogs" not in fields(state)
 
 
+def test_new_weights_hold_right_after_the_open_rows_of_an_epoch_that_was_left():
+    first, loader = (loader_around(NATIVES["mixture"](60), 60, auto_commit=False) for _ in "12")
+    batches = take(first, 3)
+    first.set_epoch(1)
+    loader.load_state_dict(first.state_dict())
+    assert sum(loader.sampler.consumed) == 12
+    loader.sampler.set_weights([0, 0, 1])
+    assert take(loader) == batches
+    assert min(flat(take(loader, 2))) >= 40
+
+
 def test_open_rows_outlast_more_changes_of_weight_than_a_state_keeps():
     loader, again = (loader_around(NATIVES["mixture"](400), 400, auto_commit=False) for _ in "12")
     ahead, batches = endless(loader), []

@@ -260,7 +260,8 @@ class Machine:
 
     def reweigh(self, weights):
         model = self.model
-        turn = model.mixture.turn_at(model.epoch, model.position)
+        at_end = model.position == len(model.rows(model.epoch))  # but for open rows
+        turn = model.mixture.turn_at(model.epoch + at_end, 0 if at_end else model.position)
         model.mixture, _ = model.mixture.changed(0, turn, 0, as_shares(weights))
 
     def exclude(self):
