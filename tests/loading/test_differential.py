@@ -137,6 +137,8 @@ class Pass(NamedTuple):
     """Whose `set_epoch` was called since the pass before."""
     steered: bool
     """Whether this loader or its sampler has ever been given an epoch."""
+    owned: bool
+    """Whether the script has ever given the dataset one. From then on the loader gives it none."""
 
 
 class Script:
@@ -147,7 +149,7 @@ class Script:
         self.dataset = kind.dataset()
         self.sampler = kind.sampler(self.dataset)
         self.passes, self.named, self.built, self.steered = [], set(), 0, False
-        self.loader = None
+        self.loader, self.owned = None, False
 
     def do(self, act, number):
         if act == "rebuild":
@@ -158,7 +160,8 @@ class Script:
         else:
             rows = [row for batch in self.batches(act, number) for row in batch]
             found = [index for index, _ in rows], {epoch for _, epoch in rows}
-            self.passes.append(Pass(act, *found, self.built, frozenset(self.named), self.steered))
+            named = frozenset(self.named)
+            self.passes.append(Pass(act, *found, self.built, named, self.steered, self.owned))
             self.named = set()
 
     def build(self):
@@ -186,6 +189,7 @@ class Script:
         if targets:
             self.named.add(whose)
             self.steered |= whose != "dataset"
+            self.owned |= whose == "dataset"
 
     def batches(self, act, number):
         if act != "error":
@@ -231,7 +235,7 @@ def differences(kind, theirs, ours):
     if theirs.epochs and ours.epochs != theirs.epochs:
         # An epoch that is named on the loader or the sampler goes to the dataset too.
         assert "dataset" not in ours.named or len(ours.named) > 1
-        assert ours.named != {"loader"}
+        assert ours.named != {"loader"} or ours.owned
         found.add("epochs")
     if ours.rows != theirs.rows:
         assert kind.order != "fixed"
@@ -258,7 +262,11 @@ def repeats(theirs, ours):
 
 def compare(kind, acts, workers=0):
     theirs = run(data.DataLoader, kind, acts, workers)
-    ours = run(seekloader.DataLoader, kind, acts, workers)
+    try:
+        ours = run(seekloader.DataLoader, kind, acts, workers)
+    except ValueError as error:
+        assert "held an epoch of its own" in str(error) and "dataset" in dict(acts)
+        return set()
     found = set().union(*(differences(kind, *pair) for pair in zip(theirs, ours, strict=True)))
     for one, other in repeats(theirs, ours) if kind.order == "drawn" else ():
         assert one.steered or other.steered, "an order was repeated"

@@ -207,7 +207,7 @@ def test_a_datasets_own_generator_does_not_depend_on_timing():
             return self.generator.random()
 
     expected = take(data.DataLoader(Uneven(40), num_workers=2))
-    assert take(DataLoader(Uneven(40), num_workers=2)) == expected
+    assert take(DataLoader(Uneven(40), num_workers=2, rng=None)) == expected
 
 
 def _over_a_kept_store(rank, lengths, port, start, crash):

@@ -60,6 +60,7 @@ class Source(Committing):
     def __init__(self, ledger: Ledger, binding: Binding, loader: Any) -> None:
         self.ledger, self.binding = ledger, binding
         self.executor = Executor()
+        self.executor.drawn = binding.drawn
         self._tail: Tail = loader.tail or "pad"
         self.pads = loader.tail == "pad"
         """Whether padding has been asked for, which streams that the user has split need."""

@@ -54,7 +54,6 @@ class IndexedSource(Source):
         self.adopted, self.tracker = adopted, adopted.tracker
         super().__init__(self.tracker.ledger, self.tracker.binding, loader)
         self._dataset, self._budget = loader.dataset, Budget()
-        self.executor.drawn = self.binding.drawn
         self._recorder = Recorder(self.tracker)
         self._announced: int | None = None  # in this pass
         self._excluded: list[Any] = []  # by this run's own calls, which a load does not undo
