@@ -81,7 +81,7 @@ def _upgrade_mark(mark: dict[str, Any]) -> None:
     origins = [*filter(None, (mark["origin"], mark["sequel"]))]
     prints = [mark["opening"], mark["past"], *mark["ahead"], *(origin[-1] for origin in origins)]
     sampled = bool(mark["batches"]) and all(floats < _WIDENED for _, _, floats in prints)
-    mark |= {"sampled": sampled, "failures": []}
+    mark |= {"sampled": sampled, "unseeded": bool(mark["batches"]), "failures": []}
     for origin in origins:
         origin += [0, []]  # No pass that was left early had a say in the next.
 

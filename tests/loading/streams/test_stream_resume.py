@@ -98,6 +98,23 @@ def test_noise_in_collate_is_resumed_and_the_loops_generators_are_left_alone():
     assert len({row[1] for step in seen for row in step[0]}) == 20
 
 
+class MakesItsGenerator:
+    generator = None
+
+    def __call__(self, rows):
+        self.generator = self.generator or torch.Generator().manual_seed(1)
+        return torch.tensor(rows) + torch.rand((), generator=self.generator) + torch.rand(())
+
+
+@pytest.mark.parametrize("arguments", [{}, {"rng": "sample"}, {"num_workers": 2}])
+def test_a_generator_that_a_collator_makes_at_its_first_call_is_seeded(arguments):
+    def make():
+        return DataLoader(streams.Continues(8), 2, collate_fn=MakesItsGenerator(), **arguments)
+
+    seen = check_resumes(make, 2, lambda steps: [1, 5])
+    assert len({step[0][0] for step in seen}) == 8
+
+
 def cut(loader, steps):
     take(loader, steps)
     return through_json(loader.state_dict())

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 
 from seekloader.core.errors import Notices
 from seekloader.loading.executors.reader import Result
+from seekloader.loading.options import Options
 from seekloader.loading.sources.iterable.marks import Mark
 
 
 class Checks:
     """One pass's. Unless it `compares`, it only passes the readers' warnings on."""
 
-    def __init__(self, notices: Notices, name: str, compares: bool) -> None:
+    def __init__(self, notices: Notices, name: str, options: Options, compares: bool) -> None:
         self._notices, self._name, self._compares = notices, name, compares
+        self._options = options
         self._censuses: set[int] = set()
 
     def inspect(self, result: Result, marks: Sequence[Mark]) -> None:
@@ -22,7 +24,7 @@ class Checks:
         if not self._compares:
             return
         others = [m for reader, m in enumerate(marks) if reader != result.worker and m.batches]
-        repeats = mark.batches == 1 and any(_begin_alike(mark, m, note.drew) for m in others)
+        repeats = mark.batches == 1 and any(self._begin_alike(mark, m, note.drew) for m in others)
         if repeats or note.census in self._censuses:
             raise RuntimeError(
                 f"Several workers yield the same samples of {self._name}, so an epoch repeats "
@@ -32,14 +34,11 @@ class Checks:
         if note.census is not None:
             self._censuses.add(note.census)
 
-
-def _begin_alike(mark: Mark, other: Mark, drew: bool) -> bool:
-    if mark.opening.blind or (mark.ahead and {mark.past} == set(mark.ahead)):
-        return False  # Rows that cannot be told from each other show nothing.
-    # Noise differs by worker, so integers and text that vary are taken at their word.
-    return other.opening == mark.opening or (
-        drew
-        and mark.telling
-        and [p[:2] for p in (other.opening, *other.ahead)]
-        == [p[:2] for p in (mark.opening, *mark.ahead)]
-    )
+    def _begin_alike(self, mark: Mark, other: Mark, drew: bool) -> bool:
+        if mark.opening.blind or (mark.ahead and {mark.past} == set(mark.ahead)):
+            return False  # Rows that cannot be told from each other show nothing.
+        if other.opening == mark.opening:
+            return True
+        # Noise differs by worker, so integers and text that vary are taken at their word.
+        ours, theirs = ([each[:2] for each in (m.opening, *m.ahead)] for m in (mark, other))
+        return mark.telling and ours == theirs and (drew or bool(self._options.noise.found()))

@@ -5,10 +5,10 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice, repeat
 from operator import attrgetter
-from types import GeneratorType
+from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from seekloader.core.dealing import Layout, Step, deal
@@ -20,8 +20,9 @@ from seekloader.loading.sources.iterable.fingerprints import Fingerprint, finger
 from seekloader.loading.sources.iterable.forwarded import Forwarded
 from seekloader.loading.sources.iterable.kinds import Kind
 from seekloader.loading.sources.iterable.marks import Failure, Snapshot
+from seekloader.loading.values import copy_of
 from seekloader.plain import has_state
-from seekloader.rng import where_generators_stand
+from seekloader.rng import get_streams, set_streams, where_generators_stand
 from seekloader.topology import Topology
 
 _ROWS_AHEAD = 4  # Fewer could match by chance, when a resume checks a dataset's own state.
@@ -52,6 +53,8 @@ class Cut(NamedTuple):
     """Whether ranks and workers are held against each other."""
     whole: bool = True
     """Whether fingerprints cover the whole of a row."""
+    owned: bool = True
+    """Whether the generators of transforms and of `collate_fn` are seeded too."""
     failures: tuple[Failure, ...] = ()
 
 
@@ -126,9 +129,11 @@ class Chunks:
         self._size = cut.layout.batch_size * cut.layout.world_size
         self._depth = -(-_ROWS_AHEAD // self._size)
         name = f"stream {cut.draws} {reader}"
-        self._batch_seeder = options.seeder(cut.seed, cut.epoch, name)
-        self._sample_seeder = options.seeder(cut.seed, cut.epoch, f"{name} sample")
-        self._collate_seeder = options.seeder(cut.seed, cut.epoch, f"{name} collate {cut.rank}")
+        seeder = partial(options.seeder, cut.seed, cut.epoch, owned=cut.owned)
+        self._batch_seeder, self._sample_seeder = seeder(name), seeder(f"{name} sample")
+        self._collate_seeder = seeder(f"{name} collate {cut.rank}")
+        is_object = not isinstance(options.collate_fn, FunctionType)
+        self._may_make_generator = is_object and cut.owned and options.rng is not None
         self._holders: tuple[Any, Any] = (None, None)
         self._due: int | None = None
         self._looks = 0
@@ -289,11 +294,27 @@ class Chunks:
     def collate(self, rows: list[Any], number: int, reseed: bool = True) -> Any:
         if reseed and self.options.rng is not None:
             self._collate_seeder.seed(self._offset + number)
+        given = rows if self.options.batching else rows[0]
         try:
-            batch = self._collate_fn(rows if self.options.batching else rows[0])
+            if self._may_make_generator:
+                batch = self._collate_first(given, number, reseed)
+            else:
+                batch = self._collate_fn(given)
         except StopIteration as error:
             raise RuntimeError("collate_fn raised StopIteration") from error
         return self._port.keep(batch, self._fresh)
+
+    def _collate_first(self, given: Any, number: int, reseeded: bool) -> Any:
+        """Some collators make their generator at their first call. That call is made again."""
+        noise, streams = self.options.noise, get_streams()
+        known, spare = len(noise.found()), copy_of(given, shared=self.options.dataset)
+        batch, self._may_make_generator = self._collate_fn(given), False
+        noise.forget()
+        if len(noise.found()) <= known:
+            return batch
+        (self._collate_seeder if reseeded else self._batch_seeder).seed(self._offset + number)
+        set_streams(streams)
+        return self._collate_fn(spare)
 
     def _chunk(self, rows: list[Any], wanted: bool) -> Chunk | None:
         layout = self.cut.layout

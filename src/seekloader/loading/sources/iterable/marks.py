@@ -75,6 +75,8 @@ class Mark(NamedTuple):
     """Once the reader has ended, the origin of its next pass."""
     sampled: bool = False
     """Whether its fingerprints cover only a bounded part of each row."""
+    unseeded: bool = False
+    """Whether this pass was begun without seeding the generators of transforms."""
     failures: tuple[Failure, ...] = ()
 
     @property
@@ -176,6 +178,7 @@ def read_mark(saved: Any) -> Mark:
             _read_snapshot(saved["own"]),
             None if saved["sequel"] is None else _read_origin(saved["sequel"]),
             bool(saved["sampled"]),
+            bool(saved["unseeded"]),
             tuple(Failure(_count(after), bool(kind)) for after, kind in saved["failures"]),
         )
         if mark.own is not None and mark.own.at > mark.batches:

@@ -105,7 +105,7 @@ class StreamReader(Reader):
     ) -> Generator[Reply, None, None]:
         if mark.sequel is not None:
             return
-        cut = cut._replace(whole=not mark.sampled, failures=mark.failures)
+        cut = cut._replace(whole=not mark.sampled, owned=not mark.unseeded, failures=mark.failures)
         self._number, info = number, get_worker_info()
         self._pulse = Pulse(
             self._kind.name + (f" in worker {number}" * bool(info)), self._port.beat
@@ -143,7 +143,7 @@ class StreamReader(Reader):
         self, chunks: Chunks, mark: Mark, unwanted: int, notes: Warnings, sample: Fingerprint | None
     ) -> Generator[Reply, None, None]:
         origin, batches, opening, past = mark[:4]
-        start, kept = mark, (mark.sampled, mark.failures)
+        start, kept = mark, (mark.sampled, mark.unseeded, mark.failures)
         chunks.fill(unwanted - 1)
         if not batches:
             opening, layout = chunks.front(), chunks.cut.layout

@@ -140,7 +140,7 @@ class IterableSource(Source):
         self._meet(setup, place)
         turns = self._read(options, setup, trail, place)
         self._reports = turns.reports
-        checks = Checks(self.ledger.notices, self.kind.name, self.checks)
+        checks = Checks(self.ledger.notices, self.kind.name, options, self.checks)
         again = Padding(partial(self._rows_again, options, place.epoch), self._warn_of_padding)
         return iter(Steps(self.ledger, setup, turns, self._ending, checks, again, self._remembers))
 
