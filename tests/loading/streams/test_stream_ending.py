@@ -251,11 +251,12 @@ def _costs(rank):
         for step, _ in enumerate(own_part(streams.Plain, lengths, rank, **arguments)):
             counts.append(len(adds))
             dist.barrier()
-            time.sleep(0.1 * (rank == 2 and step in (20, 70)))
+            time.sleep(0.1 * (rank != 1 and step in (20, 30, 70, 80)))
         dist.barrier()
         assert store.num_keys() - keys <= 12
         steady = [counts[n + 1] - counts[n] for n in range(3, len(counts) - 2) if n % 50 < 48]
-        assert max(steady) <= 3, (rule, steady)
+        # A rank's first wait also asks whether all have come.
+        assert sorted(steady)[-2] <= 3, (rule, steady)
     steps = 0
     for _ in own_part(streams.Plain, (12, 30, 30), rank, drop_last=True):
         time.sleep(0.05 * rank)

@@ -163,6 +163,10 @@ def test_what_the_program_sets_after_a_look_stays():
     loader.dataset.first, loader.dataset.starts = 100, 7
     assert flat(take(loader)) == streams.shuffled(range(100, 108), 8)
     del batches
+    loader = DataLoader(Holds(count()), 4)
+    take(loader, 1)
+    loader.dataset.rows = count(50)
+    assert flat(take(loader)) == list(range(50, 74))
 
 
 def test_the_place_of_a_stream_that_was_left_is_not_dropped_on_another_layout():

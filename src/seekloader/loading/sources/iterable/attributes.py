@@ -21,13 +21,16 @@ _MISSING = object()
 
 def memory_of(dataset: Any) -> list[Any]:
     """A summary of the attributes, to tell whether a pass changes them."""
-    return [_summary(value) for part in _parts(dataset) for value in _attributes(part).values()]
+    return [*map(_summary, values_of(dataset))]
 
 
 def holds_iterator(dataset: Any) -> bool:
     """Whether it may read from something that cannot be rewound, such as a generator."""
-    parts = _parts(dataset)
-    return any(isinstance(value, Iterator) for p in parts for value in _attributes(p).values())
+    return any(isinstance(value, Iterator) for value in values_of(dataset))
+
+
+def values_of(dataset: Any) -> list[Any]:
+    return [value for part in _parts(dataset) for value in _attributes(part).values()]
 
 
 class Before:

@@ -10,7 +10,12 @@ from torch.utils.data import get_worker_info
 from seekloader.core.errors import MAX_COUNT, StateError
 from seekloader.loading.executors.reader import Port, Reader, Reply
 from seekloader.loading.options import Options
-from seekloader.loading.sources.iterable.attributes import Before, holds_iterator, memory_of
+from seekloader.loading.sources.iterable.attributes import (
+    Before,
+    holds_iterator,
+    memory_of,
+    values_of,
+)
 from seekloader.loading.sources.iterable.chunks import Chunk, Chunks, Cut
 from seekloader.loading.sources.iterable.fingerprints import Fingerprint
 from seekloader.loading.sources.iterable.kinds import Kind
@@ -54,6 +59,8 @@ class _Paused(NamedTuple):
     """It goes on if the next pass starts from here."""
     first: Chunk | None
     """A copy of the batch that was looked at. If None, an error has stopped it."""
+    attributes: list[Any]
+    """Those of the dataset. If the program assigns one, it means the next pass to see that."""
 
 
 class StreamReader(Reader):
@@ -175,8 +182,8 @@ class StreamReader(Reader):
             notes.clear()
         if chunks.error is not None:
             if not self._in_worker:
-                failures = (*mark.failures, chunks.failure)
-                self._paused = _Paused(chunks.cut, mark._replace(failures=failures), None)
+                moved_on = mark._replace(failures=(*mark.failures, chunks.failure))
+                self._paused = _Paused(chunks.cut, moved_on, None, [])
             yield Reply(None, None, Note(failure=chunks.failure))
             raise chunks.error
         sequel = self._end(chunks, origin, opening)
@@ -197,7 +204,7 @@ class StreamReader(Reader):
             self._before.compare()
             if chunk.collated and holds_iterator(dataset):
                 first = chunk._replace(batch=copy_of(chunk.batch, shared=dataset))
-                self._paused = _Paused(chunks.cut, start, first)
+                self._paused = _Paused(chunks.cut, start, first, values_of(dataset))
 
     def _unpause(self, cut: Cut, mark: Mark, unwanted: int) -> Chunks | None:
         paused, self._paused, chunks = self._paused, None, self._chunks
@@ -212,8 +219,10 @@ class StreamReader(Reader):
             return None
         if paused.first is None:
             chunks.move_on()
-        else:
+        elif [*map(id, paused.attributes)] == [*map(id, values_of(self.options.dataset))]:
             chunks.ahead.appendleft(paused.first)
+        else:
+            return None
         return chunks
 
     def _end(self, chunks: Chunks, origin: Origin, opening: Fingerprint) -> Origin:

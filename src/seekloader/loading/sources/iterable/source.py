@@ -53,6 +53,7 @@ class IterableSource(Source):
         self._own_reader: StreamReader | None = None  # of this process's copy of the dataset
         self._counters: dict[str, int] | None = None  # its integers as the open pass began
         _refuse_replacing(loader.max_errors)
+        self._is_split()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_ending": None}
@@ -65,7 +66,7 @@ class IterableSource(Source):
 
     def follows_seed(self) -> bool:
         ranks = self.topology.world_size
-        if ranks == 1 or not self._is_split:
+        if ranks == 1 or not self._is_split():
             return False
         reads_all = self.kind.reads_all(self._splitter(), ranks)
         return reads_all and (self.kind.shuffles or self._reports.drew)
@@ -73,18 +74,17 @@ class IterableSource(Source):
     def ambiguous(self) -> str:
         return "a stream"
 
-    @property
     def _is_split(self) -> bool | None:
         """A stream may settle the question itself, once it is known that there are ranks."""
-        binding = self.binding
-        if self.kind.always_splits and binding.topology.world_size > 1:
-            binding.given_split = True
-        elif self.kind.is_split and binding.is_undecided:
+        binding, kind = self.binding, self.kind
+        if (kind.is_split or kind.always_splits) and binding.is_undecided:
             binding.supplied_split = True
+        if kind.always_splits and binding.is_split is False and binding.topology.world_size > 1:
+            binding.given_split = True
         return binding.is_split
 
     def _splitter(self) -> Splitter:
-        if self.topology.world_size == 1 or not self._is_split:
+        if self.topology.world_size == 1 or not self._is_split():
             return "dataset"
         # Files differ in length, so they are shared out only if the script says how to end.
         by_files = self._saved_splitter == "kind" if self._saved_splitter else self._has_tail
