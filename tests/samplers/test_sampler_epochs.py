@@ -178,6 +178,49 @@ def test_a_state_saved_between_the_call_and_the_pass(make):
         assert [rows for rows, _ in run(DataLoader, make, name, None, state, epoch)] == rest
 
 
+@pytest.mark.parametrize("make", [InPlace, SavesAll])
+def test_a_look_before_the_call_in_a_new_or_resumed_run(make):
+    def train(state=None, looks=True):
+        loader = DataLoader(Rows(SIZE), BATCH, sampler=make())
+        if state is not None:
+            loader.load_state_dict(state)
+        for epoch in loader.epochs(EPOCHS):
+            take(loader, int(looks))
+            loader.sampler.set_epoch(epoch)
+            yield from ((batch.tolist(), loader.state_dict()) for batch in loader)
+
+    expected, states = zip(*train(looks=False), strict=True)
+    assert tuple(rows for rows, _ in train()) == expected
+    assert tuple(rows for rows, _ in train(states[5])) == expected[6:]
+
+
+def test_a_sampler_that_shuffles_its_dataset_in_place():
+    class Table(Rows):
+        def __getitem__(self, index):
+            return self.rows[index]
+
+    class Shuffles(Public):
+        def set_epoch(self, epoch):
+            random.Random(epoch).shuffle(self.table.rows)
+
+    def train(loader_class, state=None, first=0):
+        sampler, table = Shuffles(), Table(SIZE)
+        sampler.table, table.rows = table, list(range(SIZE))
+        loader = loader_class(table, BATCH, sampler=sampler)
+        if state is not None:
+            loader.load_state_dict(state)
+        for epoch in range(first, EPOCHS):
+            sampler.set_epoch(epoch)
+            for batch in loader:
+                yield batch.tolist(), loader_class is DataLoader and loader.state_dict()
+
+    expected, states = zip(*train(DataLoader), strict=True)
+    assert tuple(rows for rows, _ in train(data.DataLoader)) == expected
+    for count in (2, 4, 8, 9):
+        rest = train(DataLoader, states[count - 1], count // 4)
+        assert tuple(rows for rows, _ in rest) == expected[count:]
+
+
 def test_set_epoch_runs_once_for_each_call():
     calls = []
 

@@ -11,6 +11,7 @@ from seekloader.samplers.foreign.passes import Pass, each_of
 from seekloader.samplers.foreign.prefix import Prefix
 from seekloader.samplers.foreign.run import Run
 from seekloader.samplers.foreign.sampler import CannotCopy, ForeignSampler
+from seekloader.samplers.foreign.snapshot import Snapshot
 
 _LONGEST_COUNTED, _OPENING = 2**22, 64
 
@@ -61,19 +62,22 @@ def needs_earlier_epochs(
     last = None if bookmark.is_inside(epoch) else bookmark.last_pass
     told = last.told if last else bookmark.told
 
-    def attempt(passes: int = 1) -> Prefix:
+    def attempt(passes: int = 1) -> Prefix | None:
+        """None if it reorders its dataset, which the indices do not show."""
         twin = sampler.copy()
         twin.set_generators(bookmark.generators)
         twin.owned.set(owned)
+        before = Snapshot(twin.chain)
         for _ in range(passes):
             run = Run(twin, seed, bookmark.epoch, told, in_bulk=True)
             prefix = run.prefix(run.skip_to(_OPENING if through is None else through.position))
-        return prefix
+        return None if before.has_changed_dataset() else prefix
 
     try:
-        first = attempt()
+        if (first := attempt()) is None:
+            return True
         # Another rank's state has no checksum for this sampler, which is tried twice instead.
-        return not first.matches(through or attempt(2)) and first == attempt()
+        return not first.matches(through or attempt(2) or first) and first == attempt()
     except CannotCopy:
         return True
 

@@ -175,9 +175,13 @@ class ReplaySampling(Sampling):
         visit, run = self._visits.now, self._visits.run_at(epoch, position)
         reseeded = visit is not None and visit.seed != seed and not self.sampler.is_one_shot
         # A peek's batch is given again, unless the loop has steered the sampler since.
-        if run is None or run.broken or reseeded or (not position and run.steering.has_changed()):
+        is_named = self._visits.is_named(epoch)
+        steered = run is not None and not position and (is_named or run.steering.has_changed())
+        if run is None or run.broken or reseeded or steered:
             # A copy of the loader, or a retry after an error, is checked like any resume.
             run, self._steps = self._visits.begin(seed, epoch, position, self.notices), 0
+        elif is_named:
+            self._visits.unname()
         run.skip_to(position, keep_from=0 if self._keeps_pulls else MAX_COUNT)
         return run
 

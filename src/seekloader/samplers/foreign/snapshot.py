@@ -33,6 +33,10 @@ class Snapshot:
             if self._has_changed(vars(kept).get(name, _MISSING), vars(live).get(name, _MISSING))
         }
 
+    def has_changed_dataset(self) -> bool:
+        owners = (self._owners[number][1] for number, _ in self.changed())
+        return any(isinstance(owner, torch.utils.data.Dataset) for owner in owners)
+
     def put_back(self, attributes: Collection[Attribute]) -> None:
         for number, name in attributes:
             kept, live = self._owners[number]

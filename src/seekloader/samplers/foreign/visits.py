@@ -151,6 +151,16 @@ class Visits:
         self._named = self._named._replace(owed=tuple(owed))
         return result
 
+    def is_named(self, epoch: int) -> bool:
+        """Whether the program has called `set_epoch` for `epoch` since the sampler last ran."""
+        return self._named is not None and self._named.epoch == epoch and bool(self._still_heard())
+
+    def unname(self) -> None:
+        """The latest run goes on, and has been given its epoch already."""
+        if (heard := self._still_heard()) is not None:
+            heard.take_back()
+        self._named = self._heard = None
+
     def restore(self, seed: int, place: Place, bookmark: Bookmark, own: bool) -> None:
         sampler, heard, first = self._sampler, self._still_heard(), self._first
         sampler.owned.find()
@@ -187,9 +197,8 @@ class Visits:
         waits = visit is not None and visit.epoch == epoch and visit.run is None and not visit.over
         if visit and waits and (visit.restore is None or visit.bookmark.is_inside(epoch)):
             return visit.bookmark
-        heard, named = self._still_heard(), self._named
-        is_heard = heard is not None and named is not None and named.epoch == epoch
-        start = heard.bookmark() if heard and is_heard else self._start_of(epoch)
+        heard = self._heard if self.is_named(epoch) else None
+        start = self._start_of(epoch) if heard is None else heard.bookmark()
         told, passes = sampler.numbering.upcoming(epoch), self._passes_before(epoch)
         start = start._replace(generators=generators, told=told, passes=passes)
         if visit and waits:
@@ -268,9 +277,8 @@ class Visits:
             opening = opening._replace(start=edited(opening.start, *_edits(old)))
         rewound, done = self._start_to_rewind(epoch), self._passes_so_far()
         restored = old if old and old.restore and old.epoch <= epoch else None
-        is_named = named is not None and named.epoch == epoch
         moves = midway or rewound is not None or restored is not None
-        if heard is not None and (moves or not (is_named and heard.serves(bookmark))):
+        if heard is not None and (moves or not (self.is_named(epoch) and heard.serves(bookmark))):
             heard.take_back()
             heard = None
         if old is not None and self._is_back_at_first(old, epoch):
