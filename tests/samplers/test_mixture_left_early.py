@@ -168,3 +168,14 @@ def test_a_script_that_sets_its_first_weights_again_goes_on_in_its_latest():
         else:
             resumed.load_state_dict(loader.state_dict())
             assert take(resumed) == take(batches)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"batch_size": 30, "drop_last": True}])
+def test_rows_that_are_open_when_an_epoch_is_left_come_first_and_then_the_next(keywords):
+    loader, resumed = build(auto_commit=False), build(**keywords)
+    take(loader, STEPS)
+    loader.commit(), loader.commit()
+    loader.set_epoch(1)
+    resumed.load_state_dict(through_json(loader.state_dict()))
+    assert resumed.sampler.consumed == [20, 20]
+    assert flat(take(resumed) + take(resumed))[:150] == endless(170)[20:]

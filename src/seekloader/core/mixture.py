@@ -130,7 +130,7 @@ class MixtureOrder(Order):
         self, seed: int, epoch: int, position: int, sizes: Sequence[int], length: int
     ) -> "MixtureOrder":
         """The mixture with longer sources from that place on. Those that are new are paused."""
-        counts = self.counts_at(seed, self.turn_at(epoch, position))
+        counts = self.counts_at(seed, self.next_turn(epoch, position))
         # An epoch that has only open rows left keeps its length, or its last step would change.
         first = epoch + (position == self.length_of(epoch))
         past = self.past.grown(self.sizes, sizes, counts).lengthened(self.length, length, first)
@@ -160,6 +160,11 @@ class MixtureOrder(Order):
             return turn
         first, opening = self.openings[known - 1]
         return opening + turn - self.past.turns_before(first, self.length)
+
+    def next_turn(self, epoch: int, position: int) -> int:
+        """Open rows may hold the cursor at the end of an epoch, though that was left early."""
+        at_end = position == self.length_of(epoch)
+        return self.turn_at(epoch + 1, 0) if at_end else self.turn_at(epoch, position)
 
     def left(self, epoch: int, position: int, needed_from: int = 0) -> "MixtureOrder":
         """The mixture whose next epoch goes on from the furthest place that a pass has left.

@@ -46,11 +46,11 @@ class MixtureTracker(Tracker):
 
     def shares(self) -> Shares:
         order = self.order_at(place := self._next_place())
-        return order.shares_at(order.turn_at(*place[:2]))
+        return order.shares_at(order.next_turn(*place[:2]))
 
     def counts(self) -> list[int]:
         order = self.order_at(place := self._next_place())
-        return list(order.counts_at(self.binding.seed, order.turn_at(*place[:2])))
+        return list(order.counts_at(self.binding.seed, order.next_turn(*place[:2])))
 
     def set_weights(self, shares: Shares) -> bool:
         """Change the mixture from the next batch on, and say whether that made a difference."""
@@ -71,10 +71,8 @@ class MixtureTracker(Tracker):
         last = stood.history[-1]
         oldest = min(record.epoch for record in stood.history)
         if not stood.position:
-            if last.step == stood.step or last[1:3] == (
-                stood.epoch - 1,
-                order.length_of(last.epoch),
-            ):
+            at_end = last[1:3] == (stood.epoch - 1, order.length_of(last.epoch))
+            if last.epoch == stood.epoch or at_end:
                 return order  # No step has led here, or only open rows have.
             epoch, position = stood.epoch - 1, order.length_of(stood.epoch - 1)
         elif place[:2] == stood[:2] or stood.position == order.length_of(stood.epoch):
@@ -137,7 +135,7 @@ class MixtureTracker(Tracker):
                 "set_weights() to say which hold from here on."
             )
         super().leave_spent_epoch(layout)
-        if self.ledger.progress.cursor.epoch != epoch:
+        if self.ledger.progress.cursor.epoch != epoch and position < self._order.length_of(epoch):
             self._take(self._order.until(epoch))
 
     def set_epoch(self, epoch: int) -> None:
@@ -182,7 +180,7 @@ class MixtureTracker(Tracker):
         if not (self.ledger.commits or commits):
             return state
         # A change that was made behind open steps has to stay there, and so must not look unused.
-        step, turn = state.place.step, order.turn_at(*state.place[:2])
+        step, turn = state.place.step, order.next_turn(*state.place[:2])
         changes = [
             one._replace(step=min(one.step, step - 1))
             if one.step > step or one.turn > turn
@@ -204,7 +202,7 @@ class MixtureTracker(Tracker):
                 f"every source in its place, and add new ones at the end. {START_OVER}"
             )
         check_edits(place, then, batched=False)
-        ahead = range(then.turn_at(place.epoch, place.position), MAX_COUNT)
+        ahead = range(then.next_turn(place.epoch, place.position), MAX_COUNT)
         place = place._replace(history=_records_after(then, seed, place, ahead)).recorded()
         order = then.grown(seed, place.epoch, place.position, now.sizes, now.length)
         return state._replace(
@@ -233,7 +231,7 @@ class MixtureTracker(Tracker):
         if step < self._next_place().step or state.identity != self.sampling.identity():
             return None
         saved = self._order.restored(state.extra, *place[:2])
-        if not saved.drops(wish, built, saved.turn_at(*place[:2])):
+        if not saved.drops(wish, built, saved.next_turn(*place[:2])):
             return None
         if not step and same_shares(wish, built) and same_shares(wish, saved.changes[0].shares):
             raise StateError(
@@ -249,7 +247,7 @@ class MixtureTracker(Tracker):
         return progress.origin if progress.origin != progress.place else progress.cursor
 
     def _turn(self, place: Place) -> int:
-        return self._order.turn_at(place.epoch, place.position)
+        return self._order.next_turn(place.epoch, place.position)
 
     def _bring_back_unused_change(self) -> None:
         change, place = self._order.changes[-1], self._next_place()
@@ -289,8 +287,9 @@ def _records_after(
 
     def turns_of(step: int) -> range:
         found = locate(place, step, looker)
-        move, first = found.course.as_move(found.step), order.turn_at(found.epoch, 0)
-        return range(first + move.start, first + move.stop)
+        move = found.course.as_move(found.step)
+        first = order.next_turn(found.epoch, move.start)
+        return range(first, first + move.stop - move.start)
 
     end = place.step
     for number, record in reversed(list(enumerate(place.history))):
