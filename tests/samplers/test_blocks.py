@@ -1,6 +1,5 @@
 """A block shuffle keeps to a few blocks at a time."""
 
-import json
 from functools import lru_cache
 from itertools import islice
 
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 from seekloader import BlockShuffleSampler, StateError, Topology
 from seekloader.core.catalog import rebuild_order
 from seekloader.core.state import decode
+from tests.support.states import forged
 
 
 def reads(rows, block_size, window):
@@ -43,7 +43,7 @@ def test_each_row_comes_once_and_at_most_a_window_of_blocks_is_live(size, block_
 
 def test_no_rank_reads_a_block_twice():
     for rank in range(8):
-        sampler = BlockShuffleSampler(range(10_024), 250, 4, topology=Topology(rank, 8))
+        sampler = BlockShuffleSampler(range(10_024), 250, 4, seed=0, topology=Topology(rank, 8))
         assert reads(sampler, 250, 4) <= 41
 
 
@@ -80,6 +80,6 @@ def test_bad_numbers_are_refused_as_arguments_and_in_a_state(name, value):
     params = {"block_size": 4, "window": 2, name: value}
     with pytest.raises((TypeError, ValueError), match=name):
         BlockShuffleSampler(range(10), **params)
-    state = BlockShuffleSampler(range(10), 4, 2).state_dict() | {"params": json.dumps(params)}
+    state = forged(BlockShuffleSampler(range(10), 4, 2).state_dict(), params=params)
     with pytest.raises(StateError, match="damaged"):
         rebuild_order(decode(state))

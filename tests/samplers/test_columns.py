@@ -40,10 +40,10 @@ CONTAINERS = {
     "column-nested": lambda values: column([{"y": value} for value in values])["y"],
 }
 SAMPLERS = {
-    "weighted": lambda values: seekloader.WeightedRandomSampler(values, 20),
-    "mixture": lambda values: seekloader.MixtureSampler(sources_of(*[4] * 5), values),
-    "length-grouped": lambda values: seekloader.LengthGroupedSampler(values, 4, 2),
-    "token-budget": lambda values: seekloader.TokenBudgetBatchSampler(values, 8),
+    "weighted": lambda values: seekloader.WeightedRandomSampler(values, 20, seed=0),
+    "mixture": lambda values: seekloader.MixtureSampler(sources_of(*[4] * 5), values, seed=0),
+    "length-grouped": lambda values: seekloader.LengthGroupedSampler(values, 4, 2, seed=0),
+    "token-budget": lambda values: seekloader.TokenBudgetBatchSampler(values, 8, seed=0),
 }
 
 

@@ -9,6 +9,7 @@ from seekloader import DataLoader, MixtureSampler, StateError
 from seekloader.core.mixture import MAX_CHANGES
 from tests.samplers.natives import sources_of
 from tests.support.data import take, through_json
+from tests.support.states import fields, forged
 
 
 def build(sources, batch_size=8):
@@ -43,13 +44,13 @@ def test_the_state_of_a_thousand_sources_is_small():
 
 
 @pytest.mark.parametrize(
-    ("sources", "changes", "version"),
-    [(64, 2, 1), (65, 0, 1), (65, 2, 2), (65, MAX_CHANGES + 2, 2)],
+    ("sources", "changes", "is_short"),
+    [(64, 2, False), (65, 0, False), (65, 2, True), (65, MAX_CHANGES + 2, True)],
 )
-def test_a_state_resumes_exactly_and_is_version_2_only_if_shortened(sources, changes, version):
+def test_a_state_resumes_exactly_whether_or_not_it_is_shortened(sources, changes, is_short):
     loader, batches = changed(sources, changes)
     state, resumed = through_json(loader.state_dict()), build(sources)
-    assert state["version"] == version
+    assert isinstance(fields(state)["extra"]["built"], str) == is_short
     resumed.load_state_dict(state)
     assert resumed.state_dict() == state
     assert take(resumed, 3) == take(batches, 3)
@@ -62,6 +63,6 @@ def test_a_state_resumes_exactly_and_is_version_2_only_if_shortened(sources, cha
 @pytest.mark.parametrize("text", ["", "abc", "\u00e9", " " * 10, "0" * 650, None, 5])
 def test_damaged_text_is_refused(text):
     state = changed(65, 1)[0].state_dict()
-    extra = json.dumps(json.loads(state["extra"]) | {"built": text})
+    extra = fields(state)["extra"] | {"built": text}
     with pytest.raises(StateError, match="damaged"):
-        build(65).load_state_dict(state | {"extra": extra})
+        build(65).load_state_dict(forged(state, extra=extra))

@@ -65,7 +65,7 @@ def test_short_and_long_rows_make_batches_of_their_own_size_on_four_ranks():
     ranks = [
         DataLoader(
             Rows(303),
-            batch_sampler=TokenBudgetBatchSampler(lengths, 8000),
+            batch_sampler=TokenBudgetBatchSampler(lengths, 8000, seed=0),
             topology=Topology(rank, 4),
         )
         for rank in range(4)
@@ -87,7 +87,7 @@ def test_a_row_over_the_budget_is_named():
 def test_grouping_pads_little_with_a_window_of_128_global_batches(world_size, window):
     tokens = []
     for rank in range(world_size):
-        sampler = LengthGroupedSampler(LENGTHS, window, topology=Topology(rank, world_size))
+        sampler = LengthGroupedSampler(LENGTHS, window, seed=0, topology=Topology(rank, world_size))
         batches = batches_of(sampler)
         assert padding(batches) <= 0.06
         tokens.append(LENGTHS[flat(batches)].sum())

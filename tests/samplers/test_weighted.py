@@ -59,10 +59,10 @@ def test_twenty_million_weights_give_distinct_rows_by_weight():
 
 def test_ranks_share_the_same_draws_and_each_gets_the_rare_rows():
     weights = [1] * 9000 + [9] * 1000
-    whole = list(WeightedRandomSampler(weights, 8000))
+    whole = list(WeightedRandomSampler(weights, 8000, seed=0))
     for world_size in (2, 4, 5):
         parts = [
-            list(WeightedRandomSampler(weights, 8000, topology=Topology(rank, world_size)))
+            list(WeightedRandomSampler(weights, 8000, seed=0, topology=Topology(rank, world_size)))
             for rank in range(world_size)
         ]
         assert interleave(parts) == whole
@@ -76,8 +76,8 @@ def test_ranks_share_the_same_draws_and_each_gets_the_rare_rows():
 def test_only_the_ratios_count_and_zero_is_never_drawn(replacement, scale):
     weights = np.array([0, 1, 0, 2, 2, 0] * 20)
     with np.errstate(all="raise"):
-        draws = list(WeightedRandomSampler(np.float64(scale) * weights, 60, replacement))
-    assert draws == list(WeightedRandomSampler(weights, 60, replacement))
+        draws = list(WeightedRandomSampler(np.float64(scale) * weights, 60, replacement, seed=0))
+    assert draws == list(WeightedRandomSampler(weights, 60, replacement, seed=0))
     assert weights[draws].all()
 
 

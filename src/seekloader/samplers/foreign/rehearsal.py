@@ -50,14 +50,17 @@ def _count(run: Run) -> int:
 
 
 def needs_earlier_epochs(
-    sampler: ForeignSampler, seed: int, bookmark: Bookmark, epoch: int
+    sampler: ForeignSampler, seed: int, bookmark: Bookmark, epoch: int, own: bool
 ) -> bool:
     """Whether a newly built sampler lacks something that the saved one carried between epochs.
 
     That may be a list that it shuffles in place. One that gives a new order on every try lacks
-    nothing that a replay could bring back.
+    nothing that a replay could bring back. `own` says that this rank has saved the bookmark.
     """
     through = bookmark.through
+    has_past = bookmark.passes or (bookmark.epoch and (through or not own))
+    if not (sampler.may_carry and has_past):
+        return False
     owned = bookmark.owned if bookmark.is_inside(epoch) else bookmark.owned_before
     last = None if bookmark.is_inside(epoch) else bookmark.last_pass
     told = last.told if last else bookmark.told

@@ -229,7 +229,7 @@ class ReplaySampling(Sampling):
 
     def forget(self, sought: bool) -> None:
         if sought:
-            self._visits.forget_passes(sought)
+            self._visits.sought()
         visit, self._looked = self._visits.now, None
         # What has been read of an iterator cannot be read from it again, nor a shuffle be undone.
         once = isinstance(self.sampler.top, Iterator) or (

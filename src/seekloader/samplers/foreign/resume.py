@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from seekloader.core.errors import StateError
+from seekloader.core.errors import Notices, StateError
 from seekloader.core.state import damaged
 from seekloader.plain import from_plain
 from seekloader.samplers.foreign import rehearsal
@@ -49,18 +49,27 @@ def load(sampler: ForeignSampler, bookmark: Bookmark) -> None:
         raise StateError(f"{sampler.name} refused its saved state: {error!r}") from error
 
 
-def repeats_last_epoch(sampler: ForeignSampler, seed: int, bookmark: Bookmark) -> bool:
-    """Between epochs, run the epoch before again, and say whether it went as in the saved run."""
+def repeat_last_epoch(
+    sampler: ForeignSampler, seed: int, bookmark: Bookmark, notices: Notices | None
+) -> None:
+    """Between epochs, check the sampler against the epoch before."""
     assert bookmark.through is not None
     last = bookmark.last_pass or Pass(bookmark.epoch)
     # A sampler that the saved run took as it was may stand at another epoch here.
-    for told in (last.told, *[last.told._replace(calls=None)] * (last.told.calls == ())):
+    again = [last.told._replace(calls=None)] if last.told.calls == () else []
+    for told in (last.told, *again):
         sampler.owned.set(bookmark.owned_before)
         if (run := Run(sampler, seed, bookmark.epoch, told)).repeats(bookmark.through):
             if bookmark.last_pass or run.promised is not None:
                 run.repeat(last.items)
-            return True
-    return False
+            return
+    if notices is not None:
+        notices.tell(
+            "sampler does not repeat",
+            f"{sampler.name} does not repeat epoch {bookmark.epoch} of the saved run. No sample "
+            "is lost, but later epochs may come in another order than in an unbroken run. "
+            + REPEATABLE,
+        )
 
 
 def start(

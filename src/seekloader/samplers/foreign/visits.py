@@ -245,12 +245,13 @@ class Visits:
             visit.run.skip_to(position)
             self.handed = Step(position, position, False)
             visit.run.repeat(None if items == MAX_COUNT else items, keep_from=position)
-        self.forget_passes()
+        self.now = visit._replace(bookmark=visit.bookmark._replace(reached=None))
 
-    def forget_passes(self, sought: bool = False) -> None:
-        if (visit := self.now) is not None and (sought or visit.bookmark.reached):
+    def sought(self) -> None:
+        """After a jump, earlier passes over the epoch have no say in where it ends."""
+        if (visit := self.now) is not None:
             self.now = visit._replace(bookmark=visit.bookmark._replace(reached=None))
-        self._is_sought |= sought
+        self._is_sought = True
 
     def _reached(self, epoch: int) -> tuple[int, int] | None:
         """For a pass that starts the epoch over."""
@@ -295,8 +296,7 @@ class Visits:
         if rewound is not None and old is not None:
             rewound.rewind(sampler, old.seed, done)
         if restored is not None:
-            self._keep_start(None, (), None)
-            self._catch_up(restored._replace(seed=seed), notices)
+            self._catch_up(restored, seed, notices)
         self._keep_start(epoch, bookmark.passes, heard, bookmark.owned)
         if midway:
             if restore is not None:
@@ -396,31 +396,19 @@ class Visits:
             self._start = Start(epoch, snapshot, now | (owned or {}), passes)
             self._first = self._first or self._start
 
-    def _catch_up(self, visit: Visit, notices: Notices) -> None:
+    def _catch_up(self, visit: Visit, seed: int, notices: Notices) -> None:
         """Bring a newly built sampler to the start of the restored epoch."""
-        sampler, (seed, epoch, bookmark, *_), restore = self._sampler, visit, visit.restore
+        sampler, bookmark, restore = self._sampler, visit.bookmark, visit.restore
         assert restore is not None
-        if self._first is not None and self._first.epoch is None:
-            self._first = self._first._replace(owned=restore.owned)
-        has_past = bookmark.passes or (bookmark.epoch and (bookmark.through or not restore.own))
-        if (
-            sampler.may_carry
-            and has_past
-            and rehearsal.needs_earlier_epochs(sampler, seed, bookmark, epoch)
-        ):
+        self._keep_start(None, (), None, restore.owned)
+        if rehearsal.needs_earlier_epochs(sampler, seed, bookmark, visit.epoch, restore.own):
             sampler.set_generators(self._generators[0])
             sampler.owned.set(restore.owned)
             rehearsal.run_earlier_epochs(sampler, seed, restore.place, bookmark)
             sampler.owned.find()
-        if bookmark.through is None or bookmark.is_inside(epoch):
-            return
-        if not resume.repeats_last_epoch(sampler, seed, bookmark) and not visit.over:
-            notices.tell(
-                "sampler does not repeat",
-                f"{sampler.name} does not repeat epoch {bookmark.epoch} of the saved run. No "
-                "sample is lost, but later epochs may come in another order than in an unbroken "
-                f"run. {resume.REPEATABLE}",
-            )
+        if bookmark.through is not None and not bookmark.is_inside(visit.epoch):
+            # After a seek, the sampler need not match the saved run.
+            resume.repeat_last_epoch(sampler, seed, bookmark, None if visit.over else notices)
 
     def _with_edits_since(self, restore: _Restore, visit: Visit) -> Bookmark:
         """The bookmark, with what the loop has changed since, other than by `set_epoch`."""
