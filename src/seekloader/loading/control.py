@@ -276,6 +276,11 @@ def verify(loader: Loader) -> None:
         loader.verify()
 
 
+def confirm(loader: Loader) -> None:
+    """Collective, after a pass's first batch: it is no look, so raise now if the ranks differ."""
+    loader._rank_check.confirm(loader._batch_source)
+
+
 def per_rank(loader: Loader) -> bool:
     """Whether states differ by rank, so that a single copy must be merged from all."""
     return loader._batch_source.per_rank

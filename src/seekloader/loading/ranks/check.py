@@ -59,7 +59,7 @@ class RankCheck:
         # An epoch's only batch may be a look too. Its end is seen by `finish`.
         is_last = step.ends_pass and (steps > 1 or not step.span.last)
         if is_last or steps > _LOOK or self._unchecked >= _MOST_UNCHECKED:
-            self._confirm(source)
+            self.confirm(source)
             self.is_done = steps > 1
         self._steps = steps
         self._unchecked += not self.is_done and (steps > 1 or not source.ledger.progress.peeking)
@@ -71,7 +71,7 @@ class RankCheck:
                 self._sign(source, at_end=True)
             source.binding.drawn.keep()
             source.binding.need_ranks()
-            self._confirm(source)
+            self.confirm(source)
         self.is_done = self._has_ended = True
 
     def interrupt(self, source: Source) -> None:
@@ -103,7 +103,8 @@ class RankCheck:
         if before is not None and not source.ledger.progress.announced:
             self._handshake.follow(before)
 
-    def _confirm(self, source: Source) -> None:
+    def confirm(self, source: Source) -> None:
+        """The pass is no look. Raise if the ranks differ."""
         try:
             if self._handshake is not None:
                 self._handshake.confirm()
