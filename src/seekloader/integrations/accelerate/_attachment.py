@@ -61,7 +61,7 @@ class _Attachment:
                 passes.check = partial(self._refuse_evaluating, control.saved_place(loader))
 
     def _refuse_evaluating(self, loaded: Place, loader: DataLoader[Any]) -> None:
-        """`backward` has not shown that this pass was over. A move or a load makes a new `Place`."""
+        """`backward` has not shown that this pass was over. A move or load makes a new `Place`."""
         models = getattr(self._reference(), "_models", ())  # The loader may outlive it.
         evaluates = models and not any(model.training for model in models)
         if evaluates and control.saved_place(loader) is loaded:
