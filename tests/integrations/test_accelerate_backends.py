@@ -77,7 +77,9 @@ def test_a_prepared_loader_has_the_gradient_state():
 @alone
 def test_a_prepared_loader_tells_its_sampler_the_epoch_at_once_and_still_resumes():
     def make():
-        return Accelerator(cpu=True).prepare(DataLoader(Rows(8), batch_sampler=Reshuffling(8)))
+        return Accelerator(cpu=True).prepare(
+            DataLoader(Rows(8), batch_sampler=Reshuffling(8), seed=0)
+        )
 
     def run(loader, states):
         batches = []
@@ -90,8 +92,8 @@ def test_a_prepared_loader_tells_its_sampler_the_epoch_at_once_and_still_resumes
         return batches
 
     whole = run(make(), states := [])
-    unprepared = DataLoader(Rows(8), batch_sampler=Reshuffling(8))
-    assert whole == flat(take(unprepared) for _ in range(3))
+    unprepared = DataLoader(Rows(8), batch_sampler=Reshuffling(8), seed=0)
+    assert whole == flat(take(unprepared) for _ in unprepared.epochs(3))
     for step, state in enumerate(states, 1):
         (resumed := make()).load_state_dict(state)
         assert run(resumed, []) == whole[step:], step

@@ -70,7 +70,7 @@ def test_streams_of_each_ranks_own_are_refused_on_other_ranks(tmp_path):
 
 @on_two
 def test_a_stream_that_is_split_already_is_not_split_again():
-    with pytest.raises((RuntimeError, ValueError), match="shard=False"):
+    with pytest.raises(RuntimeError, match="shard=False"):
         list(Accelerator().prepare(DataLoader(Stream(range(dist.get_rank(), 64, 2)), 2)))
 
 

@@ -67,6 +67,8 @@ def test_the_loader_is_built_from_the_training_arguments(tmp_path):
     assert loader.multiprocessing_context.get_start_method() == "fork"
     with pytest.raises(ValueError, match="but got 'batch_size'"):
         make_trainer(tmp_path, extra={"loader_options": {"batch_size": 2}})
+    with pytest.raises(ValueError, match="Trainer would hang"):
+        make_trainer(tmp_path, extra={"loader_options": {"tail": "exact"}})
 
 
 @alone

@@ -1,5 +1,6 @@
 """Iterable datasets under Trainer."""
 
+from itertools import islice
 from unittest import mock
 
 import pytest
@@ -38,6 +39,16 @@ def test_a_stream_is_split_once_and_resumes_in_any_pass(tmp_path):
 def test_a_stream_that_only_the_first_rank_has_is_refused_on_both(tmp_path):
     with pytest.raises(RuntimeError, match="Rank 1 has got no batch, while rank 0 has"):
         train(tmp_path, dataset=ExampleStream(0 if dist.get_rank() else 40), max_steps=2)
+
+
+@on_two
+def test_a_stream_that_splits_itself_is_not_split_again(tmp_path):
+    class Own(ExampleStream):
+        def __iter__(self):
+            return islice(super().__iter__(), dist.get_rank(), None, 2)
+
+    with pytest.raises(RuntimeError, match="shard=False"):
+        train(tmp_path, dataset=Own(40), max_steps=2)
 
 
 @on_two

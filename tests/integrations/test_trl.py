@@ -227,6 +227,7 @@ def test_a_stream_that_was_split_before_its_groups_were_kept_whole_is_refused(tm
         mock.patch("seekloader.integrations.transformers._loader._arranges_rows", lambda _: False),
         mock.patch("seekloader.integrations.transformers._trainer.repeats_of", lambda _: None),
         mock.patch("seekloader.integrations.transformers._trainer.align"),
+        mock.patch.object(TrainerMixin, "loader_options", {"tail": "pad"}),
     ):
         run(tmp_path, "GRPO", prompts(True, size=16), told=True, max_steps=1)
     with pytest.raises(StateError, match=r"mixed the groups.*ignore_data_skip"):
@@ -260,18 +261,14 @@ def test_dpo_resumes_in_any_epoch_and_on_another_layout(stream, tmp_path):
         return whole.rows
 
     whole = launch(2, check)[0]
-    if stream:  # Each rank has read its own files, so only an epoch's end goes to other ranks.
-        assert sorted(flat(launch(1, lambda: train(3, batch=4))[0].rows[:3])) == list(
-            range(PROMPTS)
-        )
-    else:
-        assert launch(1, lambda: train(4, batch=4))[0].rows == whole[4:]
+    assert launch(1, lambda: train(4, batch=4))[0].rows == whole[4:]
 
 
 @on_two
 def test_dpo_gathers_from_streams_that_end_on_unequal_batches(tmp_path):
     pairs = prompts(True, size=7, chosen="3 4 ", rejected="5 6 ")
-    rows = run(tmp_path, "DPO", pairs, batch=2, max_steps=2, save_strategy="no").rows
+    own = split_dataset_by_node(pairs, dist.get_rank(), 2)
+    rows = run(tmp_path, "DPO", own, batch=2, max_steps=2, save_strategy="no").rows
     assert sorted(flat(rows)) == list(range(7))
 
 

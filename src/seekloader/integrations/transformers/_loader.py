@@ -25,7 +25,7 @@ from seekloader.samplers.native import NativeSampler
 
 OPTIONS = (
     *("shard", "rng", "max_errors", "timeout", "topology", "split", "seed_fn", "appended"),
-    "checks",
+    *("checks", "tail"),
 )
 """The loader's arguments that TrainingArguments has no word for."""
 

@@ -198,13 +198,21 @@ class Run(TrainerCallback):  # type: ignore[misc]
         fresh, self._fresh = self._fresh, False
         if not (fresh and isinstance(self.loader.dataset, IterableDataset) and has_process_group()):
             return batches
-        first = list(islice(batches, 1))
+        first: list[Any] = []
+        failure = None
+        try:
+            first += islice(batches, 1)
+            control.confirm(self.loader)  # A rank without a batch waits for this in its `next`.
+        except RuntimeError as error:
+            failure = error
         if any(found := gather_object([bool(first)])) and not all(found):
             raise RuntimeError(
                 f"Rank {found.index(False)} has got no batch, while rank {found.index(True)} has. "
                 "Each rank reads its own data, whatever dispatch_batches is. Give the stream to "
                 "every rank, not to the first alone."
-            )
+            ) from failure
+        if failure is not None:
+            raise failure
         return chain(first, batches)
 
     def ran_out(self) -> None:

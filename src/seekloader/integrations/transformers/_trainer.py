@@ -57,8 +57,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     Args:
         loader_options: Any of the DataLoader's `shard`, `rng`, `max_errors`, `timeout`,
-            `topology`, `split`, `seed_fn`, `appended` and `checks`. All other arguments go to the
-            Trainer.
+            `topology`, `split`, `seed_fn`, `appended`, `checks` and `tail`. All other arguments go
+            to the Trainer.
     """
 
     loader_options: Mapping[str, Any] = MappingProxyType({})
@@ -87,6 +87,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             raise ValueError(
                 f"loader_options takes {', '.join(OPTIONS)}, but got {unknown[0]!r}. Set the rest "
                 "in the TrainingArguments, or override _get_train_sampler()."
+            )
+        if self.loader_options.get("tail") == "exact":
+            raise ValueError(
+                'With tail="exact" the ranks may take unequal steps, and Trainer would hang. Leave '
+                "it out, or pass dataloader_drop_last=True."
             )
         stream = kwargs.get("train_dataset")
         if isinstance(stream, ShardedStream) and is_a(self, "SFTTrainer", of=("trl",)):
