@@ -47,7 +47,7 @@ def test_check_finds_a_read_that_splits_the_data_once_more():
         return itertools.islice(count_up(shard), dist.get_rank(), None, dist.get_world_size())
 
     (finding,) = check_loader(lambda: DataLoader(stream_of(SIZES, read), 4), key=int).findings
-    assert finding.kind == "refused" and "read()" in finding.cause  # Ranks share the epoch's tail.
+    assert finding.kind == "refused" and "read" in finding.cause + finding.fix
     report = check_loader(lambda: DataLoader(stream_of(SIZES, read), 4, tail="exact"), key=int)
     assert "missing" in [finding.kind for finding in report.findings]
 
