@@ -35,10 +35,18 @@ class EndlessIterator(streams.OwnIterator):
         return range(10**9)
 
 
+class KeepsItsPlace(streams.Endless):
+    state_dict = load_state_dict = None
+
+
+def chain(size):
+    return streams.Continues(10) + streams.Continues(size - 10, 10)
+
+
 AS_TORCH = [
     *(streams.Plain, streams.Continues, streams.Endless, HeavyEndless, EndlessIterator),
     *(streams.Lags, streams.Restarts, streams.Sticky, streams.OwnIterator, CountsStarts),
-    *(streams.StatefulIterator, streams.CountsPasses),
+    *(streams.StatefulIterator, streams.CountsPasses, KeepsItsPlace, chain),
 ]
 
 
@@ -50,8 +58,9 @@ def test_after_a_break_a_stream_goes_on_or_starts_over_as_under_torch(stream):
 
 
 @pytest.mark.parametrize("arguments", [{}, PERSISTENT])
-def test_an_endless_stream_that_is_left_in_each_epoch_repeats_and_loses_nothing(arguments):
-    loader = DataLoader(streams.Endless(0), 10, **arguments)
+@pytest.mark.parametrize("stream", [streams.Endless, KeepsItsPlace])
+def test_an_endless_stream_that_is_left_in_each_epoch_repeats_and_loses_nothing(stream, arguments):
+    loader = DataLoader(stream(0), 10, **arguments)
     assert sorted(flat(flat(take(loader, 4) for _ in range(5)))) == list(range(200))
 
 
@@ -79,7 +88,7 @@ def loop(loader, limits, states=None):
     [
         *((s, [3], {}) for s in (*AS_TORCH, streams.Noisy, streams.OwnGenerator)),
         *((s, [None, None], {}) for s in (streams.Noisy, streams.Restarts, CountsStarts)),
-        *((s, [3], PERSISTENT) for s in (streams.Endless, streams.Restarts)),
+        *((s, [3], PERSISTENT) for s in (streams.Endless, streams.Restarts, KeepsItsPlace)),
         *((s, [3], {"num_workers": 2}) for s in (streams.Noisy, streams.Continues)),
         (streams.Continues, [None, None], PERSISTENT),
     ],

@@ -17,6 +17,8 @@ _GENERATORS = random.Random | np.random.Generator | np.random.RandomState | torc
 _CONTAINERS = (list, dict, set, deque)
 _DEPTH, _PARTS, _LARGEST_ARRAY = 3, 32, 2**20
 _MISSING = object()
+_SCALARS = frozenset((bool, int, float, str, type(None)))
+_MOST_AHEAD = 64  # batches
 
 
 def memory_of(dataset: Any) -> list[Any]:
@@ -59,10 +61,7 @@ class Before:
 
     def restore(self) -> None:
         for part, name, before, after in self._assigned:
-            if vars(part).get(name, _MISSING) is after:
-                vars(part)[name] = before
-                if before is _MISSING:
-                    del vars(part)[name]
+            _put_back(vars(part), name, before, after)
         for value, content in self._altered:
             if isinstance(value, _GENERATORS):
                 set_state(value, content)
@@ -71,6 +70,39 @@ class Before:
                 (value.extend if isinstance(value, list | deque) else value.update)(content)
             else:
                 value[...] = content
+
+
+class Counters:
+    """A dataset's plain attributes after each recent batch, to take back what was read ahead."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._others = dataset, _others(dataset)
+        self._held = [getattr(part, "__dict__", {}) for part in _parts(dataset)]
+        self._seen: deque[tuple[int, list[dict[str, Any]]]] = deque(maxlen=_MOST_AHEAD)
+
+    def note(self, batches: int) -> None:
+        found = [{n: v for n, v in [*held.items()] if type(v) in _SCALARS} for held in self._held]
+        self._seen.append((batches, found))
+
+    def go_back(self, batches: int) -> None:
+        """Unless reading has changed more than these, which would then no longer fit them."""
+        then = next((found for count, found in self._seen if count == batches), None)
+        if then is None or holds_iterator(self._dataset) or _others(self._dataset) != self._others:
+            return
+        for held, before, latest in zip(self._held, then, self._seen[-1][1], strict=True):
+            for name, value in latest.items():
+                _put_back(held, name, before.get(name, _MISSING), value)
+
+
+def _put_back(attributes: dict[str, Any], name: str, before: Any, after: Any) -> None:
+    if attributes.get(name, _MISSING) is after:  # Else the program has set it since.
+        attributes[name] = before
+        if before is _MISSING:
+            del attributes[name]
+
+
+def _others(dataset: Any) -> list[Any]:
+    return [(id(v), _summary(v)) for v in values_of(dataset) if type(v) not in _SCALARS]
 
 
 def _attributes(part: Any) -> dict[str, Any]:

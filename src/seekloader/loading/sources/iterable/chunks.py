@@ -16,6 +16,7 @@ from seekloader.loading.collate import makes_copies, quicker
 from seekloader.loading.executors.reader import Port
 from seekloader.loading.options import Options
 from seekloader.loading.sources.epochs import Shifts, announce
+from seekloader.loading.sources.iterable.attributes import Counters
 from seekloader.loading.sources.iterable.fingerprints import Fingerprint, fingerprint
 from seekloader.loading.sources.iterable.forwarded import Forwarded
 from seekloader.loading.sources.iterable.kinds import Kind
@@ -125,6 +126,8 @@ class Chunks:
         """If it is set to a list, the next two rows are noted there."""
         self.rows: list[Fingerprint] | None = None
         """If it is set to a list, all rows of a stream that `drew` are noted there."""
+        self.counters: Counters | None = None
+        """If it is set, it is told of each read."""
         self._failures, self._offset = deque(cut.failures), 0
         self._size = cut.layout.batch_size * cut.layout.world_size
         self._depth = -(-_ROWS_AHEAD // self._size)
@@ -255,6 +258,8 @@ class Chunks:
                 self.watching = False
         self.ended = len(rows) < size
         self.count += bool(rows)
+        if self.counters is not None:
+            self.counters.note(self.count)
         if self.rows is not None:
             self.rows += [fingerprint([row]) for row in rows]
             if not self.drew or len(self.rows) >= _CENSUS.stop:

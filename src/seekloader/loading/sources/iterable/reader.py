@@ -12,6 +12,7 @@ from seekloader.loading.executors.reader import Port, Reader, Reply
 from seekloader.loading.options import Options
 from seekloader.loading.sources.iterable.attributes import (
     Before,
+    Counters,
     holds_iterator,
     memory_of,
     values_of,
@@ -78,12 +79,13 @@ class StreamReader(Reader):
         self._state_before: bytes | None = None  # the dataset's own, before the latest iterator
         self._memory: list[Any] = []  # its attributes, likewise
         self._before: Before | None = None  # while the latest pass can be undone
+        self._counters: Counters | None = None  # of the latest pass
         self._paused: _Paused | None = None
         self._in_worker = in_worker
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy knows what its dataset has been through, but cannot read on."""
-        running = ("_replies", "_chunks", "_paused", "_before", "_port", "_pulse")
+        running = ("_replies", "_chunks", "_paused", "_before", "_counters", "_port", "_pulse")
         return {**vars(self), **dict.fromkeys(running)}
 
     def start(self, state: Assignment) -> None:
@@ -114,9 +116,8 @@ class StreamReader(Reader):
             return
         cut = cut._replace(whole=not mark.sampled, owned=not mark.unseeded, failures=mark.failures)
         self._number, info = number, get_worker_info()
-        self._pulse = Pulse(
-            self._kind.name + (f" in worker {number}" * bool(info)), self._port.beat
-        )
+        where = f" in worker {number}" if info else ""
+        self._pulse = Pulse(self._kind.name + where, self._port.beat)
         notes: Warnings = []
         try:
             chunks, sample = self._unpause(cut, mark, unwanted), None
@@ -282,6 +283,8 @@ class StreamReader(Reader):
             self._drop_chunks()
             self._before.restore()
             self._laps = origin.laps
+        elif self._laps == origin.laps:
+            self._take_back(origin.left_after(origin.laps - 1))
         if self._holds is None or self._holds.lead != origin.lead:
             resumed_with = self._lead_in(cut, origin) or resumed_with
         # A resume finds its pass by trying, unless the earlier ones were left in the middle.
@@ -289,7 +292,7 @@ class StreamReader(Reader):
             self._wind(cut, origin)
         self._laps = max(self._laps, origin.laps)
         used = self._holds != Origin()
-        chunks = self._open(cut, undoable=self._carries)
+        chunks = self._open(cut, undoable=True)
         if not (used and chunks.stateful) or chunks.fill(unwanted).error:
             return chunks
         # Some datasets never go back to their start, and some start every pass where the last
@@ -346,7 +349,7 @@ class StreamReader(Reader):
 
     def _wind(self, cut: Cut, origin: Origin) -> None:
         """Repeat the earlier passes of a dataset that may count them, or have its own generator."""
-        first = self._laps == 0 and not (origin.left and origin.drained)
+        first, before = self._laps == 0 and not origin.left, None
         while self._laps < origin.laps:
             left_after, chunks = origin.left_after(self._laps), self._open(_epoch_before(cut))
             if chunks.fill(MAX_COUNT).front() == origin.opening and first and origin.laps > 1:
@@ -355,23 +358,35 @@ class StreamReader(Reader):
                 if chunks.fill(MAX_COUNT).front() != origin.opening and origin.drained:
                     drain(chunks, self._pulse)
                 return
-            first = False
+            first, past = False, Fingerprint()
             while chunks.ahead and chunks.ahead[0].number <= left_after:
-                self._pulse(chunks.pop(MAX_COUNT).number, None)
+                past = past.then(chunks.pop(MAX_COUNT).fingerprint)
+                self._pulse(chunks.count, None)
+            self._take_back(left_after)
+            if past == before and not origin.drained:
+                return  # To leave a pass has no say in the next.
+            before = past
             if origin.drained and not left_after:
                 drain(chunks, self._pulse)
+
+    def _take_back(self, batches: int) -> None:
+        """If the latest pass was left after `batches`, undo what it has read beyond them."""
+        if batches and self._counters is not None:
+            self._drop_chunks()
+            self._counters.go_back(batches)
 
     def _open(self, cut: Cut, undoable: bool = False) -> Chunks:
         chunks = self._new(cut)
         self._laps += 1
-        if undoable and not self._kind.stateful:
-            self._before = Before(self.options.dataset)
+        if self._carries and not self._kind.stateful:
+            chunks.counters = self._counters = Counters(self.options.dataset)
+            self._before = Before(self.options.dataset) if undoable else None
         return chunks.start()
 
     def _new(self, cut: Cut, left: Snapshot | None = None) -> Chunks:
         self._drop_chunks()
         chunks = Chunks(self._kind, self.options, cut, self._number, self._port, left)
-        self._chunks, self._before = chunks, None
+        self._chunks, self._before, self._counters = chunks, None, None
         if self._kind.carries:
             self._state_before = _state_of(chunks)
             self._memory = memory_of(self.options.dataset)
