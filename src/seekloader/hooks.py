@@ -12,7 +12,8 @@ has imported, if the adapter has one:
     loader_epoch_set(loader, epoch)        after a loader's set_epoch
     loader_offered(loader)                 something asks if Accelerate has prepared the loader
     loader_prepared(loader)                something marks the loader as prepared
-    dataset_read(frame)                    that call reads `loader.dataset`; may raise
+    dataset_read(frame) -> bool            that call reads `loader.dataset`; may raise.
+                                           True shows it an empty stream instead
 """
 
 import sys
