@@ -141,7 +141,8 @@ def test_a_launch_without_a_process_group_is_not_sharded(monkeypatch):
     monkeypatch.setenv("RANK", "3")
     monkeypatch.setenv("WORLD_SIZE", "4")
     for kind in (data.DataLoader, seekloader.DataLoader):
-        assert summary(kind(Rows(9)))[2:] == ((3, 4), [], ["not sharded on 4 ranks"])
+        for dataset in (Rows(9), Stream()):
+            assert summary(kind(dataset))[2:] == ((3, 4), [], ["not sharded on 4 ranks"])
 
 
 def test_it_names_what_a_split_would_raise_without_a_process_group(monkeypatch):

@@ -127,6 +127,21 @@ def test_a_stream_that_cannot_be_replayed():
     assert "cannot be replayed" in " ".join(report.notes)
 
 
+@pytest.mark.parametrize(
+    ("rows", "arguments", "words"),
+    [
+        (lambda: range(SIZE), {}, "shard=True"),
+        (lambda: range(SIZE), {"shard": True, "num_workers": 2}, "get_worker_info"),
+        (lambda: mine(range(SIZE + 1)), {"shard": False}, 'tail="pad"'),
+    ],
+    ids=["undecided", "ignores its workers", "unequal"],
+)
+def test_a_stream_that_the_loader_refuses(rows, arguments, words):
+    report = check(lambda: seekloader.DataLoader(Stream(rows), 4, **arguments))
+    assert kinds(report) == ["refused"], report
+    assert words in report.findings[0].fix, report
+
+
 def test_the_loaders_warnings_are_in_the_report_whatever_the_callers_filters():
     def make():
         saved, loader = (seekloader.DataLoader(Noisy(SIZE), 4, True, seed=n) for n in (1, 2))

@@ -64,17 +64,13 @@ class Description:
     def __str__(self) -> str:
         sampler = "none: the dataset decides" if self.sampler is None else _name(self.sampler)
         meaning = _GUARANTEES.get(self.resume)
-        drawn = "drawn as torch draws one, and kept in the state"
+        seed = "drawn as torch draws one, and saved" if self.seed == "drawn" else self.seed
         rows = [
             ("sampler", sampler),
             ("batch size", self.batch_size or "not fixed"),
             ("rank", f"{self.rank} of {self.world_size}"),
             ("split by", ", ".join(self.split_by) or "nothing"),
-            *(
-                []
-                if self.seed is None
-                else [("seed", drawn if self.seed == "drawn" else self.seed)]
-            ),
+            *([] if seed is None else [("seed", seed)]),
             *([("rows", self.rows)] if self.rows else []),
             ("resume", f"{self.resume} ({meaning})" if meaning else self.resume),
             *([("limit", self.limit)] if self.limit else []),
