@@ -127,7 +127,7 @@ def test_streams():
     assert describe(ours(shard=True)).resume == "stream-replay"
     assert summary(ours(shard=True)) == ("NoneType", 4, (1, 2), ["seekloader.DataLoader"], [])
     assert summary(ours(shard=False, tail="exact")) == ("NoneType", 4, (1, 2), ["Stream"], [])
-    assert "shard=" in describe(ours()).problems[0]
+    assert summary(ours()) == summary(ours(shard=True))
 
 
 def test_a_sampler_state_behind_workers_is_a_problem():

@@ -71,6 +71,9 @@ FAULTS = {
     "undecided, in plain order": (
         lambda: DataLoader(Rows(24), 4), {}, ["duplicated"], "shard=True",
     ),
+    "undecided, with rows of its own": (
+        lambda: DataLoader(data.Subset(Rows(24), mine()), 4), {}, ["resume"], "shard=False",
+    ),
     "undecided, resumed on two ranks": (
         lambda: DataLoader(Rows(24), 4), {**ALONE, "resume_ranks": 2}, ["resume"], "shard=True",
     ),

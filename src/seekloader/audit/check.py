@@ -19,7 +19,7 @@ from seekloader.audit.naming import Naming
 from seekloader.audit.noise import judge_noise
 from seekloader.audit.probe import Trace, read_traces
 from seekloader.audit.report import Finding, Report, cause_and_fix
-from seekloader.audit.resumes import judge_resumes, judge_values
+from seekloader.audit.resumes import judge_refusal_to_save, judge_resumes, judge_values
 from seekloader.audit.tags import Row
 from seekloader.audit.tally import flatten, steps_within
 from seekloader.core.errors import whole_number
@@ -117,7 +117,11 @@ class _Check:
         if base.lap is not None and not base.whole:  # A few laps show as much as thousands.
             enough = len(steps_within(base.epochs[0], 4 * base.lap)) + _SOME_STEPS
             self._plan = replace(self._plan, max_steps=min(enough, len(base.epochs[0])))
-        if cuts := self._cuts(runs, base):
+        refusal = next((run.refusal for run in runs if run.refusal), None)
+        # in_order=False gives up the state knowingly, and other findings may share the cause.
+        if refusal and base.facts.library == "seekloader" and base.facts.in_order and not findings:
+            findings.append(judge_refusal_to_save(base, refusal))
+        elif cuts := self._cuts(runs, base, refusal):
             findings += self._resume(base, runs, cuts, self._ranks)
             if resume_ranks != self._ranks and base.sound and len(base.runs) == len(runs):
                 findings += self._resume(base, runs, cuts, resume_ranks)
@@ -204,8 +208,7 @@ class _Check:
         self._notes.append(f"`same-noise` was not checked: {failure.what}")
         return [], []
 
-    def _cuts(self, runs: list[Unbroken], base: Baseline) -> list[Cut]:
-        refusal = next((run.refusal for run in runs if run.refusal), None)
+    def _cuts(self, runs: list[Unbroken], base: Baseline, refusal: str | None) -> list[Cut]:
         if not base.facts.has_state or refusal:
             stateless = "The loader has no state_dict(). A restarted run starts its epoch over."
             why = f"state_dict() raised {refusal}" if refusal else stateless

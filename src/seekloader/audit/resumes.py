@@ -70,11 +70,7 @@ def judge_resumes(
     if same and any(_has_other_rows(base, ranks) for ranks in runs.values()):
         cause, fix = _OTHER_ROWS
     elif same and base.replays is False:
-        fix = _seed_it(base.facts)
-        cause = (
-            f"{base.facts.driver} cannot be replayed: built again with the same seeds, it gives "
-            "another order. Most often it shuffles with a seed from the clock or the system."
-        )
+        cause, fix = _unreplayable(base.facts), _seed_it(base.facts)
     elif refusal is not None:
         cause, fix = cause_and_fix(refusal)
     elif errors and not (repeated or lost):
@@ -96,6 +92,23 @@ def judge_resumes(
     counts = {"ranks": world_size, "repeated": repeated, "lost": lost, "cuts": len(faults)}
     rows = examples(worst.repeated or worst.lost)
     return Finding("resume", summary, counts, rows, cause, fix, worst.map)
+
+
+def judge_refusal_to_save(base: Baseline, error: str) -> Finding:
+    """`error` is what `state_dict` raised, after the name of its type."""
+    kind, _, message = error.partition(": ")
+    cause, fix = cause_and_fix(message)
+    if base.replays is False:
+        cause = _unreplayable(base.facts)
+    summary = f"The loader cannot be saved: state_dict() raises {kind}."
+    return Finding("resume", summary, {"ranks": len(base.runs)}, [], cause, fix)
+
+
+def _unreplayable(facts: Facts) -> str:
+    return (
+        f"{facts.driver} cannot be replayed: built again with the same seeds, it gives another "
+        "order. Most often it shuffles with a seed from the clock or the system."
+    )
 
 
 def _has_other_rows(base: Baseline, ranks: list[Resumed]) -> bool:
