@@ -48,6 +48,7 @@ def run_legs(size, make_arguments, legs, workers=()):
             make_arguments,
             batch_size=batch_size,
             tail=tail,
+            split="stride",
             num_workers=workers[number - 1] if workers else 0,
         )
         for loader in loaders if state else ():
