@@ -1,5 +1,6 @@
 """`loader.epochs(n)`: whatever the body does, a resumed run is the unbroken one."""
 
+import copy
 from itertools import islice
 
 import pytest
@@ -48,7 +49,8 @@ def extra_pass_after(loader, epoch, step, save):
 
 
 def extra_pass_before(loader, epoch, step, save):
-    list(islice(loader, None if epoch % 2 else 2))
+    next(iter(loader))
+    assert len(list(islice(loader, None if epoch % 2 else 2))) == (5 if epoch % 2 else 2)
     whole(loader, epoch, step, save)
 
 
@@ -131,6 +133,49 @@ def test_a_state_saved_while_an_error_is_handled_keeps_its_place():
         except KeyboardInterrupt:
             state = loader.state_dict()
     assert (state["epoch"], state["position"]) == (0, 8)
+
+
+def test_a_loop_may_run_inside_an_errors_handler():
+    try:
+        raise FileNotFoundError
+    except FileNotFoundError:
+        _, states = run(LOADERS["shuffle"], cut_short)
+    assert [(state["epoch"], state["position"]) for _, state in states] == [(1, 0), (2, 0), (3, 0)]
+
+
+def test_a_look_whose_iterator_is_kept_loses_nothing():
+    take(saved := DataLoader(Rows(20), 4), 4)
+    loader = DataLoader(Rows(20), 4)
+    loader.load_state_dict(saved.state_dict())
+    next(kept := iter(loader))
+    assert [(epoch, len(take(loader))) for epoch in loader.epochs(2)] == [(0, 1), (1, 5)]
+    del kept
+
+
+@pytest.mark.parametrize("name", ["shuffle", "torch's", "stream"])
+def test_a_copy_goes_on_from_where_it_was_made(name):
+    plain, _ = run(LOADERS[name], whole)
+    torch.manual_seed(0)
+    loader = LOADERS[name]()
+    copies = [copy.deepcopy(loader) for _ in loader.epochs(3) for _ in loader]
+    for done, twin in enumerate(copies, 1):
+        assert [(e, batch) for e in twin.epochs(3) for batch in take(twin)] == plain[done:]
+
+
+def test_a_pass_between_two_loops_is_no_part_of_a_resumed_run_either():
+    loader, resumed = DataLoader(Rows(8), 4), DataLoader(Rows(8), 4)
+    for _ in loader.epochs(1):
+        take(loader)
+    take(loader)
+    resumed.load_state_dict(loader.state_dict())
+    for each in (loader, resumed):
+        assert [(epoch, len(take(each))) for epoch in each.epochs(3)] == [(1, 2), (2, 2)]
+
+
+def test_the_loop_begins_at_an_epoch_that_was_just_named():
+    loader = DataLoader(Rows(8), 4)
+    loader.set_epoch(2)
+    assert list(loader.epochs(4)) == [2, 3]
 
 
 def test_the_epochs_may_be_listed():

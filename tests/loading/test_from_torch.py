@@ -48,7 +48,7 @@ def test_keywords_replace_what_they_rule_out():
 
     assert batches(shuffle=False, batch_size=3) == [[0, 1, 2], [3, 4, 5]]
     assert batches(batch_sampler=[[4], [2, 3]]) == [[4], [2, 3]]
-    assert batches(sampler=range(4), topology=Topology(1, 2), shard=True) == [[1, 3]]
+    assert batches(sampler=range(4), topology=Topology(1, 2), shard=True) == [[2, 3]]
     with pytest.raises(TypeError, match="keeps the loader's dataset"):
         batches(dataset=range(3))
 

@@ -122,9 +122,11 @@ def test_a_longer_look_on_one_rank_has_moved_its_epoch_and_all_raise(looker):
 def test_passes_that_are_all_left_early_are_compared_in_the_end():
     def run(rank):
         loader = shuffled(seed=rank)
-        return str(outcome(lambda: [in_step(islice(loader, 2)) for _ in range(12)]))
+        two = outcome(lambda: [in_step(islice(loader, 2)) for _ in range(12)])
+        loader = shuffled(seed=rank)
+        return two, outcome(lambda: [in_step(islice(loader, 1)) for _ in loader.epochs(12)])
 
-    assert all("disagree" in message for message in run_ranks(2, run, timeout=60))
+    assert all("disagree" in str(error) for error in flat(run_ranks(2, run, timeout=60)))
 
 
 def _alone(rank):
@@ -381,7 +383,7 @@ def test_the_fake_backend_has_nobody_to_talk_to():
     assert run_apart(run) == [5, 5]
 
 
-def test_native_samplers_in_torchs_loader_make_sure_of_their_drawn_seed():
+def test_native_samplers_in_torchs_loader_make_sure_of_one_order():
     def run(rank):
         def rows():
             sampler = RandomSampler(range(40))
@@ -389,11 +391,27 @@ def test_native_samplers_in_torchs_loader_make_sure_of_their_drawn_seed():
 
         torch.manual_seed(rank)
         found = outcome(rows)
+        sampler = RandomSampler(range(40), seed=0)
+        handshake.PATIENCE = 0.1
         if rank == 0:
-            RandomSampler(range(40)).seed  # noqa: B018  It takes a slot that no other rank takes.
+            list(sampler)  # It has moved on to the next epoch.
         dist.barrier()
-        return found, str(outcome(rows))
+        handshake.PATIENCE = 20
+        loader = torch.utils.data.DataLoader(range(40), 4, sampler=sampler)
+        return found, str(outcome(in_step, loader))
 
     (first, error), (second, other) = run_ranks(2, run, timeout=60)
     assert sorted(first + second) == list(range(40))
-    assert "disagree on the loader's seed" in error == other
+    assert "disagree on the loader's cursor" in error == other
+
+
+def test_a_spare_loader_whose_look_is_kept_on_one_rank_gives_an_error_and_no_hang():
+    def run(rank):
+        kept = iter(shuffled())
+        if rank == 0:
+            next(kept)
+        dist.barrier()
+        time.sleep(0.2 * (rank == 0))
+        return outcome(take, shuffled())
+
+    assert "disagree" in str(run_ranks(2, run, timeout=60)[0])

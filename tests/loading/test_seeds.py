@@ -124,6 +124,30 @@ def test_a_look_or_a_spare_loader_on_rank_0_changes_nothing_for_anyone():
         assert sorted(first + second) == ALL
 
 
+@pytest.mark.parametrize("data_ranks", [1, 2])
+def test_another_loader_that_one_process_has_only_looked_into_gives_way(data_ranks):
+    looks = [
+        lambda spare: next(spare.preview()),
+        lambda spare: list(spare.sampler),
+        lambda spare: spare.state_dict(),
+        lambda spare: (kept := iter(spare), next(kept)),
+    ]
+
+    def run(rank):
+        torch.manual_seed(rank)
+        found, topology = [], Topology(rank % data_ranks, data_ranks)
+        for look in looks:
+            loader, spare = (SHUFFLED["shuffle"](topology=topology) for _ in range(2))
+            kept = rank == 0 and look(spare)
+            dist.barrier()
+            found += [order(loader) for _ in loader.epochs(1)] + [order(spare)]
+            del kept
+        return found
+
+    for first, second in zip(*run_ranks(2, run, timeout=60), strict=True):
+        assert first == second if data_ranks == 1 else sorted(first + second) == ALL
+
+
 def test_a_job_has_the_order_of_one_process_with_data_rank_0s_seed():
     def run(rank, late):
         torch.manual_seed(7 + rank)

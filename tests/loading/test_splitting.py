@@ -166,7 +166,7 @@ def test_unsplit_ranks_resume_exactly_from_their_own_states_and_from_no_other():
 def test_a_load_over_other_rows_raises_unless_checks_are_off():
     names = files(range(40))
     take(loader := DataLoader(Holder(files=names), 4), 2)
-    with pytest.raises(StateError, match="other rows.*checks=False"):
+    with pytest.raises(StateError, match=r"other rows.*checks=False"):
         DataLoader(Holder(files=names[::-1]), 4).load_state_dict(loader.state_dict())
     unchecked = DataLoader(Holder(files=names[::-1]), 4, checks=False)
     unchecked.load_state_dict(loader.state_dict())

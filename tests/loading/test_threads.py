@@ -21,6 +21,8 @@ def test_a_state_is_not_saved_behind_a_thread_that_reads_ahead(elsewhere, ahead)
     elsewhere(take, batches := iter(loader), ahead)
     with pytest.raises(RuntimeError, match=r"auto_commit=False.*commit\(\)"):
         loader.state_dict()
+    with pytest.raises(RuntimeError, match="auto_commit=False"):
+        loader.sampler.state_dict()
     assert elsewhere(loader.state_dict)["step"] == (ahead or 10)
     del batches
 

@@ -1,6 +1,6 @@
 """The ledger: all of a run that moves, as one value that is replaced in one step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from seekloader.core.commits import Commits
@@ -26,10 +26,17 @@ class Ledger:
         self.notices = Notices()
         self.commits: Commits | None = None
         """The steps that are open, if handing one over does not commit it."""
+        self.check_saver: Callable[[], None] | None = None
+        """Raises if the calling thread cannot know what has been trained on."""
         self.entry = Entry(Progress(Place(epoch)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_move": (self.entry, (), self.entry)}
+        entry = (now := self.entry)._replace(progress=now.progress.copied())
+        return {**self.__dict__, "_move": (entry, (), entry)}
+
+    def before_saving(self) -> None:
+        if self.check_saver is not None and self.commits is None and self.entry.latest:
+            self.check_saver()
 
     @property
     def entry(self) -> Entry:

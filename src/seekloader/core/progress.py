@@ -62,7 +62,9 @@ class Progress(NamedTuple):
     earlier: int = 0
     """The passes in that body before the cursor's."""
     owed: int = 0
-    """How many of those a resumed body has yet to come by. They have no batches left."""
+    """How many of those a resumed body has yet to make again. They move nothing."""
+    handling: int = 0
+    """The id of the error, if any, in whose handler the whole loop runs."""
     jumped: bool = False
     """Whether the body has moved the cursor by hand."""
 
@@ -81,7 +83,7 @@ class Progress(NamedTuple):
     @property
     def _has_ended_epoch(self) -> bool:
         """Under `loader.epochs`, a `break` ends the epoch. An error being handled does not."""
-        return self.looping is not None and sys.exception() is None
+        return self.looping is not None and id(sys.exception()) == self.handling
 
     @property
     def without_peek(self) -> Place:
@@ -143,8 +145,6 @@ class Progress(NamedTuple):
 
     def begun(self, peek_steps: int = 1) -> "Progress":
         """A pass starts. It is `open` if it may have batches."""
-        if self.owed and self.looping is not None:
-            return self._replace(passes=self.passes + 1, owed=self.owed - 1, open=False, peek=None)
         before, start = self._after_pass(), self._next_start()
         now = self._settled(start)._replace(passes=self.passes + 1, owed=0)
         if now.empty:
@@ -216,7 +216,16 @@ class Progress(NamedTuple):
         """`loader.epochs` has named `epoch`, and yields it."""
         resumed = self.start is not None and self.place[:3] == self.start[:3]
         earlier, owed = (self.earlier, self.owed) if resumed else (0, 0)
-        return self._replace(looping=epoch, earlier=earlier, owed=owed, jumped=False)
+        now = self._replace(looping=epoch, earlier=earlier, owed=owed, jumped=False)
+        return now._replace(handling=id(sys.exception()))
+
+    @property
+    def repeats_pass(self) -> bool:
+        """Whether the next pass is one that the saved run had made before the one it was in."""
+        return self.looping is not None and self.owed > 0
+
+    def repeated(self) -> "Progress":
+        return self._replace(owed=max(self.owed - 1, 0))
 
     def next_in_loop(self) -> int:
         """The epoch to yield once the loop's body is through."""
@@ -239,7 +248,24 @@ class Progress(NamedTuple):
     def after_loop(self) -> "Progress":
         """`loader.epochs` has run out or has been left. The next such loop goes on from here."""
         now = self.out_of_loop()
-        return now._replace(start=now.place)
+        # After a last epoch, further passes are no part of the run: see `overtaken`.
+        ended = now.last_named == now.place.epoch > 0 and not now.place.position
+        return now._replace(
+            start=now.place, last_named=now.place.epoch - 1 if ended else now.last_named
+        )
+
+    def copied(self) -> "Progress":
+        """For a copy of the loader, which no loop is running."""
+        if self.looping is None:
+            return self
+        start = _Start(self.place, _Guard.SOUGHT if self.place.position else _Guard.NONE)
+        return self.out_of_loop()._settled(start)._replace(start=start.place, open=False)
+
+    @property
+    def first_in_loop(self) -> int | None:
+        """The epoch for `loader.epochs` to begin with, if saved passes have overtaken it."""
+        named = self.overtaken if self.is_restored else None
+        return None if named is None else named + 1
 
     def back_at(self, earlier: "Progress") -> "Progress":
         """As it was before epochs were named in which nothing happened."""

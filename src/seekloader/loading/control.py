@@ -329,14 +329,14 @@ class Diagnosis(NamedTuple):
 def diagnose(loader: Loader) -> Diagnosis:
     """What the loader knows of itself without reading anything."""
     source: Any = loader._batch_source
+    has_ranks = bool(source.binding.given_topology or source.binding.supplied_topology)
     if not isinstance(source, IndexedSource):
         try:
             splits = isinstance(source, ShardedSource) or source.setup().splitter != "dataset"
         except ValueError:  # It is among the problems.
             splits = None
-        return Diagnosis(source.resume, source.problems(), splits, True)
+        return Diagnosis(source.resume, source.problems(), splits, has_ranks)
     tracker = source.tracker
-    has_ranks = bool(tracker.binding.given_topology or tracker.binding.supplied_topology)
     try:
         splits = source.dealing().layout.world_size > 1 and tracker.binding.sampler_topology is None
     except ValueError as error:  # The first pass would raise this.

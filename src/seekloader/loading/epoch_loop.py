@@ -1,8 +1,31 @@
 """`loader.epochs(n)`: a loop that names each epoch, from where the run stands."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from seekloader.loading.sources.source import Source
+from seekloader.core.ledger import Ledger
+from seekloader.loading.iterator import PassHook
+from seekloader.loading.sources.source import Handout, Source
+
+
+class RepeatedPass:
+    """Follows a pass that a saved body had made before the one it was in. It moves nothing."""
+
+    def __init__(self, ledger: Ledger, hook: PassHook | None) -> None:
+        self._ledger, self._hook, self._steps = ledger, hook, 0
+
+    def hand_over(self, batch: Any, step: Handout) -> Any:
+        ledger, self._steps = self._ledger, self._steps + 1
+        if self._steps == 2:  # A look is none of those passes.
+            ledger.progress = ledger.progress.repeated()
+        ledger.entry = ledger.entry._replace(latest=step)  # for `last_batch` and `gather`
+        return batch if self._hook is None else self._hook.hand_over(batch, step)
+
+    def close(self) -> None:
+        if self._ledger.progress.is_restored:
+            self._ledger.entry = self._ledger.entry._replace(latest=None)
+        if self._hook is not None:
+            self._hook.close()
 
 
 class Epochs:
@@ -21,6 +44,7 @@ class Epochs:
         source, ledger = self._source, self._source.ledger
         self._rewind()
         before, epoch = ledger.progress, source.place().epoch
+        epoch = before.first_in_loop or epoch
         source.binding.settle_seed()
         try:
             while epoch < self._count:

@@ -17,7 +17,7 @@ from seekloader.core.keys import MAX_SEED, MIN_SEED
 from seekloader.core.state import amended, decode, is_state, of_one_rank
 from seekloader.loading import subclassing
 from seekloader.loading.accelerate_mixin import AccelerateMixin
-from seekloader.loading.epoch_loop import Epochs
+from seekloader.loading.epoch_loop import Epochs, RepeatedPass
 from seekloader.loading.from_torch import taken_over
 from seekloader.loading.iterator import Batches, PassHook
 from seekloader.loading.options import Options, Rng
@@ -154,6 +154,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             binding.given_seed, binding.always_draws = None, True
         binding.give(None if isinstance(seed, str) else seed, ranks)
         claim_place()
+        source.ledger.check_saver = source.threads.before_saving if checks else None
         source.ledger.commits = None if auto_commit else Commits(source.ledger.notices)
         self._wiring = Wiring(self, source.adopted) if isinstance(source, IndexedSource) else None
         self._watcher: Callable[[DataLoader[Any]], PassHook | Iterator[Any] | None] | None = None
@@ -195,7 +196,11 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         found = self._watcher and self._watcher(self)
         if isinstance(found, Iterator):
             return found
-        return Batches(self._batch_source, Options.of(self), found, self._rank_check)
+        source, options = self._batch_source, Options.of(self)
+        if source.ledger.progress.repeats_pass:
+            hook = RepeatedPass(source.ledger, found)
+            return side_pass(source, options, source.place().epoch, hook)
+        return Batches(source, options, found, self._rank_check)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
@@ -266,8 +271,11 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         """Go back to where the run stands. Passes outside of `epochs` were no part of it."""
         source, ledger = self._batch_source, self._batch_source.ledger
         ledger.progress = ledger.progress.out_of_loop()
+        if ledger.progress.peeking:  # Its iterator may have been kept.
+            ledger.progress = ledger.progress.closed(finished=False)
         start, now = ledger.progress.start or Place(), ledger.progress.without_peek
-        if now[:3] == start[:3]:
+        is_named = now.step == start.step and now.epoch == ledger.progress.last_named
+        if now[:3] == start[:3] or is_named:
             if ledger.progress.midway and not ledger.progress.peeking:  # An earlier loop was left.
                 ledger.progress = ledger.progress.sought(now.epoch, now.position)
         elif self._loaded is not None and self._loaded[0][:3] == start[:3]:
@@ -288,8 +296,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         # torch.distributed.checkpoint saves a new loader to learn the keys of the state to load.
         if progress.passes or progress.start is not None:
             source.binding.need_decision("which a saved place depends on")
-        if source.checks and source.ledger.commits is None and source.ledger.entry.latest:
-            source.threads.before_saving()
+        source.ledger.before_saving()
         state = source.committed_state()
         named = progress.overtaken if state["step"] == progress.place.step else None
         passes = progress.earlier if state["position"] else 0
@@ -394,6 +401,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             seed = found.pop("seed", None)  # Loaders that differ otherwise draw different ones.
             return found | {"seed": None if source.binding.has_own_seed else seed}
 
+        source.binding.settle_seed()
         try:
             collectives.verify(source.topology, facts)
         except RuntimeError:

@@ -122,6 +122,11 @@ class Handshake:
             if before.went_alone and not (indices and indices == self._card.facts.get(INDICES)):
                 self._board.store.set(f"{before._card.key}/next", self._ahead)
 
+    def go_on(self) -> None:
+        """The pass has gone past its first batch, so its facts may turn up in any slot."""
+        if self._board is not None and self._card.key not in _memories[self._board].signed:
+            _memories[self._board].signed.append(self._card.key)
+
     def withdraw(self) -> None:
         """The pass was a look at the data, and no rank is to count on it."""
         board, self._board = self._board, None
@@ -148,12 +153,12 @@ class Handshake:
         if self._card.key in memory.left:  # This rank is no longer ahead of that pass.
             board.store.delete_key(f"{self._card.key}/next")
         board.attend(self._card.key)
-        memory.signed.append(self._card.key)
         self._board = board
         return True
 
     def _compare(self) -> str | None:
         self._sign()
+        self.go_on()
         if (board := self._board) is None:
             return None
         memory, card = _memories[board], self._card

@@ -2,7 +2,8 @@
 
 The n-th loader of a kind has the n-th slot in the store, and the first seed put there stands for as
 long as any process holds it. So no rank waits for its first batch. A look at one batch lets go of
-its slot again, which leaves the ranks in line if only one of them has looked.
+its slot again, and a loader that has only been asked for its seed gives way to one that runs. That
+leaves the ranks in line if only one of them has looked.
 """
 
 import threading
@@ -30,11 +31,20 @@ class _Memory:
 
     def __init__(self) -> None:
         self.taken: set[str] = set()
+        self.unkept: dict[str, _Lease] = {}
+        """The slots of loaders that have not gone past a look."""
         self.loops = 0
         self.looked: weakref.ref[DrawnSeed] | None = None
         """The latest loader to take a slot, if it has let go of it."""
         self.spare: tuple[int, int] | None = None
         """Its seed, and what torch had been seeded with."""
+
+
+class _Lease(NamedTuple):
+    holder: "weakref.ref[DrawnSeed]"
+    seed: int
+    torch_seed: int
+    """What torch had been seeded with."""
 
 
 class _Hold(NamedTuple):
@@ -53,7 +63,7 @@ class DrawnSeed:
         self.kind = ""
         """The same on all ranks. Loaders of other kinds cannot take each other's slots."""
         self.value: int | None = None
-        self.is_shared = False
+        self.is_shared = self._is_looking = self._has_given_way = False
         self._hold: _Hold | None = None
         self._around: tuple[torch.Tensor, torch.Tensor] | None = None  # the draw
 
@@ -84,7 +94,28 @@ class DrawnSeed:
         memory.taken.add(slot)
         self._hold, key = _Hold(board, slot), f"{slot}/{board.add(slot, 1) // _ROUND}"
         self.value, self.is_shared = int(board.first(key, str(self.own()))), True
+        if self.generator is None:
+            memory.unkept[slot] = _Lease(weakref.ref(self), self.value, torch.initial_seed())
         return self.value
+
+    def begin(self, ranks: Topology, for_real: bool = False) -> None:
+        """The loader is about to run. If it is `for_real`, even an unfinished look gives way."""
+        self._is_looking = True
+        if self._has_given_way:
+            self.value, self.is_shared, self._has_given_way = None, False, False
+        if self.is_shared or self.generator or (board := board_of(ranks, whole_job=True)) is None:
+            return
+        memory = _memories.setdefault(board, _Memory())
+        for slot, lease in memory.unkept.items():
+            holder = lease.holder()
+            busy = holder is not None and holder._is_looking and not for_real
+            alike = slot.startswith(f"seed/{self.kind}/")
+            if alike and not busy and lease.torch_seed == torch.initial_seed():
+                if holder is not None:
+                    holder._hold, holder._has_given_way = None, True
+                memory.unkept[slot] = lease._replace(holder=weakref.ref(self))
+                self._hold, self.value, self.is_shared = _Hold(board, slot), lease.seed, True
+                return
 
     def _take_over(self, memory: _Memory) -> None:
         """A rank that has looked at a spare loader has made a draw that the others have not."""
@@ -102,6 +133,8 @@ class DrawnSeed:
         (board, slot), self._hold, self.is_shared = hold, None, False
         memory = _memories[board]
         memory.taken.discard(slot)
+        memory.unkept.pop(slot, None)
+        self._is_looking = False
         # Only once in a row: loader after loader may be built for one random batch each.
         if looked and memory.looked is None and self.generator is None:
             memory.spare = self.own(), torch.initial_seed()
@@ -112,9 +145,11 @@ class DrawnSeed:
 
     def keep(self) -> None:
         """The loader has gone past a look."""
-        self._around = None
+        self._around, self._has_given_way = None, False
         if self._hold is not None:
-            _memories[self._hold.board].looked = None
+            memory = _memories[self._hold.board]
+            memory.looked = None
+            memory.unkept.pop(self._hold.slot, None)
 
     def discard(self) -> None:
         """A state's seed has won. A draw that nothing has followed is taken back."""

@@ -119,11 +119,17 @@ class Binding:
         own = self.given_seed is None if self.restored_seed is None else self.is_restored_seed_own
         return own and not self.is_split and self.topology.world_size > 1
 
+    def begin_pass(self, for_real: bool = False) -> None:
+        if self.is_split and self.fixed_seed is None:
+            self.drawn.begin(self.data_ranks, for_real)
+
     def settle_seed(self) -> None:
         """All ranks are about to run the loader, so they can wait for data rank 0's seed."""
+        self.begin_pass(for_real=True)
         if self.is_split and self.data_ranks.world_size > 1:
             waits = self.fixed_seed is None and not self.drawn.is_shared
             in_rank_order(self.data_ranks, lambda: self.seed, waits)
+            self.drawn.keep()
 
     def need_one_seed(self) -> None:
         """For an order that follows the seed. Raise if the ranks may have drawn different ones."""

@@ -108,6 +108,7 @@ class NativeSampler(DistributedSampler[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """The place, as plain JSON values. It is equal on all ranks and loads on any layout."""
         self._refuse_if_replayed("state_dict")
+        self._tracker.ledger.before_saving()
         self._refuse_if_pulled_ahead("A saved place would be ahead too, and a resume lose samples")
         return format_.encode(self._settled().state())
 
@@ -174,7 +175,8 @@ class NativeSampler(DistributedSampler[T_co]):
                 yield from self._view(self.seed, tracker.ledger.progress.upcoming)
             return
         self._puller = puller
-        self._walk = Walk(tracker, self._layout(), self.rank, puller)
+        before, self._walk = self._walk, Walk(tracker, self._layout(), self.rank, puller)
+        self._walk.handshake = None if before is None else before.handshake
         yield from self._walk.runs()
 
     def _view(self, seed: int, place: Place) -> Iterator[Iterator[Any]]:

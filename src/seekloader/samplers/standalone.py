@@ -76,6 +76,8 @@ class Walk:
         self._tracker, self._layout, self._rank, self._puller = tracker, layout, rank, puller
         self._out: tuple[Stretch, Iterator[Any]] | None = None
         self._ended = False
+        self.handshake: Handshake | None = None
+        """That of this pass, or until it has one, of the pass before."""
 
     @property
     def received(self) -> bool:
@@ -103,18 +105,19 @@ class Walk:
 
     def runs(self) -> Iterator[Iterator[Any]]:
         tracker, ledger = self._tracker, self._tracker.ledger
+        was_shared, was_left = tracker.binding.drawn.is_shared, ledger.progress.midway
+        tracker.binding.begin_pass()
         if not tracker.begin(self._puller.peek):
             self._ended = True
             return
         number = ledger.progress.passes
         binding, handshake = tracker.binding, None
-        was_shared = binding.drawn.is_shared
         try:
             binding.need_ranks()
             tracker.leave_spent_epoch(self._layout)
             if tracker.sampling.follows_seed():
                 binding.need_one_seed()
-                handshake = self._handshake()
+                handshake = self._sign(was_left)
             first_epoch = ledger.progress.cursor.epoch
             while not self._ended and ledger.progress.cursor.epoch <= first_epoch:
                 if ledger.progress.passes != number:
@@ -122,8 +125,10 @@ class Walk:
                 for items in self._until_disturbed():
                     yield items
                     self.settle()
-                    if handshake is not None and (self._ended or not ledger.progress.peeking):
-                        handshake.confirm()
+                    if self._ended or not ledger.progress.peeking:
+                        binding.drawn.keep()
+                        if handshake is not None:
+                            handshake.confirm()
         finally:
             self.settle()
             if ledger.progress.passes == number:
@@ -133,15 +138,21 @@ class Walk:
                 if ledger.progress.peeking and not was_shared:
                     binding.drawn.release(looked=True)
 
-    def _handshake(self) -> Handshake | None:
-        """Ranks that have drawn their seed make sure that it is one and the same."""
-        tracker, binding = self._tracker, self._tracker.binding
-        if self._layout.world_size == 1 or binding.fixed_seed is not None:
+    def _sign(self, was_left: bool) -> Handshake | None:
+        """Ranks that shuffle make sure that it is one order. Like torch's, it may run alone."""
+        if self._layout.world_size == 1:
             return None
-        facts = {"order": tracker.sampling.identity(), "seed": binding.seed}
-        handshake = Handshake(tracker.topology, facts, binding.seed, required=False)
-        handshake.sign()
-        return handshake
+        tracker, seed, before = self._tracker, self._tracker.binding.seed, self.handshake
+        progress = tracker.ledger.progress
+        facts: dict[str, Any] = {"order": tracker.sampling.identity(), "seed": seed}
+        facts["cursor (epoch, position)"] = progress.cursor[:2]
+        self.handshake = Handshake(tracker.topology, facts, seed, required=False)
+        self.handshake.sign()
+        if before is not None and not progress.announced:
+            self.handshake.follow(before)
+            if was_left:
+                before.withdraw()
+        return self.handshake
 
     def _until_disturbed(self) -> Iterator[Iterator[Any]]:
         ledger = self._tracker.ledger

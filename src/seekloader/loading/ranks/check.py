@@ -16,9 +16,9 @@ class RankCheck:
     def __init__(self) -> None:
         self._handshake: Handshake | None = None
         self._facts: dict[str, Any] | None = None
-        self._steps = self._unchecked = 0
+        self._steps = self._checked_at = 0
         self._has_ended = self._seed_was_shared = self._may_be_alone = False
-        self._follows_whole_pass = False
+        self._follows_whole_pass = self._is_confirmed = False
         self._interrupted_at: tuple[int, ...] | None = None
         self.is_done = False
         """Whether the rest of this pass needs no check."""
@@ -29,6 +29,7 @@ class RankCheck:
     def before(self, source: Source) -> None:
         """A pass is about to begin, which may be the loader's first use."""
         self._seed_was_shared = source.binding.drawn.is_shared
+        source.binding.begin_pass()
 
     def begin(self, source: Source) -> None:
         progress = source.ledger.progress
@@ -42,6 +43,8 @@ class RankCheck:
         compares = source.checks and source.binding.is_split and ranks.world_size > 1
         self._facts = source.shared_facts() if compares and board_of(ranks) else None
         self._may_be_alone = source.ends_unevenly and progress.cursor.position > 0
+        if self._is_confirmed:
+            self._checked_at, self._is_confirmed = progress.cursor.step, False
         self._steps, self._has_ended, self.is_done, self._interrupted_at = 0, False, False, None
 
     def step(self, source: Source, step: Handout) -> None:
@@ -52,17 +55,22 @@ class RankCheck:
                 binding.need_one_seed()
             self._sign(source, step.span.last)
         elif steps == 2:
+            if self._handshake is not None:
+                self._handshake.go_on()
             binding.drawn.keep()
             binding.need_ranks()
             if binding.is_undecided and (what := source.ambiguous()):
                 binding.need_decision(f"and with {what} a script may mean either")
         # An epoch's only batch may be a look too. Its end is seen by `finish`.
         is_last = step.ends_pass and (steps > 1 or not step.span.last)
-        if is_last or steps > _LOOK or self._unchecked >= _MOST_UNCHECKED:
+        if is_last or steps > _LOOK or self._unchecked(source) >= _MOST_UNCHECKED:
             self.confirm(source)
             self.is_done = steps > 1
         self._steps = steps
-        self._unchecked += not self.is_done and (steps > 1 or not source.ledger.progress.peeking)
+
+    def _unchecked(self, source: Source) -> int:
+        start, step = source.ledger.progress.start, source.ledger.progress.cursor.step
+        return step - max(self._checked_at, start.step if start else 0)
 
     def finish(self, source: Source) -> None:
         """This rank has had its part of the epoch."""
@@ -111,4 +119,4 @@ class RankCheck:
         except RuntimeError:
             source.binding.drawn.release()  # The ranks may have taken different slots.
             raise
-        self._unchecked = 0
+        self._is_confirmed = True
