@@ -1,4 +1,4 @@
-"""`make test-gpu` runs these tests on a GPU. `make test` runs the same code on the CPU."""
+"""`make test-gpu` runs these tests on a GPU. `make test-all` runs the same code on the CPU."""
 
 import os
 
