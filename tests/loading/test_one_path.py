@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.utils import data
 
+import seekloader.ranks.store
 from seekloader import DataLoader
 from tests.loading.test_recovery import FAULTS, gone
 from tests.loading.test_workers import Process, eventually
@@ -217,9 +218,10 @@ def _over_a_kept_store(rank, lengths, port, start, crash):
     # Gloo cannot itself start twice over the same keys.
     backend, _ = dist.distributed_c10d._world.pg_map[dist.group.WORLD]
     dist.distributed_c10d._world.pg_map[dist.group.WORLD] = backend, store
-    loader = DataLoader(streams.Plain(lengths[rank]), shard=False)
     if crash:
-        store.set_timeout(timedelta(seconds=0.1))
+        seekloader.ranks.store._timeout_of = lambda group, store: 0.1
+    loader = DataLoader(streams.Plain(lengths[rank]), shard=False, tail="pad")
+    if crash:
         if rank == 0:
             with pytest.raises(TimeoutError):
                 take(loader)
