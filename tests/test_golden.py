@@ -9,31 +9,12 @@ import torch
 from torch.utils import data
 
 from seekloader import DataLoader, RandomSampler, SubsetRandomSampler, Topology
-from tests.support.data import Noisy, Rows, take
+from tests.support.data import Noisy, Resuming, Rows, take
 
 
 class Shuffling:
     def __iter__(self):
         return iter(sorted(range(20), key=lambda _: random.random()))
-
-
-class Resuming:
-    given = 0
-
-    def __len__(self):
-        return 20
-
-    def __iter__(self):
-        while self.given < 20:
-            self.given += 1
-            yield 20 - self.given
-        self.given = 0
-
-    def state_dict(self):
-        return {"given": self.given, "other": (b"\x00", {1: torch.ones(2)})}
-
-    def load_state_dict(self, state):
-        self.given = state["given"]
 
 
 def generator():

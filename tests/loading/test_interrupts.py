@@ -13,8 +13,7 @@ import seekloader
 from seekloader import DataLoader
 from tests.loading.test_stateful_dataset import Drawing
 from tests.support import streams
-from tests.support.data import Countdown, Rows, take, through_json
-from tests.test_golden import Resuming
+from tests.support.data import Countdown, Resuming, Rows, take, through_json
 
 SOURCE = os.path.dirname(seekloader.__file__)
 LOADERS = {

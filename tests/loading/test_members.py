@@ -7,9 +7,8 @@ from torch.utils import data
 from seekloader import DataLoader, ShardedStream, StateError, Topology
 from tests.loading.test_stateful_dataset import Drawing
 from tests.support import streams
-from tests.support.data import Countdown, Noisy, Rows, flat, loaders_of, take
+from tests.support.data import Countdown, Noisy, Resuming, Rows, flat, loaders_of, take
 from tests.support.ranks import run_ranks
-from tests.test_golden import Resuming
 
 pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
 

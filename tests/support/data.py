@@ -46,6 +46,27 @@ class Countdown(Sampler):
         return iter(range(self.size - 1, -1, -1))
 
 
+class Resuming:
+    """A foreign sampler with a state."""
+
+    given = 0
+
+    def __len__(self):
+        return 20
+
+    def __iter__(self):
+        while self.given < 20:
+            self.given += 1
+            yield 20 - self.given
+        self.given = 0
+
+    def state_dict(self):
+        return {"given": self.given, "other": (b"\x00", {1: torch.ones(2)})}
+
+    def load_state_dict(self, state):
+        self.given = state["given"]
+
+
 def trained(*loaders):
     """A pass that is dropped after one batch would otherwise be taken for a look at the data."""
     for loader in loaders:
