@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from seekloader.core.keys import derive_key
-from seekloader.generators import get_state, reseed, set_state
+from seekloader.generators import get_state, reseed, same_state, set_state
 
 T = TypeVar("T")
 
@@ -169,19 +169,46 @@ class Seeder:
             self._also((own + offset) & _MASK)
 
 
+def _memory_of(generator: Any) -> tuple[Any, Any] | None:
+    """A `RandomState`'s words and its waiting normal draw, in place."""
+    if type(generator) is not np.random.RandomState:
+        return None
+    words, normal = _numpy_memory(generator._bit_generator), _normal_memory(generator)
+    return None if words is None or normal is None else (words, normal)
+
+
 def _keep(generator: Any) -> Callable[[], None]:
     """What puts a generator back as it is now."""
-    words = normal = None
-    if type(generator) is np.random.RandomState:
-        words, normal = _numpy_memory(generator._bit_generator), _normal_memory(generator)
-    if words is None or normal is None:
+    if (memory := _memory_of(generator)) is None:
         return partial(set_state, generator, get_state(generator))
+    words, normal = memory
     kept = words.raw, normal.raw
 
     def put_back() -> None:
         words.raw, normal.raw = kept
 
     return put_back
+
+
+def watch_draws(generator: Any) -> Callable[[], bool]:
+    """What takes back any draws from now on, and says whether there were some."""
+    memory = _memory_of(generator)
+
+    def state() -> Any:
+        return get_state(generator) if memory is None else (memory[0].raw, memory[1].raw)
+
+    before = state()
+
+    def take_back() -> bool:
+        if same_state(before, state()):
+            return False
+        if memory is None:
+            set_state(generator, before)
+        else:
+            memory[0].raw, memory[1].raw = before
+        return True
+
+    return take_back
 
 
 def _return_loans(loans: _Loans, outer: _Loans | None) -> None:

@@ -20,7 +20,7 @@ from seekloader.generators import (
 from seekloader.loading.values import same
 from seekloader.plain import has_state
 from seekloader.recognise import is_a
-from seekloader.rng import Owned
+from seekloader.rng import Owned, watch_draws
 
 T = TypeVar("T")
 
@@ -40,7 +40,9 @@ class NoiseGenerators:
         self._found: Owned | None = None
         self._keys: dict[int, tuple[Any, int]] = {}
         self._saved: Owned = ()
-        self._is_paused = False
+        self._idle: list[Any] = []  # left unseeded, until a reading draws from them
+        self._drawn: set[int] | None = None  # the others' ids. None: all are seeded.
+        self._seeded: Owned = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process has its own copies of the modules' variables."""
@@ -52,25 +54,48 @@ class NoiseGenerators:
     def found(self) -> Owned:
         if self._found is None:
             self._found = self._search()
-        return () if self._is_paused else self._found
+            self._sort()
+        return self._seeded
 
-    def rehearse(self, read: Callable[[], T]) -> tuple[T, bool]:
-        """Read with none of them seeded, and say whether the reading must be done again.
+    def _sort(self) -> None:
+        found, drawn = self._found or (), self._drawn
+        self._seeded = [pair for pair in found if drawn is None or id(pair[0]) in drawn]
+        self._idle = [each for each, _ in found if drawn is not None and id(each) not in drawn]
 
-        A first reading may make a generator, or draw an order that all workers must share.
+    def seed_none(self) -> None:
+        """From now on, a generator is seeded only once `rehearse` has seen a draw from it."""
+        self._drawn = set()
+        self._sort()
+
+    def seed_all(self) -> None:
+        self._drawn = None
+        self._sort()
+
+    @property
+    def any_idle(self) -> bool:
+        return bool(self._idle)
+
+    def rehearse(self, read: Callable[[], T], search: bool) -> tuple[T, bool]:
+        """Read, and say whether that drew from an unseeded one, so that it must be done again.
+
+        Such a reading may draw an order or a split that all workers and runs must share. With
+        `search`, it may also have made the generator.
         """
-        before = [(each, get_state(each)) for each, _ in self.found()]
-        frozen = {id(each): frozen_state(each) for each, _ in before}
+        self.found()
+        before = [(each, watch_draws(each)) for each in self._idle]
         try:
-            self._is_paused = True
             result = read()
-            self.forget()
-            self._is_paused = False
-            return result, any(frozen.get(id(g)) != frozen_state(g) for g, _ in self.found())
         finally:
-            self._is_paused = False
-            for generator, state in before:
-                set_state(generator, state)
+            drawn = [each for each, take_back in before if take_back()]
+        if search:
+            self.forget()
+            self.found()
+            known = {id(each) for each, _ in before}
+            drawn += [each for each in self._idle if id(each) not in known]
+        if drawn and self._drawn is not None:
+            self._drawn.update(map(id, drawn))
+            self._sort()
+        return result, bool(drawn)
 
     def part_saved(self, *reader: int) -> None:
         """Seed those that the dataset's own state holds, which then run on from batch to batch.

@@ -100,7 +100,7 @@ class RowsOfRun:
         if self.has_state and built and _table(fingerprint(self._dataset)) != _table(built):
             self._built = Rows(size, built := "")  # A new run has to begin with another order.
         in_epoch = self._expected or self._in_epoch
-        return Rows(size, f"{built}/{in_epoch}" if built and in_epoch else built)
+        return Rows(size, f"{built}/{in_epoch}" if in_epoch else built)
 
     def to_compare(self, step: int) -> str | None:
         """For other ranks: as of the first pass. Later, tables that a run fills differ by rank."""
@@ -114,7 +114,7 @@ class RowsOfRun:
     def enter(self, place: Place) -> None:
         """The dataset has been told the epoch of `place`."""
         built = _table(self._as_built().fingerprint)
-        if self.has_state or not built:
+        if self.has_state:
             return
         now, (epoch, _, expected) = _Look().at(self._dataset), self._expected.partition(":")
         if place.position and epoch == str(place.epoch) and now not in (expected, None):

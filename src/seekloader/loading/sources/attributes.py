@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from seekloader.generators import attributes_of, frozen_state, get_state, is_generator, set_state
 
@@ -22,6 +22,7 @@ EPOCH: Path = ("epoch",)
 """The one path that may go through a property or the class."""
 
 _SHORT, _DEEPEST, _MOST_PATHS, _MOST_COPIED = 32, 5, 2048, 2**24
+_SAMPLED = 4  # of a long list of datasets
 _PLAIN = (type(None), bool, int, float, str)
 _CLOSED = (type, ModuleType, FunctionType, DataLoader)
 _NOTHING = object()
@@ -71,8 +72,30 @@ def changes(before: Survey, after: Survey) -> set[Path]:
     return {path for path in paths if before.get(path, MISSING) != after.get(path, MISSING)}
 
 
+def is_sampled(found: Survey) -> bool:
+    """Whether it has a long list of datasets, of which only the first few were looked at."""
+    lists = (found.get(path[:-1], MISSING) for path in found if path[-1] == 0)
+    return any(seen.kind == "other" and seen.trace[1] > _SHORT for seen in lists)
+
+
+def tallies(owner: Any) -> dict[Path, int]:
+    """Its whole numbers, and the lengths of its lists."""
+    found = ((path, value) for path, _, value in _walk(owner) if type(value) in (int, list))
+    return {path: value if type(value) is int else len(value) for path, value in found}
+
+
+def moved(before: dict[Path, int], after: dict[Path, int]) -> set[Path]:
+    return {path for path, count in before.items() if after.get(path, count) != count}
+
+
 def see(owner: Any, path: Path) -> Seen:
     return _seen(_find(owner, path))
+
+
+def owns_epoch(owner: Any) -> bool:
+    """Whether `epoch` is a plain attribute of the object, and not its class's or a property."""
+    is_property = isinstance(getattr(type(owner), "epoch", 0), property)
+    return not is_property and any(name == "epoch" for name, _ in attributes_of(owner))
 
 
 def shows_writes(seen: Seen | None) -> bool:
@@ -91,10 +114,9 @@ def assign(owner: Any, path: Path, value: Any) -> None:
             setattr(holder, str(path[-1]), value)
 
 
-def undoer(owner: Any) -> Callable[[set[Path]], None]:
-    """What puts some paths back as they are now."""
+def undoer(owner: Any, room: int = _MOST_COPIED) -> Callable[[set[Path]], None]:
+    """What puts some paths back as they are now. It copies up to `room` entries of tables."""
     kept: dict[Path, tuple[Any, Any, Any]] = {(): (None, owner, None)}
-    room = _MOST_COPIED
     for path, holder, value in _walk(owner):
         size = _entries(value)
         kept[path] = holder, value, _contents(value) if size <= room else None
@@ -135,7 +157,8 @@ def _parts(holder: Any) -> list[tuple[Any, Any]]:
     kind = type(holder)
     if kind in (dict, list, tuple):
         if len(holder) > _SHORT:
-            return []
+            is_of_datasets = kind is list and issubclass(type(holder[0]), Dataset)
+            return list(enumerate(holder[:_SAMPLED])) if is_of_datasets else []
         pairs = list(holder.items() if kind is dict else enumerate(holder))
         return [pair for pair in pairs if type(pair[0]) in (str, int)]
     closed = issubclass(kind, (*_CLOSED, dict, list, tuple)) or is_generator(holder)
@@ -159,7 +182,7 @@ def _seen(value: Any) -> Seen:
     if kind is int or kind is _Stamped:
         return Seen("plain", int(value), value is _stamps.get(value))
     if kind in _PLAIN:
-        return Seen("plain", value, False)
+        return Seen("plain", value, kind is float and id(value))  # Arithmetic makes a new float.
     if issubclass(kind, np.integer | np.floating):
         return Seen("plain", value.item())
     if value is _NOTHING:

@@ -20,6 +20,8 @@ from seekloader.loading.sources.attributes import (
     Survey,
     assign,
     changes,
+    is_sampled,
+    owns_epoch,
     see,
     shows_writes,
     stamped,
@@ -97,6 +99,7 @@ class Watch:
         self._record: Record | None = None
         self._resumed: _Resumed | None = None
         self._inside = self._is_known = self._is_blind = self._has_begun = False
+        self._gets_own_epoch = False  # from `set_epoch`, over its class's default
         self.pid = os.getpid()
 
     # Between `enter` and `leave` a loader runs, so what changes is the dataset's own doing.
@@ -131,6 +134,9 @@ class Watch:
         self._left, self.told, self.held = survey(dataset), epoch, None
         if not self._is_known:
             self._written |= self._learn(before, self._left, epoch)
+        if not self._stores and self._written:
+            self._stamp(dataset)
+            self._left = survey(dataset)
         self._is_blind = not any(shows_writes(self._left.get(path)) for path in self._stores)
 
     def tells_otherwise(self, epoch: int) -> bool:
@@ -159,7 +165,8 @@ class Watch:
         elif is_new and clashes and number == epoch:
             self.held = epoch
         if self._record is not None and heard:
-            self._record = self._record._replace(called=bool(changed - self._stores))
+            called = bool(changed - self._stores) or is_sampled(now)
+            self._record = self._record._replace(called=called)
         if self.by_program or self.held is not None:
             self._pass_on(now, changed, heard)
             self._stamp(dataset)
@@ -184,7 +191,8 @@ class Watch:
     def _pass_on(self, now: Survey, changed: set[Path], heard: Values) -> None:
         """Note what workers that are running have missed."""
         kinds = {path: now[path].kind if path in now else "other" for path in changed}
-        self.rebuilt += "other" in kinds.values() or (bool(changed) and not self.by_program)
+        needs_call = not self.by_program or is_sampled(now)
+        self.rebuilt += "other" in kinds.values() or (bool(changed) and needs_call)
         paths = (changed | heard.keys() | self.shared.keys()) & now.keys()
         self.shared = {p: heard.get(p, now[p].value) for p in paths if now[p].kind == "plain"}
 
@@ -220,6 +228,7 @@ class Watch:
 
     def _hand_over(self, heard: Values, sure: bool) -> None:
         self._record, self.by_program, self.sure = self._recorded(heard, sure), True, sure
+        self._written |= heard.keys()
 
     def _recorded(self, heard: Values, sure: bool) -> Record:
         values = {path: value for path, value in heard.items() if value is not None}
@@ -249,8 +258,11 @@ class Watch:
         elif is_new and number not in (*_UNSET, record.first):
             self._heard = found
         elif not record.called:
+            if self.can_tell and EPOCH in self._stores and not owns_epoch(dataset):
+                Borrowed().call(dataset.set_epoch, self._number(now, record.values))
             for path, value in record.values.items():
-                assign(dataset, path, value)
+                if see(dataset, path).value != value:
+                    assign(dataset, path, value)
         elif self.can_tell and record.is_epoch:
             Borrowed().call(dataset.set_epoch, self._number(now, record.values))
             waits = _values(survey(dataset), set(record.values)) != record.values
@@ -262,7 +274,7 @@ class Watch:
 
     def restore_loader(self, dataset: Any, place: Place, epoch: int, again: int | None) -> None:
         """The saved run left the dataset to the loader, which is to tell it `epoch` next."""
-        if self.can_tell and not self._is_known and not _stampable(dataset, self._stores):
+        if self.can_tell and not self._is_known and not self._stampable(dataset) & self._stores:
             self._try(dataset, epoch)
         number = self._number(now := survey(dataset), {})
         early = number in (*_UNSET, epoch, again) or (type(number) is int and number <= place.epoch)
@@ -291,19 +303,29 @@ class Watch:
 
     def _stamp(self, dataset: Any) -> None:
         """Make it show if the program sets the number again that the dataset holds."""
-        for path in _stampable(dataset, self._stores):
+        for path in self._stampable(dataset):
             _, value, is_stamped = see(dataset, path)
             if type(value) is int and value >= 0 and is_stamped is False:
                 assign(dataset, path, stamped(value))
+
+    def _stampable(self, dataset: Any) -> set[Path]:
+        """To assign to any other `epoch` would run the dataset's code, or hide its class's."""
+        paths = self._stores or self._written
+        return paths if self._gets_own_epoch or owns_epoch(dataset) else paths - {EPOCH}
 
     def _try(self, dataset: Any, epoch: int) -> tuple[set[Path], Survey]:
         """What a call would write, and leave. It is made, and undone."""
         before, undo = survey(dataset), undoer(dataset)
         try:
             Borrowed().call(dataset.set_epoch, stamped(epoch))
+            written = self._learn(before, after := survey(dataset), epoch)
+            self._gets_own_epoch = owns_epoch(dataset)
+            held = self._number(before, {})
+            if type(held) is int and 0 <= held != epoch and is_sampled(before):
+                Borrowed().call(dataset.set_epoch, held)  # for the parts that are not looked at
         finally:
-            undo(changes(before, after := survey(dataset)))
-        return self._learn(before, after, epoch), after
+            undo(changes(before, survey(dataset)))
+        return written, after
 
     def _learn(self, before: Survey, after: Survey, epoch: int) -> set[Path]:
         written = changes(before, after)
@@ -343,11 +365,6 @@ def _takes_an_epoch_alone(method: Any) -> bool:
     except ValueError:  # It is written in C.
         pass
     return True
-
-
-def _stampable(dataset: Any, stores: set[Path]) -> set[Path]:
-    """To assign to a property would run the dataset's code."""
-    return stores - {EPOCH} if isinstance(getattr(type(dataset), "epoch", 0), property) else stores
 
 
 def _values(found: Survey, paths: set[Path]) -> Values:

@@ -65,7 +65,8 @@ class ForeignTracker(Tracker):
         return wanted if shifted and progress.is_restored and number > epoch else number
 
     def set_epoch(self, epoch: int) -> None:
-        self._leave_restored_epoch(epoch)
+        if not self._makes_look_count(epoch):
+            self._leave_restored_epoch(epoch)
         super().set_epoch(epoch)
         self._leave_epoch()
         if not (progress := self.ledger.progress).upcoming.position:
@@ -84,6 +85,13 @@ class ForeignTracker(Tracker):
         is_between = not (progress.place.position or (progress.open and progress.midway))
         if is_between and isinstance(self.sampling, ReplaySampling):
             self.sampling.leave(progress.place.epoch)
+
+    def _makes_look_count(self, epoch: Any) -> bool:
+        """Whether to name `epoch` shows that a pass of one batch was the end of the one before."""
+        progress = self.ledger.progress.out_of_loop()
+        if not (progress.peeking and isinstance(epoch, int) and epoch > progress.upcoming.epoch):
+            return False
+        return progress.named(epoch).upcoming.step > progress.upcoming.step
 
     def _leave_restored_epoch(self, epoch: Any) -> None:
         """The saved run began a later epoch from where the sampler stood in this one."""

@@ -12,6 +12,7 @@ from seekloader.loading import collate
 from seekloader.loading.executors.reader import Port, Reader, Reply
 from seekloader.loading.failures import Failure, explain
 from seekloader.loading.options import Options
+from seekloader.loading.sources.attributes import moved, tallies, undoer
 from seekloader.loading.sources.epochs import Shifts, announce, epoch_listeners, told_otherwise
 from seekloader.loading.sources.indexed.budget import Replaced, over_budget
 from seekloader.loading.sources.indexed.jobs import Job
@@ -20,6 +21,7 @@ from seekloader.recognise import is_a
 
 _INDEX_SPREAD, _RANK_SPREAD = 0x632BE5AB, 0x2545F491
 _MOST_SPARES_TRIED = 64
+_MOST_UNDONE = 2**16  # entries of a dataset's lists
 
 
 class Draws(NamedTuple):
@@ -63,16 +65,45 @@ class Fetcher(Reader):
             self.enter_epoch(*job.epoch_key)
         elif self._listeners and told_otherwise(self._listeners, job.epoch, job.shifts):
             announce(self._options, *job.epoch_key)
-        return self._read_or_fail(job) if self._is_rehearsed else self._read_first(job)
+        if not self._is_rehearsed:
+            return self._read_first(job)
+        if self._rng is not None and self._options.noise.any_idle:
+            return self._read_watched(job)
+        return self._read_or_fail(job)
+
+    def _read_watched(self, job: Job) -> Reply:
+        again = True
+        while again:
+            reply, again = self._options.noise.rehearse(partial(self._read_or_fail, job), False)
+        return reply
 
     def _read_first(self, job: Job) -> Reply:
-        stateful = has_state(self.dataset) and not is_tensordict(self.dataset)
-        state = pickle.dumps(self.dataset.state_dict()) if stateful else None
-        reply, again = self._options.noise.rehearse(partial(self._read_or_fail, job))
+        """If it has to be read again, what a reading sets up stays, and what each counts is undone.
+
+        Datasets that count are not read twice at a later batch, where that would cost too much.
+        """
+        noise, dataset = self._options.noise, self.dataset
+        noise.seed_none()
+        stateful = has_state(dataset) and not is_tensordict(dataset)
+        state = pickle.dumps(dataset.state_dict()) if stateful else None
+
+        def read_again() -> Reply:
+            if state is not None:
+                dataset.load_state_dict(pickle.loads(state))
+            return self._read_watched(job)
+
+        undo, before = undoer(dataset, _MOST_UNDONE), tallies(dataset)
+        reply, again = noise.rehearse(partial(self._read_or_fail, job), search=True)
+        counted = moved(before, before := tallies(dataset))
+        if stateful or counted:
+            noise.seed_all()
+        if again:
+            reply = read_again()
+            if counted := counted & moved(before, tallies(dataset)):
+                undo(counted)
+                reply = read_again()
         self._is_rehearsed = type(reply.note) is not Failure
-        if again and state is not None:
-            self.dataset.load_state_dict(pickle.loads(state))
-        return self._read_or_fail(job) if again else reply
+        return reply
 
     def _read_or_fail(self, job: Job) -> Reply:
         try:

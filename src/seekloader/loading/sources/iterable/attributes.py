@@ -1,16 +1,17 @@
 """What reading changes in a dataset that has no state to show it. Nothing here is ever saved."""
 
 import copy
+import io
 import random
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from seekloader.generators import get_state, global_generators, set_state
+from seekloader.generators import get_state, global_generators, same_state, set_state
 from seekloader.loading.sources.iterable.fingerprints import fingerprint
 
 _GENERATORS = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
@@ -19,6 +20,7 @@ _DEPTH, _PARTS, _LARGEST_ARRAY = 3, 32, 2**20
 _MISSING = object()
 _SCALARS = frozenset((bool, int, float, str, type(None)))
 _MOST_AHEAD = 64  # batches
+_LONGEST = 4096  # entries of a container that is copied for each batch
 
 
 def memory_of(dataset: Any) -> list[Any]:
@@ -29,6 +31,12 @@ def memory_of(dataset: Any) -> list[Any]:
 def holds_iterator(dataset: Any) -> bool:
     """Whether it may read from something that cannot be rewound, such as a generator."""
     return any(isinstance(value, Iterator) for value in values_of(dataset))
+
+
+def iterators_of(dataset: Any) -> list[Any]:
+    """Those that it holds, but for files. What a pass takes from one does not show."""
+    found = (value for value in values_of(dataset) if isinstance(value, Iterator))
+    return [value for value in found if not isinstance(value, io.IOBase | Dataset)]
 
 
 def values_of(dataset: Any) -> list[Any]:
@@ -63,35 +71,80 @@ class Before:
         for part, name, before, after in self._assigned:
             _put_back(vars(part), name, before, after)
         for value, content in self._altered:
-            if isinstance(value, _GENERATORS):
-                set_state(value, content)
-            elif isinstance(value, _CONTAINERS):
-                value.clear()
-                (value.extend if isinstance(value, list | deque) else value.update)(content)
-            else:
-                value[...] = content
+            _fill(value, content)
 
 
 class Counters:
-    """A dataset's plain attributes after each recent batch, to take back what was read ahead."""
+    """A dataset's attributes after each recent batch, to take back what was read ahead.
+
+    Its own generators and its short lists, dicts, sets and deques count with their contents.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._others = dataset, _others(dataset)
         self._held = [getattr(part, "__dict__", {}) for part in _parts(dataset)]
-        self._seen: deque[tuple[int, list[dict[str, Any]]]] = deque(maxlen=_MOST_AHEAD)
+        self._first = self._now()
+        self._seen: deque[tuple[int, _Moment]] = deque(maxlen=_MOST_AHEAD)
+
+    def _now(self) -> "_Moment":
+        attributes = [held.copy() for held in self._held]
+        values = (v for held in attributes for v in held.values() if type(v) not in _SCALARS)
+        return _Moment(attributes, {id(v): (v, _content(v)) for v in values if _is_followed(v)})
 
     def note(self, batches: int) -> None:
-        found = [{n: v for n, v in [*held.items()] if type(v) in _SCALARS} for held in self._held]
-        self._seen.append((batches, found))
+        self._seen.append((batches, self._now()))
 
     def go_back(self, batches: int) -> None:
-        """Unless reading has changed more than these, which would then no longer fit them."""
+        """Unless more has changed than these, which would then no longer fit."""
         then = next((found for count, found in self._seen if count == batches), None)
-        if then is None or holds_iterator(self._dataset) or _others(self._dataset) != self._others:
+        if then is None or holds_iterator(self._dataset):
             return
-        for held, before, latest in zip(self._held, then, self._seen[-1][1], strict=True):
-            for name, value in latest.items():
+        latest, now = self._seen[-1][1], self._now()
+        changed = {key for key, seen in _others(self._dataset) if (key, seen) not in self._others}
+        if not all(key in now.contents and now.differs(self._first, key) for key in changed):
+            return
+        used = [key for key in then.contents if then.differs(latest, key)]
+        if any(
+            key in latest.contents and latest.differs(now, key)
+            for key in used
+            if key in now.contents
+        ):
+            return  # The program has changed it since.
+        for key in used:
+            _fill(*then.contents[key])
+        for held, before, after in zip(self._held, then.attributes, latest.attributes, strict=True):
+            for name, value in after.items():
                 _put_back(held, name, before.get(name, _MISSING), value)
+
+
+class _Moment(NamedTuple):
+    attributes: list[dict[str, Any]]
+    contents: dict[int, tuple[Any, Any]]
+    """By id, each followed value with what it holds."""
+
+    def differs(self, other: "_Moment", key: int) -> bool:
+        if key not in other.contents:
+            return True
+        (value, ours), (_, theirs) = self.contents[key], other.contents[key]
+        if not isinstance(value, _CONTAINERS):
+            return not same_state(ours, theirs)
+        if isinstance(value, dict):
+            ours, theirs = ([*held, *held.values()] for held in (ours, theirs))
+        return [*map(id, ours)] != [*map(id, theirs)]
+
+
+def _is_followed(value: Any) -> bool:
+    return len(value) <= _LONGEST if type(value) in _CONTAINERS else _is_own_generator(value)
+
+
+def _fill(value: Any, content: Any) -> None:
+    if isinstance(value, _GENERATORS):
+        set_state(value, content)
+    elif isinstance(value, _CONTAINERS):
+        value.clear()
+        (value.extend if isinstance(value, list | deque) else value.update)(content)
+    else:
+        value[...] = content
 
 
 def _put_back(attributes: dict[str, Any], name: str, before: Any, after: Any) -> None:

@@ -14,6 +14,7 @@ from seekloader.loading.sources.iterable.attributes import (
     Before,
     Counters,
     holds_iterator,
+    iterators_of,
     memory_of,
     values_of,
 )
@@ -78,6 +79,7 @@ class StreamReader(Reader):
         self._chunks: Chunks | None = None
         self._state_before: bytes | None = None  # the dataset's own, before the latest iterator
         self._memory: list[Any] = []  # its attributes, likewise
+        self._iterators: list[Any] = []  # among them
         self._before: Before | None = None  # while the latest pass can be undone
         self._counters: Counters | None = None  # of the latest pass
         self._paused: _Paused | None = None
@@ -86,7 +88,7 @@ class StreamReader(Reader):
     def __getstate__(self) -> dict[str, Any]:
         """A copy knows what its dataset has been through, but cannot read on."""
         running = ("_replies", "_chunks", "_paused", "_before", "_counters", "_port", "_pulse")
-        return {**vars(self), **dict.fromkeys(running)}
+        return {**vars(self), **dict.fromkeys(running), "_iterators": []}
 
     def start(self, state: Assignment) -> None:
         self.close()
@@ -240,7 +242,11 @@ class StreamReader(Reader):
         return self._holds
 
     def _changed(self, chunks: Chunks) -> bool:
-        return not chunks.stateful and memory_of(self.options.dataset) != self._memory
+        if chunks.stateful:
+            return False
+        dataset = self.options.dataset
+        reads_on = {*map(id, iterators_of(dataset))} & {*map(id, self._iterators)}
+        return bool(reads_on) or memory_of(dataset) != self._memory
 
     def _resume(self, cut: Cut, mark: Mark, notes: Warnings) -> Chunks:
         def from_origin(attempt: int) -> Chunks:
@@ -390,6 +396,7 @@ class StreamReader(Reader):
         if self._kind.carries:
             self._state_before = _state_of(chunks)
             self._memory = memory_of(self.options.dataset)
+            self._iterators = iterators_of(self.options.dataset)
             if self._holds == Origin() and self._fresh is None:
                 self._fresh = self._state_before
         self._holds = None
