@@ -29,6 +29,7 @@ _KINDS = (
     *(np.random.Generator, np.random.RandomState, np.random.BitGenerator),
 )
 _ATOMS = (type(None), int, float, str, bytes, np.generic, ModuleType, GetSetDescriptorType)
+_CONTAINERS = (dict, list, tuple, deque)
 _PLAIN = frozenset((bool, int, float, str))
 _LIBRARIES = (
     *("builtins", "abc", "collections", "typing", "numpy", "torch", "seekloader"),
@@ -136,25 +137,32 @@ def parts_of(owner: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[
 
     def visit(path: str, part: Any, depth: int, in_turn: bool = False) -> bool:
         """Say whether a generator was met that had not been met before."""
-        draws = _is(part, _KINDS)
-        too_far = depth >= _DEEPEST or len(found) >= _MOST_OBJECTS
-        if _is(part, _ATOMS) or id(part) in seen or (too_far and not draws):
+        kind = type(part)
+        if id(part) in seen or issubclass(kind, _ATOMS):
             return False
-        if _is(part, FunctionType | type) and not in_turn:
+        is_function, is_bare = kind is FunctionType, kind is dict or kind is list or kind is tuple
+        draws = not (is_function or is_bare) and issubclass(kind, _KINDS)
+        if not draws and (depth >= _DEEPEST or len(found) >= _MOST_OBJECTS):
+            return False
+        if not in_turn and (is_function or issubclass(kind, type)):
             code.append((path, part, depth))
             return False
         seen.add(id(part))
         found.append((path, part))
         if draws or (depth and skip(part)):
             return draws
-        if _is(part, FunctionType) and _package(part) not in _LIBRARIES:
+        if is_function and _package(part) not in _LIBRARIES:
             spaces.setdefault(id(part.__globals__), part.__globals__)
-        depth += _CALL if _is(part, FunctionType) else 1
-        met = [visit(path + name, inner, depth) for name, inner in _items(part, whole=False)]
-        more = _items(part, whole=True) if any(met) else []
-        return any(
-            met + [visit(path + name, inner, depth) for name, inner in more + _members(part)]
-        )
+        depth += _CALL if is_function else 1
+        if met := visit_each(path, _items(part, whole=False), depth):
+            visit_each(path, _items(part, whole=True), depth)
+        return (not is_bare and visit_each(path, _members(part), depth)) or met
+
+    def visit_each(path: str, parts: list[tuple[str, Any]], depth: int) -> bool:
+        met = False
+        for name, part in parts:
+            met |= visit(path + name, part, depth)
+        return met
 
     # Code comes last, so that it cannot use up the limit before the owner's data has been seen.
     visit("", owner, 0, in_turn=True)
@@ -199,14 +207,17 @@ def _is_owned_generator(part: Any) -> bool:
 
 def _items(part: Any, whole: bool) -> list[tuple[str, Any]]:
     # The built-in types' own methods: those of a subclass may read files.
-    kind: Any = next((k for k in (dict, list, tuple, deque) if _is(part, k)), None)
-    if kind is None:
+    kind: Any = type(part)
+    if not issubclass(kind, _CONTAINERS):
         return []
+    for base in _CONTAINERS:
+        kind = base if issubclass(kind, base) else kind
     pairs = dict.items(part) if kind is dict else enumerate(kind.__iter__(part))
     opened = list(islice(pairs, None if whole or kind.__len__(part) <= _SHORT else _SAMPLED))
     return [
-        (f"[{key if _is(key, int | str) else number}]", item)
+        (f"[{key if issubclass(type(key), (int, str)) else number}]", item)
         for number, (key, item) in enumerate(opened)
+        if not issubclass(type(item), _ATOMS)
     ]
 
 
