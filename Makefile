@@ -11,7 +11,8 @@ SIDE_BY_SIDE := $(MAKE) --no-print-directory --jobs 2
 
 # These need other people's packages, or take minutes. `make test` leaves them to `make test-rest`.
 SLOW_TESTS := tests/integrations tests/peers tests/gpu tests/test_benchmarks.py \
-	tests/test_docs.py tests/cli/test_check.py tests/cli/test_inspect_frameworks.py
+	tests/test_docs.py tests/test_train_ddp.py tests/audit tests/cli/test_check.py \
+	tests/cli/test_demo.py tests/cli/test_inspect_frameworks.py
 
 # An overlay is a folder of other package versions, which PYTHONPATH puts in front of .venv's.
 OVERLAYS := $(CURDIR)/.venv/overlays

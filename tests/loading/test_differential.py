@@ -242,7 +242,8 @@ def differences(kind, theirs, ours):
         if kind.order == "drawn":
             found.add("order")
         elif kind.order == "dataset":
-            assert ours.rows == shuffled(*ours.epochs)[: len(ours.rows)] and "epochs" in found
+            assert ours.rows == shuffled(*ours.epochs)[: len(ours.rows)]
+            assert "epochs" in found or not theirs.rows  # Torch's met the bad row at once.
         else:
             assert not ours.named & {"loader", "sampler"}
             found.add("epochs")

@@ -58,7 +58,8 @@ class RandomSampler(NativeSampler[int]):
             raise TypeError(f"replacement must be True or False, but got {replacement!r}.")
         self.data_source, self.replacement = data_source, replacement
         self._num_samples = num_samples
-        is_ready = length_of(data_source) or not isinstance(data_source, Sized)
+        size = length_of(data_source)
+        is_ready = size or (size == 0 and num_samples) or not isinstance(data_source, Sized)
         if num_samples is not None:
             whole_number("num_samples", num_samples, 1)
         # A dataset may have no length until it has been set up.
