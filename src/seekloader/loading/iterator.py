@@ -1,5 +1,6 @@
 """The only pass: it begins, asks its source for each step, and hands the batch over."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -46,6 +47,8 @@ class Batches(map):  # type: ignore[type-arg]
 class _Pass:
     """Yields each batch on a tray. Nothing happens until the first is asked for."""
 
+    _at_exit = staticmethod(sys.is_finalizing)
+
     def __init__(
         self, source: Source, options: Options, hook: PassHook | None, ranks: RankCheck | None
     ) -> None:
@@ -80,7 +83,8 @@ class _Pass:
         return tray
 
     def __del__(self) -> None:
-        self._close(finished=False)
+        if not self._at_exit():  # By then, modules have lost their names.
+            self._close(finished=False)
 
     def _advance(self) -> list[Any] | None:
         source, ledger = self._source, self._ledger

@@ -1,5 +1,6 @@
 """A native sampler's own passes, for use alone or inside another library's loader."""
 
+import sys
 import weakref
 from collections.abc import Iterator
 from operator import length_hint
@@ -72,6 +73,8 @@ def runs(course: Course, layout: Layout, rank: int) -> Iterator[Stretch]:
 class Walk:
     """One pass. Items leave through list iterators, at C speed, and are counted when asked."""
 
+    _at_exit = staticmethod(sys.is_finalizing)
+
     def __init__(self, tracker: Tracker, layout: Layout, rank: int, puller: Puller) -> None:
         self._tracker, self._layout, self._rank, self._puller = tracker, layout, rank, puller
         self._out: tuple[Stretch, Iterator[Any]] | None = None
@@ -130,13 +133,18 @@ class Walk:
                         if handshake is not None:
                             handshake.confirm()
         finally:
-            self.settle()
-            if ledger.progress.passes == number:
-                ledger.progress = ledger.progress.closed(finished=self._ended)
-                if ledger.progress.peeking and handshake is not None:
-                    handshake.withdraw()
-                if ledger.progress.peeking and not was_shared:
-                    binding.drawn.release(looked=True)
+            if not self._at_exit():  # By then, modules have lost their names.
+                self._close(number, handshake, was_shared)
+
+    def _close(self, number: int, handshake: Handshake | None, was_shared: bool) -> None:
+        self.settle()
+        if (ledger := self._tracker.ledger).progress.passes != number:
+            return
+        ledger.progress = ledger.progress.closed(finished=self._ended)
+        if ledger.progress.peeking and handshake is not None:
+            handshake.withdraw()
+        if ledger.progress.peeking and not was_shared:
+            self._tracker.binding.drawn.release(looked=True)
 
     def _sign(self, was_left: bool) -> Handshake | None:
         """Ranks that shuffle make sure that it is one order. Like torch's, it may run alone."""
