@@ -107,6 +107,8 @@ def reseed(generator: Any, seed: int) -> None:
             generator.set_state(np.random.RandomState(type(bits)(seed % 2**64)).get_state(False))
     else:
         bits = getattr(generator, "bit_generator", generator)
+        if spawner_of(bits) is not None:
+            _set_spawner(bits, np.random.SeedSequence(seed % 2**64))
         if type(bits) is not np.random.PCG64:
             bits.state = type(bits)(seed % 2**64).state
             return
@@ -114,6 +116,41 @@ def reseed(generator: Any, seed: int) -> None:
         words = int.from_bytes(hashlib.blake2b(b"%d" % seed, digest_size=32).digest())
         state: Any = {"state": words >> 128, "inc": words % 2**128 | 1}
         bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
+
+
+def spawner_of(generator: Any) -> np.random.SeedSequence | None:
+    """What a NumPy generator's `spawn` seeds its children from. It is no part of the state."""
+    if not isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        return None
+    bits: Any = getattr(generator, "bit_generator", generator)
+    found = bits.seed_seq
+    return found if type(found) is np.random.SeedSequence else None
+
+
+def watch_spawns(generator: Any) -> Callable[[], bool]:
+    """What gives a generator its spawner back as it is now, and says whether that has spawned."""
+    spawner: Any = spawner_of(generator)
+    if spawner is None:
+        return bool
+    children = spawner.n_children_spawned
+
+    def take_back() -> bool:
+        if spawned := bool(spawner.n_children_spawned != children):
+            spawner.__init__(**{**spawner.state, "n_children_spawned": children})
+        if spawner_of(generator) is not spawner:
+            _set_spawner(getattr(generator, "bit_generator", generator), spawner)
+        return spawned
+
+    return take_back
+
+
+def _set_spawner(bits: Any, spawner: np.random.SeedSequence) -> None:
+    state = bits.state
+    if np.__version__.startswith("1."):
+        bits.__init__(spawner)
+        bits.state = state
+    else:
+        bits.__setstate__((state, spawner))
 
 
 def same_state(one: Any, other: Any) -> bool:

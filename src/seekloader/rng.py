@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from seekloader.core.keys import derive_key
-from seekloader.generators import get_state, reseed, same_state, set_state
+from seekloader.generators import get_state, reseed, same_state, set_state, watch_spawns
 
 T = TypeVar("T")
 
@@ -180,7 +180,7 @@ def _memory_of(generator: Any) -> tuple[Any, Any] | None:
 def _keep(generator: Any) -> Callable[[], None]:
     """What puts a generator back as it is now."""
     if (memory := _memory_of(generator)) is None:
-        return partial(set_state, generator, get_state(generator))
+        return partial(_put_back, generator, get_state(generator), watch_spawns(generator))
     words, normal = memory
     kept = words.raw, normal.raw
 
@@ -190,6 +190,11 @@ def _keep(generator: Any) -> Callable[[], None]:
     return put_back
 
 
+def _put_back(generator: Any, state: Any, take_back_spawns: Callable[[], bool]) -> None:
+    take_back_spawns()
+    set_state(generator, state)
+
+
 def watch_draws(generator: Any) -> Callable[[], bool]:
     """What takes back any draws from now on, and says whether there were some."""
     memory = _memory_of(generator)
@@ -197,11 +202,12 @@ def watch_draws(generator: Any) -> Callable[[], bool]:
     def state() -> Any:
         return get_state(generator) if memory is None else (memory[0].raw, memory[1].raw)
 
-    before = state()
+    before, take_back_spawns = state(), watch_spawns(generator)
 
     def take_back() -> bool:
+        spawned = take_back_spawns()
         if same_state(before, state()):
-            return False
+            return spawned
         if memory is None:
             set_state(generator, before)
         else:

@@ -19,6 +19,7 @@ GENERATORS = {
     "default_rng": (np.random.default_rng, lambda each: each.random()),
     "RandomState": (np.random.RandomState, lambda each: each.randn()),
     "Philox": (lambda: np.random.Generator(np.random.Philox()), lambda each: each.random()),
+    "spawn": (lambda: np.random.default_rng(0), lambda each: each.spawn(1)[0].random()),
     "random": (random.Random, lambda each: each.random()),
     "torch": (torch.Generator, lambda each: torch.rand((), generator=each).item()),
 }

@@ -10,7 +10,7 @@ import pytest
 from torch.utils import data
 
 from seekloader import DataLoader, StateError
-from tests.support.data import Rows, through_json
+from tests.support.data import Rows, take, through_json
 
 pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
 
@@ -84,6 +84,13 @@ class SplitsLazily(Owner):
         return int(self.split[index])
 
 
+class SplitsByAChild(SplitsLazily):
+    def __getitem__(self, index):
+        if self.split is None:
+            self.split = self.generator.spawn(1)[0].permutation(100)
+        return int(self.split[index])
+
+
 class CopiesItsGenerator(Owner):
     def __getitem__(self, index):
         return int(copy.deepcopy(self.generator).permutation(100)[index])
@@ -93,7 +100,7 @@ def splits_in_a_later_batch():
     return data.ConcatDataset([Rows(6), SplitsLazily()])
 
 
-@pytest.mark.parametrize("build", [CopiesItsGenerator, splits_in_a_later_batch])
+@pytest.mark.parametrize("build", [CopiesItsGenerator, SplitsByAChild, splits_in_a_later_batch])
 def test_a_fixed_split_is_torchs_in_every_worker_and_run(build):
     assert batches_of(run(build(), num_workers=2)) == in_torch(build())
     assert_resumes(lambda state: run(build(), state=state))
@@ -226,6 +233,102 @@ def test_a_break_loses_no_rows_of_a_stream_with_containers_or_generators(kind):
     assert_resumes(lambda state: run(kind(), steps=3, state=state))
 
 
+class Returns(data.IterableDataset):
+    def __init__(self):
+        self.rows = count()
+
+    def __iter__(self):
+        return self.rows
+
+
+class ChangesInPlace(data.IterableDataset):
+    def __init__(self):
+        self.rows, self.given = ([row] for row in count()), 0
+
+    def __iter__(self):
+        for row in self.rows:
+            self.given += 1
+            row[0] += 100 * self.given
+            yield row[0]
+
+
+class Cycles(data.IterableDataset):
+    def __init__(self):
+        self.rows = iter(range(7))
+
+    def __iter__(self):
+        while True:
+            if (row := next(self.rows, None)) is None:
+                self.rows = iter(range(7))
+            else:
+                yield row
+
+
+class LongList(data.IterableDataset):
+    def __init__(self, size=5000):
+        self.rows = list(range(size))
+
+    def __iter__(self):
+        while self.rows:
+            yield self.rows.pop(len(self.rows) // 2)
+
+
+class StartsOver(Returns):
+    def __iter__(self):
+        self.rows = iter(range(20))
+        yield from self.rows
+
+
+@pytest.mark.parametrize(
+    "build", [Returns, ChangesInPlace, Cycles, LongList, lambda: LongList(4104), StartsOver]
+)
+def test_a_break_loses_no_rows_of_a_held_iterator_or_a_long_list(build):
+    assert batches_of(run(build(), steps=3)) == in_torch(build(), steps=3)
+    assert_resumes(lambda state: run(build(), steps=3, state=state))
+
+
+class Delegates(Returns):
+    def __iter__(self):
+        yield from self.rows
+
+
+class TakesNine(Returns):
+    def __iter__(self):
+        return islice(self.rows, 9)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("kind", [Delegates, TakesNine, Cycles, LongList, StartsOver])
+def test_passes_of_any_length_over_them_are_torchs(kind, size):
+    ours, torchs = DataLoader(kind(), size, seed=0), data.DataLoader(kind(), size)
+    for steps in (2, 12, 3, 2, 7, 30, 2):
+        assert take(ours, steps) == take(torchs, steps)
+
+
+class MakesItLate(data.IterableDataset):
+    rows = None
+
+    def __iter__(self):
+        self.rows = self.rows or count()
+        return self.rows
+
+
+class CountsInside(Returns):
+    def __init__(self):
+        self.rows, self.place = self.read(), 0
+
+    def read(self):
+        while True:
+            self.place += 1
+            yield self.place
+
+
+@pytest.mark.parametrize("kind", [MakesItLate, CountsInside])
+def test_rows_that_cannot_be_put_back_into_an_iterator_raise(kind):
+    with pytest.raises(StateError, match="cannot be put back"):
+        run(kind(), steps=3)
+
+
 def test_what_the_loop_adds_to_a_queue_stays():
     def top(dataset, epoch):
         dataset.queue.appendleft(100 + epoch)
@@ -234,10 +337,7 @@ def test_what_the_loop_adds_to_a_queue_stays():
 
 
 def test_a_stream_that_reads_on_in_an_iterator_resumes_between_epochs():
-    class Slices(data.IterableDataset):
-        def __init__(self):
-            self.rows = count()
-
+    class Slices(Returns):
         def __iter__(self):
             return islice(self.rows, 6)
 

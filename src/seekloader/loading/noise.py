@@ -16,6 +16,7 @@ from seekloader.generators import (
     parts_of,
     reseed,
     set_state,
+    watch_spawns,
 )
 from seekloader.loading.values import same
 from seekloader.plain import has_state
@@ -159,11 +160,13 @@ def _in_state(dataset: Any, generators: Owned) -> Owned:
     saved = []
     for pair in generators:
         generator, before = pair[0], get_state(pair[0])
+        take_back_spawns = watch_spawns(generator)
         with suppress(Exception):
             state = snapshot()
             try:
                 reseed(generator, pair[1] + 1)
                 saved += [pair] * (not same(state, snapshot()))
             finally:
+                take_back_spawns()
                 set_state(generator, before)
     return saved

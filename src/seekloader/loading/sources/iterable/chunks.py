@@ -197,6 +197,8 @@ class Chunks:
         if self._iterator is not None:
             self.kind.forget_loaded(self.view)
         self.forwarded.release()
+        if self.counters is not None:
+            self.counters.stop()
         self._iterator, self._holders = None, (None, None)
         self.ahead.clear()
 

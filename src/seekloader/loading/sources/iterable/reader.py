@@ -385,7 +385,8 @@ class StreamReader(Reader):
         chunks = self._new(cut)
         self._laps += 1
         if self._carries and not self._kind.stateful:
-            chunks.counters = self._counters = Counters(self.options.dataset)
+            chunks.counters = self._counters = Counters(self.options.dataset, self._in_worker)
+            self._iterators = iterators_of(self.options.dataset)
             self._before = Before(self.options.dataset) if undoable else None
         return chunks.start()
 
