@@ -144,17 +144,15 @@ class Handshake:
         if self._failure is not None:
             raise RuntimeError(self._failure)
 
-    def _sign(self) -> bool:
-        """Say whether that was needed."""
+    def _sign(self) -> None:
         if (board := board_of(self._ranks)) is None or board is self._board:
-            return False
+            return
         memory = _memories.setdefault(board, _Memory())
         self._card = self._card._replace(lap=memory.laps[self.digest])
         if self._card.key in memory.left:  # This rank is no longer ahead of that pass.
             board.store.delete_key(f"{self._card.key}/next")
         board.attend(self._card.key)
         self._board = board
-        return True
 
     def _compare(self) -> str | None:
         self._sign()
