@@ -17,6 +17,7 @@ SIZE, BATCH = 24, 4
 LISTED = {
     "order": "another order",
     "epochs": "each pass is [the next epoch]",
+    "retried": "reads it again",
     "overlap": "Two passes at once",
 }
 """Every difference that a script may meet, with its words on docs/differences.md."""
@@ -237,7 +238,10 @@ def differences(kind, theirs, ours):
         assert "dataset" not in ours.named or len(ours.named) > 1
         assert ours.named != {"loader"} or ours.owned
         found.add("epochs")
-    if ours.rows != theirs.rows:
+    if ours.act == "error" and len(theirs.rows) < len(ours.rows) == SIZE:
+        assert issubclass(kind.dataset, Stream)
+        found.add("retried")
+    elif ours.rows != theirs.rows:
         assert kind.order != "fixed"
         if kind.order == "drawn":
             found.add("order")
@@ -289,7 +293,7 @@ def check(kind, seeds, workers=0):
 @pytest.mark.parametrize("name", KINDS)
 def test_random_scripts_differ_from_torch_only_as_listed(name):
     found = check(KINDS[name], range(100))
-    assert {"epochs"} <= found <= set(LISTED)
+    assert {"epochs"} <= found <= set(LISTED) - {"retried"}
     assert ("order" in found) == (KINDS[name].order == "drawn")
 
 

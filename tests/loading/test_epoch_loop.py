@@ -49,8 +49,14 @@ def extra_pass_after(loader, epoch, step, save):
 
 
 def extra_pass_before(loader, epoch, step, save):
-    next(iter(loader))
-    assert len(list(islice(loader, None if epoch % 2 else 2))) == (5 if epoch % 2 else 2)
+    list(islice(loader, None if epoch % 2 else 2))
+    whole(loader, epoch, step, save)
+
+
+def evaluation_before(loader, epoch, step, save):
+    with torch.no_grad():
+        next(iter(loader))
+        assert [loader.last_batch.epoch for _ in loader] == [epoch] * 5
     whole(loader, epoch, step, save)
 
 
@@ -85,7 +91,16 @@ def run(make, body, state=None, before=lambda loader: None):
 
 @pytest.mark.parametrize("name", LOADERS)
 @pytest.mark.parametrize(
-    "body", [whole, cut_short, extra_pass_after, extra_pass_before, look_before, names_it_too]
+    "body",
+    [
+        whole,
+        cut_short,
+        extra_pass_after,
+        extra_pass_before,
+        evaluation_before,
+        look_before,
+        names_it_too,
+    ],
 )
 def test_a_resume_from_any_save_is_the_unbroken_run(name, body):
     make = LOADERS[name]

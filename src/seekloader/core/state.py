@@ -57,8 +57,6 @@ class State(NamedTuple):
     """See `Progress.overtaken`."""
     passes: int = 0
     """See `Progress.earlier`."""
-    trained_passes: list[int] | None = None
-    """Those of the `passes` in which the loop has saved, so that they are not to come again."""
     datasets: list[Any] | None = None
     """For each dataset, a dict of what the program has set in it, if anything. Or the epoch that it
     was given, and how far the loader counts ahead."""
@@ -128,11 +126,6 @@ def decode(saved: Any) -> State:
         committers=_number("committers", take("committers", 1), 1, _MAX_WORLD),
         named=None if named is None else _number("the named epoch", named),
         passes=_number("passes", take("passes", 0)),
-        trained_passes=[
-            _number("a pass", number)
-            for number in _typed("trained_passes", take("trained_passes", []), list)
-        ]
-        or None,
         datasets=_datasets(take("datasets", None)),
     )
     if fields:

@@ -160,7 +160,6 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         self._watcher: Callable[[DataLoader[Any]], PassHook | Iterator[Any] | None] | None = None
         self._rank_check = RankCheck()
         self._iterators_made = 0
-        self._trained_passes: frozenset[int] = frozenset()  # of a body of `epochs`, by number
         self._loaded: tuple[Place, Any, dict[str, Any]] | None = None
         hooks.notify("loader_built", self)
 
@@ -198,9 +197,9 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         if isinstance(found, Iterator):
             return found
         source, options = self._batch_source, Options.of(self)
-        if (progress := source.ledger.progress).repeats_pass:
-            if progress.earlier - progress.owed in self._trained_passes:
-                source.ledger.progress = progress.repeated()
+        if source.ledger.progress.repeats_pass:
+            if torch.is_grad_enabled():  # It may be one that trains, and has had all its rows.
+                source.ledger.progress = source.ledger.progress.repeated()
                 return iter(())
             hook = RepeatedPass(source.ledger, found)
             return side_pass(source, options, source.place().epoch, hook)
@@ -304,16 +303,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         state = source.committed_state()
         named = progress.overtaken if state["step"] == progress.place.step else None
         passes = progress.earlier if state["position"] else 0
-        if progress.looping is not None and progress.open:
-            self._trained_passes |= {progress.earlier}
-        trained = sorted(number for number in self._trained_passes if number < passes) or None
-        return amended(
-            state,
-            named=named,
-            passes=passes,
-            trained_passes=trained,
-            datasets=source.dataset_epochs.save(),
-        )
+        return amended(state, named=named, passes=passes, datasets=source.dataset_epochs.save())
 
     def commit(self, step: int | None = None, rows: Iterable[int] | None = None) -> None:
         """With `auto_commit=False`: let states count a batch as trained on. Any thread may call it.
@@ -369,7 +359,6 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         saved, progress = decode(state) if is_state(state) else None, source.ledger.progress
         if saved is not None:
             source.ledger.progress = progress.resuming(saved.named, saved.passes)
-            self._trained_passes = frozenset(saved.trained_passes or ())
         source.dataset_epochs.restore(saved and saved.datasets, progress.cursor)
         self._loaded = progress.cursor, copy.copy(state), keywords
 
