@@ -43,10 +43,10 @@ class Options:
         return cls(batching=batching, **{name: getattr(loader, name) for name in names})
 
     @cached_property
-    def borrows_generators(self) -> bool:
-        """Whether a fetch seeds the global generators. Rows of plain tensors draw nothing."""
+    def may_draw(self) -> bool:
+        """Whether a fetch may use the global generators. Rows of plain tensors draw nothing."""
         collates = self.batching and self.collate_fn is default_collate
-        return self.rng is not None and not (collates and is_table(self.dataset))
+        return not (collates and is_table(self.dataset))
 
     def seeder(self, seed: int, epoch: int, purpose: str, owned: bool = True) -> Seeder:
         """Seeds the global generators and, if `owned`, the dataset's. Then calls `seed_fn`."""

@@ -25,7 +25,8 @@ class ThreadCheck:
             self._taker = None
             return
         self._taker = thread
-        if thread == self._builder or options.num_workers or not options.borrows_generators:
+        borrows = not options.num_workers and options.rng is not None and options.may_draw
+        if thread == self._builder or not borrows:
             return
         if not midway:  # A pass's first step may draw the seed.
             self._generators = None

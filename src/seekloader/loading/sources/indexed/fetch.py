@@ -6,8 +6,6 @@ from functools import partial
 from operator import getitem
 from typing import Any, NamedTuple
 
-from torch.utils.data import default_collate
-
 from seekloader.loading import collate
 from seekloader.loading.executors.reader import Port, Reader, Reply
 from seekloader.loading.failures import Failure, explain
@@ -50,8 +48,7 @@ class Fetcher(Reader):
         self._max_errors = options.max_errors
         self._epoch: tuple[int, int, Shifts] | None = None
         self._place, self._listeners = draws.place, epoch_listeners(self.dataset)
-        collates = self._batching and options.collate_fn is default_collate
-        self.draws = not (collates and collate.is_table(self.dataset))
+        self.draws = options.may_draw
         self._rng = options.rng if self.draws else None
         if self._rng == "sample" and is_tensordict(self.dataset):
             self._rng = "batch"  # It gives a batch as one table, and draws nothing for a row.
