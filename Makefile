@@ -11,8 +11,8 @@ SIDE_BY_SIDE := $(MAKE) --no-print-directory --jobs 2
 
 # These need other people's packages, or take minutes. `make test` leaves them to `make test-rest`.
 SLOW_TESTS := tests/integrations tests/peers tests/gpu tests/test_benchmarks.py \
-	tests/test_docs.py tests/test_train_ddp.py tests/audit tests/cli/test_check.py \
-	tests/cli/test_demo.py tests/cli/test_inspect_frameworks.py
+	tests/test_docs.py tests/test_train_ddp.py tests/tools/audit tests/tools/cli/test_check.py \
+	tests/tools/cli/test_demo.py tests/tools/cli/test_inspect_frameworks.py
 
 # An overlay is a folder of other package versions, which PYTHONPATH puts in front of .venv's.
 OVERLAYS := $(CURDIR)/.venv/overlays
@@ -53,7 +53,7 @@ lint: .venv/.dev
 test-floors: .venv/.peers $(OVERLAYS)/floors/.done
 	PYTHONPATH=$(OVERLAYS)/floors $(BIN)/python $(PYTEST) -m "not verl and not newest" \
 		-k "not example and not spawns and not RLOO" \
-		tests/integrations tests/cli/test_check.py tests/cli/test_inspect_frameworks.py
+		tests/integrations tests/tools/cli/test_check.py tests/tools/cli/test_inspect_frameworks.py
 
 test-verl: .venv/.peers $(OVERLAYS)/verl/.done
 	PYTHONPATH=$(OVERLAYS)/verl $(BIN)/python -m pytest --quiet -m verl tests/integrations

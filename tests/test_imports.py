@@ -16,5 +16,5 @@ def test_there_is_no_import_circle():
         name = ".".join(path.relative_to(root.parent).with_suffix("").parts)
         by_name = re.findall(r'import_module\("(seekloader[\w.]*)"', path.read_text())
         imports[name.removesuffix(".__init__")].update(by_name)
-    assert "seekloader.core.errors" in imports["seekloader"]  # a type-only import
+    assert "seekloader.errors" in imports["seekloader"]  # a type-only import
     assert len(list(TopologicalSorter(imports).static_order())) == len(imports)

@@ -4,18 +4,18 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from seekloader.audit.check import check_loader
-    from seekloader.audit.describe import describe
-    from seekloader.core.errors import DataWarning, StateError
-    from seekloader.data.packing import PackedDataset, pack
-    from seekloader.data.sharded import ShardedStream
-    from seekloader.loading.loader import DataLoader
+    from seekloader.errors import DataWarning, StateError
+    from seekloader.loader.data_loader import DataLoader
+    from seekloader.packing.packs import PackedDataset, pack
+    from seekloader.ranks.topology import Topology
     from seekloader.samplers.basic import RandomSampler, SequentialSampler, SubsetRandomSampler
     from seekloader.samplers.blocks import BlockShuffleSampler
     from seekloader.samplers.lengths import LengthGroupedSampler, TokenBudgetBatchSampler
     from seekloader.samplers.mixture import MixtureSampler
     from seekloader.samplers.weighted import WeightedRandomSampler
-    from seekloader.topology import Topology
+    from seekloader.sharded.stream import ShardedStream
+    from seekloader.tools.audit.check import check_loader
+    from seekloader.tools.audit.describe import describe
 
 __all__ = [
     "BlockShuffleSampler",
@@ -40,22 +40,22 @@ __all__ = [
 # Names are imported on first use, so that the command line starts without torch.
 _HOMES = {
     "BlockShuffleSampler": "samplers.blocks",
-    "DataLoader": "loading.loader",
-    "DataWarning": "core.errors",
+    "DataLoader": "loader.data_loader",
+    "DataWarning": "errors",
     "LengthGroupedSampler": "samplers.lengths",
     "MixtureSampler": "samplers.mixture",
-    "PackedDataset": "data.packing",
+    "PackedDataset": "packing.packs",
     "RandomSampler": "samplers.basic",
     "SequentialSampler": "samplers.basic",
-    "ShardedStream": "data.sharded",
-    "StateError": "core.errors",
+    "ShardedStream": "sharded.stream",
+    "StateError": "errors",
     "SubsetRandomSampler": "samplers.basic",
     "TokenBudgetBatchSampler": "samplers.lengths",
-    "Topology": "topology",
+    "Topology": "ranks.topology",
     "WeightedRandomSampler": "samplers.weighted",
-    "check_loader": "audit.check",
-    "describe": "audit.describe",
-    "pack": "data.packing",
+    "check_loader": "tools.audit.check",
+    "describe": "tools.audit.describe",
+    "pack": "packing.packs",
 }
 
 if not TYPE_CHECKING:

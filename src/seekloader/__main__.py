@@ -1,6 +1,6 @@
 """`python -m seekloader` is the `seekloader` command."""
 
-from seekloader.cli.main import main
+from seekloader.tools.cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

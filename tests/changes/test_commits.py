@@ -13,7 +13,7 @@ import pytest
 from torch.utils import data
 
 from seekloader import DataLoader, DataWarning, ShardedStream, StateError, Topology
-from seekloader.core import commits
+from seekloader.state import commits
 from tests.samplers.natives import NATIVES, loader_around, ranks_of
 from tests.support.data import Countdown, Noisy, Rows, flat, loaders_of, take, through_json
 from tests.support.ranks import run_ranks

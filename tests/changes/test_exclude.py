@@ -5,8 +5,8 @@ from torch.utils import data
 
 import seekloader
 from seekloader import DataLoader, StateError, Topology
-from seekloader.core.permutation import permute, unpermute
-from seekloader.core.state import has_exclusions
+from seekloader.orders.permutation import permute, unpermute
+from seekloader.state.format import has_exclusions
 from tests.samplers.natives import NATIVES, is_batched, loader_around, ranks_of, sources_of
 from tests.support.data import Countdown, Rows, flat, global_steps, take, through_json
 from tests.support.ranks import run_ranks

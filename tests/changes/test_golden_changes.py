@@ -11,7 +11,7 @@ from torch.utils import data
 
 import seekloader
 from seekloader import Topology
-from seekloader.core.state import decode, encode
+from seekloader.state.format import decode, encode
 from tests.samplers.natives import NATIVES, loader_around
 from tests.support.data import take
 from tests.support.states import fields

@@ -1,7 +1,7 @@
 import json
 
 from seekloader import DataLoader
-from seekloader.cli.main import main
+from seekloader.tools.cli.main import main
 from tests.samplers.natives import NATIVES, loader_around
 from tests.support.data import Rows, take
 

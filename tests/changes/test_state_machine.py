@@ -11,9 +11,9 @@ from torch.utils.data import Sampler
 
 import seekloader
 from seekloader import DataLoader, Topology
-from seekloader.core.edits import Growth
-from seekloader.core.history import Place
-from seekloader.core.mixture import MixtureOrder, as_shares
+from seekloader.orders.edits import Growth
+from seekloader.orders.mixture import MixtureOrder, as_shares
+from seekloader.state.history import Place
 from tests.samplers.natives import sources_of
 from tests.support.data import Rows, interleave, through_json, trained
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from seekloader.loading.rows import fingerprint
+from seekloader.tables.rows import fingerprint
 from tests.support.ranks import run_apart
 from tests.support.tables import Holder, files
 

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import seekloader
-from seekloader.cli.main import main
+from seekloader.tools.cli.main import main
 from tests.integrations import verl_runs
 from tests.integrations.verl_runs import MODULE, VARIABLE, ppo, sft, sft_here
 from tests.support.data import flat

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from seekloader import MixtureSampler, TokenBudgetBatchSampler
-from seekloader.core.keys import derive_key
-from seekloader.core.state import decode
+from seekloader.orders.keys import derive_key
+from seekloader.state.format import decode
 from tests.samplers.natives import NATIVES, loader_around, sources_of
 from tests.support.data import take
 

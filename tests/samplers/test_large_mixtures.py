@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from seekloader import DataLoader, MixtureSampler, StateError
-from seekloader.core.mixture import MAX_CHANGES
+from seekloader.orders.mixture import MAX_CHANGES
 from tests.samplers.natives import sources_of
 from tests.support.data import take, through_json
 from tests.support.states import fields, forged

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seekloader import MixtureSampler, StateError
-from seekloader.core.catalog import rebuild_order
-from seekloader.core.interleave import Interleaving
-from seekloader.core.state import decode
+from seekloader.orders.interleave import Interleaving
+from seekloader.state.catalog import rebuild_order
+from seekloader.state.format import decode
 from tests.samplers.natives import sources_of
 from tests.support.states import forged
 

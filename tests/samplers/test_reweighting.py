@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 from seekloader import DataLoader, MixtureSampler, Topology
-from seekloader.core.catalog import rebuild_order
-from seekloader.core.mixture import MAX_CHANGES
-from seekloader.core.state import decode
+from seekloader.orders.mixture import MAX_CHANGES
+from seekloader.state.catalog import rebuild_order
+from seekloader.state.format import decode
 from tests.samplers.natives import sources_of
 from tests.support.data import flat, global_steps, take, through_json
 from tests.support.states import forged

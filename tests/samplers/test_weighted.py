@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from seekloader import StateError, Topology, WeightedRandomSampler
-from seekloader.core.weighted import negative_log
+from seekloader.orders.weighted import negative_log
 from tests.support.data import interleave
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from seekloader import DataLoader, Topology
-from seekloader.loading import control
+from seekloader.loader import control
 
 
 class Rows(Dataset):

@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
-from seekloader.core.errors import StateError
-from seekloader.core.state import START_OVER, is_state, merge
-from seekloader.loading import control
-from seekloader.loading.control import Loader
+from seekloader.errors import START_OVER, StateError
+from seekloader.loader import control
+from seekloader.loader.control import Loader
 from seekloader.samplers.native import NativeSampler
+from seekloader.state.format import is_state, merge
 
 RecordT = TypeVar("RecordT")
 

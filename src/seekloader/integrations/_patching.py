@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial, reduce, wraps
 from typing import Any
 
-from seekloader.loading import control
+from seekloader.loader import control
 
 _ABSENT = object()
 

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from seekloader.core.state import decode, is_state
 from seekloader.integrations._patching import Patches, missing, wrap
 from seekloader.integrations.lightning import _seams
 from seekloader.integrations.lightning._adoption import (
@@ -30,9 +29,10 @@ from seekloader.integrations.lightning._adoption import (
     verify,
 )
 from seekloader.integrations.lightning._seams import FABRICS
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.recognise import calls_from
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.objects.recognise import calls_from
+from seekloader.state.format import decode, is_state
 
 __all__: list[str] = []
 

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from seekloader.core.keys import derive_key
+from seekloader.orders.keys import derive_key
 from seekloader.ranks.store import Board, board_of, have_met
-from seekloader.topology import Topology
+from seekloader.ranks.topology import Topology
 
 ROWS, INDICES = "rows", "sampler's indices"
 """The names of two facts whose values are fingerprints."""

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from seekloader.ranks.store import Board, board_of
-from seekloader.topology import Topology
+from seekloader.ranks.topology import Topology
 
 _ROUND = 2**32  # A slot's counter has its holders below this, and its earlier seeds above.
 _LOCK = threading.RLock()

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from seekloader.topology import Topology, has_process_group
+from seekloader.ranks.topology import Topology, has_process_group
 
 logger = logging.getLogger("seekloader")
 T = TypeVar("T")

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seekloader.core.errors import whole_number
-from seekloader.core.orders import Order, RandomOrder, SequentialOrder, SubsetOrder
-from seekloader.core.sized import length_of
+from seekloader.errors import whole_number
+from seekloader.objects.sized import length_of
+from seekloader.orders.order import Order, RandomOrder, SequentialOrder, SubsetOrder
+from seekloader.ranks.topology import TopologyLike
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import OrderSampling
-from seekloader.topology import TopologyLike
 
 
 class SequentialSampler(NativeSampler[int]):

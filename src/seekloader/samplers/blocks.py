@@ -2,12 +2,12 @@
 
 from collections.abc import Sized
 
-from seekloader.core.blocks import BlockOrder
-from seekloader.core.errors import whole_number
+from seekloader.errors import whole_number
+from seekloader.orders.blocks import BlockOrder
+from seekloader.ranks.topology import TopologyLike
 from seekloader.samplers.basic import count_rows
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import OrderSampling
-from seekloader.topology import TopologyLike
 
 
 class BlockShuffleSampler(NativeSampler[int]):

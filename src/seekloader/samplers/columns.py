@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seekloader.core.errors import MAX_COUNT
-from seekloader.core.keys import Floats, Indices
+from seekloader.errors import MAX_COUNT
+from seekloader.orders.keys import Floats, Indices
 
 Column = Iterable[Any]
 """A list, a NumPy array, a tensor, or a column of a Hugging Face, Arrow or pandas table."""

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from seekloader.core.edits import MAX_EXCLUDED, Edits, Growth, excluded
-from seekloader.core.errors import StateError
-from seekloader.core.history import Place
-from seekloader.core.keys import Indices
-from seekloader.core.orders import Order, SubsetOrder, among
-from seekloader.core.state import START_OVER, Identity, State, check_identity, damaged
+from seekloader.errors import START_OVER, StateError, damaged
+from seekloader.orders.edits import MAX_EXCLUDED, Edits, Growth, excluded
+from seekloader.orders.keys import Indices
+from seekloader.orders.order import Order, SubsetOrder, among
+from seekloader.state.format import Identity, State, check_identity
+from seekloader.state.history import Place
 
 
 def new_exclusions(indices: Any, size: int, edits: Edits) -> Indices:

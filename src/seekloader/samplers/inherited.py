@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from seekloader.core.errors import StateError
-from seekloader.core.keys import Indices, digest
-from seekloader.core.orders import Order, RandomOrder, among
-from seekloader.core.state import START_OVER, damaged
-from seekloader.plain import from_plain, to_plain
+from seekloader.errors import START_OVER, StateError, damaged
+from seekloader.objects.plain import from_plain, to_plain
+from seekloader.orders.keys import Indices, digest
+from seekloader.orders.order import Order, RandomOrder, among
 
 _LIBRARY = "torchdata"
 _DRAWS_AT_A_TIME = 32

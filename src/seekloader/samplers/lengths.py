@@ -1,11 +1,11 @@
 """Batching rows of similar length."""
 
-from seekloader.core.errors import whole_number
-from seekloader.core.lengths import LengthGroupedOrder, TokenBudgetOrder
+from seekloader.errors import whole_number
+from seekloader.orders.lengths import LengthGroupedOrder, TokenBudgetOrder
+from seekloader.ranks.topology import TopologyLike
 from seekloader.samplers.columns import Column, read_lengths
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import OrderSampling
-from seekloader.topology import TopologyLike
 
 
 class LengthGroupedSampler(NativeSampler[int]):

@@ -5,16 +5,16 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset
 
-from seekloader.core.errors import whole_number
-from seekloader.core.history import Place
-from seekloader.core.mixture import MixtureOrder, Shares, as_shares
+from seekloader.errors import whole_number
+from seekloader.orders.mixture import MixtureOrder, Shares, as_shares
+from seekloader.ranks.topology import TopologyLike
 from seekloader.samplers.columns import Column, read_weights
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.reweighting import MixtureTracker
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.scope import SCOPE
 from seekloader.samplers.standalone import runs
-from seekloader.topology import TopologyLike
+from seekloader.state.history import Place
 
 
 class MixtureSampler(NativeSampler[int]):

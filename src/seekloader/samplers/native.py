@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 from torch.utils.data import DistributedSampler
 
 from seekloader import hooks
-from seekloader.core import state as format_
-from seekloader.core.dealing import Layout
-from seekloader.core.errors import whole_number
-from seekloader.core.history import Place
-from seekloader.samplers.foreign.torchdata.reading import state_of_native_sampler
+from seekloader.errors import whole_number
+from seekloader.orders.dealing import Layout
+from seekloader.ranks.topology import Topology, TopologyLike
+from seekloader.samplers.custom.torchdata.reading import state_of_native_sampler
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.scope import SCOPE
 from seekloader.samplers.standalone import Puller, Walk, identify_puller, runs
 from seekloader.samplers.tracker import Tracker
-from seekloader.topology import Topology, TopologyLike
+from seekloader.state import format as format_
+from seekloader.state.history import Place
 
 T_co = TypeVar("T_co", covariant=True)
 

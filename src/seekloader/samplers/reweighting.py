@@ -6,20 +6,20 @@ from typing import Any, cast
 
 import numpy as np
 
-from seekloader.core.catalog import rebuild_order
-from seekloader.core.commits import Commits
-from seekloader.core.dealing import Layout
-from seekloader.core.edits import Exclusion
-from seekloader.core.errors import MAX_COUNT, StateError
-from seekloader.core.history import Place, Record, locate
-from seekloader.core.listing import with_rows
-from seekloader.core.mixture import MAX_CHANGES, MixtureOrder, Shares, same_shares
-from seekloader.core.progress import Progress
-from seekloader.core.state import START_OVER, State
-from seekloader.samplers.binding import Binding
+from seekloader.errors import MAX_COUNT, START_OVER, StateError
+from seekloader.orders.dealing import Layout
+from seekloader.orders.edits import Exclusion
+from seekloader.orders.mixture import MAX_CHANGES, MixtureOrder, Shares, same_shares
+from seekloader.ranks.binding import Binding
 from seekloader.samplers.editing import check_edits
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.tracker import Tracker
+from seekloader.state.catalog import rebuild_order
+from seekloader.state.commits import Commits
+from seekloader.state.format import State
+from seekloader.state.history import Place, Record, locate
+from seekloader.state.listing import with_rows
+from seekloader.state.progress import Progress
 
 
 class MixtureTracker(Tracker):

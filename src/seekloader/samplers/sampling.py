@@ -4,15 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal
 
-from seekloader.core.course import Course
-from seekloader.core.dealing import Layout, Step, steps_left
-from seekloader.core.edits import Edits, edited
-from seekloader.core.epochs import Epoch, PureEpoch
-from seekloader.core.history import OpenEpoch, Place
-from seekloader.core.orders import Order
-from seekloader.core.state import Identity, State, damaged
+from seekloader.errors import damaged
+from seekloader.orders.course import Course
+from seekloader.orders.dealing import Layout, Step, steps_left
+from seekloader.orders.edits import Edits, edited
+from seekloader.orders.epochs import Epoch, PureEpoch
+from seekloader.orders.order import Order
 from seekloader.samplers.editing import check_edits, need_epoch_start, over_appended
 from seekloader.samplers.inherited import record_of, with_inherited
+from seekloader.state.format import Identity, State
+from seekloader.state.history import OpenEpoch, Place
 
 Pace = Literal["free", "steady", "ahead"]
 """How far steps may be planned ahead: any distance; just as far as in torch, since the loop may be

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from seekloader.core.keys import derive_key
-from seekloader.rng import Borrowed
-from seekloader.samplers.binding import Binding
+from seekloader.orders.keys import derive_key
+from seekloader.ranks.binding import Binding
+from seekloader.ranks.topology import ALONE, Topology
 from seekloader.samplers.tracker import Tracker
-from seekloader.topology import ALONE, Topology
+from seekloader.seeding.rng import Borrowed
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from operator import length_hint
 from typing import Any, NamedTuple
 
-from seekloader.core.course import Course
-from seekloader.core.dealing import Layout, Step, deal, next_step
+from seekloader.objects.recognise import calls_from, is_a, owners
+from seekloader.orders.course import Course
+from seekloader.orders.dealing import Layout, Step, deal, next_step
 from seekloader.ranks.handshake import Handshake
-from seekloader.recognise import calls_from, is_a, owners
 from seekloader.samplers.tracker import Tracker
 
 _FIRST_RUN, _LONGEST_RUN = 64, 16384

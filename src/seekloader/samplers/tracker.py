@@ -3,24 +3,24 @@
 from collections.abc import Iterator
 from typing import Any
 
-from seekloader.core import state as format_
-from seekloader.core.commits import Commits, Snapshot
-from seekloader.core.course import NO_BACKLOG, Course
-from seekloader.core.dealing import Hand, Layout, Step, count_steps
-from seekloader.core.edits import Exclusion
-from seekloader.core.epochs import PureEpoch
-from seekloader.core.errors import StateError, whole_number
-from seekloader.core.history import Place, contradicts_history, locate
-from seekloader.core.keys import Indices
-from seekloader.core.ledger import Ledger
-from seekloader.core.listing import with_rows
-from seekloader.core.open_rows import committed
-from seekloader.core.state import START_OVER, Rows, State, damaged
-from seekloader.plain import from_plain, to_plain
-from seekloader.samplers.binding import Binding
+from seekloader.errors import START_OVER, StateError, damaged, whole_number
+from seekloader.objects.plain import from_plain, to_plain
+from seekloader.orders.course import NO_BACKLOG, Course
+from seekloader.orders.dealing import Hand, Layout, Step, count_steps
+from seekloader.orders.edits import Exclusion
+from seekloader.orders.epochs import PureEpoch
+from seekloader.orders.keys import Indices
+from seekloader.ranks.binding import Binding
+from seekloader.ranks.topology import ALONE, Topology
 from seekloader.samplers.editing import check_edits
 from seekloader.samplers.sampling import OrderSampling, Sampling
-from seekloader.topology import ALONE, Topology
+from seekloader.state import format as format_
+from seekloader.state.commits import Commits, Snapshot
+from seekloader.state.format import Rows, State
+from seekloader.state.history import Place, contradicts_history, locate
+from seekloader.state.ledger import Ledger
+from seekloader.state.listing import with_rows
+from seekloader.state.open_rows import committed
 
 
 class Tracker:

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from seekloader.core.errors import whole_number
-from seekloader.core.keys import Floats
-from seekloader.core.weighted import WeightedOrder
+from seekloader.errors import whole_number
+from seekloader.orders.keys import Floats
+from seekloader.orders.weighted import WeightedOrder
+from seekloader.ranks.topology import TopologyLike
 from seekloader.samplers.columns import Column, read_weights
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import OrderSampling
-from seekloader.topology import TopologyLike
 
 
 class WeightedRandomSampler(NativeSampler[int]):

@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from seekloader import StateError
 from seekloader.integrations._patching import missing
 from seekloader.integrations.lightning import _seams
-from seekloader.loading import control
+from seekloader.loader import control
 from tests.integrations.lightning.harness import (
     PACKAGES,
     Saver,

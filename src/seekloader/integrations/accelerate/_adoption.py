@@ -13,10 +13,10 @@ from seekloader.integrations.accelerate._seams import (
     check_sequence_parallelism,
     unsupported,
 )
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.recognise import calls_from
-from seekloader.topology import Topology
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.objects.recognise import calls_from
+from seekloader.ranks.topology import Topology
 
 _DATA_DIMS = ("dp_replicate", "dp_shard")
 

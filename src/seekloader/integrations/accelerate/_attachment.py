@@ -4,12 +4,12 @@ import weakref
 from functools import partial
 from typing import Any
 
-from seekloader.core.errors import StateError
-from seekloader.core.history import Place
+from seekloader.errors import StateError
 from seekloader.integrations.accelerate import _checkpoints, _metrics
 from seekloader.integrations.accelerate._passes import note_training, passes_of
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.state.history import Place
 
 
 def attach(accelerator: Any) -> None:

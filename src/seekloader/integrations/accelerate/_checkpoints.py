@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from seekloader.core.errors import StateError
-from seekloader.core.state import decode, is_state, merge
+from seekloader.errors import StateError
 from seekloader.integrations._base import cause_of
 from seekloader.integrations.accelerate._passes import passes_of
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.state.format import decode, is_state, merge
 
 _NO_PLACE = (
     "To load no place, prepare the loader after load_state(), and move it with loader.seek(epoch) "

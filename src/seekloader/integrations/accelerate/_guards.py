@@ -8,8 +8,8 @@ from typing import Any
 
 from seekloader.integrations.accelerate import _skipping
 from seekloader.integrations.accelerate._seams import refuse_megatron
-from seekloader.loading import control
-from seekloader.recognise import calls_from, is_a, owners
+from seekloader.loader import control
+from seekloader.objects.recognise import calls_from, is_a, owners
 from seekloader.samplers.native import NativeSampler
 
 _MODULE = "accelerate.data_loader"

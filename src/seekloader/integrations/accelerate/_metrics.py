@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
 
 
 def gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
 
 _events = count(1)
 

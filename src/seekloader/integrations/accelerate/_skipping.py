@@ -9,10 +9,10 @@ from typing import Any
 
 from torch.utils import data
 
-from seekloader.core.errors import whole_number
+from seekloader.errors import whole_number
 from seekloader.integrations.accelerate._passes import passes_of
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
 
 _BUILT_FOR_STREAMS = "SkipDataLoader"
 

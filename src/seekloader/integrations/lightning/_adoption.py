@@ -7,11 +7,11 @@ from torch.utils import data
 
 from seekloader.integrations._base import native_samplers
 from seekloader.integrations.lightning._seams import FABRICS, PACKAGES, TRAINERS
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.recognise import is_a
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.objects.recognise import is_a
+from seekloader.ranks.topology import ALONE, Topology, has_process_group
 from seekloader.samplers.native import NativeSampler
-from seekloader.topology import ALONE, Topology, has_process_group
 
 SEED_STRIDE = 2**32
 _KWARGS = "distributed_sampler_kwargs"

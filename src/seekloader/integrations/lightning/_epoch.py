@@ -10,7 +10,7 @@ from seekloader.integrations.lightning._loaders import TrainLoaders, limited
 from seekloader.integrations.lightning._metrics import Metrics
 from seekloader.integrations.lightning._reading import is_padding, shown
 from seekloader.integrations.lightning._record import Record, Saved, Stage
-from seekloader.loading import control
+from seekloader.loader import control
 
 
 class _Mark(NamedTuple):

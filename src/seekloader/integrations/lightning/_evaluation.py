@@ -22,9 +22,9 @@ from seekloader.integrations.lightning._adoption import (
 from seekloader.integrations.lightning._loaders import Passes
 from seekloader.integrations.lightning._metrics import Metrics
 from seekloader.integrations.lightning._reading import Batch, Reading, is_padding, shown
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.recognise import is_a
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.objects.recognise import is_a
 
 _VERIFIED: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
 _SHARD_THE_MODEL = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")

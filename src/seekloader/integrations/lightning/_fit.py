@@ -8,7 +8,7 @@ start, or inside one.
 from collections.abc import Callable
 from typing import Any
 
-from seekloader.core.errors import StateError
+from seekloader.errors import StateError
 from seekloader.integrations._base import cause_of
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.lightning import _seams
@@ -26,9 +26,9 @@ from seekloader.integrations.lightning._epoch import Epoch, set_counters
 from seekloader.integrations.lightning._loaders import Passes, TrainLoaders
 from seekloader.integrations.lightning._metrics import Metrics
 from seekloader.integrations.lightning._record import WAY_OUT, Record, Saved
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.recognise import is_a
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.objects.recognise import is_a
 
 
 class Fit:

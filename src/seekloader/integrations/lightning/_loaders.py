@@ -5,15 +5,15 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from seekloader.core.errors import StateError
-from seekloader.core.sized import length_of
-from seekloader.core.state import decode, has_exclusions
+from seekloader.errors import StateError
 from seekloader.integrations._base import SidePasses
 from seekloader.integrations.lightning._record import Stage
 from seekloader.integrations.lightning._seams import TRAINERS, require
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.recognise import calls_from, owners
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.objects.recognise import calls_from, owners
+from seekloader.objects.sized import length_of
+from seekloader.state.format import decode, has_exclusions
 
 _COMBINERS = [f"{name}.utilities.combined_loader" for name in TRAINERS]
 

@@ -16,9 +16,9 @@ from torch.utils.data import IterableDataset
 from seekloader.integrations._base import exchange
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.lightning._loaders import Passes, batches_of, limited
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.rng import Borrowed, Seeder
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.seeding.rng import Borrowed, Seeder
 
 
 def is_padding(step: control.Handout | None) -> bool:

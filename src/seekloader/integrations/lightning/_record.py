@@ -6,7 +6,7 @@ and batches whose gradients no optimizer step has used as trained.
 
 from typing import Any, Literal, NamedTuple
 
-from seekloader.core.errors import StateError
+from seekloader.errors import StateError
 from seekloader.integrations._base import read_record
 
 KEY, VERSION = "seekloader", 1

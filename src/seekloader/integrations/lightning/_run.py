@@ -9,9 +9,9 @@ from seekloader.integrations.lightning._adoption import concerns_us, replacement
 from seekloader.integrations.lightning._evaluation import Evaluation, Prediction
 from seekloader.integrations.lightning._fit import Fit
 from seekloader.integrations.lightning._saving import LostPlace, Place, place_of
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.recognise import calls_from, owners
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.objects.recognise import calls_from, owners
 from seekloader.samplers.native import NativeSampler
 
 _RUN = "_seekloader_run"

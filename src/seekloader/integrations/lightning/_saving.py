@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from seekloader.core.state import decode, is_state
 from seekloader.integrations._base import of_all_ranks
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.lightning import _record
 from seekloader.integrations.lightning._adoption import ranks_can_talk
 from seekloader.integrations.lightning._fit import Fit
+from seekloader.state.format import decode, is_state
 
 _INTERRUPTED = (
     "after an exception they cannot be asked. To save then, use OnExceptionCheckpoint or "

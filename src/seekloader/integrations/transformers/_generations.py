@@ -7,14 +7,14 @@ there are follows from the batch size and the ranks, so it is part of what a che
 from collections.abc import Callable
 from typing import Any
 
-from seekloader.core.errors import StateError
-from seekloader.core.state import decode
+from seekloader.errors import StateError
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.accelerate._adoption import adopt
 from seekloader.integrations.transformers._record import RESTART_EPOCH, Saved, naming_the_way_out
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.recognise import is_a
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.objects.recognise import is_a
+from seekloader.state.format import decode
 
 
 def repeats_of(trainer: Any) -> int | None:

@@ -16,9 +16,9 @@ from seekloader.integrations.transformers._sft import (
     collate_unless_packs,
     drops_positions,
 )
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.recognise import is_a
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.objects.recognise import is_a
 from seekloader.samplers.basic import RandomSampler, SequentialSampler
 from seekloader.samplers.lengths import LengthGroupedSampler
 from seekloader.samplers.native import NativeSampler

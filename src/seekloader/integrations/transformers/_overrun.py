@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from seekloader.integrations._patching import Patches
-from seekloader.loading.loader import DataLoader
+from seekloader.loader.data_loader import DataLoader
 
 _MOST = 16  # batches, besides one for each worker
 

@@ -8,8 +8,8 @@ from torch.utils import data
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.accelerate._adoption import adopt
 from seekloader.integrations.transformers._loader import data_options
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
 
 
 def take_over(build: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from seekloader.core.errors import StateError
+from seekloader.errors import StateError
 from seekloader.integrations._base import read_record
 
 KEY = "seekloader"

@@ -13,9 +13,9 @@ from typing import Any
 
 from seekloader.integrations._base import exchange
 from seekloader.integrations._patching import Patches
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.rng import Borrowed, Seeder
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.seeding.rng import Borrowed, Seeder
 
 
 class Recut:

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
-from seekloader.core.errors import StateError
+from seekloader.errors import StateError
 from seekloader.integrations._base import SidePasses, of_all_ranks
 from seekloader.integrations._patching import Patches
 from seekloader.integrations.transformers._loader import grouping_of
@@ -25,9 +25,9 @@ from seekloader.integrations.transformers._record import (
 from seekloader.integrations.transformers._recut import Recut
 from seekloader.integrations.transformers._schedule import Schedule
 from seekloader.integrations.transformers._stock import finish_stock_epoch
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.topology import has_process_group
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.ranks.topology import has_process_group
 
 
 class Run(TrainerCallback):  # type: ignore[misc]

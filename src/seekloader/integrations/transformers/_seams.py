@@ -9,7 +9,7 @@ import transformers
 from transformers import trainer as trainer_module
 
 from seekloader.integrations._patching import Patches
-from seekloader.recognise import is_a
+from seekloader.objects.recognise import is_a
 
 NEEDED = {
     "_get_dataloader": ("dataset", "description", "batch_size", "sampler_fn", "is_training"),

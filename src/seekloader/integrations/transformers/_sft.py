@@ -3,8 +3,8 @@
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from seekloader.data.sharded import ShardedStream
-from seekloader.recognise import is_a
+from seekloader.objects.recognise import is_a
+from seekloader.sharded.stream import ShardedStream
 
 _RECIPE = (
     "Do that in the stream's read(), or give SFTTrainer a Hugging Face stream and then set "

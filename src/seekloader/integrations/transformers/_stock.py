@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from seekloader.core.errors import StateError
-from seekloader.core.orders import RandomOrder
-from seekloader.core.state import decode, encode
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
+from seekloader.errors import StateError
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.orders.order import RandomOrder
 from seekloader.samplers.basic import RandomSampler, SequentialSampler
+from seekloader.state.format import decode, encode
 
 _SAMPLERS = {"random": RandomSampler, "sequential": SequentialSampler}
 

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any
 import transformers
 from transformers.trainer_utils import has_length
 
-from seekloader.core.state import has_exclusions
-from seekloader.data.sharded import ShardedStream
 from seekloader.integrations._patching import wrap
 from seekloader.integrations.accelerate._adoption import adopt
 from seekloader.integrations.transformers._generations import align, repeats_of, with_todays_repeats
@@ -39,9 +37,11 @@ from seekloader.integrations.transformers._seams import (
 )
 from seekloader.integrations.transformers._sft import stand_in, swap_in
 from seekloader.integrations.transformers._uneven import allow_uneven_gathers
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
-from seekloader.recognise import is_a
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
+from seekloader.objects.recognise import is_a
+from seekloader.sharded.stream import ShardedStream
+from seekloader.state.format import has_exclusions
 
 if TYPE_CHECKING:
     _Base = Any

@@ -13,8 +13,8 @@ from accelerate.utils import pad_across_processes, recursively_apply
 from torch.utils.data import IterableDataset
 
 from seekloader.integrations._patching import Patches
-from seekloader.loading import control
-from seekloader.loading.loader import DataLoader
+from seekloader.loader import control
+from seekloader.loader.data_loader import DataLoader
 
 
 def allow_uneven_gathers(trainer: Any, loader: DataLoader[Any], patches: Patches) -> None:

@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Dataset, DistributedSampler
 
-from seekloader.loading import control, loader
+from seekloader.loader import control
+from seekloader.loader import data_loader as loader
+from seekloader.ranks.topology import ALONE
 from seekloader.samplers.basic import RandomSampler
-from seekloader.topology import ALONE
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from seekloader.core.errors import StateError
-from seekloader.core.state import decode
+from seekloader.errors import StateError
 from seekloader.integrations._base import cause_of
 from seekloader.integrations.verl._loader import DataLoader
 from seekloader.integrations.verl._steps import check_step_count
-from seekloader.loading import control
-from seekloader.loading.control import torchdata
-from seekloader.recognise import calls_from, owners
+from seekloader.loader import control
+from seekloader.loader.control import torchdata
+from seekloader.objects.recognise import calls_from, owners
+from seekloader.state.format import decode
 
 _RESTART = "restart_epoch"
 _SFT_MODULES = ("verl.trainer.sft_trainer", "verl.trainer.sft_trainer_ray")

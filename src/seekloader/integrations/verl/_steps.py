@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from seekloader.core.errors import StateError
+from seekloader.errors import StateError
 from seekloader.integrations.verl._loader import DataLoader
 
 

@@ -1,0 +1,417 @@
+"""The DataLoader: torch's arguments and the public members, over a source that does the work."""
+
+import copy
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+from torch.utils import data
+
+from seekloader import hooks
+from seekloader.errors import whole_number
+from seekloader.loader import dcp, subclassing
+from seekloader.loader.accelerate_mixin import AccelerateMixin
+from seekloader.loader.choice import make_source
+from seekloader.loader.epoch_loop import Epochs, RepeatedPass
+from seekloader.loader.from_torch import taken_over
+from seekloader.loader.subclassing import member
+from seekloader.orders.keys import MAX_SEED, MIN_SEED
+from seekloader.ranks import collectives
+from seekloader.ranks.handshake import ROWS
+from seekloader.ranks.store import claim_place
+from seekloader.ranks.topology import Topology, TopologyLike, as_topology
+from seekloader.samplers.defaults import RandomSampler, SequentialSampler
+from seekloader.sharded.source import ShardedSource
+from seekloader.sources.iterator import Batches, PassHook
+from seekloader.sources.preview import side_pass
+from seekloader.sources.rank_check import RankCheck
+from seekloader.sources.source import LastBatch
+from seekloader.state.commits import Commits
+from seekloader.state.format import amended, decode, is_state, of_one_rank
+from seekloader.state.history import Place
+from seekloader.tables.source import IndexedSource
+from seekloader.tables.wiring import Wiring
+from seekloader.workers.options import Options, Rng
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
+    """Torch's DataLoader, which keeps its place and, if asked, splits the data over the ranks.
+
+        loader.load_state_dict(state)                 # if resuming, on any layout
+        for epoch in loader.epochs(10):
+            for batch in loader:
+                ...
+                state = loader.state_dict()
+
+    Torch's arguments mean what they do in torch. The others:
+
+    Args:
+        seed: Seeds the order and the fetch RNG. By default a native sampler's seed, else one that
+            is drawn from `generator`, else the framework's, else one that is drawn from torch's
+            global generator at the first use. "torch" draws even under a framework.
+        topology: The data-parallel ranks, as a `Topology`, process group or 1-D `DeviceMesh`. By
+            default the framework's, else the default process group, else one process.
+        shard: Whether the loader splits the data. By default it does if a framework, the sampler,
+            `topology`, `split` or a loaded state says so. Else it reads rows in plain order whole,
+            and on several ranks raises for any other order.
+        tail: "pad" gives all ranks equal batches by repeating fewer than `world_size` samples.
+            "exact" repeats none, so ranks may differ by one step. By default, data that the
+            loader splits is padded, and streams that the user has split must be equally long.
+        rng: Seeds `random`, NumPy and torch around fetching, for each "batch" or each "sample".
+            None leaves them to torch's rules.
+        max_errors: How many unreadable samples an epoch may replace, on each rank.
+        split: Whether a rank takes every `world_size`-th row of a step, or a block of neighbours.
+        seed_fn: Called as `seed_fn(dataset, seed)` wherever `rng` seeds the global generators, for
+            transforms that own a generator.
+        auto_commit: If False, a state counts a batch only once `commit` has been called for it.
+        appended: The default for `load_state_dict`, for when a framework makes that call.
+        checks: If False, ranks are not compared with each other, nor rows with a state's.
+        snapshot_every_n_steps: Accepted for code written for torchdata. Every step can be saved.
+    """
+
+    def __init__(
+        self,
+        dataset: data.Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: data.Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | Literal["torch"] | None = None,
+        topology: "TopologyLike | None" = None,
+        shard: bool | None = None,
+        tail: Literal["pad", "exact"] | None = None,
+        rng: Rng = "batch",
+        max_errors: int = 0,
+        split: Literal["stride", "block"] | None = None,
+        seed_fn: Callable[[Any, int], object] | None = None,
+        auto_commit: bool = True,
+        appended: bool = False,
+        checks: bool = True,
+        snapshot_every_n_steps: int | None = 1,
+    ) -> None:
+        _check_choice("shard", shard, (None, True, False))
+        _check_choice("tail", tail, (None, "pad", "exact"))
+        _check_choice("checks", checks, (True, False))
+        _check_choice("rng", rng, ("batch", "sample", None))
+        _check_choice("auto_commit", auto_commit, (True, False))
+        _check_choice("appended", appended, (True, False))
+        if not (auto_commit or in_order):
+            raise ValueError("auto_commit=False needs in_order=True, as state_dict() does.")
+        _check_choice("split", split, (None, "stride", "block"))
+        if seed_fn is not None and (rng is None or not callable(seed_fn)):
+            raise ValueError("seed_fn must be a function of a dataset and a seed, and needs rng.")
+        if seed is not None and not (isinstance(seed, str) and seed == "torch"):
+            seed = whole_number("seed", seed, MIN_SEED, MAX_SEED)
+        if prefetch_factor is not None:
+            whole_number("prefetch_factor", prefetch_factor, 1)
+        ranks = as_topology(topology)
+        self.shard, self.tail, self.rng, self.auto_commit = shard, tail, rng, auto_commit
+        self.max_errors, self.appended = whole_number("max_errors", max_errors), appended
+        self.checks = checks
+        # Frameworks rebuild a loader from vars(loader), and must find the arguments as given.
+        self.__dict__.update(seed=seed, topology=ranks, seed_fn=seed_fn)
+        self.__dict__.setdefault("split", split)  # A subclass may have its own use for the word.
+
+        indexed = not isinstance(dataset, data.IterableDataset)
+        own_sampler = indexed and sampler is None and batch_sampler is None
+        if own_sampler:
+            sampler = (RandomSampler if shuffle else SequentialSampler)(dataset)  # type: ignore[arg-type]
+            shuffle = None
+        super().__init__(
+            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
+            *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        if batch_sampler is not None:
+            # Torch puts a SequentialSampler here, which has no say in the order.
+            self.__dict__["sampler"] = getattr(batch_sampler, "sampler", batch_sampler)
+        self._batch_source = source = make_source(self, batch_sampler, split)
+        source.split, binding = split, source.binding
+        if split is not None and binding.given_split is None:
+            binding.given_split = True
+        binding.drawn.generator = generator or binding.drawn.generator
+        if isinstance(seed, str):
+            binding.given_seed, binding.always_draws = None, True
+        binding.give(None if isinstance(seed, str) else seed, ranks)
+        claim_place()
+        source.ledger.check_saver = source.threads.before_saving if checks else None
+        source.ledger.commits = None if auto_commit else Commits(source.ledger.notices)
+        self._wiring = Wiring(self, source.adopted) if isinstance(source, IndexedSource) else None
+        self._watcher: Callable[[DataLoader[Any]], PassHook | Iterator[Any] | None] | None = None
+        self._rank_check = RankCheck()
+        self._iterators_made = 0
+        self._loaded: tuple[Place, Any, dict[str, Any]] | None = None
+        hooks.notify("loader_built", self)
+
+    @classmethod
+    def from_torch(cls, loader: data.DataLoader[T_co], **keywords: Any) -> Self:
+        """Our loader with the dataset, samplers, collation and worker settings of another's.
+
+        `keywords` are any of the constructor's, and replace that loader's own. A class with an
+        iteration of its own, which would be lost, raises TypeError.
+        """
+        if isinstance(loader, DataLoader):
+            raise TypeError("This is a seekloader.DataLoader already. Use it as it is.")
+        return cls(**taken_over(loader, keywords))
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        before = self._iterators_made
+        subclassing.refuse_hidden_iteration(type(self), DataLoader)
+
+        def check() -> None:
+            if self._iterators_made == before:
+                raise subclassing.bypassed(type(self))
+
+        batches = self._get_iterator()
+        if isinstance(batches, Generator) and self._iterators_made == before:
+            return subclassing.checked_once_begun(batches, check)
+        check()
+        return batches
+
+    def _get_iterator(self) -> Iterator[Any]:  # type: ignore[override]
+        """Subclasses of torch's loader override this, to work on each batch."""
+        self._iterators_made += 1
+        if self._wiring is not None:
+            self._wiring.check(self)
+        found = self._watcher and self._watcher(self)
+        if isinstance(found, Iterator):
+            return found
+        source, options = self._batch_source, Options.of(self)
+        if source.ledger.progress.repeats_pass:
+            if torch.is_grad_enabled():  # It may be one that trains, and has had all its rows.
+                source.ledger.progress = source.ledger.progress.repeated()
+                return iter(())
+            hook = RepeatedPass(source.ledger, found)
+            return side_pass(source, options, source.place().epoch, hook)
+        return Batches(source, options, found, self._rank_check)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return self._batch_source.length()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("shard", "tail", "auto_commit", "checks") and "_batch_source" in self.__dict__:
+            raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
+        super().__setattr__(name, value)
+        if name in ("num_workers", "in_order") and "_batch_source" in self.__dict__:
+            setattr(self._batch_source, name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        hooks.notify("unpickled", self)
+
+    @property
+    def batch_size(self) -> int | None:
+        """As given, or as `batch_sampler.batch_size` has been set since."""
+        given: int | None = self.__dict__["batch_size"]
+        return given and getattr(self.__dict__.get("batch_sampler"), "batch_size", given)
+
+    @batch_size.setter
+    def batch_size(self, size: int | None) -> None:
+        self.__dict__["batch_size"] = size
+
+    @member
+    def seed(self) -> int:
+        """The seed in effect."""
+        return self._batch_source.binding.seed
+
+    @member
+    def topology(self) -> Topology:
+        """The data-parallel ranks in effect."""
+        return self._batch_source.topology
+
+    @member
+    def epoch(self) -> int:
+        """The epoch that the next batch comes from."""
+        return self._batch_source.place().epoch
+
+    @member
+    def position(self) -> int:
+        """Samples of this epoch that all ranks together have been handed."""
+        return self._batch_source.place().position
+
+    @member
+    def remaining(self) -> int:
+        """This rank's batches left in this epoch."""
+        return self._batch_source.remaining()
+
+    @member
+    def last_batch(self) -> LastBatch | None:
+        """The `epoch`, `step`, `indices` and `padding` of the latest batch, if there was one."""
+        latest = self._batch_source.ledger.entry.latest
+        return latest and LastBatch(latest.epoch, latest.step, list(latest.indices), latest.padding)
+
+    def epochs(self, count: int) -> Iterable[int]:
+        """The epochs from the restored one, or 0, to `count - 1`. Call it on all ranks alike.
+
+        Every pass in the loop's body is the epoch that was yielded, and leaving a pass ends that
+        epoch, so neither a `break` nor an extra pass shifts the run.
+        """
+        count = whole_number("the number of epochs", count)
+        return Epochs(self._batch_source, count, self._rewind, partial(DataLoader.set_epoch, self))
+
+    def _rewind(self) -> None:
+        """Go back to where the run stands. Passes outside of `epochs` were no part of it."""
+        source, ledger = self._batch_source, self._batch_source.ledger
+        ledger.progress = ledger.progress.out_of_loop()
+        if ledger.progress.peeking:  # Its iterator may have been kept.
+            ledger.progress = ledger.progress.closed(finished=False)
+        start, now = ledger.progress.start or Place(), ledger.progress.without_peek
+        is_named = now.step == start.step and now.epoch == ledger.progress.last_named
+        if now[:3] == start[:3] or is_named:
+            if ledger.progress.midway and not ledger.progress.peeking:  # An earlier loop was left.
+                ledger.progress = ledger.progress.sought(now.epoch, now.position)
+        elif self._loaded is not None and self._loaded[0][:3] == start[:3]:
+            DataLoader.load_state_dict(self, self._loaded[1], **self._loaded[2])
+        else:
+            source.seek(start.epoch, start.position)
+            ledger.progress = ledger.progress.renumbered(start)
+            if ledger.commits is not None:
+                ledger.commits.restart(start.step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the latest batch, or after what is committed, as plain JSON values."""
+        return dcp.for_any_rank(self._own_state(), self._batch_source)
+
+    def _own_state(self) -> dict[str, Any]:
+        source = self._batch_source
+        progress = source.ledger.progress
+        # torch.distributed.checkpoint saves a new loader to learn the keys of the state to load.
+        if progress.passes or progress.start is not None:
+            source.binding.need_decision("which a saved place depends on")
+        source.ledger.before_saving()
+        state = source.committed_state()
+        named = progress.overtaken if state["step"] == progress.place.step else None
+        passes = progress.earlier if state["position"] else 0
+        return amended(state, named=named, passes=passes, datasets=source.dataset_epochs.save())
+
+    def commit(self, step: int | None = None, rows: Iterable[int] | None = None) -> None:
+        """With `auto_commit=False`: let states count a batch as trained on. Any thread may call it.
+
+        Args:
+            step: The batch's `last_batch.step`. By default the oldest that is open.
+            rows: Places in that batch. By default all that are open.
+        """
+        self._batch_source.commit(step, rows)
+        if not (ledger := self._batch_source.ledger).progress.open:
+            ledger.count_committed_peek()
+
+    def gather_state(self) -> dict[str, Any]:
+        """Collective: one state that holds every rank's part, and is equal on all ranks."""
+        source = self._batch_source
+        merges = self.auto_commit and not isinstance(source, ShardedSource)
+        join = None if merges else partial(source.join, loading=False)
+        return collectives.gather_state(self._own_state(), self.topology, join)
+
+    def load_state_dict(
+        self,
+        state: dict[str, Any] | Sequence[dict[str, Any]],
+        *,
+        appended: bool | None = None,
+        epoch: int | None = None,
+        world_size: int | None = None,
+        batch_size: int | None = None,
+        step: int | None = None,
+    ) -> None:
+        """Go on from a saved place, or raise `StateError` and change nothing.
+
+        `state` may be the list of all ranks' states, in their order. With `appended`, the data may
+        have grown at its end since it was saved.
+
+        A state of torchdata's StatefulDataLoader opens too. The other keywords are for what such
+        a state does not hold: the `epoch` it was saved in, and that run's `world_size` and
+        `batch_size`. `step` is the number of steps taken so far, for `last_batch.step` to go on.
+        """
+        given = {"epoch": epoch, "world_size": world_size, "batch_size": batch_size, "step": step}
+        appended = self.appended if appended is None else appended
+        _check_choice("appended", appended, (True, False))
+        source = self._batch_source
+        keywords = {name: value for name, value in given.items() if value is not None}
+        keywords["appended"] = appended
+        several = isinstance(state, list | tuple) and state
+        first = several[0] if several else state
+        restoring = source.binding.restoring(decode(first)) if is_state(first) else nullcontext()
+        with source.dataset_epochs, restoring:
+            if several:
+                state = source.join(several, loading=True)
+            state = of_one_rank(state, source.topology.rank, source.topology.world_size)
+            source.load_state_dict(state, **keywords)
+        saved, progress = decode(state) if is_state(state) else None, source.ledger.progress
+        if saved is not None:
+            source.ledger.progress = progress.resuming(saved.named, saved.passes)
+        source.dataset_epochs.restore(saved and saved.datasets, progress.cursor)
+        self._loaded = progress.cursor, copy.copy(state), keywords
+
+    def exclude(self, indices: Iterable[int]) -> None:
+        """Never hand these rows of the dataset over again. Call it on all ranks alike."""
+        self._batch_source.exclude(indices)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass epoch `epoch`. A place that was just restored or sought is kept."""
+        self._batch_source.set_epoch(epoch)
+        hooks.notify("loader_epoch_set", self, epoch)
+
+    def seek(self, epoch: int, position: int = 0) -> None:
+        """Move the cursor. Call it on all ranks alike."""
+        self._batch_source.need_commits("seek()")
+        self._batch_source.seek(epoch, position)
+
+    def skip(self, samples: int) -> None:
+        """Pass over the next `samples` samples of all ranks together, without reading them."""
+        self._batch_source.need_commits("skip()")
+        self._batch_source.skip(samples)
+
+    def preview(self) -> Iterator[Any]:
+        """This rank's batches of the current epoch, from its start. It moves nothing."""
+        return side_pass(self._batch_source, Options.of(self), self._batch_source.place().epoch)
+
+    def indices_at(self, step: int) -> list[Any]:
+        """The samples of all ranks at a past or future step, in order and without padding."""
+        return self._batch_source.indices_at(step)
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Collective: the last batch's per-sample values from all ranks, without padding."""
+        latest = self._batch_source.latest()
+        return collectives.gather(tensor, latest, self._batch_source.gathering(latest))
+
+    def verify(self) -> None:
+        """Collective: raise on all ranks if they disagree on rows, order, batch size or cursor."""
+        source = self._batch_source
+
+        def facts() -> dict[str, Any]:
+            source.binding.need_decision("which verify() depends on")
+            found = source.facts() | {ROWS: source.rows() if source.checks else None}
+            seed = found.pop("seed", None)  # Loaders that differ otherwise draw different ones.
+            return found | {"seed": None if source.binding.has_own_seed else seed}
+
+        source.binding.settle_seed()
+        try:
+            collectives.verify(source.topology, facts)
+        except RuntimeError:
+            source.binding.drawn.release()  # The ranks may have taken different slots.
+            raise
+
+
+def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(f"{name} must be one of {choices}, but got {value!r}.")

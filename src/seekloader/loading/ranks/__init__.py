@@ -1,1 +1,0 @@
-"""All that a loader says to other ranks."""

@@ -1,0 +1,1 @@
+"""Looking at, copying and saving other people's objects."""

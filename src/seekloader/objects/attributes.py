@@ -1,0 +1,249 @@
+"""A bounded look at an object's attributes, to tell later which of them have been changed."""
+
+import copy
+import ctypes
+import marshal
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from multiprocessing.sharedctypes import Synchronized
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from seekloader.objects.generators import (
+    attributes_of,
+    frozen_state,
+    get_state,
+    is_generator,
+    set_state,
+)
+
+Path = tuple[str | int, ...]
+"""The attributes and items that lead to a value."""
+EPOCH: Path = ("epoch",)
+"""The one path that may go through a property or the class."""
+
+_SHORT, _DEEPEST, _MOST_PATHS, _MOST_COPIED = 32, 5, 2048, 2**24
+_SAMPLED = 4  # of a long list of datasets
+_PLAIN = (type(None), bool, int, float, str)
+_CLOSED = (type, ModuleType, FunctionType, DataLoader)
+_NOTHING = object()
+
+
+class Seen(NamedTuple):
+    """What a path led to. It keeps no object alive."""
+
+    kind: str
+    """It is "plain", a number in a "cell" that is written in place, "other", or "missing"."""
+    value: Any = None
+    trace: Any = None
+    """What else shows a write, also one of the same value."""
+
+
+Survey = dict[Path, Seen]
+MISSING = Seen("missing")
+
+
+class _Stamped(int):
+    """Where Python shares all small integers."""
+
+
+_stamps: dict[int, int] = {}
+
+
+def stamped(number: int) -> int:
+    """`number` as an object that no program has, so that to store an equal one over it shows.
+
+    CPython shares its small integers, but for those that `marshal` reads in the long form.
+    """
+    if number not in _stamps:
+        digits = [(number >> at) & 0x7FFF for at in range(0, number.bit_length(), 15)]
+        data = b"l" + len(digits).to_bytes(4, "little") + np.array(digits, "<u2").tobytes()
+        fresh = marshal.loads(data)
+        _stamps[number] = _Stamped(number) if fresh is marshal.loads(data) else fresh
+    return _stamps[number]
+
+
+def survey(owner: Any) -> Survey:
+    found = {path: _seen(value) for path, _, value in _walk(owner)}
+    return found | {EPOCH: see(owner, EPOCH)}
+
+
+def changes(before: Survey, after: Survey) -> set[Path]:
+    paths = before.keys() | after.keys()
+    return {path for path in paths if before.get(path, MISSING) != after.get(path, MISSING)}
+
+
+def is_sampled(found: Survey) -> bool:
+    """Whether it has a long list of datasets, of which only the first few were looked at."""
+    lists = (found.get(path[:-1], MISSING) for path in found if path[-1] == 0)
+    return any(seen.kind == "other" and seen.trace[1] > _SHORT for seen in lists)
+
+
+def tallies(owner: Any) -> dict[Path, int]:
+    """Its whole numbers, and the lengths of its lists."""
+    found = ((path, value) for path, _, value in _walk(owner) if type(value) in (int, list))
+    return {path: value if type(value) is int else len(value) for path, value in found}
+
+
+def moved(before: dict[Path, int], after: dict[Path, int]) -> set[Path]:
+    return {path for path, count in before.items() if after.get(path, count) != count}
+
+
+def see(owner: Any, path: Path) -> Seen:
+    return _seen(_find(owner, path))
+
+
+def owns_epoch(owner: Any) -> bool:
+    """Whether `epoch` is a plain attribute of the object, and not its class's or a property."""
+    is_property = isinstance(getattr(type(owner), "epoch", 0), property)
+    return not is_property and any(name == "epoch" for name, _ in attributes_of(owner))
+
+
+def shows_writes(seen: Seen | None) -> bool:
+    """Whether it would show if the same number were written there again."""
+    return seen is not None and bool(seen.trace[1] if seen.kind == "cell" else seen.trace)
+
+
+def assign(owner: Any, path: Path, value: Any) -> None:
+    """Put a plain value at `path`, or into the cell there, if the object allows it."""
+    with suppress(AttributeError, LookupError, TypeError):
+        if _is_cell(cell := _find(owner, path)):
+            _fill(cell, value)
+        elif isinstance(holder := _find(owner, path[:-1]), dict | list):
+            holder[path[-1]] = value  # type: ignore[index]
+        else:
+            setattr(holder, str(path[-1]), value)
+
+
+def undoer(owner: Any, room: int = _MOST_COPIED) -> Callable[[set[Path]], None]:
+    """What puts some paths back as they are now. It copies up to `room` entries of tables."""
+    kept: dict[Path, tuple[Any, Any, Any]] = {(): (None, owner, None)}
+    for path, holder, value in _walk(owner):
+        size = _entries(value)
+        kept[path] = holder, value, _contents(value) if size <= room else None
+        room -= size * (size <= room)
+
+    def undo(paths: set[Path]) -> None:
+        for path in sorted(paths, key=len):
+            with suppress(AttributeError, KeyError, TypeError, ValueError, RuntimeError):
+                if path not in kept:
+                    object.__delattr__(kept[path[:-1]][1], str(path[-1]))
+                    continue
+                holder, value, contents = kept[path]
+                if contents is not None:
+                    _fill(value, contents)
+                if not isinstance(holder, dict | list | tuple):
+                    object.__setattr__(holder, str(path[-1]), value)
+                else:
+                    holder[path[-1]] = value  # type: ignore[index]
+
+    return undo
+
+
+def _walk(owner: Any) -> Iterator[tuple[Path, Any, Any]]:
+    """Each path with its holder and value, the nearest first."""
+    waiting: deque[tuple[Path, Any]] = deque([((), owner)])
+    opened, count = {id(owner)}, 0
+    while waiting and count < _MOST_PATHS:
+        path, holder = waiting.popleft()
+        for key, value in _parts(holder) if path else attributes_of(holder):
+            count += 1
+            yield (*path, key), holder, value
+            if len(path) + 1 < _DEEPEST and type(value) not in _PLAIN and id(value) not in opened:
+                opened.add(id(value))
+                waiting.append(((*path, key), value))
+
+
+def _parts(holder: Any) -> list[tuple[Any, Any]]:
+    kind = type(holder)
+    if kind in (dict, list, tuple):
+        if len(holder) > _SHORT:
+            is_of_datasets = kind is list and issubclass(type(holder[0]), Dataset)
+            return list(enumerate(holder[:_SAMPLED])) if is_of_datasets else []
+        pairs = list(holder.items() if kind is dict else enumerate(holder))
+        return [pair for pair in pairs if type(pair[0]) in (str, int)]
+    closed = issubclass(kind, (*_CLOSED, dict, list, tuple)) or is_generator(holder)
+    return [] if closed or _is_cell(holder) else attributes_of(holder)
+
+
+def _find(owner: Any, path: Path) -> Any:
+    try:
+        if path == EPOCH:
+            return owner.epoch
+        for key in path:
+            is_item = type(owner) in (dict, list, tuple)
+            owner = owner[key] if is_item else dict(attributes_of(owner))[str(key)]
+    except Exception:
+        return _NOTHING
+    return owner
+
+
+def _seen(value: Any) -> Seen:
+    kind = type(value)
+    if kind is int or kind is _Stamped:
+        return Seen("plain", int(value), value is _stamps.get(value))
+    if kind in _PLAIN:
+        return Seen("plain", value, kind is float and id(value))  # Arithmetic makes a new float.
+    if issubclass(kind, np.integer | np.floating):
+        return Seen("plain", value.item())
+    if value is _NOTHING:
+        return MISSING
+    if _is_cell(value):
+        counted = kind is torch.Tensor and not value.is_inference()
+        return Seen("cell", _contents(value), (id(value), value._version if counted else 0))
+    if is_generator(value):
+        return Seen("other", None, (id(value), hash(frozen_state(value))))
+    if not (size := _entries(value)) or kind is dict:
+        return Seen("other", None, (id(value), size))
+    if kind is list:
+        return Seen("other", None, (id(value), size, *map(id, value[:: 1 + size // _SHORT])))
+    return Seen("other", None, (id(value), size, str(value[:: 1 + size // _SHORT].tolist())))
+
+
+def _is_cell(value: Any) -> bool:
+    """Whether it holds one number, as that which a dataset shares with its workers does."""
+    if _is_array(value):
+        return bool(value.ndim <= 1 and (not value.ndim or len(value) == 1))
+    return issubclass(type(value), Synchronized | ctypes._SimpleCData)
+
+
+def _is_array(value: Any) -> bool:
+    if type(value) is torch.Tensor:
+        return value.is_cpu and value.layout == torch.strided and not value.is_nested
+    return type(value) is np.ndarray and value.dtype.kind in "biufU"
+
+
+def _entries(value: Any) -> int:
+    """Those of a table that could be shuffled in place."""
+    return (
+        len(value) if type(value) in (list, dict) or (_is_array(value) and value.ndim == 1) else 0
+    )
+
+
+def _contents(value: Any) -> Any:
+    if _is_cell(value):
+        return value.item() if _is_array(value) else value.value
+    if is_generator(value):
+        return get_state(value)
+    if type(value) in (list, dict) or _entries(value):
+        return value.clone() if type(value) is torch.Tensor else copy.copy(value)
+    return None
+
+
+def _fill(value: Any, contents: Any) -> None:
+    if is_generator(value):
+        set_state(value, contents)
+    elif type(value) is dict:
+        value.clear()
+        value.update(contents)
+    elif type(value) is list:
+        value[:] = contents
+    elif _is_array(value):
+        value[...] = contents
+    else:
+        value.value = contents

@@ -1,0 +1,179 @@
+"""Dealing: which samples of an epoch make the next step, and which rank gets which.
+
+The samplers, the loader, the adapters and all look-ups call these functions; nothing else splits
+an order.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from seekloader.orders.epochs import Epoch, PureEpoch
+
+Tail = Literal["pad", "exact", "trim", "alone"]
+Split = Literal["stride", "block", "whole"]
+_PADDED = ("pad", "alone")
+
+
+class Layout(NamedTuple):
+    """How an order is cut into steps."""
+
+    batch_size: int
+    """Samples for each rank in a step. 0 if the order makes its own batches."""
+    world_size: int = 1
+    tail: Tail = "pad"
+    """What becomes of an end that the ranks cannot share equally: it is filled with repeats, left
+    uneven, or cut off (as torch's `DistributedSampler(drop_last=True)` does). "alone" pads too, in
+    a step of its own, so that no batch mixes real rows and repeats."""
+    drop_last: bool = False
+    """Whether a step that is still incomplete after that is dropped."""
+    split: Split = "stride"
+    """Rank r takes every `world_size`-th sample from r on, the r-th equal block of the step, or
+    the r-th whole batch."""
+
+
+class Step(NamedTuple):
+    """The positions `start` to `stop` of an epoch, which all ranks together train on."""
+
+    start: int
+    stop: int
+    last: bool
+    ends: Sequence[int] = ()
+    """Where each batch ends, if batches are dealt whole."""
+    backlog: int = 0
+    """How many rows of the backlog come before those positions."""
+    holes: int = 0
+    """How many of those positions hold an excluded row."""
+
+    @property
+    def size(self) -> int:
+        """Its samples, without padding."""
+        return self.backlog + self.stop - self.start - self.holes
+
+
+class Hand(NamedTuple):
+    """One rank's part of a step."""
+
+    indices: list[Any]
+    positions: range
+    """Where each sample stands in the epoch. Padding stands past the epoch's end."""
+    padding: int
+
+
+class Steerable:
+    """An epoch that the loop may change as it goes. Reading ahead would delay the change."""
+
+    def goes_on(self, position: int, layout: Layout) -> bool:
+        """Whether it is known, without reading on, that a step starts at `position`."""
+        raise NotImplementedError
+
+
+def next_step(epoch: Epoch, position: int, layout: Layout) -> Step | None:
+    """The step that starts at `position`, or None if the epoch has no more."""
+    if layout.split == "whole":
+        ends = _whole_batches(epoch, position, layout)
+        if not ends:
+            return None
+        more = _goes_on(epoch, ends[-1], layout) or bool(_whole_batches(epoch, ends[-1], layout))
+        return Step(position, ends[-1], not more, ends)
+    stop = _stop(epoch, position, layout)
+    if stop == position:
+        return None
+    more = _goes_on(epoch, stop, layout) or _stop(epoch, stop, layout) != stop
+    return Step(position, stop, not more)
+
+
+def _goes_on(epoch: Epoch, position: int, layout: Layout) -> bool:
+    return isinstance(epoch, Steerable) and epoch.goes_on(position, layout)
+
+
+def _stop(epoch: Epoch, position: int, layout: Layout) -> int:
+    full = position + layout.batch_size * layout.world_size
+    stop = epoch.reach(full)
+    if stop == full:
+        return stop
+    left = max(stop - position, 0)
+    apart = layout.tail == "alone" and (left > layout.world_size or layout.drop_last)
+    if layout.tail == "trim" or apart:
+        left -= left % layout.world_size
+    padding = -left % layout.world_size if layout.tail == "pad" else 0
+    if layout.drop_last and position + left + padding < full:
+        return position
+    return position + left
+
+
+def _whole_batches(epoch: Epoch, position: int, layout: Layout) -> Sequence[int]:
+    size, ranks = layout.batch_size, layout.world_size
+    if not size:
+        ends = epoch.batch_ends(position, ranks)
+        return () if layout.drop_last and len(ends) < ranks else ends
+    stop = epoch.reach(position + size * ranks)
+    if stop <= position or (layout.drop_last and stop < position + size * ranks):
+        return ()
+    return [*range(position + size, stop, size), stop]
+
+
+def deal(epoch: Epoch, step: Step, layout: Layout, rank: int) -> Hand | None:
+    """This rank's part of `step`. None if it has none, which only `tail="exact"` allows."""
+    if layout.split == "whole":
+        return _deal_whole(epoch, step, layout, rank)
+    start, stop, ranks = step.start, step.stop, layout.world_size
+    padded = stop + (start - stop) % ranks if layout.tail in _PADDED else stop
+    if layout.split == "stride":
+        positions = range(start + rank, padded, ranks)
+    else:
+        each, more = divmod(padded - start, ranks)
+        first = start + rank * each + min(rank, more)
+        positions = range(first, first + each + (rank < more))
+    if not positions:
+        return None
+    if padded == stop:
+        return Hand(epoch.take(positions), positions, 0)
+    indices = epoch.take(range(positions.start, min(positions.stop, stop), positions.step))
+    repeats = positions[len(indices) :]
+    # Repeats come from the epoch's start, as in torch, or else from the one step still at hand.
+    source = range(start, stop) if epoch.length is None else range(epoch.length)
+    for position in repeats:
+        repeated = source[(position - stop) % len(source)]
+        indices += epoch.take(range(repeated, repeated + 1))
+    return Hand(indices, positions, len(repeats))
+
+
+def _deal_whole(epoch: Epoch, step: Step, layout: Layout, rank: int) -> Hand | None:
+    lap, batch = divmod(rank, len(step.ends))
+    if lap and layout.tail not in _PADDED:
+        return None
+    first, end = step.ends[batch - 1] if batch else step.start, step.ends[batch]
+    shift = lap * (step.stop - step.start)
+    indices = epoch.take(range(first, end))
+    return Hand(indices, range(first + shift, end + shift), len(indices) if lap else 0)
+
+
+def count_steps(left: int, layout: Layout, rank: int = 0) -> int:
+    """How many steps `rank` takes over `left` samples, or batches if the order makes its own.
+
+    Rank 0 takes part in every step.
+    """
+    size, ranks = layout.batch_size or 1, layout.world_size
+    if layout.split == "whole":
+        left, size = left // size if layout.drop_last else -(-left // size), 1
+    elif layout.tail == "alone":
+        shared = count_steps(left, layout._replace(tail="trim"), rank)
+        return shared + bool(left % ranks and not layout.drop_last)
+    elif layout.tail == "pad":
+        left += -left % ranks
+    elif layout.tail == "trim":
+        left -= left % ranks
+    full, rest = divmod(left, size * ranks)
+    if layout.drop_last or not rest:
+        return full
+    return full + (layout.tail in _PADDED or rank < rest)
+
+
+def steps_left(epoch: PureEpoch, position: int, layout: Layout, rank: int = 0) -> int:
+    """How many steps `rank` takes from `position` to the epoch's end."""
+    if layout.batch_size:
+        return count_steps(max(epoch.length - position, 0), layout, rank)
+    done = int(np.searchsorted(epoch.ends, position, side="right"))
+    return count_steps(len(epoch.ends) - done, layout, rank)

@@ -1,0 +1,178 @@
+"""Whose turn it is: an endless interleaving of sources in given shares, with random access.
+
+The sources are the leaves of a binary tree (see forks.py). Each fork splits the turns that reach it
+between its sides, so that after any number of them each is less than one turn off its share. Where
+the lighter side's turns fall within that limit is random, and every turn is equally likely to be
+one. A fixed pattern would not do: ranks take every n-th turn, and would each see their own mixture.
+
+Floating point is limited to single operations that IEEE 754 makes equal everywhere.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seekloader.errors import MAX_COUNT
+from seekloader.orders.forks import Fork, plan_forks
+from seekloader.orders.keys import Floats, Indices, Words, derive_key, draw_fractions
+from seekloader.orders.order import Recent, grouped
+
+_ONE = 2**64  # Shares are fixed-point numbers of 64 bits.
+_CHUNK = 8192  # The working arrays of one chunk stay in the processor's cache.
+_HALF, _LOW = np.uint64(32), np.uint64(2**32 - 1)
+
+
+class _Splits(NamedTuple):
+    """Forks in columns, so that all those at one depth of the tree are passed at once."""
+
+    light: Indices
+    heavy: Indices
+    """The fork that each side leads to, or `~source`."""
+    share: Words
+    """The light side's, in fixed point."""
+    whole_start: Indices
+    part_start: Words
+    """Turns that the light side is owed from the outset: whole ones, which may be negative, and
+    the rest in fixed point."""
+    leeway: Floats
+
+    def light_turns(self, turns: Indices, key: Words) -> Indices:
+        """How many of the first `turns` go to the light side."""
+        # Its n-th turn comes when its due, which grows by `share` a turn, passes n + a random lot.
+        whole, part = _multiply_add(turns.astype(np.uint64), self.share, self.part_start)
+        laps = whole.astype(np.int64) + self.whole_start
+        lot, last_lot = (
+            (1 - self.leeway) + (2 * self.leeway - 1) * draw_fractions(lap, key)
+            for lap in (laps, laps - 1)
+        )
+
+        # The turn during which the due passes n can serve lap n or the one before, but not both.
+        # So lap n does without it if it is taken, and makes up for that when it is free.
+        step = self.share
+        first = part % step
+        final = first + ~first // step * step
+        due, first_due, final_due, last_due = (
+            (fixed >> np.uint64(11)).astype(np.int64) * 2.0**-53
+            for fixed in (part, first, final, first - step)
+        )
+        free = last_lot < last_due
+        first_chance = free * first_due / last_due
+        ahead = (final_due - due) / (final_due - first_due)
+        chance = np.where(part == first, first_chance, due + ahead * (first_chance - first_due))
+        chance = np.where(part == final, final_due, chance)
+
+        taken = ((lot < chance) | (due > self.leeway)) & (due >= 1 - self.leeway)
+        counts: Indices = np.clip(laps + taken, 0, turns)
+        return counts
+
+    def turns_of(self, counts: Indices, light: NDArray[np.bool_], key: Words) -> Indices:
+        """The turns that a side, the `light` one or not, gets after having had `counts`."""
+        # A side is always within one turn of its due, which leaves a short stretch to bisect.
+        share, start = self.share / _ONE, self.whole_start + self.part_start / _ONE
+        share, start = np.where(light, share, 1 - share), np.where(light, start, -start)
+        due = counts - start
+        slack = 1.001 + np.abs(due) * 2.0**-48
+        low, high = (
+            np.maximum(np.clip(bound / share, 0, MAX_COUNT).astype(np.int64), counts)
+            for bound in (due - slack, due + 1 + slack)
+        )
+        while (left := np.flatnonzero(low < high)).size:
+            middle = low[left] + (high[left] - low[left]) // 2
+            had = _Splits._make(column[left] for column in self).light_turns(middle + 1, key[left])
+            reached = np.where(light[left], had, middle + 1 - had) > counts[left]
+            high[left[reached]], low[left[~reached]] = middle[reached], middle[~reached] + 1
+        turns: Indices = low
+        return turns
+
+
+class Interleaving:
+    """`owed` is how many turns each source should get on top of its share. It sums to zero."""
+
+    def __init__(self, weights: Sequence[float], owed: Sequence[float]) -> None:
+        self._count = len(weights)
+        active = (source for source, weight in enumerate(weights) if weight)
+        sources = sorted(active, key=lambda source: -weights[source])
+        forks = plan_forks([weights[source] for source in sources])
+        debts = [0, *accumulate(round(owed[source] * _ONE) for source in sources)]
+        nodes = {range(place, place + 1): ~source for place, source in enumerate(sources)}
+        nodes |= {side: number for number, side in enumerate(forks)}
+        rows = [
+            (
+                nodes[fork.light],
+                nodes[fork.heavy],
+                *_share_and_start(side, fork, debts),
+                fork.leeway,
+            )
+            for side, fork in forks.items()
+        ]
+        self._table = np.array(rows, dtype="i8,i8,u8,i8,u8,f8")
+        self._root, self._sides = nodes[range(len(sources))], list(forks)
+        self._keys: Recent[Words] = Recent()
+
+    def turns(self, turns: Indices, key: int) -> Iterator[tuple[int, Indices, Indices]]:
+        """For each source: which of `turns` are its own, and how many it had before each."""
+        nodes, before = np.full(len(turns), self._root), turns.copy()
+        while (members := np.flatnonzero(nodes >= 0)).size:
+            splits, keys = self._forks(nodes[members], key)
+            reached = before[members]
+            counts = splits.light_turns(np.stack([reached, reached + 1]), keys)
+            light = counts[1] > counts[0]
+            nodes[members] = np.where(light, splits.light, splits.heavy)
+            before[members] = np.where(light, counts[0], reached - counts[0])
+        return ((source, members, before[members]) for source, members in grouped(~nodes))
+
+    def turns_of(self, sources: Indices, before: Indices, key: int) -> Indices:
+        """Undo `turns`: when each of `sources` has its turn after having had `before`."""
+        # A source is the node `~source`, and so has its place at the array's end.
+        parents = np.empty(len(self._table) + self._count, np.int64)
+        parents[self._table["f0"]] = parents[self._table["f1"]] = np.arange(len(self._table))
+        nodes, turns = ~sources, before.copy()
+        while (members := np.flatnonzero(nodes != self._root)).size:
+            for part in np.array_split(members, -(-len(members) // _CHUNK)):
+                splits, keys = self._forks(parents[nodes[part]], key)
+                turns[part] = splits.turns_of(turns[part], splits.light == nodes[part], keys)
+            nodes[members] = parents[nodes[members]]
+        return turns
+
+    def counts(self, turns: int, key: int) -> list[int]:
+        """How many of the first `turns` each source gets."""
+        counts = np.zeros(self._count, np.int64)
+        nodes, reached = np.array([self._root]), np.array([turns])
+        while nodes.size:
+            leaf = nodes < 0
+            counts[~nodes[leaf]] = reached[leaf]
+            splits, keys = self._forks(nodes[~leaf], key)
+            light = splits.light_turns(reached[~leaf], keys)
+            nodes = np.concatenate([splits.light, splits.heavy])
+            reached = np.concatenate([light, reached[~leaf] - light])
+        return [int(count) for count in counts]
+
+    def _forks(self, numbers: Indices, key: int) -> tuple[_Splits, Words]:
+        columns = (self._table[f"f{column}"][numbers] for column in range(len(_Splits._fields)))
+        return _Splits._make(columns), self._keys.get(self._derive_keys, key)[numbers]
+
+    def _derive_keys(self, key: int) -> Words:
+        return np.array([derive_key(key, side.start, side.stop) for side in self._sides], np.uint64)
+
+
+def _share_and_start(side: range, fork: Fork, debts: list[int]) -> tuple[int, int, int]:
+    """`debts` are the running sums of what the sources are owed."""
+    share = max(int(fork.share * _ONE), 1)
+    light_debt, debt = (debts[part.stop] - debts[part.start] for part in (fork.light, side))
+    head_start = light_debt - debt * share // _ONE
+    if fork.period:  # The error must stay a multiple of 1 / period.
+        head_start = (head_start * fork.period + _ONE // 2) // _ONE * _ONE // fork.period
+    return share, *divmod(head_start, _ONE)
+
+
+def _multiply_add(values: Words, factor: Words, term: Words) -> tuple[Words, Words]:
+    """The upper and lower 64 bits of `values * factor + term`."""
+    high, low = values >> _HALF, values & _LOW
+    factor_high, factor_low = factor >> _HALF, factor & _LOW
+    middle = high * factor_low + (low * factor_low >> _HALF)
+    upper = high * factor_high + (middle >> _HALF) + (low * factor_high + (middle & _LOW) >> _HALF)
+    lower = values * factor + term
+    return upper + (lower < term), lower

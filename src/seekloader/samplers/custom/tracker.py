@@ -1,0 +1,144 @@
+"""The tracker of somebody's sampler, which hears how the program gives that its epochs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from seekloader.errors import StateError
+from seekloader.samplers.custom.numbering import Call, Numbering
+from seekloader.samplers.custom.relay import Request, has_set_epoch, listen
+from seekloader.samplers.custom.replay import ReplaySampling
+from seekloader.samplers.custom.stock import DistributedSampling
+from seekloader.samplers.tracker import Tracker
+from seekloader.state.format import State
+from seekloader.state.history import Place
+
+
+class ForeignTracker(Tracker):
+    sampling: ReplaySampling | DistributedSampling
+
+    def __init__(self, sampling: ReplaySampling | DistributedSampling) -> None:
+        super().__init__(sampling)
+        self._began = 0  # the latest pass's first step
+
+    @property
+    def numbering(self) -> Numbering:
+        return self.sampling.numbering
+
+    def listen(self, fresh: bool = False) -> None:
+        self.numbering.share(fresh)
+        for sampler in self.numbering.chain:
+            listen(sampler, self)
+
+    def hear(self, request: Request, make: Callable[[], Any]) -> Any:
+        named = None if request.epoch is None else self._own_epoch(request.epoch)
+        if named is not None:
+            self.set_epoch(named)
+        if not isinstance(sampling := self.sampling, ReplaySampling):
+            return make()
+        progress, chain = self.ledger.progress, self.numbering.chain
+        epoch = progress.upcoming.epoch if named is None else named
+        at = next(number for number, each in enumerate(chain) if each is request.sampler)
+        alone = len(request.args) + len(request.kwargs) == 1
+        is_plain = alone and request.epoch == self.numbering.current(epoch)
+
+        def calls() -> list[Call]:
+            """A wrapper may not pass the epoch on to the samplers inside it."""
+            return [
+                Call(number)
+                for number, each in reversed([*enumerate(chain)][at:])
+                if named is not None
+                and has_set_epoch(each)
+                and all(each is not reached for reached in request.reached)
+            ]
+
+        call = Call(at, None if is_plain else (request.args, request.kwargs))
+        # As in torch, an epoch that the loop names again goes on from a pass that has counted.
+        goes_on = progress.looping is None and progress.upcoming.step > self._began
+        return sampling.hear(self.binding.seed, epoch, call, make, calls, goes_on)
+
+    def _own_epoch(self, number: int) -> int:
+        """A resumed script may name the sampler's epoch where the saved one did so unheard."""
+        progress = self.ledger.progress
+        epoch, position = progress.upcoming[:2]
+        wanted = epoch if position else epoch - 1
+        shifted = wanted >= 0 and number == self.numbering.current(wanted)
+        return wanted if shifted and progress.is_restored and number > epoch else number
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self._makes_look_count(epoch):
+            self._leave_restored_epoch(epoch)
+        super().set_epoch(epoch)
+        self._leave_epoch()
+        if not (progress := self.ledger.progress).upcoming.position:
+            self.numbering.named(progress.upcoming.epoch)
+
+    def seek(self, epoch: int, position: int) -> None:
+        self._leave_restored_epoch(epoch)
+        super().seek(epoch, position)
+
+    def refresh(self, at_once: bool = False) -> None:
+        self._leave_epoch()
+        super().refresh(at_once)
+
+    def _leave_epoch(self) -> None:
+        progress = self.ledger.progress
+        is_between = not (progress.place.position or (progress.open and progress.midway))
+        if is_between and isinstance(self.sampling, ReplaySampling):
+            self.sampling.leave(progress.place.epoch)
+
+    def _makes_look_count(self, epoch: Any) -> bool:
+        """Whether to name `epoch` shows that a pass of one batch was the end of the one before."""
+        progress = self.ledger.progress.out_of_loop()
+        if not (progress.peeking and isinstance(epoch, int) and epoch > progress.upcoming.epoch):
+            return False
+        return progress.named(epoch).upcoming.step > progress.upcoming.step
+
+    def _leave_restored_epoch(self, epoch: Any) -> None:
+        """The saved run began a later epoch from where the sampler stood in this one."""
+        progress = self.ledger.progress
+        if isinstance(self.sampling, ReplaySampling) and progress.is_restored:
+            place = progress.upcoming
+            if place.position and isinstance(epoch, int) and epoch > place.epoch:
+                self.sampling.catch_up(self.binding.seed, place)
+
+    def begin(self, peek_steps: int = 1) -> bool:
+        self._follow_assignment()
+        has_batches = super().begin(peek_steps)
+        progress = self.ledger.progress
+        self._began, place = progress.cursor.step, progress.cursor
+        starts = has_batches and (not place.position or progress.is_sought)
+        if starts and isinstance(self.sampling, DistributedSampling):
+            self.sampling.begin(place.epoch)
+        return has_batches
+
+    def _follow_assignment(self) -> None:
+        """At a restored place, an assignment does what `set_epoch` does."""
+        progress = self.ledger.progress
+        place = progress.upcoming
+        if not (place.position and progress.is_restored and self.numbering.is_known):
+            return
+        saved, told = self.numbering.current(place.epoch), self.numbering.upcoming(place.epoch)
+        if (number := told.number(place.epoch)) < saved:
+            raise StateError(
+                f"The sampler's epoch was set to {number} after a state was loaded that stands at "
+                f"position {place.position} of its epoch {saved}, so samples would be repeated. "
+                "Assign the epoch before load_state_dict(), or start the loop at the restored one."
+            )
+        if number > saved:
+            self._leave_restored_epoch(place.epoch + 1)
+            super().set_epoch(place.epoch + 1)
+            self.numbering.follow(place.epoch + 1, told)
+
+    def seed_for_counting(self, place: Place) -> int:
+        binding, sampling = self.binding, self.sampling
+        undrawn = binding.fixed_seed is None and binding.drawn.value is None and not place.position
+        if undrawn and isinstance(sampling, ReplaySampling):
+            return binding.seed if sampling.sampler.draws_to_count(place.epoch) else 0
+        return super().seed_for_counting(place)
+
+    def restore(self, state: State) -> None:
+        """A dataset may have had no length yet when the state was saved, or have none now."""
+        size = self.sampling.identity().size
+        if isinstance(self.sampling, ReplaySampling) and not (size and state.identity.size):
+            state = state._replace(identity=state.identity._replace(size=size))
+        super().restore(state)

@@ -1,0 +1,1 @@
+"""Seeding the generators that other people's code draws from."""

@@ -1,0 +1,154 @@
+"""What a shard is called in messages, and how a state recognises its list of shards.
+
+States hold digests of these names, so the name of a shard must never change.
+"""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Mapping, Sequence, Set
+from functools import partial
+from itertools import islice
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from seekloader.objects.paths import without_shared_folder
+
+_ITEMS, _DEPTH, _TEXT = 8, 3, 1024
+_PARTS, _FOLDERS = 24, 12
+_NUMBERS_SHOWN = 256
+_NUMBERS = (int, float, range, slice, np.generic, type(None))
+
+
+def name_of(shard: Any, depth: int = _DEPTH, whole: bool = False) -> str:
+    """Text that is the same in every process: it has no address in it, and no set's order.
+
+    It has only the first items of a list, unless it is to be `whole`.
+    """
+    if isinstance(shard, str):
+        return shard[:_TEXT]
+    if isinstance(shard, _NUMBERS):
+        return str(shard)
+    if isinstance(shard, bytes):
+        return repr(shard[:_TEXT])
+    if isinstance(shard, os.PathLike):
+        return os.fsdecode(shard)
+    if not depth:
+        return type(shard).__name__
+    if isinstance(shard, np.ndarray | torch.Tensor):
+        shard = shard.reshape(-1)
+        return _listed(shard[_shown(shard, whole)].tolist(), len(shard), depth, whole)
+    if isinstance(shard, Set):
+        shard = sorted(name_of(part, depth - 1, whole) for part in shard)
+    if isinstance(shard, list | tuple):
+        return _listed(shard[_shown(shard, whole)], len(shard), depth, whole)
+    parts = _fields(shard, whole)
+    fields = sorted((str(key), name_of(part, depth - 1, whole)) for key, part in parts)
+    return f"{type(shard).__name__}({', '.join(map('='.join, fields))})"
+
+
+def _shown(items: Any, whole: bool) -> slice:
+    """A long run of numbers may be the data itself. Some from all over it will do."""
+    if not whole:
+        return slice(_ITEMS)
+    if len(items) <= _NUMBERS_SHOWN or not isinstance(items[0], Number | torch.Tensor):
+        return slice(None)
+    stride = len(items) // _NUMBERS_SHOWN
+    return slice((len(items) - 1) % stride, None, stride)
+
+
+def _listed(shown: Sequence[Any], count: int, depth: int, whole: bool) -> str:
+    more = [f"... {count} in all"] if count > len(shown) else []
+    return f"({', '.join([*(name_of(part, depth - 1, whole) for part in shown), *more])})"
+
+
+def _fields(shard: Any, whole: bool) -> list[tuple[Any, Any]]:
+    if isinstance(shard, Mapping):
+        return list(islice(shard.items(), None if whole else 4 * _ITEMS))
+    if dataclasses.is_dataclass(shard):
+        return [(f.name, getattr(shard, f.name)) for f in dataclasses.fields(shard) if f.compare]
+    names = [name for name in getattr(shard, "__dict__", ()) if name[0] != "_"]
+    # A class written in C, such as a fragment of Arrow's, shows its file only as a property.
+    names = names or [name for name in (*getattr(shard, "__slots__", ()), "path") if name[0] != "_"]
+    return [(name, getattr(shard, name)) for name in names if hasattr(shard, name)]
+
+
+def file_size(shard: Any) -> int:
+    """The bytes of the local file that a shard is, or begins with. -1 if there is none."""
+    path = shard[0] if isinstance(shard, tuple | list) and shard else shard
+    is_file = isinstance(path, str | os.PathLike) and os.path.isfile(path)
+    return os.path.getsize(path) if is_file else -1
+
+
+def summary(shards: Sequence[Any]) -> str:
+    """A digest of the names, and then a byte for each part of the list, to find a difference by.
+
+    The folder that all shards share is left out, so that the data may move.
+    """
+    names = list(map(name_of, shards))
+    parts = ([name[name.rfind("/") + 1 :] for name in names[part]] for part in _parts(len(names)))
+    return _digest(without_shared_folder(names), 8) + "".join(_digest(p, 1) for p in parts)
+
+
+def details(shards: Sequence[Any]) -> str:
+    """A digest of the whole names, or nothing if `summary` leaves nothing out."""
+    if isinstance(shards, range):
+        return ""
+    names = [name_of(shard, whole=True) for shard in shards]
+    return "" if names == list(map(name_of, shards)) else _digest(without_shared_folder(names), 8)
+
+
+def difference(shards: Sequence[Any], count: int, saved: str) -> str | None:
+    """How the first `count` of `shards` differ from those whose summary is `saved`, if they do."""
+    if len(shards) >= count and summary(shards[:count]) == saved:
+        return None
+    for number, part in enumerate(_parts(count)):
+        names = list(map(name_of, shards[part]))
+        if not names:
+            return f"those after {name_of(shards[-1])!r} are missing"
+        if _digest([n[n.rfind("/") + 1 :] for n in names], 1) != saved[16 + 2 * number :][:2]:
+            if part.stop - part.start == 1:
+                return f"shard {part.start}, {names[0]!r}, was another"
+            return f"the first change is among {names[0]!r} to {names[-1]!r}"
+    return f"the shards from {name_of(shards[0])!r} on were others, or in other folders"
+
+
+class Traits(NamedTuple):
+    """What tells sources apart whose shards have the same names. It may change when data moves."""
+
+    size: int
+    """Of the first shard's file."""
+    words: str
+    """Four digits each for the name of `read`, and for that shard's folders from the innermost."""
+
+    @classmethod
+    def of(cls, shard: Any, read: Any) -> "Traits":
+        given = [*read.args, *read.keywords.values()] if isinstance(read, partial) else []
+        read = read.func if isinstance(read, partial) else read
+        function = name_of([name_of(getattr(read, "__qualname__", read), 1), *given], 1)
+        folders = name_of(shard).split("/")[-2::-1][:_FOLDERS]
+        return cls(file_size(shard), "".join(_digest([word], 2) for word in (function, *folders)))
+
+    @property
+    def portable(self) -> str:
+        """Without the folders of a local file, which each rank may have elsewhere."""
+        return self.words if self.size < 0 else f"{self.words[:4]} {self.size}"
+
+    def likeness(self, other: "Traits") -> int:
+        """An equal size counts for more than all words."""
+        starts = range(0, min(len(self.words), len(other.words)), 4)
+        words = sum(self.words[at : at + 4] == other.words[at : at + 4] for at in starts)
+        return words + 4 * _FOLDERS * (self.size == other.size >= 0)
+
+
+def _parts(count: int) -> list[slice]:
+    size = -(-count // _PARTS)
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _digest(names: list[str], size: int) -> str:
+    text = "\0".join(names).encode(errors="backslashreplace")
+    return hashlib.blake2b(text, digest_size=size).hexdigest()

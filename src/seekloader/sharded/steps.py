@@ -1,0 +1,220 @@
+"""One pass over a sharded stream: planning its steps, and asking the workers for their samples."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from seekloader.sharded.boards import PassBoard
+from seekloader.sharded.horizons import Horizons
+from seekloader.sharded.lane import Fault
+from seekloader.sharded.lane_mixture import LaneMixture
+from seekloader.sharded.lanes import Dealer, Front, LaneStep
+from seekloader.sharded.reader import Ask
+from seekloader.sharded.reading import Reading
+from seekloader.sharded.requests import Requests
+
+
+class Taken(NamedTuple):
+    """This rank's part of a step."""
+
+    turns: list[int]
+    samples: list[Any]
+    size: int
+    """The most that any rank was dealt."""
+    after: Reading
+    last: bool
+
+
+class _Sent(NamedTuple):
+    step: LaneStep
+    after: Reading
+    last: bool
+    turns: dict[tuple[int, int, int], int]
+    """By source, lane and index."""
+    asks: list[Ask]
+
+
+class _NotYet(Exception):
+    """It cannot be told without waiting whether the lanes have a step's samples."""
+
+
+class Steps:
+    """Yields this rank's part of each step.
+
+    Args:
+        horizons: None for an endless stream.
+        board: None unless other ranks may read this rank's lanes, and can be talked to.
+        mixture: Gives the weights from a reading on.
+        spend: Raises unless the faults may be passed over.
+    """
+
+    def __init__(
+        self,
+        reading: Reading,
+        dealer: Dealer,
+        requests: Requests,
+        horizons: Horizons | None,
+        board: PassBoard | None,
+        mixture: Callable[[Reading], LaneMixture | None],
+        spend: Callable[[list[Fault]], None],
+        seed: int,
+    ) -> None:
+        self.reading = reading
+        """As of the latest step that was given."""
+        self.draws = False
+        """Whether `read` has been seen to draw from the global generators."""
+        self._board, self._spend = board, spend
+        self._dealer, self._requests, self._horizons = dealer, requests, horizons
+        self._mixture_from, self._mixture, self._seed = mixture, mixture(reading), seed
+        self._places = {lane: place for place, lane in enumerate(dealer.arc())}
+        self._sent: deque[_Sent] = deque()
+        self._next: LaneStep | None = None  # the step after those sent, if it is known
+
+    def pass_over(self, position: int) -> bool:
+        """Go on to `position` with nothing transformed, and say whether the epoch has it."""
+        while (left := position - self.reading.position) > 0:
+            assert self._horizons is not None  # An endless stream gets there by arithmetic.
+            front = self._dealer.passed(self.reading.front, self._horizons.lengths, left)
+            if front is None:
+                return False
+            if self._is_sure(front, wait=True):
+                self.reading = self.reading._replace(front=front)
+        return True
+
+    def __iter__(self) -> Iterator[Taken]:
+        while True:
+            if (mixture := self._mixture_from(self.reading)) is not self._mixture:
+                for _ in range(sum(len(sent.asks) for sent in self._sent)):
+                    self._spend(self._requests.receive()[1].faults)
+                self._requests.slow_down()
+                self._mixture, self._next, self._sent = mixture, None, deque()
+            self._top_up()
+            if not self._sent:
+                return
+            yield self._receive(self._sent.popleft())
+
+    def close(self) -> None:
+        if self._horizons is not None:
+            self._horizons.tell(self.reading, "gone")
+
+    def _top_up(self) -> None:
+        """Waiting for other ranks is safe only for the very next step, which they need too."""
+        sent = self._sent
+        while len(sent) < self._requests.depth and not (sent and sent[-1].last):
+            before = sent[-1].after if sent else self.reading
+            try:
+                step = self._next = self._next or self._step_from(before.front)
+                if step is None:
+                    return
+                self._next = self._step_from(step.after)
+            except _NotYet:
+                return
+            sent.append(self._send(before, step, last=self._next is None))
+
+    def _step_from(self, front: Front) -> LaneStep | None:
+        lengths = {} if self._horizons is None else self._horizons.lengths
+        while True:
+            step = self._dealer.step(front, lengths)
+            if step is None or self._is_sure(step.after, wait=not self._sent):
+                return step
+
+    def _is_sure(self, front: Front, wait: bool) -> bool:
+        """Whether the lanes reach `front`. If not, one has been found to end: plan again."""
+        if (horizons := self._horizons) is None or not horizons.unsure(front):
+            return True
+        ended, since = len(horizons.lengths), time.monotonic()
+        while True:
+            horizons.tell(self.reading)
+            horizons.listen(horizons.unsure(front))
+            if len(horizons.lengths) > ended:
+                return False
+            if not (lanes := horizons.unsure(front)):
+                return True
+            if not wait:
+                raise _NotYet
+            asks = []
+            for lane in horizons.to_read(lanes, time.monotonic() - since):
+                asks.append(self._ask(0, lane, self.reading.taken(0, lane), (), front.taken(lane)))
+            if asks:
+                self._collect(self._submit(asks), self.reading)
+                horizons.tell(self.reading)
+
+    def _send(self, before: Reading, step: LaneStep, last: bool) -> _Sent:
+        lanes, start = self._dealer.lanes, before.front.total
+        after = before._replace(front=step.after)
+        if self._mixture is None or before.counts is None:
+            turns = {(0, t % lanes, t // lanes): t for t in step.turns if t not in before.given}
+        else:
+            stop, own, turns = step.after.total, set(step.turns), {}
+            sources = self._mixture.sources(self._seed, range(start, stop)).tolist()
+            for lane in {turn % lanes for turn in own}:
+                counts = before.counts[:, lane].tolist()
+                for turn in range(start + (lane - start) % lanes, stop, lanes):
+                    source = sources[turn - start]
+                    if turn in own:
+                        turns[source, lane, counts[source]] = turn
+                    counts[source] += 1
+            after = after._replace(
+                counts=self._mixture.moved(self._seed, before.counts, start, stop)
+            )
+        wanted: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for source, lane, index in turns:
+            wanted[source, lane].append(index)
+        followed = () if self._horizons is None else self._horizons.followed
+        for lane in followed:
+            if after.taken(0, lane) > before.taken(0, lane):
+                wanted.setdefault((0, lane), [])
+        asks = []
+        for (source, lane), indices in wanted.items():
+            stop = after.taken(source, lane)
+            # Far enough for the reply to let the steps that will be in flight by then be planned.
+            ahead = (stop - before.taken(source, lane)) * (self._requests.depth + 1)
+            asks.append(self._ask(source, lane, stop, indices, stop + ahead * (lane in followed)))
+        return _Sent(step, after, last, turns, self._submit(asks))
+
+    def _ask(self, source: int, lane: int, stop: int, indices: Sequence[int], reach: int) -> Ask:
+        floor, anchor = self.reading.taken(source, lane), self.reading.anchor(source, lane)
+        told = None if self._horizons is None else self._horizons.anchor(lane, floor)
+        if told is not None and anchor.first < told.first:
+            anchor = told
+        return Ask(source, lane, anchor, floor, stop, indices, reach)
+
+    def _submit(self, asks: list[Ask]) -> list[Ask]:
+        """Send each ask to its lane's worker."""
+        layout, workers = self._dealer.layout, self._requests.workers
+        work = [((self._places.get(a.lane, a.lane) + a.source) % workers, a) for a in asks]
+        self._requests.send(work, layout.batch_size * layout.world_size / self._dealer.lanes)
+        return asks
+
+    def _collect(self, asks: list[Ask], after: Reading) -> dict[tuple[int, int, int], Any]:
+        """Move on to `after`, and return the samples by source, lane and index."""
+        samples: dict[tuple[int, int, int], Any] = {}
+        anchors, horizons = self.reading.anchors, self._horizons
+        if horizons and self._board and horizons.must_read({a.lane: a.reach for a in asks}):
+            horizons.tell(self.reading, "reading")
+        for _ in asks:
+            ask, answer, own = self._requests.receive()
+            key = ask.source, ask.lane
+            samples |= {(*key, index): sample for index, sample in own.items()}
+            if answer.faults:  # It comes first: no rank is to hear of a lane that an error cut off.
+                self._spend(answer.faults)
+            self.draws |= answer.draws
+            if answer.anchor is not None and answer.anchor != anchors.get(key):
+                anchors = {**anchors, key: answer.anchor}
+            if horizons is not None:
+                horizons.learn(ask.lane, answer.extent.known, answer.ended)
+            if self._board is not None and answer.is_final:
+                self._board.note(*key, answer.extent)
+        self.reading = after._replace(anchors=anchors)
+        return samples
+
+    def _receive(self, sent: _Sent) -> Taken:
+        samples = self._collect(sent.asks, sent.after)
+        if self._board is not None:
+            self._board.step(sent.last)
+        if self._horizons is not None:
+            self._horizons.tell(self.reading)
+        keys = sorted(samples, key=sent.turns.__getitem__)
+        turns, rows = [sent.turns[key] for key in keys], [samples[key] for key in keys]
+        return Taken(turns, rows, sent.step.size, self.reading, sent.last)

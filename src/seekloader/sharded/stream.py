@@ -1,0 +1,252 @@
+"""Streams that are read shard by shard, and so resume at once on any layout."""
+
+import reprlib
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from itertools import count, islice
+from typing import Any, Protocol
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from seekloader.errors import whole_number
+from seekloader.orders.keys import derive_key
+from seekloader.orders.mixture import Shares, as_shares
+from seekloader.ranks.seed import DrawnSeed
+from seekloader.samplers.columns import Column, read_weights
+from seekloader.sharded.lane_mixture import LaneMixture
+from seekloader.sharded.lanes import MAX_LANES
+from seekloader.sharded.shard_names import Traits, details, name_of, summary
+from seekloader.sharded.shards import Growth, ShardOrder
+
+
+@dataclass(frozen=True, eq=False)
+class Shards:
+    """One source of a stream: the arguments of `ShardedStream` that decide its samples."""
+
+    shards: Sequence[Any]
+    read: Callable[[Any], Iterable[Any]]
+    transform: Callable[[Any], Any] | None
+    shuffle: bool
+    window: int
+
+    @cached_property
+    def summary(self) -> str:
+        return summary(self.shards)
+
+    @cached_property
+    def details(self) -> str:
+        return details(self.shards)
+
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits.of(self.shards[0], self.read)
+
+    def samples(self, shard: Any) -> Iterator[Any]:
+        samples = self.read(shard)
+        if isinstance(samples, str | bytes | Mapping) or samples is None:
+            raise TypeError(f"read must yield samples, but returned a {type(samples).__name__}")
+        return iter(samples)
+
+    def all_empty(self) -> ValueError:
+        return ValueError(
+            f"An endless stream needs samples, but none of its {len(self.shards)} shards has any: "
+            f"{name_of(self.shards[0])!r}, for one."
+        )
+
+
+class ShardedStream(IterableDataset[Any]):
+    """The samples of many shards, for `seekloader.DataLoader` to shuffle, split and resume.
+
+        def read(path):
+            with open(path) as lines:
+                yield from pack(map(tokenize, lines), 1024)
+
+        loader = DataLoader(ShardedStream(sorted(paths), read), batch_size=8, num_workers=2)
+
+    Args:
+        shards: A sequence of anything that can be pickled, such as paths or row groups, in the
+            same order on every rank. Or a Hugging Face `IterableDataset`, whose shards are taken
+            as finely as it offers them.
+        read: `read(shard)` yields any number of samples, the same ones each time. For a Hugging
+            Face stream it is optional, and gets an iterator over the shard's rows.
+        transform: Applied to each sample that this rank is about to get, with the global
+            generators seeded. Decoding and augmentation belong here.
+        shuffle: Whether to shuffle the shards each epoch, and the samples in each window.
+        window: How many samples of a shard are read, held and shuffled together.
+        lanes: How many shards are open at a time, on all ranks together. It is fixed for the run:
+            a loaded state's number wins. By default, ranks times workers.
+        endless: Whether each lane goes on into the next shuffle of the shards, for ever.
+    """
+
+    def __init__(
+        self,
+        shards: Any,
+        read: Callable[[Any], Iterable[Any]] | None = None,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        shuffle: bool = True,
+        window: int = 1024,
+        lanes: int | None = None,
+        endless: bool = False,
+    ) -> None:
+        for name, function in (("read", read), ("transform", transform)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, but got {reprlib.repr(function)}.")
+        window = whole_number("window", window, 1)
+        self.lanes = None if lanes is None else whole_number("lanes", lanes, 1, MAX_LANES)
+        self.endless = bool(endless)
+        # Only a program that has imported `datasets` can hold one of its streams.
+        if isinstance(shards, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
+            shards, read = import_module("seekloader.sharded.hugging_face").split(shards, read)
+        shards = _as_sequence(shards)
+        if read is None:
+            raise TypeError("ShardedStream needs read, a function that yields a shard's samples.")
+        self._sources: tuple[Shards, ...] = (
+            Shards(shards, read, transform, bool(shuffle), window),
+        )
+
+    @property
+    def transform(self) -> Any:
+        """As given, for a `seed_fn` to reach. A mixture has its sources' in a tuple."""
+        transforms = tuple(source.transform for source in self._sources)
+        return transforms if isinstance(self, MixedStream) else transforms[0]
+
+    @property
+    def shuffle(self) -> bool:
+        """Whether any of its sources is shuffled."""
+        return any(source.shuffle for source in self._sources)
+
+    @staticmethod
+    def mix(streams: Iterable["ShardedStream"], weights: Column) -> "MixedStream":
+        """An endless mixture, in which each stream is always within 2 samples of its share.
+
+        Args:
+            streams: The sources. Each is read over and over, whatever its `endless`.
+            weights: One for each stream. They need not sum to 1. If they differ from those that a
+                loaded state's run was built with, they are set at the restored place.
+        """
+        return MixedStream(streams, weights)
+
+    def __iter__(self) -> Iterator[Any]:
+        """All samples, with no regard to ranks: for a look, or for another loader.
+
+        Each pass that shuffles draws its seed from torch's global generator.
+        """
+        yield from self._samples(0, DrawnSeed().own() if self.shuffle else 0)
+
+    def _order(
+        self, source: int, seed: int, epoch: int, lanes: int, growth: Growth = ()
+    ) -> ShardOrder:
+        shards, key = self._sources[source], derive_key(seed, epoch, "lanes", source)
+        return ShardOrder(len(shards.shards), lanes, shards.shuffle, self.endless, key, growth)
+
+    def _samples(self, source: int, seed: int) -> Iterator[Any]:
+        """What one lane gives, or the part of it that falls to this one of torch's workers."""
+        info, shards = get_worker_info(), self._sources[source]
+        worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
+        order, empty, size = self._order(source, seed, 0, 1), set[int](), len(shards.shards)
+        for slot in count() if self.endless else range(size):
+            if len(empty) == size:
+                raise shards.all_empty()
+            visit, start = order.visit(slot), 0
+            # The workers have drawn different seeds, so those have no say in who reads a shard.
+            if (visit.shard + slot // size) % workers != worker:
+                continue
+            samples = shards.samples(shards.shards[visit.shard])
+            empty.add(visit.shard)
+            while window := list(islice(samples, shards.window)):
+                empty.clear()
+                for row in order.window(visit, start, len(window)):
+                    yield window[row] if shards.transform is None else shards.transform(window[row])
+                start += len(window)
+
+
+class Mixing(Protocol):
+    """What a mixture asks of the loader that reads it."""
+
+    def shares(self) -> Shares: ...
+
+    def consumed(self) -> list[int]: ...
+
+
+class MixedStream(ShardedStream):
+    """What `ShardedStream.mix` returns."""
+
+    def __init__(self, streams: Iterable[ShardedStream], weights: Column) -> None:
+        if isinstance(streams, IterableDataset):
+            raise TypeError("streams must be a list of ShardedStreams, but got a single stream.")
+        streams = list(streams)
+        for number, stream in enumerate(streams):
+            if not isinstance(stream, ShardedStream) or isinstance(stream, MixedStream):
+                raise TypeError(
+                    f"streams[{number}] is a {type(stream).__name__}. Pass a list of "
+                    "ShardedStreams that are not mixtures themselves."
+                )
+        given = sorted({stream.lanes for stream in streams if stream.lanes is not None})
+        if len(given) > 1:
+            raise ValueError(f"A mixture has one number of lanes, but its streams have {given}.")
+        self.lanes, self.endless = given[0] if given else None, True
+        self._sources = tuple(stream._sources[0] for stream in streams)
+        self._built = self._read_shares(weights)
+        self._wish = (0, self._built)  # How often weights have been set, and the latest.
+        self._answered = 0  # How many of those calls a loader has acted on.
+        self._reader: weakref.ref[Mixing] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_reader": None}
+
+    @property
+    def weights(self) -> Shares:
+        """The sources' shares of the next batch. They sum to 1."""
+        reader = None if self._reader is None else self._reader()
+        return self._wish[1] if reader is None else reader.shares()
+
+    @property
+    def consumed(self) -> list[int]:
+        """Samples of each source that lie before the loader's cursor, over all ranks."""
+        reader = None if self._reader is None else self._reader()
+        return [0] * len(self._sources) if reader is None else reader.consumed()
+
+    def set_weights(self, weights: Column) -> None:
+        """Mix in these weights from the next batch on. Call it on all ranks, at the same step."""
+        self._wish = (self._wish[0] + 1, self._read_shares(weights))
+
+    def __iter__(self) -> Iterator[Any]:
+        mixture, seed = LaneMixture(self._built), DrawnSeed().own()
+        sources = [self._samples(source, seed) for source in range(len(self._sources))]
+        for turn in count():
+            mixture = mixture.changed(seed, turn, turn, self._wish[1])
+            yield next(sources[mixture.sources(seed, range(turn, turn + 1))[0]])
+
+    def _read_shares(self, weights: Column) -> Shares:
+        values = read_weights(weights).tolist()
+        if len(values) != len(self._sources):
+            raise ValueError(
+                f"weights has {len(values)} entries, but there are {len(self._sources)} streams. "
+                "Pass one weight for each stream."
+            )
+        return as_shares(values)
+
+
+def _as_sequence(shards: Any) -> Sequence[Any]:
+    if isinstance(shards, str | bytes | Mapping | Set | IterableDataset) or not isinstance(
+        shards, Iterable
+    ):
+        raise TypeError(
+            "shards must be a sequence with a fixed order, such as sorted(glob(...)), or one split "
+            f"of a Hugging Face stream, but got {reprlib.repr(shards)}."
+        )
+    # A copy, since shuffling or growing the list later would move the samples of a running epoch.
+    copy = shards if isinstance(shards, range | tuple) else tuple(shards)
+    if not copy:
+        raise ValueError("shards is empty. If it comes from a pattern, no file matches that.")
+    if isinstance(copy[0], Iterator):
+        raise TypeError(
+            f"A shard is read again in each epoch and at a resume, but a {type(copy[0]).__name__} "
+            "can be read only once. Pass what it is made from, such as a path, and open it in read."
+        )
+    return copy

@@ -1,0 +1,1 @@
+"""The ledger, commits and the saved format. NumPy only: no torch, no I/O."""

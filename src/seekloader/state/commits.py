@@ -1,0 +1,234 @@
+"""The steps that have been handed over and not yet committed, for `auto_commit=False`."""
+
+import threading
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from seekloader.errors import Notices, whole_number
+from seekloader.state.history import Place
+
+MAX_OPEN_STEPS, MAX_OPEN_ROWS = 8192, 2**21
+_PATIENCE, _LEAST_PATIENCE = 2500, 64  # steps without a commit
+_PADDED_STEPS = 64
+_REMEDY = "Call loader.commit() for every batch once it is trained on, or leave auto_commit out."
+
+
+class Snapshot(NamedTuple):
+    """A place, and whatever else the source needs to write the state there."""
+
+    place: Place
+    kept: Any = None
+
+
+class Dealt(NamedTuple):
+    """A step's rows on all ranks, without padding. A committed row is None."""
+
+    hands: list[list[Any]]
+    strided: bool
+    """The ranks took rows in turn, and not one run each."""
+    whole: bool
+    """Each hand is one of the sampler's own batches."""
+
+
+class OpenStep(NamedTuple):
+    number: int
+    before: Snapshot
+    size: int
+    """The places in this rank's batch, padding included."""
+    dealt: Dealt | None
+    """None if rows cannot be read again by index, so that steps must be committed in order."""
+    rows: int
+    """What it costs to keep: the rows of all ranks, or as many as would take the same memory."""
+    rank: int = 0
+    done: frozenset[int] = frozenset()
+    epoch_end: Snapshot | None = None
+    """If it begins an epoch: the end of the one before, as a place inside that one."""
+
+
+class _Landing(NamedTuple):
+    """Where the step before `step` left the cursor."""
+
+    step: int
+    ahead: tuple[int, int, int]
+    epoch_end: Snapshot | None
+
+
+class Book(NamedTuple):
+    """A value, so that a signal handler or another thread always reads a whole one."""
+
+    first: int = 0
+    """The first step of this run, which may have been resumed."""
+    open: tuple[OpenStep, ...] = ()
+    newest: int = -1
+    """The latest step of which anything is committed."""
+    jump: int = -1
+    """The latest step that did not go on where the one before it stopped."""
+    landings: tuple[_Landing, ...] = ()
+    """The last two: a step is on record a moment before the loop has it, if it ever does."""
+    rows: int = 0
+    lost: int | None = None
+    """The first step that there was no room for."""
+    padding: tuple[tuple[int, frozenset[int]], ...] = ()
+    """Recent steps that are closed but for these places, which hold padding."""
+    waited: int = 0
+    """Steps since the last commit."""
+    by_rows: bool = False
+    """Whether a part of a batch has ever been committed."""
+
+    def open_before(self, step: int) -> tuple[OpenStep, ...]:
+        return self.open[: bisect_left(self.open, step, key=lambda one: one.number)]
+
+    def landing(self, step: int) -> _Landing | None:
+        return next((landing for landing in self.landings if landing.step == step), None)
+
+    def last_jump(self, place: Place) -> int:
+        """`jump`, for a run that now stands at `place`."""
+        landing = self.landing(place.step)
+        if landing is not None and landing.ahead != place.ahead:
+            return place.step
+        return min(self.jump, place.step)
+
+
+class Commits:
+    """Keeps the `book`. Any thread may call it."""
+
+    def __init__(self, notices: Notices) -> None:
+        self.book = Book()
+        self._notices = notices
+        self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _lock=threading.RLock())
+
+    def restart(self, step: int) -> None:
+        with self._lock:
+            self.book = Book(step, newest=step - 1)
+
+    def record(self, step: OpenStep, after: Place, epoch_end: Snapshot | None = None) -> None:
+        """`step` is about to be handed over. If this rank has no part in it, its size is 0."""
+        self.check_use()
+        with self._lock:
+            book, number = self.book, step.number
+            if book.lost is not None and book.lost < number:
+                return
+            kept = book.open_before(number)  # A peek's step is handed over again.
+            rows = book.rows - sum(one.rows for one in book.open[len(kept) :])
+            book = book._replace(
+                open=kept,
+                newest=min(book.newest, number - 1),
+                jump=book.last_jump(step.before.place),
+                rows=rows,
+                lost=None,
+                waited=book.waited + 1,
+            )
+            landing = book.landing(number)
+            if landing is not None and book.jump < number:
+                step = step._replace(epoch_end=landing.epoch_end)
+            # The step that finds the book full is still kept, as the place to go on from.
+            full = len(kept) >= MAX_OPEN_STEPS or (
+                len(kept) >= _LEAST_PATIENCE and rows > MAX_OPEN_ROWS
+            )
+            self.book = book._replace(
+                open=(*kept, step) if step.size or full else kept,
+                rows=rows + (step.rows if step.size else 0),
+                lost=number if full else None,
+                landings=(*filter(None, [landing]), _Landing(number + 1, after.ahead, epoch_end)),
+            )
+
+    def commit(self, handed: int, step: Any, rows: Iterable[Any] | None, why: str) -> None:
+        """`handed` steps have been handed over. `why` says why only in order, where that is so."""
+        number = None if step is None else whole_number("step", step)
+        places = None if rows is None else _places(rows)
+        with self._lock:
+            book = self.book
+            steps = book.open_before(handed)
+            if number is None:
+                if not steps:
+                    raise ValueError("There is nothing to commit: no step is open.")
+                number = steps[0].number
+            if book.lost is not None and book.lost <= number < handed:
+                raise RuntimeError(
+                    f"Step {number} cannot be committed: too many steps were open before it, so "
+                    f"it was not put on record. {_REMEDY} The state is still right; load it to "
+                    "go on."
+                )
+            at = len(book.open_before(number))
+            if at < len(steps) and steps[at].number == number:
+                self.book = _committed(book, at, places, why)
+            else:
+                self.book = _padding_committed(book, number, places, handed)
+
+    def check_use(self, saving: bool = False) -> None:
+        """Tell a loop that does not commit, but not one that is still filling a deep pool."""
+        if not (book := self.book).open:
+            return
+        epochs = book.open[-1].before.place.epoch - book.open[0].before.place.epoch
+        suspect = book.newest < book.first and (saving or epochs > 1)
+        if book.waited >= (_LEAST_PATIENCE if suspect else _PATIENCE) or book.lost is not None:
+            self._notices.tell(
+                "uncommitted",
+                f"This loader has auto_commit=False, and {len(book.open)} steps are open, the "
+                f"oldest being step {book.open[0].number}. A state counts only what is committed, "
+                f"so a resume would repeat them all. {_REMEDY}",
+            )
+
+
+def _places(rows: Any) -> list[int]:
+    values = rows.tolist() if hasattr(rows, "tolist") else rows
+    if not isinstance(values, Iterable):
+        raise TypeError(f"rows must be a sequence of places in the batch, but got {rows!r}.")
+    return [whole_number("a place in rows", value) for value in values]
+
+
+def _committed(book: Book, at: int, places: list[int] | None, why: str) -> Book:
+    step = book.open[at]
+    left = frozenset(range(step.size)) - step.done
+    for place in places or ():
+        if place >= step.size:
+            raise ValueError(
+                f"The batch of step {step.number} has {step.size} rows, so there is no row "
+                f"{place}. rows are places in the batch, counted from 0, and not dataset indices."
+            )
+        if place not in left:
+            raise ValueError(f"Row {place} of step {step.number} is committed twice.")
+        left -= {place}
+    if places == []:
+        return book
+    if places is None:
+        left = frozenset()
+    if step.dealt is None and (at or left):
+        raise ValueError(
+            f"Only whole steps can be committed here, oldest first, which is step "
+            f"{book.open[0].number}: {why}"
+        )
+    book = book._replace(newest=max(book.newest, step.number), waited=0)
+    if left and step.dealt and min(left) < len(step.dealt.hands[step.rank]):
+        step = step._replace(done=frozenset(range(step.size)) - left)
+        return book._replace(open=(*book.open[:at], step, *book.open[at + 1 :]), by_rows=True)
+    padding = (*book.padding[1 - _PADDED_STEPS :], (step.number, left)) if left else book.padding
+    still_open = book.open[:at] + book.open[at + 1 :]
+    return book._replace(open=still_open, rows=book.rows - step.rows, padding=padding)
+
+
+def _padding_committed(book: Book, number: int, places: list[int] | None, handed: int) -> Book:
+    """A loop need not commit padding, but it may, even after the step's last real row."""
+    padding = dict(book.padding)
+    left = padding.pop(number, frozenset())
+    if number >= handed:
+        raise ValueError(
+            f"Step {number} has not been handed over; the next batch is step {handed}. Pass the "
+            "loader.last_batch.step that was read right after the batch came."
+        )
+    if number < book.first:
+        raise ValueError(
+            f"Step {number} is from before the state was loaded. Its open rows come again under "
+            "new step numbers; commit those."
+        )
+    named = left if places is None else frozenset(places)
+    if not left or not named <= left or len(named) < len(places or ()):
+        raise ValueError(f"Step {number} is committed already.")
+    return book._replace(padding=(*padding.items(), (number, left - named)))

@@ -1,0 +1,280 @@
+"""What reading changes in a dataset that has no state to show it. Nothing here is ever saved."""
+
+import copy
+import io
+import random
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from seekloader.objects.generators import get_state, global_generators, same_state, set_state
+from seekloader.sources.fingerprints import fingerprint
+from seekloader.streams.held import Held, can_be_held
+
+_GENERATORS = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+_CONTAINERS = (list, dict, set, deque)
+_DEPTH, _PARTS, _LARGEST_ARRAY = 3, 32, 2**20
+_MISSING = object()
+_SCALARS = frozenset((bool, int, float, str, type(None)))
+_MOST_AHEAD, _MOST_AHEAD_IF_COSTLY = 64, 8  # batches
+_LONGEST = 4096  # entries of a container that is copied for each batch
+
+
+def memory_of(dataset: Any) -> list[Any]:
+    """A summary of the attributes, to tell whether a pass changes them."""
+    return [*map(_summary, values_of(dataset))]
+
+
+def holds_iterator(dataset: Any) -> bool:
+    """Whether it may read from something that cannot be rewound, such as a generator."""
+    return any(isinstance(value, Iterator) for value in values_of(dataset))
+
+
+def iterators_of(dataset: Any) -> list[Any]:
+    """Those that it holds, but for files. What a pass takes from one does not show."""
+    found = (value for value in values_of(dataset) if isinstance(value, Iterator))
+    return [value for value in found if not isinstance(value, io.IOBase | Dataset)]
+
+
+def values_of(dataset: Any) -> list[Any]:
+    return [value for part in _parts(dataset) for value in _attributes(part).values()]
+
+
+class Before:
+    """A dataset's attributes as a pass begins, to undo a look at its first batch."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._parts = [(part, _attributes(part)) for part in _parts(dataset)]
+        values = (value for _, held in self._parts for value in held.values())
+        self._contents = [(value, _summary(value), _content(value)) for value in values]
+        self._assigned: list[tuple[Any, str, Any, Any]] = []
+        self._altered: list[tuple[Any, Any]] = []
+
+    def compare(self) -> None:
+        """Note what reading has changed so far. What the program changes later is to stay."""
+        self._assigned = [
+            (part, name, before.get(name, _MISSING), value)
+            for part, before in self._parts
+            for name, value in _attributes(part).items()
+            if value is not before.get(name, _MISSING)
+        ]
+        self._altered = [
+            (value, content)
+            for value, summary, content in self._contents
+            if content is not None and _summary(value) != summary
+        ]
+
+    def restore(self) -> None:
+        for part, name, before, after in self._assigned:
+            _put_back(vars(part), name, before, after)
+        for value, content in self._altered:
+            _fill(value, content)
+
+
+class Counters:
+    """A dataset's attributes after each recent batch, to take back what was read ahead.
+
+    Its own generators and its short lists, dicts, sets and deques count with their contents. In
+    the loop's process, so do long ones that reading uses up, and the iterators that it holds.
+    """
+
+    def __init__(self, dataset: Any, in_worker: bool) -> None:
+        self._dataset, self._in_worker = dataset, in_worker
+        self._held = [getattr(part, "__dict__", {}) for part in _parts(dataset)]
+        self._iterators: list[Held] = []
+        self._lengths: dict[int, int] | None = None  # of long containers, by id
+        self._shrunk: set[int] = set()
+        self._hold()
+        self._at_start = set(self._iterators)
+        self._others = _others(dataset)
+        self._first = self._now()
+        self._seen: deque[tuple[int, _Moment]] = deque(maxlen=_MOST_AHEAD)
+
+    def _hold(self) -> None:
+        for held in () if self._in_worker else self._held:
+            for name, value in list(held.items()):
+                if can_be_held(value):
+                    same = (each for each in self._iterators if each.stands_for(value))
+                    value = held[name] = next(same, None) or Held(value, self._dataset)
+                if type(value) is Held and value not in self._iterators:
+                    value.recording, value.asked = True, False
+                    self._iterators.append(value)
+
+    def _now(self) -> "_Moment":
+        attributes = [held.copy() for held in self._held]
+        values = [v for held in attributes for v in held.values() if type(v) not in _SCALARS]
+        long = () if self._in_worker else self._long_in_use(values)
+        contents = {id(v): (v, _content(v)) for v in values if _is_followed(v) or id(v) in long}
+        return _Moment(attributes, contents, {each: each.taken for each in self._iterators})
+
+    def _long_in_use(self, values: list[Any]) -> set[int]:
+        """The ids of the long containers that this pass has taken from, or has just made."""
+        before = self._lengths
+        now = {id(v): len(v) for v in values if type(v) in _CONTAINERS and len(v) > _LONGEST}
+        self._lengths = now
+        if before is None or not now:
+            return set()
+        self._shrunk.update(key for key, length in now.items() if length < before.get(key, 0))
+        return self._shrunk | (now.keys() - before.keys())
+
+    def note(self, batches: int) -> None:
+        if self._iterators and any(each.asked for each in self._iterators):
+            self._hold()  # One that has run out may have been replaced.
+        self._seen.append((batches, self._now()))
+        while (self._iterators or self._shrunk) and len(self._seen) > _MOST_AHEAD_IF_COSTLY:
+            self._seen.popleft()
+        for each in list(self._iterators):
+            oldest = self._seen[0][1]
+            each.forget_before(oldest.taken.get(each, 0))
+            if each in oldest.taken and not any(m.holds(each) for _, m in self._seen):
+                self._iterators.remove(each)
+
+    def stop(self) -> None:
+        """The pass reads no more. What others take from its iterators is theirs."""
+        for each in self._iterators:
+            each.recording = False
+
+    def go_back(self, batches: int) -> None:
+        """What cannot be put back into an iterator makes it raise, if it is read again."""
+        then = next((found for count, found in self._seen if count == batches), None)
+        if then is None:
+            for each in self._iterators:
+                each.lost |= bool(self._seen) and batches < self._seen[0][0]
+            return
+        latest, now = self._seen[-1][1], self._now()
+        ahead = [each for each, taken in latest.taken.items() if taken > then.taken.get(each, 0)]
+        used = {key for key in then.contents if then.differs(latest, key)}
+        fits = True
+        if used or not then.same_attributes(latest):
+            # What an iterator's own code has changed would have to stay, and the rest to go.
+            ids = used | {*map(id, _parts(self._dataset))}
+            fits = not any(each.reaches(ids) for each in ahead)
+            fits = fits and self._restore(then, latest, now)
+        for each in ahead:
+            each.lost |= not fits or each.reaches({*map(id, ahead)})
+            each.go_back(then.taken.get(each, 0))
+        self._hold()
+        for each in self._iterators:
+            # The pass has made it, and may have read it by another name.
+            each.lost |= each not in self._at_start and not each.asked
+        self.stop()
+
+    def _restore(self, then: "_Moment", latest: "_Moment", now: "_Moment") -> bool:
+        """Unless more has changed than these, which would then no longer fit."""
+        values = values_of(self._dataset)
+        if holds_iterator(self._dataset) and not self._iterators:
+            return False
+        changed = {key for key, seen in _others(self._dataset) if (key, seen) not in self._others}
+        changed -= {id(v) for v in values if type(v) is Held or can_be_held(v)}
+        if not all(key in now.contents and now.differs(self._first, key) for key in changed):
+            return False
+        used = [key for key in then.contents if then.differs(latest, key)]
+        if any(
+            key in latest.contents and latest.differs(now, key)
+            for key in used
+            if key in now.contents
+        ):
+            return False  # The program has changed it since.
+        for key in used:
+            _fill(*then.contents[key])
+        for held, before, after in zip(self._held, then.attributes, latest.attributes, strict=True):
+            for name, value in after.items():
+                _put_back(held, name, before.get(name, _MISSING), value)
+        return True
+
+
+class _Moment(NamedTuple):
+    attributes: list[dict[str, Any]]
+    contents: dict[int, tuple[Any, Any]]
+    """By id, each followed value with what it holds."""
+    taken: dict[Held, int]
+
+    def holds(self, value: Any) -> bool:
+        return any(each is value for held in self.attributes for each in held.values())
+
+    def same_attributes(self, other: "_Moment") -> bool:
+        ours, theirs = ([id(v) for h in m.attributes for v in h.values()] for m in (self, other))
+        return ours == theirs
+
+    def differs(self, other: "_Moment", key: int) -> bool:
+        if key not in other.contents:
+            return True
+        (value, ours), (_, theirs) = self.contents[key], other.contents[key]
+        if not isinstance(value, _CONTAINERS):
+            return not same_state(ours, theirs)
+        if isinstance(value, dict):
+            ours, theirs = ([*held, *held.values()] for held in (ours, theirs))
+        return [*map(id, ours)] != [*map(id, theirs)]
+
+
+def _is_followed(value: Any) -> bool:
+    return len(value) <= _LONGEST if type(value) in _CONTAINERS else _is_own_generator(value)
+
+
+def _fill(value: Any, content: Any) -> None:
+    if isinstance(value, _GENERATORS):
+        set_state(value, content)
+    elif isinstance(value, _CONTAINERS):
+        value.clear()
+        (value.extend if isinstance(value, list | deque) else value.update)(content)
+    else:
+        value[...] = content
+
+
+def _put_back(attributes: dict[str, Any], name: str, before: Any, after: Any) -> None:
+    if attributes.get(name, _MISSING) is after:  # Else the program has set it since.
+        attributes[name] = before
+        if before is _MISSING:
+            del attributes[name]
+
+
+def _others(dataset: Any) -> list[Any]:
+    return [(id(v), _summary(v)) for v in values_of(dataset) if type(v) not in _SCALARS]
+
+
+def _attributes(part: Any) -> dict[str, Any]:
+    return dict(getattr(part, "__dict__", {}))
+
+
+def _parts(dataset: Any, depth: int = _DEPTH) -> list[Any]:
+    """The dataset, and those that it wraps."""
+    found = [dataset]
+    for value in _attributes(dataset).values() if depth else ():
+        held = value[:_PARTS] if isinstance(value, list | tuple) else [value]
+        found += [p for each in held if isinstance(each, Dataset) for p in _parts(each, depth - 1)]
+    return found
+
+
+def _is_own_generator(value: Any) -> bool:
+    is_own = not isinstance(value, random.SystemRandom) and id(value) not in global_generators()
+    return isinstance(value, _GENERATORS) and is_own
+
+
+def _summary(value: Any) -> Any:
+    if _is_own_generator(value):
+        return fingerprint([get_state(value)], whole=True)
+    if isinstance(value, set | deque):
+        return len(value)
+    if isinstance(value, list) and value and isinstance(value[0], Dataset):
+        return [*map(id, value)]
+    if isinstance(value, list | dict):
+        return len(value), fingerprint([value])
+    if isinstance(value, int | float | np.ndarray | torch.Tensor):
+        return fingerprint([value])
+    return None
+
+
+def _content(value: Any) -> Any:
+    if _is_own_generator(value):
+        return get_state(value)
+    if isinstance(value, _CONTAINERS):
+        return copy.copy(value)
+    if type(value) is np.ndarray and value.size <= _LARGEST_ARRAY:
+        return value.copy()
+    if type(value) is torch.Tensor and value.numel() <= _LARGEST_ARRAY and not value.is_shared():
+        return value.detach().clone()
+    return None

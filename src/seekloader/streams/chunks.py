@@ -1,0 +1,362 @@
+"""One iterator over a stream, cut into batches."""
+
+import copy
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial, reduce
+from itertools import islice, repeat
+from operator import attrgetter
+from types import FunctionType, GeneratorType
+from typing import Any, NamedTuple, TypeVar, cast
+
+from seekloader.objects.plain import has_state
+from seekloader.objects.values import copy_of
+from seekloader.orders.dealing import Layout, Step, deal
+from seekloader.ranks.topology import Topology
+from seekloader.seeding.rng import get_streams, set_streams, where_generators_stand
+from seekloader.sources.epochs import Shifts, announce
+from seekloader.sources.fingerprints import Fingerprint, fingerprint
+from seekloader.streams.attributes import Counters
+from seekloader.streams.forwarded import Forwarded
+from seekloader.streams.kinds import Kind
+from seekloader.streams.marks import Failure, Snapshot
+from seekloader.workers.collate import makes_copies, quicker
+from seekloader.workers.options import Options
+from seekloader.workers.reader import Port
+
+_ROWS_AHEAD = 4  # Fewer could match by chance, when a resume checks a dataset's own state.
+_STATE_BYTES_PER_BATCH = 8192
+_LONGEST_GAP = 64
+_LOOKS = 3
+_ANOTHER_TRY = 1_000_000_007  # added to a seed's place, so that draws that failed do not come again
+_CENSUS = range(4, 100_000)  # rows
+_FINGERPRINT = attrgetter("fingerprint")
+T = TypeVar("T")
+
+
+class Cut(NamedTuple):
+    """How one rank makes batches of one epoch."""
+
+    seed: int
+    epoch: int
+    layout: Layout
+    """Its world size is 1 unless the loader deals the rows."""
+    rank: int
+    """This rank's place in `layout`."""
+    ranks: Topology
+    """The ranks for `Kind.view` to split the data over."""
+    draws: int
+    """Ranks with the same number here get the same random draws while reading."""
+    shifts: Shifts
+    compares: bool
+    """Whether ranks and workers are held against each other."""
+    whole: bool = True
+    """Whether fingerprints cover the whole of a row."""
+    owned: bool = True
+    """Whether the generators of transforms and of `collate_fn` are seeded too."""
+    failures: tuple[Failure, ...] = ()
+
+
+class Chunk(NamedTuple):
+    """The rows that all ranks of the layout take one batch from."""
+
+    number: int
+    fingerprint: Fingerprint
+    own: Snapshot | None
+    """Taken right after it, if one was."""
+    positions: range
+    """Where this rank's rows stand in it."""
+    padding: int
+    batch: Any
+    collated: bool
+
+
+class _Rows(NamedTuple):
+    """A chunk as an epoch of one step, to be dealt like any other."""
+
+    rows: list[Any]
+    length: None = None
+
+    def reach(self, position: int) -> int:
+        return min(position, len(self.rows))
+
+    def batch_ends(self, position: int, count: int) -> Sequence[int]:
+        return ()
+
+    def take(self, positions: range) -> list[Any]:
+        return self.rows[positions.start : positions.stop : positions.step]
+
+
+class Chunks:
+    """It reads a few chunks ahead: to know which is the last, and for a resume to check."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        options: Options,
+        cut: Cut,
+        reader: int,
+        port: Port,
+        left: Snapshot | None = None,
+    ) -> None:
+        """The dataset is first put where an earlier pass has `left` it."""
+        self.kind, self.options, self.cut = kind, options, cut
+        self.ahead: deque[Chunk] = deque()
+        self.count = 0
+        """Chunks read."""
+        self.ended = False
+        self.error: Exception | None = None
+        """It is raised in its turn, after the chunks before it."""
+        self.failure = Failure(0, False)
+        """Where that error came."""
+        self.forwarded = Forwarded()
+        self.latest: Snapshot | None = None
+        """The last one from before the iterator ran out."""
+        self.trouble: str | None = None
+        """Why no snapshots are being taken of a dataset that offers them."""
+        self.watching = False
+        """Whether the next read is to set `drawn`."""
+        self.drawn: int | None = None
+        """Where that read left the global generators, if it drew from them."""
+        self.drew = False
+        """Whether making the iterator, or its first read, drew from the seeded generators."""
+        self.next_rows: list[Fingerprint] | None = None
+        """If it is set to a list, the next two rows are noted there."""
+        self.rows: list[Fingerprint] | None = None
+        """If it is set to a list, all rows of a stream that `drew` are noted there."""
+        self.counters: Counters | None = None
+        """If it is set, it is told of each read."""
+        self._failures, self._offset = deque(cut.failures), 0
+        self._size = cut.layout.batch_size * cut.layout.world_size
+        self._depth = -(-_ROWS_AHEAD // self._size)
+        name = f"stream {cut.draws} {reader}"
+        seeder = partial(options.seeder, cut.seed, cut.epoch, owned=cut.owned)
+        self._batch_seeder, self._sample_seeder = seeder(name), seeder(f"{name} sample")
+        self._collate_seeder = seeder(f"{name} collate {cut.rank}")
+        is_object = not isinstance(options.collate_fn, FunctionType)
+        self._may_make_generator = is_object and cut.owned and options.rng is not None
+        self._holders: tuple[Any, Any] = (None, None)
+        self._due: int | None = None
+        self._looks = 0
+        self._iterator: Any = None
+        self._port = port
+        self._collate_fn = quicker(options.collate_fn) if options.batching else options.collate_fn
+        self._fresh = makes_copies(options.collate_fn) and options.batching
+
+        if left is not None:
+            own, iterator = self._states(left)
+            if own is not None or isinstance(options.dataset, Iterator):
+                cast(Any, options.dataset).load_state_dict(iterator if own is None else own)
+        announce(options, cut.seed, cut.epoch, cut.shifts)
+        self.view = kind.view(options.dataset, cut.ranks, cut.seed, cut.epoch)
+
+    @property
+    def stateful(self) -> bool:
+        """Whether the dataset itself, not only its iterator, has a state to go by."""
+        return self.kind.inexact is None and has_state(self.view)
+
+    def start(self, snapshot: Snapshot | None = None) -> "Chunks":
+        """Make the iterator. States are loaded in torchdata's order."""
+        dataset_state, iterator_state = self._states(snapshot) if snapshot else (None, None)
+        if dataset_state is not None:
+            self.view.load_state_dict(dataset_state)
+        elif iterator_state is not None and isinstance(self.view, Iterator):
+            # It is its own iterator, whose state is due after __iter__. Some look for it in there.
+            with suppress(Exception):
+                self.view.load_state_dict(copy.deepcopy(iterator_state))  # type: ignore[attr-defined]
+        if self.options.rng is not None:
+            self._batch_seeder.seed(0)
+        iterator = self._noting_draws(iter, self.view)
+        # islice would call iter() on it again, which starts some datasets over.
+        plain = isinstance(iterator, GeneratorType)
+        self._iterator = iterator if plain else map(next, repeat(iterator))
+        if iterator_state is not None:
+            iterator.load_state_dict(iterator_state)
+        if self.kind.inexact is None:
+            self._holders = (
+                self.view if has_state(self.view) and iterator is not self.view else None,
+                iterator if has_state(iterator) else None,
+            )
+        if any(holder is not None for holder in self._holders):
+            self.count = snapshot.at if snapshot else 0
+            self.latest = snapshot
+            if snapshot is None:
+                self.snapshot()
+            # A generator has not run yet, so what its state_dict() needs may be missing so far.
+            self._due, self.trouble = self.count + 1, None
+        return self
+
+    def _states(self, snapshot: Snapshot) -> Any:
+        states = pickle.loads(snapshot.states)
+        return states if self.kind.repeatable else self.forwarded.watch(states, snapshot.states)
+
+    def close(self) -> None:
+        """Let a generator's `finally` run now, not when the dataset is in use again."""
+        if self._iterator is not None:
+            self.kind.forget_loaded(self.view)
+        self.forwarded.release()
+        if self.counters is not None:
+            self.counters.stop()
+        self._iterator, self._holders = None, (None, None)
+        self.ahead.clear()
+
+    def pass_over(self, rows: int) -> None:
+        deque(islice(self._iterator, rows), maxlen=0)
+
+    def fingerprints_ahead(self) -> tuple[Fingerprint, ...]:
+        return tuple(map(_FINGERPRINT, self.ahead))
+
+    def front(self) -> Fingerprint:
+        """One fingerprint for all the chunks that have been read ahead."""
+        return reduce(Fingerprint.then, self.fingerprints_ahead(), Fingerprint())
+
+    def census(self) -> int | None:
+        """At the end: a number for the set of all `rows`, if they can be told from each other."""
+        rows = self.rows or []
+        for found in (frozenset(row.discrete for row in rows), frozenset(rows)):
+            if len(found) == len(rows) and len(rows) in _CENSUS:
+                return hash(found)
+        return None
+
+    def move_on(self) -> None:
+        """Go on after `error`, without the rows that were read for its batch."""
+        self.count, self.error = self.failure.after, None
+        self._offset += _ANOTHER_TRY
+
+    def read(self) -> list[Any]:
+        """The next chunk's rows, or none. It passes over what the saved run has moved on from."""
+        while self._failures and self._failures[0].after <= self.count:
+            (after, collating), rows = self._failures.popleft(), None
+            if after == self.count:
+                with suppress(Exception):
+                    rows = self._read()
+            self._offset += _ANOTHER_TRY
+            if rows is not None:
+                if not collating:
+                    return rows  # The error has not come again.
+                self.count = after
+        return self._read()
+
+    def _read(self) -> list[Any]:
+        if self.ended:
+            return []
+        size, rng = self._size, self.options.rng
+        if rng == "sample":
+            rows: list[Any] = []
+            while len(rows) < size:
+                self._sample_seeder.seed(self._offset + self.count * size + len(rows))
+                if not (row := self._take(1)):
+                    break
+                rows += row
+        else:
+            if rng is not None:
+                self._batch_seeder.seed(self._offset + self.count + 1)
+            before = where_generators_stand() if self.watching else None
+            rows = self._take(size)
+            if self.watching:
+                self.drawn = None if (after := where_generators_stand()) == before else after
+                self.watching = False
+        self.ended = len(rows) < size
+        self.count += bool(rows)
+        if self.counters is not None:
+            self.counters.note(self.count)
+        if self.rows is not None:
+            self.rows += [fingerprint([row]) for row in rows]
+            if not self.drew or len(self.rows) >= _CENSUS.stop:
+                self.rows = None
+        return rows
+
+    def _take(self, count: int) -> list[Any]:
+        rows = islice(self._iterator, count)
+        return list(rows) if self.count else self._noting_draws(list, rows)
+
+    def _noting_draws(self, function: Callable[[Any], T], argument: Any) -> T:
+        if self.drew or self.options.rng is None or self._looks >= _LOOKS:
+            return function(argument)
+        self._looks += 1
+        before, result = where_generators_stand(), function(argument)
+        self.drew = where_generators_stand() != before
+        return result
+
+    def fill(self, unwanted: int = 0) -> "Chunks":
+        """Read a few rows ahead. The chunks up to number `unwanted` are not collated."""
+        count = self.count
+        try:
+            while len(self.ahead) < self._depth and self.error is None and (rows := self.read()):
+                if chunk := self._chunk(rows, self.count > unwanted):
+                    self.ahead.append(chunk)
+                count = self.count
+        except Exception as error:
+            self.error, self.failure = error, Failure(count, self.count > count)
+        return self
+
+    def pop(self, unwanted: int) -> Chunk:
+        """The next chunk, after reading on."""
+        chunk = self.ahead.popleft()
+        self.fill(unwanted)
+        return chunk
+
+    def collate(self, rows: list[Any], number: int, reseed: bool = True) -> Any:
+        if reseed and self.options.rng is not None:
+            self._collate_seeder.seed(self._offset + number)
+        given = rows if self.options.batching else rows[0]
+        try:
+            if self._may_make_generator:
+                batch = self._collate_first(given, number, reseed)
+            else:
+                batch = self._collate_fn(given)
+        except StopIteration as error:
+            raise RuntimeError("collate_fn raised StopIteration") from error
+        return self._port.keep(batch, self._fresh)
+
+    def _collate_first(self, given: Any, number: int, reseeded: bool) -> Any:
+        """Some collators make their generator at their first call. That call is made again."""
+        noise, streams = self.options.noise, get_streams()
+        known, spare = len(noise.found()), copy_of(given, shared=self.options.dataset)
+        batch, self._may_make_generator = self._collate_fn(given), False
+        noise.forget()
+        if len(noise.found()) <= known:
+            return batch
+        (self._collate_seeder if reseeded else self._batch_seeder).seed(self._offset + number)
+        set_streams(streams)
+        return self._collate_fn(spare)
+
+    def _chunk(self, rows: list[Any], wanted: bool) -> Chunk | None:
+        layout = self.cut.layout
+        if layout.drop_last and self.ended:
+            return None
+        own, positions, padding, shared = rows, range(len(rows)), 0, layout.world_size > 1
+        if shared:
+            hand = deal(_Rows(rows), Step(0, len(rows), self.ended), layout, self.cut.rank)
+            if hand is None:
+                return None
+            own, positions, padding = hand
+        if self.next_rows is not None and len(self.next_rows) < 2:
+            self.next_rows += [fingerprint([row], True) for row in rows[: 2 - len(self.next_rows)]]
+        found = fingerprint(rows, self.cut.whole)  # before collate_fn, which may change the rows
+        if not wanted:
+            return Chunk(self.count, found, None, positions, padding, own, False)
+        due = self._due is not None and self.count >= self._due and not self.ended
+        snapshot = self.snapshot() if due else None
+        batch = self.collate(own, self.count, shared or self.options.rng == "sample")
+        return Chunk(self.count, found, snapshot, positions, padding, batch, True)
+
+    def snapshot(self) -> Snapshot | None:
+        dataset, iterator = self._holders
+        try:
+            states = pickle.dumps(
+                (
+                    None if dataset is None else dataset.state_dict(),
+                    None if iterator is None else iterator.state_dict(),
+                )
+            )
+        except Exception as error:
+            self._due, self.latest = None, None
+            self.trouble = f"Its state_dict() could not be copied ({error!r})"
+            return None
+        # Copying a large state for every batch would cost more than reading a few again on resume.
+        self._due = self.count + min(1 + len(states) // _STATE_BYTES_PER_BATCH, _LONGEST_GAP)
+        self.latest = Snapshot(self.count, states)
+        return self.latest

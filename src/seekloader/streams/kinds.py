@@ -1,0 +1,113 @@
+"""What is known about a kind of stream: who splits it, and whether its own state will do."""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.utils.data import get_worker_info, graph, graph_settings
+
+from seekloader.objects.plain import has_state
+from seekloader.orders.dealing import Layout
+from seekloader.orders.keys import derive_key
+from seekloader.ranks.topology import Topology
+from seekloader.streams.ending import Rule
+from seekloader.streams.marks import Shape
+
+Splitter = Literal["dataset", "loader", "kind"]
+"""The dataset is split already or not at all; the loader deals its rows; or `Kind.view` does."""
+
+
+class Setup(NamedTuple):
+    """How the ranks share the stream, as things stand."""
+
+    topology: Topology
+    splitter: Splitter
+    layout: Layout
+    shape: Shape
+    rule: Rule | None
+    """How the ranks end an epoch, if they have streams of their own and are to end together."""
+
+    @property
+    def stride(self) -> int:
+        """The positions in one full step."""
+        return self.shape.rows * self.shape.streams
+
+    @property
+    def in_step(self) -> bool:
+        """Whether all ranks take the same steps."""
+        return self.layout.tail != "exact" or (self.shape.streams == 1 and self.layout.drop_last)
+
+
+class Kind:
+    """A stream that nothing is known about. It holds no dataset, and travels to the workers."""
+
+    carries = True
+    """Whether a pass may leave something in the dataset that the next one depends on."""
+    repeatable = False
+    """Whether a pass depends on nothing that only the dataset's own state would bring back."""
+    is_split = False
+    """Whether the stream itself says that the ranks share it, as a distributed sampler does."""
+    always_splits = False
+    """Whether torch's loader would split it too, so that `shard=False` does not keep it whole."""
+    shuffles = False
+    """Whether `view` orders it by the seed."""
+    filters = False
+    """Whether ranks may keep different rows though their signatures are equal."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.name = type(dataset).__name__
+        self.stateful = has_state(dataset)
+        self.unrepeatable: str | None = None
+        """Why a replay cannot give the same samples again, if that is known."""
+        self.inexact: str | None = None
+        """Why the dataset's own state is of no use, if that is known."""
+
+    def splitter(self, topology: Topology, by_rows: bool, is_sure: bool) -> Splitter:
+        """Who splits data that several ranks are to share.
+
+        `by_rows` asks for the loader to deal them. `is_sure` says that the script, and not only
+        a framework or a topology, has asked for the split.
+        """
+        return "loader"
+
+    def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
+        """What to iterate over in this process. `ranks` is one rank unless this kind splits."""
+        return dataset
+
+    def reads_all(self, splitter: Splitter, world_size: int) -> bool:
+        """Whether all ranks go through the same rows, and so must make the same random draws."""
+        return splitter == "loader"
+
+    def signature(self) -> str | None:
+        """What must be equal on all ranks for this kind to split the data rightly."""
+        return None
+
+    def forget_loaded(self, view: Any) -> None:
+        """The state that was loaded has been used, and must not apply to another pass."""
+
+
+class PipeKind(Kind):
+    """Torch's own loader seeds a DataPipe's shufflers and sets up its `sharding_filter`."""
+
+    carries = False
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        self.name = "the DataPipe"
+        pipes = graph_settings.get_all_graph_pipes(graph.traverse_dps(dataset))
+        self.always_splits = any(hasattr(type(pipe), "apply_sharding") for pipe in pipes)
+        self.shuffles = any(hasattr(type(pipe), "set_seed") for pipe in pipes)
+
+    def splitter(self, topology: Topology, by_rows: bool, is_sure: bool) -> Splitter:
+        return "kind" if self.always_splits else "loader"
+
+    def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
+        info = get_worker_info()
+        reader, readers = (0, 1) if info is None else (info.id, info.num_workers)
+        size = ranks.world_size
+        graph_settings.apply_sharding(dataset, readers * size, reader * size + ranks.rank)
+        generator = torch.Generator().manual_seed(derive_key(seed, epoch, "pipe"))
+        with torch.device("cpu"):  # Torch draws from it on the default device.
+            return graph_settings.apply_random_seed(dataset, generator)
+
+    def reads_all(self, splitter: Splitter, world_size: int) -> bool:
+        return splitter != "dataset"

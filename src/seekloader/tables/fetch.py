@@ -1,0 +1,225 @@
+"""From a batch of indices to a collated batch, here or in a worker."""
+
+import pickle
+from collections.abc import Callable
+from functools import partial
+from operator import getitem
+from typing import Any, NamedTuple
+
+from seekloader.objects.attributes import moved, tallies, undoer
+from seekloader.objects.plain import has_state
+from seekloader.objects.recognise import is_a
+from seekloader.sources.epochs import Shifts, announce, epoch_listeners, told_otherwise
+from seekloader.tables.budget import Replaced
+from seekloader.tables.jobs import Job
+from seekloader.workers import collate
+from seekloader.workers.failures import Failure, explain, over_budget
+from seekloader.workers.options import Options
+from seekloader.workers.reader import Port, Reader, Reply
+
+_INDEX_SPREAD, _RANK_SPREAD = 0x632BE5AB, 0x2545F491
+_MOST_SPARES_TRIED = 64
+_MOST_UNDONE = 2**16  # entries of a dataset's lists
+
+
+class Draws(NamedTuple):
+    """What keeps the noise of ranks apart, when they share positions because each runs an order."""
+
+    rank: int = 0
+    by_index: bool = False
+    """Whether the sampler splits the data, so that a plain integer index does that already."""
+
+    def place(self, position: int, index: Any) -> int:
+        if type(index) is not int:
+            return position + _RANK_SPREAD * self.rank
+        return position + _INDEX_SPREAD * index + (0 if self.by_index else _RANK_SPREAD * self.rank)
+
+
+def is_tensordict(dataset: Any) -> bool:
+    return is_a(dataset, "TensorDictBase", of=("tensordict",))
+
+
+class Fetcher(Reader):
+    """A reply's note lists the rows that were replaced, or is the batch's `Failure`."""
+
+    def __init__(self, options: Options, draws: Draws) -> None:
+        self.dataset, self._collate = options.dataset, collate.quicker(options.collate_fn)
+        self._options, self._batching = options, options.batching
+        self._max_errors = options.max_errors
+        self._epoch: tuple[int, int, Shifts] | None = None
+        self._place, self._listeners = draws.place, epoch_listeners(self.dataset)
+        self.draws = options.may_draw
+        self._rng = options.rng if self.draws else None
+        if self._rng == "sample" and is_tensordict(self.dataset):
+            self._rng = "batch"  # It gives a batch as one table, and draws nothing for a row.
+        self._is_rehearsed = self._rng is None
+
+    def name(self, job: Job) -> str:
+        return f"dataset indices {job.indices!r} at {_when(job)}"
+
+    def read(self, job: Job, port: Port) -> Reply:
+        if job.epoch_key != self._epoch:
+            self.enter_epoch(*job.epoch_key)
+        elif self._listeners and told_otherwise(self._listeners, job.epoch, job.shifts):
+            announce(self._options, *job.epoch_key)
+        if not self._is_rehearsed:
+            return self._read_first(job)
+        if self._rng is not None and self._options.noise.any_idle:
+            return self._read_watched(job)
+        return self._read_or_fail(job)
+
+    def _read_watched(self, job: Job) -> Reply:
+        again = True
+        while again:
+            reply, again = self._options.noise.rehearse(partial(self._read_or_fail, job), False)
+        return reply
+
+    def _read_first(self, job: Job) -> Reply:
+        """If it has to be read again, what a reading sets up stays, and what each counts is undone.
+
+        Datasets that count are not read twice at a later batch, where that would cost too much.
+        """
+        noise, dataset = self._options.noise, self.dataset
+        noise.seed_none()
+        stateful = has_state(dataset) and not is_tensordict(dataset)
+        state = pickle.dumps(dataset.state_dict()) if stateful else None
+
+        def read_again() -> Reply:
+            if state is not None:
+                dataset.load_state_dict(pickle.loads(state))
+            return self._read_watched(job)
+
+        undo, before = undoer(dataset, _MOST_UNDONE), tallies(dataset)
+        reply, again = noise.rehearse(partial(self._read_or_fail, job), search=True)
+        counted = moved(before, before := tallies(dataset))
+        if stateful or counted:
+            noise.seed_all()
+        if again:
+            reply = read_again()
+            if counted := counted & moved(before, tallies(dataset)):
+                undo(counted)
+                reply = read_again()
+        self._is_rehearsed = type(reply.note) is not Failure
+        return reply
+
+    def _read_or_fail(self, job: Job) -> Reply:
+        try:
+            return self._read(job)
+        except Exception as error:
+            return Reply(None, None, Failure(error))
+
+    def _read(self, job: Job) -> Reply:
+        if not self.draws and (batch := collate.select_rows(self.dataset, job.indices)):
+            return Reply(batch)
+        replaced: list[Replaced] = []
+        read_many = getattr(self.dataset, "__getitems__", None) if self._batching else None
+        if self._rng == "sample":
+            samples = self._read_seeded(job, read_many, replaced)
+            self._seed_batch(job)
+        elif read_many:
+            samples = self._read_together(job, read_many, replaced)
+        else:
+            self._seed_batch(job)
+            samples = self._read_each(job, self.dataset, replaced)
+        try:
+            return Reply(self._collate(samples if self._batching else samples[0]), None, replaced)
+        except Exception as error:
+            raise explain(error, f"while collating {self.name(job)}")  # noqa: B904
+
+    def _read_each(self, job: Job, rows: Any, replaced: list[Replaced]) -> list[Any]:
+        samples = []
+        for index in job.indices:
+            try:
+                samples.append(rows[index])
+            except Exception as error:
+                read = partial(getitem, rows)
+                samples.append(self._substitute(job, len(samples), error, read, replaced))
+        return samples
+
+    def _read_seeded(self, job: Job, read_many: Any, replaced: list[Replaced]) -> list[Any]:
+        def read(index: Any) -> Any:
+            self._sample_seeder.seed(self._place(position, index))
+            return read_many([index]) if read_many else [self.dataset[index]]
+
+        samples: list[Any] = []
+        for offset, index in enumerate(job.indices):
+            position = job.positions.start + offset * job.positions.step
+            try:
+                rows = read(index)
+            except Exception as error:
+                rows = self._substitute(job, offset, error, read, replaced)
+            if not isinstance(rows, list):
+                raise TypeError(
+                    f'rng="sample" reads one row at a time, but {type(self.dataset).__name__}.'
+                    '__getitems__ does not return a list of rows. Use rng="batch".'
+                )
+            samples += rows
+        return samples
+
+    def _read_together(self, job: Job, read_many: Any, replaced: list[Replaced]) -> Any:
+        indices = list(job.indices)
+        self._seed_batch(job)
+        try:
+            return read_many(indices)
+        except Exception as error:
+            failure = explain(error, f"while reading {self.name(job)}")
+        self._seed_batch(job)
+        self._read_each(job, _Singly(read_many), replaced)  # to find the row
+        if not self._max_errors:
+            raise failure
+        indices = list(job.indices)
+        for row in replaced:
+            indices[row.offset] = row.substitute
+        self._seed_batch(job)
+        try:
+            return read_many(indices)
+        except Exception as error:
+            raise explain(error, f"while reading {self.name(job)}")  # noqa: B904
+
+    def _substitute(
+        self,
+        job: Job,
+        offset: int,
+        error: Exception,
+        read: Callable[[Any], Any],
+        replaced: list[Replaced],
+    ) -> Any:
+        """Read another row in place of the one at `offset`, or raise its error."""
+        index, spares = job.indices[offset], job.spares
+        error = explain(error, f"while reading dataset index {index!r} at {_when(job)}")
+        if not self._max_errors or isinstance(error, MemoryError):
+            raise error
+        if len(replaced) == self._max_errors:
+            raise over_budget(error, self._max_errors)
+        for turn in range(min(len(spares), _MOST_SPARES_TRIED)):
+            spare = spares[(offset + turn) % len(spares)]
+            try:
+                sample = read(spare)
+            except Exception:
+                continue
+            replaced.append(Replaced(offset, index, spare, error))
+            return sample
+        raise explain(error, "none of the rows tried in its place could be read either")
+
+    def _seed_batch(self, job: Job) -> None:
+        if self._rng is not None:
+            first = job.indices[0] if job.indices else None
+            self._batch_seeder.seed(self._place(job.positions.start, first))
+
+    def enter_epoch(self, seed: int, epoch: int, shifts: Shifts) -> None:
+        announce(self._options, seed, epoch, shifts)
+        self._batch_seeder = self._options.seeder(seed, epoch, "batch")
+        self._sample_seeder = self._options.seeder(seed, epoch, "sample")
+        self._epoch, self._is_rehearsed = (seed, epoch, shifts), self._rng is None
+
+
+class _Singly:
+    def __init__(self, read_many: Callable[[list[Any]], Any]) -> None:
+        self._read_many = read_many
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read_many([index])
+
+
+def _when(job: Job) -> str:
+    return f"step {job.number}, epoch {job.epoch}"

@@ -1,0 +1,63 @@
+"""Putting a map-style step on record as open, with the rows of all ranks."""
+
+import copy
+from typing import Any
+
+from seekloader.orders.course import Course
+from seekloader.orders.dealing import Layout, Step
+from seekloader.orders.epochs import Epoch
+from seekloader.samplers.tracker import Tracker
+from seekloader.state.commits import Commits, OpenStep, Snapshot
+from seekloader.state.format import decode, encode
+from seekloader.state.history import Place
+from seekloader.state.open_rows import dealt_in
+
+
+class Recorder:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._twins: tuple[Epoch, Epoch] | None = None
+
+    def record(self, span: Step, rank: int, layout: Layout, size: int) -> None:
+        """`span` is the step at the cursor, and has `size` places in this rank's batch."""
+        ledger, sampling = self._tracker.ledger, self._tracker.sampling
+        place = ledger.progress.cursor
+        after, course = place.dealt_in(layout).after(span), self._tracker.course(place)
+        before, end = Snapshot(place), None
+        if sampling.pure:
+            # An epoch computes ahead for one rank's positions, so all ranks' need a copy of it.
+            if self._twins is None or self._twins[0] is not course.epoch:
+                self._twins = course.epoch, copy.copy(course.epoch)
+            course = Course(self._twins[1], place.position, place.backlog)
+        else:
+            # A foreign sampler cannot say later what a state needed here.
+            before = Snapshot(place, sampling.save(place))
+            if span.last and span.stop:
+                inside = after._replace(epoch=place.epoch, position=span.stop)
+                end = Snapshot(inside, sampling.save(inside))
+        step = course.step(layout)
+        assert step is not None and ledger.commits is not None
+        dealt = dealt_in(course, step, layout)
+        ledger.commits.record(
+            OpenStep(place.step, before, size, dealt, span.size, rank), after, end
+        )
+
+
+def with_later_changes(
+    saved: dict[str, Any], place: Place, tracker: Tracker, rank: int
+) -> dict[str, Any]:
+    """`saved`, the state at `place`, with what the loop has changed while the next step is open."""
+    progress, _, latest = tracker.ledger.entry
+    commits = Commits(tracker.ledger.notices)
+    commits.restart(place.step)
+    if latest is not None and progress.cursor.step > place.step:  # Else its epoch had none left.
+        if latest.step != place.step:
+            return saved
+        place = place if place.epoch == latest.epoch else place.moved(latest.epoch)
+        course, layout = tracker.course(place), latest.layout
+        step = course.step(layout)
+        assert step is not None
+        opened = OpenStep(place.step, Snapshot(place), 1, dealt_in(course, step, layout), 0, rank)
+        commits.record(opened, place.dealt_in(layout).after(latest.span))
+    now = tracker.state(commits)
+    return encode(decode(saved)._replace(place=now.place, extra=now.extra))

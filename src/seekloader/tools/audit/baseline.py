@@ -1,0 +1,201 @@
+"""The unbroken run, and what its epochs should have held."""
+
+from collections import Counter
+from itertools import combinations
+
+from seekloader.tools.audit.drive import Pass, Reference, Unbroken, rows_of
+from seekloader.tools.audit.facts import Coverage
+from seekloader.tools.audit.tags import Row
+from seekloader.tools.audit.tally import (
+    Steps,
+    Tally,
+    draw_map,
+    drop_allowance,
+    flatten,
+    lap_of,
+    looks_shuffled,
+    same_order,
+    steps_of,
+    steps_within,
+    tally,
+)
+
+
+class Baseline:
+    """`runs` has one entry for each data rank, and `epochs` their two epochs side by side."""
+
+    def __init__(self, runs: list[Unbroken], reference: Reference | None, keyed: bool) -> None:
+        self.notes: list[str] = []
+        self.runs, self.facts = self._data_ranks(runs), runs[0].facts
+        self.whole = all(one.whole for run in runs for one in run.epochs)
+        self.naming = runs[0].naming
+        self.reference, self._keyed = reference, keyed
+        if self._ranks_stamp_their_rows():
+            self.naming = "index"
+        self.epochs = [self.steps([run.epochs[n] for run in self.runs]) for n in range(2)]
+        self.lap: int | None = None
+        """How many rows there are, if a pass goes through them again and again."""
+        self.lap_rows: set[Row] = set()
+        """The rows that a lap should hold, if that is known."""
+        self.coverage = self.facts.coverage or self._coverage_alone()
+        self.expected = self._expected() if self.whole else None
+        if self.expected is not None:
+            names = reference.names if reference else {}
+            self.expected -= Counter(names.get(row, row) for row in self.facts.excluded)
+        self.tallies = [self.tally(steps) for steps in self.epochs]
+        self.shuffled = self.facts.shuffled
+        if self.shuffled is None:
+            by_id = self.facts.stream or keyed or self.naming == "content"
+            order = self.epochs[0]
+            if self.lap is not None and reference is not None:
+                order = steps_within(steps_of(reference.epochs[:1], [{}]), self.lap)
+            self.shuffled = looks_shuffled(order, dense=by_id)
+        self.replays: bool | None = None
+        """Whether a stream that is built again begins as it did. None if that was not tried."""
+        self.repeats_order = self.shuffled and same_order(*self.epochs)
+
+    def steps(self, passes: list[Pass]) -> Steps:
+        named = self.naming != "index"
+        return steps_of(passes, [run.names if named else {} for run in self.runs])
+
+    def tally(self, steps: Steps) -> Tally:
+        """Hold an epoch against what the sampler promises."""
+        if self.lap is not None:
+            return self._tally_laps(steps, self.lap)
+        if self.coverage == "repeats":
+            copies = Counter[Row]() if self._share_one_order() else _copied_draws(steps)
+            return Tally(copies, Counter(), Counter(), Counter())
+        return tally(steps, self.expected, self.facts, drop_allowance(self.facts, steps))
+
+    @property
+    def sound(self) -> bool:
+        return all(found.sound for found in self.tallies)
+
+    def map(self) -> str:
+        if self.coverage == "repeats":
+            return ""
+        worst = next((n for n, found in enumerate(self.tallies) if not found.sound), 0)
+        return draw_map(self.expected or flatten(self.epochs[worst]), self.tallies[worst])
+
+    def _share_one_order(self) -> bool:
+        """Whether the ranks together give what one rank does, as when each row stands twice."""
+        if self.reference is None or not self.reference.epochs:
+            return False
+        steps, alone = self.epochs[0], rows_of(self.reference.epochs[0])
+        rows = flatten(steps)
+        beyond = Counter(rows) - Counter(alone if self.whole else alone[: len(rows)])
+        return len(steps) > 1 and beyond.total() < len(flatten(steps[:1]))
+
+    def _tally_laps(self, steps: Steps, lap: int) -> Tally:
+        """Ranks and workers with unequal parts end their laps apart, so only what is sure counts.
+
+        No row may come twice in the first half of a lap, and each must come once in three laps.
+        """
+        early = Counter(flatten(steps_within(steps, lap // 2)))
+        repeated, lost = early - Counter(set(early)), Counter[Row]()
+        if len(rows := flatten(steps)) >= 3 * lap:
+            lost = Counter(self.lap_rows - set(rows))
+        return Tally(repeated or _copied_draws(steps), lost, Counter(), Counter())
+
+    def _data_ranks(self, runs: list[Unbroken]) -> list[Unbroken]:
+        """One process of each model replica, if several share each replica's data on purpose."""
+        kept = _one_of_each_replica(runs)
+        if len(kept) < len(runs):
+            self.notes.append(
+                f"The {len(runs)} processes form {len(kept)} data ranks. Those that share one got "
+                "the same rows, and count once."
+            )
+        return kept
+
+    def _ranks_stamp_their_rows(self) -> bool:
+        """Whether rows differ by rank only since they hold a process id or the like."""
+        alone, last = self.reference, self.runs[-1]
+        if self.naming != "content" or alone is None or alone.facts.rows != last.facts.rows:
+            return False
+        shared = set(rows_of(last.epochs[0])) & set(rows_of(self.runs[0].epochs[0]))
+        foreign = set(last.names.values()).isdisjoint(alone.names.values())
+        return foreign and 2 * len(shared) < len(set(rows_of(last.epochs[0])))
+
+    def _coverage_alone(self) -> Coverage:
+        """What an unknown sampler or stream does on one rank is taken to be what it means to do."""
+        alone = self.reference
+        if alone is None or not alone.epochs:
+            return "all"
+        first, second = (rows_of(one) for one in alone.epochs)
+        if len(set(first)) < len(first):
+            self.lap = lap_of(first)
+            if self.lap is not None:
+                if self._keyed or self.naming == "index":
+                    numbered = not self._keyed and all(type(row) is int for row in first)
+                    self.lap_rows = {*first, *(range(self.facts.rows or 0) if numbered else ())}
+                how = f"goes through its {self.lap} rows again and again, so it is judged by laps"
+            elif alone.epochs[0].whole:
+                how = "repeats rows within an epoch, so it is taken to sample with replacement"
+            else:
+                how = "repeats rows and was not seen to end, so repeats are not counted as faults"
+            self.notes.append(f"On one rank too, {self.facts.driver} {how}.")
+            return "repeats"
+        slack = drop_allowance(alone.facts, steps_of(alone.epochs[:1], [{}]))
+        if all(one.whole for one in alone.epochs) and len(set(second) - set(first)) > slack:
+            self.notes.append(
+                f"{self.facts.driver} picks other rows in each epoch on one rank too, so rows "
+                "that an epoch leaves out are not counted as missing."
+            )
+            return "distinct"
+        return "all"
+
+    def _expected(self) -> Counter[Row] | None:
+        facts, alone = self.facts, self.reference
+        if self.coverage in ("distinct", "repeats"):
+            return None
+        by_index = self.naming == "index" and not self._keyed
+        seen = flatten(self.epochs[0])
+        numbered = facts.rows is not None and all(type(row) is int for row in seen)
+        if by_index and self.coverage == "all" and numbered:
+            return Counter(range(facts.rows or 0))
+        if alone is not None and alone.subset is not None:
+            names = {} if by_index else alone.names
+            return Counter(names.get(row, row) for row in alone.subset)
+        if alone is not None and alone.names and not by_index:
+            return Counter(alone.names.values())
+        if alone is not None and alone.epochs and alone.epochs[0].whole:
+            rows = Counter(rows_of(alone.epochs[0]))
+            if not rows.keys().isdisjoint(seen):
+                return rows
+            self.notes.append(
+                "`missing` was not checked: no row has the id that it has on one rank. Pass a key "
+                "that gives a row the same id in every run."
+            )
+        return None
+
+
+def _one_of_each_replica(runs: list[Unbroken]) -> list[Unbroken]:
+    by_rank: dict[tuple[int, int] | None, list[Unbroken]] = {}
+    for run in runs:
+        by_rank.setdefault(run.facts.ranks, []).append(run)
+    size = len(by_rank)
+    if size == 1 or set(by_rank) != {(rank, size) for rank in range(size)}:
+        return runs
+    for first, *twins in by_rank.values():
+        if any(rows_of(twin.epochs[0]) != rows_of(first.epochs[0]) for twin in twins):
+            return runs
+    return [twins[0] for twins in by_rank.values()]
+
+
+def _copied_draws(steps: Steps) -> Counter[Row]:
+    """The draws of each rank that has the very same sequence as an earlier one."""
+    parts = [
+        [row for step in steps for row in step[r]] for r in range(len(steps[0]) if steps else 0)
+    ]
+    copies = {
+        later
+        for earlier, later in combinations(range(len(parts)), 2)
+        if parts[earlier] == parts[later] and _looks_random(parts[later])
+    }
+    return Counter(row for rank in copies for row in parts[rank])
+
+
+def _looks_random(draws: list[Row]) -> bool:
+    """Whether independent draws would hardly ever give this sequence twice."""
+    commonest = max(Counter(draws).values(), default=0)
+    return len(draws) - commonest >= 7

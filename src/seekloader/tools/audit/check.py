@@ -1,0 +1,312 @@
+"""`check_loader`: run a loader on real ranks, cut and resume it, and report what goes wrong."""
+
+import pickle
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import compress
+from typing import Any, get_args
+
+from seekloader.errors import whole_number
+from seekloader.tools.audit import drive
+from seekloader.tools.audit.baseline import Baseline
+from seekloader.tools.audit.drive import Cut, Pass, Plan, Reference, Resumed, Unbroken
+from seekloader.tools.audit.epochs import judge_epochs
+from seekloader.tools.audit.launch import Failure, Job, Outcome, Say, can_fork, launch
+from seekloader.tools.audit.named import Named
+from seekloader.tools.audit.naming import Naming
+from seekloader.tools.audit.noise import judge_noise
+from seekloader.tools.audit.probe import Trace, read_traces
+from seekloader.tools.audit.report import Finding, Report, cause_and_fix
+from seekloader.tools.audit.resumes import judge_refusal_to_save, judge_resumes, judge_values
+from seekloader.tools.audit.tags import Row
+from seekloader.tools.audit.tally import flatten, steps_within
+
+_MAX_RANKS = 64
+_PROBED_BATCHES, _SOME_STEPS = 3, 32
+
+
+class CheckError(RuntimeError):
+    """The check could not be carried out: the factory or its loader raised, died or hung."""
+
+
+def check_loader(
+    make_loader: Callable[[], Any] | str,
+    *,
+    ranks: int = 2,
+    resume_ranks: int | None = None,
+    key: Callable[[Any], Any] | str | None = None,
+    max_steps: int | None = None,
+    set_epoch: bool = True,
+    timeout: float = 60,
+    progress: Callable[[str], None] | None = None,
+) -> Report:
+    """Find out, by running it, whether a loader repeats or loses samples.
+
+        report = check_loader(make_loader)
+        assert report.ok, report
+
+    Args:
+        make_loader: Takes no arguments and returns any loader. It is called on each rank, on CPU,
+            with a gloo process group in place. Text such as "train:make_loader" names a function.
+        ranks: How many ranks to run.
+        resume_ranks: Resuming is tried on `ranks`, and on this many too. By default one more,
+            unless `ranks` is 1.
+        key: Returns a sample's id. Iterable datasets need one.
+        max_steps: Reads no more than this many steps of an epoch.
+        set_epoch: Whether the loop calls `set_epoch` before each epoch, where there is one.
+        timeout: Seconds without progress after which the ranks count as hung.
+        progress: Is told what the ranks are doing, several times a second.
+
+    Raises:
+        RuntimeError: The factory or its loader raised, died or hung before any resume. An error
+            of seekloader's own is a finding instead.
+    """
+    ranks = whole_number("ranks", ranks, 1, _MAX_RANKS)
+    if resume_ranks is None:
+        resume_ranks = ranks + (ranks > 1)
+    else:
+        resume_ranks = whole_number("resume_ranks", resume_ranks, 1, _MAX_RANKS)
+    if max_steps is not None:
+        max_steps = whole_number("max_steps", max_steps, 1)
+    if not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, but got {timeout!r}.")
+    factory = _function("make_loader", make_loader)
+    plan = Plan(factory, None if key is None else _function("key", key), max_steps, set_epoch)
+    return _Check(plan, ranks, timeout, progress).run(resume_ranks)
+
+
+def _function(name: str, given: Any) -> Callable[..., Any]:
+    if isinstance(given, str):
+        return Named(given)
+    if not callable(given):
+        raise TypeError(
+            f"{name} must be a function, but got a {type(given).__name__}. Each rank builds its "
+            "own loader, so pass `lambda: DataLoader(...)` and not the loader."
+        )
+    if not can_fork():
+        try:
+            pickle.dumps(given)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise TypeError(
+                f"{name} must be a module-level function here: ranks can be forked only on Linux, "
+                f"from a process with no process group and no CUDA context ({error})."
+            ) from None
+    return given  # type: ignore[no-any-return]
+
+
+class _Check:
+    def __init__(self, plan: Plan, ranks: int, timeout: float, progress: Say | None) -> None:
+        self._plan, self._ranks, self._timeout, self._progress = plan, ranks, timeout, progress
+        self._notes: list[str] = []
+        self._warnings: dict[str, str] = {}
+
+    def run(self, resume_ranks: int) -> Report:
+        outcome = self._launch(self._ranks, partial(drive.unbroken, self._plan))
+        self._keep(outcome.warnings, "")
+        if outcome.failure is not None:
+            return self._refused(outcome.failure)
+        runs: list[Unbroken] = outcome.results[0]
+        base = Baseline(runs, self._reference(runs), keyed=self._plan.key is not None)
+        if not flatten(base.epochs[0]):
+            raise CheckError("The loader gave no batch on any rank, so there is nothing to check.")
+        findings = judge_epochs(base) + self._noise(base, runs)
+        self._notes += base.notes + _limits(base)
+        if base.lap is not None and not base.whole:  # A few laps show as much as thousands.
+            enough = len(steps_within(base.epochs[0], 4 * base.lap)) + _SOME_STEPS
+            self._plan = replace(self._plan, max_steps=min(enough, len(base.epochs[0])))
+        refusal = next((run.refusal for run in runs if run.refusal), None)
+        # in_order=False gives up the state knowingly, and other findings may share the cause.
+        if refusal and base.facts.library == "seekloader" and base.facts.in_order and not findings:
+            findings.append(judge_refusal_to_save(base, refusal))
+        elif cuts := self._cuts(runs, base, refusal):
+            findings += self._resume(base, runs, cuts, self._ranks)
+            if resume_ranks != self._ranks and base.sound and len(base.runs) == len(runs):
+                findings += self._resume(base, runs, cuts, resume_ranks)
+            elif resume_ranks != self._ranks:
+                why = "some processes share data" if base.sound else "the findings come first"
+                self._notes.append(f"Resuming on {resume_ranks} ranks was not checked: {why}.")
+        steps = base.epochs[0]
+        summary = (
+            f"{base.facts.driver} on {self._ranks} rank(s): {len(flatten(steps))} samples in "
+            f"{len(steps)} steps {'an epoch' if base.whole else 'read of each epoch'}."
+        )
+        return Report(summary, findings, self._notes, base.map(), [*self._warnings.values()])
+
+    def _refused(self, failure: Failure) -> Report:
+        if failure.refusal is None:
+            raise CheckError(str(failure))
+        summary = f"On rank {failure.rank}, while {failure.doing}, {_in_short(failure)}."
+        finding = Finding("refused", summary, {}, [], *cause_and_fix(failure.refusal))
+        title = f"The loader does not run on {self._ranks} rank(s)."
+        notes = ["Nothing else was checked."]
+        return Report(title, [finding], notes, "", [*self._warnings.values()])
+
+    def _keep(self, warnings: list[str], when: str) -> None:
+        """Those that differ only in a rank's or an epoch's number count once."""
+        for text in warnings:
+            self._warnings.setdefault(re.sub(r"\d+", "", text), when + text)
+
+    def _launch(self, world_size: int, job: Job) -> Outcome:
+        def watch(doing: str) -> None:
+            if self._progress is not None:
+                self._progress(f"{world_size} rank(s): {doing}")
+
+        return launch(world_size, job, self._timeout, watch)
+
+    def _reference(self, runs: list[Unbroken]) -> Reference | None:
+        """Run the factory alone, if the loader's parts do not show what an epoch should hold."""
+        facts, naming = runs[0].facts, runs[0].naming
+        whole = all(one.whole for run in runs for one in run.epochs)
+        by_index = naming == "index" and self._plan.key is None
+        if facts.coverage in ("distinct", "repeats") or (facts.coverage == "all" and by_index):
+            return None
+        # Reading more than all ranks together, it meets any repeats that chance gave them.
+        limit = 4 * sum(len(run.epochs[0].batches) + 1 for run in runs)
+        outcome = self._launch(1, partial(drive.reference, self._plan, naming, whole, limit))
+        if outcome.failure is None:
+            reference: Reference = outcome.results[0][0]
+            return reference
+        self._notes.append(
+            "The factory does not work on one rank, so what an epoch should hold is a guess, and "
+            f"missing rows may go unseen ({outcome.failure.what})"
+        )
+        return None
+
+    def _noise(self, base: Baseline, runs: list[Unbroken]) -> list[Finding]:
+        """Start the loader again under a probe. That also shows whether a stream replays."""
+        facts = base.facts
+        if not facts.is_dataloader or not (facts.workers or facts.stream or self._ranks > 1):
+            return []
+        openings, traces = self._probe(base, None)
+        if openings and facts.stream and facts.in_order:
+            pairs = zip((run.epochs[0] for run in runs), openings, strict=True)
+            base.replays = all(_begin_alike(*pair) for pair in pairs)
+
+        def makes_noise(generator: str) -> bool:
+            jolted, _ = self._probe(base, generator)
+            alike = all(map(_begin_alike, openings, jolted))
+            return bool(jolted) and alike and jolted != openings
+
+        finding = judge_noise(base, traces, makes_noise)
+        return [] if finding is None else [finding]
+
+    def _probe(self, base: Baseline, jolted: str | None) -> tuple[list[Pass], list[Trace]]:
+        batches: list[list[Row]] = []
+        if self._plan.key is None and base.naming == "index":
+            seen = base.runs[0].epochs[0].batches
+            batches = [batch.rows for batch in seen[:: len(seen) // _PROBED_BATCHES + 1]]
+        if not all(type(row) is int for batch in batches for row in batch):
+            batches = []  # Only a number's name is the index itself.
+        with tempfile.TemporaryDirectory(prefix="seekloader-check-") as folder:
+            job = partial(drive.probed, self._plan, folder, batches, jolted)
+            results, failure, _ = self._launch(self._ranks, job)
+            if failure is None:
+                return results[0], read_traces(folder)
+        self._notes.append(f"`same-noise` was not checked: {failure.what}")
+        return [], []
+
+    def _cuts(self, runs: list[Unbroken], base: Baseline, refusal: str | None) -> list[Cut]:
+        if not base.facts.has_state or refusal:
+            stateless = "The loader has no state_dict(). A restarted run starts its epoch over."
+            why = f"state_dict() raised {refusal}" if refusal else stateless
+            self._notes.append(f"`resume` and `augmentation` were not checked. {why}")
+            if base.replays is False:
+                self._notes.append(
+                    f"{base.facts.driver} cannot be replayed: built again with the same seeds, it "
+                    "gives another order. No loader can resume it until its shuffle is seeded."
+                )
+            return []
+        cuts = [cut for cut in get_args(Cut) if all(cut in run.states for run in runs)]
+        if "mid-epoch" not in cuts:
+            self._notes.append("Too few steps were read for a cut in mid-epoch.")
+        even = len({len(run.epochs[1].batches) for run in runs}) == 1
+        # Ranks that end on different steps have no last batch in common.
+        return [cut for cut in cuts if cut != "on the last batch" or (even and base.whole)]
+
+    def _resume(
+        self, base: Baseline, runs: list[Unbroken], cuts: list[Cut], world_size: int
+    ) -> list[Finding]:
+        same = world_size == self._ranks
+        resumed, failures = self._resume_each(runs, cuts, world_size, base.naming)
+        if same:  # Processes that share a replica count once here too.
+            kept = [any(run is other for other in base.runs) for run in runs]
+            resumed = {cut: list(compress(ranks, kept)) for cut, ranks in resumed.items()}
+        errors, refusal = [], None
+        for what, failed in failures.items():
+            when, failure = " or ".join(cut for cut, _ in failed), failed[0][1]
+            if failure.refusal and (same or not failure.raised):
+                errors.append(f"cut {when}, {_in_short(failure)}")
+                refusal = refusal or failure.refusal
+            elif same or not failure.raised:
+                errors.append(f"cut {when}, it fails: {what.rstrip('.')}")
+            else:
+                self._notes.append(
+                    f"Cut {when}, it refuses to resume on {world_size} ranks, so nothing is lost "
+                    f"silently: {what}"
+                )
+        if same and any(ranks[0].empty_first for ranks in resumed.values()):
+            self._notes.append(
+                "A state saved on an epoch's last batch gives an empty pass first. A loop that "
+                "resumes at the next epoch loses that whole epoch."
+            )
+        found = [judge_resumes(base, world_size, same, resumed, errors, refusal)]
+        if same and "mid-epoch" in resumed:
+            found.append(judge_values(base, resumed["mid-epoch"]))
+        return [finding for finding in found if finding is not None]
+
+    def _resume_each(
+        self, runs: list[Unbroken], cuts: list[Cut], world_size: int, naming: Naming
+    ) -> tuple[dict[Cut, list[Resumed]], dict[str, list[tuple[Cut, Failure]]]]:
+        """A failure ends its launch, so the cuts that are left get another."""
+        resumed: dict[Cut, list[Resumed]] = {}
+        failures: dict[str, list[tuple[Cut, Failure]]] = {}
+        left = list(cuts)
+        while left:
+            states = [(cut, [run.states[cut] for run in runs]) for cut in left]
+            job = partial(drive.resumed, self._plan, states, naming)
+            results, failure, warnings = self._launch(world_size, job)
+            self._keep(warnings, f"After a resume on {world_size} rank(s): ")
+            for ranks in results:
+                resumed[left.pop(0)] = ranks
+            if failure is not None and left:
+                failures.setdefault(failure.what, []).append((left.pop(0), failure))
+                if not failure.raised:
+                    break  # Each further hang would cost another timeout.
+        return resumed, failures
+
+
+def _in_short(failure: Failure) -> str:
+    return f"it raises {failure.what.partition(':')[0]}" if failure.raised else failure.what
+
+
+def _begin_alike(one: Pass, other: Pass) -> bool:
+    return all(a.rows == b.rows for a, b in zip(one.batches, other.batches, strict=False))
+
+
+def _limits(base: Baseline) -> list[str]:
+    """What the unbroken run could not show."""
+    notes, firsts = [], [run.epochs[0] for run in base.runs]
+    if padding := sum(one.padding for one in firsts):
+        notes.append(
+            f"The loader marked {padding} more samples of epoch 0 as padding, for ranks whose "
+            "shards ended first. drop_last=True or endless=True avoids them."
+        )
+    if base.facts.endless:
+        return [f"The stream is endless, so {len(base.epochs[0])} steps stood for an epoch."]
+    if not base.whole:
+        unseen = (
+            "" if base.lap and len(flatten(base.epochs[0])) >= 3 * base.lap else "`missing` and "
+        )
+        notes.append(
+            f"Epochs were stopped after {len(base.epochs[0])} steps, so {unseen}the cuts at an "
+            "epoch's end were not checked."
+        )
+        notes += [f"From its parts, though: {problem}" for problem in base.facts.problems]
+    if base.facts.coverage in ("distinct", "repeats"):
+        how = "with replacement" if base.coverage == "repeats" else "a part of the rows"
+        notes.append(f"{base.facts.driver} draws {how}, so an epoch need not hold each row once.")
+        notes += [p for p in base.facts.problems if base.whole and p.startswith("sharded")]
+    return notes

@@ -1,0 +1,141 @@
+"""What a loader is meant to do, as far as its parts show. The check holds it to that."""
+
+from typing import Literal, NamedTuple
+
+from torch.utils import data
+
+from seekloader.loader import control
+from seekloader.objects.plain import has_state
+from seekloader.objects.recognise import is_a
+from seekloader.objects.sized import length_of
+from seekloader.samplers.native import NativeSampler
+from seekloader.sharded.stream import ShardedStream
+from seekloader.tools.audit.describe import describe
+from seekloader.tools.audit.exactness import unseeded_generators
+from seekloader.tools.audit.wrappers import (
+    Anatomy,
+    is_ours,
+    is_torchdata,
+    iterates_as_stock,
+    state_holder,
+    stream_shuffles,
+)
+
+Coverage = Literal["all", "subset", "distinct", "repeats"]
+"""An epoch holds every row, every given index, some rows once each, or draws with replacement."""
+
+
+class Facts(NamedTuple):
+    """What one rank knows of its loader. None stands for what does not show."""
+
+    driver: str
+    """The name of the sampler, or of the stream."""
+    library: Literal["seekloader", "torchdata", "other"]
+    stream: bool
+    is_dataloader: bool
+    batching: bool
+    """Whether `collate_fn` gets a list of samples."""
+    sharded: bool
+    """It is our loader over a `ShardedStream`, which marks its padding and merges its states."""
+    endless: bool
+    rows: int | None
+    fingerprint: str | None
+    """That of the tables which say what row stands at each index."""
+    excluded: list[int]
+    steps: int | None
+    coverage: Coverage | None
+    shuffled: bool | None
+    has_state: bool
+    resume: str | None
+    """The guarantee that `describe` names."""
+    dataset_has_state: bool
+    seeds_noise: bool
+    """It is our loader, and its `rng` is not None."""
+    has_seed_fn: bool
+    generators: list[str]
+    """Those that the dataset and `collate_fn` hold, and the loader does not seed."""
+    drops_batch: bool
+    drops_samples: bool
+    pads_batches: bool
+    replaces: bool
+    """It may replace rows that cannot be read."""
+    workers: int
+    in_order: bool
+    ranks: tuple[int, int] | None
+    """The data rank and world size, if something splits the data."""
+    problems: list[str]
+
+
+def facts_of(anatomy: Anatomy) -> Facts:
+    loader, stream = anatomy.layers[0], anatomy.is_stream
+    found = describe(loader) if anatomy.is_dataloader else None
+    driver = anatomy.dataset if stream else anatomy.sampler
+    rows = None if stream else length_of(anatomy.dataset)
+    sharded = is_ours(anatomy) and isinstance(anatomy.dataset, ShardedStream)
+    endless = sharded and anatomy.dataset.endless
+    by_sample = (
+        not stream
+        and iterates_as_stock(driver)
+        and not any(split.by_batch for split in anatomy.splits)
+        and not (is_ours(anatomy) and anatomy.base.batch_size is None)
+    )
+    return Facts(
+        driver=type(anatomy.base if driver is None else driver).__name__,
+        library=(
+            "seekloader" if is_ours(anatomy) else "torchdata" if is_torchdata(anatomy) else "other"
+        ),
+        stream=stream,
+        is_dataloader=anatomy.is_dataloader,
+        batching=getattr(anatomy.base, "batch_sampler", None) is not None,
+        sharded=sharded,
+        endless=endless,
+        rows=rows,
+        fingerprint=found.rows if found else None,
+        excluded=control.excluded_rows(anatomy.base) if is_ours(anatomy) else [],
+        steps=length_of(loader),
+        coverage="repeats" if endless else None if stream else _coverage(anatomy, rows),
+        shuffled=_shuffled(anatomy),
+        has_state=state_holder(anatomy) is not None,
+        resume=found.resume if found else None,
+        dataset_has_state=has_state(anatomy.dataset),
+        seeds_noise=is_ours(anatomy) and anatomy.base.rng is not None,
+        has_seed_fn=is_ours(anatomy) and anatomy.base.seed_fn is not None,
+        generators=list(unseeded_generators(anatomy) if found else ()),
+        drops_batch=anatomy.drops_batch or getattr(anatomy.base, "drop_last", False) is True,
+        drops_samples=anatomy.drops_samples,
+        pads_batches=not (by_sample or sharded),
+        replaces=is_ours(anatomy) and anatomy.base.max_errors > 0,
+        workers=anatomy.base.num_workers if anatomy.is_dataloader else 0,
+        in_order=getattr(anatomy.base, "in_order", True),
+        ranks=(found.rank, found.world_size) if found and found.split_by else None,
+        problems=found.problems if found else [],
+    )
+
+
+def _coverage(anatomy: Anatomy, rows: int | None) -> Coverage | None:
+    sampler = anatomy.sampler
+    for part in anatomy.samplers:
+        if getattr(part, "replacement", False) is True or is_a(part, "MixtureSampler"):
+            return "repeats"
+    if rows is None or not iterates_as_stock(sampler):
+        return None
+    if is_a(sampler, "SubsetRandomSampler"):
+        return "subset"
+    if is_a(sampler, "RandomSampler", "WeightedRandomSampler"):
+        # RandomSampler(range(k)) draws from the first k rows, and is no whole epoch either.
+        pool = length_of(getattr(sampler, "data_source", None)) or rows
+        if sampler.num_samples != pool:
+            return "repeats" if sampler.num_samples > pool else "distinct"
+    return "all"
+
+
+def _shuffled(anatomy: Anatomy) -> bool | None:
+    if anatomy.reshuffled_by or stream_shuffles(anatomy.dataset):
+        return True
+    driver = anatomy.dataset if anatomy.is_stream else anatomy.sampler
+    declared = getattr(driver, "shuffle", None)
+    if isinstance(declared, bool) and (declared or not isinstance(driver, NativeSampler)):
+        return declared
+    if is_a(driver, "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"):
+        return True
+    return False if isinstance(driver, data.SequentialSampler | NativeSampler) else None

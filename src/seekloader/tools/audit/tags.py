@@ -1,0 +1,234 @@
+"""Telling samples apart: a loader under test hands over tags in place of its batches.
+
+A tag is a tensor with one line for each sample: a digest of the real batch, then the sample's
+name. Being a tensor, it gets through workers, pinning and frameworks that slice batches, as the
+real batch would.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from seekloader.tools.audit.wrappers import Anatomy, plain_index, reread_settings
+
+Row = int | str
+Key = Callable[[Any], Any]
+
+_DIGEST, _NAME = 8, 56
+_DEPTH = 12
+NEEDS_KEY = (
+    "Pass a key (--key module:function): a function that returns a sample's id, such as "
+    '`lambda sample: sample["id"]`.'
+)
+
+
+class Batch(NamedTuple):
+    rows: list[Row]
+    values: bytes
+    """A digest of what the loop would have trained on."""
+
+
+def attach(anatomy: Anatomy, key: Key | None) -> Callable[[Any], Batch]:
+    """Make the loader give tags, if it can. Returns the function that reads what it gives."""
+    if key is not None and not anatomy.passes_batches_on:
+        return lambda batch: Batch(_several(key(batch)), digest(batch))
+    if key is None and anatomy.is_stream:
+        name = type(anatomy.dataset if anatomy.is_dataloader else anatomy.base).__name__
+        raise ValueError(f"{name} has no indices to tell its samples apart by. {NEEDS_KEY}")
+    base = anatomy.base
+    if not isinstance(base.collate_fn, _Tagger):  # A factory may return one loader every time.
+        recorder = _Recorder(base.dataset, []) if key is None else None
+        tagger = _Tagger(base.collate_fn, base.batch_sampler is not None, key, recorder)
+        base.collate_fn = tagger
+        if recorder is not None:
+            vars(base)["dataset"] = recorder  # torch forbids assigning it
+        reread_settings(anatomy)
+    return _read
+
+
+def real_dataset(dataset: Any) -> Any:
+    while issubclass(type(dataset), StandIn):
+        dataset = dataset._real
+    return dataset
+
+
+def real_collate(collate: Any) -> Any:
+    return collate._collate if isinstance(collate, _Tagger) else collate
+
+
+def name_of(value: Any) -> Row:
+    """An id as an int or a short text, the same in every process."""
+    value = plain_index(value)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if type(value) is int and abs(value) < 10**40:
+        return value
+    text = value if isinstance(value, str) else json.dumps(value, default=_stable_text)
+    if len(json.dumps(text)) <= _NAME:
+        return text
+    start = "".join(c if c.isascii() and c.isprintable() and c not in '"\\' else "?" for c in text)
+    return f"{start[: _NAME - 3 - 2 * _DIGEST]}#{digest(text).hex()}"
+
+
+def digest(value: Any) -> bytes:
+    hasher = hashlib.blake2b(digest_size=_DIGEST)
+    _feed(hasher, value, _DEPTH)
+    return hasher.digest()
+
+
+class StandIn:
+    """Passes for a map-style dataset. `own` is what a subclass keeps of the reads."""
+
+    __slots__ = ("_own", "_real")
+
+    def __init__(self, dataset: Any, own: Any) -> None:
+        object.__setattr__(self, "_real", dataset)
+        object.__setattr__(self, "_own", own)
+
+    def __getitems__(self, indices: list[Any]) -> Any:
+        read_many = getattr(self._real, "__getitems__", None)
+        return read_many(indices) if read_many else [self._real[index] for index in indices]
+
+    def __len__(self) -> int:
+        return len(self._real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._real, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._real)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _stand_in, (type(self), self._real, self._own)
+
+
+def _stand_in(kind: type[StandIn], dataset: Any, own: Any) -> StandIn:
+    return kind(dataset, own)
+
+
+class _Recorder(StandIn):
+    """Notes the indices that it is asked for."""
+
+    __slots__ = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        sample = self._real[index]
+        self._own.append(index)
+        return sample
+
+    def __getitems__(self, indices: list[Any]) -> Any:
+        samples = super().__getitems__(indices)
+        self._own.extend(indices)
+        return samples
+
+
+class _Tagger:
+    """Stands in for `collate_fn`, and still calls it."""
+
+    def __init__(
+        self, collate: Key, batching: bool, key: Key | None, recorder: _Recorder | None
+    ) -> None:
+        self._collate, self._batching, self._key, self._recorder = collate, batching, key, recorder
+
+    def __call__(self, samples: Any) -> torch.Tensor:
+        if self._recorder is not None:
+            rows, batch = self._indices(self._recorder._own, samples), self._collate(samples)
+        else:
+            assert self._key is not None
+            rows, batch = keys_of(samples, self._key, self._collate, self._batching)
+        values = digest(batch)
+        lines = [values + json.dumps(row).encode().ljust(_NAME) for row in rows]
+        array = np.frombuffer(b"".join(lines), dtype=np.uint8).reshape(-1, _DIGEST + _NAME)
+        return torch.from_numpy(array.copy())
+
+    def _indices(self, seen: list[Any], samples: Any) -> list[Row]:
+        indices = seen.copy()
+        seen.clear()
+        if not self._batching:
+            return _several(indices[-1])
+        if isinstance(samples, list) and samples:  # Earlier ones are from a read that failed.
+            indices = indices[-len(samples) :]
+        return [name_of(index) for index in indices]
+
+
+def keys_of(samples: Any, key: Key, collate: Key, batching: bool) -> tuple[list[Row], Any]:
+    """The samples' ids, and their batch. A key that cannot take a sample is given the batch."""
+    try:
+        rows = [name_of(key(sample)) for sample in samples] if batching else _several(key(samples))
+    except Exception as error:
+        batch = collate(samples)
+        try:
+            rows = _several(key(batch))
+        except Exception:
+            raise error from None
+        if batching and len(rows) != len(samples):
+            raise
+        return rows, batch
+    return rows, collate(samples)
+
+
+def _several(ids: Any) -> list[Row]:
+    """The names in a collection of ids, or the name of a single id, which may be a tuple."""
+    if hasattr(ids, "tolist"):
+        ids = ids.tolist()
+    if isinstance(ids, str | bytes | tuple | Mapping) or not isinstance(ids, Iterable):
+        return [name_of(ids)]
+    return [name_of(one) for one in ids]
+
+
+def _read(tag: Any) -> Batch:
+    is_tag = isinstance(tag, torch.Tensor) and tag.dtype == torch.uint8
+    if not is_tag or tag.shape[1:] != (_DIGEST + _NAME,):
+        raise ValueError(
+            "This loader changes its batches after collate_fn, so their rows cannot be followed. "
+            + NEEDS_KEY
+        )
+    lines = [line.tobytes() for line in tag.cpu().numpy()]
+    return Batch([json.loads(line[_DIGEST:]) for line in lines], b"".join(lines[:1])[:_DIGEST])
+
+
+def _stable_text(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return digest(value).hex() if " at 0x" in str(value) else str(value)
+
+
+def _feed(hasher: Any, value: Any, depth: int) -> None:
+    hasher.update(f"<{type(value).__name__}>".encode())
+    if not depth:
+        return
+    parts: Sequence[Any] = ()
+    if isinstance(value, torch.Tensor):
+        if value.is_nested:
+            parts = value.unbind()
+        else:
+            dense = value.detach().cpu().to_dense().resolve_conj().contiguous()
+            hasher.update(dense.flatten().view(torch.uint8).numpy())
+            parts = tuple(value.shape)
+    elif isinstance(value, np.ndarray) and value.dtype.hasobject:
+        parts = value.ravel().tolist()
+    elif isinstance(value, bytes | bytearray):
+        hasher.update(value)
+    elif value is None or isinstance(value, str | int | float | complex):
+        hasher.update(repr(value).encode(errors="backslashreplace"))
+    elif isinstance(value, Mapping):
+        parts = list(value.items())
+    elif isinstance(value, list | tuple):
+        parts = value
+    elif isinstance(value, set | frozenset):
+        parts = sorted(map(digest, value))
+    elif callable(getattr(value, "tobytes", None)):  # arrays and images
+        hasher.update(value.tobytes())
+    elif not callable(value):
+        slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+        parts = [*getattr(value, "__dict__", {}).items(), *slots]
+    for part in parts:
+        _feed(hasher, part, depth - 1)

@@ -1,0 +1,94 @@
+"""Where a source's work is done, and the workers that outlive a pass."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from seekloader.orders.keys import derive_key
+from seekloader.ranks.seed import DrawnSeed
+from seekloader.workers.inline import run_inline
+from seekloader.workers.options import Options
+from seekloader.workers.pool import Pool
+from seekloader.workers.prefetch import Prefetch
+from seekloader.workers.reader import Plan, Reader, Result
+
+
+class Executor:
+    """One for each loader. A copy of it has no workers."""
+
+    def __init__(self) -> None:
+        self.ahead: Any = None
+        """What the source has left running for its next pass. It ends with the workers."""
+        self.drawn: DrawnSeed | None = None
+        """The loader's seed, until the first run. Its draw is the one that torch's loader makes."""
+        self._pool: Pool | None = None
+        self._pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Executor, ()
+
+    def begin(self, options: Options) -> None:
+        """A pass begins. Workers stay only if they persist and nothing has changed."""
+        pool, forked, self._pid = self._pool, self._pid != os.getpid(), os.getpid()
+        if pool and (forked or not options.persistent_workers or not options.same_as(pool.options)):
+            self.stop()
+
+    def run(
+        self,
+        options: Options,
+        reader: Reader,
+        plan: Plan,
+        seeds: tuple[int, ...],
+        states: Sequence[Any] | None = None,
+        deepen: bool = False,
+        shallow: bool = False,
+    ) -> Iterator[Result]:
+        """The results of `plan`, in its order. What an earlier call fetched ahead is discarded.
+
+        Args:
+            reader: New workers get a copy of it. Those that are running keep theirs.
+            seeds: What the seeds of new workers are derived from.
+            states: Each reader's state to start from, if the work depends on it. There are then as
+                many workers as states, except that one state needs none.
+            deepen: Whether workers may run further ahead while the loop waits for a slow batch.
+            shallow: Whether to keep one piece of work fewer under way, as the plan reads one ahead.
+        """
+        self.ahead, count = None, options.num_workers if states is None else len(states)
+        drawn, self.drawn = self.drawn, None
+        if count <= 1 and not options.num_workers:
+            return run_inline(options, reader, plan, states and states[0])
+        if self._pool is not None and len(self._pool.queues) != count:
+            self.stop()
+        if self._pool is None:
+            self._pool = Pool(options, reader, count, _base_seed(options, seeds, drawn))
+        self._pool.start(states)
+        return Prefetch(self._pool, plan, deepen and options.rng is not None, shallow)
+
+    def load(self, worker: int) -> int:
+        """How much work a worker has yet to do."""
+        return 0 if self._pool is None else len(self._pool.queues[worker])
+
+    def end(self, in_use: bool = False) -> None:
+        """A pass is over, though its last batch may be `in_use`."""
+        pool = self._pool
+        # A CUDA tensor lives only as long as the worker that made it. Forked workers make none.
+        if pool and not pool.options.persistent_workers and (pool.forks or not in_use):
+            self.stop()
+
+    def stop(self) -> None:
+        pool, self._pool, self.ahead = self._pool, None, None
+        if pool is not None:
+            pool.close()
+
+
+def _base_seed(options: Options, seeds: tuple[int, ...], drawn: DrawnSeed | None) -> int:
+    if options.rng is None and drawn and drawn.value == seeds[0] and not drawn.is_shared:
+        return seeds[0]
+    generator = options.generator
+    if options.rng is not None:
+        # Without a generator, torch draws the workers' seeds from the loop's stream.
+        generator = torch.Generator().manual_seed(derive_key(*seeds, "workers"))
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))

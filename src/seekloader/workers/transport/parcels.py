@@ -1,0 +1,212 @@
+"""The way back from a worker: a batch's bytes travel in a slab, and only a short note is sent.
+
+    parcel = sender.pack(batch)             # in the worker
+    delivery = receiver.accept(parcel)      # in the main process: every parcel, in order
+    batch = delivery.open()                 # or drop it unopened
+
+Small tensors are copied out of the slab. Large ones stay in it, and it is reused only when nothing
+refers to them any more. Tiny batches, and all batches if there is no shared memory to be had,
+travel inside the note.
+"""
+
+import os
+import pickle
+import threading
+import weakref
+from collections.abc import Callable
+from itertools import count
+from multiprocessing import reduction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from seekloader.workers.transport.pickling import copy_as_storage, take_apart
+from seekloader.workers.transport.slabs import (
+    ALIGNMENT,
+    BUSY,
+    RETIRED,
+    Bytes,
+    Hold,
+    Slab,
+    map_file,
+)
+
+LARGE = 2**19
+"""From this many bytes on, a tensor is not copied."""
+MAX_LENT = 4
+"""How many of a worker's slabs the loop may hold. Further batches are copied out."""
+_TINY = 2**14
+_IDLE = 64  # A slab is given up when this many batches have not needed it.
+
+
+class Parcel(NamedTuple):
+    parts: list[Any]
+    """The pickle and then its buffers: their (start, stop) in the slab, or else their bytes."""
+    storages: list[bool]
+    size: int
+    slab: int | None = None
+    new: tuple[Any, int] | None = None
+    """The slab's handle and capacity, the first time it is used."""
+    dropped: tuple[int, ...] = ()
+
+
+class Sender:
+    """`share` turns a file descriptor into a handle for the receiver's `claim`."""
+
+    def __init__(self, share: Callable[[int], Any] | None = None) -> None:
+        self._share = share or getattr(reduction, "DupFd", None)
+        self._slabs: list[Slab] = []
+        self._numbers, self._packed = count(), 0
+        self._open: tuple[Slab, Bytes] | None = None
+        self._used = ALIGNMENT  # of the open slab
+        self._wanted = self._last_wanted = 0
+        self._owner = os.getpid(), threading.get_ident()
+
+    def room(self, size: int) -> Bytes | None:
+        """Memory for a part of the next batch, which `pack` then need not copy."""
+        if self._owner != (os.getpid(), threading.get_ident()):  # a dataset's own helpers
+            return None
+        self._wanted += _aligned(size)
+        start = self._allot(size)
+        return None if start is None or self._open is None else self._open[1][start : start + size]
+
+    def pack(self, batch: Any) -> Parcel:
+        try:
+            pickled, buffers, storages = take_apart(batch)
+            parts = [memoryview(pickled), *buffers]
+            size = sum(map(len, parts))
+            spans = self._place(parts) if size > _TINY else None
+            self._packed += 1
+            if spans is None or self._open is None or self._share is None:
+                return Parcel(
+                    [part.tobytes() for part in parts], storages, size, dropped=self._tidy()
+                )
+            slab = self._open[0]
+            new = None if slab.announced else (self._share(slab.descriptor), slab.capacity)
+            slab.memory[0], slab.announced, slab.last_used = BUSY, True, self._packed
+            return Parcel(spans, storages, size, slab.number, new, self._tidy(new is not None))
+        finally:
+            self._open, self._last_wanted, self._wanted = None, self._wanted, 0
+
+    def _place(self, parts: list[memoryview]) -> list[tuple[int, int]] | None:
+        """Get all parts into one slab, and say where they are."""
+        starts = [self._find(part) for part in parts]
+        missing = sum(_aligned(len(p)) for p, s in zip(parts, starts, strict=True) if s is None)
+        self._wanted += missing
+        position = self._allot(missing)
+        if position is None and self._open is not None:  # The batch has outgrown its slab.
+            self._open, starts = None, [None] * len(parts)
+            position = self._allot(sum(_aligned(len(part)) for part in parts))
+        if position is None or self._open is None:
+            return None
+        spans = []
+        for part, start in zip(parts, starts, strict=True):
+            if start is None:
+                start, position = position, position + _aligned(len(part))
+                self._open[0].memory[start : start + len(part)] = part
+            spans.append((start, start + len(part)))
+        return spans
+
+    def _find(self, part: memoryview) -> int | None:
+        if self._open is None or len(part) < LARGE:
+            return None
+        start: int = np.frombuffer(part, np.uint8).ctypes.data - self._open[1].ctypes.data
+        return start if 0 < start < self._used else None
+
+    def _allot(self, size: int) -> int | None:
+        """The start of `size` bytes in the open slab, or None if there is no room."""
+        if self._share is None:
+            return None
+        try:
+            if self._open is None:
+                slab = self._choose(ALIGNMENT + max(size, self._wanted, self._last_wanted))
+                self._open, self._used = (slab, slab.lease()), ALIGNMENT
+            slab, start = self._open[0], self._used
+            if start + size > slab.capacity:
+                return None
+            slab.reserve(start + size)
+        except OSError:
+            return None
+        self._used += _aligned(size)
+        return start
+
+    def _choose(self, size: int) -> Slab:
+        # Always the first that fits, so that the others can fall idle.
+        for slab in self._slabs:
+            if size <= slab.capacity <= 16 * size and slab.free:
+                return slab
+        slab = Slab(next(self._numbers), 2 * size)
+        slab.last_used = self._packed
+        self._slabs.append(slab)
+        return slab
+
+    def _tidy(self, grown: bool = False) -> tuple[int, ...]:
+        """Give up the slabs that are not worth keeping. The receiver's views of them stay valid."""
+        if not grown and self._packed % 16:
+            return ()
+        spare = [slab for slab in self._slabs if slab.free]
+        stale = sorted(spare, key=lambda slab: slab.last_used)[:-MAX_LENT]
+        gone = [
+            slab
+            for slab in self._slabs
+            if slab.memory[0] == RETIRED
+            or slab.last_used < self._packed - _IDLE
+            or (slab in stale and slab.capacity < self._wanted + ALIGNMENT)
+        ]
+        for slab in gone:
+            self._slabs.remove(slab)
+        return tuple(slab.number for slab in gone if slab.announced)
+
+
+class Delivery:
+    """A batch that has arrived and has not been unpickled yet."""
+
+    def __init__(self, parcel: Parcel, hold: Hold | None, lent: "weakref.WeakSet[Hold]") -> None:
+        self.size = parcel.size
+        self._parcel, self._hold, self._lent = parcel, hold, lent
+
+    def open(self) -> Any:
+        hold, self._hold = self._hold, None
+        parts, storages = self._parcel[:2]
+        if hold is None:
+            return pickle.loads(parts[0], buffers=map(_copy, parts[1:], storages))
+        pickled, *views = [hold.memory[start:stop] for start, stop in parts]
+        if max(map(len, views), default=0) < LARGE or len(self._lent) >= MAX_LENT:
+            return pickle.loads(pickled, buffers=map(_copy, views, storages))
+        self._lent.add(hold)
+        lease = hold.lend()
+        buffers = [
+            lease[start:stop] if len(view) >= LARGE else _copy(view, storage)
+            for (start, stop), view, storage in zip(parts[1:], views, storages, strict=True)
+        ]
+        return pickle.loads(pickled, buffers=buffers)
+
+
+class Receiver:
+    """The other end of one `Sender`. `claim` turns a handle into a file descriptor."""
+
+    def __init__(self, claim: Callable[[Any], int] = lambda handle: handle.detach()) -> None:
+        self._claim = claim
+        self._slabs: dict[int | None, memoryview] = {}
+        self._lent: weakref.WeakSet[Hold] = weakref.WeakSet()
+
+    def accept(self, parcel: Parcel) -> Delivery:
+        if parcel.new is not None:
+            handle, capacity = parcel.new
+            descriptor = self._claim(handle)
+            try:
+                self._slabs[parcel.slab] = map_file(descriptor, capacity)
+            finally:
+                os.close(descriptor)
+        hold = None if parcel.slab is None else Hold(self._slabs[parcel.slab])
+        for number in parcel.dropped:
+            del self._slabs[number]
+        return Delivery(parcel, hold, self._lent)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def _copy(buffer: Any, storage: bool) -> Any:
+    return copy_as_storage(buffer) if storage else bytearray(buffer)
