@@ -7,9 +7,10 @@ import pytest
 from seekloader import DataWarning, StateError
 from seekloader.orders.dealing import Layout, Step
 from seekloader.state.history import Place
-from seekloader.state.ledger import Entry, Ledger
+from seekloader.state.ledger import BatchInfo, Ledger
 
 LAYOUT = Layout(4)
+FIRST = BatchInfo(0, 0, range(4), 0, range(4), Step(0, 4, False), LAYOUT, False)
 
 
 def after(progress, steps, length=16):
@@ -21,20 +22,35 @@ def after(progress, steps, length=16):
 
 def test_an_offer_counts_from_the_moment_that_it_is_taken():
     ledger = Ledger()
-    before, moved = ledger.entry, Entry(after(ledger.progress, 1), "readers", "latest")
-    tray = ledger.offer(["batch"], moved)
+    before = ledger.entry
+    tray = ledger.offer(["batch"], FIRST, "readers")
     assert ledger.entry is before and ledger.untaken
     assert copy.deepcopy(ledger).entry == before and not copy.deepcopy(ledger).untaken
     assert tray.pop() == "batch"
-    assert ledger.entry is moved and not ledger.untaken
+    assert ledger.entry == (after(before.progress, 1), "readers", FIRST, None)
+    assert not ledger.untaken
 
 
 def test_a_later_entry_withdraws_an_offer():
     ledger = Ledger()
-    tray = ledger.offer(["batch"], Entry(after(ledger.progress, 1)))
-    ledger.progress = ledger.progress.interrupted()
+    tray = ledger.offer(["batch"], FIRST)
+    ledger.interrupt()
     tray.pop()
     assert ledger.progress.place == Place()
+
+
+@pytest.mark.parametrize(("trained", "readers"), [(False, "before"), (True, "after")])
+def test_the_readers_go_back_with_a_peek(trained, readers):
+    ledger = Ledger()
+    ledger.begin()
+    ledger.start_readers("before")
+    ledger.offer(["batch"], FIRST, "after").pop()
+    if trained:
+        ledger.count_as_trained()
+    ledger.end(finished=False)
+    assert ledger.entry.readers_at(ledger.progress.place) == readers
+    ledger.begin()
+    assert ledger.entry.readers == readers
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ class _Pass:
         if torch.is_grad_enabled():
             control.ask_for_padding(loader)
 
-    def hand_over(self, batch: Any, step: control.Handout) -> Any:
+    def hand_over(self, batch: Any, step: control.BatchInfo) -> Any:
         self.steps += 1
         if self.steps == 1:  # If the loop leaves after this batch, it must not pass for a look.
             self._hook = register_optimizer_step_post_hook(self._count_as_trained)

@@ -16,7 +16,6 @@ from seekloader.orders.dealing import Layout
 from seekloader.orders.edits import excluded
 from seekloader.ranks.topology import Topology
 from seekloader.samplers.custom.chain import chain_of, rank_attribute
-from seekloader.samplers.custom.replay import ReplaySampling
 from seekloader.samplers.custom.torchdata import reading as torchdata
 from seekloader.samplers.inherited import InheritedOrder
 from seekloader.samplers.native import NativeSampler
@@ -26,22 +25,18 @@ from seekloader.sharded.source import ShardedSource
 from seekloader.sources import preview
 from seekloader.sources.epochs import tell_dataset
 from seekloader.sources.iterator import Batches, PassHook
-from seekloader.sources.source import Source
-from seekloader.state.format import amended
+from seekloader.sources.source import Draft, Source
+from seekloader.state.format import encode
 from seekloader.state.history import Place
-from seekloader.state.ledger import Handout
+from seekloader.state.ledger import BatchInfo
 from seekloader.state.progress import Progress
-from seekloader.streams.kinds import Kind
-from seekloader.streams.saving import midway_shape
-from seekloader.streams.source import IterableSource
-from seekloader.tables.recorder import with_later_changes
+from seekloader.streams.source import StreamSource
 from seekloader.tables.rows import fingerprint as fingerprint_of
-from seekloader.tables.source import IndexedSource
-from seekloader.tables.wiring import Wiring
+from seekloader.tables.source import TableSource
 from seekloader.workers.options import Options
 
 __all__ = [
-    "Handout",
+    "BatchInfo",
     "InheritedOrder",
     "PassHook",
     "arguments_of",
@@ -61,67 +56,64 @@ def supply(
     part: Loader | NativeSampler[Any], seed: int | None, ranks: Topology | None, split: bool = True
 ) -> None:
     """Pass on a framework's seed, data ranks and wish to split the data. The user's own win."""
-    owner = part._batch_source if isinstance(part, DataLoader) else part._settled()
-    owner.supply(seed, ranks, split)
+    owner = part._batch_source.run if isinstance(part, DataLoader) else part._settled()
+    has_begun = owner.ledger.progress.without_peek.step > 0  # Such a run keeps its seed.
+    owner.binding.supply(None if has_begun else seed, ranks, split)
 
 
 def is_split(loader: Loader) -> bool | None:
     """Whether the ranks share one order, by the loader or its sampler. None if nobody has said."""
-    return loader._batch_source.binding.is_split
+    return loader._batch_source.run.binding.is_split
 
 
 def ask_for_padding(loader: Loader) -> None:
     """Have streams that the user has split pad to the longest, unless `tail` says otherwise."""
-    loader._batch_source.pads = loader.tail != "exact"
+    loader._batch_source.run.settings.pads_streams = True
 
 
 def count_as_trained(loader: Loader) -> None:
     """The latest batch has been trained on, so it is no peek even if its pass goes no further."""
-    ledger = loader._batch_source.ledger
-    ledger.progress = ledger.progress.trained()
+    loader._batch_source.run.ledger.count_as_trained()
 
 
 def settle_seed(loader: Loader) -> None:
     """Collective: if a split loader is to draw its seed, data rank 0's draw stands."""
-    if (binding := loader._batch_source.binding).fixed_seed is None:
+    if (binding := loader._batch_source.run.binding).fixed_seed is None:
         binding.settle_seed()
 
 
 def let_any_thread_save(loader: Loader) -> None:
     """For a framework that answers itself for the batches that one of its threads holds."""
-    loader._batch_source.threads.any_may_save = True
+    loader._batch_source.run.threads.any_may_save = True
 
 
 def deal_stream(loader: Loader) -> None:
     """Split a stream of no known kind by rows, unless the user has said who splits it."""
     source = loader._batch_source
-    unknown = isinstance(source, IterableSource) and type(source.kind) is Kind
-    if unknown and source.binding.given_split is None:
-        source.binding.given_split = True
+    unknown = isinstance(source, StreamSource) and source.is_plain
+    if unknown and source.run.binding.given_split is None:
+        source.run.binding.given_split = True
 
 
 def saved_place(loader: Loader) -> Place:
     """Where a state would resume. After a `break`, `loader.epoch` is that of the next pass."""
-    return loader._batch_source.ledger.progress.place
+    return loader._batch_source.run.ledger.progress.place
 
 
 def is_restored(loader: Loader) -> bool:
     """Whether the next batch is the first since a state was loaded."""
-    return loader._batch_source.ledger.progress.is_restored
+    return loader._batch_source.run.ledger.progress.is_restored
 
 
 @contextmanager
 def padding_alone(loader: Loader) -> Iterator[None]:
     """A map-style loader's `len`, and passes that begin meanwhile, pad in a step of its own."""
-    source = loader._batch_source
-    if not isinstance(source, IndexedSource) or (before := source.adopted.tail) == "trim":
-        yield
-        return
-    source.adopted.tail = "alone"
+    settings = loader._batch_source.run.settings
+    before, settings.pads_alone = settings.pads_alone, True
     try:
         yield
     finally:
-        source.adopted.tail = before
+        settings.pads_alone = before
 
 
 def own_pass(loader: Loader, hook: PassHook) -> Iterator[Any]:
@@ -129,56 +121,55 @@ def own_pass(loader: Loader, hook: PassHook) -> Iterator[Any]:
     return Batches(loader._batch_source, Options.of(loader), hook, loader._rank_check)
 
 
-def latest(loader: Loader) -> Handout | None:
+def latest(loader: Loader) -> BatchInfo | None:
     """What is known of the batch that `last_batch` and `gather` refer to."""
-    step: Handout | None = loader._batch_source.ledger.entry.latest
-    return step
+    return loader._batch_source.run.ledger.entry.latest
 
 
-def set_latest(loader: Loader, step: Handout | None) -> None:
+def set_latest(loader: Loader, step: BatchInfo | None) -> None:
     """For a framework that reads ahead of its loop. It puts the old one back before it reads on."""
-    ledger = loader._batch_source.ledger
-    ledger.entry = ledger.entry._replace(latest=step)
+    loader._batch_source.run.ledger.show(step)
 
 
 def second_loader(loader: Loader, seed: int) -> Loader:
     """A copy with a place and a seed of its own. Only a stream's dataset is copied too."""
     shared = [loader.collate_fn, loader.worker_init_fn, vars(loader)["seed_fn"]]
     shared += [loader.generator, loader.multiprocessing_context]
-    if isinstance(loader._batch_source, IndexedSource):
+    if isinstance(loader._batch_source, TableSource):
         shared.append(loader.dataset)
     second = copy.deepcopy(loader, global_generators() | {id(each): each for each in shared})
-    binding = second._batch_source.binding
+    binding = second._batch_source.run.binding
     binding.given_seed = binding.restored_seed = binding.drawn.generator = None
     binding.always_draws, binding.supplied_seed = False, seed
-    if isinstance(source := second._batch_source, IndexedSource):
-        second._wiring = Wiring(second, source.adopted)
+    if isinstance(source := second._batch_source, TableSource):
+        source.note_samplers(second)
     return second
 
 
 def deal_in_blocks(loader: Loader, divide_batch: bool) -> None:
     """Give each rank a contiguous part of each step. `batch_size` may be that of all ranks."""
     source = loader._batch_source
-    source.split, source.divides_batch = source.split or "block", divide_batch
+    source.run.settings.split, source.run.settings.divides_batch = (
+        source.run.settings.split or "block",
+        divide_batch,
+    )
 
 
 def read_ahead(loader: Loader) -> None:
     """Read a foreign sampler one step ahead, for a framework whose own loader does."""
-    if isinstance(source := loader._batch_source, IndexedSource):
-        source.adopted.read_ahead()
+    if isinstance(source := loader._batch_source, TableSource):
+        source.read_ahead()
 
 
 def stop_padding(loader: Loader) -> None:
     """Make a map-style loader's tail "exact"."""
-    if isinstance(source := loader._batch_source, IndexedSource):
-        vars(loader)["tail"] = "exact"
-        if source.adopted.tail == "pad":
-            source.adopted.tail = "exact"
+    if isinstance(source := loader._batch_source, TableSource):
+        vars(loader)["tail"] = source.run.settings.tail = "exact"
 
 
 def insides(loader: Loader) -> dict[str, Any]:
     """The attributes that make another loader over the same data read as this one does."""
-    names = ("_batch_source", "_wiring", "tail", "drop_last", "batch_sampler")
+    names = ("_batch_source", "tail", "drop_last", "batch_sampler")
     return {name: getattr(loader, name) for name in names}
 
 
@@ -188,15 +179,13 @@ def announce_epoch(loader: Loader, epoch: int) -> bool:
     One whose order would change by being told twice is left to the pass.
     """
     source = loader._batch_source
-    return isinstance(source, IndexedSource) and source.adopted.announce_early(epoch)
+    return isinstance(source, TableSource) and source.announce_epoch(epoch)
 
 
 def announce_as_saved(loader: Loader) -> None:
     """After a load: tell such a sampler twice all the same, if the saved run had done so."""
-    source = loader._batch_source
-    if isinstance(source, IndexedSource) and isinstance(source.tracker.sampling, ReplaySampling):
-        place = source.ledger.progress.cursor
-        source.tracker.sampling.announce_as_saved(source.binding.seed, place)
+    if isinstance(source := loader._batch_source, TableSource):
+        source.announce_as_saved()
 
 
 def side_pass(loader: Loader, epoch: int, hook: PassHook | None = None) -> Iterator[Any]:
@@ -206,17 +195,17 @@ def side_pass(loader: Loader, epoch: int, hook: PassHook | None = None) -> Itera
 
 def tell(loader: Loader, cause: str, message: str) -> None:
     """Give a `DataWarning`, once for each loader and cause."""
-    loader._batch_source.ledger.notices.tell(cause, message)
+    loader._batch_source.run.ledger.notices.tell(cause, message)
 
 
 def warnings_of(loader: Loader) -> list[str]:
     """The `DataWarning`s that the loader has given so far."""
-    return list(loader._batch_source.ledger.notices.told.values())
+    return list(loader._batch_source.run.ledger.notices.told.values())
 
 
 def excluded_rows(loader: Loader) -> list[int]:
     """The rows that `exclude` has been given."""
-    return list(excluded(loader._batch_source.ledger.progress.cursor.edits).tolist())
+    return list(excluded(loader._batch_source.run.ledger.progress.cursor.edits).tolist())
 
 
 def saved_batch_ratio(loader: Loader, state: Any) -> Fraction | None:
@@ -225,18 +214,14 @@ def saved_batch_ratio(loader: Loader, state: Any) -> Fraction | None:
     None if it is no such state, or if no batch size would do.
     """
     source = loader._batch_source
-    if not isinstance(source, IterableSource) or loader.batch_size is None:
+    if not isinstance(source, StreamSource) or loader.batch_size is None:
         return None
-    then, now = midway_shape(state), source.setup()
-    if then is None or then.streams != now.shape.streams or then.rows % now.layout.world_size:
-        return None
-    return Fraction(then.rows, now.shape.rows)
+    return source.saved_batch_ratio(state)
 
 
 def resize_stream(loader: Loader, batch_size: int) -> None:
     """Change the batch size of a stream's next pass."""
-    source: Any = loader._batch_source
-    vars(loader)["batch_size"] = source._batch_size = batch_size
+    vars(loader)["batch_size"] = loader._batch_source.run.settings.batch_size = batch_size
 
 
 def bookmark(loader: Loader) -> "partial[dict[str, Any]]":
@@ -247,20 +232,21 @@ def bookmark(loader: Loader) -> "partial[dict[str, Any]]":
     source = loader._batch_source
     if not loader.auto_commit:
         return partial(dict, loader.state_dict())
-    datasets = source.dataset_epochs.save()
-    return partial(_bookmarked, source, source.keep(), source.ledger.progress, datasets)
+    datasets = source.run.dataset_epochs.save()
+    return partial(_bookmarked, source, source.save(), source.run.ledger.progress, datasets)
 
 
-def _bookmarked(source: Source, kept: Any, then: Progress, datasets: Any) -> dict[str, Any]:
-    state, changed = source.state_of(kept), source.ledger.progress.version != then.version
-    if changed and isinstance(source, IndexedSource) and source.tracker.sampling.pure:
-        state = with_later_changes(state, then.cursor, source.tracker, source.dealing().rank)
-    return amended(state, datasets=datasets)
+def _bookmarked(source: Source, draft: Draft, then: Progress, datasets: Any) -> dict[str, Any]:
+    state, changed = draft.state(source), source.run.ledger.progress.version != then.version
+    if changed and isinstance(source, TableSource):
+        state = source.with_later_changes(state, then.cursor)
+    return encode(state._replace(datasets=datasets))
 
 
 def excluded_late(loader: Loader) -> list[int]:
     """The rows of the latest batch that `exclude` has been given since."""
-    progress, _, latest = loader._batch_source.ledger.entry
+    entry = loader._batch_source.run.ledger.entry
+    progress, latest = entry.progress, entry.latest
     if latest is None or not progress.cursor.edits:
         return []
     return list(np.intersect1d(latest.indices, excluded(progress.cursor.edits)).tolist())
@@ -268,34 +254,34 @@ def excluded_late(loader: Loader) -> list[int]:
 
 def has_jumped(loader: Loader) -> bool:
     """Whether `seek` or `skip` has moved the cursor since the latest batch."""
-    return loader._batch_source.ledger.progress.is_sought
+    return loader._batch_source.run.ledger.progress.is_sought
 
 
 def verify(loader: Loader) -> None:
     """`loader.verify()` for a program that has not asked for it, unless it has checks=False."""
-    if loader._batch_source.checks:
+    if loader._batch_source.run.settings.checks:
         loader.verify()
 
 
 def confirm(loader: Loader) -> None:
     """Collective, after a pass's first batch: it is no look, so raise now if the ranks differ."""
-    loader._rank_check.confirm(loader._batch_source)
+    loader._rank_check.confirm(loader._batch_source.run)
 
 
 def per_rank(loader: Loader) -> bool:
     """Whether states differ by rank, so that a single copy must be merged from all."""
-    return loader._batch_source.per_rank
+    return loader._batch_source.describe().per_rank
 
 
 def next_position(part: Loader | NativeSampler[Any]) -> int:
     """Where in its epoch a pass that began now would start."""
-    owner: Any = part._batch_source if isinstance(part, DataLoader) else part._settled()
-    return int(owner.ledger.progress.upcoming.position)
+    owner = part._batch_source.run if isinstance(part, DataLoader) else part._settled()
+    return owner.ledger.progress.upcoming.position
 
 
 def rows_to_gather(loader: Loader) -> int:
     """The last batch's samples, padding included. Raises on all ranks where `gather` would."""
-    loader._batch_source.gathering(latest := loader._batch_source.latest())
+    latest, _ = loader._to_gather()
     return len(latest.indices)
 
 
@@ -311,10 +297,12 @@ class Dealing(NamedTuple):
 
 def dealing(loader: Loader) -> Dealing | None:
     """How a map-style loader's samples become batches. None for a stream."""
-    if not isinstance(source := loader._batch_source, IndexedSource):
+    if not isinstance(source := loader._batch_source, TableSource):
         return None
-    tracker, layout = source.tracker, source.dealing().layout
-    return Dealing(layout, tracker.splits, source.adopted.atomic, not tracker.sampling.pure)
+    found = source.describe()
+    if found.layout is None:
+        raise ValueError(found.problems[0])
+    return Dealing(found.layout, found.splits, found.counts_batches, found.replayed)
 
 
 class Diagnosis(NamedTuple):
@@ -329,20 +317,14 @@ class Diagnosis(NamedTuple):
 
 def diagnose(loader: Loader) -> Diagnosis:
     """What the loader knows of itself without reading anything."""
-    source: Any = loader._batch_source
-    has_ranks = bool(source.binding.given_topology or source.binding.supplied_topology)
-    if not isinstance(source, IndexedSource):
-        try:
-            splits = isinstance(source, ShardedSource) or source.setup().splitter != "dataset"
-        except ValueError:  # It is among the problems.
-            splits = None
-        return Diagnosis(source.resume, source.problems(), splits, has_ranks)
-    tracker = source.tracker
-    try:
-        splits = source.dealing().layout.world_size > 1 and tracker.binding.sampler_topology is None
-    except ValueError as error:  # The first pass would raise this.
-        return Diagnosis(tracker.sampling.resume, [str(error)], None, has_ranks)
-    return Diagnosis(tracker.sampling.resume, [], splits, has_ranks)
+    source, binding = loader._batch_source, loader._batch_source.run.binding
+    has_ranks, found = bool(binding.given_topology or binding.supplied_topology), source.describe()
+    splits: bool | None = found.splits
+    if found.layout is None:
+        splits = isinstance(source, ShardedSource) or None
+    elif isinstance(source, TableSource):
+        splits = found.layout.world_size > 1 and binding.sampler_topology is None
+    return Diagnosis(found.resume, found.problems, splits, has_ranks)
 
 
 class Decisions(NamedTuple):
@@ -362,14 +344,14 @@ class Decisions(NamedTuple):
 def decisions(loader: Loader) -> Decisions:
     """It draws no seed."""
     source, refusal = loader._batch_source, None
-    binding = source.binding
+    binding = source.run.binding
     try:
         binding.need_ranks()
-        if source.follows_seed():
+        if source.describe().follows_seed:
             binding.need_one_seed()
     except ValueError as error:
         refusal = str(error)
-    ambiguous = source.ambiguous() if binding.is_undecided else None
+    ambiguous = source.describe().ambiguous if binding.is_undecided else None
     seed, own = binding.fixed_seed, binding.has_own_seed
     return Decisions(binding.is_undecided, ambiguous, seed, own, refusal)
 
@@ -387,10 +369,10 @@ def sampler_facts(sampler: NativeSampler[Any]) -> SamplerFacts:
     return SamplerFacts(sampler._sampling.batched, has_seed, sampler._in_loader)
 
 
-def remainder(loader: Loader, step: Handout) -> int:
+def remainder(loader: Loader, step: BatchInfo) -> int:
     """On a pass's last batch: the samples of all ranks in its step, or 0 if it is full. Else -1."""
     source, size, layout = loader._batch_source, step.span.size, step.layout
-    if not (step.ends_pass and isinstance(source, IndexedSource) and source.tracker.splits):
+    if not (step.ends_pass and isinstance(source, TableSource) and source.describe().splits):
         return -1
     return 0 if size == layout.batch_size * layout.world_size else size
 

@@ -2,40 +2,48 @@
 
 import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from torch.utils import data
 
 from seekloader import hooks
 from seekloader.errors import whole_number
-from seekloader.loader import dcp, subclassing
+from seekloader.loader import dcp, saving, subclassing
 from seekloader.loader.accelerate_mixin import AccelerateMixin
 from seekloader.loader.choice import make_source
-from seekloader.loader.epoch_loop import Epochs, RepeatedPass
+from seekloader.loader.epoch_loop import Epochs, Loaded, RepeatedPass
 from seekloader.loader.from_torch import taken_over
 from seekloader.loader.subclassing import member
 from seekloader.orders.keys import MAX_SEED, MIN_SEED
 from seekloader.ranks import collectives
-from seekloader.ranks.handshake import ROWS
 from seekloader.ranks.store import claim_place
 from seekloader.ranks.topology import Topology, TopologyLike, as_topology
 from seekloader.samplers.defaults import RandomSampler, SequentialSampler
-from seekloader.sharded.source import ShardedSource
+from seekloader.sources.committing import need_commits
 from seekloader.sources.iterator import Batches, PassHook
 from seekloader.sources.preview import side_pass
 from seekloader.sources.rank_check import RankCheck
-from seekloader.sources.source import LastBatch
-from seekloader.state.commits import Commits
-from seekloader.state.format import amended, decode, is_state, of_one_rank
-from seekloader.state.history import Place
-from seekloader.tables.source import IndexedSource
-from seekloader.tables.wiring import Wiring
+from seekloader.sources.run import Settings
+from seekloader.sources.source import UNEVEN_TAIL, Exclude, NameEpoch, Seek, Skip
+from seekloader.state.ledger import BatchInfo
+from seekloader.streams.source import StreamSource
+from seekloader.tables.source import TableSource
 from seekloader.workers.options import Options, Rng
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+class LastBatch(NamedTuple):
+    """What this rank was last handed."""
+
+    epoch: int
+    step: int
+    """Batches handed over before this one, in the whole run."""
+    indices: list[Any]
+    padding: int
+    """How many at the end of the batch are repeats."""
 
 
 class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
@@ -145,8 +153,12 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         if batch_sampler is not None:
             # Torch puts a SequentialSampler here, which has no say in the order.
             self.__dict__["sampler"] = getattr(batch_sampler, "sampler", batch_sampler)
-        self._batch_source = source = make_source(self, batch_sampler, split)
-        source.split, binding = split, source.binding
+        settings = Settings(
+            *(self.batch_size, self.drop_last, shard, tail, split, checks, auto_commit),
+            *(self.max_errors, self.num_workers, self.persistent_workers, in_order),
+        )
+        self._batch_source = source = make_source(self, batch_sampler, settings)
+        binding = source.run.binding
         if split is not None and binding.given_split is None:
             binding.given_split = True
         binding.drawn.generator = generator or binding.drawn.generator
@@ -154,13 +166,12 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             binding.given_seed, binding.always_draws = None, True
         binding.give(None if isinstance(seed, str) else seed, ranks)
         claim_place()
-        source.ledger.check_saver = source.threads.before_saving if checks else None
-        source.ledger.commits = None if auto_commit else Commits(source.ledger.notices)
-        self._wiring = Wiring(self, source.adopted) if isinstance(source, IndexedSource) else None
+        if isinstance(source, TableSource):
+            source.note_samplers(self)
         self._watcher: Callable[[DataLoader[Any]], PassHook | Iterator[Any] | None] | None = None
         self._rank_check = RankCheck()
         self._iterators_made = 0
-        self._loaded: tuple[Place, Any, dict[str, Any]] | None = None
+        self._loaded: Loaded | None = None
         hooks.notify("loader_built", self)
 
     @classmethod
@@ -191,30 +202,30 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     def _get_iterator(self) -> Iterator[Any]:  # type: ignore[override]
         """Subclasses of torch's loader override this, to work on each batch."""
         self._iterators_made += 1
-        if self._wiring is not None:
-            self._wiring.check(self)
+        if isinstance(self._batch_source, TableSource):
+            self._batch_source.check_samplers(self)
         found = self._watcher and self._watcher(self)
         if isinstance(found, Iterator):
             return found
         source, options = self._batch_source, Options.of(self)
-        if source.ledger.progress.repeats_pass:
+        if source.run.ledger.progress.repeats_pass:
             if torch.is_grad_enabled():  # It may be one that trains, and has had all its rows.
-                source.ledger.progress = source.ledger.progress.repeated()
+                source.run.ledger.repeat_pass()
                 return iter(())
-            hook = RepeatedPass(source.ledger, found)
+            hook = RepeatedPass(source.run.ledger, found)
             return side_pass(source, options, source.place().epoch, hook)
         return Batches(source, options, found, self._rank_check)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        return self._batch_source.length()
+        return self._batch_source.count(whole=True)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("shard", "tail", "auto_commit", "checks") and "_batch_source" in self.__dict__:
             raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
         super().__setattr__(name, value)
         if name in ("num_workers", "in_order") and "_batch_source" in self.__dict__:
-            setattr(self._batch_source, name, value)
+            setattr(self._batch_source.run.settings, name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -233,12 +244,12 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     @member
     def seed(self) -> int:
         """The seed in effect."""
-        return self._batch_source.binding.seed
+        return self._batch_source.run.binding.seed
 
     @member
     def topology(self) -> Topology:
         """The data-parallel ranks in effect."""
-        return self._batch_source.topology
+        return self._batch_source.run.topology
 
     @member
     def epoch(self) -> int:
@@ -253,12 +264,12 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     @member
     def remaining(self) -> int:
         """This rank's batches left in this epoch."""
-        return self._batch_source.remaining()
+        return self._batch_source.count(whole=False)
 
     @member
     def last_batch(self) -> LastBatch | None:
         """The `epoch`, `step`, `indices` and `padding` of the latest batch, if there was one."""
-        latest = self._batch_source.ledger.entry.latest
+        latest = self._batch_source.run.ledger.entry.latest
         return latest and LastBatch(latest.epoch, latest.step, list(latest.indices), latest.padding)
 
     def epochs(self, count: int) -> Iterable[int]:
@@ -268,42 +279,12 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         epoch, so neither a `break` nor an extra pass shifts the run.
         """
         count = whole_number("the number of epochs", count)
-        return Epochs(self._batch_source, count, self._rewind, partial(DataLoader.set_epoch, self))
-
-    def _rewind(self) -> None:
-        """Go back to where the run stands. Passes outside of `epochs` were no part of it."""
-        source, ledger = self._batch_source, self._batch_source.ledger
-        ledger.progress = ledger.progress.out_of_loop()
-        if ledger.progress.peeking:  # Its iterator may have been kept.
-            ledger.progress = ledger.progress.closed(finished=False)
-        start, now = ledger.progress.start or Place(), ledger.progress.without_peek
-        is_named = now.step == start.step and now.epoch == ledger.progress.last_named
-        if now[:3] == start[:3] or is_named:
-            if ledger.progress.midway and not ledger.progress.peeking:  # An earlier loop was left.
-                ledger.progress = ledger.progress.sought(now.epoch, now.position)
-        elif self._loaded is not None and self._loaded[0][:3] == start[:3]:
-            DataLoader.load_state_dict(self, self._loaded[1], **self._loaded[2])
-        else:
-            source.seek(start.epoch, start.position)
-            ledger.progress = ledger.progress.renumbered(start)
-            if ledger.commits is not None:
-                ledger.commits.restart(start.step)
+        name = partial(DataLoader.set_epoch, self)
+        return Epochs(self._batch_source, count, lambda: self._loaded, name)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the latest batch, or after what is committed, as plain JSON values."""
-        return dcp.for_any_rank(self._own_state(), self._batch_source)
-
-    def _own_state(self) -> dict[str, Any]:
-        source = self._batch_source
-        progress = source.ledger.progress
-        # torch.distributed.checkpoint saves a new loader to learn the keys of the state to load.
-        if progress.passes or progress.start is not None:
-            source.binding.need_decision("which a saved place depends on")
-        source.ledger.before_saving()
-        state = source.committed_state()
-        named = progress.overtaken if state["step"] == progress.place.step else None
-        passes = progress.earlier if state["position"] else 0
-        return amended(state, named=named, passes=passes, datasets=source.dataset_epochs.save())
+        return dcp.for_any_rank(saving.own_state(self._batch_source), self._batch_source)
 
     def commit(self, step: int | None = None, rows: Iterable[int] | None = None) -> None:
         """With `auto_commit=False`: let states count a batch as trained on. Any thread may call it.
@@ -312,16 +293,20 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             step: The batch's `last_batch.step`. By default the oldest that is open.
             rows: Places in that batch. By default all that are open.
         """
-        self._batch_source.commit(step, rows)
-        if not (ledger := self._batch_source.ledger).progress.open:
+        source, ledger = self._batch_source, self._batch_source.run.ledger
+        if ledger.commits is None:
+            raise RuntimeError(
+                "commit() needs a loader built with auto_commit=False. This one commits each batch "
+                "as it hands it over."
+            )
+        handed = ledger.progress.cursor.step
+        ledger.commits.commit(handed, step, rows, lambda: source.describe().in_order_because)
+        if not ledger.progress.open:
             ledger.count_committed_peek()
 
     def gather_state(self) -> dict[str, Any]:
         """Collective: one state that holds every rank's part, and is equal on all ranks."""
-        source = self._batch_source
-        merges = self.auto_commit and not isinstance(source, ShardedSource)
-        join = None if merges else partial(source.join, loading=False)
-        return collectives.gather_state(self._own_state(), self.topology, join)
+        return saving.gathered_state(self._batch_source)
 
     def load_state_dict(
         self,
@@ -345,41 +330,30 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         given = {"epoch": epoch, "world_size": world_size, "batch_size": batch_size, "step": step}
         appended = self.appended if appended is None else appended
         _check_choice("appended", appended, (True, False))
-        source = self._batch_source
-        keywords = {name: value for name, value in given.items() if value is not None}
-        keywords["appended"] = appended
-        several = isinstance(state, list | tuple) and state
-        first = several[0] if several else state
-        restoring = source.binding.restoring(decode(first)) if is_state(first) else nullcontext()
-        with source.dataset_epochs, restoring:
-            if several:
-                state = source.join(several, loading=True)
-            state = of_one_rank(state, source.topology.rank, source.topology.world_size)
-            source.load_state_dict(state, **keywords)
-        saved, progress = decode(state) if is_state(state) else None, source.ledger.progress
-        if saved is not None:
-            source.ledger.progress = progress.resuming(saved.named, saved.passes)
-        source.dataset_epochs.restore(saved and saved.datasets, progress.cursor)
-        self._loaded = progress.cursor, copy.copy(state), keywords
+        lacking = {name: value for name, value in given.items() if value is not None}
+        saving.load(self._batch_source, state, appended, lacking)
+        place = self._batch_source.run.ledger.progress.cursor
+        kept = [*map(copy.copy, state)] if isinstance(state, list | tuple) else copy.copy(state)
+        self._loaded = Loaded(place, kept, appended, lacking)
 
     def exclude(self, indices: Iterable[int]) -> None:
         """Never hand these rows of the dataset over again. Call it on all ranks alike."""
-        self._batch_source.exclude(indices)
+        self._batch_source.move(Exclude(indices))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`. A place that was just restored or sought is kept."""
-        self._batch_source.set_epoch(epoch)
+        self._batch_source.move(NameEpoch(epoch))
         hooks.notify("loader_epoch_set", self, epoch)
 
     def seek(self, epoch: int, position: int = 0) -> None:
         """Move the cursor. Call it on all ranks alike."""
-        self._batch_source.need_commits("seek()")
-        self._batch_source.seek(epoch, position)
+        need_commits(self._batch_source, "seek()")
+        self._batch_source.move(Seek(epoch, position))
 
     def skip(self, samples: int) -> None:
         """Pass over the next `samples` samples of all ranks together, without reading them."""
-        self._batch_source.need_commits("skip()")
-        self._batch_source.skip(samples)
+        need_commits(self._batch_source, "skip()")
+        self._batch_source.move(Skip(samples))
 
     def preview(self) -> Iterator[Any]:
         """This rank's batches of the current epoch, from its start. It moves nothing."""
@@ -387,28 +361,46 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
 
     def indices_at(self, step: int) -> list[Any]:
         """The samples of all ranks at a past or future step, in order and without padding."""
-        return self._batch_source.indices_at(step)
+        if not isinstance(source := self._batch_source, TableSource):
+            raise TypeError(
+                f"{type(self.dataset).__name__} is a stream, whose samples have no indices. To see "
+                "a step's batch again, load a state from before it and read on, or call skip()."
+            )
+        return source.indices_at(step)
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Collective: the last batch's per-sample values from all ranks, without padding."""
-        latest = self._batch_source.latest()
-        return collectives.gather(tensor, latest, self._batch_source.gathering(latest))
+        return collectives.gather(tensor, *self._to_gather())
+
+    def _to_gather(self) -> tuple[BatchInfo, Topology]:
+        """The last batch, and the ranks that have its step. Raises on all ranks alike."""
+        source, run = self._batch_source, self._batch_source.run
+        if (latest := run.ledger.entry.latest) is None:
+            raise RuntimeError("gather() needs a batch. Call it inside the loop over the loader.")
+        if isinstance(source, TableSource):
+            return latest, source.gathering(latest)
+        if run.topology.world_size > 1:
+            if isinstance(source, StreamSource):
+                run.need_order("gather()")
+            if source.describe().is_uneven:
+                raise RuntimeError(UNEVEN_TAIL)
+        return latest, run.topology
 
     def verify(self) -> None:
         """Collective: raise on all ranks if they disagree on rows, order, batch size or cursor."""
         source = self._batch_source
 
         def facts() -> dict[str, Any]:
-            source.binding.need_decision("which verify() depends on")
-            found = source.facts() | {ROWS: source.rows() if source.checks else None}
+            source.run.binding.need_decision("which verify() depends on")
+            found = source.identity()
             seed = found.pop("seed", None)  # Loaders that differ otherwise draw different ones.
-            return found | {"seed": None if source.binding.has_own_seed else seed}
+            return found | {"seed": None if source.run.binding.has_own_seed else seed}
 
-        source.binding.settle_seed()
+        source.run.binding.settle_seed()
         try:
-            collectives.verify(source.topology, facts)
+            collectives.verify(source.run.topology, facts)
         except RuntimeError:
-            source.binding.drawn.release()  # The ranks may have taken different slots.
+            source.run.binding.drawn.release()  # The ranks may have taken different slots.
             raise
 
 

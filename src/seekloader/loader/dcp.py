@@ -21,15 +21,15 @@ _SAVER = "torch.distributed.checkpoint.state_dict_saver"
 
 def for_any_rank(state: dict[str, Any], source: Source) -> dict[str, Any]:
     """This rank's `state`, or one for all ranks if it is torch.distributed.checkpoint that asks."""
-    by_hand = source.ledger.commits is not None
-    if source.topology.world_size == 1 or not (by_hand or source.per_rank):
+    by_hand = source.run.ledger.commits is not None
+    if source.run.topology.world_size == 1 or not (by_hand or source.describe().per_rank):
         return state
-    if (ranks := _ranks_saving(source.topology)) is None:
+    if (ranks := _ranks_saving(source.run.topology)) is None:
         return state
     numbers, states = zip(*collectives.exchange((ranks.rank, state), ranks), strict=True)
     if set(numbers) != set(range(ranks.world_size)):
         return state
-    if by_hand and source.binding.is_split:
+    if by_hand and source.run.binding.is_split:
         return collectives.gather_state(state, ranks, partial(source.join, loading=False))
     return merge(states) if merges_whole(states) else state
 

@@ -1,11 +1,22 @@
 """`loader.epochs(n)`: a loop that names each epoch, from where the run stands."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+from seekloader.loader import saving
 from seekloader.sources.iterator import PassHook
-from seekloader.sources.source import Source
-from seekloader.state.ledger import Handout, Ledger
+from seekloader.sources.source import NameEpoch, Seek, Source
+from seekloader.state.history import Place
+from seekloader.state.ledger import BatchInfo, Ledger
+
+
+class Loaded(NamedTuple):
+    """The latest state that was loaded, for the loop to go back to."""
+
+    place: Place
+    state: Any
+    appended: bool
+    lacking: Mapping[str, int]
 
 
 class RepeatedPass:
@@ -14,16 +25,16 @@ class RepeatedPass:
     def __init__(self, ledger: Ledger, hook: PassHook | None) -> None:
         self._ledger, self._hook, self._steps = ledger, hook, 0
 
-    def hand_over(self, batch: Any, step: Handout) -> Any:
-        ledger, self._steps = self._ledger, self._steps + 1
-        if self._steps == 2:  # A look is none of those passes.
-            ledger.progress = ledger.progress.repeated()
-        ledger.entry = ledger.entry._replace(latest=step)  # for `last_batch` and `gather`
+    def hand_over(self, batch: Any, step: BatchInfo) -> Any:
+        self._steps += 1
+        if self._steps == 2:  # A peek is none of those passes.
+            self._ledger.repeat_pass()
+        self._ledger.show(step)
         return batch if self._hook is None else self._hook.hand_over(batch, step)
 
     def close(self) -> None:
         if self._ledger.progress.is_restored:
-            self._ledger.entry = self._ledger.entry._replace(latest=None)
+            self._ledger.show(None)
         if self._hook is not None:
             self._hook.close()
 
@@ -35,33 +46,52 @@ class Epochs:
     """
 
     def __init__(
-        self, source: Source, count: int, rewind: Callable[[], None], name: Callable[[int], None]
+        self,
+        source: Source,
+        count: int,
+        loaded: Callable[[], Loaded | None],
+        name: Callable[[int], None],
     ) -> None:
-        self._source, self._count, self._rewind, self._name = source, count, rewind, name
+        self._source, self._count, self._loaded, self._name = source, count, loaded, name
         self._by_hand: Iterator[int] | None = None
 
     def __iter__(self) -> Iterator[int]:
-        source, ledger = self._source, self._source.ledger
+        source, ledger = self._source, self._source.run.ledger
         self._rewind()
         before, epoch = ledger.progress, source.place().epoch
         epoch = before.first_in_loop or epoch
-        source.binding.settle_seed()
+        source.run.binding.settle_seed()
         try:
             while epoch < self._count:
-                ledger.progress = ledger.progress.out_of_loop()
+                ledger.leave_body()
                 self._name(epoch)
-                ledger.progress = ledger.progress.in_loop(epoch)
+                ledger.enter_body(epoch)
                 yield epoch
                 epoch = ledger.progress.next_in_loop()
             if ledger.progress.looping is not None:
-                ledger.progress = ledger.progress.out_of_loop()
-                source.set_epoch(epoch)
+                ledger.leave_body()
+                source.move(NameEpoch(epoch))
         finally:
-            now = ledger.progress
-            if (now.passes, now.start) == (before.passes, before.start):  # They were only listed.
-                now = now.back_at(before)
-            ledger.progress = now.after_loop()
+            ledger.end_loop(before)
 
     def __next__(self) -> int:
         self._by_hand = self._by_hand or iter(self)
         return next(self._by_hand)
+
+    def _rewind(self) -> None:
+        """Go back to where the run stands. Passes outside of `epochs` were no part of it."""
+        source, ledger, loaded = self._source, self._source.run.ledger, self._loaded()
+        ledger.leave_body()
+        if ledger.progress.peeking:  # Its iterator may have been kept.
+            ledger.end(finished=False)
+        progress = ledger.progress
+        start, now = progress.start or Place(), progress.without_peek
+        is_named = now.step == start.step and now.epoch == progress.last_named
+        if now.point == start.point or is_named:
+            if progress.midway and not progress.peeking:  # An earlier loop was left.
+                ledger.jump(now.epoch, now.position)
+        elif loaded is not None and loaded.place.point == start.point:
+            saving.load(source, loaded.state, loaded.appended, loaded.lacking)
+        else:
+            source.move(Seek(start.epoch, start.position))
+            ledger.renumber(start)

@@ -131,15 +131,20 @@ class Binding:
             in_rank_order(self.data_ranks, lambda: self.seed, waits)
             self.drawn.keep()
 
-    def need_one_seed(self) -> None:
-        """For an order that follows the seed. Raise if the ranks may have drawn different ones."""
+    @property
+    def may_draw_apart(self) -> bool:
+        """Whether ranks that split the data may have drawn different seeds."""
         ranks = self.data_ranks
         drawn = self.fixed_seed is None and not (self.drawn.is_shared or self.drawn.generator)
-        if drawn and self.is_split and ranks.world_size > 1 and board_of(ranks) is None:
+        return bool(drawn and self.is_split and ranks.world_size > 1 and board_of(ranks) is None)
+
+    def need_one_seed(self) -> None:
+        """For an order that follows the seed."""
+        if self.may_draw_apart:
             raise ValueError(
-                f"The {ranks.world_size} ranks must shuffle alike to split the data, and there is "
-                "no process group through which to agree on a seed. Pass the same seed= on every "
-                "rank, or call torch.distributed.init_process_group() first."
+                f"The {self.data_ranks.world_size} ranks must shuffle alike to split the data, and "
+                "there is no process group through which to agree on a seed. Pass the same seed= "
+                "on every rank, or call torch.distributed.init_process_group() first."
             )
 
     def need_ranks(self) -> None:

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from seekloader.ranks.handshake import ROWS
 from seekloader.ranks.topology import Topology, has_process_group
 from seekloader.state.format import merge
-from seekloader.state.ledger import Handout
+from seekloader.state.ledger import BatchInfo
 
 
-def gather(tensor: torch.Tensor, batch: Handout, topology: Topology) -> torch.Tensor:
+def gather(tensor: torch.Tensor, batch: BatchInfo, topology: Topology) -> torch.Tensor:
     """Join per-sample values from all data ranks, in the order's order, without padding."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(

@@ -95,9 +95,7 @@ class MixtureTracker(Tracker):
         cursor = progress.cursor
         history = _records_kept(old, order, self.binding.seed, cursor)
         self.sampling.order = order
-        self.ledger.progress = progress._replace(
-            cursor=cursor._replace(history=history)
-        ).replanned()
+        self.ledger.replan(history)
 
     def _set_shares(self, shares: Shares) -> bool:
         ledger, seed, place = self.ledger, self.binding.seed, self._next_place()
@@ -110,13 +108,11 @@ class MixtureTracker(Tracker):
                 history = _records_after(self._order, seed, place._replace(history=history), turns)
         except ValueError:  # A loaded history names steps that this order cannot have had.
             history = ()
-        if history != place.history:
-            if place is not ledger.progress.cursor:
-                ledger.progress = ledger.progress.sought(place.epoch, place.position)
-            cursor = ledger.progress.cursor._replace(history=history)
-            ledger.progress = ledger.progress._replace(cursor=cursor)
+        is_cut = history != place.history
+        if is_cut and place is not ledger.progress.cursor:
+            ledger.jump(place.epoch, place.position)
         self.sampling.order = order
-        ledger.progress = ledger.progress.replanned()
+        ledger.replan(history if is_cut else None)
         return True
 
     def begin(self, peek_steps: int = 1) -> bool:

@@ -104,7 +104,7 @@ class Walk:
             stop = run.start + taken * self._layout.world_size if left else run.stop
             self._ended = run.last and not left
             ledger, step = self._tracker.ledger, Step(run.start, stop, self._ended)
-            ledger.progress = ledger.progress.handed(run.course.as_move(step), self._layout, taken)
+            ledger.advance(run.course.as_move(step), self._layout, taken)
 
     def runs(self) -> Iterator[Iterator[Any]]:
         tracker, ledger = self._tracker, self._tracker.ledger
@@ -140,7 +140,7 @@ class Walk:
         self.settle()
         if (ledger := self._tracker.ledger).progress.passes != number:
             return
-        ledger.progress = ledger.progress.closed(finished=self._ended)
+        ledger.end(finished=self._ended)
         if ledger.progress.peeking and handshake is not None:
             handshake.withdraw()
         if ledger.progress.peeking and not was_shared:
@@ -172,4 +172,4 @@ class Walk:
             self.settle()
         if not self._ended:
             self._ended = True
-            ledger.progress = ledger.progress.rolled_over()
+            ledger.roll_over()

@@ -68,16 +68,10 @@ class Tracker:
         """Whether each rank runs an order of its own, so that states differ by rank."""
         return not (self.splits or self.sampling.pure) and self.topology.world_size > 1
 
-    def supply(self, seed: int | None, topology: Topology | None, split: bool) -> None:
-        """Take a framework's seed and ranks. A run that has begun keeps its seed."""
-        self.binding.supply(
-            None if self.ledger.progress.without_peek.step else seed, topology, split
-        )
-
     def begin(self, peek_steps: int = 1) -> bool:
         """Start a pass, and say whether it may have batches."""
         peeked = self.ledger.progress.peeking
-        self.ledger.progress = self.ledger.progress.begun(peek_steps)
+        self.ledger.begin(peek_steps)
         if self.ledger.progress.cursor.position == 0 and not peeked:
             self.sampling.forget(sought=False)
         self.refresh()
@@ -87,7 +81,7 @@ class Tracker:
         """Follow a dataset that has changed its length: between epochs, or `at_once`."""
         between = self.ledger.progress.without_peek.position == 0
         if (at_once or between) and self.sampling.refresh():
-            self.ledger.progress = self.ledger.progress.without_history()
+            self.ledger.forget_history()
 
     def leave_spent_epoch(self, layout: Layout) -> None:
         """Roll over if the rest of the epoch makes no step, as after a change of batch size.
@@ -97,7 +91,7 @@ class Tracker:
         """
         place = self.ledger.progress.cursor
         if place.position and place.epoch != self._named and not self.course(place).step(layout):
-            self.ledger.progress = self.ledger.progress.rolled_over()
+            self.ledger.roll_over()
 
     def shown(self, layout: Layout) -> Place:
         """The place that the next batch comes from."""
@@ -136,7 +130,7 @@ class Tracker:
         return locate(place, whole_number("step", step), looker).indices()
 
     def set_epoch(self, epoch: int) -> None:
-        self.ledger.progress = self.ledger.progress.named(whole_number("epoch", epoch))
+        self.ledger.name_epoch(epoch)
         self._named = int(epoch)
 
     def seek(self, epoch: int, position: int) -> None:
@@ -153,7 +147,7 @@ class Tracker:
                 )
             epoch, position = epoch + 1, 0
         sampling.forget(sought=True)
-        self.ledger.progress = self.ledger.progress.sought(epoch, position, backlog)
+        self.ledger.jump(epoch, position, backlog)
         self._named = None
 
     def skip(self, samples: int) -> None:
@@ -173,13 +167,11 @@ class Tracker:
                 epochs, left = divmod(left, epoch.length)
             number = whole_number("the epoch after the skip", place.epoch + 1 + epochs)
             course = self.course(place := Place(number, edits=place.edits))
-        self.ledger.progress = self.ledger.progress.sought(
-            place.epoch, course.cursor(course.start + left), place.backlog.after(left)
-        )
+        self.ledger.jump(place.epoch, course.cursor(course.start + left), place.backlog.after(left))
 
     def exclude(self, rows: Indices) -> None:
         if rows.size:
-            self.ledger.progress = self.ledger.progress.excluding(Exclusion(rows))
+            self.ledger.exclude(Exclusion(rows))
 
     def state(self, commits: Commits | None = None) -> State:
         """What the ledger, or else `commits`, has committed. Any thread or handler may call it."""

@@ -14,7 +14,6 @@ from seekloader.orders.keys import derive_key
 from seekloader.orders.mixture import MAX_CHANGES, Shares
 from seekloader.ranks.binding import Binding
 from seekloader.ranks.store import board_of
-from seekloader.ranks.topology import Topology
 from seekloader.sharded import identity, saving, teams
 from seekloader.sharded.batches import Batcher
 from seekloader.sharded.boards import PassBoard
@@ -23,16 +22,32 @@ from seekloader.sharded.horizons import Horizons
 from seekloader.sharded.lane import Anchor, Fault
 from seekloader.sharded.lane_mixture import LaneMixture
 from seekloader.sharded.lanes import Dealer, default_lanes
-from seekloader.sharded.reader import LaneReader, Run
+from seekloader.sharded.reader import LaneReader
+from seekloader.sharded.reader import Run as ReaderRun
 from seekloader.sharded.reading import Reading
 from seekloader.sharded.requests import Requests
 from seekloader.sharded.steps import Steps
 from seekloader.sharded.stream import MixedStream, ShardedStream
 from seekloader.sharded.weights import Weights
-from seekloader.sources.source import UNEVEN_TAIL, Offer, Source
-from seekloader.state.format import SHARDED, State, check_one_run, decode, encode, merge
+from seekloader.sources.committing import recorded
+from seekloader.sources.run import Run, Settings
+from seekloader.sources.source import (
+    Description,
+    Draft,
+    Exclude,
+    Facts,
+    Move,
+    NameEpoch,
+    Offer,
+    Pass,
+    Seek,
+    Skip,
+    Source,
+    no_indices,
+)
+from seekloader.state.format import SHARDED, State, check_one_run, decode, merge
 from seekloader.state.history import Place
-from seekloader.state.ledger import Entry, Handout, Ledger
+from seekloader.state.ledger import BatchInfo, Entry, Ledger
 from seekloader.workers.options import Options
 
 _LATE_PREVIEW = (
@@ -53,22 +68,19 @@ class _Standing(NamedTuple):
     weights: Weights | None
 
 
-class ShardedSource(Source):
+class ShardedSource(Source, Pass):
     """The ledger holds a `Reading` once the lanes are fixed, by a first batch or a loaded state."""
 
-    resume = "shards"
-
-    def __init__(self, loader: Any) -> None:
-        super().__init__(Ledger(), Binding(), loader)
-        self.stream: ShardedStream = loader.dataset
+    def __init__(self, stream: ShardedStream, settings: Settings) -> None:
+        self.run, self.stream = Run(stream, settings, Ledger(), Binding()), stream
+        self.run.binding.given_split = True
+        self.run.binding.drawn.kind = type(stream).__name__
         if type(self.stream).__iter__ not in (ShardedStream.__iter__, MixedStream.__iter__):
             raise TypeError(
                 f"{type(self.stream).__name__} has an __iter__ of its own, which the loader would "
                 "never call: it reads a ShardedStream shard by shard. Do that work in read or in "
                 "transform."
             )
-        self._shard = loader.shard
-        self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._weights = Weights(self.stream) if isinstance(self.stream, MixedStream) else None
         self._budget, self._reader = Budget(), LaneReader(self.stream)
         self._before_peek: dict[int, _Standing] = {}  # by its step, if the pass may be one
@@ -85,18 +97,24 @@ class ShardedSource(Source):
         self._claim_stream()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reader": LaneReader(self.stream), "_running": None, "_board": None}
+        return {
+            **vars(self),
+            "_options": None,
+            "_reader": LaneReader(self.stream),
+            "_running": None,
+            "_board": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._claim_stream(if_free=True)  # The copy that `preview` reads must not take it.
 
-    def shared_with_twin(self, options: Options) -> dict[int, Any]:
+    def shared_with_copy(self, options: Options) -> dict[int, Any]:
         shared: dict[int, Any] = {id(self.stream): copy.copy(self.stream)}  # for the twin to claim
-        if self._weights is not None and (readers := self.ledger.entry.readers) is not None:
+        if self._weights is not None and (readers := self.run.ledger.entry.readers) is not None:
             reading = self.reading_at(self.place(), readers)
             if reading.offset < self._weights.mixture.known_from:
-                self.ledger.notices.tell("late preview", _LATE_PREVIEW)
+                self.run.ledger.notices.tell("late preview", _LATE_PREVIEW)
                 shared[id(readers)] = reading._replace(offset=reading.front.total)
                 shared[id(self._before_peek)] = {}
         return shared
@@ -110,21 +128,21 @@ class ShardedSource(Source):
             stream._reader = weakref.ref(self)
 
     def dealer(self, reading: Reading) -> Dealer:
-        rank, ranks = self.topology.rank, self.topology.world_size
-        if self._shard is False and ranks > 1:
+        rank, ranks = self.run.topology.rank, self.run.topology.world_size
+        if self.run.settings.shard is False and ranks > 1:
             raise ValueError(
                 "The loader always splits a ShardedStream. Give every rank the same shards, and "
                 "leave shard=False out. For every rank to get all samples, pass "
                 "topology=Topology(0, 1)."
             )
-        if self.split == "stride":
+        if self.run.settings.split == "stride":
             raise ValueError(
                 'A ShardedStream is split by lanes, and not by stride. Leave split="stride" out.'
             )
-        size = self.rank_batch_size(self._batch_size or 1)
+        size = self.run.rank_batch_size(self.run.settings.batch_size or 1)
         shards = len(self.stream._sources[0].shards) if reading.pads_apart else 0
-        tail: Tail = "pad" if self.stream.endless else self._tail
-        layout = Layout(size, ranks, tail, self._drop_last, "block")
+        tail: Tail = "pad" if self.stream.endless else self.run.tail
+        layout = Layout(size, ranks, tail, self.run.settings.drop_last, "block")
         return Dealer(reading.front.lanes, layout, rank, shards)
 
     def reading_at(self, place: Place, readers: Reading | None) -> Reading:
@@ -139,46 +157,53 @@ class ShardedSource(Source):
         mixture = None if weights is None else weights.mixture
         if readers is None:
             shards = max(len(source.shards) for source in stream._sources)
-            layout = self.topology.world_size, self.num_workers
+            layout = self.run.topology.world_size, self.run.settings.num_workers
             lanes = stream.lanes or default_lanes(shards, *layout)
             readers = Reading.blank(place.epoch, lanes, len(stream._sources), mixture is not None)
-        return readers.toward(place, stream.endless, mixture, self.binding.seed)
+        return readers.toward(place, stream.endless, mixture, self.run.binding.seed)
 
     # A pass.
 
-    def begin(self, options: Options) -> None:
+    def begin(self, options: Options) -> Pass:
         self._claim_stream(if_free=True)
         if unheard := self._unheard():
-            self.ledger.notices.tell("unheard", unheard)
+            self.run.ledger.notices.tell("unheard", unheard)
         self._forget_failures()
         self._leave_board()
-        super().begin(_for_readers(options))
+        self.run.executor.begin(_for_readers(options))
+        self.run.ledger.begin()
+        self._options = options
+        compares = self.run.compares_ranks and self.run.ledger.progress.open
+        self._facts = self._shared_facts() if compares else None
+        return self
 
-    def steps(self, options: Options) -> Iterator[Offer]:
-        progress, seed = self.ledger.progress, self.binding.seed
+    def steps(self) -> Iterator[Offer]:
+        options = self._options
+        progress, seed = self.run.ledger.progress, self.run.binding.seed
         place = progress.cursor
-        readers, self._weights = self._standing(place, self.ledger.entry.readers)
+        readers, self._weights = self._standing(place, self.run.ledger.entry.readers)
         before = _Standing(readers, copy.copy(self._weights))
         self._before_peek = {place.step: before} if progress.peeking else {}
-        self.ledger.entry = self.ledger.entry._replace(readers=readers)
+        self.run.ledger.note(readers)
         reading = self.reading_at(place, readers)
         if self.stream.endless and not place.position:
             reading = self._at_opening(reading, readers if progress.looping is not None else None)
         dealer = self.dealer(reading)
         limit = self._budget.limit(place.epoch, options.max_errors)
         settings = limit, options.rng is not None, (progress.passes, self._jumps)
-        run = Run(seed, reading.origin, dealer.lanes, reading.growth, *settings)
+        run = ReaderRun(seed, reading.origin, dealer.lanes, reading.growth, *settings)
         self._reader.options = options
         self._reader.start(run)  # This copy names a dead worker's shards.
         seeds = (seed, 0 if options.persistent_workers else place.epoch, dealer.rank)
-        requests = Requests(self.executor, _for_readers(options), self._reader, seeds, run)
+        requests = Requests(self.run.executor, _for_readers(options), self._reader, seeds, run)
         board = self._board_for(dealer, reading)
         horizons = None if self.stream.endless else Horizons(dealer, reading.front, board)
         spend = partial(self._spend, reading.origin, options.max_errors)
         steps = Steps(reading, dealer, requests, horizons, board, self._mixture_from, spend, seed)
         self._running = weakref.ref(steps)
         seeder = options.seeder(seed, reading.origin, f"collate {dealer.rank}")
-        return self._offers(steps, Batcher(self.stream, options, dealer.layout, seeder), dealer)
+        batcher = Batcher(self.stream, options, dealer.layout, seeder)
+        return recorded(self, self._offers(steps, batcher, dealer))
 
     def _at_opening(self, reading: Reading, earlier: Reading | None) -> Reading:
         """For a pass from the start of an endless stream's epoch, which may not be its first."""
@@ -190,7 +215,11 @@ class ShardedSource(Source):
         return reading._replace(reached=max(earlier.reached, earlier.front.total))
 
     def _offers(self, steps: Steps, batcher: Batcher, dealer: Dealer) -> Iterator[Offer]:
-        ledger, layout, (epoch, start) = self.ledger, dealer.layout, self.ledger.progress.cursor[:2]
+        ledger, layout, (epoch, start) = (
+            self.run.ledger,
+            dealer.layout,
+            self.run.ledger.progress.cursor[:2],
+        )
         try:
             found = steps.pass_over(start)
             after = steps.reading
@@ -210,50 +239,51 @@ class ShardedSource(Source):
                     positions = [max(turn - after.offset, -1) for turn in turns]
                     padding = len(turns) - len(taken.turns)
                     span = Step(start, after.position, taken.last)
-                    handout = Handout(
+                    handout = BatchInfo(
                         epoch, step, positions, padding, positions, span, layout, taken.last
                     )
                     tray, start = [batch], after.position
                     del batch, taken
                     self._forget_failures()
-                    yield tray, handout, after
+                    yield Offer(tray, handout, after)
                     self._before_peek = {}  # The loop wants a second batch.
                 elif taken.last:  # The other ranks take this step.
-                    progress = ledger.progress.handed(Step(start, after.position, True), layout)
-                    ledger.entry = ledger.entry._replace(progress=progress, readers=after)
+                    ledger.advance(Step(start, after.position, True), layout, readers=after)
                     return
-            progress = ledger.progress.rolled_over()
-            ledger.entry = ledger.entry._replace(progress=progress, readers=steps.reading)
+            ledger.roll_over(steps.reading)
         finally:
             if self._running is not None and self._running() is steps:
                 steps.close()
 
     def _spend(self, origin: int, max_errors: int, faults: list[Fault]) -> None:
-        self._budget.spend(faults, self.ledger.progress.cursor, max_errors)
+        self._budget.spend(faults, self.run.ledger.progress.cursor, max_errors)
         if self._broken_in != origin and any(fault.shortens for fault in faults):
             self._broken_in = origin
-            if not self.is_twin:
+            if not self.run.is_copy:
                 self._count_breaks(origin, 1)
 
     def _count_breaks(self, origin: int, more: int = 0) -> int | None:
         """The ranks that have cut a shard short. None if they cannot be asked."""
         with suppress(RuntimeError):  # The process that served the store has ended.
-            if self.topology.world_size > 1 and (board := board_of(self.topology)) is not None:
+            if (
+                self.run.topology.world_size > 1
+                and (board := board_of(self.run.topology)) is not None
+            ):
                 return board.add(f"breaks/{self._name(origin):x}", more)
         return None
 
     def interrupt(self) -> None:
         self._jumps += 1
-        self._interrupted_at = self.ledger.progress.cursor[:3]
+        self._interrupted_at = self.run.ledger.progress.cursor[:3]
         self._reader.close()
-        super().interrupt()
+        self.run.executor.stop()
 
-    def move_on(self) -> bool:
+    def skip_failed(self) -> bool:
         """What has failed is passed over as under `max_errors`, which keeps the ranks in step."""
         if self._uncollated:  # Nothing tells which of its samples is to blame.
             self._dropped.add(self._uncollated.pop())
         elif (options := self._reader.options) is not None:
-            self._budget.allow_one_more(self.ledger.progress.cursor.epoch, options.max_errors)
+            self._budget.allow_one_more(self.run.ledger.progress.cursor.epoch, options.max_errors)
         return False
 
     def _forget_failures(self) -> None:
@@ -261,46 +291,46 @@ class ShardedSource(Source):
         self._uncollated.clear()
         self._dropped.clear()
 
-    def end(self, finished: bool) -> None:
+    def close(self, finished: bool) -> None:
         self._forget_failures()
         self._leave_board()
         self._reader.close()
-        super().end(finished)
+        self.run.executor.end()
 
     def _mixture_from(self, reading: Reading) -> LaneMixture | None:
         if self._weights is None:
             return None
-        step, turn = self.ledger.progress.cursor.step, reading.front.total
-        return self._weights.settle(self.binding.seed, turn, step, bool(self._before_peek))
+        step, turn = self.run.ledger.progress.cursor.step, reading.front.total
+        return self._weights.settle(self.run.binding.seed, turn, step, bool(self._before_peek))
 
     def _board_for(self, dealer: Dealer, reading: Reading) -> PassBoard | None:
         """That of this pass, if ranks may read each other's lanes and can talk."""
         keeps_to_own = not dealer.shares_lanes and (self.stream.endless or dealer.apart)
-        alone = keeps_to_own or self.is_twin or self.topology.world_size == 1
-        order = reading.origin, dealer.lanes, str(reading.growth), self.binding.seed
+        alone = keeps_to_own or self.run.is_copy or self.run.topology.world_size == 1
+        order = reading.origin, dealer.lanes, str(reading.growth), self.run.binding.seed
         if self._board is None or self._board[0] != order:
             self._interrupted_at = None
             self._leave_board()
-            if alone or (board := board_of(self.topology)) is None:
+            if alone or (board := board_of(self.run.topology)) is None:
                 return None
             name = derive_key(self._name(reading.origin), *order[1:3], reading.front.total)
-            self._board = order, PassBoard(self.topology, board, name)
+            self._board = order, PassBoard(self.run.topology, board, name)
         self._interrupted_at = None
         return self._board[1]
 
     def _leave_board(self) -> None:
         """After an error, one rank may begin again where it was while the others run on."""
-        if self._board is not None and self._interrupted_at != self.ledger.progress.cursor[:3]:
+        if self._board is not None and self._interrupted_at != self.run.ledger.progress.cursor[:3]:
             self._board[1].leave()
             self._board = None
 
     def _name(self, origin: int) -> int:
         traits = [source.traits.portable for source in self.stream._sources]
-        return derive_key(self.binding.seed, origin, str(identity.of(self.stream)), *traits)
+        return derive_key(self.run.binding.seed, origin, str(identity.of(self.stream)), *traits)
 
     def _unheard(self) -> str | None:
-        ranks = self.topology
-        if self.stream.endless or self._tail == "exact" or ranks.world_size == 1:
+        ranks = self.run.topology
+        if self.stream.endless or self.run.tail == "exact" or ranks.world_size == 1:
             return None
         if board_of(ranks) is not None:
             return None
@@ -312,18 +342,15 @@ class ShardedSource(Source):
 
     # The state.
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.state_of(self.ledger.entry)
+    def save(self) -> Draft:
+        return Draft(self.run.ledger.entry._replace(latest=None), ShardedSource._state_of)
 
-    def keep(self) -> Entry:
-        return self.ledger.entry._replace(latest=None)
-
-    def state_of(self, entry: Entry) -> dict[str, Any]:
+    def _state_of(self, entry: Entry) -> State:
         """The state at `entry`, which may be an earlier one, with all weights set since."""
-        place, seed = entry.progress.place, self.binding.seed
+        place, seed = entry.progress.place, self.run.binding.seed
         reading, weights = self.reading_at(place, entry.readers), None
         if self._weights is not None:
-            mixture = self._next_mixture(self.ledger.progress.place)[0]
+            mixture = self._next_mixture(self.run.ledger.progress.place)[0]
             if reading.front.total < mixture.known_from:
                 raise RuntimeError(_LOST_WEIGHTS)
             weights = mixture.saved(reading.offset, reading.front.total)
@@ -335,43 +362,48 @@ class ShardedSource(Source):
             own |= teams.team_part(reading, place, dealer, entry.readers)
         extra = saving.shared_part(reading, apart, weights, self.stream)
         state = State(identity.of(self.stream), seed, place, extra, None, (own,))
-        return encode(self.binding.stamp(state))
+        return self.run.binding.stamp(state)
 
     def _may_have_breaks(self, reading: Reading) -> bool:
         """Whether any rank may have passed over the rest of a shard on the way to `reading`."""
         options = self._reader.options
         if self._broken_in == reading.origin:
             return True
-        if not (options and options.max_errors and reading.front.total and self.per_rank):
+        if not (
+            options
+            and options.max_errors
+            and reading.front.total
+            and self.run.topology.world_size > 1
+        ):
             return False
         return self._count_breaks(reading.origin) != 0
 
-    def load_state_dict(self, state: Any, appended: bool = False, **lacking: Any) -> None:
-        saved, stream = decode(state), self.stream
+    def restore(self, saved: State, appended: bool) -> None:
+        stream = self.stream
         place = saved.place
         sizes, weights = identity.saved_sizes(saved, stream, appended), self._weights
         dealer = self.dealer(Reading.blank(0, saving.lanes_of(saved), 1, False))
         if saved.extra.get("apart"):
-            place, reading = teams.restore(saved, dealer, self.checks)
+            place, reading = teams.restore(saved, dealer, self.run.settings.checks)
         else:
             reading = saving.restore(saved, len(sizes), stream.endless, weights is not None)
-        if self.checks and sizes[0] < len(stream._sources[0].shards):
+        if self.run.settings.checks and sizes[0] < len(stream._sources[0].shards):
             teams.need_whole_to_grow(saved, reading)
         reading = saving.grown(reading, stream, sizes)
         if problem := teams.out_of_step(saved):
             raise StateError(problem)
         entries = [entry for entry in saved.ranks if entry["origin"] == reading.origin]
         budget = Budget.restored(place.epoch, entries, dealer.rank, dealer.layout.world_size)
-        if notice := saving.replay_notice(saved, reading, dealer, self.checks):
-            self.ledger.notices.tell("replay", notice)
+        if notice := saving.replay_notice(saved, reading, dealer, self.run.settings.checks):
+            self.run.ledger.notices.tell("replay", notice)
         if weights is not None:
-            turn, has_run = reading.front.total, self.ledger.progress.without_peek.step > 0
+            turn, has_run = reading.front.total, self.run.ledger.progress.without_peek.step > 0
             weights = weights.restored(saved.extra.get("weights"), len(sizes), turn, has_run)
-        self.binding.restore_seed(saved.seed)
+        self.run.binding.restore_seed(saved.seed)
         self._weights, self._budget, self._resumes_apart = weights, budget, teams.is_partial(saved)
         self._broken_in = reading.origin if any(e.get("breaks") for e in entries) else None
         self._before_peek, self._opening, self._jumps = {}, None, self._jumps + 1
-        self.ledger.restore(place, reading)
+        self.run.ledger.restore(place, reading)
         self._claim_stream()
 
     def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
@@ -384,77 +416,99 @@ class ShardedSource(Source):
             raise StateError(problem)
         return joined
 
-    @property
-    def per_rank(self) -> bool:
-        return self.topology.world_size > 1
-
-    def facts(self) -> dict[str, Any]:
-        place = self.ledger.progress.without_peek
-        reading = self.reading_at(place, self.ledger.entry.readers)
+    def identity(self) -> Facts:
+        place = self.run.ledger.progress.without_peek
+        reading = self.reading_at(place, self.run.ledger.entry.readers)
         layout = self.dealer(reading).layout
         params = identity.of(self.stream).params
         names = params.pop("names"), [source.details for source in self.stream._sources]
         facts: dict[str, Any] = {"list of shards": [params.pop("shards"), *names]}
         facts |= {"stream": params, "number of lanes": reading.front.lanes}
-        facts |= {"seed": self.binding.seed, "batch size": layout.batch_size, "tail": layout[2:]}
+        facts |= {
+            "seed": self.run.binding.seed,
+            "batch size": layout.batch_size,
+            "tail": layout[2:],
+        }
         if layout.tail != "exact":
             facts |= {"cursor (epoch, position)": place[:2], "step": place.step}
         else:
-            facts["place (whether a state was loaded)"] = self.binding.restored_seed is not None
+            facts["place (whether a state was loaded)"] = self.run.binding.restored_seed is not None
         if self.stream.endless:  # Its epochs begin wherever the ones before were left.
             facts["place in the stream (first epoch, turn)"] = reading.origin, reading.front.total
         if reading.counts is not None:
             facts |= {"weights": self.shares(), "samples of each source": reading.consumed}
         return facts
 
-    def follows_seed(self) -> bool:
-        return self._weights is not None or self.stream.shuffle or self._read_draws
+    def facts(self) -> Facts | None:
+        return self._facts
 
-    def shared_facts(self) -> dict[str, Any] | None:
+    def _shared_facts(self) -> dict[str, Any] | None:
         # Each rank has been held against its own state, and may have other passes left.
-        if self._resumes_apart and self.ends_unevenly:
+        if self._resumes_apart and self.run.tail == "exact":
             return None
-        facts = self.facts() | {"order of sources": identity.ranking(self.stream)}
+        facts = self.identity() | {"order of sources": identity.ranking(self.stream)}
         return {name: value for name, value in facts.items() if name != "step"}
 
-    def problems(self) -> list[str]:
+    def describe(self) -> Description:
+        layout, problems = None, [*filter(None, [self._unheard()])]
         try:
-            self.dealer(Reading.blank(0, 1, 1, False))
+            layout = self.dealer(Reading.blank(0, 1, 1, False)).layout
         except ValueError as error:
-            return [str(error)]
-        return [unheard] if (unheard := self._unheard()) else []
+            problems = [str(error)]
+        return Description(
+            "shards",
+            problems,
+            layout,
+            splits=True,
+            per_rank=self.run.topology.world_size > 1,
+            follows_seed=self._weights is not None or self.stream.shuffle or self._read_draws,
+            is_uneven=layout is not None and layout.tail == "exact",
+        )
 
     # The members of the loader, and of a mixture.
 
     def shares(self) -> Shares:
-        mixture, turn = self._next_mixture(self.ledger.progress.origin)
+        mixture, turn = self._next_mixture(self.run.ledger.progress.origin)
         return mixture.shares_at(turn)
 
     def consumed(self) -> list[int]:
-        return self.reading_at(self.ledger.progress.origin, self.ledger.entry.readers).consumed
+        return self.reading_at(
+            self.run.ledger.progress.origin, self.run.ledger.entry.readers
+        ).consumed
 
     def _next_mixture(self, place: Place) -> tuple[LaneMixture, int]:
-        standing = self._standing(place, self.ledger.entry.readers)
+        standing = self._standing(place, self.run.ledger.entry.readers)
         assert standing.weights is not None
         turn = self._moved(standing, place).front.total
-        return standing.weights.at(self.binding.seed, turn, place.step), turn
+        return standing.weights.at(self.run.binding.seed, turn, place.step), turn
 
-    def length(self) -> int:
+    def count(self, whole: bool) -> int:
         reason = "is endless" if self.stream.endless else "is not counted until it has been read"
         raise TypeError(f"The loader has no length, because its ShardedStream {reason}.")
 
-    def remaining(self) -> int:
-        return self.length()
+    def move(self, move: Move) -> None:
+        match move:
+            case NameEpoch(epoch):
+                self._name_epoch(epoch)
+            case Seek(epoch, position):
+                self._seek(epoch, position)
+            case Skip(samples):
+                self._skip(samples)
+            case Exclude():
+                raise no_indices()
 
-    def set_epoch(self, epoch: int) -> None:
-        progress = self.ledger.progress.named(whole_number("epoch", epoch))
-        if (readers := self.ledger.entry.readers) is not None:
-            self.reading_at(progress.place, readers)  # It raises if there is no way back there.
-        self.ledger.progress = progress
+    def _name_epoch(self, epoch: int) -> None:
+        ledger = self.run.ledger
+        if (readers := ledger.entry.readers) is not None:
+            place = ledger.progress.named(whole_number("epoch", epoch)).place
+            self.reading_at(place, readers)  # It raises if there is no way back there.
+        ledger.name_epoch(epoch)
 
-    def seek(self, epoch: int, position: int) -> None:
+    def _seek(self, epoch: int, position: int) -> None:
         place = Place(whole_number("epoch", epoch), whole_number("position", position))
-        readers, weights = self._standing(self.ledger.progress.origin, self.ledger.entry.readers)
+        readers, weights = self._standing(
+            self.run.ledger.progress.origin, self.run.ledger.entry.readers
+        )
         if self.stream.endless and readers is not None and place.epoch > readers.epoch:
             readers = readers.in_epoch(place.epoch, as_before=True)
         reading = self._moved(_Standing(readers, weights), place)
@@ -465,35 +519,23 @@ class ShardedSource(Source):
         self._jumps += 1
         self._jump(place, _Standing(reading._replace(anchors=unchecked, reached=0), weights))
 
-    def skip(self, samples: int) -> None:
+    def _skip(self, samples: int) -> None:
         if samples := whole_number("samples", samples):
-            origin = self.ledger.progress.origin
-            self._jumps += origin != self.ledger.progress.cursor  # A peek is undone.
+            origin = self.run.ledger.progress.origin
+            self._jumps += origin != self.run.ledger.progress.cursor  # A peek is undone.
             place = Place(origin.epoch, whole_number("position", origin.position + samples))
-            standing = self._standing(origin, self.ledger.entry.readers)
+            standing = self._standing(origin, self.run.ledger.entry.readers)
             reading, weights = self._moved(standing, origin), standing.weights
             if weights is not None:  # Weights that have been set hold for what is skipped.
-                weights.settle(self.binding.seed, reading.front.total, origin.step, False)
+                weights.settle(self.run.binding.seed, reading.front.total, origin.step, False)
             self._jump(place, _Standing(self._moved(_Standing(reading, weights), place), weights))
 
     def _jump(self, place: Place, to: _Standing) -> None:
-        entry = self.ledger.entry
+        entry = self.run.ledger.entry
         fixed = self._standing(entry.progress.origin, entry.readers).readers is not None
         self._before_peek, self._opening, self._weights = {}, None, to.weights
-        progress = entry.progress.sought(place.epoch, place.position).replanned()
         # Before the first batch the lanes stay open to choice: a framework may yet name the ranks.
-        self.ledger.entry = entry._replace(progress=progress, readers=to.readers if fixed else None)
-
-    def indices_at(self, step: int) -> list[Any]:
-        raise TypeError(
-            "A ShardedStream's samples have no indices. To see a step's batch again, load a state "
-            "from before it and call loader.skip() up to it."
-        )
-
-    def gathering(self, latest: Handout) -> Topology:
-        if self.topology.world_size > 1 and latest.layout.tail == "exact":
-            raise RuntimeError(UNEVEN_TAIL)
-        return self.topology
+        self.run.ledger.jump(place.epoch, place.position, readers=to.readers if fixed else None)
 
 
 def _for_readers(options: Options) -> Options:

@@ -1,1 +1,1 @@
-"""Sources: what a loader reads next, and what its state holds, for each kind of dataset."""
+"""What tables, streams and sharded streams share: the `Source` interface, and the one pass."""

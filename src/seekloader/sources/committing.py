@@ -1,83 +1,66 @@
-"""The part of a source that serves `auto_commit=False`."""
+"""`auto_commit=False` for any kind of data: the state from before each open step is kept.
 
-import sys
-from abc import ABC, abstractmethod
-from typing import Any
+That only allows commits in order. A table records its open rows instead, where it can.
+"""
 
-from seekloader.orders.dealing import Layout, Step
-from seekloader.ranks.topology import Topology
+import json
+from collections.abc import Iterator
+
+from seekloader.orders.dealing import Step
+from seekloader.sources.source import Offer, Source
 from seekloader.state.commits import OpenStep, Snapshot
-from seekloader.state.format import amended
+from seekloader.state.format import State
 from seekloader.state.history import Place
 from seekloader.state.ledger import Ledger
 
 _ROW_BYTES = 32  # what an index takes in a list
 
 
-class Committing(ABC):
-    """Keeps the state from before each open step. That suits any data, but only commits in order.
+def record(source: Source, span: Step, size: int) -> None:
+    """A step is about to be handed over, with `size` places in this rank's batch."""
+    ledger = source.run.ledger
+    assert ledger.commits is not None
+    place, draft = ledger.progress.cursor, source.save()
+    held = draft.held
+    cost = len(json.dumps([held.extra, held.ranks])) // _ROW_BYTES if isinstance(held, State) else 0
+    step = OpenStep(place.step, Snapshot(place, draft), size, None, cost)
+    ledger.commits.record(step, place.after(span))
 
-    A source whose rows can be read again by index records those instead.
-    """
 
-    ledger: Ledger
+def recorded(source: Source, steps: Iterator[Offer]) -> Iterator[Offer]:
+    """`steps`. If they have to be committed, each is put on record as open."""
 
-    @property
-    @abstractmethod
-    def topology(self) -> Topology: ...
+    def opened(offer: Offer) -> Offer:
+        record(source, offer.info.span, len(offer.info.indices))
+        return offer
 
-    @abstractmethod
-    def state_dict(self) -> dict[str, Any]: ...
+    return steps if source.run.ledger.commits is None else map(opened, steps)
 
-    @property
-    def in_order_because(self) -> str | None:
-        """Why steps can only be committed whole and in order, if that is so."""
-        return "a stream's rows cannot be read again by index."
 
-    def keep(self) -> Any:
-        """What `state_of` needs, to give the state of this moment later."""
-        return self.state_dict()
+def committed_state(source: Source) -> State:
+    """The source's state, unless it is to be the one that was kept before the oldest open step."""
+    ledger = source.run.ledger
+    if ledger.commits is None:
+        return source.save().state(source)
+    ledger.commits.check_use(saving=True)
+    while True:
+        progress = ledger.progress
+        oldest = _oldest_unlisted(ledger, progress.place)
+        state: State = (oldest.before.kept if oldest else source.save()).state(source)
+        if oldest or progress is ledger.progress:  # Another thread may be taking batches.
+            return state._replace(committers=source.run.topology.world_size)
 
-    def state_of(self, kept: Any, /) -> dict[str, Any]:
-        return dict(kept)
 
-    def record(self, span: Step, layout: Layout, size: int) -> None:
-        """A step is about to be handed over, with `size` places in this rank's batch."""
-        assert self.ledger.commits is not None
-        place, kept = self.ledger.progress.cursor, self.keep()
-        cost = sum(map(sys.getsizeof, kept.values())) // _ROW_BYTES if isinstance(kept, dict) else 0
-        step = OpenStep(place.step, Snapshot(place, kept), size, None, cost)
-        self.ledger.commits.record(step, place.after(span))
+def need_commits(source: Source, what: str) -> None:
+    """A state that is taken back to before the open steps would lose a change made now."""
+    ledger = source.run.ledger
+    if _oldest_unlisted(ledger, ledger.progress.origin):
+        raise RuntimeError(
+            f"{what} cannot be saved while steps are open: "
+            f"{source.describe().in_order_because} Commit them first."
+        )
 
-    def commit(self, step: Any, rows: Any) -> None:
-        if self.ledger.commits is None:
-            raise RuntimeError(
-                "commit() needs a loader built with auto_commit=False. This one commits each batch "
-                "as it hands it over."
-            )
-        handed = self.ledger.progress.cursor.step
-        self.ledger.commits.commit(handed, step, rows, self.in_order_because or "")
 
-    def committed_state(self) -> dict[str, Any]:
-        """`state_dict`, unless it is to be the one that was kept before the oldest open step."""
-        if self.ledger.commits is None:
-            return self.state_dict()
-        self.ledger.commits.check_use(saving=True)
-        while True:
-            progress = self.ledger.progress
-            oldest = self._oldest_unlisted(progress.place)
-            state = self.state_of(oldest.before.kept) if oldest else self.state_dict()
-            if oldest or progress is self.ledger.progress:  # Another thread may be taking batches.
-                return amended(state, committers=self.topology.world_size)
-
-    def need_commits(self, what: str) -> None:
-        """A state that is taken back to before the open steps would lose a change made now."""
-        if self._oldest_unlisted(self.ledger.progress.origin):
-            raise RuntimeError(
-                f"{what} cannot be saved while steps are open: {self.in_order_because} Commit "
-                "them first."
-            )
-
-    def _oldest_unlisted(self, place: Place) -> OpenStep | None:
-        steps = self.ledger.commits.book.open_before(place.step) if self.ledger.commits else ()
-        return steps[0] if steps and steps[0].dealt is None else None
+def _oldest_unlisted(ledger: Ledger, place: Place) -> OpenStep | None:
+    steps = ledger.commits.book.open_before(place.step) if ledger.commits else ()
+    return steps[0] if steps and steps[0].dealt is None else None

@@ -1,20 +1,21 @@
-"""The only pass: it begins, asks its source for each step, and hands the batch over."""
+"""The only iterator: it begins a pass, asks for each step, and hands the batch over."""
 
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 from seekloader.samplers.standalone import SUPERSEDED
 from seekloader.sources.rank_check import RankCheck
-from seekloader.sources.source import Offer, Source
-from seekloader.state.ledger import Entry, Handout
+from seekloader.sources.source import Offer, Pass, Source
+from seekloader.state.ledger import BatchInfo
 from seekloader.workers.options import Options
 
 
 class PassHook(Protocol):
     """Follows one pass, for a framework."""
 
-    def hand_over(self, batch: Any, step: Handout) -> Any:
+    def hand_over(self, batch: Any, step: BatchInfo) -> Any:
         """Return what the loop is to get. The ledger does not count this batch yet."""
 
     def close(self) -> None:
@@ -36,38 +37,38 @@ class Batches(map):  # type: ignore[type-arg]
         hook: PassHook | None = None,
         ranks: RankCheck | None = None,
     ) -> "Batches":
-        batches = super().__new__(cls, list.pop, _Pass(source, options, hook, ranks))
+        batches = super().__new__(cls, list.pop, _Trays(source, options, hook, ranks))
         batches._source = source
         return batches
 
     def __len__(self) -> int:
-        return self._source.length()
+        return self._source.count(whole=True)
 
 
-class _Pass:
-    """Yields each batch on a tray. Nothing happens until the first is asked for."""
+class _Trays:
+    """Yields each batch in a list of its own. Nothing happens until the first is asked for."""
 
     _at_exit = staticmethod(sys.is_finalizing)
 
     def __init__(
         self, source: Source, options: Options, hook: PassHook | None, ranks: RankCheck | None
     ) -> None:
-        self._source, self._options, self._hook = source, options, hook
-        self._ledger, self._ranks = source.ledger, ranks
+        self._source, self._options, self._hook, self._ranks = source, options, hook, ranks
+        self._run, self._ledger = source.run, source.run.ledger
+        self._pass: Pass | None = None
         self._check: RankCheck | None = None  # once this pass has begun
-        self._has_failed = False
         self._number: int | None = None  # of the pass
         self._epoch: int | None = None
         self._version: int | None = None  # of the progress that `_steps` were planned for
         self._steps: Iterator[Offer] = iter(())
-        self._ended = False
+        self._has_failed = self._has_ended = False
         self._last_tray: list[Any] | None = None
 
-    def __iter__(self) -> "_Pass":
+    def __iter__(self) -> "_Trays":
         return self
 
     def __next__(self) -> list[Any]:
-        with self._source.dataset_epochs:
+        with self._run.dataset_epochs:
             try:
                 tray = self._advance()
             except BaseException as error:
@@ -78,7 +79,8 @@ class _Pass:
         if tray is None:
             self._close(finished=True)
             if self._check is not None and self._is_latest():
-                self._check.finish(self._source)
+                assert self._pass is not None
+                self._check.finish(self._run, self._pass)
             raise StopIteration
         return tray
 
@@ -87,80 +89,84 @@ class _Pass:
             self._close(finished=False)
 
     def _advance(self) -> list[Any] | None:
-        source, ledger = self._source, self._ledger
+        run, ledger = self._run, self._ledger
         if ledger.untaken:
             self._interrupt()
-        if self._number is None:
-            if self._ranks is not None:
-                self._ranks.before(source)
-            source.begin(self._options)
-            self._number, self._ended = ledger.progress.passes, not ledger.progress.open
-            if self._ranks is not None and not self._ended:
-                self._ranks.begin(source)
-                self._check = self._ranks
-        if self._ended or self._last_tray == []:
+        running = self._begin() if self._number is None else self._pass
+        if self._has_ended or self._last_tray == []:
             return None
         progress = ledger.progress
         if progress.passes != self._number:
             raise RuntimeError(SUPERSEDED)
-        source.threads.before_step(self._options, progress.midway)
+        assert running is not None
+        run.threads.before_step(self._options, progress.midway)
         if self._has_failed:
             self._has_failed = False
-            if source.move_on():
-                self._ended = True
+            if running.skip_failed():
+                self._has_ended = True
                 return None
         if ledger.progress.version != self._version:
-            self._plan()
+            self._plan(running)
         if (offer := next(self._steps, None)) is None:
-            self._ended = True
+            self._has_ended = True
             return None
         if ledger.progress.version != self._version:  # Another thread has changed what comes next.
             return self._advance()
-        tray, step, readers = offer
+        tray, info = offer.tray, offer.info
         if self._check is not None and not self._check.is_done:
-            self._check.step(source, step)
+            self._check.step(self._source, running, info)
         if self._hook is not None:
-            tray[0] = self._hook.hand_over(tray[0], step)
-        if step.ends_pass:  # Frameworks never exhaust an iterator, so this is the time to tidy up.
-            source.executor.end(in_use=True)
-            source.dataset_epochs.end_pass()
-        self._last_tray = tray if step.ends_pass else None
-        progress = ledger.progress.handed(step.span, step.layout)
-        return ledger.offer(tray, Entry(progress, readers, step))
+            tray[0] = self._hook.hand_over(tray[0], info)
+        if info.ends_pass:  # Frameworks never exhaust an iterator, so this is the time to tidy up.
+            run.executor.end(in_use=True)
+            run.dataset_epochs.end_pass()
+        self._last_tray = tray if info.ends_pass else None
+        return ledger.offer(tray, info, offer.readers)
 
-    def _plan(self) -> None:
+    def _begin(self) -> Pass:
+        if self._ranks is not None:
+            self._ranks.before(self._run)
+        self._pass = self._source.begin(self._options)
+        self._run.latest_pass, progress = weakref.ref(self._pass), self._ledger.progress
+        self._number, self._has_ended = progress.passes, not progress.open
+        if self._ranks is not None and not self._has_ended:
+            self._ranks.begin(self._run)
+            self._check = self._ranks
+        return self._pass
+
+    def _plan(self, running: Pass) -> None:
         """Plan from the cursor on, unless it has moved past this pass's epoch."""
         self._steps = iter(())
-        self._source.align()
+        running.align()
         epoch = self._ledger.progress.cursor.epoch
         if self._epoch is None or epoch <= self._epoch:
-            self._steps = self._source.offers(self._options)
+            self._steps = running.steps()
             self._epoch, self._version = epoch, self._ledger.progress.version
 
     def _interrupt(self) -> None:
-        self._ledger.progress = self._ledger.progress.interrupted()
+        self._ledger.interrupt()
         self._steps = iter(())
-        self._source.interrupt()
+        # A batch that is still on offer may be that of an earlier iterator.
+        held = self._run.latest_pass
+        if held is not None and (latest := held()) is not None:
+            latest.interrupt()
         if self._check is not None:
-            self._check.interrupt(self._source)
+            self._check.interrupt(self._run)
 
     def _close(self, finished: bool) -> None:
-        with self._source.dataset_epochs:
-            self._end(finished)
-
-    def _end(self, finished: bool) -> None:
-        self._steps = iter(())
-        if self._is_latest():
-            if self._ledger.untaken:
-                self._interrupt()
-            self._ledger.count_committed_peek()
-            self._source.end(finished)
-            self._source.dataset_epochs.end_pass()
-            self._ledger.progress = self._ledger.progress.closed(finished)
-            if self._check is not None:
-                self._check.leave(self._source)
-        if self._hook is not None:
-            self._hook.close()
+        with self._run.dataset_epochs:
+            self._steps = iter(())
+            if self._pass is not None and self._is_latest():
+                if self._ledger.untaken:
+                    self._interrupt()
+                self._ledger.count_committed_peek()
+                self._pass.close(finished)
+                self._run.dataset_epochs.end_pass()
+                self._ledger.end(finished)
+                if self._check is not None:
+                    self._check.leave(self._run)
+            if self._hook is not None:
+                self._hook.close()
 
     def _is_latest(self) -> bool:
         return self._number == self._ledger.progress.passes

@@ -8,7 +8,7 @@ from typing import Any
 from seekloader.objects.generators import find_generators, get_state, global_generators, set_state
 from seekloader.orders.course import NO_BACKLOG
 from seekloader.sources.iterator import Batches, PassHook
-from seekloader.sources.source import Source
+from seekloader.sources.source import Seek, Source
 from seekloader.workers.options import Options
 
 
@@ -17,10 +17,13 @@ def twin_of(source: Source, options: Options, dataset: Any = None) -> tuple[Sour
 
     `dataset` is the copy for it to read, if the source is not to choose.
     """
-    source.binding.seed  # noqa: B018  (A drawn seed is agreed on once, and not by the copy.)
+    source.run.binding.seed  # noqa: B018  (A drawn seed is agreed on once, and not by the copy.)
     try:
-        memo = {id(options.collate_fn): options.collate_fn, **source.shared_with_twin(options)}
-        memo |= {id(source.dataset_epochs): source.dataset_epochs.twin(), **global_generators()}
+        memo = {id(options.collate_fn): options.collate_fn, **source.shared_with_copy(options)}
+        memo |= {
+            id(source.run.dataset_epochs): source.run.dataset_epochs.twin(),
+            **global_generators(),
+        }
         if dataset is not None:
             memo[id(options.dataset)] = dataset
         twin, dataset = copy.deepcopy((source, options.dataset), memo)
@@ -29,7 +32,8 @@ def twin_of(source: Source, options: Options, dataset: Any = None) -> tuple[Sour
             "A second pass over this loader would move the run's place, and its sampler or stream "
             f"cannot be copied ({error}). Build another loader for this pass."
         ) from error
-    twin.is_twin, twin.ledger.commits, twin.ledger.notices.silent = True, None, True
+    twin.run.is_copy = twin.run.ledger.notices.silent = True
+    twin.run.ledger.configure(auto_commit=True, check_saver=None)
     return twin, replace(options, dataset=dataset)
 
 
@@ -38,8 +42,8 @@ def side_pass(
 ) -> Iterator[Any]:
     """This rank's batches of an epoch, from its start."""
     twin, options = twin_of(source, options)
-    twin.seek(epoch, 0)
-    twin.ledger.progress = twin.ledger.progress.sought(epoch, 0, NO_BACKLOG)
+    twin.move(Seek(epoch, 0))
+    twin.run.ledger.jump(epoch, 0, NO_BACKLOG)
     batches = Batches(twin, options, hook)
     owned = {} if options.num_workers else find_generators((options.dataset, options.collate_fn))
     return _Aside(batches, list(owned.values())) if owned else batches

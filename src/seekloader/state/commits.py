@@ -2,7 +2,7 @@
 
 import threading
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from seekloader.errors import Notices, whole_number
@@ -139,7 +139,9 @@ class Commits:
                 landings=(*filter(None, [landing]), _Landing(number + 1, after.ahead, epoch_end)),
             )
 
-    def commit(self, handed: int, step: Any, rows: Iterable[Any] | None, why: str) -> None:
+    def commit(
+        self, handed: int, step: Any, rows: Iterable[Any] | None, why: Callable[[], str | None]
+    ) -> None:
         """`handed` steps have been handed over. `why` says why only in order, where that is so."""
         number = None if step is None else whole_number("step", step)
         places = None if rows is None else _places(rows)
@@ -184,7 +186,9 @@ def _places(rows: Any) -> list[int]:
     return [whole_number("a place in rows", value) for value in values]
 
 
-def _committed(book: Book, at: int, places: list[int] | None, why: str) -> Book:
+def _committed(
+    book: Book, at: int, places: list[int] | None, why: Callable[[], str | None]
+) -> Book:
     step = book.open[at]
     left = frozenset(range(step.size)) - step.done
     for place in places or ():
@@ -203,7 +207,7 @@ def _committed(book: Book, at: int, places: list[int] | None, why: str) -> Book:
     if step.dealt is None and (at or left):
         raise ValueError(
             f"Only whole steps can be committed here, oldest first, which is step "
-            f"{book.open[0].number}: {why}"
+            f"{book.open[0].number}: {why()}"
         )
     book = book._replace(newest=max(book.newest, step.number), waited=0)
     if left and step.dealt and min(left) < len(step.dealt.hands[step.rank]):

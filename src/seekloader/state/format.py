@@ -78,11 +78,6 @@ def encode(state: State) -> dict[str, Any]:
     return seal(fields | write_course(place, state.listing) | optional)
 
 
-def amended(saved: dict[str, Any], **fields: Any) -> dict[str, Any]:
-    """What `encode` returned, with fields of `State` that only the loader around a source knows."""
-    return seal(unseal(saved) | added) if (added := _unless_default(fields)) else saved
-
-
 def _unless_default(fields: Fields) -> Fields:
     return {name: value for name, value in fields.items() if value != _OPTIONAL[name]}
 
@@ -177,11 +172,10 @@ def merges_whole(states: Sequence[dict[str, Any]]) -> bool:
     )
 
 
-def of_one_rank(saved: Any, rank: int, world_size: int) -> Any:
-    """`saved`, unless `merge` has put several ranks' states in it. Then it is this rank's."""
-    state = decode(saved) if is_state(saved) else None
-    if state is None or not any("state" in entry for entry in state.ranks):
-        return saved
+def of_one_rank(state: State, rank: int, world_size: int) -> State:
+    """`state`, unless `merge` has put several ranks' states in it. Then it is this rank's."""
+    if not any("state" in entry for entry in state.ranks):
+        return state
     entry = state.of_rank(rank)
     if entry is None or entry["world_size"] != world_size:
         raise StateError(
@@ -190,7 +184,7 @@ def of_one_rank(saved: Any, rank: int, world_size: int) -> Any:
             f"Load it on the ranks that saved it. {START_OVER}"
         )
     own = decode(entry.pop("state")) if "state" in entry else state
-    return encode(own._replace(ranks=(entry,)))
+    return own._replace(ranks=(entry,))
 
 
 def _common(state: State) -> dict[str, Any]:

@@ -42,6 +42,11 @@ class Place(NamedTuple):
     edits: Edits = ()
 
     @property
+    def point(self) -> tuple[int, int, int]:
+        """Its epoch, position and step."""
+        return self.epoch, self.position, self.step
+
+    @property
     def ahead(self) -> tuple[int, int, int]:
         """What tells two places of one run apart, if other rows come next."""
         return self.epoch, self.position, len(self.backlog.rows)

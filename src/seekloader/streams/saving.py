@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from seekloader.errors import MAX_COUNT, START_OVER, Notices, StateError, damaged
 from seekloader.orders.keys import MAX_SEED, MIN_SEED
 from seekloader.ranks.topology import Topology
-from seekloader.samplers.custom.torchdata.reading import is_torchdata_state
 from seekloader.state import format as format_
 from seekloader.state.format import Identity, State
 from seekloader.state.history import Place
@@ -77,9 +76,9 @@ def midway_shape(given: Any) -> Shape | None:
     return _read_trail(state.extra, state.place).shape
 
 
-def splitter_of(given: Any) -> str | None:
+def splitter_of(state: State) -> str | None:
     """Who split the stream of a saved run, where a resume has to do the same."""
-    if not format_.is_state(given) or (state := format_.decode(given)).identity != _IDENTITY:
+    if state.identity != _IDENTITY:
         return None
     shape = _read_entry(state.ranks[0]).trail.shape if state.ranks else None
     if shape is not None and shape.streams > 1:
@@ -95,16 +94,8 @@ class Fit(NamedTuple):
     notices: Notices
     checks: bool
 
-    def state(self, given: Any, topology: Topology, own_seed: Callable[[], int | None]) -> Saved:
+    def state(self, state: State, topology: Topology, own_seed: Callable[[], int | None]) -> Saved:
         """This rank's place. `own_seed` gives this rank's, unless all ranks have the saved one."""
-        if not format_.is_state(given) and is_torchdata_state(given):
-            raise StateError(
-                "This is a state of torchdata's StatefulDataLoader, which seekloader opens for "
-                "map-style datasets only. Finish the epoch with torchdata and then call "
-                "loader.seek(epoch). Or, on the same layout, call loader.seek(epoch, batches * "
-                "batch_size * world_size) to replay the batches that the epoch has had."
-            )
-        state = format_.decode(given)
         format_.check_identity(state.identity, _IDENTITY)
         if not state.ranks:
             trail = _read_trail(state.extra, state.place)

@@ -9,7 +9,7 @@ from seekloader.objects.values import copy_of
 from seekloader.orders.dealing import Layout, Step
 from seekloader.sources.source import Offer
 from seekloader.state.history import Place
-from seekloader.state.ledger import Entry, Handout, Ledger
+from seekloader.state.ledger import BatchInfo, Ledger
 from seekloader.streams.checks import Checks
 from seekloader.streams.ending import Ending
 from seekloader.streams.kinds import Setup
@@ -68,7 +68,7 @@ class Steps:
         layout, shape, stride = self._setup.layout, self._setup.shape, self._setup.stride
         start, count = self._reach_cursor(), 0
         while True:
-            progress, trails, latest = ledger.entry
+            progress, trails = ledger.progress, ledger.entry.readers
             result = turns.take()
             more = result is not None and turns.more()
             if result is not None and (
@@ -81,8 +81,7 @@ class Steps:
                 step_in_epoch = progress.cursor.position // stride
                 happens, last = ending.agree(step_in_epoch, happens, more, can_step)
             if not happens:
-                trails = Trails(self._next_epoch())
-                ledger.entry = Entry(ledger.progress.rolled_over(), trails, latest)
+                ledger.roll_over(Trails(self._next_epoch()))
                 return
             tray, positions, padding = self._batch(result, self._pads and not (more or last))
             if shape.streams > 1:
@@ -95,8 +94,8 @@ class Steps:
             trails = Trails(trail) if count else trails._replace(latest=trail)
             positions = _in_epoch(positions, start, layout, self._setup)
             span, number = Step(start, stop, last), progress.cursor.step
-            step = Handout(self._epoch, number, positions, padding, positions, span, layout, last)
-            yield tray, step, trails
+            step = BatchInfo(self._epoch, number, positions, padding, positions, span, layout, last)
+            yield Offer(tray, step, trails)
             start, count = stop, count + 1
 
     def _reach_cursor(self) -> int:

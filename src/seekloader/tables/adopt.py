@@ -19,7 +19,6 @@ from seekloader.samplers.custom.replay import ReplaySampling
 from seekloader.samplers.custom.sampler import ForeignSampler
 from seekloader.samplers.custom.stock import DistributedSampling, is_stock_distributed
 from seekloader.samplers.custom.torchdata.reading import (
-    is_torchdata_state,
     state_of_native_sampler,
 )
 from seekloader.samplers.custom.torchdata.translate import translate
@@ -27,7 +26,7 @@ from seekloader.samplers.custom.tracker import ForeignTracker
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.scope import EpochScope
 from seekloader.samplers.tracker import Tracker
-from seekloader.state.format import decode
+from seekloader.state.format import State
 
 
 @dataclass
@@ -72,9 +71,8 @@ class Adopted:
         ignore `lacking`, so that one call serves before and after the move.
         """
         tracker = self.tracker
-        if not is_torchdata_state(saved):
-            state = decode(saved)
-            tracker.restore(tracker.appended(state) if appended else state)
+        if isinstance(saved, State):
+            tracker.restore(tracker.appended(saved) if appended else saved)
         elif (native := state_of_native_sampler(saved)) is not None:
             with tracker.binding.restoring(native):
                 tracker.restore(native)

@@ -1,14 +1,13 @@
 """Putting a map-style step on record as open, with the rows of all ranks."""
 
 import copy
-from typing import Any
 
 from seekloader.orders.course import Course
 from seekloader.orders.dealing import Layout, Step
 from seekloader.orders.epochs import Epoch
 from seekloader.samplers.tracker import Tracker
 from seekloader.state.commits import Commits, OpenStep, Snapshot
-from seekloader.state.format import decode, encode
+from seekloader.state.format import State
 from seekloader.state.history import Place
 from seekloader.state.open_rows import dealt_in
 
@@ -43,11 +42,9 @@ class Recorder:
         )
 
 
-def with_later_changes(
-    saved: dict[str, Any], place: Place, tracker: Tracker, rank: int
-) -> dict[str, Any]:
+def with_later_changes(saved: State, place: Place, tracker: Tracker, rank: int) -> State:
     """`saved`, the state at `place`, with what the loop has changed while the next step is open."""
-    progress, _, latest = tracker.ledger.entry
+    progress, latest = tracker.ledger.progress, tracker.ledger.entry.latest
     commits = Commits(tracker.ledger.notices)
     commits.restart(place.step)
     if latest is not None and progress.cursor.step > place.step:  # Else its epoch had none left.
@@ -60,4 +57,4 @@ def with_later_changes(
         opened = OpenStep(place.step, Snapshot(place), 1, dealt_in(course, step, layout), 0, rank)
         commits.record(opened, place.dealt_in(layout).after(latest.span))
     now = tracker.state(commits)
-    return encode(decode(saved)._replace(place=now.place, extra=now.extra))
+    return saved._replace(place=now.place, extra=now.extra)

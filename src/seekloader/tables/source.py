@@ -1,9 +1,10 @@
 """The source for map-style datasets: a sampler's order, dealt to this rank and read by index."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils import data
 
 from seekloader.errors import MAX_COUNT, StateError
 from seekloader.objects.detached import detached
@@ -14,14 +15,29 @@ from seekloader.ranks.topology import Topology
 from seekloader.samplers.custom.chain import rank_attribute
 from seekloader.samplers.custom.replay import ReplaySampling
 from seekloader.samplers.editing import new_exclusions
+from seekloader.sources.committing import need_commits, record
 from seekloader.sources.epochs import announce, epoch_listeners, knows_epoch
-from seekloader.sources.source import Offer, Source
+from seekloader.sources.run import Run, Settings
+from seekloader.sources.source import (
+    Description,
+    Draft,
+    Exclude,
+    Facts,
+    Move,
+    NameEpoch,
+    Offer,
+    Pass,
+    Seek,
+    Skip,
+    Source,
+)
 from seekloader.state import format as format_
+from seekloader.state.format import State
 from seekloader.state.history import Place
-from seekloader.state.ledger import Handout
+from seekloader.state.ledger import BatchInfo
 from seekloader.state.listing import fingerprint
 from seekloader.tables import rows
-from seekloader.tables.adopt import Adopted
+from seekloader.tables.adopt import adopt
 from seekloader.tables.budget import KEY, Budget, spent_in
 from seekloader.tables.fetch import Draws, Fetcher
 from seekloader.tables.jobs import (
@@ -34,7 +50,8 @@ from seekloader.tables.jobs import (
     to_the_idle,
 )
 from seekloader.tables.joining import check_in_step, join
-from seekloader.tables.recorder import Recorder
+from seekloader.tables.recorder import Recorder, with_later_changes
+from seekloader.tables.wiring import Wiring
 from seekloader.workers.failures import Failure
 from seekloader.workers.options import Options
 from seekloader.workers.reader import Result
@@ -50,11 +67,17 @@ class Failed(NamedTuple):
     at: tuple[int, ...] | None = None
 
 
-class IndexedSource(Source):
-    def __init__(self, adopted: Adopted, loader: Any) -> None:
+class TableSource(Source, Pass):
+    def __init__(self, dataset: Any, sampler: Any, batch_sampler: Any, settings: Settings) -> None:
+        """`batch_sampler` is one that the user gave."""
+        adopted = adopt(dataset, sampler, batch_sampler, settings.shard, settings.tail or "pad")
+        if batch_sampler is None:
+            adopted.batch_size, adopted.drop_last = settings.batch_size or 1, settings.drop_last
+        if adopted.drop_last and adopted.tracker.binding.sampler_topology is None:
+            adopted.tail = "exact"  # An incomplete step is dropped, even if padding would fill it.
         self.adopted, self.tracker = adopted, adopted.tracker
-        super().__init__(self.tracker.ledger, self.tracker.binding, loader)
-        self._dataset, self._budget = loader.dataset, Budget()
+        self.run = Run(dataset, settings, self.tracker.ledger, self.tracker.binding)
+        self._dataset, self._budget = dataset, Budget()
         self._recorder = Recorder(self.tracker)
         self._announced: int | None = None  # in this pass
         self._excluded: list[Any] = []  # by this run's own calls, which a load does not undo
@@ -66,39 +89,88 @@ class IndexedSource(Source):
         self.tracker.rows = self._rows.to_save()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_failed": None}
+        return {**vars(self), "_options": None, "_failed": None}
+
+    def note_samplers(self, loader: data.DataLoader[Any]) -> None:
+        self._wiring = Wiring(loader, self.adopted)
+
+    def check_samplers(self, loader: data.DataLoader[Any]) -> None:
+        """Raise if they are no longer those that were noted."""
+        self._wiring.check(loader)
+
+    def read_ahead(self) -> None:
+        """Read a custom sampler one step ahead, for a framework whose own loader does."""
+        self.adopted.read_ahead()
+
+    def announce_epoch(self, epoch: int) -> bool:
+        """Make the length that of a coming epoch, and say whether a custom sampler was told of it.
+
+        One whose order would change by being told twice is left to the pass.
+        """
+        return self.adopted.announce_early(epoch)
+
+    def announce_as_saved(self) -> None:
+        """After a load: tell such a sampler twice all the same, if the saved run had done so."""
+        if isinstance(sampling := self.tracker.sampling, ReplaySampling):
+            sampling.announce_as_saved(self.run.binding.seed, self.run.ledger.progress.cursor)
+
+    def with_later_changes(self, state: State, then: Place) -> State:
+        """The `state` of `then`, with the weights, exclusions and jumps of the open step."""
+        if not self.tracker.sampling.pure:
+            return state
+        return with_later_changes(state, then, self.tracker, self.dealing().rank)
 
     def dealing(self) -> Dealing:
         ranks, adopted = self.tracker.dealt_to(), self.adopted
         layout = adopted.layout(ranks.world_size)
-        size = self.rank_batch_size(0 if adopted.atomic else layout.batch_size)
-        split = self.split if self.split and layout.split != "whole" else layout.split
-        layout = layout._replace(batch_size=size or layout.batch_size, split=split)
+        size = self.run.rank_batch_size(0 if adopted.atomic else layout.batch_size)
+        split = (
+            self.run.settings.split
+            if self.run.settings.split and layout.split != "whole"
+            else layout.split
+        )
+        tail, settings = layout.tail, self.run.settings
+        if tail != "trim":
+            tail = "alone" if settings.pads_alone else "exact" if settings.tail == "exact" else tail
+        layout = layout._replace(batch_size=size or layout.batch_size, split=split, tail=tail)
         return Dealing(layout, ranks.rank)
 
-    def begin(self, options: Options) -> None:
+    def begin(self, options: Options) -> Pass:
+        self._options = options
         self._dealing, self._announced, self._first_step = self.dealing(), None, None
-        self._facts, self._failed = None if self._facts is None else {}, None
-        if self.ledger.progress.upcoming.step == self.ledger.progress.cursor.step:  # Not a peek.
+        self._failed = None
+        if (
+            self.run.ledger.progress.upcoming.step == self.run.ledger.progress.cursor.step
+        ):  # Not a peek.
             self._catch_up()
-        self.executor.begin(options)
+        self.run.executor.begin(options)
         self.tracker.begin()
+        self._facts = {} if self.tracker.shares_rows and self.run.compares_ranks else None
+        return self
 
     def align(self) -> None:
         self.tracker.leave_spent_epoch(self._dealing.layout)
 
-    def steps(self, options: Options) -> Iterator[Offer]:
-        tracker, ledger, (layout, rank) = self.tracker, self.ledger, self._dealing
+    def steps(self) -> Iterator[Offer]:
+        def opened(offer: Offer) -> Offer:
+            self._record(offer.info.span, offer.info.layout, len(offer.info.indices))
+            return offer
+
+        steps = self._steps(self._options)
+        return steps if self.run.ledger.commits is None else map(opened, steps)
+
+    def _steps(self, options: Options) -> Iterator[Offer]:
+        tracker, ledger, (layout, rank) = self.tracker, self.run.ledger, self._dealing
         if (epoch := ledger.progress.cursor.epoch) != self._announced:
             self.adopted.announce(epoch)
-            self._shifts = self.dataset_epochs.shifts(epoch)
-            announce(options, self.binding.seed, epoch, self._shifts)
+            self._shifts = self.run.dataset_epochs.shifts(epoch)
+            announce(options, self.run.binding.seed, epoch, self._shifts)
             tracker.refresh()  # The dataset may have changed its length.
             self._after_announcing(ledger.progress.cursor)
             self._announced = epoch
         place = ledger.progress.cursor
         self._budget.rewind(*place[:2])
-        (key, results), self.executor.ahead = self.executor.ahead or (None, None), None
+        (key, results), self.run.executor.ahead = self.run.executor.ahead or (None, None), None
         # A dataset that knows its epoch may share it with all workers, or change its length.
         endless = self._runs_on(options) and not knows_epoch(options.dataset)
         if results is None or key != self._key(place[:3]):
@@ -121,7 +193,7 @@ class IndexedSource(Source):
 
     def _after_announcing(self, place: Place) -> None:
         """The dataset now has this epoch's rows, which its `set_epoch` may have chosen."""
-        if self.checks and not self.is_twin and epoch_listeners(self._dataset):
+        if self.run.settings.checks and not self.run.is_copy and epoch_listeners(self._dataset):
             self._rows.enter(place)
         if self._facts is not None and not self._facts:
             self._facts = self._order_facts() | {ROWS: self._rows.to_compare(place.step)}
@@ -131,9 +203,9 @@ class IndexedSource(Source):
             self._failed = self._failed._replace(at=self._standing())
         else:
             self._failed = None
-        super().interrupt()
+        self.run.executor.stop()
 
-    def move_on(self) -> bool:
+    def skip_failed(self) -> bool:
         failed, self._failed = self._failed, None
         if failed is None or failed.at != self._standing():  # The loop has moved the cursor since.
             return False
@@ -141,20 +213,20 @@ class IndexedSource(Source):
         return failed.span.last
 
     def _pass_failed(self, failed: Failed) -> None:
-        if self._unordered is not None and not self.in_order:
-            self._unordered.offer(failed.result.work, self.ledger.progress.cursor, failed.span)
+        if self._unordered is not None and not self.run.settings.in_order:
+            self._unordered.offer(failed.result.work, self.run.ledger.progress.cursor, failed.span)
         layout, rank = self._dealing
         # A foreign sampler's step is on record only while it is the one planned.
-        step, _ = next(self.tracker.plan(layout, rank, self.ledger.progress.cursor))
+        step, _ = next(self.tracker.plan(layout, rank, self.run.ledger.progress.cursor))
         self._pass_over(step, layout)
 
     def _standing(self) -> tuple[int, ...]:
-        return self.ledger.progress.version, *self.ledger.progress.cursor[:3]
+        return self.run.ledger.progress.version, *self.run.ledger.progress.cursor[:3]
 
-    def end(self, finished: bool) -> None:
+    def close(self, finished: bool) -> None:
         if finished:
             self._catch_up()
-        super().end(finished)
+        self.run.executor.end()
 
     def _runs_on(self, options: Options) -> bool:
         """Whether the workers may fetch on into the next epoch."""
@@ -165,23 +237,23 @@ class IndexedSource(Source):
         if options.in_order:
             plan = in_turns(jobs, workers)
         else:
-            plan = to_the_idle(jobs, workers, self.executor.load)
+            plan = to_the_idle(jobs, workers, self.run.executor.load)
         if self.tracker.sampling.pure and not options.num_workers:
             plan = in_runs(plan)
         pace = self.tracker.sampling.pace(self._dealing.layout)
         depth = {"deepen": pace == "free", "shallow": pace == "ahead"}
         reader = Fetcher(options, self._draws())
-        return self.executor.run(options, reader, plan, self._seeds(), None, **depth)
+        return self.run.executor.run(options, reader, plan, self._seeds(), None, **depth)
 
     def _draws(self) -> Draws:
         tracker, chain = self.tracker, self.adopted.chain
         if tracker.splits:
             return Draws()
-        by_index = self.binding.sampler_topology is not None or any(map(rank_attribute, chain))
-        return Draws(self.binding.noise_rank, by_index)
+        by_index = self.run.binding.sampler_topology is not None or any(map(rank_attribute, chain))
+        return Draws(self.run.binding.noise_rank, by_index)
 
-    def shared_with_twin(self, options: Options) -> dict[int, Any]:
-        shared = super().shared_with_twin(options)
+    def shared_with_copy(self, options: Options) -> dict[int, Any]:
+        shared = {id(options.dataset): options.dataset}
         if isinstance(sampling := self.tracker.sampling, ReplaySampling):
             shared |= sampling.stand_ins(self.place().epoch)
         if epoch_listeners(options.dataset):  # Its `set_epoch` may shuffle it.
@@ -195,7 +267,7 @@ class IndexedSource(Source):
     def _offers(
         self, options: Options, results: Iterator[Result], endless: bool
     ) -> Iterator[Offer]:
-        tracker, ledger, (layout, rank) = self.tracker, self.ledger, self._dealing
+        tracker, ledger, (layout, rank) = self.tracker, self.run.ledger, self._dealing
         # Out of order, the cursor counts the steps as if they had come in order.
         spans = None if options.in_order else tracker.plan(layout, rank, ledger.progress.cursor)
         reviewed = (layout, options.num_workers > 0)
@@ -217,38 +289,42 @@ class IndexedSource(Source):
             ends = span.last or (layout.tail == "exact" and rank > 0 and self._is_left_out(span))
             if ends and endless:
                 following = (job.epoch + 1, 0, number + 1 + (not span.last))
-                self.executor.ahead = self._key(following), results
+                self.run.executor.ahead = self._key(following), results
             if not tracker.sampling.pure:
                 tracker.sampling.review(span, *reviewed)
                 tracker.sampling.handed(span)
-            step = Handout(
+            step = BatchInfo(
                 job.epoch, number, indices, job.padding, job.positions, span, layout, ends
             )
-            yield result.tray, step, self._readers_after(result)
+            yield Offer(result.tray, step, self._readers_after(result))
         if not (ends or tracker.sampling.pure):  # The sampler has ended sooner than it said.
             self._pass_over(None, layout)
             tracker.sampling.review(None, *reviewed)
 
     def _key(self, place: tuple[int, int, int]) -> tuple[Any, ...]:
         """All that the batches from `place` on are planned for."""
-        return self.ledger.progress.version, place, self.binding.seed, self._dealing
+        return self.run.ledger.progress.version, place, self.run.binding.seed, self._dealing
 
     def _seeds(self) -> tuple[int, int, int]:
-        return self.binding.seed, self.ledger.progress.cursor.epoch, self.binding.noise_rank
+        return (
+            self.run.binding.seed,
+            self.run.ledger.progress.cursor.epoch,
+            self.run.binding.noise_rank,
+        )
 
     def _is_left_out(self, step: Step) -> bool:
         """Whether this rank has no part in the step after `step`."""
         layout, rank = self._dealing
         if layout.drop_last:
             return False
-        course = self.tracker.course(self.ledger.progress.cursor.after(step))
+        course = self.tracker.course(self.run.ledger.progress.cursor.after(step))
         if layout.split == "whole":
             return next(course.steps(layout, rank))[1] is None
         return course.reach(course.start + rank + 1) <= course.start + rank
 
     def _catch_up(self) -> None:
         """Take the epoch's last step with the other ranks, if this rank has no part in it."""
-        progress, _, latest = self.ledger.entry
+        progress, latest = self.run.ledger.progress, self.run.ledger.entry.latest
         if latest is None or latest.span.last or not latest.ends_pass:
             return
         if progress.cursor[:3] == (latest.epoch, latest.span.stop, latest.step + 1):
@@ -256,17 +332,17 @@ class IndexedSource(Source):
             self._pass_over(step, latest.layout)
 
     def _pass_over(self, step: Step | None, layout: Layout) -> None:
-        ledger = self.ledger
+        ledger = self.run.ledger
         if step is None:
-            ledger.progress = ledger.progress.rolled_over()
+            ledger.roll_over()
             return
         self.tracker.sampling.handed(step)
         if ledger.commits is not None:
-            self.record(step, layout, 0)
-        ledger.progress = ledger.progress.handed(step, layout)
+            self._record(step, layout, 0)
+        ledger.advance(step, layout)
 
     @property
-    def in_order_because(self) -> str | None:
+    def _in_order_because(self) -> str | None:
         if not (self.tracker.per_rank or self.adopted.atomic):
             return None
         return (
@@ -274,13 +350,24 @@ class IndexedSource(Source):
             "again. Let the loader split it (shard=True)."
         )
 
-    def record(self, span: Step, layout: Layout, size: int) -> None:
-        if self.in_order_because is None:
+    def _record(self, span: Step, layout: Layout, size: int) -> None:
+        if self._in_order_because is None:
             self._recorder.record(span, self._dealing.rank, layout, size)
         else:
-            super().record(span, layout, size)
+            record(self, span, size)
 
-    def exclude(self, indices: Any) -> None:
+    def move(self, move: Move) -> None:
+        match move:
+            case NameEpoch(epoch):
+                self.tracker.set_epoch(epoch)
+            case Seek(epoch, position):
+                self.tracker.seek(epoch, position)
+            case Skip(samples):
+                self._skip(samples)
+            case Exclude(indices):
+                self._exclude(indices)
+
+    def _exclude(self, indices: Any) -> None:
         tracker, dataset = self.tracker, self._dataset
         if not tracker.sampling.pure:
             raise TypeError(
@@ -288,31 +375,39 @@ class IndexedSource(Source):
                 "any other, the loader cannot tell where the rows will come, or how long an epoch "
                 "is. Leave them out in the sampler."
             )
-        self.need_order("exclude()")
-        self.need_commits("exclude()")
+        self.run.need_order("exclude()")
+        need_commits(self, "exclude()")
         tracker.refresh()
         size = MAX_COUNT if (length := length_of(dataset)) is None else length
         asked = new_exclusions(indices, size, ())
-        tracker.exclude(new_exclusions(asked, size, self.ledger.progress.cursor.edits))
+        tracker.exclude(new_exclusions(asked, size, self.run.ledger.progress.cursor.edits))
         self._excluded.append(asked)
 
-    def state_dict(self) -> dict[str, Any]:
-        self.need_order("state_dict()")
+    def save(self) -> Draft:
+        self.run.need_order("state_dict()")
         self.tracker.rows = self._rows.to_save()
-        return format_.encode(self._budget.stamp(self.tracker.state(), self.topology))
+        return Draft(self._budget.stamp(self.tracker.state(), self.run.topology))
 
-    def load_state_dict(self, state: Any, **lacking: Any) -> None:
-        tracker, appended = self.tracker, lacking.get("appended", False)
-        saved = tracker.with_own_rows(format_.decode(state)) if format_.is_state(state) else None
-        if self.checks and saved is not None and self._rows.differ(saved, appended):
+    def restore(self, state: State, appended: bool) -> None:
+        saved = self.tracker.with_own_rows(state)
+        if self.run.settings.checks and self._rows.differ(saved, appended):
             raise StateError(rows.OTHER_ROWS)
-        spent = spent_in(saved, self.topology) if saved else []
-        self.adopted.load(state, **lacking)
-        self._budget.restore(self.ledger.progress.cursor, spent)
-        self._rows.restore(saved and saved.rows)
+        spent = spent_in(saved, self.run.topology)
+        self.adopted.load(state, appended)
+        self._after_restoring(spent, saved.rows)
+
+    def restore_torchdata(self, saved: Mapping[str, Any], lacking: Mapping[str, int]) -> None:
+        """Go on from a state of torchdata's, with `lacking` for what it does not hold."""
+        self.adopted.load(saved, False, **lacking)
+        self._after_restoring([], None)
+
+    def _after_restoring(self, spent: list[int], saved_rows: format_.Rows | None) -> None:
+        tracker = self.tracker
+        self._budget.restore(self.run.ledger.progress.cursor, spent)
+        self._rows.restore(saved_rows)
         if self._excluded:
             self._excluded = [np.concatenate(self._excluded)]
-            edits = self.ledger.progress.cursor.edits
+            edits = self.run.ledger.progress.cursor.edits
             tracker.exclude(new_exclusions(self._excluded[0], MAX_COUNT, edits))
 
     def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
@@ -328,14 +423,29 @@ class IndexedSource(Source):
         check_in_step(found, self.tracker)
         return merged
 
-    @property
-    def per_rank(self) -> bool:
-        return self.tracker.per_rank or not self.tracker.shares_rows
+    def describe(self) -> Description:
+        tracker, sampling, layout, problems = self.tracker, self.tracker.sampling, None, []
+        try:
+            layout = self.dealing().layout
+        except ValueError as error:  # The first pass would raise this.
+            problems.append(str(error))
+        return Description(
+            sampling.resume,
+            problems,
+            layout,
+            splits=tracker.splits,
+            per_rank=tracker.per_rank or not tracker.shares_rows,
+            follows_seed=sampling.follows_seed(),
+            ambiguous=self._ambiguous(),
+            in_order_because=self._in_order_because,
+            counts_batches=self.adopted.atomic,
+            replayed=not sampling.pure,
+        )
 
-    def facts(self) -> dict[str, Any]:
-        tracker, (layout, _), seed = self.tracker, self.dealing(), self.binding.seed
+    def identity(self) -> Facts:
+        tracker, (layout, _), seed = self.tracker, self.dealing(), self.run.binding.seed
         tracker.refresh()
-        place, identity = self.ledger.progress.without_peek, tracker.sampling.identity()
+        place, identity = self.run.ledger.progress.without_peek, tracker.sampling.identity()
         facts = {
             "seed": seed,
             "dataset length": identity.size,
@@ -351,15 +461,15 @@ class IndexedSource(Source):
             facts["epoch from torchdata"] = tracker.sampling.inherited() if tracker.splits else None
         elif tracker.splits and layout.world_size > 1:
             facts["sampler's next indices"] = tracker.sampling.opening(seed, place.epoch)
-        return facts
-
-    def shared_facts(self) -> dict[str, Any] | None:
-        """All of them wait for `first_step_facts`, until the dataset has been told its epoch."""
-        self._facts = {} if self.tracker.shares_rows else None
-        return None if self._facts is None else {}
+        compares = self.run.settings.checks and tracker.shares_rows
+        return facts | {ROWS: rows.fingerprint(self._dataset) if compares else None}
 
     def _order_facts(self) -> dict[str, Any]:
-        tracker, sampling, place = self.tracker, self.tracker.sampling, self.ledger.progress.cursor
+        tracker, sampling, place = (
+            self.tracker,
+            self.tracker.sampling,
+            self.run.ledger.progress.cursor,
+        )
         facts: dict[str, Any] = {"dataset length": length_of(self._dataset)}
         if not tracker.splits:  # Ranks may be at different positions, in batches of their own.
             return facts | {"epoch": place.epoch, "being in mid-epoch": place.position > 0}
@@ -373,49 +483,38 @@ class IndexedSource(Source):
         }
         if sampling.pure:
             # Seeds may differ where they have no say in the order, so its indices are compared.
-            epoch = sampling.open(self.binding.seed, place.epoch, place.position)
+            epoch = sampling.open(self.run.binding.seed, place.epoch, place.position)
             positions = range(place.position, epoch.reach(place.position + _PROBE))
             facts[INDICES] = epoch.take(positions)
         return facts
 
-    def first_step_facts(self) -> dict[str, Any]:
+    def facts(self) -> Facts | None:
+        if self._facts is None:
+            return None
         replayed = self.tracker.splits and not self.tracker.sampling.pure
-        return (self._facts or {}) | ({INDICES: self._first_step} if replayed else {})
+        return self._facts | ({INDICES: self._first_step} if replayed else {})
 
-    def follows_seed(self) -> bool:
-        return self.tracker.sampling.follows_seed()
-
-    def ambiguous(self) -> str | None:
+    def _ambiguous(self) -> str | None:
         kind = self.tracker.sampling.identity().kind
         if kind == "sequential":
             return None
-        return "a shuffle" if kind == "random" else f"a {type(self.adopted.chain[0]).__name__}"
-
-    def rows(self) -> str | None:
-        return rows.fingerprint(self._dataset) if self.tracker.shares_rows else None
+        sampler = self.adopted.chain[0] if self.adopted.chain else self.adopted.native
+        return "a shuffle" if kind == "random" else f"a {type(sampler).__name__}"
 
     def place(self) -> Place:
         place = super().place()
         return self.tracker.shown(self.dealing().layout) if place.position else place
 
-    def length(self) -> int:
+    def count(self, whole: bool) -> int:
         self.tracker.refresh()
+        if not whole and self.run.ledger.progress.empty:
+            return 0
         place = self.place()
-        return self.tracker.count(*self.dealing(), Place(place.epoch, edits=place.edits))
+        start = Place(place.epoch, edits=place.edits) if whole else place
+        return self.tracker.count(*self.dealing(), start)
 
-    def remaining(self) -> int:
-        self.tracker.refresh()
-        empty = self.ledger.progress.empty
-        return 0 if empty else self.tracker.count(*self.dealing(), self.place())
-
-    def set_epoch(self, epoch: int) -> None:
-        self.tracker.set_epoch(epoch)
-
-    def seek(self, epoch: int, position: int) -> None:
-        self.tracker.seek(epoch, position)
-
-    def skip(self, samples: int) -> None:
-        self.need_order("skip()")
+    def _skip(self, samples: int) -> None:
+        self.run.need_order("skip()")
         if self.adopted.atomic:
             raise ValueError(
                 "With a batch sampler that the loader does not split, the position counts batches "
@@ -424,8 +523,8 @@ class IndexedSource(Source):
         self.tracker.skip(samples)
 
     def indices_at(self, step: int) -> list[Any]:
-        self.need_order("indices_at()")
-        if self.tracker.per_rank and self.binding.sampler_topology is not None:
+        self.run.need_order("indices_at()")
+        if self.tracker.per_rank and self.run.binding.sampler_topology is not None:
             raise ValueError(
                 "The sampler splits the data itself, so this rank cannot know the other ranks' "
                 "samples. Log loader.last_batch on each rank, or let the loader split the data."
@@ -433,14 +532,14 @@ class IndexedSource(Source):
         indices = self.tracker.indices_at(step, self.dealing().layout)
         return list(indices[0]) if self.adopted.atomic else indices
 
-    def gathering(self, latest: Handout) -> Topology:
-        self.need_order("gather()")
+    def gathering(self, latest: BatchInfo) -> Topology:
+        self.run.need_order("gather()")
         tracker, layout = self.tracker, latest.layout
         if layout.tail == "exact" and not layout.drop_last:
             if latest.span.last:
                 uneven = (len(latest.span.ends) or latest.span.size) < layout.world_size
             else:
-                place = self.ledger.progress.cursor._replace(
+                place = self.run.ledger.progress.cursor._replace(
                     epoch=latest.epoch, position=latest.span.stop
                 )
                 last_rank = layout.world_size - 1
@@ -450,4 +549,4 @@ class IndexedSource(Source):
                     'With tail="exact", some ranks have no batch in this epoch\'s last step, so '
                     'gather() would hang there. Use tail="pad": gather() removes the padding.'
                 )
-        return self.topology if tracker.per_rank else tracker.dealt_to()
+        return self.run.topology if tracker.per_rank else tracker.dealt_to()

@@ -1,20 +1,19 @@
 """The source that saves a map-style dataset's own state with the loader's."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from seekloader.errors import START_OVER, StateError, damaged
 from seekloader.objects.plain import from_plain, to_plain
-from seekloader.sources.source import Offer
-from seekloader.state import format as format_
+from seekloader.sources.run import Settings
+from seekloader.sources.source import Description, Draft, Offer
 from seekloader.state.format import State
 from seekloader.state.history import Place
 from seekloader.state.ledger import Entry
-from seekloader.tables.adopt import Adopted
 from seekloader.tables.fetch import Fetcher
 from seekloader.tables.jobs import Job, in_turns
-from seekloader.tables.source import Failed, IndexedSource
+from seekloader.tables.source import Failed, TableSource
 from seekloader.tables.stateful_reader import (
     Copy,
     StatefulFetcher,
@@ -38,32 +37,31 @@ class Copies(NamedTuple):
     """The state of this process's copy, while that is being read. Else the dataset has it."""
 
 
-class StatefulSource(IndexedSource):
+class StatefulSource(TableSource):
     """Work is pinned to the workers, since a batch depends on its reader's past."""
 
-    def __init__(self, adopted: Adopted, loader: Any) -> None:
-        super().__init__(adopted, loader)
-        self._name = type(loader.dataset).__name__
-        self._persistent = loader.persistent_workers
+    def __init__(self, dataset: Any, sampler: Any, batch_sampler: Any, settings: Settings) -> None:
+        super().__init__(dataset, sampler, batch_sampler, settings)
+        self._name = type(dataset).__name__
+        self._persistent = settings.persistent_workers
         self._before_peek: tuple[Place, Copies] | None = None
         self._workers_hold: Copies | None = None  # if they have read no further
         self._midway: bytes | None = None
         self._after_failure: bytes | None = None  # the state of this process's copy
         self._rows.has_state = True
 
-    @property
-    def per_rank(self) -> bool:
-        return self.topology.world_size > 1
+    def describe(self) -> Description:
+        return super().describe()._replace(per_rank=self.run.topology.world_size > 1)
 
     @property
-    def in_order_because(self) -> str:
+    def _in_order_because(self) -> str:
         return f"{self._name} has a state of its own, so a row depends on those read before it."
 
-    def steps(self, options: Options) -> Iterator[Offer]:
-        progress = (entry := self.ledger.entry).progress
+    def _steps(self, options: Options) -> Iterator[Offer]:
+        progress = (entry := self.run.ledger.entry).progress
         copies, main = self._at(entry, progress.cursor)
         if copies is not self._workers_hold:
-            self.executor.stop()
+            self.run.executor.stop()
         if not same_snapshot(main, snapshot(self._dataset)):
             self._dataset.load_state_dict(pickle.loads(main))
         peek = (progress.cursor, copies._replace(main=main))
@@ -71,10 +69,10 @@ class StatefulSource(IndexedSource):
         self._midway = main if progress.cursor.position else None
         # Until the next batch, `set_epoch` may have taken the dataset away from a saved state.
         self._note(copies._replace(main=None if options.num_workers else self._midway))
-        return super().steps(options)
+        return super()._steps(options)
 
-    def shared_with_twin(self, options: Options) -> dict[int, Any]:
-        shared = super().shared_with_twin(options)
+    def shared_with_copy(self, options: Options) -> dict[int, Any]:
+        shared = super().shared_with_copy(options)
         del shared[id(options.dataset)]  # Reading changes it.
         return shared
 
@@ -84,13 +82,13 @@ class StatefulSource(IndexedSource):
     def _run(self, options: Options, jobs: Iterator[Job]) -> Iterator[Result]:
         if not options.num_workers:
             return self._run_here(options, jobs)
-        copies, midway = self.ledger.entry.readers, self._midway is not None
+        copies, midway = self.run.ledger.entry.readers, self._midway is not None
         states = [copies.workers.get(worker) for worker in range(options.num_workers)]
         states = [own._replace(epoch=-1) if own and not midway else own for own in states]
         plan = in_turns(jobs, options.num_workers, copies.turn * midway)
-        reader = StatefulFetcher(options, self._draws(), self.binding.noise_rank)
+        reader = StatefulFetcher(options, self._draws(), self.run.binding.noise_rank)
         pace = self.tracker.sampling.pace(self._dealing.layout)
-        return self.executor.run(
+        return self.run.executor.run(
             options, reader, plan, self._seeds(), states, shallow=pace == "ahead"
         )
 
@@ -103,9 +101,9 @@ class StatefulSource(IndexedSource):
             dataset.load_state_dict(pickle.loads(self._midway))
         elif rank and options.rng is not None:
             options.noise.part_saved(seed, epoch, rank)
-        results = self.executor.run(options, reader, in_turns(jobs, 1), self._seeds())
+        results = self.run.executor.run(options, reader, in_turns(jobs, 1), self._seeds())
         while True:
-            copies, before = self.ledger.entry.readers, snapshot(dataset)
+            copies, before = self.run.ledger.entry.readers, snapshot(dataset)
             self._note(copies._replace(main=before))
             result = next(results)
             self._after_failure = snapshot(dataset) if result.note else None
@@ -114,7 +112,7 @@ class StatefulSource(IndexedSource):
             )
 
     def interrupt(self) -> None:
-        copies = self.ledger.entry.readers
+        copies = self.run.ledger.entry.readers
         if copies is not None and copies.main is not None:
             self._dataset.load_state_dict(pickle.loads(copies.main))
             self._note(copies._replace(main=None))
@@ -130,7 +128,7 @@ class StatefulSource(IndexedSource):
         super()._pass_failed(failed)
 
     def _readers_after(self, result: Result) -> Copies:
-        copies: Copies = self.ledger.entry.readers
+        copies: Copies = self.run.ledger.entry.readers
         if type(result.state) is bool:
             return copies._replace(moves=result.state, main=None)
         workers = (
@@ -141,7 +139,7 @@ class StatefulSource(IndexedSource):
         return after
 
     def _note(self, copies: Copies) -> None:
-        self.ledger.entry = self.ledger.entry._replace(readers=copies)
+        self.run.ledger.note(copies)
 
     def _at(self, entry: Entry, place: Place) -> tuple[Copies, bytes]:
         """The workers' states and this process's, for a pass that goes on from `place`."""
@@ -152,33 +150,36 @@ class StatefulSource(IndexedSource):
             copies = Copies({}, moves=copies.moves)  # New workers copy this process's dataset.
         return copies, copies.main or snapshot(self._dataset)
 
-    def state_dict(self) -> dict[str, Any]:
+    def save(self) -> Draft:
         entry = None
-        while entry is not self.ledger.entry:  # Another thread may be taking batches.
-            entry = self.ledger.entry
-            state = format_.decode(super().state_dict())
+        while entry is not self.run.ledger.entry:  # Another thread may be taking batches.
+            entry = self.run.ledger.entry
+            state = super().save().state(self)
             copies, main = self._at(entry, state.place)
         workers = sorted(copies.workers.items())
         record = {
             "main": to_plain(pickle.loads(main)),
             "workers": [[n, own.epoch, to_plain(pickle.loads(own.state))] for n, own in workers],
-            "num_workers": self.num_workers,
+            "num_workers": self.run.settings.num_workers,
             "turn": copies.turn if state.place.position else 0,
             "moves": copies.moves,
         }
-        rank, world_size = self.topology.rank, self.topology.world_size
+        rank, world_size = self.run.topology.rank, self.run.topology.world_size
         own = state.of_rank(rank) or {"rank": rank, "world_size": world_size}
-        return format_.encode(state._replace(ranks=({**own, "dataset": record},)))
+        return Draft(state._replace(ranks=({**own, "dataset": record},)))
 
-    def load_state_dict(self, state: Any, **lacking: Any) -> None:
-        copies, main = Copies({}), None
-        if format_.is_state(state):
-            copies, main = self._read(format_.decode(state))
+    def restore_torchdata(self, saved: Mapping[str, Any], lacking: Mapping[str, int]) -> None:
+        super().restore_torchdata(saved, lacking)
+        self._before_peek = None
+        self._note(Copies({}))
+
+    def restore(self, state: State, appended: bool) -> None:
+        copies, main = self._read(state)
         before = snapshot(self._dataset)
         try:
             if main is not None:  # first, because the dataset's length may depend on it
                 self._load(main)
-            super().load_state_dict(state, **lacking)
+            super().restore(state, appended)
         except Exception:
             if main is not None:
                 self._dataset.load_state_dict(pickle.loads(before))
@@ -196,7 +197,7 @@ class StatefulSource(IndexedSource):
         entries = [entry for entry in state.ranks if "dataset" in entry]
         if not entries:
             return Copies({}), None
-        topology, then = self.topology, entries[0]["world_size"]
+        topology, then = self.run.topology, entries[0]["world_size"]
         own = state.of_rank(topology.rank) if then == topology.world_size else None
         copies, main, workers = _read_record((own or entries[0]).get("dataset"))
         records = [_read_record(entry["dataset"]) for entry in entries]
@@ -212,7 +213,7 @@ class StatefulSource(IndexedSource):
             apart = not alike or any(record[0].workers for record in records)
             self._other_layout(state, f"world size {then}", apart)
             return Copies({}, moves=True), main
-        if copies.moves and workers != self.num_workers:
+        if copies.moves and workers != self.run.settings.num_workers:
             self._other_layout(state, f"num_workers={workers}", bool(copies.workers))
             return Copies({}, moves=True), main
         return copies, main
@@ -225,7 +226,7 @@ class StatefulSource(IndexedSource):
                 f"{cause}. Finish the epoch with {then}, as it was saved, and change the layout "
                 f"between epochs. {START_OVER}"
             )
-        if apart and self.checks:
+        if apart and self.run.settings.checks:
             raise StateError(
                 f"{cause}, and those saved with {then} would be lost. Resume with {then}, or pass "
                 "checks=False to have all go on from the first rank's state, less its workers'."

@@ -210,7 +210,9 @@ def test_looking_at_a_loader_changes_nothing(name):
     loader = DataLoader(Rows(SIZE), 2, sampler=KINDS[name](), topology=Topology(0, 2), seed=0)
     seen = []
     for _ in range(EPOCHS):
-        assert loader._batch_source.facts() == loader._batch_source.facts()  # verify() sends these
+        assert (
+            loader._batch_source.identity() == loader._batch_source.identity()
+        )  # verify() sends these
         assert not hasattr(loader.sampler, "__len__") or len(loader) == 3
         seen += take(loader)
     assert seen == expected[::2]

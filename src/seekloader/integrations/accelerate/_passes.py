@@ -68,7 +68,7 @@ class _Pass:
         self._passes, self._loader, self._gradients = passes, loader, GradientState()
         self._opened, self._is_running = next(_events), False
 
-    def hand_over(self, batch: Any, step: control.Handout) -> Any:
+    def hand_over(self, batch: Any, step: control.BatchInfo) -> Any:
         passes, loader = self._passes, self._loader
         if not self._is_running:
             self._is_running, passes.opened, passes.batches = True, self._opened, 0

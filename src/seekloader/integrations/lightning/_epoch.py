@@ -51,8 +51,8 @@ class Epoch:
         self._batch: _Batch | None = None
         self._running = False
         self._metrics, self._step = metrics, ExitStack()
-        self._read_ahead: list[tuple[Any, control.Handout | None]] = []
-        self._newest: list[tuple[Any, control.Handout | None]] = []  # while those are shown
+        self._read_ahead: list[tuple[Any, control.BatchInfo | None]] = []
+        self._newest: list[tuple[Any, control.BatchInfo | None]] = []  # while those are shown
         self._shared: dict[int, list[Any]] = {}
         self.measure()
 

@@ -21,13 +21,13 @@ from seekloader.loader.data_loader import DataLoader
 from seekloader.seeding.rng import Borrowed, Seeder
 
 
-def is_padding(step: control.Handout | None) -> bool:
+def is_padding(step: control.BatchInfo | None) -> bool:
     """Whether every row of a batch is a repeat."""
     return step is not None and 0 < len(step.indices) <= step.padding
 
 
 @contextmanager
-def shown(loader: DataLoader[Any], step: control.Handout | None) -> Iterator[None]:
+def shown(loader: DataLoader[Any], step: control.BatchInfo | None) -> Iterator[None]:
     """Have `last_batch` and `gather` mean the batch in hand, though the loader has read on."""
     latest = control.latest(loader)
     control.set_latest(loader, step)
@@ -41,7 +41,7 @@ class Batch(NamedTuple):
     """What is known of a batch that Lightning has read."""
 
     loader: DataLoader[Any]
-    step: control.Handout
+    step: control.BatchInfo
     is_uneven: bool
     """Whether this rank's batch is padding, or another's is known to be."""
     is_first: bool
@@ -60,7 +60,7 @@ class Reading:
         self._pads = pads or loader.tail != "exact"
         self._cuts = _may_mix_padding(loader)
         self._count = 0
-        self._uncut: control.Handout | None = None
+        self._uncut: control.BatchInfo | None = None
         watcher = control.watcher_of(loader)
         self._passes = watcher if isinstance(watcher, Passes) else None  # The fit trains on it too.
         if self._passes is None:  # An evaluation never depends on how many came before it.
@@ -94,7 +94,7 @@ class Reading:
             yield first.pop()
             yield from batches
 
-    def hand_over(self, batch: Any, step: control.Handout) -> Any:
+    def hand_over(self, batch: Any, step: control.BatchInfo) -> Any:
         if self._cuts:
             self._uncut = step
         else:
@@ -108,7 +108,7 @@ class Reading:
     def _dealing(self) -> Any:
         return control.padding_alone(self.loader) if self._pads else nullcontext()
 
-    def _note(self, step: control.Handout, is_uneven: bool) -> None:
+    def _note(self, step: control.BatchInfo, is_uneven: bool) -> None:
         self._count += 1
         self.on_batch(Batch(self.loader, step, is_uneven or is_padding(step), self._count == 1))
 

@@ -1,0 +1,92 @@
+"""What a loader and its source share, whatever the kind of data."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from seekloader.orders.dealing import Split, Tail
+from seekloader.ranks.binding import Binding
+from seekloader.ranks.store import board_of
+from seekloader.ranks.topology import Topology
+from seekloader.sources.epochs import DatasetEpochs
+from seekloader.sources.threads import ThreadCheck
+from seekloader.state.ledger import Ledger
+from seekloader.workers.executor import Executor
+
+
+@dataclass
+class Settings:
+    """The loader's arguments that decide which rows make a step, as a `Driver` may amend them."""
+
+    batch_size: int | None
+    drop_last: bool
+    shard: bool | None
+    tail: Literal["pad", "exact"] | None
+    split: Split | None
+    """Which rows of a step a rank gets, if not the source's own choice."""
+    checks: bool
+    auto_commit: bool
+    max_errors: int
+    num_workers: int
+    persistent_workers: bool
+    in_order: bool
+    divides_batch: bool = False
+    """Whether the batch size is that of all ranks together."""
+    pads_streams: bool = False
+    """Whether streams that the user has split pad to the longest, though `tail` does not say so."""
+    pads_alone: bool = False
+    """Whether a table's padding gets a step of its own."""
+
+
+class Run:
+    """One loader's ledger, seed and ranks, settings and workers."""
+
+    def __init__(
+        self, dataset: object, settings: Settings, ledger: Ledger, binding: Binding
+    ) -> None:
+        self.settings, self.ledger, self.binding = settings, ledger, binding
+        self.executor = Executor()
+        self.executor.drawn = binding.drawn
+        self.dataset_epochs = DatasetEpochs(dataset, settings.checks, self.executor.stop)
+        self.threads = ThreadCheck()
+        self.is_copy = False
+        """Whether it is a copy for a side pass, which moves nothing and talks to no other rank."""
+        self.latest_pass: weakref.ref[Any] | None = None
+        check_saver = self.threads.before_saving if settings.checks else None
+        ledger.configure(settings.auto_commit, check_saver)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "latest_pass": None}
+
+    @property
+    def topology(self) -> Topology:
+        """The data-parallel ranks, whoever splits the data."""
+        return self.binding.data_ranks
+
+    @property
+    def tail(self) -> Tail:
+        return self.settings.tail or "pad"
+
+    @property
+    def compares_ranks(self) -> bool:
+        """Whether a pass that begins now is held against those of the other ranks."""
+        if self.is_copy or not (self.settings.checks and self.binding.is_split):
+            return False
+        return self.topology.world_size > 1 and board_of(self.topology) is not None
+
+    def rank_batch_size(self, size: int) -> int:
+        """One rank's part of `batch_size`, which is 0 if the batches have no fixed size."""
+        ranks = self.topology.world_size if self.settings.divides_batch else 1
+        if ranks > 1 and (not size or size % ranks):
+            raise ValueError(
+                f"To divide each batch among {ranks} ranks, the loader needs a batch_size that is "
+                f"a multiple of {ranks}. Change it, or stop splitting batches."
+            )
+        return size // ranks
+
+    def need_order(self, what: str) -> None:
+        if not self.settings.in_order:
+            raise RuntimeError(
+                f"{what} needs in_order=True. With in_order=False, the batches handed over are "
+                "not a prefix of the order, so no position describes them."
+            )
