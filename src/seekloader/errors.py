@@ -46,13 +46,13 @@ def warn(message: str) -> None:
 
 
 class Notices:
-    """What one loader has been warned of. Each cause is told once."""
+    """What one loader has been warned of. Each cause warns once."""
 
     def __init__(self) -> None:
         self.told: dict[str, str] = {}
         self.silent = False
 
-    def tell(self, cause: str, message: str) -> None:
+    def warn_once(self, cause: str, message: str) -> None:
         if cause not in self.told and not self.silent:
             self.told[cause] = message
             warn(message)

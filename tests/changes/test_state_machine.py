@@ -323,7 +323,7 @@ class Machine:
         model = self.model
         tracker = self.loaders[0].sampler._tracker
         growths = [one for one in tracker.ledger.progress.cursor.edits if isinstance(one, Growth)]
-        epoch = tracker.course(Place(model.epoch, edits=tuple(growths))).epoch
+        epoch = tracker.queue(Place(model.epoch, edits=tuple(growths))).epoch
         order = epoch.take(range(epoch.length))
         assert order[: model.position] == rows[: model.position]
         assert Counter(order) == Counter(rows)

@@ -58,9 +58,9 @@ def test_the_readers_go_back_with_a_peek(trained, readers):
 )
 def test_a_dropped_pass_is_saved_where_it_stands_and_followed_by_the_rules(steps, saved, upcoming):
     progress = after(Ledger().progress.begun(), steps).closed(finished=False)
-    assert (progress.place[:2], progress.upcoming[:2]) == (saved, upcoming)
-    assert progress.begun().cursor == progress.upcoming
-    assert progress.interrupted().upcoming == progress.trained().place == progress.cursor
+    assert (progress.place[:2], progress.place_of_next_pass[:2]) == (saved, upcoming)
+    assert progress.begun().cursor == progress.place_of_next_pass
+    assert progress.interrupted().place_of_next_pass == progress.trained().place == progress.cursor
 
 
 def test_only_a_move_or_an_error_makes_plans_stale():
@@ -72,7 +72,7 @@ def test_only_a_move_or_an_error_makes_plans_stale():
 
 def test_a_restored_place_is_guarded_against_set_epoch():
     midway, between = (Ledger().progress.restored(Place(2, position, 9)) for position in (8, 0))
-    assert [midway.named(epoch).upcoming[:2] for epoch in (2, 3)] == [(2, 8), (3, 0)]
+    assert [midway.named(epoch).place_of_next_pass[:2] for epoch in (2, 3)] == [(2, 8), (3, 0)]
     assert not between.named(1).begun().open and between.named(2).begun().open
     with pytest.raises(StateError, match="throw away"):
         midway.named(1)
@@ -82,6 +82,6 @@ def test_each_cause_is_told_once():
     notices = Ledger().notices
     with pytest.warns(DataWarning) as told:
         for cause in "aba":
-            notices.tell(cause, cause)
+            notices.warn_once(cause, cause)
     assert [str(warning.message) for warning in told] == ["a", "b"]
     assert {warning.filename for warning in told} == {__file__}

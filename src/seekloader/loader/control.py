@@ -57,7 +57,7 @@ def supply(
 ) -> None:
     """Pass on a framework's seed, data ranks and wish to split the data. The user's own win."""
     owner = part._batch_source.run if isinstance(part, DataLoader) else part._settled()
-    has_begun = owner.ledger.progress.without_peek.step > 0  # Such a run keeps its seed.
+    has_begun = owner.ledger.progress.place_without_peek.step > 0  # Such a run keeps its seed.
     owner.binding.supply(None if has_begun else seed, ranks, split)
 
 
@@ -156,7 +156,7 @@ def deal_in_blocks(loader: Loader, divide_batch: bool) -> None:
 
 
 def read_ahead(loader: Loader) -> None:
-    """Read a foreign sampler one step ahead, for a framework whose own loader does."""
+    """Read a custom sampler one step ahead, for a framework whose own loader does."""
     if isinstance(source := loader._batch_source, TableSource):
         source.read_ahead()
 
@@ -174,7 +174,7 @@ def insides(loader: Loader) -> dict[str, Any]:
 
 
 def announce_epoch(loader: Loader, epoch: int) -> bool:
-    """Make `len(loader)` that of a coming epoch, and say whether a foreign sampler was told of it.
+    """Make `len(loader)` that of a coming epoch, and say whether a custom sampler was told of it.
 
     One whose order would change by being told twice is left to the pass.
     """
@@ -195,7 +195,7 @@ def side_pass(loader: Loader, epoch: int, hook: PassHook | None = None) -> Itera
 
 def tell(loader: Loader, cause: str, message: str) -> None:
     """Give a `DataWarning`, once for each loader and cause."""
-    loader._batch_source.run.ledger.notices.tell(cause, message)
+    loader._batch_source.run.ledger.notices.warn_once(cause, message)
 
 
 def warnings_of(loader: Loader) -> list[str]:
@@ -276,7 +276,7 @@ def per_rank(loader: Loader) -> bool:
 def next_position(part: Loader | NativeSampler[Any]) -> int:
     """Where in its epoch a pass that began now would start."""
     owner = part._batch_source.run if isinstance(part, DataLoader) else part._settled()
-    return owner.ledger.progress.upcoming.position
+    return owner.ledger.progress.place_of_next_pass.position
 
 
 def rows_to_gather(loader: Loader) -> int:

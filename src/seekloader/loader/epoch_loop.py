@@ -85,7 +85,7 @@ class Epochs:
         if ledger.progress.peeking:  # Its iterator may have been kept.
             ledger.end(finished=False)
         progress = ledger.progress
-        start, now = progress.start or Place(), progress.without_peek
+        start, now = progress.start or Place(), progress.place_without_peek
         is_named = now.step == start.step and now.epoch == progress.last_named
         if now.point == start.point or is_named:
             if progress.midway and not progress.peeking:  # An earlier loop was left.

@@ -52,7 +52,7 @@ class Step(NamedTuple):
         return self.backlog + self.stop - self.start - self.holes
 
 
-class Hand(NamedTuple):
+class RankSlice(NamedTuple):
     """One rank's part of a step."""
 
     indices: list[Any]
@@ -114,7 +114,7 @@ def _whole_batches(epoch: Epoch, position: int, layout: Layout) -> Sequence[int]
     return [*range(position + size, stop, size), stop]
 
 
-def deal(epoch: Epoch, step: Step, layout: Layout, rank: int) -> Hand | None:
+def deal(epoch: Epoch, step: Step, layout: Layout, rank: int) -> RankSlice | None:
     """This rank's part of `step`. None if it has none, which only `tail="exact"` allows."""
     if layout.split == "whole":
         return _deal_whole(epoch, step, layout, rank)
@@ -129,7 +129,7 @@ def deal(epoch: Epoch, step: Step, layout: Layout, rank: int) -> Hand | None:
     if not positions:
         return None
     if padded == stop:
-        return Hand(epoch.take(positions), positions, 0)
+        return RankSlice(epoch.take(positions), positions, 0)
     indices = epoch.take(range(positions.start, min(positions.stop, stop), positions.step))
     repeats = positions[len(indices) :]
     # Repeats come from the epoch's start, as in torch, or else from the one step still at hand.
@@ -137,17 +137,17 @@ def deal(epoch: Epoch, step: Step, layout: Layout, rank: int) -> Hand | None:
     for position in repeats:
         repeated = source[(position - stop) % len(source)]
         indices += epoch.take(range(repeated, repeated + 1))
-    return Hand(indices, positions, len(repeats))
+    return RankSlice(indices, positions, len(repeats))
 
 
-def _deal_whole(epoch: Epoch, step: Step, layout: Layout, rank: int) -> Hand | None:
+def _deal_whole(epoch: Epoch, step: Step, layout: Layout, rank: int) -> RankSlice | None:
     lap, batch = divmod(rank, len(step.ends))
     if lap and layout.tail not in _PADDED:
         return None
     first, end = step.ends[batch - 1] if batch else step.start, step.ends[batch]
     shift = lap * (step.stop - step.start)
     indices = epoch.take(range(first, end))
-    return Hand(indices, range(first + shift, end + shift), len(indices) if lap else 0)
+    return RankSlice(indices, range(first + shift, end + shift), len(indices) if lap else 0)
 
 
 def count_steps(left: int, layout: Layout, rank: int = 0) -> int:

@@ -98,7 +98,7 @@ def gather_state(
     ranks, states = zip(*exchange((topology.rank, state), topology), strict=True)
     if join is None or all(one == state for one in states):
         return merge(states)
-    # A foreign sampler can be looked up ahead of its place, but not always behind it.
+    # A custom sampler can be looked up ahead of its place, but not always behind it.
     slowest = min(range(len(states)), key=lambda process: states[process]["step"])
     found: Any = None
     if slowest == dist.get_rank(topology.group):

@@ -66,7 +66,7 @@ def need_epoch_start(state: State) -> None:
 
 
 def check_edits(place: Place, order: Order | None, batched: bool) -> None:
-    """Refuse edits and backlogs that this sampler cannot have had. A foreign one has no order."""
+    """Refuse edits and backlogs that this sampler cannot have had. A custom one has no order."""
     sizes = [edit.size for edit in place.edits if isinstance(edit, Growth)]
     if order is None:
         sound = not place.edits

@@ -82,8 +82,8 @@ class MixtureSampler(NativeSampler[int]):
         if SCOPE.get() is not None:
             self._wrapped = True
             return super()._view(seed, place)
-        course = OrderSampling(self._tracker.order_at(place)).course(seed, place)
-        return (iter(run.items) for run in runs(course, self._layout(), self.rank))
+        queue = OrderSampling(self._tracker.order_at(place)).queue(seed, place)
+        return (iter(run.items) for run in runs(queue, self._layout(), self.rank))
 
     def _need_cursor(self, what: str) -> None:
         if self._wrapped:

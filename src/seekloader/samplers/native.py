@@ -67,7 +67,7 @@ class NativeSampler(DistributedSampler[T_co]):
         """The epoch that the next index comes from."""
         if (scope := SCOPE.get()) is not None:
             return scope.upcoming(self._tracker, self.seed)[1]
-        return self._settled().ledger.progress.shown.epoch
+        return self._settled().ledger.progress.place_of_next_batch.epoch
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
@@ -93,7 +93,7 @@ class NativeSampler(DistributedSampler[T_co]):
         else:
             start = Place(self.epoch, edits=tracker.ledger.progress.cursor.edits)
             seed = tracker.seed_for_counting(start)
-        return self._sampling.course(seed, start).count(self._layout(), self.rank)
+        return self._sampling.queue(seed, start).count(self._layout(), self.rank)
 
     def __iter__(self) -> Iterator[T_co]:
         return chain.from_iterable(self._runs())
@@ -172,7 +172,7 @@ class NativeSampler(DistributedSampler[T_co]):
             # Only the loader's hand-over moves its cursor. Looking at its sampler does not.
             tracker.refresh()
             if not tracker.ledger.progress.empty:
-                yield from self._view(self.seed, tracker.ledger.progress.upcoming)
+                yield from self._view(self.seed, tracker.ledger.progress.place_of_next_pass)
             return
         self._puller = puller
         before, self._walk = self._walk, Walk(tracker, self._layout(), self.rank, puller)
@@ -180,5 +180,5 @@ class NativeSampler(DistributedSampler[T_co]):
         yield from self._walk.runs()
 
     def _view(self, seed: int, place: Place) -> Iterator[Iterator[Any]]:
-        course = self._sampling.course(seed, place)
-        return (iter(run.items) for run in runs(course, self._layout(), self.rank))
+        queue = self._sampling.queue(seed, place)
+        return (iter(run.items) for run in runs(queue, self._layout(), self.rank))

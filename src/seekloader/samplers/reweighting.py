@@ -79,8 +79,8 @@ class MixtureTracker(Tracker):
             return order
         else:
             epoch, position, ranks = stood.epoch, stood.position, last.layout.world_size
-            course = self.course(stood) if ranks > 1 and last.layout.tail == "exact" else None
-            if course and course.reach(course.start + ranks) < course.start + ranks:
+            queue = self.queue(stood) if ranks > 1 and last.layout.tail == "exact" else None
+            if queue and queue.reach(queue.start + ranks) < queue.start + ranks:
                 position = order.length_of(epoch)  # The other ranks may have taken the last step.
         is_whole = position == order.length_of(epoch) and place.epoch > epoch
         if is_whole and order.turn_at(epoch, position) == order.turn_at(epoch + 1, 0):
@@ -141,27 +141,27 @@ class MixtureTracker(Tracker):
         self._bring_back_unused_change()
 
     def seek(self, epoch: int, position: int) -> None:
-        before, stood = self.ledger.progress, self.ledger.progress.origin
+        before, stood = self.ledger.progress, self.ledger.progress.place_to_move_from
         super().seek(epoch, position)
         place = self.ledger.progress.cursor
         # A pass that has been dropped is over. From any other place, a seek passes samples over.
-        is_over = not before.open and before.upcoming[:2] != stood[:2]
+        is_over = not before.open and before.place_of_next_pass[:2] != stood[:2]
         order = self.order_at(place if is_over or not stood.position else stood, before)
         self._take(order.until(place.epoch) if place[:2] <= stood[:2] else order)
         self._bring_back_unused_change()
 
     def skip(self, samples: int) -> None:
-        self._take(self.order_at(self.ledger.progress.origin))
+        self._take(self.order_at(self.ledger.progress.place_to_move_from))
         super().skip(samples)
 
     def count(self, layout: Layout, rank: int, place: Place) -> int:
-        upcoming = self.ledger.progress.shown
+        upcoming = self.ledger.progress.place_of_next_batch
         if place.edits and (order := self.order_at(upcoming)) is not self._order:
-            return OrderSampling(order).course(self.binding.seed, place).count(layout, rank)
+            return OrderSampling(order).queue(self.binding.seed, place).count(layout, rank)
         return super().count(layout, rank, place)
 
     def indices_at(self, step: int, layout: Layout) -> list[Any]:
-        self._take(self.order_at(self.ledger.progress.without_peek))
+        self._take(self.order_at(self.ledger.progress.place_without_peek))
         return super().indices_at(step, layout)
 
     def state(self, commits: Commits | None = None) -> State:
@@ -240,7 +240,11 @@ class MixtureTracker(Tracker):
     def _next_place(self) -> Place:
         """The cursor, without a peek that is over. A pass that was left may yet be resumed."""
         progress = self.ledger.progress
-        return progress.origin if progress.origin != progress.place else progress.cursor
+        return (
+            progress.place_to_move_from
+            if progress.place_to_move_from != progress.place
+            else progress.cursor
+        )
 
     def _turn(self, place: Place) -> int:
         return self._order.next_turn(place.epoch, place.position)
@@ -283,7 +287,7 @@ def _records_after(
 
     def turns_of(step: int) -> range:
         found = locate(place, step, looker)
-        move = found.course.as_move(found.step)
+        move = found.queue.as_move(found.step)
         first = order.next_turn(found.epoch, move.start)
         return range(first, first + move.stop - move.start)
 
@@ -297,9 +301,9 @@ def _records_after(
         if not before or turns_of(steps[before - 1]).stop <= turns.start:
             continue
         if before < len(steps):
-            epoch, course, step, _ = locate(place, steps[before], looker)
-            backlog = course.backlog.after(step.start - course.start)
-            first = Record(steps[before], epoch, course.cursor(step.start), record.layout, backlog)
+            epoch, queue, step, _ = locate(place, steps[before], looker)
+            backlog = queue.backlog.after(step.start - queue.start)
+            first = Record(steps[before], epoch, queue.cursor(step.start), record.layout, backlog)
             return (first._replace(revision=record.revision), *later)
         return later or place._replace(history=()).dealt_in(record.layout).history
     return place.history

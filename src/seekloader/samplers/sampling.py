@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from seekloader.errors import damaged
-from seekloader.orders.course import Course
 from seekloader.orders.dealing import Layout, Step, steps_left
 from seekloader.orders.edits import Edits, edited
 from seekloader.orders.epochs import Epoch, PureEpoch
 from seekloader.orders.order import Order
+from seekloader.orders.queue import SampleQueue
 from seekloader.samplers.editing import check_edits, need_epoch_start, over_appended
 from seekloader.samplers.inherited import record_of, with_inherited
 from seekloader.state.format import Identity, State
@@ -57,9 +57,11 @@ class Sampling(ABC):
     def restore(self, state: State, saved: Any, own: bool) -> None:
         """Take what `save` returned, on this rank if `own`; or raise, and change nothing."""
 
-    def course(self, seed: int, place: Place) -> Course:
+    def queue(self, seed: int, place: Place) -> SampleQueue:
         """All that is left to train on in the epoch of `place`."""
-        return Course(self.open(seed, place.epoch, place.position), place.position, place.backlog)
+        return SampleQueue(
+            self.open(seed, place.epoch, place.position), place.position, place.backlog
+        )
 
     def looker(self, seed: int, edits: Edits) -> OpenEpoch:
         """Like `look`, for any revision of the data."""
@@ -92,14 +94,14 @@ class Sampling(ABC):
         return "free"
 
     def review(self, step: Step | None, layout: Layout, prefetches: bool) -> None:  # noqa: B027
-        """Warn of what `step`, or an epoch's unforeseen end, shows about a foreign sampler."""
+        """Warn of what `step`, or an epoch's unforeseen end, shows about a custom sampler."""
 
     def fingerprint(self, step: Step) -> int | None:
-        """Of all that a foreign sampler has given, through the step about to be handed over."""
+        """Of all that a custom sampler has given, through the step about to be handed over."""
         return None
 
     def opening(self, seed: int, epoch: int) -> int | None:
-        """A fingerprint of a foreign sampler's first indices in an epoch, taken from a copy."""
+        """A fingerprint of a custom sampler's first indices in an epoch, taken from a copy."""
         return None
 
     def handed(self, step: Step) -> None:  # noqa: B027
@@ -141,9 +143,9 @@ class OrderSampling(Sampling):
         self._epochs = [*self._epochs[-1:], (key, held)]
         return held
 
-    def course(self, seed: int, place: Place) -> Course:
+    def queue(self, seed: int, place: Place) -> SampleQueue:
         epoch = self._edited(seed, place.epoch, place.edits, len(place.edits))
-        return Course(epoch, place.position, place.backlog)
+        return SampleQueue(epoch, place.position, place.backlog)
 
     def looker(self, seed: int, edits: Edits) -> OpenEpoch:
         return lambda epoch, revision: self._edited(seed, epoch, edits, revision)

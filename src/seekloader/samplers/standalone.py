@@ -7,8 +7,8 @@ from operator import length_hint
 from typing import Any, NamedTuple
 
 from seekloader.objects.recognise import calls_from, is_a, owners
-from seekloader.orders.course import Course
 from seekloader.orders.dealing import Layout, Step, deal, next_step
+from seekloader.orders.queue import SampleQueue
 from seekloader.ranks.handshake import Handshake
 from seekloader.samplers.tracker import Tracker
 
@@ -54,19 +54,19 @@ class Stretch(NamedTuple):
     """The items of several steps in a row, one item a step."""
 
     items: list[Any]
-    course: Course
+    queue: SampleQueue
     start: int
     stop: int
     last: bool
 
 
-def runs(course: Course, layout: Layout, rank: int) -> Iterator[Stretch]:
+def runs(queue: SampleQueue, layout: Layout, rank: int) -> Iterator[Stretch]:
     """This rank's items. Many steps of one index are dealt as one large step."""
-    position, size = course.start, _FIRST_RUN if layout.batch_size else 0
-    while step := next_step(course, position, wide := layout._replace(batch_size=size)):
-        hand = deal(course.epoch_at(position), step, wide, rank)
-        assert hand is not None  # Samplers always pad.
-        yield Stretch(hand.indices if size else [hand.indices], course, *step[:3])
+    position, size = queue.start, _FIRST_RUN if layout.batch_size else 0
+    while step := next_step(queue, position, wide := layout._replace(batch_size=size)):
+        rank_slice = deal(queue.epoch_at(position), step, wide, rank)
+        assert rank_slice is not None  # Samplers always pad.
+        yield Stretch(rank_slice.indices if size else [rank_slice.indices], queue, *step[:3])
         position, size = step.stop, min(2 * size, _LONGEST_RUN)
 
 
@@ -104,7 +104,7 @@ class Walk:
             stop = run.start + taken * self._layout.world_size if left else run.stop
             self._ended = run.last and not left
             ledger, step = self._tracker.ledger, Step(run.start, stop, self._ended)
-            ledger.advance(run.course.as_move(step), self._layout, taken)
+            ledger.advance(run.queue.as_move(step), self._layout, taken)
 
     def runs(self) -> Iterator[Iterator[Any]]:
         tracker, ledger = self._tracker, self._tracker.ledger
@@ -164,7 +164,7 @@ class Walk:
 
     def _until_disturbed(self) -> Iterator[Iterator[Any]]:
         ledger = self._tracker.ledger
-        for run in runs(self._tracker.course(ledger.progress.cursor), self._layout, self._rank):
+        for run in runs(self._tracker.queue(ledger.progress.cursor), self._layout, self._rank):
             self._out = (run, iter(run.items))
             yield self._out[1]
             if self._out is None:  # Somebody has asked for the place, and may have moved it.

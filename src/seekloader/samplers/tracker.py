@@ -5,17 +5,17 @@ from typing import Any
 
 from seekloader.errors import START_OVER, StateError, damaged, whole_number
 from seekloader.objects.plain import from_plain, to_plain
-from seekloader.orders.course import NO_BACKLOG, Course
-from seekloader.orders.dealing import Hand, Layout, Step, count_steps
+from seekloader.orders.dealing import Layout, RankSlice, Step, count_steps
 from seekloader.orders.edits import Exclusion
 from seekloader.orders.epochs import PureEpoch
 from seekloader.orders.keys import Indices
+from seekloader.orders.queue import NO_BACKLOG, SampleQueue
 from seekloader.ranks.binding import Binding
 from seekloader.ranks.topology import ALONE, Topology
 from seekloader.samplers.editing import check_edits
 from seekloader.samplers.sampling import OrderSampling, Sampling
 from seekloader.state import format as format_
-from seekloader.state.commits import Commits, Snapshot
+from seekloader.state.commits import Commits, SavePoint
 from seekloader.state.format import Rows, State
 from seekloader.state.history import Place, contradicts_history, locate
 from seekloader.state.ledger import Ledger
@@ -79,7 +79,7 @@ class Tracker:
 
     def refresh(self, at_once: bool = False) -> None:
         """Follow a dataset that has changed its length: between epochs, or `at_once`."""
-        between = self.ledger.progress.without_peek.position == 0
+        between = self.ledger.progress.place_without_peek.position == 0
         if (at_once or between) and self.sampling.refresh():
             self.ledger.forget_history()
 
@@ -90,30 +90,32 @@ class Tracker:
         and would otherwise train on that one twice.
         """
         place = self.ledger.progress.cursor
-        if place.position and place.epoch != self._named and not self.course(place).step(layout):
+        if place.position and place.epoch != self._named and not self.queue(place).step(layout):
             self.ledger.roll_over()
 
     def shown(self, layout: Layout) -> Place:
         """The place that the next batch comes from."""
-        place = self.ledger.progress.shown
+        place = self.ledger.progress.place_of_next_batch
         if place.position and layout.batch_size and self.sampling.length() is not None:
             spent: bool | None = not self.count(layout, 0, place)
         elif (spent := self.sampling.is_spent(self.binding.seed, place, layout)) is None:
             self._named = place.epoch  # A loop that counts from here must not get the next one.
         return place.moved(place.epoch + 1) if spent else place
 
-    def course(self, place: Place) -> Course:
-        return self.sampling.course(self.binding.seed, place)
+    def queue(self, place: Place) -> SampleQueue:
+        return self.sampling.queue(self.binding.seed, place)
 
-    def plan(self, layout: Layout, rank: int, place: Place) -> Iterator[tuple[Step, Hand | None]]:
+    def plan(
+        self, layout: Layout, rank: int, place: Place
+    ) -> Iterator[tuple[Step, RankSlice | None]]:
         """The steps from a place to its epoch's end, with this rank's part of each."""
-        yield from self.course(place).steps(layout, rank)
+        yield from self.queue(place).steps(layout, rank)
 
     def count(self, layout: Layout, rank: int, place: Place) -> int:
         """The steps that `rank` takes from `place` to its epoch's end."""
         seed = self.seed_for_counting(place)
         if self.sampling.pure:
-            return self.sampling.course(seed, place).count(layout, rank)
+            return self.sampling.queue(seed, place).count(layout, rank)
         singly = Layout(min(layout.batch_size, 1), split="whole")
         left = self.sampling.count(seed, place.epoch, place.position, singly, 0)
         return count_steps(left + len(place.backlog.sizes or place.backlog.rows), layout, rank)
@@ -125,7 +127,7 @@ class Tracker:
         return 0 if fixed and not self.ledger.progress.passes else self.binding.seed
 
     def indices_at(self, step: int, layout: Layout) -> list[Any]:
-        place = self.ledger.progress.without_peek.dealt_in(layout)
+        place = self.ledger.progress.place_without_peek.dealt_in(layout)
         looker = self.sampling.looker(self.binding.seed, place.edits)
         return locate(place, whole_number("step", step), looker).indices()
 
@@ -136,7 +138,7 @@ class Tracker:
     def seek(self, epoch: int, position: int) -> None:
         epoch, position = whole_number("epoch", epoch), whole_number("position", position)
         self.refresh()
-        sampling, origin = self.sampling, self.ledger.progress.origin
+        sampling, origin = self.sampling, self.ledger.progress.place_to_move_from
         length = self._length_of(epoch) if sampling.pure else sampling.length()
         backlog = origin.backlog if (epoch, position) == origin[:2] else NO_BACKLOG
         if position and length is not None and position >= length + bool(backlog.rows):
@@ -154,11 +156,11 @@ class Tracker:
         if not (left := whole_number("samples", samples)):
             return
         self.refresh()
-        course = self.course(place := self.ledger.progress.origin)
-        while (end := course.reach(course.start + left + 1)) <= course.start + left:
-            if end == course.start and not place.position:
+        queue = self.queue(place := self.ledger.progress.place_to_move_from)
+        while (end := queue.reach(queue.start + left + 1)) <= queue.start + left:
+            if end == queue.start and not place.position:
                 raise ValueError(f"Cannot skip {samples} samples: epoch {place.epoch} has none.")
-            epochs, left, epoch = 0, course.start + left - end, course.epoch
+            epochs, left, epoch = 0, queue.start + left - end, queue.epoch
             if (
                 isinstance(epoch, PureEpoch)
                 and epoch.length
@@ -166,8 +168,8 @@ class Tracker:
             ):
                 epochs, left = divmod(left, epoch.length)
             number = whole_number("the epoch after the skip", place.epoch + 1 + epochs)
-            course = self.course(place := Place(number, edits=place.edits))
-        self.ledger.jump(place.epoch, course.cursor(course.start + left), place.backlog.after(left))
+            queue = self.queue(place := Place(number, edits=place.edits))
+        self.ledger.jump(place.epoch, queue.cursor(queue.start + left), place.backlog.after(left))
 
     def exclude(self, rows: Indices) -> None:
         if rows.size:
@@ -179,12 +181,12 @@ class Tracker:
         sampling, commits = self.sampling, self.ledger.commits or commits
         while True:
             progress = self.ledger.progress
-            book, saved = commits.book if commits else None, sampling.save(progress.place)
+            log, saved = commits.log if commits else None, sampling.save(progress.place)
             if progress is self.ledger.progress:  # Else its record may have been released.
                 break
         place, listing = progress.place, None
-        if book is not None:
-            place, kept, listing = committed(book, Snapshot(place, saved), self._length_of)
+        if log is not None:
+            place, kept, listing = committed(log, SavePoint(place, saved), self._length_of)
             saved = saved if sampling.pure else kept
         if not sampling.pure:
             place, listing = with_rows(place, listing, to_plain)

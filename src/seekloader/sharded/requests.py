@@ -67,7 +67,7 @@ class Requests:
             self._away[result.worker] -= 1
             if self._trial and any(ask.indices for ask in result.work):
                 self._trial -= 1
-            samples = iter(unbundle(result.tray.pop()))
+            samples = iter(unbundle(result.holder.pop()))
             for ask, answer in zip(result.work, result.note, strict=True):
                 own = {index: next(samples) for index in ask.indices if index not in answer.failed}
                 self._arrived[result.worker].append((ask, answer, own))

@@ -32,7 +32,6 @@ from seekloader.sharded.weights import Weights
 from seekloader.sources.committing import recorded
 from seekloader.sources.run import Run, Settings
 from seekloader.sources.source import (
-    Description,
     Draft,
     Exclude,
     Facts,
@@ -43,6 +42,7 @@ from seekloader.sources.source import (
     Seek,
     Skip,
     Source,
+    SourceInfo,
     no_indices,
 )
 from seekloader.state.format import SHARDED, State, check_one_run, decode, merge
@@ -114,7 +114,7 @@ class ShardedSource(Source, Pass):
         if self._weights is not None and (readers := self.run.ledger.entry.readers) is not None:
             reading = self.reading_at(self.place(), readers)
             if reading.offset < self._weights.mixture.known_from:
-                self.run.ledger.notices.tell("late preview", _LATE_PREVIEW)
+                self.run.ledger.notices.warn_once("late preview", _LATE_PREVIEW)
                 shared[id(readers)] = reading._replace(offset=reading.front.total)
                 shared[id(self._before_peek)] = {}
         return shared
@@ -167,7 +167,7 @@ class ShardedSource(Source, Pass):
     def begin(self, options: Options) -> Pass:
         self._claim_stream(if_free=True)
         if unheard := self._unheard():
-            self.run.ledger.notices.tell("unheard", unheard)
+            self.run.ledger.notices.warn_once("unheard", unheard)
         self._forget_failures()
         self._leave_board()
         self.run.executor.begin(_for_readers(options))
@@ -242,10 +242,10 @@ class ShardedSource(Source, Pass):
                     handout = BatchInfo(
                         epoch, step, positions, padding, positions, span, layout, taken.last
                     )
-                    tray, start = [batch], after.position
+                    holder, start = [batch], after.position
                     del batch, taken
                     self._forget_failures()
-                    yield Offer(tray, handout, after)
+                    yield Offer(holder, handout, after)
                     self._before_peek = {}  # The loop wants a second batch.
                 elif taken.last:  # The other ranks take this step.
                     ledger.advance(Step(start, after.position, True), layout, readers=after)
@@ -395,9 +395,12 @@ class ShardedSource(Source, Pass):
         entries = [entry for entry in saved.ranks if entry["origin"] == reading.origin]
         budget = Budget.restored(place.epoch, entries, dealer.rank, dealer.layout.world_size)
         if notice := saving.replay_notice(saved, reading, dealer, self.run.settings.checks):
-            self.run.ledger.notices.tell("replay", notice)
+            self.run.ledger.notices.warn_once("replay", notice)
         if weights is not None:
-            turn, has_run = reading.front.total, self.run.ledger.progress.without_peek.step > 0
+            turn, has_run = (
+                reading.front.total,
+                self.run.ledger.progress.place_without_peek.step > 0,
+            )
             weights = weights.restored(saved.extra.get("weights"), len(sizes), turn, has_run)
         self.run.binding.restore_seed(saved.seed)
         self._weights, self._budget, self._resumes_apart = weights, budget, teams.is_partial(saved)
@@ -417,7 +420,7 @@ class ShardedSource(Source, Pass):
         return joined
 
     def identity(self) -> Facts:
-        place = self.run.ledger.progress.without_peek
+        place = self.run.ledger.progress.place_without_peek
         reading = self.reading_at(place, self.run.ledger.entry.readers)
         layout = self.dealer(reading).layout
         params = identity.of(self.stream).params
@@ -449,13 +452,13 @@ class ShardedSource(Source, Pass):
         facts = self.identity() | {"order of sources": identity.ranking(self.stream)}
         return {name: value for name, value in facts.items() if name != "step"}
 
-    def describe(self) -> Description:
+    def describe(self) -> SourceInfo:
         layout, problems = None, [*filter(None, [self._unheard()])]
         try:
             layout = self.dealer(Reading.blank(0, 1, 1, False)).layout
         except ValueError as error:
             problems = [str(error)]
-        return Description(
+        return SourceInfo(
             "shards",
             problems,
             layout,
@@ -468,12 +471,12 @@ class ShardedSource(Source, Pass):
     # The members of the loader, and of a mixture.
 
     def shares(self) -> Shares:
-        mixture, turn = self._next_mixture(self.run.ledger.progress.origin)
+        mixture, turn = self._next_mixture(self.run.ledger.progress.place_to_move_from)
         return mixture.shares_at(turn)
 
     def consumed(self) -> list[int]:
         return self.reading_at(
-            self.run.ledger.progress.origin, self.run.ledger.entry.readers
+            self.run.ledger.progress.place_to_move_from, self.run.ledger.entry.readers
         ).consumed
 
     def _next_mixture(self, place: Place) -> tuple[LaneMixture, int]:
@@ -507,7 +510,7 @@ class ShardedSource(Source, Pass):
     def _seek(self, epoch: int, position: int) -> None:
         place = Place(whole_number("epoch", epoch), whole_number("position", position))
         readers, weights = self._standing(
-            self.run.ledger.progress.origin, self.run.ledger.entry.readers
+            self.run.ledger.progress.place_to_move_from, self.run.ledger.entry.readers
         )
         if self.stream.endless and readers is not None and place.epoch > readers.epoch:
             readers = readers.in_epoch(place.epoch, as_before=True)
@@ -521,7 +524,7 @@ class ShardedSource(Source, Pass):
 
     def _skip(self, samples: int) -> None:
         if samples := whole_number("samples", samples):
-            origin = self.run.ledger.progress.origin
+            origin = self.run.ledger.progress.place_to_move_from
             self._jumps += origin != self.run.ledger.progress.cursor  # A peek is undone.
             place = Place(origin.epoch, whole_number("position", origin.position + samples))
             standing = self._standing(origin, self.run.ledger.entry.readers)
@@ -532,7 +535,7 @@ class ShardedSource(Source, Pass):
 
     def _jump(self, place: Place, to: _Standing) -> None:
         entry = self.run.ledger.entry
-        fixed = self._standing(entry.progress.origin, entry.readers).readers is not None
+        fixed = self._standing(entry.progress.place_to_move_from, entry.readers).readers is not None
         self._before_peek, self._opening, self._weights = {}, None, to.weights
         # Before the first batch the lanes stay open to choice: a framework may yet name the ranks.
         self.run.ledger.jump(place.epoch, place.position, readers=to.readers if fixed else None)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from seekloader.orders.dealing import Step
 from seekloader.sources.source import Offer, Source
-from seekloader.state.commits import OpenStep, Snapshot
+from seekloader.state.commits import OpenStep, SavePoint
 from seekloader.state.format import State
 from seekloader.state.history import Place
 from seekloader.state.ledger import Ledger
@@ -23,7 +23,7 @@ def record(source: Source, span: Step, size: int) -> None:
     place, draft = ledger.progress.cursor, source.save()
     held = draft.held
     cost = len(json.dumps([held.extra, held.ranks])) // _ROW_BYTES if isinstance(held, State) else 0
-    step = OpenStep(place.step, Snapshot(place, draft), size, None, cost)
+    step = OpenStep(place.step, SavePoint(place, draft), size, None, cost)
     ledger.commits.record(step, place.after(span))
 
 
@@ -54,7 +54,7 @@ def committed_state(source: Source) -> State:
 def need_commits(source: Source, what: str) -> None:
     """A state that is taken back to before the open steps would lose a change made now."""
     ledger = source.run.ledger
-    if _oldest_unlisted(ledger, ledger.progress.origin):
+    if _oldest_unlisted(ledger, ledger.progress.place_to_move_from):
         raise RuntimeError(
             f"{what} cannot be saved while steps are open: "
             f"{source.describe().in_order_because} Commit them first."
@@ -62,5 +62,5 @@ def need_commits(source: Source, what: str) -> None:
 
 
 def _oldest_unlisted(ledger: Ledger, place: Place) -> OpenStep | None:
-    steps = ledger.commits.book.open_before(place.step) if ledger.commits else ()
+    steps = ledger.commits.log.open_before(place.step) if ledger.commits else ()
     return steps[0] if steps and steps[0].dealt is None else None

@@ -37,7 +37,7 @@ class Batches(map):  # type: ignore[type-arg]
         hook: PassHook | None = None,
         ranks: RankCheck | None = None,
     ) -> "Batches":
-        batches = super().__new__(cls, list.pop, _Trays(source, options, hook, ranks))
+        batches = super().__new__(cls, list.pop, _Stepper(source, options, hook, ranks))
         batches._source = source
         return batches
 
@@ -45,7 +45,7 @@ class Batches(map):  # type: ignore[type-arg]
         return self._source.count(whole=True)
 
 
-class _Trays:
+class _Stepper:
     """Yields each batch in a list of its own. Nothing happens until the first is asked for."""
 
     _at_exit = staticmethod(sys.is_finalizing)
@@ -62,27 +62,27 @@ class _Trays:
         self._version: int | None = None  # of the progress that `_steps` were planned for
         self._steps: Iterator[Offer] = iter(())
         self._has_failed = self._has_ended = False
-        self._last_tray: list[Any] | None = None
+        self._last_holder: list[Any] | None = None
 
-    def __iter__(self) -> "_Trays":
+    def __iter__(self) -> "_Stepper":
         return self
 
     def __next__(self) -> list[Any]:
         with self._run.dataset_epochs:
             try:
-                tray = self._advance()
+                holder = self._advance()
             except BaseException as error:
                 if self._is_latest():
                     self._interrupt()
                     self._has_failed = isinstance(error, Exception)
                 raise
-        if tray is None:
+        if holder is None:
             self._close(finished=True)
             if self._check is not None and self._is_latest():
                 assert self._pass is not None
                 self._check.finish(self._run, self._pass)
             raise StopIteration
-        return tray
+        return holder
 
     def __del__(self) -> None:
         if not self._at_exit():  # By then, modules have lost their names.
@@ -93,7 +93,7 @@ class _Trays:
         if ledger.untaken:
             self._interrupt()
         running = self._begin() if self._number is None else self._pass
-        if self._has_ended or self._last_tray == []:
+        if self._has_ended or self._last_holder == []:
             return None
         progress = ledger.progress
         if progress.passes != self._number:
@@ -112,16 +112,16 @@ class _Trays:
             return None
         if ledger.progress.version != self._version:  # Another thread has changed what comes next.
             return self._advance()
-        tray, info = offer.tray, offer.info
+        holder, info = offer.holder, offer.info
         if self._check is not None and not self._check.is_done:
             self._check.step(self._source, running, info)
         if self._hook is not None:
-            tray[0] = self._hook.hand_over(tray[0], info)
+            holder[0] = self._hook.hand_over(holder[0], info)
         if info.ends_pass:  # Frameworks never exhaust an iterator, so this is the time to tidy up.
             run.executor.end(in_use=True)
             run.dataset_epochs.end_pass()
-        self._last_tray = tray if info.ends_pass else None
-        return ledger.offer(tray, info, offer.readers)
+        self._last_holder = holder if info.ends_pass else None
+        return ledger.offer(holder, info, offer.readers)
 
     def _begin(self) -> Pass:
         if self._ranks is not None:

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from seekloader.objects.generators import find_generators, get_state, global_generators, set_state
-from seekloader.orders.course import NO_BACKLOG
+from seekloader.orders.queue import NO_BACKLOG
 from seekloader.sources.iterator import Batches, PassHook
 from seekloader.sources.source import Seek, Source
 from seekloader.workers.options import Options
 
 
-def twin_of(source: Source, options: Options, dataset: Any = None) -> tuple[Source, Options]:
+def copy_source(source: Source, options: Options, dataset: Any = None) -> tuple[Source, Options]:
     """A source that reads as this one does, but tells nobody and talks to no other rank.
 
     `dataset` is the copy for it to read, if the source is not to choose.
@@ -41,7 +41,7 @@ def side_pass(
     source: Source, options: Options, epoch: int, hook: PassHook | None = None
 ) -> Iterator[Any]:
     """This rank's batches of an epoch, from its start."""
-    twin, options = twin_of(source, options)
+    twin, options = copy_source(source, options)
     twin.move(Seek(epoch, 0))
     twin.run.ledger.jump(epoch, 0, NO_BACKLOG)
     batches = Batches(twin, options, hook)

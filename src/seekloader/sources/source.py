@@ -22,7 +22,7 @@ UNEVEN_TAIL = (
 NOT_BY_INDEX = "a stream's rows cannot be read again by index."
 
 
-class Description(NamedTuple):
+class SourceInfo(NamedTuple):
     """What a source knows of itself without reading anything or drawing a seed."""
 
     resume: str
@@ -84,7 +84,7 @@ class Draft(NamedTuple):
 class Offer(NamedTuple):
     """A batch that is ready to be handed over."""
 
-    tray: list[Any]
+    holder: list[Any]
     """Holds the batch until the loop takes it. See `Ledger.offer`."""
     info: BatchInfo
     readers: Any = None
@@ -132,7 +132,7 @@ class Source(ABC):
     run: Run
 
     @abstractmethod
-    def describe(self) -> Description: ...
+    def describe(self) -> SourceInfo: ...
 
     @abstractmethod
     def identity(self) -> Facts:
@@ -144,7 +144,7 @@ class Source(ABC):
 
     def place(self) -> Place:
         """Where the next batch comes from."""
-        return self.run.ledger.progress.shown
+        return self.run.ledger.progress.place_of_next_batch
 
     @abstractmethod
     def count(self, whole: bool) -> int:

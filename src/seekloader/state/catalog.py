@@ -10,7 +10,7 @@ _MAX_SOURCES = 2**16
 
 
 def rebuild_order(state: State) -> Order | None:
-    """The saved run's order, or None if it takes data such as weights or a foreign sampler."""
+    """The saved run's order, or None if it takes data such as weights or a custom sampler."""
     kind, size, params = state.identity
     try:
         if kind == SequentialOrder.kind:

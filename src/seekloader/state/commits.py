@@ -14,7 +14,7 @@ _PADDED_STEPS = 64
 _REMEDY = "Call loader.commit() for every batch once it is trained on, or leave auto_commit out."
 
 
-class Snapshot(NamedTuple):
+class SavePoint(NamedTuple):
     """A place, and whatever else the source needs to write the state there."""
 
     place: Place
@@ -24,7 +24,7 @@ class Snapshot(NamedTuple):
 class Dealt(NamedTuple):
     """A step's rows on all ranks, without padding. A committed row is None."""
 
-    hands: list[list[Any]]
+    rank_slices: list[list[Any]]
     strided: bool
     """The ranks took rows in turn, and not one run each."""
     whole: bool
@@ -33,7 +33,7 @@ class Dealt(NamedTuple):
 
 class OpenStep(NamedTuple):
     number: int
-    before: Snapshot
+    before: SavePoint
     size: int
     """The places in this rank's batch, padding included."""
     dealt: Dealt | None
@@ -42,7 +42,7 @@ class OpenStep(NamedTuple):
     """What it costs to keep: the rows of all ranks, or as many as would take the same memory."""
     rank: int = 0
     done: frozenset[int] = frozenset()
-    epoch_end: Snapshot | None = None
+    epoch_end: SavePoint | None = None
     """If it begins an epoch: the end of the one before, as a place inside that one."""
 
 
@@ -51,10 +51,10 @@ class _Landing(NamedTuple):
 
     step: int
     ahead: tuple[int, int, int]
-    epoch_end: Snapshot | None
+    epoch_end: SavePoint | None
 
 
-class Book(NamedTuple):
+class CommitLog(NamedTuple):
     """A value, so that a signal handler or another thread always reads a whole one."""
 
     first: int = 0
@@ -91,10 +91,10 @@ class Book(NamedTuple):
 
 
 class Commits:
-    """Keeps the `book`. Any thread may call it."""
+    """Keeps the `log`. Any thread may call it."""
 
     def __init__(self, notices: Notices) -> None:
-        self.book = Book()
+        self.log = CommitLog()
         self._notices = notices
         self._lock = threading.RLock()
 
@@ -106,33 +106,33 @@ class Commits:
 
     def restart(self, step: int) -> None:
         with self._lock:
-            self.book = Book(step, newest=step - 1)
+            self.log = CommitLog(step, newest=step - 1)
 
-    def record(self, step: OpenStep, after: Place, epoch_end: Snapshot | None = None) -> None:
+    def record(self, step: OpenStep, after: Place, epoch_end: SavePoint | None = None) -> None:
         """`step` is about to be handed over. If this rank has no part in it, its size is 0."""
         self.check_use()
         with self._lock:
-            book, number = self.book, step.number
-            if book.lost is not None and book.lost < number:
+            log, number = self.log, step.number
+            if log.lost is not None and log.lost < number:
                 return
-            kept = book.open_before(number)  # A peek's step is handed over again.
-            rows = book.rows - sum(one.rows for one in book.open[len(kept) :])
-            book = book._replace(
+            kept = log.open_before(number)  # A peek's step is handed over again.
+            rows = log.rows - sum(one.rows for one in log.open[len(kept) :])
+            log = log._replace(
                 open=kept,
-                newest=min(book.newest, number - 1),
-                jump=book.last_jump(step.before.place),
+                newest=min(log.newest, number - 1),
+                jump=log.last_jump(step.before.place),
                 rows=rows,
                 lost=None,
-                waited=book.waited + 1,
+                waited=log.waited + 1,
             )
-            landing = book.landing(number)
-            if landing is not None and book.jump < number:
+            landing = log.landing(number)
+            if landing is not None and log.jump < number:
                 step = step._replace(epoch_end=landing.epoch_end)
             # The step that finds the book full is still kept, as the place to go on from.
             full = len(kept) >= MAX_OPEN_STEPS or (
                 len(kept) >= _LEAST_PATIENCE and rows > MAX_OPEN_ROWS
             )
-            self.book = book._replace(
+            self.log = log._replace(
                 open=(*kept, step) if step.size or full else kept,
                 rows=rows + (step.rows if step.size else 0),
                 lost=number if full else None,
@@ -146,35 +146,35 @@ class Commits:
         number = None if step is None else whole_number("step", step)
         places = None if rows is None else _places(rows)
         with self._lock:
-            book = self.book
-            steps = book.open_before(handed)
+            log = self.log
+            steps = log.open_before(handed)
             if number is None:
                 if not steps:
                     raise ValueError("There is nothing to commit: no step is open.")
                 number = steps[0].number
-            if book.lost is not None and book.lost <= number < handed:
+            if log.lost is not None and log.lost <= number < handed:
                 raise RuntimeError(
                     f"Step {number} cannot be committed: too many steps were open before it, so "
                     f"it was not put on record. {_REMEDY} The state is still right; load it to "
                     "go on."
                 )
-            at = len(book.open_before(number))
+            at = len(log.open_before(number))
             if at < len(steps) and steps[at].number == number:
-                self.book = _committed(book, at, places, why)
+                self.log = _committed(log, at, places, why)
             else:
-                self.book = _padding_committed(book, number, places, handed)
+                self.log = _padding_committed(log, number, places, handed)
 
     def check_use(self, saving: bool = False) -> None:
         """Tell a loop that does not commit, but not one that is still filling a deep pool."""
-        if not (book := self.book).open:
+        if not (log := self.log).open:
             return
-        epochs = book.open[-1].before.place.epoch - book.open[0].before.place.epoch
-        suspect = book.newest < book.first and (saving or epochs > 1)
-        if book.waited >= (_LEAST_PATIENCE if suspect else _PATIENCE) or book.lost is not None:
-            self._notices.tell(
+        epochs = log.open[-1].before.place.epoch - log.open[0].before.place.epoch
+        suspect = log.newest < log.first and (saving or epochs > 1)
+        if log.waited >= (_LEAST_PATIENCE if suspect else _PATIENCE) or log.lost is not None:
+            self._notices.warn_once(
                 "uncommitted",
-                f"This loader has auto_commit=False, and {len(book.open)} steps are open, the "
-                f"oldest being step {book.open[0].number}. A state counts only what is committed, "
+                f"This loader has auto_commit=False, and {len(log.open)} steps are open, the "
+                f"oldest being step {log.open[0].number}. A state counts only what is committed, "
                 f"so a resume would repeat them all. {_REMEDY}",
             )
 
@@ -187,9 +187,9 @@ def _places(rows: Any) -> list[int]:
 
 
 def _committed(
-    book: Book, at: int, places: list[int] | None, why: Callable[[], str | None]
-) -> Book:
-    step = book.open[at]
+    log: CommitLog, at: int, places: list[int] | None, why: Callable[[], str | None]
+) -> CommitLog:
+    step = log.open[at]
     left = frozenset(range(step.size)) - step.done
     for place in places or ():
         if place >= step.size:
@@ -201,33 +201,35 @@ def _committed(
             raise ValueError(f"Row {place} of step {step.number} is committed twice.")
         left -= {place}
     if places == []:
-        return book
+        return log
     if places is None:
         left = frozenset()
     if step.dealt is None and (at or left):
         raise ValueError(
             f"Only whole steps can be committed here, oldest first, which is step "
-            f"{book.open[0].number}: {why()}"
+            f"{log.open[0].number}: {why()}"
         )
-    book = book._replace(newest=max(book.newest, step.number), waited=0)
-    if left and step.dealt and min(left) < len(step.dealt.hands[step.rank]):
+    log = log._replace(newest=max(log.newest, step.number), waited=0)
+    if left and step.dealt and min(left) < len(step.dealt.rank_slices[step.rank]):
         step = step._replace(done=frozenset(range(step.size)) - left)
-        return book._replace(open=(*book.open[:at], step, *book.open[at + 1 :]), by_rows=True)
-    padding = (*book.padding[1 - _PADDED_STEPS :], (step.number, left)) if left else book.padding
-    still_open = book.open[:at] + book.open[at + 1 :]
-    return book._replace(open=still_open, rows=book.rows - step.rows, padding=padding)
+        return log._replace(open=(*log.open[:at], step, *log.open[at + 1 :]), by_rows=True)
+    padding = (*log.padding[1 - _PADDED_STEPS :], (step.number, left)) if left else log.padding
+    still_open = log.open[:at] + log.open[at + 1 :]
+    return log._replace(open=still_open, rows=log.rows - step.rows, padding=padding)
 
 
-def _padding_committed(book: Book, number: int, places: list[int] | None, handed: int) -> Book:
+def _padding_committed(
+    log: CommitLog, number: int, places: list[int] | None, handed: int
+) -> CommitLog:
     """A loop need not commit padding, but it may, even after the step's last real row."""
-    padding = dict(book.padding)
+    padding = dict(log.padding)
     left = padding.pop(number, frozenset())
     if number >= handed:
         raise ValueError(
             f"Step {number} has not been handed over; the next batch is step {handed}. Pass the "
             "loader.last_batch.step that was read right after the batch came."
         )
-    if number < book.first:
+    if number < log.first:
         raise ValueError(
             f"Step {number} is from before the state was loaded. Its open rows come again under "
             "new step numbers; commit those."
@@ -235,4 +237,4 @@ def _padding_committed(book: Book, number: int, places: list[int] | None, handed
     named = left if places is None else frozenset(places)
     if not left or not named <= left or len(named) < len(places or ()):
         raise ValueError(f"Step {number} is committed already.")
-    return book._replace(padding=(*padding.items(), (number, left - named)))
+    return log._replace(padding=(*padding.items(), (number, left - named)))

@@ -249,12 +249,12 @@ def check_identity(saved: Identity, here: Identity) -> None:
 def _place(fields: Fields) -> tuple[Place, Listing | None]:
     """It takes what it reads out of `fields`."""
     epoch, position, step = (_number(key, fields.pop(key)) for key in ("epoch", "position", "step"))
-    course = {name: fields.pop(name) for name in COURSE if name in fields}
+    queue = {name: fields.pop(name) for name in COURSE if name in fields}
     records = _typed("history", fields.pop("history"), list)
-    most = MAX_EDITED_RECORDS if course else MAX_RECORDS
+    most = MAX_EDITED_RECORDS if queue else MAX_RECORDS
     place = Place(epoch, position, step, _history(records, step, most))
     try:
-        return read_course(place, course) if course else (place, None)
+        return read_course(place, queue) if queue else (place, None)
     except (TypeError, ValueError) as error:
         raise damaged("its open, appended or excluded rows cannot be read") from error
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from seekloader.orders.course import NO_BACKLOG, Backlog, Course
 from seekloader.orders.dealing import Layout, Step, count_steps, next_step
 from seekloader.orders.edits import Edits, Exclusion, Growth, compacted
 from seekloader.orders.epochs import Epoch, PureEpoch
+from seekloader.orders.queue import NO_BACKLOG, Backlog, SampleQueue
 
 MAX_RECORDS = 64
 MAX_EDITED_RECORDS = 1024
@@ -98,14 +98,14 @@ class Found(NamedTuple):
     """A step that has been looked up."""
 
     epoch: int
-    course: Course
+    queue: SampleQueue
     step: Step
-    """In the course's positions."""
+    """In the queue's positions."""
     layout: Layout
 
     def indices(self) -> list[Any]:
         """The samples of all ranks together, without padding."""
-        return self.course.take(range(self.step.start, self.step.stop))
+        return self.queue.take(range(self.step.start, self.step.stop))
 
 
 def contradicts_history(place: Place, length: int | None) -> bool:
@@ -142,30 +142,30 @@ def locate(place: Place, step: int, open_epoch: OpenEpoch) -> Found:
     ahead, (number, position, layout, backlog, revision) = step - record.step, record[1:]
     while True:
         epoch = open_epoch(number, revision)
-        course = Course(epoch, position, backlog)
+        queue = SampleQueue(epoch, position, backlog)
         if isinstance(epoch, PureEpoch):
-            steps = course.count(layout)
+            steps = queue.count(layout)
             plain = not (position or backlog.rows) and epoch.order.steady_from(number)
             if plain and steps and layout.batch_size and ahead >= steps:
                 whole_epochs, ahead = divmod(ahead, steps)  # All epochs have this many steps.
                 number += whole_epochs
                 continue
-            found = course.step(layout, ahead) if ahead < steps else None
+            found = queue.step(layout, ahead) if ahead < steps else None
         else:
-            found, steps = _walk(course, layout, ahead)
+            found, steps = _walk(queue, layout, ahead)
         if found is not None:
-            return Found(number, course, found, layout)
+            return Found(number, queue, found, layout)
         if position == 0 and steps == 0:
             raise ValueError(f"There is no step {step}: epoch {number} has no batches.")
         if backlog.rows and steps:  # What makes no whole step waits for the next epoch.
-            last = course.step(layout, steps - 1)
+            last = queue.step(layout, steps - 1)
             assert last is not None
-            backlog = backlog.after(last.stop - course.start)
+            backlog = backlog.after(last.stop - queue.start)
         ahead, number, position = ahead - steps, number + 1, 0
 
 
-def _walk(course: Course, layout: Layout, ahead: int) -> tuple[Step | None, int]:
-    steps, at = 0, course.start
-    while (found := next_step(course, at, layout)) is not None and steps < ahead:
+def _walk(queue: SampleQueue, layout: Layout, ahead: int) -> tuple[Step | None, int]:
+    steps, at = 0, queue.start
+    while (found := next_step(queue, at, layout)) is not None and steps < ahead:
         at, steps = found.stop, steps + 1
     return found, steps

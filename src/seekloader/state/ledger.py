@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from seekloader.errors import Notices, whole_number
-from seekloader.orders.course import Backlog
 from seekloader.orders.dealing import Layout, Step
 from seekloader.orders.edits import Exclusion
+from seekloader.orders.queue import Backlog
 from seekloader.state.commits import Commits
 from seekloader.state.history import Place, Record
 from seekloader.state.progress import Progress
@@ -61,7 +61,7 @@ class Ledger:
     """
 
     _move: tuple[Entry, Sequence[Any], Entry]
-    """The entry before an offer, the offer's tray, and the entry once that is empty."""
+    """The entry before an offer, the offer's holder, and the entry once that is empty."""
 
     def __init__(self, epoch: int = 0) -> None:
         self.notices = Notices()
@@ -82,13 +82,13 @@ class Ledger:
 
     @property
     def entry(self) -> Entry:
-        before, tray, after = self._move
-        return before if tray else after
+        before, holder, after = self._move
+        return before if holder else after
 
     @property
     def progress(self) -> Progress:
-        before, tray, after = self._move
-        return before.progress if tray else after.progress
+        before, holder, after = self._move
+        return before.progress if holder else after.progress
 
     @property
     def commits(self) -> Commits | None:
@@ -122,8 +122,8 @@ class Ledger:
         """The readers have changed between two batches."""
         self._put(self.entry._replace(readers=readers))
 
-    def offer(self, tray: list[Any], batch: BatchInfo, readers: Any = None) -> list[Any]:
-        """The batch counts from the moment that it is taken off `tray`, a list of that one item.
+    def offer(self, holder: list[Any], batch: BatchInfo, readers: Any = None) -> list[Any]:
+        """The batch counts from the moment that it is taken off `holder`, a list of that one item.
 
         The iterator does that with `list.pop`, from C, as its very last act. So no signal handler
         and no other thread can find a batch counted that has not reached the loop.
@@ -132,8 +132,8 @@ class Ledger:
         progress, peek = entry.progress.handed(batch.span, batch.layout), entry.before_peek
         if peek is not None and not progress.peeking:
             peek = None
-        self._move = (entry, tray, Entry(progress, readers, batch, peek))
-        return tray
+        self._move = (entry, holder, Entry(progress, readers, batch, peek))
+        return holder
 
     def advance(self, step: Step, layout: Layout, count: int = 1, readers: Any = _SAME) -> None:
         """Count `step`, which may stand for `count` in a row, without a batch from this rank."""
@@ -161,7 +161,7 @@ class Ledger:
         """A batch that has been committed was no peek."""
         if self._commits is None or not (progress := self.progress).peeking:
             return
-        if self._commits.book.newest >= progress.without_peek.step:
+        if self._commits.log.newest >= progress.place_without_peek.step:
             self.count_as_trained()
 
     def show(self, batch: BatchInfo | None) -> None:
@@ -176,11 +176,11 @@ class Ledger:
     def jump(
         self, epoch: int, position: int, backlog: Backlog | None = None, readers: Any = _SAME
     ) -> None:
-        """Move the cursor from `progress.origin`, with the readers that belong there."""
+        """Move the cursor, and with it the readers that belong to the place it leaves."""
         entry = self.entry
         progress = entry.progress.sought(epoch, position, backlog)
         if readers is _SAME:
-            readers = entry.readers_at(entry.progress.origin)
+            readers = entry.readers_at(entry.progress.place_to_move_from)
         else:
             progress = progress.replanned()
         self._put(Entry(progress, readers, entry.latest))

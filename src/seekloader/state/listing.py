@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seekloader.errors import MAX_COUNT, whole_number
-from seekloader.orders.course import NO_BACKLOG, Backlog
 from seekloader.orders.edits import MAX_EXCLUDED, Exclusion, Growth
+from seekloader.orders.queue import NO_BACKLOG, Backlog
 from seekloader.state.commits import Dealt
 from seekloader.state.history import Place
 
@@ -43,7 +43,10 @@ def with_rows(
 
     history = tuple(one._replace(backlog=converted(one.backlog)) for one in place.history)
     if listing is not None:
-        steps = {n: step._replace(hands=convert(step.hands)) for n, step in listing.steps.items()}
+        steps = {
+            n: step._replace(rank_slices=convert(step.rank_slices))
+            for n, step in listing.steps.items()
+        }
         listing = listing._replace(steps=steps)
     return place._replace(history=history, backlog=converted(place.backlog)), listing
 
@@ -107,8 +110,11 @@ def _read_backlog(rows: Any, sizes: Any) -> Backlog:
 
 
 def _read_listing(backlog: Backlog, frontier: Any, carried: Any, rank: Any, steps: Any) -> Listing:
-    for _, hands, _, _ in steps:
-        _expect(isinstance(hands, list) and all(isinstance(hand, list) for hand in hands))
+    for _, rank_slices, _, _ in steps:
+        _expect(
+            isinstance(rank_slices, list)
+            and all(isinstance(rank_slice, list) for rank_slice in rank_slices)
+        )
     return Listing(
         whole_number("", frontier),
         whole_number("", carried, 0, len(backlog.rows)),

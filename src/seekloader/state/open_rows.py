@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seekloader.errors import StateError
-from seekloader.orders.course import Backlog, Course
 from seekloader.orders.dealing import Layout, Step
 from seekloader.orders.edits import excluded
-from seekloader.state.commits import Book, Dealt, OpenStep, Snapshot
+from seekloader.orders.queue import Backlog, SampleQueue
+from seekloader.state.commits import CommitLog, Dealt, OpenStep, SavePoint
 from seekloader.state.history import Place
 from seekloader.state.listing import Listing
 
@@ -31,21 +31,21 @@ class Committed(NamedTuple):
     listing: Listing | None = None
 
 
-def dealt_in(course: Course, step: Step, layout: Layout) -> Dealt:
-    return Dealt(course.hands(step, layout), layout.split == "stride", not layout.batch_size)
+def dealt_in(queue: SampleQueue, step: Step, layout: Layout) -> Dealt:
+    return Dealt(queue.rank_slices(step, layout), layout.split == "stride", not layout.batch_size)
 
 
-def committed(book: Book, now: Snapshot, end_of: EndOf) -> Committed:
+def committed(log: CommitLog, now: SavePoint, end_of: EndOf) -> Committed:
     """What a state holds of a map-style run that has been handed everything up to `now`."""
     live = now.place
-    if not (steps := book.open_before(live.step)) or (first := steps[0].dealt) is None:
+    if not (steps := log.open_before(live.step)) or (first := steps[0].dealt) is None:
         return Committed(*now)
     # Numbers of committed steps are never used again, so that those can still be looked up.
-    number = next((step.number for step in steps if step.number > book.newest), live.step)
+    number = next((step.number for step in steps if step.number > log.newest), live.step)
     # An earlier place would lose a later jump, and is no use if its steps have changed since.
     unchanged = live.history[0].step if live.history else live.step
-    frontier = max(number, book.last_jump(live), unchanged)
-    listed = book.open_before(frontier if book.lost is None else min(frontier, book.lost))
+    frontier = max(number, log.last_jump(live), unchanged)
+    listed = log.open_before(frontier if log.lost is None else min(frontier, log.lost))
     following = steps[len(listed)] if len(listed) < len(steps) else None
     then = following.before if following else now
     frontier, gone = then.place.step, excluded(live.edits)
@@ -53,13 +53,13 @@ def committed(book: Book, now: Snapshot, end_of: EndOf) -> Committed:
     carried = then.place.backlog.without(gone)
     backlog = _backlog(still_open.values(), carried).without(gone)
     if len(backlog.rows) > len(carried.rows):
-        landing = book.landing(frontier) if book.last_jump(live) < frontier else None
+        landing = log.landing(frontier) if log.last_jump(live) < frontier else None
         epoch_end = following.epoch_end if following else landing and landing.epoch_end
         then = epoch_end or then._replace(place=_inside_last_epoch(then.place, end_of))
     place = _resumed(live, then.place, number, backlog, jumped=bool(listed))
-    if len(first.hands) == 1 or not (listed or book.by_rows):
+    if len(first.rank_slices) == 1 or not (listed or log.by_rows):
         return Committed(place, then.kept)
-    rank = steps[0].rank if book.by_rows else None
+    rank = steps[0].rank if log.by_rows else None
     return Committed(place, then.kept, Listing(frontier, len(carried.rows), rank, still_open))
 
 
@@ -79,15 +79,17 @@ def joined(states: Sequence[Committed], look: Callable[[int], Dealt], end_of: En
     for number in sorted({*behind, *chain.from_iterable(one.steps for one in listings)}):
         known = [one.steps[number] for one in listings if number in one.steps]
         whole = listing.steps.get(number) or (look(number) if number in behind else known[0])
-        if len(whole.hands) != len(states):
+        if len(whole.rank_slices) != len(states):
             raise StateError(
                 f"These {len(states)} states differ in what they have committed, but step {number} "
-                f"was dealt to {len(whole.hands)} rank(s). Pass one state for each data rank, in "
-                "the order of the ranks."
+                f"was dealt to {len(whole.rank_slices)} rank(s). Pass one state for each data rank, "
+                "in the order of the ranks."
             )
         owners = (whole if number >= one.frontier else one.steps.get(number) for one in listings)
-        hands = [owner.hands[rank] if owner else [] for rank, owner in enumerate(owners)]
-        steps.append(whole._replace(hands=hands))
+        rank_slices = [
+            owner.rank_slices[rank] if owner else [] for rank, owner in enumerate(owners)
+        ]
+        steps.append(whole._replace(rank_slices=rank_slices))
     carried = _carried(states[at])
     if any(
         _carried(one) != carried for one in states if _listing(one).frontier == listing.frontier
@@ -115,9 +117,11 @@ def _carried(state: Committed) -> Backlog:
 
 def _still_open(step: OpenStep) -> Dealt:
     assert step.dealt is not None
-    hands = list(step.dealt.hands)
-    hands[step.rank] = [None if n in step.done else row for n, row in enumerate(hands[step.rank])]
-    return step.dealt._replace(hands=hands)
+    rank_slices = list(step.dealt.rank_slices)
+    rank_slices[step.rank] = [
+        None if n in step.done else row for n, row in enumerate(rank_slices[step.rank])
+    ]
+    return step.dealt._replace(rank_slices=rank_slices)
 
 
 def _backlog(steps: Iterable[Dealt], carried: Backlog) -> Backlog:
@@ -125,7 +129,7 @@ def _backlog(steps: Iterable[Dealt], carried: Backlog) -> Backlog:
     rows: list[Any] = []
     sizes: list[int] = []
     for step in steps:
-        for run in zip_longest(*step.hands) if step.strided else step.hands:
+        for run in zip_longest(*step.rank_slices) if step.strided else step.rank_slices:
             kept = [row for row in run if row is not None]
             rows += kept
             sizes += [len(kept)] if step.whole and kept else []

@@ -9,9 +9,9 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from seekloader.errors import StateError
-from seekloader.orders.course import Backlog
 from seekloader.orders.dealing import Layout, Step
 from seekloader.orders.edits import Exclusion
+from seekloader.orders.queue import Backlog
 from seekloader.state.history import Place
 
 
@@ -86,22 +86,22 @@ class Progress(NamedTuple):
         return self.looping is not None and id(sys.exception()) == self.handling
 
     @property
-    def without_peek(self) -> Place:
+    def place_without_peek(self) -> Place:
         """`place`, less a peek, which one rank alone may have taken."""
         return self._after_pass().place if self.peeking else self.place
 
     @property
-    def upcoming(self) -> Place:
+    def place_of_next_pass(self) -> Place:
         """Where a pass that began now would start."""
         return self._next_start().place
 
     @property
-    def shown(self) -> Place:
+    def place_of_next_batch(self) -> Place:
         """Where the next batch comes from."""
-        return self.place if self.open or self.looping is not None else self.upcoming
+        return self.place if self.open or self.looping is not None else self.place_of_next_pass
 
     @property
-    def origin(self) -> Place:
+    def place_to_move_from(self) -> Place:
         """The place that `seek` and `skip` move from."""
         return self.place if self.open or self.peeking else self._stopped
 
@@ -194,7 +194,7 @@ class Progress(NamedTuple):
         return now._settled(start)
 
     def sought(self, epoch: int, position: int, backlog: Backlog | None = None) -> "Progress":
-        place = self.origin.moved(epoch, position, backlog)
+        place = self.place_to_move_from.moved(epoch, position, backlog)
         return self._jumped(_Start(place, self._kept_guard()))
 
     def excluding(self, rows: Exclusion) -> "Progress":
@@ -230,7 +230,9 @@ class Progress(NamedTuple):
     def next_in_loop(self) -> int:
         """The epoch to yield once the loop's body is through."""
         assert self.looping is not None
-        waits = self.guard is not _Guard.NONE or (self.peeking and self.without_peek == self.start)
+        waits = self.guard is not _Guard.NONE or (
+            self.peeking and self.place_without_peek == self.start
+        )
         if waits and self.jumped:
             return self.looping
         if waits and self.owed < self.earlier:

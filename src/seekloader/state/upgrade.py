@@ -46,17 +46,17 @@ def _from_1(saved: _Saved) -> _Saved:
 
 def _from_2(saved: _Saved) -> _Saved:
     history = _loads(saved, "history", list | dict)
-    course = {"records": history} if isinstance(history, list) else history
-    if unknown := course.keys() - {"records", *_IN_HISTORY}:
+    queue = {"records": history} if isinstance(history, list) else history
+    if unknown := queue.keys() - {"records", *_IN_HISTORY}:
         raise damaged(f"history holds {show(sorted(unknown))}")
     fields = {name: saved[name] for name in ("order", "size", "seed", "epoch", "position", "step")}
     fields |= {
         "params": _loads(saved, "params", dict),
-        "history": course.pop("records"),
+        "history": queue.pop("records"),
         "extra": _loads(saved, "extra", dict | None),
         "borrowed": _loads(saved, "borrowed", dict | None),
         "ranks": _loads(saved, "ranks", list),
-        **course,
+        **queue,
     }
     _take_rows_out(fields)
     parts = [fields["extra"], *fields["ranks"], *(e.get("sampler") for e in fields["ranks"])]

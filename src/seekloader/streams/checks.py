@@ -20,7 +20,7 @@ class Checks:
         """`marks` are those of all readers, to hold this one's rows against."""
         note, mark = result.note, result.state.mark
         for cause, message in note.warnings:
-            self._notices.tell(cause, message)
+            self._notices.warn_once(cause, message)
         if not self._compares:
             return
         others = [m for reader, m in enumerate(marks) if reader != result.worker and m.batches]

@@ -329,10 +329,10 @@ class Chunks:
             return None
         own, positions, padding, shared = rows, range(len(rows)), 0, layout.world_size > 1
         if shared:
-            hand = deal(_Rows(rows), Step(0, len(rows), self.ended), layout, self.cut.rank)
-            if hand is None:
+            rank_slice = deal(_Rows(rows), Step(0, len(rows), self.ended), layout, self.cut.rank)
+            if rank_slice is None:
                 return None
-            own, positions, padding = hand
+            own, positions, padding = rank_slice
         if self.next_rows is not None and len(self.next_rows) < 2:
             self.next_rows += [fingerprint([row], True) for row in rows[: 2 - len(self.next_rows)]]
         found = fingerprint(rows, self.cut.whole)  # before collate_fn, which may change the rows

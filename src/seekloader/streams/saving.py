@@ -48,7 +48,7 @@ def as_state(
     except TypeError as error:
         if any(mark.origin.stop for mark in trail.marks):
             raise  # Only its state tells where the last pass has left it.
-        notices.tell("unsaved", f"{name} will be resumed by replay. {error}")
+        notices.warn_once("unsaved", f"{name} will be resumed by replay. {error}")
         marks = [save_mark(without_states(mark)) for mark in trail.marks]
     record: dict[str, Any] = {"shape": trail.shape, "marks": marks}
     if saved.unread is not None:
@@ -177,7 +177,7 @@ class Fit(NamedTuple):
         if any(mark.failures for mark in marks):
             raise _other_rank(theirs, rank, "The loop had moved on from errors in this epoch")
         if midway:
-            self.notices.tell(
+            self.notices.warn_once(
                 "replay",
                 f"This state holds the place of rank {theirs} but not of rank {rank}, which will "
                 "replay as many steps. That takes longer the later the place. Save each rank's own "

@@ -17,10 +17,9 @@ from seekloader.ranks.topology import ALONE, Topology
 from seekloader.sources.committing import recorded
 from seekloader.sources.epochs import announce
 from seekloader.sources.iterator import Batches
-from seekloader.sources.preview import twin_of
+from seekloader.sources.preview import copy_source
 from seekloader.sources.run import Run, Settings
 from seekloader.sources.source import (
-    Description,
     Draft,
     Exclude,
     Facts,
@@ -31,6 +30,7 @@ from seekloader.sources.source import (
     Seek,
     Skip,
     Source,
+    SourceInfo,
     no_indices,
 )
 from seekloader.state.format import State
@@ -153,12 +153,12 @@ class StreamSource(Source, Pass):
         self._keep_counters()
         if not self.run.ledger.progress.passes:
             self._unread = self._own_state()
-        self._note(self._trails.at(self.run.ledger.progress.without_peek))
+        self._note(self._trails.at(self.run.ledger.progress.place_without_peek))
         if not self._interrupted:  # After an error, what the ranks have agreed so far still stands.
             self._leave()
         self._interrupted, self._persistent = False, options.persistent_workers
         if unheard := self._unheard(self._setup):
-            self.run.ledger.notices.tell("unheard", unheard)
+            self.run.ledger.notices.warn_once("unheard", unheard)
         self.run.executor.begin(options)
         self.run.ledger.begin()
         self._options = options
@@ -202,7 +202,7 @@ class StreamSource(Source, Pass):
 
     def _warn_of_padding(self) -> None:
         if not self._has_tail:
-            self.run.ledger.notices.tell(
+            self.run.ledger.notices.warn_once(
                 "padding",
                 f"The stream of rank {self.run.topology.rank} ran out more than a step before the "
                 "longest, so it is padded with its own rows in turn, which last_batch.padding "
@@ -216,9 +216,9 @@ class StreamSource(Source, Pass):
         while rows:
             twin: Any
             try:
-                twin, own = twin_of(self, options)
+                twin, own = copy_source(self, options)
             except RuntimeError:  # It holds a file or a lock, which the run's pass is done with.
-                twin, own = twin_of(self, options, copy.copy(options.dataset))
+                twin, own = copy_source(self, options, copy.copy(options.dataset))
             twin.run.settings.batch_size, twin.run.settings.divides_batch, rows = size, False, False
             twin.move(Seek(epoch, 0))
             for batch in Batches(twin, own):
@@ -415,7 +415,7 @@ class StreamSource(Source, Pass):
         return setup.topology.world_size > 1 and (setup.shape.streams > 1 or not setup.in_step)
 
     def identity(self) -> Facts:
-        setup, place = self.setup(), self.run.ledger.progress.without_peek
+        setup, place = self.setup(), self.run.ledger.progress.place_without_peek
         facts: dict[str, Any] = {"batch size": setup.layout.batch_size, "tail": setup.layout[2:]}
         facts["way of splitting"] = setup.splitter
         if setup.in_step:
@@ -454,14 +454,14 @@ class StreamSource(Source, Pass):
         usable = self.kind.inexact is None and "replay" not in self.run.ledger.notices.told
         return "stream-state" if stateful and usable else "stream-replay"
 
-    def describe(self) -> Description:
+    def describe(self) -> SourceInfo:
         problems = [self._unrepeatable()] if self.kind.unrepeatable else []
         try:
             setup = self.setup()
         except ValueError as error:
             problems.insert(0, str(error))
-            return Description(self._resume(), problems, None, False, True, False, "a stream")
-        return Description(
+            return SourceInfo(self._resume(), problems, None, False, True, False, "a stream")
+        return SourceInfo(
             self._resume(),
             [*problems, *filter(None, [self._unheard(setup)])],
             setup.layout,
@@ -520,9 +520,9 @@ class StreamSource(Source, Pass):
 
     def _seek(self, epoch: int, position: int) -> None:
         epoch, position = whole_number("epoch", epoch), whole_number("position", position)
-        if position and (epoch, position) != self.run.ledger.progress.origin[:2]:
+        if position and (epoch, position) != self.run.ledger.progress.place_to_move_from[:2]:
             self._need_whole_steps("seek()", "position", position)
-        if (trail := self._trails.at(self.run.ledger.progress.origin)) is None:
+        if (trail := self._trails.at(self.run.ledger.progress.place_to_move_from)) is None:
             pass
         elif trail.epoch == epoch:
             trail = trail.rewound()
@@ -533,7 +533,7 @@ class StreamSource(Source, Pass):
     def _skip(self, samples: int) -> None:
         self._need_whole_steps("skip()", "samples", samples := whole_number("samples", samples))
         if samples:
-            origin = self.run.ledger.progress.origin
+            origin = self.run.ledger.progress.place_to_move_from
             position = whole_number("position", origin.position + samples)
             self._jump(origin.epoch, position, self._trail_at(self._trails, origin, self.setup()))
 

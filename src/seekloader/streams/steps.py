@@ -83,7 +83,7 @@ class Steps:
             if not happens:
                 ledger.roll_over(Trails(self._next_epoch()))
                 return
-            tray, positions, padding = self._batch(result, self._pads and not (more or last))
+            holder, positions, padding = self._batch(result, self._pads and not (more or last))
             if shape.streams > 1:
                 start, stop = progress.cursor.position, progress.cursor.position + stride
             else:
@@ -95,7 +95,7 @@ class Steps:
             positions = _in_epoch(positions, start, layout, self._setup)
             span, number = Step(start, stop, last), progress.cursor.step
             step = BatchInfo(self._epoch, number, positions, padding, positions, span, layout, last)
-            yield Offer(tray, step, trails)
+            yield Offer(holder, step, trails)
             start, count = stop, count + 1
 
     def _reach_cursor(self) -> int:
@@ -107,7 +107,7 @@ class Steps:
             if passed is None or result.state.mark.batches >= passed.state.mark.batches:
                 passed = result
         if self._pads and passed is not None and not turns.more():
-            self._filler = passed.tray[0], passed.note.positions
+            self._filler = passed.holder[0], passed.note.positions
         return position_of(turns.marks, shape)
 
     def _batch(self, result: Result | None, keep: bool) -> tuple[list[Any], range, int]:
@@ -116,8 +116,8 @@ class Steps:
             batch, positions = self._pad() or copy_of(self._filler)
             return [batch], positions, len(positions)
         if keep:
-            self._filler = copy_of(result.tray[0]), result.note.positions
-        return result.tray, result.note.positions, result.note.padding
+            self._filler = copy_of(result.holder[0]), result.note.positions
+        return result.holder, result.note.positions, result.note.padding
 
     def _pad(self) -> tuple[Any, range] | None:
         """After one step with the last batch, padding goes through the rank's rows in turn."""

@@ -16,13 +16,13 @@ from seekloader.samplers.basic import SequentialSampler
 from seekloader.samplers.custom.chain import chain_of, rank_attribute
 from seekloader.samplers.custom.numbering import tell_epoch
 from seekloader.samplers.custom.replay import ReplaySampling
-from seekloader.samplers.custom.sampler import ForeignSampler
+from seekloader.samplers.custom.sampler import CustomSampler
 from seekloader.samplers.custom.stock import DistributedSampling, is_stock_distributed
 from seekloader.samplers.custom.torchdata.reading import (
     state_of_native_sampler,
 )
 from seekloader.samplers.custom.torchdata.translate import translate
-from seekloader.samplers.custom.tracker import ForeignTracker
+from seekloader.samplers.custom.tracker import CustomTracker
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.scope import EpochScope
 from seekloader.samplers.tracker import Tracker
@@ -42,7 +42,7 @@ class Adopted:
     """Each "sample" is a whole batch. A batch sampler that shards itself is counted this way,
     because its batches, and so its positions in samples, differ by rank."""
     chain: list[Any] = field(default_factory=list)
-    """The foreign samplers that have a say in the order."""
+    """The custom samplers that have a say in the order."""
     native: NativeSampler[Any] | None = None
     """The native sampler whose tracker this is."""
     batcher: data.BatchSampler | None = None
@@ -52,7 +52,7 @@ class Adopted:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        if isinstance(self.tracker, ForeignTracker):
+        if isinstance(self.tracker, CustomTracker):
             self.tracker.listen()
 
     def layout(self, world_size: int) -> Layout:
@@ -91,7 +91,7 @@ class Adopted:
         scope = EpochScope(epoch, ranks=tracker.binding if tracker.splits else None)
         if self.native is not None:
             scope.call(None, tell_epoch, [self.native], epoch)
-        elif isinstance(tracker, ForeignTracker) and tracker.sampling.pure:
+        elif isinstance(tracker, CustomTracker) and tracker.sampling.pure:
             scope.call(None, tracker.numbering.settled().tell, self.chain, epoch)
 
     def read_ahead(self) -> None:
@@ -148,7 +148,7 @@ def adopt(
     splits = shard is not False and splitter is None
     atomic = False
     if is_stock_distributed(sampler) and not batched:
-        tracker, splits, split = ForeignTracker(DistributedSampling(sampler)), True, "stride"
+        tracker, splits, split = CustomTracker(DistributedSampling(sampler)), True, "stride"
         tail = "trim" if sampler.drop_last else tail
     elif type(sampler) is data.SequentialSampler and not batched:
         tracker = Tracker(SequentialSampler(sampler.data_source)._sampling)
@@ -159,8 +159,8 @@ def adopt(
             split = "block"  # Its neighbours may belong together, as the rows of one class do.
         unit = "batch" if atomic else "sample"
         binding = Binding()
-        foreign = ForeignSampler(sampler, batched, None if splits else binding)
-        tracker = ForeignTracker(replay := ReplaySampling(foreign, dataset, unit))
+        foreign = CustomSampler(sampler, batched, None if splits else binding)
+        tracker = CustomTracker(replay := ReplaySampling(foreign, dataset, unit))
         replay.notices = tracker.ledger.notices
         tracker.binding = binding
     binding, tracker.deals = tracker.binding, splits
@@ -178,7 +178,7 @@ def adopt(
             binding.given_split = native._asks_to_split
         elif not splits:  # The native one does the splitting, which takes one seed on all ranks.
             binding.given_split = True
-    if isinstance(tracker, ForeignTracker):
+    if isinstance(tracker, CustomTracker):
         tracker.listen(fresh=True)
     return Adopted(tracker, batch_size, tail, drop_last, split, atomic, chain)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
-from seekloader.orders.course import Course
 from seekloader.orders.dealing import Layout, Step
 from seekloader.orders.epochs import PureEpoch
+from seekloader.orders.queue import SampleQueue
 from seekloader.samplers.tracker import Tracker
 from seekloader.sources.epochs import Shifts
 from seekloader.state.history import Place
@@ -57,20 +57,20 @@ def plan_jobs(
     """The jobs from `place` to its epoch's end, or through all later epochs if `endless`."""
     seed, number, backlog = tracker.binding.seed, place.step, place.backlog
 
-    def jobs_of_epoch(course: Course) -> Iterator[Job]:
+    def jobs_of_epoch(queue: SampleQueue) -> Iterator[Job]:
         nonlocal number, backlog
-        for step, hand in course.steps(*dealing):
-            if hand is not None:
+        for step, rank_slice in queue.steps(*dealing):
+            if rank_slice is not None:
                 if atomic:
-                    hand = hand._replace(indices=list(hand.indices[0]))
-                yield Job(seed, place.epoch, number, step, *hand)
+                    rank_slice = rank_slice._replace(indices=list(rank_slice.indices[0]))
+                yield Job(seed, place.epoch, number, step, *rank_slice)
             number += 1
             if step.backlog:
                 backlog = backlog.after(step.backlog)
 
     while True:
-        course = tracker.course(place)
-        jobs, job, order = jobs_of_epoch(course), None, course.epoch
+        queue = tracker.queue(place)
+        jobs, job, order = jobs_of_epoch(queue), None, queue.epoch
         if spares:
             own_batches = atomic or not dealing.layout.batch_size
             if isinstance(order, PureEpoch) and order.length and not own_batches:

@@ -20,7 +20,7 @@ def join(states: Sequence[State], tracker: Tracker, loading: bool) -> State:
     for state in states:
         check_identity(state.identity, states[0].identity)
     tracker.refresh(at_once=loading)
-    # A foreign sampler can be looked up ahead of its place, but not always behind it.
+    # A custom sampler can be looked up ahead of its place, but not always behind it.
     before = tracker.state() if loading and not tracker.sampling.pure else None
     if before is not None:
         tracker.restore(min(states, key=lambda state: state.place.step)._replace(listing=None))
@@ -72,13 +72,13 @@ def _joined(states: Sequence[State], sampling: Sampling) -> State:
                 f"Some ranks have committed step {step} and others have not, and its rows cannot "
                 f"be looked up. {error} Save when all ranks have committed the same steps."
             ) from error
-        return dealt_in(found.course, found.step, found.layout)
+        return dealt_in(found.queue, found.step, found.layout)
 
     def end_of(epoch: int) -> int:
         return sampling.looker(far.seed, ())(epoch, 0).reach(MAX_COUNT)
 
     place, _ = with_rows(joined(saved, look, end_of), None, to_plain)
-    # Only what it saves inside an epoch can take a foreign sampler back there.
+    # Only what it saves inside an epoch can take a custom sampler back there.
     extras = [s.extra for s in (far, *states) if sampling.pure or s.place.epoch == place.epoch]
     extra = extras[0] if extras else sampling.save(Place(place.epoch))
     return far._replace(place=place, extra=extra, listing=None)

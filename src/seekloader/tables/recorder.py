@@ -2,11 +2,11 @@
 
 import copy
 
-from seekloader.orders.course import Course
 from seekloader.orders.dealing import Layout, Step
 from seekloader.orders.epochs import Epoch
+from seekloader.orders.queue import SampleQueue
 from seekloader.samplers.tracker import Tracker
-from seekloader.state.commits import Commits, OpenStep, Snapshot
+from seekloader.state.commits import Commits, OpenStep, SavePoint
 from seekloader.state.format import State
 from seekloader.state.history import Place
 from seekloader.state.open_rows import dealt_in
@@ -21,22 +21,22 @@ class Recorder:
         """`span` is the step at the cursor, and has `size` places in this rank's batch."""
         ledger, sampling = self._tracker.ledger, self._tracker.sampling
         place = ledger.progress.cursor
-        after, course = place.dealt_in(layout).after(span), self._tracker.course(place)
-        before, end = Snapshot(place), None
+        after, queue = place.dealt_in(layout).after(span), self._tracker.queue(place)
+        before, end = SavePoint(place), None
         if sampling.pure:
             # An epoch computes ahead for one rank's positions, so all ranks' need a copy of it.
-            if self._twins is None or self._twins[0] is not course.epoch:
-                self._twins = course.epoch, copy.copy(course.epoch)
-            course = Course(self._twins[1], place.position, place.backlog)
+            if self._twins is None or self._twins[0] is not queue.epoch:
+                self._twins = queue.epoch, copy.copy(queue.epoch)
+            queue = SampleQueue(self._twins[1], place.position, place.backlog)
         else:
-            # A foreign sampler cannot say later what a state needed here.
-            before = Snapshot(place, sampling.save(place))
+            # A custom sampler cannot say later what a state needed here.
+            before = SavePoint(place, sampling.save(place))
             if span.last and span.stop:
                 inside = after._replace(epoch=place.epoch, position=span.stop)
-                end = Snapshot(inside, sampling.save(inside))
-        step = course.step(layout)
+                end = SavePoint(inside, sampling.save(inside))
+        step = queue.step(layout)
         assert step is not None and ledger.commits is not None
-        dealt = dealt_in(course, step, layout)
+        dealt = dealt_in(queue, step, layout)
         ledger.commits.record(
             OpenStep(place.step, before, size, dealt, span.size, rank), after, end
         )
@@ -51,10 +51,10 @@ def with_later_changes(saved: State, place: Place, tracker: Tracker, rank: int) 
         if latest.step != place.step:
             return saved
         place = place if place.epoch == latest.epoch else place.moved(latest.epoch)
-        course, layout = tracker.course(place), latest.layout
-        step = course.step(layout)
+        queue, layout = tracker.queue(place), latest.layout
+        step = queue.step(layout)
         assert step is not None
-        opened = OpenStep(place.step, Snapshot(place), 1, dealt_in(course, step, layout), 0, rank)
+        opened = OpenStep(place.step, SavePoint(place), 1, dealt_in(queue, step, layout), 0, rank)
         commits.record(opened, place.dealt_in(layout).after(latest.span))
     now = tracker.state(commits)
     return saved._replace(place=now.place, extra=now.extra)

@@ -19,7 +19,6 @@ from seekloader.sources.committing import need_commits, record
 from seekloader.sources.epochs import announce, epoch_listeners, knows_epoch
 from seekloader.sources.run import Run, Settings
 from seekloader.sources.source import (
-    Description,
     Draft,
     Exclude,
     Facts,
@@ -30,6 +29,7 @@ from seekloader.sources.source import (
     Seek,
     Skip,
     Source,
+    SourceInfo,
 )
 from seekloader.state import format as format_
 from seekloader.state.format import State
@@ -81,7 +81,7 @@ class TableSource(Source, Pass):
         self._recorder = Recorder(self.tracker)
         self._announced: int | None = None  # in this pass
         self._excluded: list[Any] = []  # by this run's own calls, which a load does not undo
-        self._first_step: int | None = None  # a fingerprint of a foreign sampler's
+        self._first_step: int | None = None  # a fingerprint of a custom sampler's
         self._failed: Failed | None = None
         self._unordered: Unordered | None = None
         self._rows = rows.RowsOfRun(self._dataset)
@@ -140,7 +140,7 @@ class TableSource(Source, Pass):
         self._dealing, self._announced, self._first_step = self.dealing(), None, None
         self._failed = None
         if (
-            self.run.ledger.progress.upcoming.step == self.run.ledger.progress.cursor.step
+            self.run.ledger.progress.place_of_next_pass.step == self.run.ledger.progress.cursor.step
         ):  # Not a peek.
             self._catch_up()
         self.run.executor.begin(options)
@@ -174,10 +174,10 @@ class TableSource(Source, Pass):
         # A dataset that knows its epoch may share it with all workers, or change its length.
         endless = self._runs_on(options) and not knows_epoch(options.dataset)
         if results is None or key != self._key(place[:3]):
-            step, hand = next(tracker.plan(layout, rank, place), (None, None))
+            step, rank_slice = next(tracker.plan(layout, rank, place), (None, None))
             if step is not None and self._first_step is None:
                 self._first_step = tracker.sampling.fingerprint(step)
-            if hand is None:
+            if rank_slice is None:
                 self._pass_over(step, layout)
                 return iter(())
             atomic, spares = self.adopted.atomic, options.max_errors > 0
@@ -216,7 +216,7 @@ class TableSource(Source, Pass):
         if self._unordered is not None and not self.run.settings.in_order:
             self._unordered.offer(failed.result.work, self.run.ledger.progress.cursor, failed.span)
         layout, rank = self._dealing
-        # A foreign sampler's step is on record only while it is the one planned.
+        # A custom sampler's step is on record only while it is the one planned.
         step, _ = next(self.tracker.plan(layout, rank, self.run.ledger.progress.cursor))
         self._pass_over(step, layout)
 
@@ -282,7 +282,7 @@ class TableSource(Source, Pass):
                         raise result.note.error
                     indices = self._budget.spend(result.note, job, number, options.max_errors)
                 except Exception:
-                    self._failed = Failed(result._replace(tray=[], note=None), span)
+                    self._failed = Failed(result._replace(holder=[], note=None), span)
                     raise
             if spans is not None and self._unordered is not None:
                 self._unordered.offer(job, ledger.progress.cursor, span)
@@ -296,7 +296,7 @@ class TableSource(Source, Pass):
             step = BatchInfo(
                 job.epoch, number, indices, job.padding, job.positions, span, layout, ends
             )
-            yield Offer(result.tray, step, self._readers_after(result))
+            yield Offer(result.holder, step, self._readers_after(result))
         if not (ends or tracker.sampling.pure):  # The sampler has ended sooner than it said.
             self._pass_over(None, layout)
             tracker.sampling.review(None, *reviewed)
@@ -317,10 +317,10 @@ class TableSource(Source, Pass):
         layout, rank = self._dealing
         if layout.drop_last:
             return False
-        course = self.tracker.course(self.run.ledger.progress.cursor.after(step))
+        queue = self.tracker.queue(self.run.ledger.progress.cursor.after(step))
         if layout.split == "whole":
-            return next(course.steps(layout, rank))[1] is None
-        return course.reach(course.start + rank + 1) <= course.start + rank
+            return next(queue.steps(layout, rank))[1] is None
+        return queue.reach(queue.start + rank + 1) <= queue.start + rank
 
     def _catch_up(self) -> None:
         """Take the epoch's last step with the other ranks, if this rank has no part in it."""
@@ -423,13 +423,13 @@ class TableSource(Source, Pass):
         check_in_step(found, self.tracker)
         return merged
 
-    def describe(self) -> Description:
+    def describe(self) -> SourceInfo:
         tracker, sampling, layout, problems = self.tracker, self.tracker.sampling, None, []
         try:
             layout = self.dealing().layout
         except ValueError as error:  # The first pass would raise this.
             problems.append(str(error))
-        return Description(
+        return SourceInfo(
             sampling.resume,
             problems,
             layout,
@@ -445,7 +445,7 @@ class TableSource(Source, Pass):
     def identity(self) -> Facts:
         tracker, (layout, _), seed = self.tracker, self.dealing(), self.run.binding.seed
         tracker.refresh()
-        place, identity = self.run.ledger.progress.without_peek, tracker.sampling.identity()
+        place, identity = self.run.ledger.progress.place_without_peek, tracker.sampling.identity()
         facts = {
             "seed": seed,
             "dataset length": identity.size,

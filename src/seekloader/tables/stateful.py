@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from seekloader.errors import START_OVER, StateError, damaged
 from seekloader.objects.plain import from_plain, to_plain
 from seekloader.sources.run import Settings
-from seekloader.sources.source import Description, Draft, Offer
+from seekloader.sources.source import Draft, Offer, SourceInfo
 from seekloader.state.format import State
 from seekloader.state.history import Place
 from seekloader.state.ledger import Entry
@@ -50,7 +50,7 @@ class StatefulSource(TableSource):
         self._after_failure: bytes | None = None  # the state of this process's copy
         self._rows.has_state = True
 
-    def describe(self) -> Description:
+    def describe(self) -> SourceInfo:
         return super().describe()._replace(per_rank=self.run.topology.world_size > 1)
 
     @property

@@ -39,8 +39,8 @@ def run_inline(options: Options, reader: Reader, plan: Plan, state: Any) -> Iter
             if type(batch) is _Kept:
                 # The loop gets the dataset's very objects, unless they were overwritten.
                 batch = batch.batch if same(*batch) else batch.copy
-            tray, state = [batch if pin is None else pin(batch)], reader.follow(state, update)
+            holder, state = [batch if pin is None else pin(batch)], reader.follow(state, update)
             del batch
-            yield Result(work, worker, tray, state, note)
+            yield Result(work, worker, holder, state, note)
 
     return results(state)

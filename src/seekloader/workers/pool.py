@@ -34,7 +34,7 @@ class Ticket:
         outcome = self.outcome
         if outcome.error is not None:
             raise outcome.error
-        return Result(self.work, self.worker, outcome.tray(), self.state, outcome.note)
+        return Result(self.work, self.worker, outcome.holder(), self.state, outcome.note)
 
 
 class Pool:

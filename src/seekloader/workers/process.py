@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     note: Any = None
     error: BaseException | None = None
 
-    def tray(self) -> list[Any]:
+    def holder(self) -> list[Any]:
         assert self.batch is not None
         return self.batch if isinstance(self.batch, list) else [self.batch.open()]
 

@@ -20,7 +20,7 @@ class Result(NamedTuple):
 
     work: Any
     worker: int
-    tray: list[Any]
+    holder: list[Any]
     """Holds the batch until the loop takes it. From then on, the loader has no hold on it."""
     state: Any
     """The reader's state after this work."""

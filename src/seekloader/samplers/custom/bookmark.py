@@ -1,4 +1,4 @@
-"""What a state holds of a foreign sampler."""
+"""What a state holds of a custom sampler."""
 
 from typing import Any, NamedTuple
 

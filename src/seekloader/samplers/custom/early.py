@@ -5,7 +5,7 @@ from typing import Any
 
 from seekloader.samplers.custom.numbering import tell_epoch
 from seekloader.samplers.custom.prefix import Prefix
-from seekloader.samplers.custom.sampler import ForeignSampler
+from seekloader.samplers.custom.sampler import CustomSampler
 
 _COMPARED = 64
 
@@ -18,7 +18,7 @@ class EarlyEpoch:
         self.withheld: int | None = None
         """The coming epoch, if the sampler could not be told of it."""
 
-    def tell(self, sampler: ForeignSampler, seed: int, epoch: int) -> None:
+    def tell(self, sampler: CustomSampler, seed: int, epoch: int) -> None:
         harmless = self._harmless
         if not any(hasattr(each, "set_epoch") for each in sampler.chain):
             return
@@ -30,7 +30,7 @@ class EarlyEpoch:
             tell_without_drawing(sampler, seed, epoch)
 
 
-def tell_without_drawing(sampler: ForeignSampler, seed: int, epoch: int) -> None:
+def tell_without_drawing(sampler: CustomSampler, seed: int, epoch: int) -> None:
     if sampler.owned.found():
         sampler.owned.find()  # Its last pass may have replaced them.
     undo_draws = sampler.owned.undoer()
@@ -38,7 +38,7 @@ def tell_without_drawing(sampler: ForeignSampler, seed: int, epoch: int) -> None
     undo_draws()
 
 
-def _is_harmless(sampler: ForeignSampler, seed: int, epoch: int) -> bool:
+def _is_harmless(sampler: CustomSampler, seed: int, epoch: int) -> bool:
     try:
         once, twice = sampler.copy(), sampler.copy()
         tell_without_drawing(twice, seed, epoch)
@@ -47,7 +47,7 @@ def _is_harmless(sampler: ForeignSampler, seed: int, epoch: int) -> bool:
         return False
 
 
-def _opening(twin: ForeignSampler, seed: int, epoch: int) -> Prefix:
+def _opening(twin: CustomSampler, seed: int, epoch: int) -> Prefix:
     def read() -> list[Any]:
         tell_epoch(twin.chain, epoch)
         return list(islice(twin.top, _COMPARED))

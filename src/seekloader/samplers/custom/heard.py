@@ -11,7 +11,7 @@ from seekloader.objects.generators import same_state
 from seekloader.samplers.custom.bookmark import Bookmark
 from seekloader.samplers.custom.owned import States
 from seekloader.samplers.custom.relay import calls_to
-from seekloader.samplers.custom.sampler import ForeignSampler
+from seekloader.samplers.custom.sampler import CustomSampler
 from seekloader.samplers.custom.snapshot import Attribute, Snapshot
 from seekloader.samplers.custom.updates import edited, edits_between
 
@@ -19,7 +19,7 @@ from seekloader.samplers.custom.updates import edited, edits_between
 class Heard:
     """What the calls have done to a sampler. `progress` tells how far its last pass had come."""
 
-    def __init__(self, sampler: ForeignSampler, progress: object) -> None:
+    def __init__(self, sampler: CustomSampler, progress: object) -> None:
         self._sampler, self._progress = sampler, progress
         self._snapshot: Snapshot | None = None
         self._touched: set[Attribute] = set()

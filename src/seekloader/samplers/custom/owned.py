@@ -1,4 +1,4 @@
-"""The random generators that a foreign sampler owns, wherever it keeps them."""
+"""The random generators that a custom sampler owns, wherever it keeps them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,4 +1,4 @@
-"""Finding out how a foreign sampler behaves, by trying it on copies."""
+"""Finding out how a custom sampler behaves, by trying it on copies."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,14 +9,14 @@ from seekloader.samplers.custom.numbering import Told
 from seekloader.samplers.custom.passes import Pass, each_of
 from seekloader.samplers.custom.prefix import Prefix
 from seekloader.samplers.custom.run import Run
-from seekloader.samplers.custom.sampler import CannotCopy, ForeignSampler
+from seekloader.samplers.custom.sampler import CannotCopy, CustomSampler
 from seekloader.samplers.custom.snapshot import Snapshot
 from seekloader.state.history import Place
 
 _LONGEST_COUNTED, _OPENING = 2**22, 64
 
 
-def goes_on(sampler: ForeignSampler, seed: int, epoch: int) -> bool:
+def goes_on(sampler: CustomSampler, seed: int, epoch: int) -> bool:
     """Whether a stateful sampler's new pass goes on where the last was left, or restarts."""
     try:
         whole = sampler.copy()
@@ -31,7 +31,7 @@ def goes_on(sampler: ForeignSampler, seed: int, epoch: int) -> bool:
     return bool(whole.get_state() == broken.get_state())
 
 
-def overruns(sampler: ForeignSampler, resumed: Callable[[ForeignSampler], Run]) -> bool:
+def overruns(sampler: CustomSampler, resumed: Callable[[CustomSampler], Run]) -> bool:
     """Whether its state lacks the count of an epoch's samples, so that `resumed` gives too many."""
     try:
         run = resumed(sampler.copy())
@@ -50,7 +50,7 @@ def _count(run: Run) -> int:
 
 
 def needs_earlier_epochs(
-    sampler: ForeignSampler, seed: int, bookmark: Bookmark, epoch: int, own: bool
+    sampler: CustomSampler, seed: int, bookmark: Bookmark, epoch: int, own: bool
 ) -> bool:
     """Whether a newly built sampler lacks something that the saved one carried between epochs.
 
@@ -85,7 +85,7 @@ def needs_earlier_epochs(
         return True
 
 
-def seeded_alike(sampler: ForeignSampler, seed: int, place: Place, bookmark: Bookmark) -> bool:
+def seeded_alike(sampler: CustomSampler, seed: int, place: Place, bookmark: Bookmark) -> bool:
     """Whether its generators come to the states of another rank's, in the saved run's passes."""
     try:
         twin = sampler.copy()
@@ -97,14 +97,12 @@ def seeded_alike(sampler: ForeignSampler, seed: int, place: Place, bookmark: Boo
     return all(same_state(state, own.get(path)) for path, state in (bookmark.owned or {}).items())
 
 
-def run_passes(sampler: ForeignSampler, seed: int, passes: Iterable[Pass]) -> None:
+def run_passes(sampler: CustomSampler, seed: int, passes: Iterable[Pass]) -> None:
     for epoch, items, told, _ in passes:
         Run(sampler, seed, epoch, told, in_bulk=items is None).repeat(items)
 
 
-def run_earlier_epochs(
-    sampler: ForeignSampler, seed: int, place: Place, bookmark: Bookmark
-) -> None:
+def run_earlier_epochs(sampler: CustomSampler, seed: int, place: Place, bookmark: Bookmark) -> None:
     """Take a newly built sampler through the saved run's passes before the one of `through`."""
     passes = list(each_of(bookmark.passes))
     _follow_history(sampler, seed, place, passes[0].epoch if passes else bookmark.epoch)
@@ -112,7 +110,7 @@ def run_earlier_epochs(
     run_passes(sampler, seed, passes[:-1] if repeated else passes)
 
 
-def _follow_history(sampler: ForeignSampler, seed: int, place: Place, until: int) -> None:
+def _follow_history(sampler: CustomSampler, seed: int, place: Place, until: int) -> None:
     history = place.history
     for epoch in range(min(history[0].epoch, until) if history and history[0].step else 0):
         # The history no longer reaches back so far.

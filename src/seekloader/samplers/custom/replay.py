@@ -13,7 +13,7 @@ from seekloader.samplers.custom.bookmark import Bookmark, decode_bookmark
 from seekloader.samplers.custom.early import EarlyEpoch, tell_without_drawing
 from seekloader.samplers.custom.numbering import Call, Numbering
 from seekloader.samplers.custom.run import Run
-from seekloader.samplers.custom.sampler import CannotCopy, ForeignSampler
+from seekloader.samplers.custom.sampler import CannotCopy, CustomSampler
 from seekloader.samplers.custom.visits import Visits
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import Pace, Sampling
@@ -29,7 +29,7 @@ class ReplaySampling(Sampling):
 
     pure = False
 
-    def __init__(self, sampler: ForeignSampler, dataset: Any, unit: str) -> None:
+    def __init__(self, sampler: CustomSampler, dataset: Any, unit: str) -> None:
         self.sampler, self.batched, self._unit = sampler, sampler.batched, unit
         self._dataset, self._rows = dataset, length_of(dataset)
         by_state = "sampler-state" if sampler.stateful is sampler.top else "replay"
@@ -147,7 +147,7 @@ class ReplaySampling(Sampling):
         if self._end_checked is None or self._end_checked[0] != layout:
             self._end_checked = layout, None
             with suppress(Exception):  # It has no copy, or the loop has yet to set it up.
-                self._end_checked = layout, self._twin().course(seed, place).step(layout) is None
+                self._end_checked = layout, self._twin().queue(seed, place).step(layout) is None
         return self._end_checked[1]
 
     def _ends_at(self, run: Run, seed: int, place: Place, layout: Layout) -> bool:
@@ -202,7 +202,7 @@ class ReplaySampling(Sampling):
         harmless = prefetches or run.in_bulk or run.is_fixed or self.sampler.is_expected_ahead
         run.steering.is_watched = not harmless and step is not None and run.pulled > step.stop
         if run.steering.came_late:
-            self.notices.tell(
+            self.notices.warn_once(
                 "steered late",
                 f"The loop has changed {self.sampler.name}, and that takes effect later than in "
                 "torch's loader, because the sampler is read ahead, for substitutes or for the "
@@ -322,7 +322,7 @@ class ReplaySampling(Sampling):
         twin.notices.silent = True
         return twin
 
-    def _told_of(self, seed: int, epoch: int) -> ForeignSampler:
+    def _told_of(self, seed: int, epoch: int) -> CustomSampler:
         """The sampler to ask for a length, which may depend on an epoch that it was not told of."""
         visit = self._visits.now
         here = visit if visit is not None and visit.epoch == epoch else None
@@ -345,7 +345,7 @@ class ReplaySampling(Sampling):
         # It may know its length only once it has run, or the loop may have changed it.
         claimed, run.claimed = self.sampler.promise(visit.seed, visit.epoch), None
         if claimed is not None and steps != count_steps(claimed, layout):
-            self.notices.tell(
+            self.notices.warn_once(
                 "sampler's length",
                 f"{self.sampler.name} has a length of {claimed}, but yielded {run.given} times in "
                 f"epoch {visit.epoch}. So len(loader) is wrong, as is a schedule or a count of "
@@ -366,7 +366,7 @@ class ReplaySampling(Sampling):
             bookmark = Bookmark(epoch, bookmark.generators, told=bookmark.told)
         current = visits.run_at(epoch, MAX_COUNT)
 
-        def fresh_run(origin: ForeignSampler) -> Run:
+        def fresh_run(origin: CustomSampler) -> Run:
             if current is None or not current.steering.updates.log:
                 return self._start_copy(origin, seed, epoch, bookmark, in_bulk=True)
             steered = bookmark._replace(epoch=epoch, updates=current.steering.updates)
@@ -389,7 +389,7 @@ class ReplaySampling(Sampling):
 
     def _start_copy(
         self,
-        origin: ForeignSampler,
+        origin: CustomSampler,
         seed: int,
         epoch: int,
         bookmark: Bookmark,

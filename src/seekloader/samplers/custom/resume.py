@@ -1,4 +1,4 @@
-"""Bringing a foreign sampler to the place of a bookmark, and checking that it is there."""
+"""Bringing a custom sampler to the place of a bookmark, and checking that it is there."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from seekloader.samplers.custom.bookmark import Bookmark
 from seekloader.samplers.custom.numbering import Told
 from seekloader.samplers.custom.passes import Pass
 from seekloader.samplers.custom.run import Run
-from seekloader.samplers.custom.sampler import ForeignSampler
+from seekloader.samplers.custom.sampler import CustomSampler
 from seekloader.samplers.inherited import checked_generator
 
 REPEATABLE = (
@@ -19,7 +19,7 @@ REPEATABLE = (
 )
 
 
-def load(sampler: ForeignSampler, bookmark: Bookmark) -> None:
+def load(sampler: CustomSampler, bookmark: Bookmark) -> None:
     """Give the sampler its saved state back; or raise `StateError`, and change nothing."""
     if len(bookmark.generators) != len(sampler.generators):
         raise StateError(
@@ -49,7 +49,7 @@ def load(sampler: ForeignSampler, bookmark: Bookmark) -> None:
 
 
 def repeat_last_epoch(
-    sampler: ForeignSampler, seed: int, bookmark: Bookmark, notices: Notices | None
+    sampler: CustomSampler, seed: int, bookmark: Bookmark, notices: Notices | None
 ) -> None:
     """Between epochs, check the sampler against the epoch before."""
     assert bookmark.through is not None
@@ -63,7 +63,7 @@ def repeat_last_epoch(
                 run.repeat(last.items)
             return
     if notices is not None:
-        notices.tell(
+        notices.warn_once(
             "sampler does not repeat",
             f"{sampler.name} does not repeat epoch {bookmark.epoch} of the saved run. No sample "
             "is lost, but later epochs may come in another order than in an unbroken run. "
@@ -72,7 +72,7 @@ def repeat_last_epoch(
 
 
 def start(
-    sampler: ForeignSampler,
+    sampler: CustomSampler,
     seed: int,
     epoch: int,
     bookmark: Bookmark,
@@ -95,7 +95,7 @@ def start(
 
 
 def resume(
-    sampler: ForeignSampler, seed: int, position: int, bookmark: Bookmark, offered: Told
+    sampler: CustomSampler, seed: int, position: int, bookmark: Bookmark, offered: Told
 ) -> Run:
     """Go on in mid-epoch: from the sampler's own state if that holds the place, else by replay.
 
@@ -115,7 +115,7 @@ def resume(
     return run
 
 
-def _refusal(sampler: ForeignSampler, position: int, bookmark: Bookmark) -> StateError:
+def _refusal(sampler: CustomSampler, position: int, bookmark: Bookmark) -> StateError:
     epoch = bookmark.epoch
     if bookmark.updates.folded:
         return StateError(
@@ -133,9 +133,9 @@ def _refusal(sampler: ForeignSampler, position: int, bookmark: Bookmark) -> Stat
 
 
 def _ways(
-    sampler: ForeignSampler, seed: int, position: int, bookmark: Bookmark
-) -> list[Callable[[ForeignSampler], Run]]:
-    ways: list[Callable[[ForeignSampler], Run]] = [partial(replay, seed, bookmark, bookmark.start)]
+    sampler: CustomSampler, seed: int, position: int, bookmark: Bookmark
+) -> list[Callable[[CustomSampler], Run]]:
+    ways: list[Callable[[CustomSampler], Run]] = [partial(replay, seed, bookmark, bookmark.start)]
     if bookmark.start is not None:  # Loading it may have set an offset, which is used up by now.
         ways.append(partial(replay, seed, bookmark, None))
     if bookmark.base is None or bookmark.base.position > position:
@@ -149,13 +149,13 @@ def _ways(
     return [by_state, *ways]
 
 
-def replay(seed: int, bookmark: Bookmark, state: object, sampler: ForeignSampler) -> Run:
+def replay(seed: int, bookmark: Bookmark, state: object, sampler: CustomSampler) -> Run:
     sampler.set_generators(bookmark.generators)
     sampler.owned.set(bookmark.owned)
     return Run(sampler, seed, bookmark.epoch, bookmark.told).load(state, bookmark.updates)
 
 
-def _from_own_state(seed: int, bookmark: Bookmark, anew: bool, sampler: ForeignSampler) -> Run:
+def _from_own_state(seed: int, bookmark: Bookmark, anew: bool, sampler: CustomSampler) -> Run:
     sampler.set_generators(bookmark.generators)
     run = Run(sampler, seed, bookmark.epoch, bookmark.told)
     return run.load(bookmark.own, bookmark.updates, bookmark.base, bookmark.owned_at_base, anew)

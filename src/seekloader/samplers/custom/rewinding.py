@@ -11,7 +11,7 @@ from typing import NamedTuple
 from seekloader.samplers.custom.owned import States
 from seekloader.samplers.custom.passes import Pass, Passes, each_of
 from seekloader.samplers.custom.rehearsal import run_passes
-from seekloader.samplers.custom.sampler import ForeignSampler
+from seekloader.samplers.custom.sampler import CustomSampler
 from seekloader.samplers.custom.snapshot import Snapshot
 
 
@@ -25,7 +25,7 @@ class Start(NamedTuple):
     passes: Passes
     """Those that it had made."""
 
-    def rewind(self, sampler: ForeignSampler, seed: int, done: Passes) -> None:
+    def rewind(self, sampler: CustomSampler, seed: int, done: Passes) -> None:
         """Undo the later ones of `done`, except in attributes that the loop has changed too."""
         since = [*islice(each_of(done), sum(one.repeats for one in self.passes), None)]
         changed = self.snapshot.changed()
@@ -35,13 +35,13 @@ class Start(NamedTuple):
                 self.snapshot, [one for one in own if self.snapshot.agrees(trial, one)]
             )
 
-    def rewind_all(self, sampler: ForeignSampler, seed: int, latest: Pass | None) -> None:
+    def rewind_all(self, sampler: CustomSampler, seed: int, latest: Pass | None) -> None:
         """Put back every attribute that a pass such as `latest` changes."""
         changed = self.snapshot.changed()
         if changed and (trial := self._trial(sampler, seed, [latest or Pass(0, 1)])):
             sampler.put_back(self.snapshot, changed & trial.changed())
 
-    def _trial(self, sampler: ForeignSampler, seed: int, passes: list[Pass]) -> Snapshot | None:
+    def _trial(self, sampler: CustomSampler, seed: int, passes: list[Pass]) -> Snapshot | None:
         with suppress(Exception):  # It has no copy.
             twin = sampler.copy(self.snapshot.top)
             twin.owned.set(self.owned)

@@ -1,4 +1,4 @@
-"""One run of a foreign sampler through an epoch, read only as far as it is needed."""
+"""One run of a custom sampler through an epoch, read only as far as it is needed."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from seekloader.orders.dealing import Layout, Steerable, count_steps
 from seekloader.samplers.custom.numbering import Told
 from seekloader.samplers.custom.owned import States
 from seekloader.samplers.custom.prefix import Prefix
-from seekloader.samplers.custom.sampler import ForeignSampler
+from seekloader.samplers.custom.sampler import CustomSampler
 from seekloader.samplers.custom.steering import Steering
 from seekloader.samplers.custom.updates import Update, Updates, edited
 
@@ -43,7 +43,7 @@ class Run(Steerable):
 
     def __init__(
         self,
-        sampler: ForeignSampler,
+        sampler: CustomSampler,
         seed: int,
         epoch: int,
         told: Told | None = None,

@@ -1,4 +1,4 @@
-"""A foreign sampler: calling its code, and reaching what it remembers between epochs."""
+"""A custom sampler: calling its code, and reaching what it remembers between epochs."""
 
 import copy
 from collections import deque
@@ -44,7 +44,7 @@ class CannotCopy(ValueError):
 class Caller:
     """Calls a sampler's code under an epoch's seed, alike on all ranks."""
 
-    def __init__(self, sampler: "ForeignSampler", scope: EpochScope, seeder: Seeder) -> None:
+    def __init__(self, sampler: "CustomSampler", scope: EpochScope, seeder: Seeder) -> None:
         self._sampler, self._scope, self._streams = sampler, scope, PrivateStreams(seeder)
         self._calls = 0
 
@@ -63,7 +63,7 @@ class Caller:
         return result
 
 
-class ForeignSampler:
+class CustomSampler:
     """A native sampler inside splits the data over `ranks`. None if the loader splits instead."""
 
     draws = False
@@ -217,7 +217,7 @@ class ForeignSampler:
         for generator, state in zip(self.generators, from_plain(states), strict=True):
             generator.set_state(state)
 
-    def copy(self, tables: Any = None) -> "ForeignSampler":
+    def copy(self, tables: Any = None) -> "CustomSampler":
         """A copy to experiment on. It shares the dataset's rows. Raises `CannotCopy`."""
         if self.is_table:
             return self
@@ -234,7 +234,7 @@ class ForeignSampler:
             elif type(part) is GeneratorType and isinstance(top, Iterator):
                 memo[id(part)] = iter(())  # Its running pass. `__iter__` will begin another.
         try:
-            twin = ForeignSampler(copy.deepcopy(top, memo), self.batched, self._ranks)
+            twin = CustomSampler(copy.deepcopy(top, memo), self.batched, self._ranks)
         except Exception as error:
             raise CannotCopy(
                 f"{self.name} cannot be copied ({error}), so another epoch or step cannot be "

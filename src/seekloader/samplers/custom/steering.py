@@ -1,8 +1,8 @@
-"""Noticing what the training loop changes in a foreign sampler between two pulls."""
+"""Noticing what the training loop changes in a custom sampler between two pulls."""
 
 from typing import Any, NamedTuple
 
-from seekloader.samplers.custom.sampler import ForeignSampler
+from seekloader.samplers.custom.sampler import CustomSampler
 from seekloader.samplers.custom.updates import Update, Updates, edits_between
 
 
@@ -17,7 +17,7 @@ class _Sighting(NamedTuple):
 class Steering:
     """One for each run."""
 
-    def __init__(self, sampler: ForeignSampler) -> None:
+    def __init__(self, sampler: CustomSampler) -> None:
         self._sampler = sampler
         self.updates = Updates()
         self.is_watched = False

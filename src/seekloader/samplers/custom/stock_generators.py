@@ -7,11 +7,11 @@ import torch
 from seekloader.objects.plain import from_plain
 from seekloader.orders.keys import derive_key
 from seekloader.samplers.custom.run import Run
-from seekloader.samplers.custom.sampler import ForeignSampler
+from seekloader.samplers.custom.sampler import CustomSampler
 
 
 def generators_at(
-    sampler: ForeignSampler, seed: int, epoch: int, starts: dict[int, Any], before: Run | None
+    sampler: CustomSampler, seed: int, epoch: int, starts: dict[int, Any], before: Run | None
 ) -> Any:
     """Their states at an epoch's start, from those at other epochs' `starts`.
 

@@ -13,7 +13,7 @@ from seekloader.state.format import State
 from seekloader.state.history import Place
 
 
-class ForeignTracker(Tracker):
+class CustomTracker(Tracker):
     sampling: ReplaySampling | DistributedSampling
 
     def __init__(self, sampling: ReplaySampling | DistributedSampling) -> None:
@@ -36,7 +36,7 @@ class ForeignTracker(Tracker):
         if not isinstance(sampling := self.sampling, ReplaySampling):
             return make()
         progress, chain = self.ledger.progress, self.numbering.chain
-        epoch = progress.upcoming.epoch if named is None else named
+        epoch = progress.place_of_next_pass.epoch if named is None else named
         at = next(number for number, each in enumerate(chain) if each is request.sampler)
         alone = len(request.args) + len(request.kwargs) == 1
         is_plain = alone and request.epoch == self.numbering.current(epoch)
@@ -53,13 +53,13 @@ class ForeignTracker(Tracker):
 
         call = Call(at, None if is_plain else (request.args, request.kwargs))
         # As in torch, an epoch that the loop names again goes on from a pass that has counted.
-        goes_on = progress.looping is None and progress.upcoming.step > self._began
+        goes_on = progress.looping is None and progress.place_of_next_pass.step > self._began
         return sampling.hear(self.binding.seed, epoch, call, make, calls, goes_on)
 
     def _own_epoch(self, number: int) -> int:
         """A resumed script may name the sampler's epoch where the saved one did so unheard."""
         progress = self.ledger.progress
-        epoch, position = progress.upcoming[:2]
+        epoch, position = progress.place_of_next_pass[:2]
         wanted = epoch if position else epoch - 1
         shifted = wanted >= 0 and number == self.numbering.current(wanted)
         return wanted if shifted and progress.is_restored and number > epoch else number
@@ -69,8 +69,8 @@ class ForeignTracker(Tracker):
             self._leave_restored_epoch(epoch)
         super().set_epoch(epoch)
         self._leave_epoch()
-        if not (progress := self.ledger.progress).upcoming.position:
-            self.numbering.named(progress.upcoming.epoch)
+        if not (progress := self.ledger.progress).place_of_next_pass.position:
+            self.numbering.named(progress.place_of_next_pass.epoch)
 
     def seek(self, epoch: int, position: int) -> None:
         self._leave_restored_epoch(epoch)
@@ -89,15 +89,19 @@ class ForeignTracker(Tracker):
     def _makes_look_count(self, epoch: Any) -> bool:
         """Whether to name `epoch` shows that a pass of one batch was the end of the one before."""
         progress = self.ledger.progress.out_of_loop()
-        if not (progress.peeking and isinstance(epoch, int) and epoch > progress.upcoming.epoch):
+        if not (
+            progress.peeking
+            and isinstance(epoch, int)
+            and epoch > progress.place_of_next_pass.epoch
+        ):
             return False
-        return progress.named(epoch).upcoming.step > progress.upcoming.step
+        return progress.named(epoch).place_of_next_pass.step > progress.place_of_next_pass.step
 
     def _leave_restored_epoch(self, epoch: Any) -> None:
         """The saved run began a later epoch from where the sampler stood in this one."""
         progress = self.ledger.progress
         if isinstance(self.sampling, ReplaySampling) and progress.is_restored:
-            place = progress.upcoming
+            place = progress.place_of_next_pass
             if place.position and isinstance(epoch, int) and epoch > place.epoch:
                 self.sampling.catch_up(self.binding.seed, place)
 
@@ -114,7 +118,7 @@ class ForeignTracker(Tracker):
     def _follow_assignment(self) -> None:
         """At a restored place, an assignment does what `set_epoch` does."""
         progress = self.ledger.progress
-        place = progress.upcoming
+        place = progress.place_of_next_pass
         if not (place.position and progress.is_restored and self.numbering.is_known):
             return
         saved, told = self.numbering.current(place.epoch), self.numbering.upcoming(place.epoch)

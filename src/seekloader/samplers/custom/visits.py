@@ -1,4 +1,4 @@
-"""Which epoch a foreign sampler is in, and how it gets to another place."""
+"""Which epoch a custom sampler is in, and how it gets to another place."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from seekloader.samplers.custom.prefix import Prefix
 from seekloader.samplers.custom.relay import has_set_epoch
 from seekloader.samplers.custom.rewinding import Start
 from seekloader.samplers.custom.run import Run
-from seekloader.samplers.custom.sampler import ForeignSampler
+from seekloader.samplers.custom.sampler import CustomSampler
 from seekloader.samplers.custom.snapshot import Snapshot
 from seekloader.samplers.custom.stock_generators import generators_at
 from seekloader.samplers.custom.updates import Update, edited, edits_between
@@ -64,7 +64,7 @@ class Visit(NamedTuple):
 class Visits:
     """Every run begins from the bookmark that a state would hold, as a resumed one does."""
 
-    def __init__(self, sampler: ForeignSampler) -> None:
+    def __init__(self, sampler: CustomSampler) -> None:
         self._sampler = sampler
         self.now: Visit | None = None
         self.handed = Step(0, 0, False)
@@ -89,7 +89,7 @@ class Visits:
         steered = run is None or run.steering.has_changed()
         return None if steered or self._start is None else self._start.snapshot.top
 
-    def unnamed(self) -> ForeignSampler:
+    def unnamed(self) -> CustomSampler:
         """The sampler, or a copy on which the program's calls for the coming pass are undone."""
         if (heard := self._still_heard()) is None:
             return self._sampler

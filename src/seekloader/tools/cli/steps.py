@@ -52,7 +52,7 @@ def rows_at(state: State, step: int) -> Rows:
         raise Unknown(str(error)) from None
     if found.step.size > _MAX_ROWS:
         raise damaged(f"step {step} would hold {found.step.size} samples")
-    return Rows(found.epoch, found.course.cursor(found.step.start), found.indices())
+    return Rows(found.epoch, found.queue.cursor(found.step.start), found.indices())
 
 
 def _order(state: State, step: int) -> Order:

@@ -1,4 +1,4 @@
-"""The course from a cursor to its epoch's end: first the backlog, then the rows that are left.
+"""The samples from a cursor to its epoch's end: first the backlog, then the rows that are left.
 
 Dealing sees one plain sequence. The backlog stands just before the cursor, at positions that may be
 negative, and the holes of excluded rows are closed up.
@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seekloader.orders.dealing import Hand, Layout, Step, count_steps, deal, next_step, steps_left
+from seekloader.orders.dealing import (
+    Layout,
+    RankSlice,
+    Step,
+    count_steps,
+    deal,
+    next_step,
+    steps_left,
+)
 from seekloader.orders.epochs import Epoch, PureEpoch
 from seekloader.orders.holes import ThinnedOrder
 from seekloader.orders.keys import Indices
@@ -51,7 +59,7 @@ class Backlog(NamedTuple):
 NO_BACKLOG = Backlog()
 
 
-class Course:
+class SampleQueue:
     """It is an `Epoch` itself, for the steps that have a part of the backlog."""
 
     length = None
@@ -79,7 +87,7 @@ class Course:
         rows = [self.backlog.rows[position - self.start] for position in positions[:count]]
         return rows + self.epoch.take(positions[count:]) if positions[count:] else rows
 
-    def steps(self, layout: Layout, rank: int) -> Iterator[tuple[Step, Hand | None]]:
+    def steps(self, layout: Layout, rank: int) -> Iterator[tuple[Step, RankSlice | None]]:
         """Each step as it moves the cursor, with this rank's part of it."""
         at, plain = self.start, not (self._thinned or self.backlog.rows)
         while step := next_step(rows := self.epoch if plain else self.epoch_at(at), at, layout):
@@ -98,14 +106,17 @@ class Course:
             at = ends[-1] if ends else at
         return next_step(self.epoch_at(at), at, layout)
 
-    def hands(self, step: Step, layout: Layout) -> list[list[Any]]:
+    def rank_slices(self, step: Step, layout: Layout) -> list[list[Any]]:
         """Every rank's rows of one of `step`'s steps, without padding."""
         rows = self.take(range(step.start, step.stop))
         # As a backlog, the rows are looked up once for all ranks.
-        listed = Course(self.epoch, 0, Backlog(tuple(rows)))
+        listed = SampleQueue(self.epoch, 0, Backlog(tuple(rows)))
         within = Step(listed.start, 0, True, [end - step.stop for end in step.ends])
-        hands = (deal(listed, within, layout, rank) for rank in range(layout.world_size))
-        return [hand.indices[: len(hand.indices) - hand.padding] if hand else [] for hand in hands]
+        rank_slices = (deal(listed, within, layout, rank) for rank in range(layout.world_size))
+        return [
+            rank_slice.indices[: len(rank_slice.indices) - rank_slice.padding] if rank_slice else []
+            for rank_slice in rank_slices
+        ]
 
     def count(self, layout: Layout, rank: int = 0) -> int:
         """The steps that `rank` takes. The epoch must be a pure one."""
