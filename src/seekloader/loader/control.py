@@ -25,6 +25,7 @@ from seekloader.sharded.source import ShardedSource
 from seekloader.sources import preview
 from seekloader.sources.epochs import tell_dataset
 from seekloader.sources.iterator import Batches, PassHook
+from seekloader.sources.resizing import rebuild_with
 from seekloader.sources.source import Draft, Source
 from seekloader.state.format import encode
 from seekloader.state.history import Place
@@ -221,7 +222,7 @@ def saved_batch_ratio(loader: Loader, state: Any) -> Fraction | None:
 
 def resize_stream(loader: Loader, batch_size: int) -> None:
     """Change the batch size of a stream's next pass."""
-    vars(loader)["batch_size"] = loader._batch_source.run.settings.batch_size = batch_size
+    rebuild_with(loader._batch_source.run, batch_size)
 
 
 def bookmark(loader: Loader) -> "partial[dict[str, Any]]":

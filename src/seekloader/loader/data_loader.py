@@ -10,7 +10,7 @@ from torch.utils import data
 
 from seekloader import hooks
 from seekloader.errors import whole_number
-from seekloader.loader import dcp, saving, subclassing
+from seekloader.loader import dcp, gathering, saving, subclassing
 from seekloader.loader.accelerate_mixin import AccelerateMixin
 from seekloader.loader.choice import make_source
 from seekloader.loader.epoch_loop import Epochs, Loaded, RepeatedPass
@@ -21,14 +21,14 @@ from seekloader.ranks import collectives
 from seekloader.ranks.store import claim_place
 from seekloader.ranks.topology import Topology, TopologyLike, as_topology
 from seekloader.samplers.defaults import RandomSampler, SequentialSampler
+from seekloader.sources import resizing
 from seekloader.sources.committing import need_commits
 from seekloader.sources.iterator import Batches, PassHook
 from seekloader.sources.preview import side_pass
 from seekloader.sources.rank_check import RankCheck
 from seekloader.sources.run import Settings
-from seekloader.sources.source import UNEVEN_TAIL, Exclude, NameEpoch, Seek, Skip
+from seekloader.sources.source import Exclude, NameEpoch, Seek, Skip, Source
 from seekloader.state.ledger import BatchInfo
-from seekloader.streams.source import StreamSource
 from seekloader.tables.source import TableSource
 from seekloader.workers.options import Options, Rng
 
@@ -49,13 +49,7 @@ class LastBatch(NamedTuple):
 class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     """Torch's DataLoader, which keeps its place and, if asked, splits the data over the ranks.
 
-        loader.load_state_dict(state)                 # if resuming, on any layout
-        for epoch in loader.epochs(10):
-            for batch in loader:
-                ...
-                state = loader.state_dict()
-
-    Torch's arguments mean what they do in torch. The others:
+    Torch's arguments mean what they do in torch. Only the others are listed here.
 
     Args:
         seed: Seeds the order and the fetch RNG. By default a native sampler's seed, else one that
@@ -79,6 +73,18 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         appended: The default for `load_state_dict`, for when a framework makes that call.
         checks: If False, ranks are not compared with each other, nor rows with a state's.
         snapshot_every_n_steps: Accepted for code written for torchdata. Every step can be saved.
+
+    Raises:
+        ValueError: If an argument is out of range, or two contradict each other.
+
+    Example::
+
+        >>> loader = seekloader.DataLoader(range(8), batch_size=2, shard=True)
+        >>> for epoch in loader.epochs(2):
+        ...     for batch in loader:
+        ...         state = loader.state_dict()  # Save it with the model.
+        >>> state["epoch"], state["step"]
+        (2, 8)
     """
 
     def __init__(
@@ -153,11 +159,22 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         if batch_sampler is not None:
             # Torch puts a SequentialSampler here, which has no say in the order.
             self.__dict__["sampler"] = getattr(batch_sampler, "sampler", batch_sampler)
+        batcher = self.batch_sampler if type(self.batch_sampler) is data.BatchSampler else None
         settings = Settings(
-            *(self.batch_size, self.drop_last, shard, tail, split, checks, auto_commit),
-            *(self.max_errors, self.num_workers, self.persistent_workers, in_order),
+            batch_size=None if batcher is None else batcher.batch_size,
+            drop_last=self.drop_last if batcher is None else batcher.drop_last,
+            shard=shard,
+            tail=tail,
+            split=split,
+            checks=checks,
+            auto_commit=auto_commit,
+            max_errors=self.max_errors,
+            num_workers=self.num_workers,
+            persistent_workers=self.persistent_workers,
+            in_order=in_order,
         )
         self._batch_source = source = make_source(self, batch_sampler, settings)
+        source.run.batch_sampler = batcher
         binding = source.run.binding
         if split is not None and binding.given_split is None:
             binding.given_split = True
@@ -178,8 +195,18 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     def from_torch(cls, loader: data.DataLoader[T_co], **keywords: Any) -> Self:
         """Our loader with the dataset, samplers, collation and worker settings of another's.
 
-        `keywords` are any of the constructor's, and replace that loader's own. A class with an
-        iteration of its own, which would be lost, raises TypeError.
+        Args:
+            loader: Torch's loader, or a subclass of it from another library.
+            **keywords: Any of the constructor's. They replace that loader's own.
+
+        Raises:
+            TypeError: If the class has an iteration of its own, which would be lost.
+
+        Example::
+
+            >>> theirs = torch.utils.data.DataLoader(range(4), batch_size=2, collate_fn=tuple)
+            >>> list(seekloader.DataLoader.from_torch(theirs))
+            [(0, 1), (2, 3)]
         """
         if isinstance(loader, DataLoader):
             raise TypeError("This is a seekloader.DataLoader already. Use it as it is.")
@@ -207,7 +234,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         found = self._watcher and self._watcher(self)
         if isinstance(found, Iterator):
             return found
-        source, options = self._batch_source, Options.of(self)
+        source, options = self._source(), Options.of(self)
         if source.run.ledger.progress.repeats_pass:
             if torch.is_grad_enabled():  # It may be one that trains, and has had all its rows.
                 source.run.ledger.repeat_pass()
@@ -218,14 +245,24 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        return self._batch_source.count(whole=True)
+        return self._source().count(whole=True)
+
+    def _source(self) -> Source:
+        """The source, once it has followed an assignment to `batch_sampler.batch_size`."""
+        resizing.follow_batch_sampler(self._batch_source)
+        return self._batch_source
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("shard", "tail", "auto_commit", "checks") and "_batch_source" in self.__dict__:
+        if "_batch_source" not in self.__dict__:
+            super().__setattr__(name, value)
+        elif name in ("shard", "tail", "auto_commit", "checks"):
             raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
-        super().__setattr__(name, value)
-        if name in ("num_workers", "in_order") and "_batch_source" in self.__dict__:
-            setattr(self._batch_source.run.settings, name, value)
+        elif name == "batch_size":  # Torch refuses this one.
+            resizing.resize(self._batch_source, value)
+        else:
+            super().__setattr__(name, value)
+            if name in ("num_workers", "in_order"):
+                setattr(self._batch_source.run.settings, name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -233,7 +270,19 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
 
     @property
     def batch_size(self) -> int | None:
-        """As given, or as `batch_sampler.batch_size` has been set since."""
+        """One rank's batch size. An assignment holds from the next batch, and over a resume.
+
+        Assign on all ranks after the same batch. `batch_sampler.batch_size` is the same value.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(6), batch_size=2, collate_fn=list)
+            >>> for batch in loader:
+            ...     print(batch)
+            ...     loader.batch_size = 4
+            [0, 1]
+            [2, 3, 4, 5]
+        """
         given: int | None = self.__dict__["batch_size"]
         return given and getattr(self.__dict__.get("batch_sampler"), "batch_size", given)
 
@@ -254,17 +303,17 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     @member
     def epoch(self) -> int:
         """The epoch that the next batch comes from."""
-        return self._batch_source.place().epoch
+        return self._source().place().epoch
 
     @member
     def position(self) -> int:
         """Samples of this epoch that all ranks together have been handed."""
-        return self._batch_source.place().position
+        return self._source().place().position
 
     @member
     def remaining(self) -> int:
         """This rank's batches left in this epoch."""
-        return self._batch_source.count(whole=False)
+        return self._source().count(whole=False)
 
     @member
     def last_batch(self) -> LastBatch | None:
@@ -277,13 +326,38 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
 
         Every pass in the loop's body is the epoch that was yielded, and leaving a pass ends that
         epoch, so neither a `break` nor an extra pass shifts the run.
+
+        Args:
+            count: The epochs of the whole run, those before a resume included.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(8), batch_size=2)
+            >>> loader.seek(epoch=1)
+            >>> list(loader.epochs(3))
+            [1, 2]
         """
         count = whole_number("the number of epochs", count)
         name = partial(DataLoader.set_epoch, self)
         return Epochs(self._batch_source, count, lambda: self._loaded, name)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the latest batch, or after what is committed, as plain JSON values."""
+        """The place after the latest batch, or after what is committed. It reads no data.
+
+        Returns:
+            Strings and integers under a fixed set of keys. For a table that is split they are equal
+            on all ranks. For any other data, see `gather_state`.
+
+        Raises:
+            ValueError: On several ranks, if nobody has said who splits the data.
+            RuntimeError: If another thread takes the batches, or with `in_order=False`.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(8), batch_size=2)
+            >>> [loader.state_dict()["position"] for batch in loader]
+            [2, 4, 6, 0]
+        """
         return dcp.for_any_rank(saving.own_state(self._batch_source), self._batch_source)
 
     def commit(self, step: int | None = None, rows: Iterable[int] | None = None) -> None:
@@ -292,6 +366,18 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         Args:
             step: The batch's `last_batch.step`. By default the oldest that is open.
             rows: Places in that batch. By default all that are open.
+
+        Raises:
+            ValueError: If they are not open, or this data can only be committed in order.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(8), batch_size=2, auto_commit=False)
+            >>> batches = iter(loader)
+            >>> first, second = next(batches), next(batches)
+            >>> loader.commit()
+            >>> loader.state_dict()["position"]
+            2
         """
         source, ledger = self._batch_source, self._batch_source.run.ledger
         if ledger.commits is None:
@@ -305,7 +391,17 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             ledger.count_committed_peek()
 
     def gather_state(self) -> dict[str, Any]:
-        """Collective: one state that holds every rank's part, and is equal on all ranks."""
+        """Collective: one state that holds every rank's part, and is equal on all ranks.
+
+        Returns:
+            A state that every rank can load, whatever the kind of data.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(8), batch_size=2, shard=True)
+            >>> state = loader.gather_state()  # on all ranks; then rank 0 writes it
+            >>> loader.load_state_dict(state)
+        """
         return saving.gathered_state(self._batch_source)
 
     def load_state_dict(
@@ -318,14 +414,28 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         batch_size: int | None = None,
         step: int | None = None,
     ) -> None:
-        """Go on from a saved place, or raise `StateError` and change nothing.
+        """Go on from a saved place, on any number of ranks, batch size or workers.
 
-        `state` may be the list of all ranks' states, in their order. With `appended`, the data may
-        have grown at its end since it was saved.
+        Args:
+            state: What `state_dict` or `gather_state` returned, or the list of all ranks' states in
+                their order. A state of torchdata's StatefulDataLoader opens too.
+            appended: Whether the data may have grown at its end since it was saved.
+            epoch: For torchdata's state, the epoch that it was saved in.
+            world_size: For torchdata's state, how many ranks split the data in that run.
+            batch_size: For torchdata's state, one rank's batch size in that run.
+            step: For torchdata's state, the steps taken so far, for `last_batch.step` to go on.
 
-        A state of torchdata's StatefulDataLoader opens too. The other keywords are for what such
-        a state does not hold: the `epoch` it was saved in, and that run's `world_size` and
-        `batch_size`. `step` is the number of steps taken so far, for `last_batch.step` to go on.
+        Raises:
+            StateError: If the resume would not be exact. The loader is left as it was.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(8), batch_size=2)
+            >>> states = [loader.state_dict() for batch in loader]
+            >>> resumed = seekloader.DataLoader(range(8), batch_size=6)
+            >>> resumed.load_state_dict(states[0])
+            >>> list(resumed)
+            [tensor([2, 3, 4, 5, 6, 7])]
         """
         given = {"epoch": epoch, "world_size": world_size, "batch_size": batch_size, "step": step}
         appended = self.appended if appended is None else appended
@@ -337,31 +447,104 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         self._loaded = Loaded(place, kept, appended, lacking)
 
     def exclude(self, indices: Iterable[int]) -> None:
-        """Never hand these rows of the dataset over again. Call it on all ranks alike."""
+        """Never hand these rows of the dataset over again. Call it on all ranks alike.
+
+        Args:
+            indices: Indices of the dataset. They are kept in the state.
+
+        Raises:
+            TypeError: For a stream, or a sampler that has to be run to learn its order.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(6), batch_size=4)
+            >>> loader.exclude([1, 2])
+            >>> list(loader)
+            [tensor([0, 3, 4, 5])]
+        """
         self._batch_source.move(Exclude(indices))
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass epoch `epoch`. A place that was just restored or sought is kept."""
+        """Make the next pass epoch `epoch`. A place that was just restored or sought is kept.
+
+        Args:
+            epoch: Counted from 0. `epochs` makes this call for you.
+
+        Raises:
+            StateError: If a restored place in a later epoch would be lost.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(8), shuffle=True)
+            >>> loader.set_epoch(3)
+            >>> loader.epoch
+            3
+        """
         self._batch_source.move(NameEpoch(epoch))
         hooks.notify("loader_epoch_set", self, epoch)
 
     def seek(self, epoch: int, position: int = 0) -> None:
-        """Move the cursor. Call it on all ranks alike."""
+        """Move the cursor, forwards or back. Call it on all ranks alike.
+
+        Args:
+            epoch: The epoch that the next batch is to come from.
+            position: The samples of that epoch, on all ranks together, that come before it.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(8), batch_size=2)
+            >>> loader.seek(0, 6)
+            >>> list(loader)
+            [tensor([6, 7])]
+        """
         need_commits(self._batch_source, "seek()")
-        self._batch_source.move(Seek(epoch, position))
+        self._source().move(Seek(epoch, position))
 
     def skip(self, samples: int) -> None:
-        """Pass over the next `samples` samples of all ranks together, without reading them."""
+        """Pass over samples, into the next epoch if need be. Call it on all ranks alike.
+
+        Args:
+            samples: Counted on all ranks together. A table's are not read.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(8), batch_size=2)
+            >>> loader.skip(10)
+            >>> loader.epoch, loader.position
+            (1, 2)
+        """
         need_commits(self._batch_source, "skip()")
-        self._batch_source.move(Skip(samples))
+        self._source().move(Skip(samples))
 
     def preview(self) -> Iterator[Any]:
-        """This rank's batches of the current epoch, from its start. It moves nothing."""
-        return side_pass(self._batch_source, Options.of(self), self._batch_source.place().epoch)
+        """This rank's batches of the current epoch, from its start. It moves nothing.
+
+        It talks to no other rank, so one rank may call it, also inside the loop.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(4), batch_size=2)
+            >>> list(loader.preview()), loader.epoch
+            ([tensor([0, 1]), tensor([2, 3])], 0)
+        """
+        return side_pass(self._source(), Options.of(self), self._batch_source.place().epoch)
 
     def indices_at(self, step: int) -> list[Any]:
-        """The samples of all ranks at a past or future step, in order and without padding."""
-        if not isinstance(source := self._batch_source, TableSource):
+        """The samples of all ranks at a past or future step, in order and without padding.
+
+        Args:
+            step: Counted from 0 over the whole run, as `last_batch.step` is.
+
+        Raises:
+            TypeError: For a stream, whose samples have no indices.
+            ValueError: If the step is no longer on record.
+
+        Example::
+
+            >>> seekloader.DataLoader(range(8), batch_size=2).indices_at(2)
+            [4, 5]
+        """
+        if not isinstance(source := self._source(), TableSource):
             raise TypeError(
                 f"{type(self.dataset).__name__} is a stream, whose samples have no indices. To see "
                 "a step's batch again, load a state from before it and read on, or call skip()."
@@ -369,39 +552,36 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         return source.indices_at(step)
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Collective: the last batch's per-sample values from all ranks, without padding."""
+        """Collective: the last batch's per-sample values from all ranks, without padding.
+
+        Args:
+            tensor: One row for each sample of the last batch, of one dtype and shape on all ranks.
+
+        Returns:
+            The rows of all ranks, in order, on the tensor's device and with no gradient.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(3), batch_size=2, shard=True)
+            >>> torch.cat([loader.gather(batch * 2) for batch in loader])
+            tensor([0, 2, 4])
+        """
         return collectives.gather(tensor, *self._to_gather())
 
     def _to_gather(self) -> tuple[BatchInfo, Topology]:
-        """The last batch, and the ranks that have its step. Raises on all ranks alike."""
-        source, run = self._batch_source, self._batch_source.run
-        if (latest := run.ledger.entry.latest) is None:
-            raise RuntimeError("gather() needs a batch. Call it inside the loop over the loader.")
-        if isinstance(source, TableSource):
-            return latest, source.gathering(latest)
-        if run.topology.world_size > 1:
-            if isinstance(source, StreamSource):
-                run.need_order("gather()")
-            if source.describe().is_uneven:
-                raise RuntimeError(UNEVEN_TAIL)
-        return latest, run.topology
+        return gathering.batch_to_gather(self._batch_source)
 
     def verify(self) -> None:
-        """Collective: raise on all ranks if they disagree on rows, order, batch size or cursor."""
-        source = self._batch_source
+        """Collective: make sure, before any batch, that the ranks would split one order.
 
-        def facts() -> dict[str, Any]:
-            source.run.binding.need_decision("which verify() depends on")
-            found = source.identity()
-            seed = found.pop("seed", None)  # Loaders that differ otherwise draw different ones.
-            return found | {"seed": None if source.run.binding.has_own_seed else seed}
+        Raises:
+            RuntimeError: On all ranks, if they differ in rows, order, seed, batch size or cursor.
 
-        source.run.binding.settle_seed()
-        try:
-            collectives.verify(source.run.topology, facts)
-        except RuntimeError:
-            source.run.binding.drawn.release()  # The ranks may have taken different slots.
-            raise
+        Example::
+
+            >>> seekloader.DataLoader(range(8), shuffle=True, shard=True).verify()
+        """
+        gathering.verify(self._source())
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -25,8 +25,18 @@ _LAUNCHERS = (
 class Topology:
     """This process is data rank `rank` of `world_size`.
 
-    Processes that hold parts of one model replica have the same data rank. `group` is the process
-    group for `gather` and `verify`; None stands for the default group.
+    Processes that hold parts of one model replica have the same data rank.
+
+    Args:
+        rank: From 0 to `world_size - 1`.
+        world_size: The number of data-parallel ranks.
+        group: The process group in which they talk. By default the default group.
+
+    Example::
+
+        >>> loader = seekloader.DataLoader(range(8), 2, topology=seekloader.Topology(1, 2))
+        >>> list(loader)
+        [tensor([1, 3]), tensor([5, 7])]
     """
 
     rank: int
@@ -43,7 +53,15 @@ class Topology:
 
     @classmethod
     def from_group(cls, group: "dist.ProcessGroup | None" = None) -> "Topology":
-        """Each process of `group`, or of the default group, is one data rank."""
+        """Each process of `group`, or of the default group, is one data rank.
+
+        Raises:
+            ValueError: If this process is not in the group.
+
+        Example::
+
+            >>> seekloader.Topology.from_group()  # doctest: +SKIP
+        """
         rank = dist.get_rank(group)
         if rank < 0:
             raise ValueError(
@@ -56,7 +74,16 @@ class Topology:
     def from_mesh(
         cls, mesh: DeviceMesh, dims: str | int | Sequence[str | int] | None = None
     ) -> "Topology":
-        """The data ranks run along `dims` of `mesh`, given by name or number, outermost first."""
+        """The data ranks run along some dimensions of a device mesh.
+
+        Args:
+            mesh: A mesh that this process is in.
+            dims: By name or number, outermost first. A mesh of one dimension needs none.
+
+        Example::
+
+            >>> seekloader.Topology.from_mesh(mesh, ("dp_replicate", "dp_shard"))  # doctest: +SKIP
+        """
         names = mesh.mesh_dim_names or ()
         if dims is None:
             if mesh.ndim != 1:
@@ -83,7 +110,18 @@ class Topology:
 
     @classmethod
     def from_env(cls) -> "Topology":
-        """Read the variables of torchrun, Open MPI, LSF or SLURM. With none, one process."""
+        """Read the variables of torchrun, Open MPI, LSF or SLURM. With none, one process.
+
+        It is for jobs with no process group, and is never applied unasked.
+
+        Raises:
+            ValueError: If a rank is set without its world size, or the other way round.
+
+        Example::
+
+            >>> seekloader.Topology.from_env()
+            Topology(rank=0, world_size=1)
+        """
         for names in _LAUNCHERS:
             if all(name in os.environ for name in names):
                 try:

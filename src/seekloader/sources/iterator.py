@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from seekloader.samplers.standalone import SUPERSEDED
 from seekloader.sources.rank_check import RankCheck
+from seekloader.sources.resizing import follow_batch_sampler
 from seekloader.sources.source import Offer, Pass, Source
 from seekloader.state.ledger import BatchInfo
 from seekloader.workers.options import Options
@@ -42,6 +43,7 @@ class Batches(map):  # type: ignore[type-arg]
         return batches
 
     def __len__(self) -> int:
+        follow_batch_sampler(self._source)
         return self._source.count(whole=True)
 
 
@@ -92,6 +94,7 @@ class _Stepper:
         run, ledger = self._run, self._ledger
         if ledger.untaken:
             self._interrupt()
+        follow_batch_sampler(self._source)
         running = self._begin() if self._number is None else self._pass
         if self._has_ended or self._last_holder == []:
             return None

@@ -4,6 +4,8 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from torch.utils.data import BatchSampler
+
 from seekloader.orders.dealing import Split, Tail
 from seekloader.ranks.binding import Binding
 from seekloader.ranks.store import board_of
@@ -51,6 +53,11 @@ class Run:
         self.threads = ThreadCheck()
         self.is_copy = False
         """Whether it is a copy for a side pass, which moves nothing and talks to no other rank."""
+        self.batch_sampler: BatchSampler | None = None
+        """Torch's own, if the loader has one. See `resizing`."""
+        self.built_batch_size = settings.batch_size
+        self.resized_at: int | None = None
+        """The step at which the program last set the batch size."""
         self.latest_pass: weakref.ref[Any] | None = None
         check_saver = self.threads.before_saving if settings.checks else None
         ledger.configure(settings.auto_commit, check_saver)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from seekloader.errors import StateError
 from seekloader.orders.dealing import Layout
+from seekloader.ranks.topology import Topology
 from seekloader.sources.run import Run
 from seekloader.state.format import State, check_one_run, decode, merge
 from seekloader.state.history import Place
@@ -65,7 +66,22 @@ class Exclude(NamedTuple):
     indices: Iterable[int]
 
 
-Move = NameEpoch | Seek | Skip | Exclude
+class Resize(NamedTuple):
+    """Once the source has agreed, `settings.batch_size` is changed and the pass plans anew."""
+
+    batch_size: int
+
+
+class Regroup(NamedTuple):
+    """The source replans from what is committed. `run.topology` is changed once it has agreed.
+
+    The old ranks may be dead, so it must not talk to them.
+    """
+
+    topology: Topology
+
+
+Move = NameEpoch | Seek | Skip | Exclude | Resize | Regroup
 """What a program may do to a run between two batches."""
 
 
