@@ -4,7 +4,7 @@ import pickle
 import random
 import tracemalloc
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from itertools import islice
 
 import numpy as np
@@ -162,6 +162,37 @@ def test_weights_are_not_read_into_memory(save, tmp_path, inspect):
         assert tracemalloc.get_traced_memory()[1] < size // 4
     finally:
         tracemalloc.stop()
+
+
+class Hyperparameters(dict):
+    class Nested(list):
+        pass
+
+
+@pytest.mark.parametrize("save", [torch.save, *map(pickled, (0, 2, 5))])
+def test_states_are_found_in_subclasses_of_containers(save, tmp_path, inspect):
+    state = trained()[0].state_dict()
+    inner = Hyperparameters.Nested([deque([defaultdict(list, {"données": state})])])
+    save(Hyperparameters(lr=torch.float16, inner=inner), tmp_path / "last.ckpt")
+    found = inspect(tmp_path / "last.ckpt", "--json")
+    assert found["position"] == 20 and found["where"].endswith(".données)")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_as_an_editor_or_a_shell_saves_it(encoding, tmp_path, inspect):
+    loader, batches = trained()
+    text = json.dumps({"données": loader.state_dict()}, indent=2, ensure_ascii=False)
+    (tmp_path / "state.json").write_text(f"\n{text}\n", encoding, newline="\r\n")
+    (tmp_path / "log.json").write_text('{"loss": 2}\n{"loss": 1}\n')
+    for path in (tmp_path / "state.json", tmp_path):
+        found = inspect(path, "--step", 3, "--json")
+        assert (found["indices"], found["unreadable"]) == (batches[3], [])
+
+
+def test_the_index_of_a_distributed_checkpoint_never_runs(tmp_path, inspect):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Foreign(tmp_path / "touched", {})))
+    assert "holds no seekloader state" in inspect(tmp_path, status=2)
+    assert not (tmp_path / "touched").exists()
 
 
 def test_a_distributed_checkpoint(tmp_path, inspect):

@@ -7,7 +7,7 @@ from seekloader.errors import MAX_COUNT
 from seekloader.orders.dealing import count_steps
 from seekloader.state.catalog import rebuild_order
 from seekloader.state.format import State
-from seekloader.tools.cli.checkpoints import Found, fields_of, top_of
+from seekloader.tools.cli.checkpoints import StoredState, fields_of, read_fields
 
 _WIDEST_WINDOW = 4096
 _IN_GENERAL = (
@@ -28,7 +28,7 @@ class _Log(NamedTuple):
     """The batches that are accumulated for one."""
 
 
-def optimizer_steps(found: Found, state: State) -> str:
+def optimizer_steps(found: StoredState, state: State) -> str:
     """A rule for N, if the checkpoint's own counts bear it out; else a point to count from."""
     (owner, first, taken, window), done = _read_log(found), state.place.step
     if not taken or not done:
@@ -62,15 +62,17 @@ def optimizer_steps(found: Found, state: State) -> str:
     return f"{counts} With gradient accumulation, {rule}"
 
 
-def _read_log(found: Found) -> _Log:
-    top, file = found.top, found.file
+def _read_log(found: StoredState) -> _Log:
+    checkpoint, file = found.checkpoint, found.file
     if file.name == "trainer_state.json":
-        window = _count(top_of(file.with_name("training_args.bin")), "gradient_accumulation_steps")
-        taken = _count(top, "stateful_callbacks", "seekloader", "global_step")
+        window = _count(
+            read_fields(file.with_name("training_args.bin")), "gradient_accumulation_steps"
+        )
+        taken = _count(checkpoint, "stateful_callbacks", "seekloader", "global_step")
         return _Log("Trainer's", 1, taken, window)
-    if "pytorch-lightning_version" in top:
+    if "pytorch-lightning_version" in checkpoint:
         # global_step counts each of several optimizers, but the loggers' step does not.
-        taken = _count(top, "seekloader", "logged") or _count(top, "global_step")
+        taken = _count(checkpoint, "seekloader", "logged") or _count(checkpoint, "global_step")
         return _Log("Lightning's", 0, taken)
     if verl := re.fullmatch(r"global_step_(\d{1,18})", file.absolute().parent.name):
         return _Log("verl's", 1, int(verl[1]))

@@ -14,7 +14,7 @@ from seekloader.state.catalog import rebuild_order
 from seekloader.state.format import SHARDED, State, decode
 from seekloader.state.history import Record
 from seekloader.tools.cli.accumulation import optimizer_steps
-from seekloader.tools.cli.checkpoints import Found, find_states
+from seekloader.tools.cli.checkpoints import StoredState, find_states
 from seekloader.tools.cli.steps import Unknown, check_place, rows_at
 from seekloader.tools.cli.text import fail, plain
 
@@ -36,9 +36,9 @@ def run(arguments: argparse.Namespace) -> int:
                 entries.append(_entry(one, state, arguments.step))
                 known.add(text)
         except StateError as error:
-            damage.append(f"{_where(one)}: {error}")
+            damage.append(f"{one.where}: {error}")
         except (ArithmeticError, MemoryError, RuntimeError, ValueError) as error:
-            damage.append(f"{_where(one)}: This state's numbers describe no run ({error!r}).")
+            damage.append(f"{one.where}: This state's numbers describe no run ({error!r}).")
     if not entries:
         return fail("inspect", damage[0])
     entries.sort(key=lambda entry: -entry["steps"])
@@ -50,12 +50,12 @@ def run(arguments: argparse.Namespace) -> int:
     return int(arguments.step is not None and entries[0]["indices"] is None)
 
 
-def _entry(found: Found, state: State, step: int | None) -> dict[str, Any]:
+def _entry(found: StoredState, state: State, step: int | None) -> dict[str, Any]:
     check_place(state)
     place = state.place
     borrowed = state.borrowed.get("epoch") if isinstance(state.borrowed, dict) else None
     entry = {
-        "where": _where(found),
+        "where": found.where,
         "version": found.saved["version"],
         "order": state.identity.kind,
         "size": state.identity.size,
@@ -128,10 +128,6 @@ def _layout(record: Record) -> dict[str, Any]:
         "global_batch": batch_size * world_size or None,
         "drop_last": record.layout.drop_last,
     }
-
-
-def _where(found: Found) -> str:
-    return f"{found.file} ({found.key})" if found.key else str(found.file)
 
 
 def _lines(entry: dict[str, Any]) -> Iterator[str]:
