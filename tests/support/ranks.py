@@ -14,7 +14,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from seekloader import DataWarning
-from seekloader.tools.audit.ports import free_port
+from seekloader.tools.audit.launch import free_port
 
 
 def run_ranks(world_size, function, *args, group=True, timeout=180):

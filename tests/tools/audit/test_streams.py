@@ -11,7 +11,7 @@ from torch.utils import data
 
 import seekloader
 from seekloader import check_loader
-from seekloader.tools.audit.tally import lap_of
+from seekloader.tools.audit.baseline import lap_of
 from tests.support.data import Noisy
 
 SIZE = 24

@@ -10,19 +10,24 @@ from itertools import compress
 from typing import Any, get_args
 
 from seekloader.errors import whole_number
-from seekloader.tools.audit import drive
-from seekloader.tools.audit.baseline import Baseline
-from seekloader.tools.audit.drive import Cut, Pass, Plan, Reference, Resumed, Unbroken
-from seekloader.tools.audit.epochs import judge_epochs
-from seekloader.tools.audit.launch import Failure, Job, Outcome, Say, can_fork, launch
-from seekloader.tools.audit.named import Named
-from seekloader.tools.audit.naming import Naming
-from seekloader.tools.audit.noise import judge_noise
-from seekloader.tools.audit.probe import Trace, read_traces
+from seekloader.tools.audit.baseline import Baseline, flatten, steps_within
+from seekloader.tools.audit.epoch_faults import judge_epochs
+from seekloader.tools.audit.launch import Failure, Job, Named, Outcome, Say, can_fork, launch
+from seekloader.tools.audit.noise import Trace, judge_noise, probed, read_traces
 from seekloader.tools.audit.report import Finding, Report, cause_and_fix
-from seekloader.tools.audit.resumes import judge_refusal_to_save, judge_resumes, judge_values
-from seekloader.tools.audit.tags import Row
-from seekloader.tools.audit.tally import flatten, steps_within
+from seekloader.tools.audit.resume_faults import judge_refusal_to_save, judge_resumes, judge_values
+from seekloader.tools.audit.row_ids import Naming, Row
+from seekloader.tools.audit.runs import (
+    Cut,
+    Pass,
+    Plan,
+    Reference,
+    Resumed,
+    Unbroken,
+    run_resumed,
+    run_single_rank,
+    run_unbroken,
+)
 
 _MAX_RANKS = 64
 _PROBED_BATCHES, _SOME_STEPS = 3, 32
@@ -104,7 +109,7 @@ class _Check:
         self._warnings: dict[str, str] = {}
 
     def run(self, resume_ranks: int) -> Report:
-        outcome = self._launch(self._ranks, partial(drive.unbroken, self._plan))
+        outcome = self._launch(self._ranks, partial(run_unbroken, self._plan))
         self._keep(outcome.warnings, "")
         if outcome.failure is not None:
             return self._refused(outcome.failure)
@@ -165,7 +170,7 @@ class _Check:
             return None
         # Reading more than all ranks together, it meets any repeats that chance gave them.
         limit = 4 * sum(len(run.epochs[0].batches) + 1 for run in runs)
-        outcome = self._launch(1, partial(drive.reference, self._plan, naming, whole, limit))
+        outcome = self._launch(1, partial(run_single_rank, self._plan, naming, whole, limit))
         if outcome.failure is None:
             reference: Reference = outcome.results[0][0]
             return reference
@@ -201,7 +206,7 @@ class _Check:
         if not all(type(row) is int for batch in batches for row in batch):
             batches = []  # Only a number's name is the index itself.
         with tempfile.TemporaryDirectory(prefix="seekloader-check-") as folder:
-            job = partial(drive.probed, self._plan, folder, batches, jolted)
+            job = partial(probed, self._plan, folder, batches, jolted)
             results, failure, _ = self._launch(self._ranks, job)
             if failure is None:
                 return results[0], read_traces(folder)
@@ -266,7 +271,7 @@ class _Check:
         left = list(cuts)
         while left:
             states = [(cut, [run.states[cut] for run in runs]) for cut in left]
-            job = partial(drive.resumed, self._plan, states, naming)
+            job = partial(run_resumed, self._plan, states, naming)
             results, failure, warnings = self._launch(world_size, job)
             self._keep(warnings, f"After a resume on {world_size} rank(s): ")
             for ranks in results:

@@ -10,9 +10,8 @@ from seekloader.objects.recognise import is_a
 from seekloader.objects.sized import length_of
 from seekloader.samplers.native import NativeSampler
 from seekloader.sharded.stream import ShardedStream
-from seekloader.tools.audit.describe import describe
-from seekloader.tools.audit.exactness import unseeded_generators
-from seekloader.tools.audit.wrappers import (
+from seekloader.tools.audit.describe import describe, unseeded_generators
+from seekloader.tools.audit.parts import (
     Anatomy,
     is_ours,
     is_torchdata,

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -14,6 +15,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
+from functools import reduce
+from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 from types import FrameType
@@ -25,8 +28,7 @@ import torch.distributed as dist
 from seekloader.errors import DataWarning
 from seekloader.ranks.store import Board
 from seekloader.ranks.topology import has_process_group
-from seekloader.tools.audit.ports import free_port
-from seekloader.tools.audit.wrappers import CPU_VARIABLES, forget_frameworks
+from seekloader.tools.audit.parts import CPU_VARIABLES, forget_frameworks
 
 Say = Callable[[str], None]
 Job = Callable[[Say], Iterator[Any]]
@@ -288,3 +290,37 @@ def _format(frames: list[traceback.FrameSummary]) -> str:
 
 def _read(path: Path) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
+
+
+class Named:
+    """The function `module:name` or `path/to/file.py:name`."""
+
+    def __init__(self, text: str) -> None:
+        module, _, self._name = text.rpartition(":")
+        self._text, self._folder = text, os.getcwd()
+        if module.endswith(".py"):
+            self._folder, module = os.path.split(os.path.abspath(module.removesuffix(".py")))
+        self._module = module
+        if not module or module.startswith(".") or not self._name.replace(".", "_").isidentifier():
+            raise ValueError(f"Expected module:function, such as train:make_loader, not {text!r}.")
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.resolve()(*arguments)
+
+    def resolve(self) -> Callable[..., Any]:
+        if self._module not in sys.modules and self._folder not in sys.path[:1]:
+            sys.path.insert(0, self._folder)
+        module = sys.modules.get(self._module) or import_module(self._module)
+        function: Any = reduce(getattr, self._name.split("."), module)
+        if not callable(function):
+            raise TypeError(f"{self} is a {type(function).__name__}, not a function.")
+        return function  # type: ignore[no-any-return]
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from seekloader.tools.audit.tags import Row
-from seekloader.tools.audit.tally import BOTH, LEFT_OUT, LOST, ONCE, REPEATED
+from seekloader.tools.audit.baseline import BOTH, LEFT_OUT, LOST, ONCE, REPEATED
+from seekloader.tools.audit.row_ids import Row
 
 Kind = Literal[
     "refused",

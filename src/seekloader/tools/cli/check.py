@@ -7,7 +7,7 @@ import sys
 from rich.console import Console
 from rich.text import Text
 
-from seekloader.tools.audit.named import Named
+from seekloader.tools.audit.launch import Named
 from seekloader.tools.cli.text import fail, plain
 
 _STYLES = {
@@ -26,9 +26,9 @@ def run(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         return _fail(arguments, error)
 
+    from seekloader.tools.audit.baseline import BOTH, LOST, ONCE, REPEATED
     from seekloader.tools.audit.check import CheckError, check_loader
     from seekloader.tools.audit.report import lines
-    from seekloader.tools.audit.tally import BOTH, LOST, ONCE, REPEATED
 
     status = _Status()
     try:

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from seekloader.tools.audit.ports import free_port
+from seekloader.tools.audit.launch import free_port
 from seekloader.tools.cli.text import fail, plain
 
 LOADERS = {"seekloader": "seekloader.DataLoader", "torch": "torch's DataLoader"}

@@ -2,20 +2,22 @@
 
 import argparse
 import json
+import re
 import reprlib
 import textwrap
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from seekloader.errors import StateError, damaged, whole_number
-from seekloader.orders.edits import Growth, excluded
+from seekloader.errors import MAX_COUNT, StateError, damaged, whole_number
+from seekloader.orders.dealing import count_steps
+from seekloader.orders.edits import Growth, edited, excluded
 from seekloader.orders.mixture import MixtureOrder
+from seekloader.orders.order import Order
+from seekloader.samplers.editing import check_edits
 from seekloader.state.catalog import rebuild_order
 from seekloader.state.format import SHARDED, State, decode
-from seekloader.state.history import Record
-from seekloader.tools.cli.accumulation import optimizer_steps
-from seekloader.tools.cli.checkpoints import StoredState, find_states
-from seekloader.tools.cli.steps import Unknown, check_place, rows_at
+from seekloader.state.history import Record, locate
+from seekloader.tools.cli.checkpoints import StoredState, fields_of, find_states, read_fields
 from seekloader.tools.cli.text import fail, plain
 
 _LABEL, _WIDTH, _SHOWN_ROWS = 11, 100, 20
@@ -200,3 +202,168 @@ def _layout_text(layout: dict[str, Any]) -> str:
         f"from step {layout['step']} (epoch {layout['epoch']}, position {layout['position']}): "
         f"{ranks} rank(s) x {batches}{', drop_last' if layout['drop_last'] else ''}"
     )
+
+
+_TORCH_SHUFFLE = "torch-distributed"
+_MAX_TABLE = 2**28
+_MAX_ROWS = 2**22
+_MAX_CONTAINERS = 256
+
+
+class Rows(NamedTuple):
+    epoch: int
+    position: int
+    indices: list[int]
+
+
+class Unknown(Exception):
+    """The state is sound, but does not tell this step's rows."""
+
+
+def check_place(state: State) -> None:
+    """Refuse what `decode` cannot know to be wrong without the order."""
+    if sum(map(json.dumps(state.identity.params).count, "[{")) > _MAX_CONTAINERS:
+        raise damaged("params is nested absurdly")
+    order = rebuild_order(state)
+    if order is None:
+        return
+    for position in (state.place.position, *(record.position for record in state.place.history)):
+        if position > order.length:
+            raise damaged(f"position {position} is not inside an epoch of {order.length}")
+    if not order.batched and not all(record.layout.batch_size for record in state.place.history):
+        raise damaged("a batch size in history is 0")
+    check_edits(state.place, order, order.batched)
+
+
+def rows_at(state: State, step: int) -> Rows:
+    order, seed, place = _order(state, step), state.seed, state.place
+    try:
+        found = locate(
+            place, step, lambda n, revision: edited(order, seed, n, place.edits, revision)
+        )
+    except ValueError as error:
+        raise Unknown(str(error)) from None
+    if found.step.size > _MAX_ROWS:
+        raise damaged(f"step {step} would hold {found.step.size} samples")
+    return Rows(found.epoch, found.queue.cursor(found.step.start), found.indices())
+
+
+def _order(state: State, step: int) -> Order:
+    kind, size, _ = state.identity
+    ask = f"Build the loader as in training, load the state, and call loader.indices_at({step})."
+    if kind == SHARDED:
+        raise Unknown(
+            "A sharded stream's samples have no indices. Load a state from before the step, and "
+            "call loader.skip() up to it."
+        )
+    order = rebuild_order(state)
+    if (kind == _TORCH_SHUFFLE or state.borrowed is not None) and size > _MAX_TABLE:
+        raise Unknown(f"Its order takes a table of all {size} rows, too large to build here. {ask}")
+    # Only these two orders need torch.
+    if kind == _TORCH_SHUFFLE:
+        from seekloader.samplers.custom.stock import TorchShuffleOrder
+
+        seed = state.extra.get("seed") if isinstance(state.extra, dict) else None
+        order = TorchShuffleOrder(size, seed).restored(state.extra, 0, 0)  # type: ignore[arg-type]
+    if order is None:
+        raise Unknown(f"Its order depends on data that a state does not hold. {ask}")
+    if state.borrowed is not None:
+        from seekloader.samplers.inherited import with_inherited
+
+        if order.length > _MAX_TABLE:
+            raise Unknown(f"Its epochs are too long to draw again here. {ask}")
+        order = with_inherited(order, state.borrowed)
+    return order
+
+
+_WIDEST_WINDOW = 4096
+_IN_GENERAL = (
+    "Loader steps count batches, from 0. With gradient accumulation over A batches, optimizer step "
+    "N (from 0) is the A loader steps from N*A on, less what the short last window of each earlier "
+    "epoch lacked."
+)
+
+
+class _Log(NamedTuple):
+    """What a checkpoint shows of its framework's own count."""
+
+    owner: str
+    first: int
+    """The number that the log gives to the first optimizer step."""
+    taken: int | None
+    window: int | None = None
+    """The batches that are accumulated for one."""
+
+
+def optimizer_steps(found: StoredState, state: State) -> str:
+    """A rule for N, if the checkpoint's own counts bear it out; else a point to count from."""
+    (owner, first, taken, window), done = _read_log(found), state.place.step
+    if not taken or not done:
+        return _IN_GENERAL
+    counts = f"{taken} optimizer steps took {done} loader steps, which count batches from 0."
+    n = "(N-1)" if first else "N"
+    if done == taken:
+        return f"{counts} With no accumulation, {owner} step N is loader step {n.strip('()')}."
+    batches = _steady_epoch(state)
+    if window is None and batches:
+        windows = range(1, min(batches, _WIDEST_WINDOW) + 1)
+        fitting = [
+            size
+            for size in windows
+            if _updates(done, batches, size) == taken and done % batches % size == 0
+        ]
+        window = fitting[0] if len(fitting) == 1 else None
+    if window and done == taken * window:
+        rule = f"{owner} step N is the {window} loader steps from {n}*{window} on."
+    elif window and batches and state.place.epoch and _updates(done, batches, window) == taken:
+        updates = -(-batches // window)
+        rule = (
+            f"{owner} step N is the {window} loader steps from {n}//{updates}*{batches} + "
+            f"{n}%{updates}*{window} on, or fewer at the end of an epoch of {batches}."
+        )
+    else:
+        rule = (
+            f"{owner} step {taken - 1 + first} ended with loader step {done - 1}. Count back from "
+            f"there: each takes {window or 'the batches accumulated'}, or fewer at an epoch's end."
+        )
+    return f"{counts} With gradient accumulation, {rule}"
+
+
+def _read_log(found: StoredState) -> _Log:
+    checkpoint, file = found.checkpoint, found.file
+    if file.name == "trainer_state.json":
+        window = _count(
+            read_fields(file.with_name("training_args.bin")), "gradient_accumulation_steps"
+        )
+        taken = _count(checkpoint, "stateful_callbacks", "seekloader", "global_step")
+        return _Log("Trainer's", 1, taken, window)
+    if "pytorch-lightning_version" in checkpoint:
+        # global_step counts each of several optimizers, but the loggers' step does not.
+        taken = _count(checkpoint, "seekloader", "logged") or _count(checkpoint, "global_step")
+        return _Log("Lightning's", 0, taken)
+    if verl := re.fullmatch(r"global_step_(\d{1,18})", file.absolute().parent.name):
+        return _Log("verl's", 1, int(verl[1]))
+    return _Log("optimizer", 0, None)
+
+
+def _steady_epoch(state: State) -> int | None:
+    """The batches of each epoch, if the run has had one layout and no jump."""
+    history, order = state.place.history, rebuild_order(state)
+    if len(history) != 1 or history[0][:3] != (0, 0, 0) or not history[0].layout.batch_size:
+        return None
+    if state.place.epoch == 0:
+        return MAX_COUNT  # No epoch has ended, so its length plays no part.
+    return (
+        None if order is None or state.place.edits else count_steps(order.length, history[0].layout)
+    )
+
+
+def _updates(steps: int, batches: int, window: int) -> int:
+    epochs, rest = divmod(steps, batches)
+    return epochs * -(-batches // window) + -(-rest // window)
+
+
+def _count(value: Any, *keys: str) -> int | None:
+    for key in keys:
+        value = fields_of(value).get(key)
+    return value if type(value) is int and 0 < value <= MAX_COUNT else None

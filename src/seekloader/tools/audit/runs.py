@@ -19,35 +19,31 @@ from seekloader.loader.control import tell_dataset
 from seekloader.objects.sized import length_of
 from seekloader.samplers.native import NativeSampler
 from seekloader.tools.audit.facts import Facts, facts_of
-from seekloader.tools.audit.launch import Say
-from seekloader.tools.audit.named import Named
-from seekloader.tools.audit.naming import (
+from seekloader.tools.audit.launch import Named, Say
+from seekloader.tools.audit.parts import Anatomy, dissect, is_ours, reread_settings, state_holder
+from seekloader.tools.audit.row_ids import (
+    Batch,
+    Key,
     Naming,
+    Row,
+    attach,
     choose_naming,
+    keys_of,
+    name_of,
     name_row,
     of_all_ranks,
     read_sample,
-    seed_all,
-)
-from seekloader.tools.audit.probe import READS, Probe
-from seekloader.tools.audit.tags import (
-    Batch,
-    Key,
-    Row,
-    attach,
-    keys_of,
-    name_of,
     real_collate,
     real_dataset,
+    seed_all,
 )
-from seekloader.tools.audit.wrappers import Anatomy, dissect, is_ours, reread_settings, state_holder
 
 Cut = Literal["mid-epoch", "on the last batch", "after the epoch"]
 
 _UNSIZED_STEPS, _ENDLESS_STEPS = 10_000, 100
 CUT_EPOCH = 1  # Not 0, where a loader that forgets its epoch is right by accident.
 _SEED = 20_011
-_GLANCE, _OPENING = 32, 8
+_GLANCE = 32
 _ENOUGH_LAPS = 8
 _BEAT = 0.2
 
@@ -100,7 +96,7 @@ class Reference(NamedTuple):
     names: dict[Row, Row]
 
 
-class _Run:
+class CheckedLoader:
     """A loader, fresh from the factory."""
 
     def __init__(self, plan: Plan, say: Say, one_worker: bool = False) -> None:
@@ -207,8 +203,8 @@ def _restart(plan: Plan, say: Say) -> None:
     torch.set_rng_state(_AFTER_IMPORT[2])
 
 
-def unbroken(plan: Plan, say: Say) -> Iterator[Unbroken]:
-    run = _Run(plan, say)
+def run_unbroken(plan: Plan, say: Say) -> Iterator[Unbroken]:
+    run = CheckedLoader(plan, say)
     run.announce(0)
     first = run.take("epoch 0")
     cut_step = min(of_all_ranks(len(first.batches))) // 2
@@ -246,31 +242,12 @@ def unbroken(plan: Plan, say: Say) -> Iterator[Unbroken]:
     )
 
 
-def probed(
-    plan: Plan, folder: str, batches: list[list[Row]], jolted: str | None, say: Say
-) -> Iterator[Pass]:
-    """Start a new loader under a `Probe`, which reads `batches`. Yields how epoch 0 begins."""
-    run = _Run(plan, say)
-    indices = [b if run.facts.batching or len(b) > 1 else b[0] for b in batches]
-    probe = Probe(folder, indices, jolted)
-    probe.attach(run.anatomy, run.collate)
-    steps = max((READS + 1) * run.facts.workers, _OPENING if run.facts.stream else READS)
-    run.announce(0)
-    # Where nobody names the epoch, only a whole pass is sure to bring the next.
-    first = run.take("epoch 0 for its noise", steps if plan.set_epoch else None)
-    if run.facts.workers and jolted is None:
-        probe.epoch = 1
-        run.announce(1)
-        run.take("epoch 1 for its noise", steps)
-    yield Pass(first.batches[:steps], whole=False)
-
-
-def resumed(
+def run_resumed(
     plan: Plan, cuts: list[tuple[Cut, list[bytes]]], naming: Naming, say: Say
 ) -> Iterator[Resumed]:
     """Resume from each cut's states. A new rank takes the state of an old one."""
     for cut, states in cuts:
-        run = _Run(plan, say)
+        run = CheckedLoader(plan, say)
         say("loading the state")
         saved = list(map(pickle.loads, states))
         own = saved[dist.get_rank() % len(saved)]
@@ -293,9 +270,11 @@ def resumed(
         yield Resumed(rest, after, empty_first, names, facts)
 
 
-def reference(plan: Plan, naming: Naming, whole: bool, limit: int, say: Say) -> Iterator[Reference]:
+def run_single_rank(
+    plan: Plan, naming: Naming, whole: bool, limit: int, say: Say
+) -> Iterator[Reference]:
     """`whole` says that the ranks read whole epochs. This one reads at most `limit` steps."""
-    run = _Run(plan, say, one_worker=True)
+    run = CheckedLoader(plan, say, one_worker=True)
     facts, epochs, subset = run.facts, [], None
     if facts.coverage is None:
         for epoch in range(2):

@@ -2,17 +2,17 @@
 
 from collections import Counter
 
-from seekloader.tools.audit.baseline import Baseline
-from seekloader.tools.audit.drive import rows_of
-from seekloader.tools.audit.report import Finding
-from seekloader.tools.audit.tags import Row
-from seekloader.tools.audit.tally import (
+from seekloader.tools.audit.baseline import (
+    Baseline,
     examples,
     flatten,
     same_order,
     steps_of,
     steps_within,
 )
+from seekloader.tools.audit.report import Finding
+from seekloader.tools.audit.row_ids import Row
+from seekloader.tools.audit.runs import rows_of
 
 _UNREADABLE = (
     "Most likely rows could not be read, and max_errors had others stand in for them.",

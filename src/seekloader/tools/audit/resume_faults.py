@@ -4,13 +4,8 @@ from collections import Counter
 from itertools import takewhile
 from typing import NamedTuple
 
-from seekloader.tools.audit.baseline import Baseline
-from seekloader.tools.audit.drive import CUT_EPOCH, Cut, Resumed
-from seekloader.tools.audit.exactness import listed, seeding_fix
-from seekloader.tools.audit.facts import Facts
-from seekloader.tools.audit.report import Finding, cause_and_fix
-from seekloader.tools.audit.tags import Batch, Row
-from seekloader.tools.audit.tally import (
+from seekloader.tools.audit.baseline import (
+    Baseline,
     Steps,
     Tally,
     draw_map,
@@ -22,6 +17,11 @@ from seekloader.tools.audit.tally import (
     steps_within,
     tally,
 )
+from seekloader.tools.audit.describe import listed, seeding_fix
+from seekloader.tools.audit.facts import Facts
+from seekloader.tools.audit.report import Finding, cause_and_fix
+from seekloader.tools.audit.row_ids import Batch, Row
+from seekloader.tools.audit.runs import CUT_EPOCH, Cut, Resumed
 
 _FIX = (
     "Use seekloader.DataLoader, whose state is exact at any step, and with shard=True on any "
