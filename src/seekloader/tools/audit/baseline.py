@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, combinations, pairwise, zip_longest
 from typing import NamedTuple
 
-from seekloader.tools.audit.facts import Coverage, Facts
-from seekloader.tools.audit.row_ids import Row
-from seekloader.tools.audit.runs import Pass, Reference, Unbroken, rows_of
+from seekloader.tools.audit.facts import Coverage, LoaderFacts
+from seekloader.tools.audit.row_ids import RowId
+from seekloader.tools.audit.runs import RecordedPass, SingleRankRun, UnbrokenRun, rows_of
 
-Steps = list[list[list[Row]]]
+StepBatches = list[list[list[RowId]]]
 """For each step, the batch of each rank. A rank that has run out has an empty one."""
 
 ONCE, REPEATED, LOST, BOTH, LEFT_OUT = ".", "+", "x", "#", "-"
@@ -18,32 +18,32 @@ _EXAMPLES = 5
 _LEAST_SHUFFLE = 8  # Fewer rows than this may come in the same order by chance.
 
 
-class Tally(NamedTuple):
-    repeated: Counter[Row]
+class RowCounts(NamedTuple):
+    repeated: Counter[RowId]
     """Copies beyond those expected."""
-    lost: Counter[Row]
-    padding: Counter[Row]
-    dropped: Counter[Row]
+    lost: Counter[RowId]
+    padding: Counter[RowId]
+    dropped: Counter[RowId]
 
     @property
     def sound(self) -> bool:
         return not (self.repeated or self.lost)
 
 
-def steps_of(passes: Sequence[Pass], names: Sequence[dict[Row, Row]]) -> Steps:
+def steps_of(passes: Sequence[RecordedPass], ids: Sequence[dict[RowId, RowId]]) -> StepBatches:
     """Put the ranks' passes side by side, with rows under their common names."""
     ranks = [
         [[table.get(row, row) for row in batch.rows] for batch in one.batches]
-        for one, table in zip(passes, names, strict=True)
+        for one, table in zip(passes, ids, strict=True)
     ]
     return [list(step) for step in zip_longest(*ranks, fillvalue=[])]
 
 
-def flatten(steps: Steps) -> list[Row]:
+def flatten(steps: StepBatches) -> list[RowId]:
     return [row for step in steps for batch in step for row in batch]
 
 
-def drop_allowance(facts: Facts, steps: Steps) -> int:
+def drop_allowance(facts: LoaderFacts, steps: StepBatches) -> int:
     """The most rows that drop_last may leave out of an epoch that ends in these steps."""
     ranks = len(steps[-1]) if steps else 1
     batch = max((len(batch) for step in steps for batch in step), default=0)
@@ -53,20 +53,24 @@ def drop_allowance(facts: Facts, steps: Steps) -> int:
     return dropped + (ranks - 1 if facts.drops_samples else 0)
 
 
-def tally(steps: Steps, expected: Counter[Row] | None, facts: Facts, may_drop: int) -> Tally:
+def count_rows(
+    steps: StepBatches, expected: Counter[RowId] | None, facts: LoaderFacts, may_drop: int
+) -> RowCounts:
     """Hold `steps` against the rows expected. A row that is not among them may come once."""
     seen, wanted = Counter(flatten(steps)), expected or Counter()
     extra = Counter({row: count - max(wanted[row], 1) for row, count in seen.items()})
     extra, absent = +extra, wanted - seen
-    none: Counter[Row] = Counter()
+    none: Counter[RowId] = Counter()
     lost, dropped = (none, absent) if absent.total() <= may_drop else (absent, none)
     # Repeats that stand in for lost rows are no padding, unless they are fewer than the ranks.
     padded = _is_padding(extra, steps, facts, by_batch=facts.pads_batches and not lost)
     repeated, padding = (none, extra) if padded else (extra, none)
-    return Tally(repeated, lost, padding, dropped)
+    return RowCounts(repeated, lost, padding, dropped)
 
 
-def _is_padding(extra: Counter[Row], steps: Steps, facts: Facts, by_batch: bool) -> bool:
+def _is_padding(
+    extra: Counter[RowId], steps: StepBatches, facts: LoaderFacts, by_batch: bool
+) -> bool:
     if not extra:
         return True
     last = steps[-1]
@@ -79,11 +83,11 @@ def _is_padding(extra: Counter[Row], steps: Steps, facts: Facts, by_batch: bool)
     return extra.total() < rows.total() and (len(steps) > 1 or facts.ranks is not None)
 
 
-def examples(rows: Iterable[Row]) -> list[Row]:
+def examples(rows: Iterable[RowId]) -> list[RowId]:
     return sorted(set(rows), key=_in_row_order)[:_EXAMPLES]
 
 
-def draw_map(rows: Iterable[Row], found: Tally) -> str:
+def draw_map(rows: Iterable[RowId], found: RowCounts) -> str:
     """One character for each stretch of the dataset, in the order of its rows."""
     ordered = sorted({*rows, *found.repeated}, key=_in_row_order)
     width = -(-len(ordered) // _CELLS) or 1
@@ -101,13 +105,13 @@ def draw_map(rows: Iterable[Row], found: Tally) -> str:
     return "".join(cells)
 
 
-def same_order(first: Steps, second: Steps) -> bool:
+def same_order(first: StepBatches, second: StepBatches) -> bool:
     """Whether two epochs agree, as far as both were read, in more rows than chance explains."""
     length = min(len(first), len(second))
     return first[:length] == second[:length] and len(set(flatten(first[:length]))) >= _LEAST_SHUFFLE
 
 
-def lap_of(rows: list[Row]) -> int | None:
+def lap_of(rows: list[RowId]) -> int | None:
     """The number of rows, if these go through all of them again and again, each once a lap."""
     size = len(set(rows))
     if len(rows) < size + _LEAST_SHUFFLE:
@@ -116,13 +120,13 @@ def lap_of(rows: list[Row]) -> int | None:
     return size if all(len(set(lap)) == len(lap) for lap in laps) else None
 
 
-def steps_within(steps: Steps, samples: int) -> Steps:
+def steps_within(steps: StepBatches, samples: int) -> StepBatches:
     """The first steps, as many as hold no more than `samples`."""
     totals = accumulate(len(flatten([step])) for step in steps)
     return steps[: sum(total <= samples for total in totals)]
 
 
-def looks_shuffled(steps: Steps, dense: bool) -> bool:
+def looks_shuffled(steps: StepBatches, dense: bool) -> bool:
     """Whether the first rank's rows jump back and forth by many different distances.
 
     With `dense`, they must also be a run of numbers: ids may be random in a file's own order.
@@ -137,87 +141,87 @@ def looks_shuffled(steps: Steps, dense: bool) -> bool:
     return 0.2 <= backwards <= 0.8 and len(set(jumps)) > min(len(jumps) // 3, 12)
 
 
-def _in_row_order(row: Row) -> tuple[bool, Row]:
+def _in_row_order(row: RowId) -> tuple[bool, RowId]:
     return isinstance(row, str), row
 
 
 class Baseline:
     """`runs` has one entry for each data rank, and `epochs` their two epochs side by side."""
 
-    def __init__(self, runs: list[Unbroken], reference: Reference | None, keyed: bool) -> None:
+    def __init__(self, runs: list[UnbrokenRun], alone: SingleRankRun | None, keyed: bool) -> None:
         self.notes: list[str] = []
         self.runs, self.facts = self._data_ranks(runs), runs[0].facts
         self.whole = all(one.whole for run in runs for one in run.epochs)
-        self.naming = runs[0].naming
-        self.reference, self._keyed = reference, keyed
+        self.id_scheme = runs[0].id_scheme
+        self.alone, self._keyed = alone, keyed
         if self._ranks_stamp_their_rows():
-            self.naming = "index"
+            self.id_scheme = "index"
         self.epochs = [self.steps([run.epochs[n] for run in self.runs]) for n in range(2)]
         self.lap: int | None = None
         """How many rows there are, if a pass goes through them again and again."""
-        self.lap_rows: set[Row] = set()
+        self.lap_rows: set[RowId] = set()
         """The rows that a lap should hold, if that is known."""
         self.coverage = self.facts.coverage or self._coverage_alone()
         self.expected = self._expected() if self.whole else None
         if self.expected is not None:
-            names = reference.names if reference else {}
-            self.expected -= Counter(names.get(row, row) for row in self.facts.excluded)
-        self.tallies = [self.tally(steps) for steps in self.epochs]
+            ids = alone.ids if alone else {}
+            self.expected -= Counter(ids.get(row, row) for row in self.facts.excluded)
+        self.row_counts = [self.count_rows(steps) for steps in self.epochs]
         self.shuffled = self.facts.shuffled
         if self.shuffled is None:
-            by_id = self.facts.stream or keyed or self.naming == "content"
+            by_id = self.facts.stream or keyed or self.id_scheme == "content"
             order = self.epochs[0]
-            if self.lap is not None and reference is not None:
-                order = steps_within(steps_of(reference.epochs[:1], [{}]), self.lap)
+            if self.lap is not None and alone is not None:
+                order = steps_within(steps_of(alone.epochs[:1], [{}]), self.lap)
             self.shuffled = looks_shuffled(order, dense=by_id)
         self.replays: bool | None = None
         """Whether a stream that is built again begins as it did. None if that was not tried."""
         self.repeats_order = self.shuffled and same_order(*self.epochs)
 
-    def steps(self, passes: list[Pass]) -> Steps:
-        named = self.naming != "index"
-        return steps_of(passes, [run.names if named else {} for run in self.runs])
+    def steps(self, passes: list[RecordedPass]) -> StepBatches:
+        renamed = self.id_scheme != "index"
+        return steps_of(passes, [run.ids if renamed else {} for run in self.runs])
 
-    def tally(self, steps: Steps) -> Tally:
+    def count_rows(self, steps: StepBatches) -> RowCounts:
         """Hold an epoch against what the sampler promises."""
         if self.lap is not None:
-            return self._tally_laps(steps, self.lap)
+            return self._count_laps(steps, self.lap)
         if self.coverage == "repeats":
-            copies = Counter[Row]() if self._share_one_order() else _copied_draws(steps)
-            return Tally(copies, Counter(), Counter(), Counter())
-        return tally(steps, self.expected, self.facts, drop_allowance(self.facts, steps))
+            copies = Counter[RowId]() if self._share_one_order() else _copied_draws(steps)
+            return RowCounts(copies, Counter(), Counter(), Counter())
+        return count_rows(steps, self.expected, self.facts, drop_allowance(self.facts, steps))
 
     @property
     def sound(self) -> bool:
-        return all(found.sound for found in self.tallies)
+        return all(found.sound for found in self.row_counts)
 
     def map(self) -> str:
         if self.coverage == "repeats":
             return ""
-        worst = next((n for n, found in enumerate(self.tallies) if not found.sound), 0)
-        return draw_map(self.expected or flatten(self.epochs[worst]), self.tallies[worst])
+        worst = next((n for n, found in enumerate(self.row_counts) if not found.sound), 0)
+        return draw_map(self.expected or flatten(self.epochs[worst]), self.row_counts[worst])
 
     def _share_one_order(self) -> bool:
         """Whether the ranks together give what one rank does, as when each row stands twice."""
-        if self.reference is None or not self.reference.epochs:
+        if self.alone is None or not self.alone.epochs:
             return False
-        steps, alone = self.epochs[0], rows_of(self.reference.epochs[0])
+        steps, alone = self.epochs[0], rows_of(self.alone.epochs[0])
         rows = flatten(steps)
         beyond = Counter(rows) - Counter(alone if self.whole else alone[: len(rows)])
         return len(steps) > 1 and beyond.total() < len(flatten(steps[:1]))
 
-    def _tally_laps(self, steps: Steps, lap: int) -> Tally:
+    def _count_laps(self, steps: StepBatches, lap: int) -> RowCounts:
         """Ranks and workers with unequal parts end their laps apart, so only what is sure counts.
 
         No row may come twice in the first half of a lap, and each must come once in three laps.
         """
         early = Counter(flatten(steps_within(steps, lap // 2)))
-        repeated, lost = early - Counter(set(early)), Counter[Row]()
+        repeated, lost = early - Counter(set(early)), Counter[RowId]()
         if len(rows := flatten(steps)) >= 3 * lap:
             lost = Counter(self.lap_rows - set(rows))
-        return Tally(repeated or _copied_draws(steps), lost, Counter(), Counter())
+        return RowCounts(repeated or _copied_draws(steps), lost, Counter(), Counter())
 
-    def _data_ranks(self, runs: list[Unbroken]) -> list[Unbroken]:
+    def _data_ranks(self, runs: list[UnbrokenRun]) -> list[UnbrokenRun]:
         """One process of each model replica, if several share each replica's data on purpose."""
         kept = _one_of_each_replica(runs)
         if len(kept) < len(runs):
@@ -229,23 +233,23 @@ class Baseline:
 
     def _ranks_stamp_their_rows(self) -> bool:
         """Whether rows differ by rank only since they hold a process id or the like."""
-        alone, last = self.reference, self.runs[-1]
-        if self.naming != "content" or alone is None or alone.facts.rows != last.facts.rows:
+        alone, last = self.alone, self.runs[-1]
+        if self.id_scheme != "content" or alone is None or alone.facts.rows != last.facts.rows:
             return False
         shared = set(rows_of(last.epochs[0])) & set(rows_of(self.runs[0].epochs[0]))
-        foreign = set(last.names.values()).isdisjoint(alone.names.values())
+        foreign = set(last.ids.values()).isdisjoint(alone.ids.values())
         return foreign and 2 * len(shared) < len(set(rows_of(last.epochs[0])))
 
     def _coverage_alone(self) -> Coverage:
         """What an unknown sampler or stream does on one rank is taken to be what it means to do."""
-        alone = self.reference
+        alone = self.alone
         if alone is None or not alone.epochs:
             return "all"
         first, second = (rows_of(one) for one in alone.epochs)
         if len(set(first)) < len(first):
             self.lap = lap_of(first)
             if self.lap is not None:
-                if self._keyed or self.naming == "index":
+                if self._keyed or self.id_scheme == "index":
                     numbered = not self._keyed and all(type(row) is int for row in first)
                     self.lap_rows = {*first, *(range(self.facts.rows or 0) if numbered else ())}
                 how = f"goes through its {self.lap} rows again and again, so it is judged by laps"
@@ -253,31 +257,31 @@ class Baseline:
                 how = "repeats rows within an epoch, so it is taken to sample with replacement"
             else:
                 how = "repeats rows and was not seen to end, so repeats are not counted as faults"
-            self.notes.append(f"On one rank too, {self.facts.driver} {how}.")
+            self.notes.append(f"On one rank too, {self.facts.ordered_by} {how}.")
             return "repeats"
         slack = drop_allowance(alone.facts, steps_of(alone.epochs[:1], [{}]))
         if all(one.whole for one in alone.epochs) and len(set(second) - set(first)) > slack:
             self.notes.append(
-                f"{self.facts.driver} picks other rows in each epoch on one rank too, so rows "
+                f"{self.facts.ordered_by} picks other rows in each epoch on one rank too, so rows "
                 "that an epoch leaves out are not counted as missing."
             )
             return "distinct"
         return "all"
 
-    def _expected(self) -> Counter[Row] | None:
-        facts, alone = self.facts, self.reference
+    def _expected(self) -> Counter[RowId] | None:
+        facts, alone = self.facts, self.alone
         if self.coverage in ("distinct", "repeats"):
             return None
-        by_index = self.naming == "index" and not self._keyed
+        by_index = self.id_scheme == "index" and not self._keyed
         seen = flatten(self.epochs[0])
         numbered = facts.rows is not None and all(type(row) is int for row in seen)
         if by_index and self.coverage == "all" and numbered:
             return Counter(range(facts.rows or 0))
         if alone is not None and alone.subset is not None:
-            names = {} if by_index else alone.names
-            return Counter(names.get(row, row) for row in alone.subset)
-        if alone is not None and alone.names and not by_index:
-            return Counter(alone.names.values())
+            ids = {} if by_index else alone.ids
+            return Counter(ids.get(row, row) for row in alone.subset)
+        if alone is not None and alone.ids and not by_index:
+            return Counter(alone.ids.values())
         if alone is not None and alone.epochs and alone.epochs[0].whole:
             rows = Counter(rows_of(alone.epochs[0]))
             if not rows.keys().isdisjoint(seen):
@@ -289,20 +293,20 @@ class Baseline:
         return None
 
 
-def _one_of_each_replica(runs: list[Unbroken]) -> list[Unbroken]:
-    by_rank: dict[tuple[int, int] | None, list[Unbroken]] = {}
+def _one_of_each_replica(runs: list[UnbrokenRun]) -> list[UnbrokenRun]:
+    by_rank: dict[tuple[int, int] | None, list[UnbrokenRun]] = {}
     for run in runs:
         by_rank.setdefault(run.facts.ranks, []).append(run)
     size = len(by_rank)
     if size == 1 or set(by_rank) != {(rank, size) for rank in range(size)}:
         return runs
-    for first, *twins in by_rank.values():
-        if any(rows_of(twin.epochs[0]) != rows_of(first.epochs[0]) for twin in twins):
+    for first, *sharers in by_rank.values():
+        if any(rows_of(sharer.epochs[0]) != rows_of(first.epochs[0]) for sharer in sharers):
             return runs
-    return [twins[0] for twins in by_rank.values()]
+    return [sharers[0] for sharers in by_rank.values()]
 
 
-def _copied_draws(steps: Steps) -> Counter[Row]:
+def _copied_draws(steps: StepBatches) -> Counter[RowId]:
     """The draws of each rank that has the very same sequence as an earlier one."""
     parts = [
         [row for step in steps for row in step[r]] for r in range(len(steps[0]) if steps else 0)
@@ -315,7 +319,7 @@ def _copied_draws(steps: Steps) -> Counter[Row]:
     return Counter(row for rank in copies for row in parts[rank])
 
 
-def _looks_random(draws: list[Row]) -> bool:
+def _looks_random(draws: list[RowId]) -> bool:
     """Whether independent draws would hardly ever give this sequence twice."""
     commonest = max(Counter(draws).values(), default=0)
     return len(draws) - commonest >= 7

@@ -12,18 +12,26 @@ from typing import Any, get_args
 from seekloader.errors import whole_number
 from seekloader.tools.audit.baseline import Baseline, flatten, steps_within
 from seekloader.tools.audit.epoch_faults import judge_epochs
-from seekloader.tools.audit.launch import Failure, Job, Named, Outcome, Say, can_fork, launch
-from seekloader.tools.audit.noise import Trace, judge_noise, probed, read_traces
+from seekloader.tools.audit.launch import (
+    Heartbeat,
+    ImportedFunction,
+    LaunchResult,
+    RankFailure,
+    RankJob,
+    can_fork,
+    launch,
+)
+from seekloader.tools.audit.noise import NoiseTrace, judge_noise, read_traces, run_probed
 from seekloader.tools.audit.report import Finding, Report, cause_and_fix
 from seekloader.tools.audit.resume_faults import judge_refusal_to_save, judge_resumes, judge_values
-from seekloader.tools.audit.row_ids import Naming, Row
+from seekloader.tools.audit.row_ids import IdScheme, RowId
 from seekloader.tools.audit.runs import (
-    Cut,
-    Pass,
-    Plan,
-    Reference,
-    Resumed,
-    Unbroken,
+    CheckOptions,
+    CutPoint,
+    RecordedPass,
+    ResumedRun,
+    SingleRankRun,
+    UnbrokenRun,
     run_resumed,
     run_single_rank,
     run_unbroken,
@@ -79,13 +87,15 @@ def check_loader(
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, but got {timeout!r}.")
     factory = _function("make_loader", make_loader)
-    plan = Plan(factory, None if key is None else _function("key", key), max_steps, set_epoch)
-    return _Check(plan, ranks, timeout, progress).run(resume_ranks)
+    options = CheckOptions(
+        factory, None if key is None else _function("key", key), max_steps, set_epoch
+    )
+    return _LoaderCheck(options, ranks, timeout, progress).run(resume_ranks)
 
 
 def _function(name: str, given: Any) -> Callable[..., Any]:
     if isinstance(given, str):
-        return Named(given)
+        return ImportedFunction(given)
     if not callable(given):
         raise TypeError(
             f"{name} must be a function, but got a {type(given).__name__}. Each rank builds its "
@@ -102,45 +112,57 @@ def _function(name: str, given: Any) -> Callable[..., Any]:
     return given  # type: ignore[no-any-return]
 
 
-class _Check:
-    def __init__(self, plan: Plan, ranks: int, timeout: float, progress: Say | None) -> None:
-        self._plan, self._ranks, self._timeout, self._progress = plan, ranks, timeout, progress
+class _LoaderCheck:
+    def __init__(
+        self, options: CheckOptions, ranks: int, timeout: float, progress: Heartbeat | None
+    ) -> None:
+        self._options, self._ranks, self._timeout, self._progress = (
+            options,
+            ranks,
+            timeout,
+            progress,
+        )
         self._notes: list[str] = []
         self._warnings: dict[str, str] = {}
 
     def run(self, resume_ranks: int) -> Report:
-        outcome = self._launch(self._ranks, partial(run_unbroken, self._plan))
-        self._keep(outcome.warnings, "")
-        if outcome.failure is not None:
-            return self._refused(outcome.failure)
-        runs: list[Unbroken] = outcome.results[0]
-        base = Baseline(runs, self._reference(runs), keyed=self._plan.key is not None)
-        if not flatten(base.epochs[0]):
+        launched = self._launch(self._ranks, partial(run_unbroken, self._options))
+        self._keep(launched.warnings, "")
+        if launched.failure is not None:
+            return self._refused(launched.failure)
+        runs: list[UnbrokenRun] = launched.results[0]
+        baseline = Baseline(runs, self._run_alone(runs), keyed=self._options.key is not None)
+        if not flatten(baseline.epochs[0]):
             raise CheckError("The loader gave no batch on any rank, so there is nothing to check.")
-        findings = judge_epochs(base) + self._noise(base, runs)
-        self._notes += base.notes + _limits(base)
-        if base.lap is not None and not base.whole:  # A few laps show as much as thousands.
-            enough = len(steps_within(base.epochs[0], 4 * base.lap)) + _SOME_STEPS
-            self._plan = replace(self._plan, max_steps=min(enough, len(base.epochs[0])))
+        findings = judge_epochs(baseline) + self._noise(baseline, runs)
+        self._notes += baseline.notes + _limits(baseline)
+        if baseline.lap is not None and not baseline.whole:  # A few laps show as much as thousands.
+            enough = len(steps_within(baseline.epochs[0], 4 * baseline.lap)) + _SOME_STEPS
+            self._options = replace(self._options, max_steps=min(enough, len(baseline.epochs[0])))
         refusal = next((run.refusal for run in runs if run.refusal), None)
         # in_order=False gives up the state knowingly, and other findings may share the cause.
-        if refusal and base.facts.library == "seekloader" and base.facts.in_order and not findings:
-            findings.append(judge_refusal_to_save(base, refusal))
-        elif cuts := self._cuts(runs, base, refusal):
-            findings += self._resume(base, runs, cuts, self._ranks)
-            if resume_ranks != self._ranks and base.sound and len(base.runs) == len(runs):
-                findings += self._resume(base, runs, cuts, resume_ranks)
+        if (
+            refusal
+            and baseline.facts.library == "seekloader"
+            and baseline.facts.in_order
+            and not findings
+        ):
+            findings.append(judge_refusal_to_save(baseline, refusal))
+        elif cuts := self._cuts(runs, baseline, refusal):
+            findings += self._resume(baseline, runs, cuts, self._ranks)
+            if resume_ranks != self._ranks and baseline.sound and len(baseline.runs) == len(runs):
+                findings += self._resume(baseline, runs, cuts, resume_ranks)
             elif resume_ranks != self._ranks:
-                why = "some processes share data" if base.sound else "the findings come first"
+                why = "some processes share data" if baseline.sound else "the findings come first"
                 self._notes.append(f"Resuming on {resume_ranks} ranks was not checked: {why}.")
-        steps = base.epochs[0]
+        steps = baseline.epochs[0]
         summary = (
-            f"{base.facts.driver} on {self._ranks} rank(s): {len(flatten(steps))} samples in "
-            f"{len(steps)} steps {'an epoch' if base.whole else 'read of each epoch'}."
+            f"{baseline.facts.ordered_by} on {self._ranks} rank(s): {len(flatten(steps))} samples "
+            f"in {len(steps)} steps {'an epoch' if baseline.whole else 'read of each epoch'}."
         )
-        return Report(summary, findings, self._notes, base.map(), [*self._warnings.values()])
+        return Report(summary, findings, self._notes, baseline.map(), [*self._warnings.values()])
 
-    def _refused(self, failure: Failure) -> Report:
+    def _refused(self, failure: RankFailure) -> Report:
         if failure.refusal is None:
             raise CheckError(str(failure))
         summary = f"On rank {failure.rank}, while {failure.doing}, {_in_short(failure)}."
@@ -154,90 +176,95 @@ class _Check:
         for text in warnings:
             self._warnings.setdefault(re.sub(r"\d+", "", text), when + text)
 
-    def _launch(self, world_size: int, job: Job) -> Outcome:
+    def _launch(self, world_size: int, job: RankJob) -> LaunchResult:
         def watch(doing: str) -> None:
             if self._progress is not None:
                 self._progress(f"{world_size} rank(s): {doing}")
 
         return launch(world_size, job, self._timeout, watch)
 
-    def _reference(self, runs: list[Unbroken]) -> Reference | None:
+    def _run_alone(self, runs: list[UnbrokenRun]) -> SingleRankRun | None:
         """Run the factory alone, if the loader's parts do not show what an epoch should hold."""
-        facts, naming = runs[0].facts, runs[0].naming
+        facts, id_scheme = runs[0].facts, runs[0].id_scheme
         whole = all(one.whole for run in runs for one in run.epochs)
-        by_index = naming == "index" and self._plan.key is None
+        by_index = id_scheme == "index" and self._options.key is None
         if facts.coverage in ("distinct", "repeats") or (facts.coverage == "all" and by_index):
             return None
         # Reading more than all ranks together, it meets any repeats that chance gave them.
         limit = 4 * sum(len(run.epochs[0].batches) + 1 for run in runs)
-        outcome = self._launch(1, partial(run_single_rank, self._plan, naming, whole, limit))
-        if outcome.failure is None:
-            reference: Reference = outcome.results[0][0]
-            return reference
+        launched = self._launch(1, partial(run_single_rank, self._options, id_scheme, whole, limit))
+        if launched.failure is None:
+            alone: SingleRankRun = launched.results[0][0]
+            return alone
         self._notes.append(
             "The factory does not work on one rank, so what an epoch should hold is a guess, and "
-            f"missing rows may go unseen ({outcome.failure.what})"
+            f"missing rows may go unseen ({launched.failure.what})"
         )
         return None
 
-    def _noise(self, base: Baseline, runs: list[Unbroken]) -> list[Finding]:
+    def _noise(self, baseline: Baseline, runs: list[UnbrokenRun]) -> list[Finding]:
         """Start the loader again under a probe. That also shows whether a stream replays."""
-        facts = base.facts
+        facts = baseline.facts
         if not facts.is_dataloader or not (facts.workers or facts.stream or self._ranks > 1):
             return []
-        openings, traces = self._probe(base, None)
+        openings, traces = self._probe(baseline, None)
         if openings and facts.stream and facts.in_order:
             pairs = zip((run.epochs[0] for run in runs), openings, strict=True)
-            base.replays = all(_begin_alike(*pair) for pair in pairs)
+            baseline.replays = all(_begin_alike(*pair) for pair in pairs)
 
         def makes_noise(generator: str) -> bool:
-            jolted, _ = self._probe(base, generator)
-            alike = all(map(_begin_alike, openings, jolted))
-            return bool(jolted) and alike and jolted != openings
+            perturbed, _ = self._probe(baseline, generator)
+            alike = all(map(_begin_alike, openings, perturbed))
+            return bool(perturbed) and alike and perturbed != openings
 
-        finding = judge_noise(base, traces, makes_noise)
+        finding = judge_noise(baseline, traces, makes_noise)
         return [] if finding is None else [finding]
 
-    def _probe(self, base: Baseline, jolted: str | None) -> tuple[list[Pass], list[Trace]]:
-        batches: list[list[Row]] = []
-        if self._plan.key is None and base.naming == "index":
-            seen = base.runs[0].epochs[0].batches
+    def _probe(
+        self, baseline: Baseline, perturbed: str | None
+    ) -> tuple[list[RecordedPass], list[NoiseTrace]]:
+        batches: list[list[RowId]] = []
+        if self._options.key is None and baseline.id_scheme == "index":
+            seen = baseline.runs[0].epochs[0].batches
             batches = [batch.rows for batch in seen[:: len(seen) // _PROBED_BATCHES + 1]]
         if not all(type(row) is int for batch in batches for row in batch):
             batches = []  # Only a number's name is the index itself.
         with tempfile.TemporaryDirectory(prefix="seekloader-check-") as folder:
-            job = partial(probed, self._plan, folder, batches, jolted)
+            job = partial(run_probed, self._options, folder, batches, perturbed)
             results, failure, _ = self._launch(self._ranks, job)
             if failure is None:
                 return results[0], read_traces(folder)
         self._notes.append(f"`same-noise` was not checked: {failure.what}")
         return [], []
 
-    def _cuts(self, runs: list[Unbroken], base: Baseline, refusal: str | None) -> list[Cut]:
-        if not base.facts.has_state or refusal:
+    def _cuts(
+        self, runs: list[UnbrokenRun], baseline: Baseline, refusal: str | None
+    ) -> list[CutPoint]:
+        if not baseline.facts.has_state or refusal:
             stateless = "The loader has no state_dict(). A restarted run starts its epoch over."
             why = f"state_dict() raised {refusal}" if refusal else stateless
             self._notes.append(f"`resume` and `augmentation` were not checked. {why}")
-            if base.replays is False:
+            if baseline.replays is False:
                 self._notes.append(
-                    f"{base.facts.driver} cannot be replayed: built again with the same seeds, it "
-                    "gives another order. No loader can resume it until its shuffle is seeded."
+                    f"{baseline.facts.ordered_by} cannot be replayed: built again with the same "
+                    "seeds, it gives another order. No loader can resume it until its shuffle is "
+                    "seeded."
                 )
             return []
-        cuts = [cut for cut in get_args(Cut) if all(cut in run.states for run in runs)]
+        cuts = [cut for cut in get_args(CutPoint) if all(cut in run.states for run in runs)]
         if "mid-epoch" not in cuts:
             self._notes.append("Too few steps were read for a cut in mid-epoch.")
         even = len({len(run.epochs[1].batches) for run in runs}) == 1
         # Ranks that end on different steps have no last batch in common.
-        return [cut for cut in cuts if cut != "on the last batch" or (even and base.whole)]
+        return [cut for cut in cuts if cut != "on the last batch" or (even and baseline.whole)]
 
     def _resume(
-        self, base: Baseline, runs: list[Unbroken], cuts: list[Cut], world_size: int
+        self, baseline: Baseline, runs: list[UnbrokenRun], cuts: list[CutPoint], world_size: int
     ) -> list[Finding]:
         same = world_size == self._ranks
-        resumed, failures = self._resume_each(runs, cuts, world_size, base.naming)
+        resumed, failures = self._resume_each(runs, cuts, world_size, baseline.id_scheme)
         if same:  # Processes that share a replica count once here too.
-            kept = [any(run is other for other in base.runs) for run in runs]
+            kept = [any(run is other for other in baseline.runs) for run in runs]
             resumed = {cut: list(compress(ranks, kept)) for cut, ranks in resumed.items()}
         errors, refusal = [], None
         for what, failed in failures.items():
@@ -257,21 +284,21 @@ class _Check:
                 "A state saved on an epoch's last batch gives an empty pass first. A loop that "
                 "resumes at the next epoch loses that whole epoch."
             )
-        found = [judge_resumes(base, world_size, same, resumed, errors, refusal)]
+        found = [judge_resumes(baseline, world_size, same, resumed, errors, refusal)]
         if same and "mid-epoch" in resumed:
-            found.append(judge_values(base, resumed["mid-epoch"]))
+            found.append(judge_values(baseline, resumed["mid-epoch"]))
         return [finding for finding in found if finding is not None]
 
     def _resume_each(
-        self, runs: list[Unbroken], cuts: list[Cut], world_size: int, naming: Naming
-    ) -> tuple[dict[Cut, list[Resumed]], dict[str, list[tuple[Cut, Failure]]]]:
+        self, runs: list[UnbrokenRun], cuts: list[CutPoint], world_size: int, id_scheme: IdScheme
+    ) -> tuple[dict[CutPoint, list[ResumedRun]], dict[str, list[tuple[CutPoint, RankFailure]]]]:
         """A failure ends its launch, so the cuts that are left get another."""
-        resumed: dict[Cut, list[Resumed]] = {}
-        failures: dict[str, list[tuple[Cut, Failure]]] = {}
+        resumed: dict[CutPoint, list[ResumedRun]] = {}
+        failures: dict[str, list[tuple[CutPoint, RankFailure]]] = {}
         left = list(cuts)
         while left:
             states = [(cut, [run.states[cut] for run in runs]) for cut in left]
-            job = partial(run_resumed, self._plan, states, naming)
+            job = partial(run_resumed, self._options, states, id_scheme)
             results, failure, warnings = self._launch(world_size, job)
             self._keep(warnings, f"After a resume on {world_size} rank(s): ")
             for ranks in results:
@@ -283,35 +310,39 @@ class _Check:
         return resumed, failures
 
 
-def _in_short(failure: Failure) -> str:
+def _in_short(failure: RankFailure) -> str:
     return f"it raises {failure.what.partition(':')[0]}" if failure.raised else failure.what
 
 
-def _begin_alike(one: Pass, other: Pass) -> bool:
+def _begin_alike(one: RecordedPass, other: RecordedPass) -> bool:
     return all(a.rows == b.rows for a, b in zip(one.batches, other.batches, strict=False))
 
 
-def _limits(base: Baseline) -> list[str]:
+def _limits(baseline: Baseline) -> list[str]:
     """What the unbroken run could not show."""
-    notes, firsts = [], [run.epochs[0] for run in base.runs]
+    notes, firsts = [], [run.epochs[0] for run in baseline.runs]
     if padding := sum(one.padding for one in firsts):
         notes.append(
             f"The loader marked {padding} more samples of epoch 0 as padding, for ranks whose "
             "shards ended first. drop_last=True or endless=True avoids them."
         )
-    if base.facts.endless:
-        return [f"The stream is endless, so {len(base.epochs[0])} steps stood for an epoch."]
-    if not base.whole:
+    if baseline.facts.endless:
+        return [f"The stream is endless, so {len(baseline.epochs[0])} steps stood for an epoch."]
+    if not baseline.whole:
         unseen = (
-            "" if base.lap and len(flatten(base.epochs[0])) >= 3 * base.lap else "`missing` and "
+            ""
+            if baseline.lap and len(flatten(baseline.epochs[0])) >= 3 * baseline.lap
+            else "`missing` and "
         )
         notes.append(
-            f"Epochs were stopped after {len(base.epochs[0])} steps, so {unseen}the cuts at an "
+            f"Epochs were stopped after {len(baseline.epochs[0])} steps, so {unseen}the cuts at an "
             "epoch's end were not checked."
         )
-        notes += [f"From its parts, though: {problem}" for problem in base.facts.problems]
-    if base.facts.coverage in ("distinct", "repeats"):
-        how = "with replacement" if base.coverage == "repeats" else "a part of the rows"
-        notes.append(f"{base.facts.driver} draws {how}, so an epoch need not hold each row once.")
-        notes += [p for p in base.facts.problems if base.whole and p.startswith("sharded")]
+        notes += [f"From its parts, though: {problem}" for problem in baseline.facts.problems]
+    if baseline.facts.coverage in ("distinct", "repeats"):
+        how = "with replacement" if baseline.coverage == "repeats" else "a part of the rows"
+        notes.append(
+            f"{baseline.facts.ordered_by} draws {how}, so an epoch need not hold each row once."
+        )
+        notes += [p for p in baseline.facts.problems if baseline.whole and p.startswith("sharded")]
     return notes

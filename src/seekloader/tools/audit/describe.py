@@ -18,12 +18,12 @@ from seekloader.ranks.topology import ALONE, Topology, has_process_group
 from seekloader.samplers.native import NativeSampler
 from seekloader.sharded.stream import ShardedStream
 from seekloader.tools.audit.parts import (
-    Anatomy,
-    Split,
-    dissect,
+    LoaderParts,
+    Splitter,
     is_ours,
     is_torchdata,
     iterates_as_stock,
+    parts_of,
     state_holder,
 )
 from seekloader.tools.audit.row_ids import digest, real_collate, real_dataset
@@ -95,37 +95,37 @@ def describe(loader: Any) -> Description:
     It takes seekloader's, torch's and torchdata's loaders, also inside Accelerate's, Fabric's and
     Lightning's wrappers. It reads no data, waits for no rank, and changes and draws nothing.
     """
-    anatomy = dissect(loader)
-    if not anatomy.is_dataloader:
+    parts = parts_of(loader)
+    if not parts.is_dataloader:
         raise TypeError(
             f"describe() takes a DataLoader, or a wrapper around a single one, but got "
             f"{_name(loader)}. If it holds several loaders, describe each."
         )
     job, problems = _job(), list[str]()
-    splits, batch_size = anatomy.splits, anatomy.batch_size
-    decided = control.decisions(anatomy.base) if is_ours(anatomy) else None
+    splits, batch_size = parts.splits, parts.batch_size
+    decided = control.decisions(parts.innermost) if is_ours(parts) else None
     if decided is not None:
-        ranks, splits, batch_size, resume = _read_ours(anatomy, decided, job, problems)
+        ranks, splits, batch_size, resume = _read_ours(parts, decided, job, problems)
     else:
-        resume = _foreign_resume(anatomy, problems)
+        resume = _foreign_resume(parts, problems)
         splits = [split for split in splits if (split.world_size or job.world_size) > 1]
         ranks = _ranks_of(splits, job)
-        if not splits and job.world_size > 1 and not anatomy.on_mesh:
-            problems.append(_not_sharded(anatomy, job))
-    problems += _split_problems(splits, job, is_ours(anatomy))
-    if anatomy.reshuffled_by and not is_a(anatomy.sampler, *_RANDOM):
+        if not splits and job.world_size > 1 and not parts.on_mesh:
+            problems.append(_not_sharded(parts, job))
+    problems += _split_problems(splits, job, is_ours(parts))
+    if parts.reshuffled_by and not is_a(parts.sampler, *_RANDOM):
         problems.append(
-            f"order lost: {anatomy.reshuffled_by} shuffles what {_name(anatomy.sampler)} yields. "
+            f"order lost: {parts.reshuffled_by} shuffles what {_name(parts.sampler)} yields. "
             + (
                 "Give the loader that sampler without the wrapper."
-                if is_ours(anatomy)
+                if is_ours(parts)
                 else f"Use {_OURS}, which keeps the sampler's order."
             )
         )
-    problems += noise_problems(anatomy, resume)
-    if is_ours(anatomy):
-        problems += [told for told in control.warnings_of(anatomy.base) if told not in problems]
-    names, limit = [split.name for split in splits], resume_limit(anatomy, resume)
+    problems += noise_problems(parts, resume)
+    if is_ours(parts):
+        problems += [told for told in control.warnings_of(parts.innermost) if told not in problems]
+    names, limit = [split.name for split in splits], resume_limit(parts, resume)
     if decided is not None and decided.is_undecided:
         resume, limit = "none", "It cannot be saved until it is given shard=True or shard=False."
     elif decided is not None and decided.has_own_seed and limit is None:
@@ -133,9 +133,9 @@ def describe(loader: Any) -> Description:
             "Each rank draws a seed of its own, so one rank's state does not resume another. Save "
             "loader.gather_state() or each rank's state, or pass seed=."
         )
-    rows = None if anatomy.is_stream else control.fingerprint_of(real_dataset(anatomy.dataset))
+    rows = None if parts.is_stream else control.fingerprint_of(real_dataset(parts.dataset))
     return Description(
-        anatomy.sampler,
+        parts.sampler,
         batch_size,
         ranks.rank,
         ranks.world_size,
@@ -149,9 +149,9 @@ def describe(loader: Any) -> Description:
 
 
 def _read_ours(
-    anatomy: Anatomy, decided: control.Decisions, job: Topology, problems: list[str]
-) -> tuple[Topology, list[Split], int | None, str]:
-    loader, batch_size = anatomy.base, anatomy.batch_size
+    parts: LoaderParts, decided: control.Decisions, job: Topology, problems: list[str]
+) -> tuple[Topology, list[Splitter], int | None, str]:
+    loader, batch_size = parts.innermost, parts.batch_size
     found, ranks = control.diagnose(loader), loader.topology
     resume = found.resume if loader.in_order or found.resume == "shards" else "none"
     if decided.ambiguous:
@@ -161,44 +161,44 @@ def _read_ours(
         )
     refused = bool(decided.ambiguous or decided.refusal or found.splits is None)
     problems += [decided.refusal, *found.problems] if decided.refusal else found.problems
-    splits = [split for split in anatomy.splits if (split.world_size or ranks.world_size) > 1]
-    own = Split(_OURS, ranks.rank, ranks.world_size)
+    splits = [split for split in parts.splits if (split.world_size or ranks.world_size) > 1]
+    own = Splitter(_OURS, ranks.rank, ranks.world_size)
     unbatched = found.splits is None or loader.batch_sampler is None
     dealing = None if unbatched else control.dealing(loader)
     if dealing and dealing.layout.batch_size and not dealing.counts_batches:
         batch_size = dealing.layout.batch_size
-    if found.splits and ranks.world_size > 1 and not (anatomy.is_stream and splits):
+    if found.splits and ranks.world_size > 1 and not (parts.is_stream and splits):
         splits = [own]  # With shard=True, a sampler's `rank` is known to split nothing.
     if not (found.has_ranks or splits):
         ranks = job
     # shard=False around a sampler or stream of the user's own says that it splits the data.
-    driver = anatomy.dataset if anatomy.is_stream else anatomy.sampler
+    ordered_by = parts.dataset if parts.is_stream else parts.sampler
     if ranks.world_size > 1 and not splits and not refused:
-        if loader.shard is False and not iterates_as_stock(driver):
-            splits = [own._replace(name=_name(driver))]
+        if loader.shard is False and not iterates_as_stock(ordered_by):
+            splits = [own._replace(name=_name(ordered_by))]
         else:
-            problems.append(_not_sharded(anatomy, ranks))
+            problems.append(_not_sharded(parts, ranks))
     return ranks, splits, batch_size, resume
 
 
-def _foreign_resume(anatomy: Anatomy, problems: list[str]) -> str:
-    holder = state_holder(anatomy)
+def _foreign_resume(parts: LoaderParts, problems: list[str]) -> str:
+    holder = state_holder(parts)
     if holder is None:
         return "none"
-    if is_torchdata(anatomy):
+    if is_torchdata(parts):
         return "same-layout"
-    if not any(holder is sampler for sampler in anatomy.samplers):
+    if not any(holder is sampler for sampler in parts.samplers):
         return "unknown"
-    prefetching = any(is_a(layer, "DataLoaderAdapter") for layer in anatomy.layers)
-    if anatomy.base.num_workers or prefetching:
-        refuses = isinstance(holder, NativeSampler) and anatomy.base.num_workers
+    prefetching = any(is_a(layer, "DataLoaderAdapter") for layer in parts.layers)
+    if parts.innermost.num_workers or prefetching:
+        refuses = isinstance(holder, NativeSampler) and parts.innermost.num_workers
         harm = "saving it raises" if refuses else "resuming from its state would skip samples"
         problems.append(
             f"state runs ahead: this loader pulls indices from {_name(holder)} before they are "
             f"trained on, so {harm}. Use {_OURS}."
         )
         return "none"
-    direct = isinstance(holder, NativeSampler) and holder is anatomy.sampler
+    direct = isinstance(holder, NativeSampler) and holder is parts.sampler
     return "constant-time" if direct else "unknown"
 
 
@@ -211,17 +211,17 @@ def _job() -> Topology:
         return ALONE
 
 
-def _ranks_of(splits: list[Split], job: Topology) -> Topology:
+def _ranks_of(splits: list[Splitter], job: Topology) -> Topology:
     for _, rank, world_size, _ in splits:
         if rank is not None and world_size is not None and 0 <= rank < world_size:
             return Topology(rank, world_size)
     return job
 
 
-def _not_sharded(anatomy: Anatomy, ranks: Topology) -> str:
-    if not is_ours(anatomy):
+def _not_sharded(parts: LoaderParts, ranks: Topology) -> str:
+    if not is_ours(parts):
         fix = f"To split it, use {_OURS} with shard=True."
-    elif anatomy.base.shard is False:
+    elif parts.innermost.shard is False:
         fix = "To split it, pass shard=True in place of shard=False."
     else:
         fix = _DECIDE
@@ -231,22 +231,22 @@ def _not_sharded(anatomy: Anatomy, ranks: Topology) -> str:
             "topology=seekloader.Topology.from_env()."
         )
     return (
-        f"not sharded on {ranks.world_size} ranks: each reads all of {_name(anatomy.dataset)}, "
+        f"not sharded on {ranks.world_size} ranks: each reads all of {_name(parts.dataset)}, "
         f"unless that holds only this rank's part. {fix}"
     )
 
 
-def _split_problems(splits: list[Split], job: Topology, ours: bool) -> list[str]:
+def _split_problems(splits: list[Splitter], job: Topology, ours: bool) -> list[str]:
     if len(splits) > 1:
         otherwise = "" if ours else f", or use {_OURS}"
         return [
             f"sharded twice: by {splits[-1].name} and then by {splits[0].name}, so most samples "
             f"reach no rank. Leave one of them out{otherwise}."
         ]
-    parts = splits[0].world_size if splits else None
-    if parts and has_process_group() and job.world_size % parts:
+    ways = splits[0].world_size if splits else None
+    if ways and has_process_group() and job.world_size % ways:
         return [
-            f"sharded for {parts} ranks, but the job has {job.world_size}: {splits[0].name} will "
+            f"sharded for {ways} ranks, but the job has {job.world_size}: {splits[0].name} will "
             "lose or repeat samples. Give it the real number of data-parallel ranks."
         ]
     return []
@@ -273,10 +273,10 @@ def owned_generators(dataset: Any, collate: Any) -> dict[str, Any]:
     }
 
 
-def unseeded_generators(anatomy: Anatomy) -> dict[str, Any]:
+def unseeded_generators(parts: LoaderParts) -> dict[str, Any]:
     """Those that the dataset and `collate_fn` hold themselves, and the loader does not seed."""
-    dataset, collate = real_dataset(anatomy.dataset), real_collate(anatomy.base.collate_fn)
-    seeds = is_ours(anatomy) and anatomy.base.rng is not None
+    dataset, collate = real_dataset(parts.dataset), real_collate(parts.innermost.collate_fn)
+    seeds = is_ours(parts) and parts.innermost.rng is not None
     seeded = set(map(id, noise_generators(dataset, collate).values())) if seeds else set()
     return {
         name: generator
@@ -317,23 +317,23 @@ def seeding_fix(ours: bool, stream: bool) -> str:
     )
 
 
-def noise_problems(anatomy: Anatomy, resume: str) -> list[str]:
+def noise_problems(parts: LoaderParts, resume: str) -> list[str]:
     """The random draws that a resume would not make again, or that workers would share."""
-    base, ours = anatomy.base, is_ours(anatomy)
-    if ours and base.rng is None and not _only_looks_up(anatomy.dataset, base.collate_fn):
+    innermost, ours = parts.innermost, is_ours(parts)
+    if ours and innermost.rng is None and not _only_looks_up(parts.dataset, innermost.collate_fn):
         return [
             "noise not seeded: with rng=None, whatever the dataset or collate_fn draws is drawn "
             "anew after a resume. Leave rng out."
         ]
-    owned = {} if ours and base.seed_fn is not None else unseeded_generators(anatomy)
-    unsaved = [] if resume == "none" else _unsaved(anatomy, owned)
+    owned = {} if ours and innermost.seed_fn is not None else unseeded_generators(parts)
+    unsaved = [] if resume == "none" else _unsaved(parts, owned)
     # A stream's workers may share a generator on purpose, to deal out one shuffled order.
     copied = [
         name
-        for name in (owned if base.num_workers and base.worker_init_fn is None else ())
-        if not (anatomy.is_stream and name.startswith("dataset"))
-        and (name in unsaved or base.num_workers > 1 or resume == "none")
-        and (base.num_workers > 1 or not base.persistent_workers)
+        for name in (owned if innermost.num_workers and innermost.worker_init_fn is None else ())
+        if not (parts.is_stream and name.startswith("dataset"))
+        and (name in unsaved or innermost.num_workers > 1 or resume == "none")
+        and (innermost.num_workers > 1 or not innermost.persistent_workers)
     ]
     if not (names := unsaved or copied):
         return []
@@ -341,23 +341,23 @@ def noise_problems(anatomy: Anatomy, resume: str) -> list[str]:
     harms += ["workers repeat each other's noise, since each starts with a copy"] * bool(copied)
     return [
         f"own generator: {listed(names)}. If reading draws from it, {', and '.join(harms)}. "
-        + seeding_fix(ours, anatomy.is_stream)
+        + seeding_fix(ours, parts.is_stream)
     ]
 
 
-def resume_limit(anatomy: Anatomy, resume: str) -> str | None:
+def resume_limit(parts: LoaderParts, resume: str) -> str | None:
     """What the guarantee that `resume` names leaves out."""
-    if not is_ours(anatomy):
+    if not is_ours(parts):
         if resume == "none":
             return "It cannot keep its place. seekloader.DataLoader does."
-        if _only_looks_up(anatomy.dataset, anatomy.base.collate_fn):
+        if _only_looks_up(parts.dataset, parts.innermost.collate_fn):
             return None
         return "Its state is not known to hold the global generators, so noise may not resume."
     if resume == "none":
         return "With in_order=False it cannot keep its place. Leave in_order out."
-    if resume.startswith("stream") and anatomy.base.seed_fn is None:
-        owned = unseeded_generators(anatomy).items()
-        if names := [name for name, one in owned if not _is_in_state(anatomy.dataset, one)]:
+    if resume.startswith("stream") and parts.innermost.seed_fn is None:
+        owned = unseeded_generators(parts).items()
+        if names := [name for name, one in owned if not _is_in_state(parts.dataset, one)]:
             return (
                 f"It resumes only if every run seeds {listed(names)} alike, or never draws from "
                 "it. check_loader can test that."
@@ -365,14 +365,14 @@ def resume_limit(anatomy: Anatomy, resume: str) -> str | None:
     return None
 
 
-def _unsaved(anatomy: Anatomy, owned: dict[str, Any]) -> list[str]:
-    dataset, ours = anatomy.dataset, is_ours(anatomy)
+def _unsaved(parts: LoaderParts, owned: dict[str, Any]) -> list[str]:
+    dataset, ours = parts.dataset, is_ours(parts)
     names = list(owned)
     if isinstance(dataset, ShardedStream):
         return names
-    if ours and anatomy.is_stream:
+    if ours and parts.is_stream:
         return []  # Where its state does not lead to the next batch, the stream is read again.
-    if ours or is_torchdata(anatomy):
+    if ours or is_torchdata(parts):
         return [name for name in names if not _is_in_state(dataset, owned[name])]
     return names
 

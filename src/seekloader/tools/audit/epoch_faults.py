@@ -11,7 +11,7 @@ from seekloader.tools.audit.baseline import (
     steps_within,
 )
 from seekloader.tools.audit.report import Finding
-from seekloader.tools.audit.row_ids import Row
+from seekloader.tools.audit.row_ids import RowId
 from seekloader.tools.audit.runs import rows_of
 
 _UNREADABLE = (
@@ -22,44 +22,48 @@ _UNREADABLE = (
 _LEAST_LAP = 8  # Fewer rows may come in the same order by chance.
 
 
-def judge_epochs(base: Baseline) -> list[Finding]:
-    found = (_duplicated(base), _missing(base), _uneven(base), _same_order(base))
+def judge_epochs(baseline: Baseline) -> list[Finding]:
+    found = (_duplicated(baseline), _missing(baseline), _uneven(baseline), _same_order(baseline))
     return [finding for finding in found if finding is not None]
 
 
-def _duplicated(base: Baseline) -> Finding | None:
-    epoch = next((n for n, found in enumerate(base.tallies) if found.repeated), None)
+def _duplicated(baseline: Baseline) -> Finding | None:
+    epoch = next((n for n, found in enumerate(baseline.row_counts) if found.repeated), None)
     if epoch is None:
         return None
-    facts, steps, repeated = base.facts, base.epochs[epoch], base.tallies[epoch].repeated
-    parts = [[row for step in steps for row in step[r]] for r in range(len(base.runs))]
+    facts, steps, repeated = (
+        baseline.facts,
+        baseline.epochs[epoch],
+        baseline.row_counts[epoch].repeated,
+    )
+    parts = [[row for step in steps for row in step[r]] for r in range(len(baseline.runs))]
     holders = Counter(row for part in parts for row in set(part))
     shared = sum(holders[row] > 1 for row in repeated)
     padded = any(len(set(part)) == len(part) for part in parts)  # The longest has no repeats.
     ours = facts.library == "seekloader"
-    if base.lap is not None:  # Later laps may well give a row to another rank.
-        early = steps_within(steps, base.lap // 2) or steps[:1]
-        parts = [[row for step in early for row in step[r]] for r in range(len(base.runs))]
+    if baseline.lap is not None:  # Later laps may well give a row to another rank.
+        early = steps_within(steps, baseline.lap // 2) or steps[:1]
+        parts = [[row for step in early for row in step[r]] for r in range(len(baseline.runs))]
         holders = Counter(row for part in parts for row in set(part))
         shared = sum(holders[row] > 1 for row in repeated)
-    if base.coverage == "repeats" and base.lap is None:
+    if baseline.coverage == "repeats" and baseline.lap is None:
         cause = "Ranks draw the very same samples: their samplers share a seed."
         fix = "Use seekloader.DataLoader with shard=True, which splits one sequence of draws."
         if ours:
             fix = "Pass shard=True, and the loader splits one sequence of draws over the ranks."
-    elif facts.replaces and base.tallies[epoch].lost:
+    elif facts.replaces and baseline.row_counts[epoch].lost:
         cause, fix = _UNREADABLE
-    elif not shared and facts.stream and ours and padded and base.lap is None:
+    elif not shared and facts.stream and ours and padded and baseline.lap is None:
         cause = "The ranks' streams differ in length, and the shorter repeat to keep in step."
         fix = "Give the ranks equal parts, or let the loader split one stream (shard=True)."
     elif not shared and facts.stream and facts.workers > 1:
         cause = f"Each of the {facts.workers} workers reads the whole stream."
         fix = "Split the stream by torch.utils.data.get_worker_info(), or use one worker."
-    elif not shared and base.lap is not None:
+    elif not shared and baseline.lap is not None:
         cause = "Some rank's part is so small that it begins again long before the others."
         fix = "Give the ranks equal parts."
     elif (ours or facts.ranks is None) and shared >= 0.9 * len(holders):
-        cause = f"Nothing splits the data: every rank reads all that {facts.driver} gives."
+        cause = f"Nothing splits the data: every rank reads all that {facts.ordered_by} gives."
         fix = (
             "Split the stream by rank, or use seekloader.DataLoader with shard=True."
             if facts.stream
@@ -84,9 +88,9 @@ def _duplicated(base: Baseline) -> Finding | None:
                 "Build the same dataset, in the same order, on every rank, and let the loader "
                 "alone split it: pass shard=True, and no seed= or the same one on all ranks."
             )
-    when = f"epoch {epoch}" if base.lap is None else f"the first lap of epoch {epoch}"
+    when = f"epoch {epoch}" if baseline.lap is None else f"the first lap of epoch {epoch}"
     where = f"{shared} of them on several ranks" if shared else "each within one rank"
-    most = len(flatten(steps)) if base.lap is None else max(base.lap, repeated.total())
+    most = len(flatten(steps)) if baseline.lap is None else max(baseline.lap, repeated.total())
     summary = (
         f"{len(repeated)} rows come more than once in {when}, {where}: "
         f"{repeated.total()} of its {most} samples are repeats."
@@ -95,12 +99,15 @@ def _duplicated(base: Baseline) -> Finding | None:
     return Finding("duplicated", summary, counts, examples(repeated), cause, fix)
 
 
-def _missing(base: Baseline) -> Finding | None:
-    epoch = next((n for n, found in enumerate(base.tallies) if found.lost), None)
+def _missing(baseline: Baseline) -> Finding | None:
+    epoch = next((n for n, found in enumerate(baseline.row_counts) if found.lost), None)
     if epoch is None:
         return None
-    facts, found, alone = base.facts, base.tallies[epoch], base.reference
-    lost, total = found.lost.total(), len(base.lap_rows) or (base.expected or found.lost).total()
+    facts, found, alone = baseline.facts, baseline.row_counts[epoch], baseline.alone
+    lost, total = (
+        found.lost.total(),
+        len(baseline.lap_rows) or (baseline.expected or found.lost).total(),
+    )
     fix = "Leave the split to seekloader.DataLoader with shard=True."
     if ours := facts.library == "seekloader":
         fix = "Split the data once: pass shard=False if the sampler or dataset does it already."
@@ -112,13 +119,13 @@ def _missing(base: Baseline) -> Finding | None:
     elif found.repeated:
         cause = "Where the ranks' parts overlap, other rows are in no part."
         fix = "The same as for `duplicated`."
-    elif base.naming != "index" and facts.ranks is not None:
-        cause = f"Sharded twice: each rank has its own dataset, and {facts.driver} splits that."
+    elif baseline.id_scheme != "index" and facts.ranks is not None:
+        cause = f"Sharded twice: each rank has its own dataset, and {facts.ordered_by} splits that."
         fix = "Give every rank the whole dataset, or do not split it again (shard=False)."
     elif alone and alone.epochs and set(found.lost).isdisjoint(rows_of(alone.epochs[0])):
-        cause = f"{facts.driver} leaves these rows out on one rank too."
+        cause = f"{facts.ordered_by} leaves these rows out on one rank too."
         fix = "Make it yield every row. If it filters on purpose, say so with a Subset."
-    elif lost < len(base.runs) and not facts.stream:
+    elif lost < len(baseline.runs) and not facts.stream:
         cause = "The rows that the ranks cannot share equally are cut off, with no drop_last."
     elif facts.stream and ours and facts.drops_batch:
         cause = "The ranks' parts of the stream differ in length, and all end with the shortest."
@@ -133,13 +140,15 @@ def _missing(base: Baseline) -> Finding | None:
     return Finding("missing", summary, counts, examples(found.lost), cause, fix)
 
 
-def _uneven(base: Baseline) -> Finding | None:
+def _uneven(baseline: Baseline) -> Finding | None:
     for epoch in range(2):
-        steps = [len(run.epochs[epoch].batches) for run in base.runs]
-        if not any(run.epochs[epoch].whole for run in base.runs) and not base.facts.stream:
-            steps = [run.facts.steps or 0 for run in base.runs]
-        elif not base.whole:  # A rank that was stopped had at least one more.
-            steps = [n + (not r.epochs[epoch].whole) for n, r in zip(steps, base.runs, strict=True)]
+        steps = [len(run.epochs[epoch].batches) for run in baseline.runs]
+        if not any(run.epochs[epoch].whole for run in baseline.runs) and not baseline.facts.stream:
+            steps = [run.facts.steps or 0 for run in baseline.runs]
+        elif not baseline.whole:  # A rank that was stopped had at least one more.
+            steps = [
+                n + (not r.epochs[epoch].whole) for n, r in zip(steps, baseline.runs, strict=True)
+            ]
         if min(steps) < max(steps):
             break
     else:
@@ -150,60 +159,60 @@ def _uneven(base: Baseline) -> Finding | None:
         "with more steps wait for ever at the next gradient all-reduce."
     )
     fix = "Use seekloader.DataLoader with shard=True, which keeps ranks in step."
-    if base.facts.library == "seekloader":
+    if baseline.facts.library == "seekloader":
         fix = (
             'Leave tail="exact" out. If each rank has its own sampler or dataset, make them '
             "equally long, or let the loader split one (shard=True)."
         )
-    extra = examples(flatten(base.epochs[epoch][min(steps) :]))
+    extra = examples(flatten(baseline.epochs[epoch][min(steps) :]))
     counts = {"fewest": min(steps), "most": max(steps)}
     return Finding("uneven-steps", summary, counts, extra, cause, fix)
 
 
-def _same_order(base: Baseline) -> Finding | None:
-    facts, runs = base.facts, base.runs
-    told = [run.unannounced for run in runs if run.unannounced is not None]
-    if base.lap is not None and not base.whole:  # It has no second epoch, but a second lap.
-        return _same_laps(base, base.lap)
-    if not base.repeats_order:
+def _same_order(baseline: Baseline) -> Finding | None:
+    facts, runs = baseline.facts, baseline.runs
+    told = [run.without_set_epoch for run in runs if run.without_set_epoch is not None]
+    if baseline.lap is not None and not baseline.whole:  # It has no second epoch, but a second lap.
+        return _same_laps(baseline, baseline.lap)
+    if not baseline.repeats_order:
         second, third = [run.epochs[1] for run in runs], told
-        unnamed: list[dict[Row, Row]] = [{}] * len(runs)
+        unnamed: list[dict[RowId, RowId]] = [{}] * len(runs)
         stuck = third and same_order(steps_of(second, unnamed), steps_of(third, unnamed))
-        if base.shuffled and stuck:
-            base.notes.append(
+        if baseline.shuffled and stuck:
+            baseline.notes.append(
                 "The order changes only because the check called set_epoch(epoch) before "
                 "each epoch. A loop that does not gets the same order every time."
             )
         return None
     if told:
-        cause = f"set_epoch() was called, but the order of {facts.driver} does not follow it."
+        cause = f"set_epoch() was called, but the order of {facts.ordered_by} does not follow it."
     else:
-        cause = f"{facts.driver} starts each epoch from the same seed, and is told no epoch."
+        cause = f"{facts.ordered_by} starts each epoch from the same seed, and is told no epoch."
     fix = (
         "Seed each epoch's shuffle with the seed and the epoch, and call set_epoch() in the "
         "loop; or use seekloader.DataLoader(shuffle=True), which needs neither."
     )
     if facts.library == "seekloader":
         fix = (
-            f"Give {facts.driver} a set_epoch(), which the loader calls, and seed each shuffle "
+            f"Give {facts.ordered_by} a set_epoch(), which the loader calls, and seed each shuffle "
             "with the epoch; or shuffle with a global generator that you do not seed there."
         )
     if facts.shuffled is None:
-        fix += f" If the order is fixed on purpose, give {facts.driver} `shuffle = False`."
-    rows = flatten(base.epochs[1])
+        fix += f" If the order is fixed on purpose, give {facts.ordered_by} `shuffle = False`."
+    rows = flatten(baseline.epochs[1])
     summary = f"Epoch 1 has the same shuffled order as epoch 0, in all {len(rows)} samples read."
     return Finding("same-order", summary, {"samples": len(rows)}, rows[:5], cause, fix)
 
 
-def _same_laps(base: Baseline, lap: int) -> Finding | None:
-    assert base.reference is not None
-    rows = rows_of(base.reference.epochs[0])
+def _same_laps(baseline: Baseline, lap: int) -> Finding | None:
+    assert baseline.alone is not None
+    rows, facts = rows_of(baseline.alone.epochs[0]), baseline.facts
     second = rows[lap : 2 * lap]
-    if not base.shuffled or len(second) < _LEAST_LAP or second != rows[: len(second)]:
+    if not baseline.shuffled or len(second) < _LEAST_LAP or second != rows[: len(second)]:
         return None
     summary = f"Each lap of {lap} rows has the same shuffled order as the first."
-    cause = f"{base.facts.driver} shuffles once and repeats the result, as itertools.cycle does."
+    cause = f"{facts.ordered_by} shuffles once and repeats the result, as itertools.cycle does."
     fix = "Shuffle anew for each lap."
-    if base.facts.shuffled is None:
-        fix += f" If the order is fixed on purpose, give {base.facts.driver} `shuffle = False`."
+    if facts.shuffled is None:
+        fix += f" If the order is fixed on purpose, give {facts.ordered_by} `shuffle = False`."
     return Finding("same-order", summary, {"samples": len(second)}, rows[:5], cause, fix)

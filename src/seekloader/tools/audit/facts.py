@@ -12,7 +12,7 @@ from seekloader.samplers.native import NativeSampler
 from seekloader.sharded.stream import ShardedStream
 from seekloader.tools.audit.describe import describe, unseeded_generators
 from seekloader.tools.audit.parts import (
-    Anatomy,
+    LoaderParts,
     is_ours,
     is_torchdata,
     iterates_as_stock,
@@ -24,10 +24,10 @@ Coverage = Literal["all", "subset", "distinct", "repeats"]
 """An epoch holds every row, every given index, some rows once each, or draws with replacement."""
 
 
-class Facts(NamedTuple):
+class LoaderFacts(NamedTuple):
     """What one rank knows of its loader. None stands for what does not show."""
 
-    driver: str
+    ordered_by: str
     """The name of the sampler, or of the stream."""
     library: Literal["seekloader", "torchdata", "other"]
     stream: bool
@@ -65,55 +65,55 @@ class Facts(NamedTuple):
     problems: list[str]
 
 
-def facts_of(anatomy: Anatomy) -> Facts:
-    loader, stream = anatomy.layers[0], anatomy.is_stream
-    found = describe(loader) if anatomy.is_dataloader else None
-    driver = anatomy.dataset if stream else anatomy.sampler
-    rows = None if stream else length_of(anatomy.dataset)
-    sharded = is_ours(anatomy) and isinstance(anatomy.dataset, ShardedStream)
-    endless = sharded and anatomy.dataset.endless
+def facts_of(parts: LoaderParts) -> LoaderFacts:
+    loader, stream = parts.layers[0], parts.is_stream
+    found = describe(loader) if parts.is_dataloader else None
+    ordered_by = parts.dataset if stream else parts.sampler
+    rows = None if stream else length_of(parts.dataset)
+    sharded = is_ours(parts) and isinstance(parts.dataset, ShardedStream)
+    endless = sharded and parts.dataset.endless
     by_sample = (
         not stream
-        and iterates_as_stock(driver)
-        and not any(split.by_batch for split in anatomy.splits)
-        and not (is_ours(anatomy) and anatomy.base.batch_size is None)
+        and iterates_as_stock(ordered_by)
+        and not any(split.by_batch for split in parts.splits)
+        and not (is_ours(parts) and parts.innermost.batch_size is None)
     )
-    return Facts(
-        driver=type(anatomy.base if driver is None else driver).__name__,
+    return LoaderFacts(
+        ordered_by=type(parts.innermost if ordered_by is None else ordered_by).__name__,
         library=(
-            "seekloader" if is_ours(anatomy) else "torchdata" if is_torchdata(anatomy) else "other"
+            "seekloader" if is_ours(parts) else "torchdata" if is_torchdata(parts) else "other"
         ),
         stream=stream,
-        is_dataloader=anatomy.is_dataloader,
-        batching=getattr(anatomy.base, "batch_sampler", None) is not None,
+        is_dataloader=parts.is_dataloader,
+        batching=getattr(parts.innermost, "batch_sampler", None) is not None,
         sharded=sharded,
         endless=endless,
         rows=rows,
         fingerprint=found.rows if found else None,
-        excluded=control.excluded_rows(anatomy.base) if is_ours(anatomy) else [],
+        excluded=control.excluded_rows(parts.innermost) if is_ours(parts) else [],
         steps=length_of(loader),
-        coverage="repeats" if endless else None if stream else _coverage(anatomy, rows),
-        shuffled=_shuffled(anatomy),
-        has_state=state_holder(anatomy) is not None,
+        coverage="repeats" if endless else None if stream else _coverage(parts, rows),
+        shuffled=_shuffled(parts),
+        has_state=state_holder(parts) is not None,
         resume=found.resume if found else None,
-        dataset_has_state=has_state(anatomy.dataset),
-        seeds_noise=is_ours(anatomy) and anatomy.base.rng is not None,
-        has_seed_fn=is_ours(anatomy) and anatomy.base.seed_fn is not None,
-        generators=list(unseeded_generators(anatomy) if found else ()),
-        drops_batch=anatomy.drops_batch or getattr(anatomy.base, "drop_last", False) is True,
-        drops_samples=anatomy.drops_samples,
+        dataset_has_state=has_state(parts.dataset),
+        seeds_noise=is_ours(parts) and parts.innermost.rng is not None,
+        has_seed_fn=is_ours(parts) and parts.innermost.seed_fn is not None,
+        generators=list(unseeded_generators(parts) if found else ()),
+        drops_batch=parts.drops_batch or getattr(parts.innermost, "drop_last", False) is True,
+        drops_samples=parts.drops_samples,
         pads_batches=not (by_sample or sharded),
-        replaces=is_ours(anatomy) and anatomy.base.max_errors > 0,
-        workers=anatomy.base.num_workers if anatomy.is_dataloader else 0,
-        in_order=getattr(anatomy.base, "in_order", True),
+        replaces=is_ours(parts) and parts.innermost.max_errors > 0,
+        workers=parts.innermost.num_workers if parts.is_dataloader else 0,
+        in_order=getattr(parts.innermost, "in_order", True),
         ranks=(found.rank, found.world_size) if found and found.split_by else None,
         problems=found.problems if found else [],
     )
 
 
-def _coverage(anatomy: Anatomy, rows: int | None) -> Coverage | None:
-    sampler = anatomy.sampler
-    for part in anatomy.samplers:
+def _coverage(parts: LoaderParts, rows: int | None) -> Coverage | None:
+    sampler = parts.sampler
+    for part in parts.samplers:
         if getattr(part, "replacement", False) is True or is_a(part, "MixtureSampler"):
             return "repeats"
     if rows is None or not iterates_as_stock(sampler):
@@ -128,13 +128,13 @@ def _coverage(anatomy: Anatomy, rows: int | None) -> Coverage | None:
     return "all"
 
 
-def _shuffled(anatomy: Anatomy) -> bool | None:
-    if anatomy.reshuffled_by or stream_shuffles(anatomy.dataset):
+def _shuffled(parts: LoaderParts) -> bool | None:
+    if parts.reshuffled_by or stream_shuffles(parts.dataset):
         return True
-    driver = anatomy.dataset if anatomy.is_stream else anatomy.sampler
-    declared = getattr(driver, "shuffle", None)
-    if isinstance(declared, bool) and (declared or not isinstance(driver, NativeSampler)):
+    ordered_by = parts.dataset if parts.is_stream else parts.sampler
+    declared = getattr(ordered_by, "shuffle", None)
+    if isinstance(declared, bool) and (declared or not isinstance(ordered_by, NativeSampler)):
         return declared
-    if is_a(driver, "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"):
+    if is_a(ordered_by, "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"):
         return True
-    return False if isinstance(driver, data.SequentialSampler | NativeSampler) else None
+    return False if isinstance(ordered_by, data.SequentialSampler | NativeSampler) else None

@@ -30,8 +30,8 @@ from seekloader.ranks.store import Board
 from seekloader.ranks.topology import has_process_group
 from seekloader.tools.audit.parts import CPU_VARIABLES, forget_frameworks
 
-Say = Callable[[str], None]
-Job = Callable[[Say], Iterator[Any]]
+Heartbeat = Callable[[str], None]
+RankJob = Callable[[Heartbeat], Iterator[Any]]
 """Runs on each rank and yields results. It says what it is doing, which also shows it is alive."""
 
 _POLL, _GRACE = 0.1, 2.0
@@ -42,7 +42,7 @@ _AUDIT = os.path.dirname(__file__) + os.sep
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 
 
-class Failure(NamedTuple):
+class RankFailure(NamedTuple):
     rank: int
     doing: str
     what: str
@@ -56,22 +56,24 @@ class Failure(NamedTuple):
         return f"Rank {self.rank} failed while {self.doing}: {self.what}\n{self.detail}".rstrip()
 
 
-class Outcome(NamedTuple):
+class LaunchResult(NamedTuple):
     results: list[list[Any]]
     """For each result that all ranks yielded, the ranks' values."""
-    failure: Failure | None
+    failure: RankFailure | None
     warnings: list[str]
     """The ranks' `DataWarning`s."""
 
 
-def launch(world_size: int, job: Job, timeout: float, watch: Say | None = None) -> Outcome:
+def launch(
+    world_size: int, job: RankJob, timeout: float, watch: Heartbeat | None = None
+) -> LaunchResult:
     """Run `job` on new ranks until all end, one fails, or none speaks for `timeout` seconds."""
     with tempfile.TemporaryDirectory(prefix="seekloader-check-") as folder:
-        ranks: list[_Rank] = []
+        ranks: list[_RankProcess] = []
         try:
             port = free_port()
             for rank in range(world_size):
-                ranks.append(_Rank(rank, world_size, Path(folder), port, job))
+                ranks.append(_RankProcess(rank, world_size, Path(folder), port, job))
             failure = _follow(ranks, timeout, watch)
         finally:
             _stop(ranks)
@@ -79,7 +81,7 @@ def launch(world_size: int, job: Job, timeout: float, watch: Say | None = None) 
             failure = _hang(ranks, timeout)
         results = [list(values) for values in zip(*(rank.results for rank in ranks), strict=False)]
         told = _read(Path(folder, _WARNINGS)).split("\n")[:-1]
-        return Outcome(results, failure, list(map(json.loads, told)))
+        return LaunchResult(results, failure, list(map(json.loads, told)))
 
 
 def can_fork() -> bool:
@@ -87,10 +89,10 @@ def can_fork() -> bool:
     return sys.platform == "linux" and not (has_process_group() or torch.cuda.is_initialized())
 
 
-class _Rank:
+class _RankProcess:
     """The parent's view of one rank."""
 
-    def __init__(self, rank: int, world_size: int, folder: Path, port: int, job: Job) -> None:
+    def __init__(self, rank: int, world_size: int, folder: Path, port: int, job: RankJob) -> None:
         context: Any = multiprocessing.get_context("fork" if can_fork() else "spawn")
         self.rank, self.doing, self.done = rank, "starting", False
         self.results: list[Any] = []
@@ -101,14 +103,14 @@ class _Rank:
         self.process.start()
         theirs.close()
 
-    def listen(self) -> Failure | None:
+    def listen(self) -> RankFailure | None:
         alive = self.process.is_alive()
         with suppress(EOFError, OSError):
             while self.pipe.poll():
                 kind, value = self.pipe.recv()
                 if kind == "error":
                     what, detail, refusal = value
-                    return Failure(self.rank, self.doing, what, detail, True, refusal)
+                    return RankFailure(self.rank, self.doing, what, detail, True, refusal)
                 if kind == "result":
                     self.results.append(value)
                 elif kind == "doing":
@@ -119,42 +121,46 @@ class _Rank:
             return None
         code, output = self.process.exitcode, _read(self.log)[-2000:]
         ended = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return Failure(self.rank, self.doing, f"its process {ended}", output, raised=False)
+        return RankFailure(self.rank, self.doing, f"its process {ended}", output, raised=False)
 
 
-def _follow(ranks: list[_Rank], timeout: float, watch: Say | None) -> Failure | None:
-    heard = time.monotonic()
+def _follow(
+    ranks: list[_RankProcess], timeout: float, watch: Heartbeat | None
+) -> RankFailure | None:
+    last_message = time.monotonic()
     while not all(rank.done for rank in ranks):
         if wait([rank.pipe for rank in ranks if not rank.done], _POLL):
-            heard = time.monotonic()
+            last_message = time.monotonic()
         if failures := [failure for rank in ranks if (failure := rank.listen())]:
             for rank in ranks:
                 rank.listen()  # Results that were sent just before.
             # A rank that dies makes the others raise in their collectives.
             return min(failures, key=lambda failure: failure.raised)
-        if time.monotonic() - heard > timeout:
-            return Failure(0, "", "", "", raised=False)
+        if time.monotonic() - last_message > timeout:
+            return RankFailure(0, "", "", "", raised=False)
         if watch is not None:
             watch(ranks[0].doing)
     return None
 
 
-def _hang(ranks: list[_Rank], timeout: float) -> Failure:
+def _hang(ranks: list[_RankProcess], timeout: float) -> RankFailure:
     stacks = {rank: _read(rank.stack) for rank in ranks if not rank.done}
     waits = {rank: _read(rank.stack.with_suffix(".wait")) for rank in stacks}
     # Ranks that wait in a collective or in the loader are waiting for the one that is stuck.
     stuck = min(stacks, key=lambda rank: ("distributed_c10d" in stacks[rank], bool(waits[rank])))
     if waits[stuck]:
         what = "it waits until the process group's timeout"
-        return Failure(stuck.rank, stuck.doing, what, "", False, f"It is waiting {waits[stuck]}")
+        return RankFailure(
+            stuck.rank, stuck.doing, what, "", False, f"It is waiting {waits[stuck]}"
+        )
     what = (
         f"it hangs: timed out after {timeout:g} seconds without progress. If it is only slow, "
         "raise the timeout."
     )
-    return Failure(stuck.rank, stuck.doing, what, stacks[stuck], raised=False)
+    return RankFailure(stuck.rank, stuck.doing, what, stacks[stuck], raised=False)
 
 
-def _stop(ranks: list[_Rank]) -> None:
+def _stop(ranks: list[_RankProcess]) -> None:
     try:
         for rank in ranks:
             with suppress(OSError):
@@ -177,7 +183,7 @@ def _kill_group(leader: int) -> None:
 
 
 def _rank_main(
-    rank: int, world_size: int, folder: Path, port: int, job: Job, pipe: Any, parent: int
+    rank: int, world_size: int, folder: Path, port: int, job: RankJob, pipe: Any, parent: int
 ) -> None:
     if hasattr(os, "setsid"):
         os.setsid()  # Workers and whatever else it starts can now be ended with it.
@@ -292,7 +298,7 @@ def _read(path: Path) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
 
 
-class Named:
+class ImportedFunction:
     """The function `module:name` or `path/to/file.py:name`."""
 
     def __init__(self, text: str) -> None:

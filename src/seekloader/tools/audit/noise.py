@@ -20,11 +20,11 @@ from torch.utils.data import get_worker_info
 from seekloader.objects.generators import get_state
 from seekloader.tools.audit.baseline import Baseline, examples
 from seekloader.tools.audit.describe import advance, listed, owned_generators, seeding_fix
-from seekloader.tools.audit.launch import Say
-from seekloader.tools.audit.parts import Anatomy, reread_settings
+from seekloader.tools.audit.launch import Heartbeat
+from seekloader.tools.audit.parts import LoaderParts, reread_settings
 from seekloader.tools.audit.report import Finding
-from seekloader.tools.audit.row_ids import Row, StandIn, digest, real_dataset
-from seekloader.tools.audit.runs import CheckedLoader, Pass, Plan, rows_of
+from seekloader.tools.audit.row_ids import DatasetProxy, RowId, digest, real_dataset
+from seekloader.tools.audit.runs import CheckedLoader, CheckOptions, RecordedPass, rows_of
 
 READS = 2
 """A trace is this many reads long. Two show that a generator goes on, and is not seeded anew."""
@@ -32,14 +32,14 @@ _OPENING = 8
 _MOST_ROUNDS = 16  # A transform may leave most reads as they are.
 _PYTHON: Any = random.random
 _NUMPY: Any = np.random.random
-GLOBAL = {
+GLOBAL_GENERATORS = {
     "the global generator of random": _PYTHON.__self__,
     "NumPy's global generator": _NUMPY.__self__,
     "torch's global generator": torch.default_generator,
 }
 
 
-class Trace(NamedTuple):
+class NoiseTrace(NamedTuple):
     """What one process saw of its first reads."""
 
     rank: int
@@ -52,49 +52,53 @@ class Trace(NamedTuple):
     error: str | None = None
 
 
-def probed(
-    plan: Plan, folder: str, batches: list[list[Row]], jolted: str | None, say: Say
-) -> Iterator[Pass]:
-    """Start a new loader under a `Probe`, which reads `batches`. Yields how epoch 0 begins."""
-    run = CheckedLoader(plan, say)
+def run_probed(
+    options: CheckOptions,
+    folder: str,
+    batches: list[list[RowId]],
+    perturbed: str | None,
+    heartbeat: Heartbeat,
+) -> Iterator[RecordedPass]:
+    """Start a new loader under a `NoiseProbe`, which reads `batches`. Yields how epoch 0 begins."""
+    run = CheckedLoader(options, heartbeat)
     indices = [b if run.facts.batching or len(b) > 1 else b[0] for b in batches]
-    probe = Probe(folder, indices, jolted)
-    probe.attach(run.anatomy, run.collate)
+    probe = NoiseProbe(folder, indices, perturbed)
+    probe.attach(run.parts, run.collate)
     steps = max((READS + 1) * run.facts.workers, _OPENING if run.facts.stream else READS)
-    run.announce(0)
+    run.set_epoch(0)
     # Where nobody names the epoch, only a whole pass is sure to bring the next.
-    first = run.take("epoch 0 for its noise", steps if plan.set_epoch else None)
-    if run.facts.workers and jolted is None:
+    first = run.take("epoch 0 for its noise", steps if options.set_epoch else None)
+    if run.facts.workers and perturbed is None:
         probe.epoch = 1
-        run.announce(1)
+        run.set_epoch(1)
         run.take("epoch 1 for its noise", steps)
-    yield Pass(first.batches[:steps], whole=False)
+    yield RecordedPass(first.batches[:steps], whole=False)
 
 
-class Probe:
-    """`batches` are the indices to read. `jolted` names a generator to put off its course."""
+class NoiseProbe:
+    """`batches` are the indices to read. `perturbed` names a generator to put off its course."""
 
-    def __init__(self, folder: str, batches: list[Any], jolted: str | None) -> None:
+    def __init__(self, folder: str, batches: list[Any], perturbed: str | None) -> None:
         self.epoch, self._rank = 0, dist.get_rank()
-        self._folder, self._batches, self._jolted = folder, batches, jolted
+        self._folder, self._batches, self._perturbed = folder, batches, perturbed
         self._states: list[dict[str, str]] = []
 
-    def attach(self, anatomy: Anatomy, collate: Callable[[Any], Any]) -> None:
+    def attach(self, parts: LoaderParts, collate: Callable[[Any], Any]) -> None:
         """`collate` is the user's own."""
-        base = anatomy.base
-        self._dataset, self._collate = real_dataset(base.dataset), collate
-        self._batching = base.batch_sampler is not None
-        if anatomy.is_stream:
-            self._then, base.collate_fn = base.collate_fn, self.collate
+        loader = parts.innermost
+        self._dataset, self._collate = real_dataset(loader.dataset), collate
+        self._batching = loader.batch_sampler is not None
+        if parts.is_stream:
+            self._then, loader.collate_fn = loader.collate_fn, self.collate
         else:
-            vars(base)["dataset"] = _Probed(base.dataset, self)
-        reread_settings(anatomy)
+            vars(loader)["dataset"] = _Probed(loader.dataset, self)
+        reread_settings(parts)
 
     def collate(self, samples: Any) -> Any:
         """Stands in for a stream's `collate_fn`."""
         batch = self._then(samples)
-        if self._jolted is not None:
-            advance(self._generators().get(self._jolted))
+        if self._perturbed is not None:
+            advance(self._generators().get(self._perturbed))
         elif len(self._states) < READS:
             self._note_states()
             if len(self._states) == READS:
@@ -133,7 +137,7 @@ class Probe:
 
     def _generators(self) -> dict[str, Any]:
         # Looked for each time, since a read may put a new generator in an old one's place.
-        return owned_generators(self._dataset, self._collate) | GLOBAL
+        return owned_generators(self._dataset, self._collate) | GLOBAL_GENERATORS
 
     def _note_states(self) -> None:
         found = self._generators().items()
@@ -149,17 +153,19 @@ class Probe:
 
     def _write(self, values: list[str] | None, error: str | None = None) -> None:
         worker = None if (info := get_worker_info()) is None else info.id
-        trace = Trace(self._rank, self.epoch, worker, self._moved(), values, error)
+        trace = NoiseTrace(self._rank, self.epoch, worker, self._moved(), values, error)
         path = Path(self._folder, f"{self._rank}-{self.epoch}-{worker}.{os.getpid()}")
         path.write_text(json.dumps(trace))
         path.replace(path.with_suffix(".json"))  # A worker may be ended at any moment.
 
 
-def read_traces(folder: str) -> list[Trace]:
-    return [Trace(*json.loads(path.read_text())) for path in sorted(Path(folder).glob("*.json"))]
+def read_traces(folder: str) -> list[NoiseTrace]:
+    return [
+        NoiseTrace(*json.loads(path.read_text())) for path in sorted(Path(folder).glob("*.json"))
+    ]
 
 
-class _Probed(StandIn):
+class _Probed(DatasetProxy):
     __slots__ = ()
 
     def __getitem__(self, index: Any) -> Any:
@@ -171,82 +177,82 @@ class _Probed(StandIn):
         return super().__getitems__(indices)
 
 
-_MOST_JOLTS = 4
+_MOST_PERTURBED = 4
 _LEAVE_RNG = "Leave rng=None out, and the loader seeds each batch by its place."
-Pair = tuple[Trace, Trace]
+Pair = tuple[NoiseTrace, NoiseTrace]
 
 
 def judge_noise(
-    base: Baseline, traces: list[Trace], makes_noise: Callable[[str], bool]
+    baseline: Baseline, traces: list[NoiseTrace], makes_noise: Callable[[str], bool]
 ) -> Finding | None:
     """Find processes in which a generator went through the same states, and changed values.
 
     `makes_noise` tries that for a stream's generator, which may decide the order and no more.
     """
     if error := next((trace.error for trace in traces if trace.error), None):
-        base.notes.append(f"`same-noise` was not checked. Reading a batch again raised {error}")
+        baseline.notes.append(f"`same-noise` was not checked. Reading a batch again raised {error}")
         return None
-    ranks = {run.rank for run in base.runs}
+    ranks = {run.rank for run in baseline.runs}
     traces = [t for t in traces if t.rank in ranks and (t.values is None or len(set(t.values)) > 1)]
     within = list(_pairs(traces, lambda trace: trace.rank))
-    names = _shared(base, within)
-    if base.facts.stream:
-        names = [name for name in names[:_MOST_JOLTS] if makes_noise(name)]
+    names = _shared(baseline, within)
+    if baseline.facts.stream:
+        names = [name for name in names[:_MOST_PERTURBED] if makes_noise(name)]
     if not names:
-        base.notes += _doubts(base, traces, within)
+        baseline.notes += _doubts(baseline, traces, within)
         return None
 
-    alike = [pair for pair in within if set(_shared(base, [pair])) & set(names)]
+    alike = [pair for pair in within if set(_shared(baseline, [pair])) & set(names)]
     workers = {t.worker for pair in alike if pair[0].epoch == pair[1].epoch for t in pair}
     by_epoch = any(one.epoch != other.epoch for one, other in alike)
     harms = [f"{len(workers)} workers repeat each other's noise"] * bool(workers)
     harms += ["the new workers of epoch 1 repeat the noise of epoch 0"] * by_epoch
     summary = f"{', and '.join(harms)}: they draw the same random numbers."
-    ours = base.facts.library == "seekloader"
-    if owned := [name for name in names if name not in GLOBAL]:
+    ours = baseline.facts.library == "seekloader"
+    if owned := [name for name in names if name not in GLOBAL_GENERATORS]:
         cause = f"Workers start with equal copies of a generator: {listed(owned)}."
         fix = (
             _LEAVE_RNG
-            if ours and not base.facts.seeds_noise
-            else seeding_fix(ours, base.facts.stream)
+            if ours and not baseline.facts.seeds_noise
+            else seeding_fix(ours, baseline.facts.stream)
         )
     else:
         cause = f"Workers seed {' and '.join(names)} alike, most often in worker_init_fn."
         fix = "Remove that seeding, or seed from get_worker_info().seed, which always differs."
     counts = {"workers": len(workers), "epochs": 1 + by_epoch, "generators": len(names)}
-    rows = examples(rows_of(base.runs[0].epochs[0]))
+    rows = examples(rows_of(baseline.runs[0].epochs[0]))
     return Finding("same-noise", summary[0].upper() + summary[1:], counts, rows, cause, fix)
 
 
-def _doubts(base: Baseline, traces: list[Trace], within: list[Pair]) -> Iterator[str]:
+def _doubts(baseline: Baseline, traces: list[NoiseTrace], within: list[Pair]) -> Iterator[str]:
     """Repeats that may well be meant."""
-    if base.facts.stream:
+    if baseline.facts.stream:
         return
     if any(one.values == other.values and not one.moved for one, other in within):
         yield (
             "Rows change from one read to the next, and alike in all workers, but no generator of "
             "random, NumPy or torch moves. If that is noise, workers repeat it: seed its source."
         )
-    if names := _shared(base, list(_pairs(traces, lambda trace: (trace.epoch, trace.worker)))):
-        owned = [name for name in names if name not in GLOBAL]
+    if names := _shared(baseline, list(_pairs(traces, lambda trace: (trace.epoch, trace.worker)))):
+        owned = [name for name in names if name not in GLOBAL_GENERATORS]
         fix = "Add the rank to its seed."
-        if owned and base.facts.library == "seekloader":
+        if owned and baseline.facts.library == "seekloader":
             fix = _LEAVE_RNG
         yield f"The ranks draw the same noise, each for its own rows, from {listed(names)}. {fix}"
 
 
-def _pairs(traces: list[Trace], group: Callable[[Trace], Hashable]) -> Iterator[Pair]:
+def _pairs(traces: list[NoiseTrace], group: Callable[[NoiseTrace], Hashable]) -> Iterator[Pair]:
     return ((one, other) for one, other in combinations(traces, 2) if group(one) == group(other))
 
 
-def _shared(base: Baseline, pairs: list[Pair]) -> list[str]:
+def _shared(baseline: Baseline, pairs: list[Pair]) -> list[str]:
     """The generators that went the same way in both traces of some pair."""
     # The probe runs in a first reading, which our loader discards if it draws from any of these.
-    seeded = base.facts.seeds_noise and not base.facts.stream
+    seeded = baseline.facts.seeds_noise and not baseline.facts.stream
     found = (
         name
         for one, other in pairs
         for name, states in one.moved.items()
-        if other.moved.get(name) == states and (name in GLOBAL or not seeded)
+        if other.moved.get(name) == states and (name in GLOBAL_GENERATORS or not seeded)
     )
     return list(dict.fromkeys(found))

@@ -41,7 +41,7 @@ _SIZES = (
 )
 
 
-class Split(NamedTuple):
+class Splitter(NamedTuple):
     """One place where the data is split. What does not show is None."""
 
     name: str
@@ -52,7 +52,7 @@ class Split(NamedTuple):
 
 
 @dataclass
-class Anatomy:
+class LoaderParts:
     """The parts of a loader."""
 
     layers: list[Any]
@@ -62,7 +62,7 @@ class Anatomy:
     """What decides the order. None for an iterable dataset."""
     samplers: list[Any] = field(default_factory=list)
     """Every sampler and batch sampler, outermost first."""
-    splits: list[Split] = field(default_factory=list)
+    splits: list[Splitter] = field(default_factory=list)
     """What splits the data, apart from seekloader's own loader."""
     batch_size: int | None = None
     drops_batch: bool = False
@@ -73,12 +73,12 @@ class Anatomy:
     """A device mesh chose the data ranks, so processes may share data on purpose."""
 
     @property
-    def base(self) -> Any:
+    def innermost(self) -> Any:
         return self.layers[-1]
 
     @property
     def is_dataloader(self) -> bool:
-        return issubclass(type(self.base), data.DataLoader)
+        return issubclass(type(self.innermost), data.DataLoader)
 
     @property
     def is_stream(self) -> bool:
@@ -90,22 +90,22 @@ class Anatomy:
         return self.is_dataloader and all(iterates_as_stock(layer) for layer in self.layers)
 
 
-def dissect(loader: Any) -> Anatomy:
-    anatomy = Anatomy([loader])
-    while (inner := _inner_loader(anatomy.base)) is not None:
-        if any(inner is layer for layer in anatomy.layers):
+def parts_of(loader: Any) -> LoaderParts:
+    parts = LoaderParts([loader])
+    while (inner := _inner_loader(parts.innermost)) is not None:
+        if any(inner is layer for layer in parts.layers):
             break
-        anatomy.layers.append(inner)
-    if not anatomy.is_dataloader:
-        return anatomy
-    base = anatomy.base
-    anatomy.batch_size, anatomy.drops_batch = base.batch_size, bool(base.drop_last)
-    _read_dataset(anatomy)
-    if not anatomy.is_stream:
-        _read_samplers(anatomy)
-    for layer in anatomy.layers[:-1]:
-        _read_layer(anatomy, layer)
-    return anatomy
+        parts.layers.append(inner)
+    if not parts.is_dataloader:
+        return parts
+    innermost = parts.innermost
+    parts.batch_size, parts.drops_batch = innermost.batch_size, bool(innermost.drop_last)
+    _read_dataset(parts)
+    if not parts.is_stream:
+        _read_samplers(parts)
+    for layer in parts.layers[:-1]:
+        _read_layer(parts, layer)
+    return parts
 
 
 def iterates_as_stock(value: Any) -> bool:
@@ -114,24 +114,24 @@ def iterates_as_stock(value: Any) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 
-def state_holder(anatomy: Anatomy) -> Any:
+def state_holder(parts: LoaderParts) -> Any:
     """The loader, or else the sampler, whose `state_dict` a checkpoint would save."""
     # Accelerate's wrapper has the two methods even if the loader inside does not.
     layers = [
         layer
-        for layer in anatomy.layers
+        for layer in parts.layers
         if not is_a(layer, "DataLoaderAdapter") or has_state(layer.base_dataloader)
     ]
-    return next((part for part in (*layers, *anatomy.samplers) if has_state(part)), None)
+    return next((part for part in (*layers, *parts.samplers) if has_state(part)), None)
 
 
-def is_torchdata(anatomy: Anatomy) -> bool:
-    return is_a(anatomy.base, "StatefulDataLoader")
+def is_torchdata(parts: LoaderParts) -> bool:
+    return is_a(parts.innermost, "StatefulDataLoader")
 
 
-def reread_settings(anatomy: Anatomy) -> None:
+def reread_settings(parts: LoaderParts) -> None:
     """Drop the pass that torchdata starts when Accelerate asks a new loader for its state."""
-    own = vars(anatomy.base)
+    own = vars(parts.innermost)
     if own.get("_initial_iter_for_state_dict"):
         own.update(_iterator=None, _initial_iter_for_state_dict=False)
 
@@ -170,102 +170,102 @@ def _inner_loader(loader: Any) -> Any:
     return next(iter(held.values())) if len(held) == 1 else None
 
 
-def _read_layer(anatomy: Anatomy, layer: Any) -> None:
+def _read_layer(parts: LoaderParts, layer: Any) -> None:
     if not is_a(layer, "DataLoaderAdapter"):
         return
     own = vars(layer)
-    anatomy.drops_batch |= bool(own.get("_drop_last"))
-    anatomy.on_mesh |= own.get("torch_device_mesh") is not None
+    parts.drops_batch |= bool(own.get("_drop_last"))
+    parts.on_mesh |= own.get("torch_device_mesh") is not None
     if is_a(layer, "DataLoaderDispatcher"):
         rank, world_size = layer.state.process_index, layer.state.num_processes
-        anatomy.splits.insert(0, Split("DataLoaderDispatcher", rank, world_size, by_batch=True))
-        if layer.split_batches and anatomy.batch_size:
-            anatomy.batch_size //= world_size
-    elif anatomy.is_stream and anatomy.dataset is anatomy.base.dataset and not anatomy.splits:
-        anatomy.splits.append(Split(type(layer).__name__))  # It has dealt out the stream's files.
+        parts.splits.insert(0, Splitter("DataLoaderDispatcher", rank, world_size, by_batch=True))
+        if layer.split_batches and parts.batch_size:
+            parts.batch_size //= world_size
+    elif parts.is_stream and parts.dataset is parts.innermost.dataset and not parts.splits:
+        parts.splits.append(Splitter(type(layer).__name__))  # It has dealt out the stream's files.
 
 
-def _read_dataset(anatomy: Anatomy) -> None:
-    dataset = anatomy.base.dataset
+def _read_dataset(parts: LoaderParts) -> None:
+    dataset = parts.innermost.dataset
     if is_a(dataset, "IterableDatasetShard"):
-        anatomy.splits.append(_accelerate_split(dataset))
+        parts.splits.append(_accelerate_split(dataset))
         dataset = dataset.dataset
-    anatomy.dataset = dataset
+    parts.dataset = dataset
     if not isinstance(dataset, data.IterableDataset):
         return
     if (node := getattr(dataset, "_distributed", None)) is not None:
-        anatomy.splits.append(Split("split_dataset_by_node", node.rank, node.world_size))
+        parts.splits.append(Splitter("split_dataset_by_node", node.rank, node.world_size))
     elif not type(dataset).__module__.startswith("datasets."):
         # A stream's `num_shards` counts its files, so only a rank or a world size tells.
         split = _guessed_split(dataset, _SIZES[:-1])
         if split.rank is not None or split.world_size is not None:
-            anatomy.splits.append(split)
+            parts.splits.append(split)
 
 
-def _read_samplers(anatomy: Anatomy) -> None:
-    base = anatomy.base
-    sampler = base.sampler if base.batch_sampler is None else base.batch_sampler
-    batched, divisor = base.batch_sampler is not None, 1
+def _read_samplers(parts: LoaderParts) -> None:
+    innermost = parts.innermost
+    sampler = innermost.sampler if innermost.batch_sampler is None else innermost.batch_sampler
+    batched, divisor = innermost.batch_sampler is not None, 1
     while True:
         name = type(sampler).__name__
         attribute = next((a for kind, a in _BATCH_WRAPPERS.items() if is_a(sampler, kind)), None)
         if attribute is not None:
             inner = getattr(sampler, attribute)
             if is_a(sampler, "BatchSamplerShard"):
-                anatomy.splits.append(_accelerate_split(sampler))
+                parts.splits.append(_accelerate_split(sampler))
                 divisor *= sampler.num_processes if sampler.split_batches else 1
         elif isinstance(sampler, data.BatchSampler) and iterates_as_stock(sampler):
             inner, batched = sampler.sampler, False
-            anatomy.batch_size = sampler.batch_size // divisor
-            anatomy.drops_batch |= sampler.drop_last
+            parts.batch_size = sampler.batch_size // divisor
+            parts.drops_batch |= sampler.drop_last
         elif is_a(sampler, *_SAMPLER_WRAPPERS):
             inner = sampler.dataset._sampler
-            anatomy.splits.append(Split(name, sampler.rank, sampler.num_replicas))
-            anatomy.drops_samples |= sampler.drop_last
-            anatomy.reshuffled_by = name if sampler.shuffle else anatomy.reshuffled_by
+            parts.splits.append(Splitter(name, sampler.rank, sampler.num_replicas))
+            parts.drops_samples |= sampler.drop_last
+            parts.reshuffled_by = name if sampler.shuffle else parts.reshuffled_by
         else:
             break
-        anatomy.samplers.append(sampler)
+        parts.samplers.append(sampler)
         sampler = inner
-    anatomy.sampler = sampler
+    parts.sampler = sampler
     if batched:
         size = getattr(sampler, "batch_size", None)
-        anatomy.batch_size = size // divisor if isinstance(size, int) else None
-    _read_chain(anatomy, chain_of(sampler))
+        parts.batch_size = size // divisor if isinstance(size, int) else None
+    _read_chain(parts, chain_of(sampler))
 
 
-def _read_chain(anatomy: Anatomy, chain: list[Any]) -> None:
-    anatomy.samplers += chain
+def _read_chain(parts: LoaderParts, chain: list[Any]) -> None:
+    parts.samplers += chain
     for sampler in chain:
         if getattr(sampler, "drop_last", False) is True:
             if isinstance(sampler, data.DistributedSampler) and iterates_as_stock(sampler):
-                anatomy.drops_samples = True
+                parts.drops_samples = True
             else:
-                anatomy.drops_batch = True
+                parts.drops_batch = True
     # Samplers side by side, or one that copies the ranks of the one inside, split only once.
     for sampler in chain:
-        if isinstance(sampler, NativeSampler) and is_ours(anatomy):
+        if isinstance(sampler, NativeSampler) and is_ours(parts):
             continue
         if isinstance(sampler, data.DistributedSampler) and hasattr(sampler, "num_replicas"):
             name = type(sampler).__name__
-            anatomy.splits.append(Split(name, sampler.rank, sampler.num_replicas))
+            parts.splits.append(Splitter(name, sampler.rank, sampler.num_replicas))
             return
     ranked = (s for s in chain if not isinstance(s, NativeSampler) and rank_attribute(s))
     if (sampler := next(ranked, None)) is not None:
-        anatomy.splits.append(_guessed_split(sampler, _SIZES))
+        parts.splits.append(_guessed_split(sampler, _SIZES))
 
 
-def is_ours(anatomy: Anatomy) -> bool:
-    return issubclass(type(anatomy.base), DataLoader)
+def is_ours(parts: LoaderParts) -> bool:
+    return issubclass(type(parts.innermost), DataLoader)
 
 
-def _accelerate_split(shard: Any) -> Split:
-    return Split(type(shard).__name__, shard.process_index, shard.num_processes, by_batch=True)
+def _accelerate_split(shard: Any) -> Splitter:
+    return Splitter(type(shard).__name__, shard.process_index, shard.num_processes, by_batch=True)
 
 
-def _guessed_split(part: Any, size_names: tuple[str, ...]) -> Split:
+def _guessed_split(part: Any, size_names: tuple[str, ...]) -> Splitter:
     def first(names: tuple[str, ...]) -> int | None:
         values = (getattr(part, prefix + name, None) for name in names for prefix in ("", "_"))
         return next((value for value in values if type(value) is int), None)
 
-    return Split(type(part).__name__, first(_RANKS), first(size_names), by_batch=True)
+    return Splitter(type(part).__name__, first(_RANKS), first(size_names), by_batch=True)

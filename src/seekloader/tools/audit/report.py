@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from seekloader.tools.audit.baseline import BOTH, LEFT_OUT, LOST, ONCE, REPEATED
-from seekloader.tools.audit.row_ids import Row
+from seekloader.tools.audit.row_ids import RowId
 
-Kind = Literal[
+FindingKind = Literal[
     "refused",
     "duplicated",
     "missing",
@@ -19,7 +19,7 @@ Kind = Literal[
     "resume",
     "augmentation",
 ]
-Style = Literal["title", "good", "bad", "text", "map", "warning", "note"]
+LineStyle = Literal["title", "good", "bad", "text", "map", "warning", "note"]
 
 _LEGEND = {
     ONCE: "seen once",
@@ -38,10 +38,10 @@ _WIDTH, _MAP_WIDTH = 88, 64
 class Finding:
     """One fault that the check has seen happen."""
 
-    kind: Kind
+    kind: FindingKind
     summary: str
     counts: dict[str, int]
-    examples: list[Row]
+    examples: list[RowId]
     """A few of the rows concerned: dataset indices, or ids from the key."""
     cause: str
     fix: str
@@ -85,10 +85,10 @@ class Report:
     __repr__ = __str__  # so that a failed `assert report.ok` shows it
 
 
-def lines(report: Report, width: int = _WIDTH) -> Iterator[tuple[Style, str]]:
+def lines(report: Report, width: int = _WIDTH) -> Iterator[tuple[LineStyle, str]]:
     """The report as lines, each with what it is, for a terminal to colour."""
 
-    def paragraph(style: Style, label: str, text: str) -> Iterator[tuple[Style, str]]:
+    def paragraph(style: LineStyle, label: str, text: str) -> Iterator[tuple[LineStyle, str]]:
         indent = " " * min(len(label), 9)
         wrapped = textwrap.wrap(
             text, width, initial_indent=label, subsequent_indent=indent, break_on_hyphens=False
@@ -119,7 +119,7 @@ def lines(report: Report, width: int = _WIDTH) -> Iterator[tuple[Style, str]]:
         yield "good", "OK: no fault found."
 
 
-def _map_lines(cells: str) -> Iterator[tuple[Style, str]]:
+def _map_lines(cells: str) -> Iterator[tuple[LineStyle, str]]:
     for start in range(0, len(cells), _MAP_WIDTH):
         yield "map", f"  {cells[start : start + _MAP_WIDTH]}"
     if cells:

@@ -17,12 +17,12 @@ import torch.distributed as dist
 from torch.utils.data import Subset
 
 from seekloader.objects.sized import length_of
-from seekloader.tools.audit.parts import Anatomy, plain_index, reread_settings
+from seekloader.tools.audit.parts import LoaderParts, plain_index, reread_settings
 
-Row = int | str
-Key = Callable[[Any], Any]
+RowId = int | str
+KeyFunction = Callable[[Any], Any]
 
-_DIGEST, _NAME = 8, 56
+_DIGEST, _ID = 8, 56
 _DEPTH = 12
 NEEDS_KEY = (
     "Pass a key (--key module:function): a function that returns a sample's id, such as "
@@ -30,41 +30,45 @@ NEEDS_KEY = (
 )
 
 
-class Batch(NamedTuple):
-    rows: list[Row]
+class RecordedBatch(NamedTuple):
+    rows: list[RowId]
     values: bytes
     """A digest of what the loop would have trained on."""
 
 
-def attach(anatomy: Anatomy, key: Key | None) -> Callable[[Any], Batch]:
+def attach(parts: LoaderParts, key: KeyFunction | None) -> Callable[[Any], RecordedBatch]:
     """Make the loader give tags, if it can. Returns the function that reads what it gives."""
-    if key is not None and not anatomy.passes_batches_on:
-        return lambda batch: Batch(_several(key(batch)), digest(batch))
-    if key is None and anatomy.is_stream:
-        name = type(anatomy.dataset if anatomy.is_dataloader else anatomy.base).__name__
+    if key is not None and not parts.passes_batches_on:
+        return lambda batch: RecordedBatch(_several(key(batch)), digest(batch))
+    if key is None and parts.is_stream:
+        name = type(parts.dataset if parts.is_dataloader else parts.innermost).__name__
         raise ValueError(f"{name} has no indices to tell its samples apart by. {NEEDS_KEY}")
-    base = anatomy.base
-    if not isinstance(base.collate_fn, _Tagger):  # A factory may return one loader every time.
-        recorder = _Recorder(base.dataset, []) if key is None else None
-        tagger = _Tagger(base.collate_fn, base.batch_sampler is not None, key, recorder)
-        base.collate_fn = tagger
-        if recorder is not None:
-            vars(base)["dataset"] = recorder  # torch forbids assigning it
-        reread_settings(anatomy)
+    innermost = parts.innermost
+    if not isinstance(
+        innermost.collate_fn, _IdCollate
+    ):  # A factory may return one loader every time.
+        index_log = _IndexLog(innermost.dataset, []) if key is None else None
+        id_collate = _IdCollate(
+            innermost.collate_fn, innermost.batch_sampler is not None, key, index_log
+        )
+        innermost.collate_fn = id_collate
+        if index_log is not None:
+            vars(innermost)["dataset"] = index_log  # torch forbids assigning it
+        reread_settings(parts)
     return _read
 
 
 def real_dataset(dataset: Any) -> Any:
-    while issubclass(type(dataset), StandIn):
+    while issubclass(type(dataset), DatasetProxy):
         dataset = dataset._real
     return dataset
 
 
 def real_collate(collate: Any) -> Any:
-    return collate._collate if isinstance(collate, _Tagger) else collate
+    return collate._collate if isinstance(collate, _IdCollate) else collate
 
 
-def name_of(value: Any) -> Row:
+def as_id(value: Any) -> RowId:
     """An id as an int or a short text, the same in every process."""
     value = plain_index(value)
     if hasattr(value, "tolist"):
@@ -72,10 +76,10 @@ def name_of(value: Any) -> Row:
     if type(value) is int and abs(value) < 10**40:
         return value
     text = value if isinstance(value, str) else json.dumps(value, default=_stable_text)
-    if len(json.dumps(text)) <= _NAME:
+    if len(json.dumps(text)) <= _ID:
         return text
     start = "".join(c if c.isascii() and c.isprintable() and c not in '"\\' else "?" for c in text)
-    return f"{start[: _NAME - 3 - 2 * _DIGEST]}#{digest(text).hex()}"
+    return f"{start[: _ID - 3 - 2 * _DIGEST]}#{digest(text).hex()}"
 
 
 def digest(value: Any) -> bytes:
@@ -84,7 +88,7 @@ def digest(value: Any) -> bytes:
     return hasher.digest()
 
 
-class StandIn:
+class DatasetProxy:
     """Passes for a map-style dataset. `own` is what a subclass keeps of the reads."""
 
     __slots__ = ("_own", "_real")
@@ -111,14 +115,14 @@ class StandIn:
         return type(self._real)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _stand_in, (type(self), self._real, self._own)
+        return _proxy, (type(self), self._real, self._own)
 
 
-def _stand_in(kind: type[StandIn], dataset: Any, own: Any) -> StandIn:
+def _proxy(kind: type[DatasetProxy], dataset: Any, own: Any) -> DatasetProxy:
     return kind(dataset, own)
 
 
-class _Recorder(StandIn):
+class _IndexLog(DatasetProxy):
     """Notes the indices that it is asked for."""
 
     __slots__ = ()
@@ -134,39 +138,50 @@ class _Recorder(StandIn):
         return samples
 
 
-class _Tagger:
+class _IdCollate:
     """Stands in for `collate_fn`, and still calls it."""
 
     def __init__(
-        self, collate: Key, batching: bool, key: Key | None, recorder: _Recorder | None
+        self,
+        collate: KeyFunction,
+        batching: bool,
+        key: KeyFunction | None,
+        index_log: _IndexLog | None,
     ) -> None:
-        self._collate, self._batching, self._key, self._recorder = collate, batching, key, recorder
+        self._collate, self._batching, self._key, self._index_log = (
+            collate,
+            batching,
+            key,
+            index_log,
+        )
 
     def __call__(self, samples: Any) -> torch.Tensor:
-        if self._recorder is not None:
-            rows, batch = self._indices(self._recorder._own, samples), self._collate(samples)
+        if self._index_log is not None:
+            rows, batch = self._indices(self._index_log._own, samples), self._collate(samples)
         else:
             assert self._key is not None
             rows, batch = keys_of(samples, self._key, self._collate, self._batching)
         values = digest(batch)
-        lines = [values + json.dumps(row).encode().ljust(_NAME) for row in rows]
-        array = np.frombuffer(b"".join(lines), dtype=np.uint8).reshape(-1, _DIGEST + _NAME)
+        lines = [values + json.dumps(row).encode().ljust(_ID) for row in rows]
+        array = np.frombuffer(b"".join(lines), dtype=np.uint8).reshape(-1, _DIGEST + _ID)
         return torch.from_numpy(array.copy())
 
-    def _indices(self, seen: list[Any], samples: Any) -> list[Row]:
+    def _indices(self, seen: list[Any], samples: Any) -> list[RowId]:
         indices = seen.copy()
         seen.clear()
         if not self._batching:
             return _several(indices[-1])
         if isinstance(samples, list) and samples:  # Earlier ones are from a read that failed.
             indices = indices[-len(samples) :]
-        return [name_of(index) for index in indices]
+        return [as_id(index) for index in indices]
 
 
-def keys_of(samples: Any, key: Key, collate: Key, batching: bool) -> tuple[list[Row], Any]:
+def keys_of(
+    samples: Any, key: KeyFunction, collate: KeyFunction, batching: bool
+) -> tuple[list[RowId], Any]:
     """The samples' ids, and their batch. A key that cannot take a sample is given the batch."""
     try:
-        rows = [name_of(key(sample)) for sample in samples] if batching else _several(key(samples))
+        rows = [as_id(key(sample)) for sample in samples] if batching else _several(key(samples))
     except Exception as error:
         batch = collate(samples)
         try:
@@ -179,24 +194,26 @@ def keys_of(samples: Any, key: Key, collate: Key, batching: bool) -> tuple[list[
     return rows, collate(samples)
 
 
-def _several(ids: Any) -> list[Row]:
+def _several(ids: Any) -> list[RowId]:
     """The names in a collection of ids, or the name of a single id, which may be a tuple."""
     if hasattr(ids, "tolist"):
         ids = ids.tolist()
     if isinstance(ids, str | bytes | tuple | Mapping) or not isinstance(ids, Iterable):
-        return [name_of(ids)]
-    return [name_of(one) for one in ids]
+        return [as_id(ids)]
+    return [as_id(one) for one in ids]
 
 
-def _read(tag: Any) -> Batch:
-    is_tag = isinstance(tag, torch.Tensor) and tag.dtype == torch.uint8
-    if not is_tag or tag.shape[1:] != (_DIGEST + _NAME,):
+def _read(id_tensor: Any) -> RecordedBatch:
+    is_bytes = isinstance(id_tensor, torch.Tensor) and id_tensor.dtype == torch.uint8
+    if not is_bytes or id_tensor.shape[1:] != (_DIGEST + _ID,):
         raise ValueError(
             "This loader changes its batches after collate_fn, so their rows cannot be followed. "
             + NEEDS_KEY
         )
-    lines = [line.tobytes() for line in tag.cpu().numpy()]
-    return Batch([json.loads(line[_DIGEST:]) for line in lines], b"".join(lines[:1])[:_DIGEST])
+    lines = [line.tobytes() for line in id_tensor.cpu().numpy()]
+    return RecordedBatch(
+        [json.loads(line[_DIGEST:]) for line in lines], b"".join(lines[:1])[:_DIGEST]
+    )
 
 
 def _stable_text(value: Any) -> Any:
@@ -238,29 +255,29 @@ def _feed(hasher: Any, value: Any, depth: int) -> None:
         _feed(hasher, part, depth - 1)
 
 
-Naming = Literal["index", "subset", "content"]
+IdScheme = Literal["index", "subset", "content"]
 """A row is known by its index, by its index under the Subsets, or by what it holds."""
 
 _PROBES = 8
 
 
-def name_row(dataset: Any, index: int, naming: Naming) -> Row:
-    base, index = _under_subsets(dataset, index)
-    return index if naming == "subset" else _content(base, index)
+def id_of_row(dataset: Any, index: int, id_scheme: IdScheme) -> RowId:
+    innermost, index = _under_subsets(dataset, index)
+    return index if id_scheme == "subset" else _content(innermost, index)
 
 
-def choose_naming(dataset: Any) -> Naming:
+def choose_id_scheme(dataset: Any) -> IdScheme:
     """Collective: indices will do unless the dataset itself differs by rank."""
-    base, _ = _under_subsets(dataset, None)
-    size, picks = length_of(base), []
+    innermost, _ = _under_subsets(dataset, None)
+    size, picks = length_of(innermost), []
     outer = dataset
     while isinstance(outer, Subset):
         picks.append(digest(np.asarray(outer.indices)))
         outer = outer.dataset
-    probes: list[Row] | None
+    probes: list[RowId] | None
     try:
         indices = sorted({(size or 0) * part // _PROBES for part in range(_PROBES)})
-        probes, again = ([_content(base, index) for index in indices] for _ in range(2))
+        probes, again = ([_content(innermost, index) for index in indices] for _ in range(2))
         probes = probes if probes == again else None
     except Exception:  # Its keys are not integers, or it is empty.
         probes = None
@@ -280,11 +297,11 @@ def _under_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
     return dataset, index
 
 
-def _content(dataset: Any, index: int) -> Row:
+def _content(dataset: Any, index: int) -> RowId:
     seed_all(0)  # Augmentation must not make one row look like two.
     sample = read_sample(dataset, index)
     if isinstance(sample, int | str) or getattr(sample, "shape", None) == ():
-        return name_of(sample)
+        return as_id(sample)
     return f"#{digest(sample).hex()}"
 
 

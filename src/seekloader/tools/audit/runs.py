@@ -18,19 +18,25 @@ import torch.distributed as dist
 from seekloader.loader.control import tell_dataset
 from seekloader.objects.sized import length_of
 from seekloader.samplers.native import NativeSampler
-from seekloader.tools.audit.facts import Facts, facts_of
-from seekloader.tools.audit.launch import Named, Say
-from seekloader.tools.audit.parts import Anatomy, dissect, is_ours, reread_settings, state_holder
+from seekloader.tools.audit.facts import LoaderFacts, facts_of
+from seekloader.tools.audit.launch import Heartbeat, ImportedFunction
+from seekloader.tools.audit.parts import (
+    LoaderParts,
+    is_ours,
+    parts_of,
+    reread_settings,
+    state_holder,
+)
 from seekloader.tools.audit.row_ids import (
-    Batch,
-    Key,
-    Naming,
-    Row,
+    IdScheme,
+    KeyFunction,
+    RecordedBatch,
+    RowId,
+    as_id,
     attach,
-    choose_naming,
+    choose_id_scheme,
+    id_of_row,
     keys_of,
-    name_of,
-    name_row,
     of_all_ranks,
     read_sample,
     real_collate,
@@ -38,7 +44,7 @@ from seekloader.tools.audit.row_ids import (
     seed_all,
 )
 
-Cut = Literal["mid-epoch", "on the last batch", "after the epoch"]
+CutPoint = Literal["mid-epoch", "on the last batch", "after the epoch"]
 
 _UNSIZED_STEPS, _ENDLESS_STEPS = 10_000, 100
 CUT_EPOCH = 1  # Not 0, where a loader that forgets its epoch is right by accident.
@@ -49,138 +55,140 @@ _BEAT = 0.2
 
 
 @dataclass(frozen=True)
-class Plan:
+class CheckOptions:
     factory: Callable[[], Any]
-    key: Key | None
+    key: KeyFunction | None
     max_steps: int | None
     set_epoch: bool
 
 
-class Pass(NamedTuple):
-    batches: list[Batch]
+class RecordedPass(NamedTuple):
+    batches: list[RecordedBatch]
     whole: bool
     padding: int = 0
     """Samples that the loader marked as repeats. They are left out of `batches`."""
 
 
-class Unbroken(NamedTuple):
+class UnbrokenRun(NamedTuple):
     """One rank's run of two epochs."""
 
     rank: int
-    facts: Facts
-    epochs: list[Pass]
-    unannounced: Pass | None
+    facts: LoaderFacts
+    epochs: list[RecordedPass]
+    without_set_epoch: RecordedPass | None
     """The start of a third pass, with no set_epoch before it."""
     cut_step: int
-    states: dict[Cut, bytes]
+    states: dict[CutPoint, bytes]
     refusal: str | None
     """Why there are no states."""
-    naming: Naming
-    names: dict[Row, Row]
+    id_scheme: IdScheme
+    ids: dict[RowId, RowId]
 
 
-class Resumed(NamedTuple):
-    rest: Pass | None
-    following: Pass
+class ResumedRun(NamedTuple):
+    rest: RecordedPass | None
+    following: RecordedPass
     empty_first: bool
-    names: dict[Row, Row]
-    facts: Facts
+    ids: dict[RowId, RowId]
+    facts: LoaderFacts
 
 
-class Reference(NamedTuple):
+class SingleRankRun(NamedTuple):
     """What the factory gives when it is alone."""
 
-    facts: Facts
-    epochs: list[Pass]
-    subset: list[Row] | None
-    names: dict[Row, Row]
+    facts: LoaderFacts
+    epochs: list[RecordedPass]
+    subset: list[RowId] | None
+    ids: dict[RowId, RowId]
 
 
 class CheckedLoader:
     """A loader, fresh from the factory."""
 
-    def __init__(self, plan: Plan, say: Say, one_worker: bool = False) -> None:
-        self.plan, self.say = plan, say
-        factory, key = plan.factory, plan.key
-        _restart(plan, say)
-        say("calling the factory")
+    def __init__(
+        self, options: CheckOptions, heartbeat: Heartbeat, one_worker: bool = False
+    ) -> None:
+        self.options, self.heartbeat = options, heartbeat
+        factory, key = options.factory, options.key
+        _restart(options, heartbeat)
+        heartbeat("calling the factory")
         self.loader = factory()
         if not isinstance(self.loader, Iterable) or isinstance(self.loader, str | tuple | dict):
             raise TypeError(
                 f"The factory must return one loader, but it returned {type(self.loader).__name__}."
             )
-        say("looking at the loader")
-        self.anatomy = dissect(self.loader)
-        _draw_seed(self.anatomy)
-        self.facts = facts_of(self.anatomy)
+        heartbeat("looking at the loader")
+        self.parts = parts_of(self.loader)
+        _draw_seed(self.parts)
+        self.facts = facts_of(self.parts)
         if one_worker and self.facts.stream and self.facts.workers > 1:
-            self.anatomy.base.num_workers = 1
-            reread_settings(self.anatomy)
-        self.holder = state_holder(self.anatomy)
-        self.collate: Any = real_collate(getattr(self.anatomy.base, "collate_fn", None))
-        self.read = attach(self.anatomy, key)
-        self.dataset = real_dataset(self.anatomy.dataset)
+            self.parts.innermost.num_workers = 1
+            reread_settings(self.parts)
+        self.holder = state_holder(self.parts)
+        self.collate: Any = real_collate(getattr(self.parts.innermost, "collate_fn", None))
+        self.read = attach(self.parts, key)
+        self.dataset = real_dataset(self.parts.dataset)
 
-    def announce(self, epoch: int) -> bool:
+    def set_epoch(self, epoch: int) -> bool:
         """Call set_epoch as torch's documentation and the frameworks do. Say if there was one."""
-        if not self.plan.set_epoch:
+        if not self.options.set_epoch:
             return False
-        anatomy = self.anatomy
-        layers = [layer for layer in anatomy.layers if _listens(layer)]
-        parts = layers[:1] or [p for p in (*anatomy.samplers, anatomy.dataset) if _listens(p)]
-        for part in reversed(parts):
+        parts = self.parts
+        layers = [layer for layer in parts.layers if _has_set_epoch(layer)]
+        listeners = layers[:1] or [p for p in (*parts.samplers, parts.dataset) if _has_set_epoch(p)]
+        for part in reversed(listeners):
             part.set_epoch(epoch)
-        return bool(parts)
+        return bool(listeners)
 
     def take(
         self,
         doing: str,
         limit: int | None = None,
-        after: Callable[[list[Batch]], bool | None] | None = None,
-    ) -> Pass:
+        after: Callable[[list[RecordedBatch]], bool | None] | None = None,
+    ) -> RecordedPass:
         """One pass, or its first `limit` steps. `after` sees those so far, and may say "enough"."""
         if limit is None:
             least = _ENDLESS_STEPS if self.facts.endless else _UNSIZED_STEPS
-            limit = self.plan.max_steps or max(2 * (self.facts.steps or 0), least)
-        batches: list[Batch] = []
-        self.say(f"reading {doing}")
+            limit = self.options.max_steps or max(2 * (self.facts.steps or 0), least)
+        batches: list[RecordedBatch] = []
+        self.heartbeat(f"reading {doing}")
         said, padding = time.monotonic(), 0
         for batch in self.loader:
-            if self.facts.library == "seekloader" and not self.anatomy.base.auto_commit:
-                self.anatomy.base.commit()
+            if self.facts.library == "seekloader" and not self.parts.innermost.auto_commit:
+                self.parts.innermost.commit()
             if len(batches) == limit:  # It has taken one more, so even one step is no mere look.
-                return Pass(batches, False, padding)
+                return RecordedPass(batches, False, padding)
             rows, values = self.read(batch)
-            if self.facts.sharded and (last := self.anatomy.base.last_batch).padding:
+            if self.facts.sharded and (last := self.parts.innermost.last_batch).padding:
                 real = len(rows) * (len(last.indices) - last.padding) // len(last.indices)
                 rows, padding = rows[:real], padding + len(rows) - real
-            batches.append(Batch(rows, values))
+            batches.append(RecordedBatch(rows, values))
             if after is not None and after(batches):
                 limit = len(batches)
             if time.monotonic() - said > _BEAT:
-                self.say(f"reading {doing}, after step {len(batches)}")
+                self.heartbeat(f"reading {doing}, after step {len(batches)}")
                 said = time.monotonic()
-        return Pass(batches, True, padding)
+        return RecordedPass(batches, True, padding)
 
-    def names(self, naming: Naming, indices: Iterable[Any]) -> dict[Row, Row]:
+    def ids(self, id_scheme: IdScheme, indices: Iterable[Any]) -> dict[RowId, RowId]:
         """Names that mean the same on every rank, for datasets whose indices do not."""
-        if naming == "index":
+        if id_scheme == "index":
             return {}
         tell_dataset(self.dataset, 0)
-        return {i: name_row(self.dataset, i, naming) for i in self.counted(set(indices))}
+        return {i: id_of_row(self.dataset, i, id_scheme) for i in self.counted(set(indices))}
 
     def counted(self, indices: Iterable[Any]) -> Iterator[Any]:
         for count, index in enumerate(indices):
             if count % _GLANCE == 0:
-                self.say("reading the dataset")
+                self.heartbeat("reading the dataset")
             yield index
 
 
-def _draw_seed(anatomy: Anatomy) -> None:
+def _draw_seed(parts: LoaderParts) -> None:
     """Rank 0 first, as under `loader.epochs`. Else a split order is that of the quickest rank."""
-    natives = [part for part in anatomy.samplers if isinstance(part, NativeSampler)]
+    natives = [part for part in parts.samplers if isinstance(part, NativeSampler)]
     for is_turn in (dist.get_rank() == 0, dist.get_rank() > 0):
-        for part in [anatomy.base] if is_ours(anatomy) else natives:
+        for part in [parts.innermost] if is_ours(parts) else natives:
             if is_turn:
                 _ = part.seed
         dist.barrier()
@@ -189,118 +197,129 @@ def _draw_seed(anatomy: Anatomy) -> None:
 _AFTER_IMPORT: list[Any] = []
 
 
-def _restart(plan: Plan, say: Say) -> None:
+def _restart(options: CheckOptions, heartbeat: Heartbeat) -> None:
     """Put the global generators where a new process has them when it calls the factory."""
     if not _AFTER_IMPORT:
         seed_all(_SEED + dist.get_rank())
-        for named in (plan.factory, plan.key):
-            if isinstance(named, Named):
-                say(f"importing {named}")
-                named.resolve()  # A module may seed them itself.
+        for function in (options.factory, options.key):
+            if isinstance(function, ImportedFunction):
+                heartbeat(f"importing {function}")
+                function.resolve()  # A module may seed them itself.
         _AFTER_IMPORT.extend([random.getstate(), np.random.get_state(), torch.get_rng_state()])
     random.setstate(_AFTER_IMPORT[0])
     np.random.set_state(_AFTER_IMPORT[1])
     torch.set_rng_state(_AFTER_IMPORT[2])
 
 
-def run_unbroken(plan: Plan, say: Say) -> Iterator[Unbroken]:
-    run = CheckedLoader(plan, say)
-    run.announce(0)
+def run_unbroken(options: CheckOptions, heartbeat: Heartbeat) -> Iterator[UnbrokenRun]:
+    run = CheckedLoader(options, heartbeat)
+    run.set_epoch(0)
     first = run.take("epoch 0")
     cut_step = min(of_all_ranks(len(first.batches))) // 2
-    states: dict[Cut, bytes] = {}
+    states: dict[CutPoint, bytes] = {}
     refusals: list[str] = []
 
-    def save(cut: Cut) -> None:
+    def save(cut: CutPoint) -> None:
         if run.holder is not None and not refusals:
             try:
                 states[cut] = pickle.dumps(run.holder.state_dict())
             except Exception as error:
                 refusals.append(f"{type(error).__name__}: {error}")
 
-    def after(batches: list[Batch]) -> None:
+    def after(batches: list[RecordedBatch]) -> None:
         if len(batches) == cut_step:
             save("mid-epoch")
         if first.whole and len(batches) >= last_step:
             save("on the last batch")
 
-    told = run.announce(CUT_EPOCH)
+    told = run.set_epoch(CUT_EPOCH)
     # A state is saved at each step that may be the last. A stream's len is only a guess.
     sized = not run.facts.stream and length_of(run.loader)
     last_step = min(sized, len(first.batches)) - 1 if sized else 0
     second = run.take(f"epoch {CUT_EPOCH}", after=after)
     if second.whole:
         save("after the epoch")
-    unannounced = run.take("a third epoch", _GLANCE) if told else None
+    without_set_epoch = run.take("a third epoch", _GLANCE) if told else None
     epochs = [first, second]
-    say("comparing the ranks' datasets")
-    naming = "index" if plan.key is not None else choose_naming(run.dataset)
-    names = run.names(naming, rows_of(*epochs))
+    heartbeat("comparing the ranks' datasets")
+    id_scheme = "index" if options.key is not None else choose_id_scheme(run.dataset)
+    ids = run.ids(id_scheme, rows_of(*epochs))
     refusal = refusals[0] if refusals else None
-    yield Unbroken(
-        dist.get_rank(), run.facts, epochs, unannounced, cut_step, states, refusal, naming, names
+    yield UnbrokenRun(
+        dist.get_rank(),
+        run.facts,
+        epochs,
+        without_set_epoch,
+        cut_step,
+        states,
+        refusal,
+        id_scheme,
+        ids,
     )
 
 
 def run_resumed(
-    plan: Plan, cuts: list[tuple[Cut, list[bytes]]], naming: Naming, say: Say
-) -> Iterator[Resumed]:
+    options: CheckOptions,
+    cuts: list[tuple[CutPoint, list[bytes]]],
+    id_scheme: IdScheme,
+    heartbeat: Heartbeat,
+) -> Iterator[ResumedRun]:
     """Resume from each cut's states. A new rank takes the state of an old one."""
     for cut, states in cuts:
-        run = CheckedLoader(plan, say)
-        say("loading the state")
+        run = CheckedLoader(options, heartbeat)
+        heartbeat("loading the state")
         saved = list(map(pickle.loads, states))
         own = saved[dist.get_rank() % len(saved)]
-        joined = run.facts.sharded and run.holder is run.anatomy.base
+        joined = run.facts.sharded and run.holder is run.parts.innermost
         run.holder.load_state_dict(saved if joined else own)
         rest, following = None, f"epoch {CUT_EPOCH + 1} after the resume"
         if cut == "mid-epoch":
-            run.announce(CUT_EPOCH)
+            run.set_epoch(CUT_EPOCH)
             rest = run.take(f"the rest of epoch {CUT_EPOCH}")
-        run.announce(CUT_EPOCH + 1)
+        run.set_epoch(CUT_EPOCH + 1)
         after = run.take(following)
         # A loop that resumes at the epoch it saved in gets that epoch's empty rest first.
         empty_first = cut == "on the last batch" and not any(of_all_ranks(len(after.batches)))
         if empty_first:
-            run.announce(CUT_EPOCH + 1)
+            run.set_epoch(CUT_EPOCH + 1)
             after = run.take(following)
-        names = run.names(naming, rows_of(rest or after, after))
+        ids = run.ids(id_scheme, rows_of(rest or after, after))
         facts = run.facts
         del run
-        yield Resumed(rest, after, empty_first, names, facts)
+        yield ResumedRun(rest, after, empty_first, ids, facts)
 
 
 def run_single_rank(
-    plan: Plan, naming: Naming, whole: bool, limit: int, say: Say
-) -> Iterator[Reference]:
+    options: CheckOptions, id_scheme: IdScheme, whole: bool, limit: int, heartbeat: Heartbeat
+) -> Iterator[SingleRankRun]:
     """`whole` says that the ranks read whole epochs. This one reads at most `limit` steps."""
-    run = CheckedLoader(plan, say, one_worker=True)
+    run = CheckedLoader(options, heartbeat, one_worker=True)
     facts, epochs, subset = run.facts, [], None
     if facts.coverage is None:
         for epoch in range(2):
-            run.announce(epoch)
+            run.set_epoch(epoch)
             steps = max(limit, whole * (facts.steps or 0))
             after = None if whole else _goes_round()
             epochs.append(run.take(f"epoch {epoch} on one rank", steps, after))
     elif facts.coverage == "subset":
-        subset = [name_of(index) for index in run.anatomy.sampler.indices]
-    names = run.names(naming, range(facts.rows or 0) if whole else rows_of(*epochs))
-    if plan.key is not None and facts.rows and whole and run.anatomy.passes_batches_on:
-        collate, batching = run.collate, run.anatomy.base.batch_sampler is not None
+        subset = [as_id(index) for index in run.parts.sampler.indices]
+    ids = run.ids(id_scheme, range(facts.rows or 0) if whole else rows_of(*epochs))
+    if options.key is not None and facts.rows and whole and run.parts.passes_batches_on:
+        collate, batching = run.collate, run.parts.innermost.batch_sampler is not None
         for index in run.counted(range(facts.rows)):
             sample = read_sample(run.dataset, index)
-            (names[index], *_), _ = keys_of(
-                [sample] if batching else sample, plan.key, collate, batching
+            (ids[index], *_), _ = keys_of(
+                [sample] if batching else sample, options.key, collate, batching
             )
-    yield Reference(facts, epochs, subset, names)
+    yield SingleRankRun(facts, epochs, subset, ids)
 
 
-def _goes_round() -> Callable[[list[Batch]], bool]:
+def _goes_round() -> Callable[[list[RecordedBatch]], bool]:
     """A test that a pass has given each of its rows many times, so that no new one is to come."""
-    seen: set[Row] = set()
+    seen: set[RowId] = set()
     stale = 0
 
-    def after(batches: list[Batch]) -> bool:
+    def after(batches: list[RecordedBatch]) -> bool:
         nonlocal stale
         rows = batches[-1].rows
         stale = stale + len(rows) if seen.issuperset(rows) else 0
@@ -310,9 +329,9 @@ def _goes_round() -> Callable[[list[Batch]], bool]:
     return after
 
 
-def rows_of(*passes: Pass) -> list[Row]:
+def rows_of(*passes: RecordedPass) -> list[RowId]:
     return [row for one in passes for batch in one.batches for row in batch.rows]
 
 
-def _listens(part: Any) -> bool:
+def _has_set_epoch(part: Any) -> bool:
     return callable(getattr(part, "set_epoch", None))

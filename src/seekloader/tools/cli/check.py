@@ -7,7 +7,7 @@ import sys
 from rich.console import Console
 from rich.text import Text
 
-from seekloader.tools.audit.launch import Named
+from seekloader.tools.audit.launch import ImportedFunction
 from seekloader.tools.cli.text import fail, plain
 
 _STYLES = {
@@ -22,7 +22,7 @@ _STYLES = {
 def run(arguments: argparse.Namespace) -> int:
     try:
         for name in filter(None, (arguments.factory, arguments.key)):
-            Named(name)
+            ImportedFunction(name)
     except ValueError as error:
         return _fail(arguments, error)
 

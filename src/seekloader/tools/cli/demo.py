@@ -64,10 +64,10 @@ def run(text_file: Path | None) -> int:
         folder = Path(name)
         (folder / "text").write_bytes(text)
         try:
-            with _Board(console) as board:
-                _torchrun(folder, "first", 2, board)
+            with _Bars(console) as bars:
+                _torchrun(folder, "first", 2, bars)
                 console.print(f"Sent SIGKILL at step {KILL_STEP} of {STEPS}, in the second epoch.")
-                _torchrun(folder, "resume", 3, board)
+                _torchrun(folder, "resume", 3, bars)
         except _JobError as error:
             fail("demo", error, lines=True)
             return 1
@@ -107,7 +107,7 @@ def _read_text(text_file: Path | None) -> bytes:
     return text
 
 
-class _Board(Progress):
+class _Bars(Progress):
     """One bar for each leg of the demo."""
 
     def __init__(self, console: Console) -> None:
@@ -126,7 +126,7 @@ class _Board(Progress):
         return {name: step for name, (step, _) in latest.items()}
 
 
-def _torchrun(folder: Path, leg: str, ranks: int, board: _Board) -> None:
+def _torchrun(folder: Path, leg: str, ranks: int, bars: _Bars) -> None:
     command = [
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
         *("--master-addr=127.0.0.1", f"--master-port={free_port()}"),
@@ -140,14 +140,14 @@ def _torchrun(folder: Path, leg: str, ranks: int, board: _Board) -> None:
     deadline = time.monotonic() + _TIMEOUT
     try:
         while job.poll() is None and time.monotonic() < deadline:
-            if board.follow(folder / "progress").get("killed") == KILL_STEP and leg == "first":
+            if bars.follow(folder / "progress").get("killed") == KILL_STEP and leg == "first":
                 _kill(job, folder)
                 return
             time.sleep(0.1)
     finally:
         job.terminate()  # Torchrun passes this on to the ranks.
         job.wait()
-    board.follow(folder / "progress")
+    bars.follow(folder / "progress")
     if job.returncode or leg == "first":
         tail = (folder / "output").read_text(errors="replace")[-3000:]
         raise _JobError(f"the training job failed or timed out. Its last output:\n{tail}")

@@ -56,7 +56,7 @@ class ByteModel(nn.Module):
         return self.head(self.embed(windows).flatten(2))
 
 
-class Run:
+class Training:
     def __init__(self, folder: Path, kind: str, workers: int) -> None:
         self.folder, self.kind = folder, kind
         torch.manual_seed(0)
@@ -122,7 +122,7 @@ class Run:
 
 
 def train(folder: Path, name: str, workers: int) -> None:
-    runs = [Run(folder, kind, workers) for kind in LOADERS]
+    runs = [Training(folder, kind, workers) for kind in LOADERS]
     for run in runs if name == "resumed" else ():
         run.load()
     for losses in zip(*(run.steps() for run in runs), strict=True):

@@ -80,7 +80,7 @@ def _entry(found: StoredState, state: State, step: int | None) -> dict[str, Any]
         return entry
     try:
         epoch, position, indices = rows_at(state, step)
-    except Unknown as why:
+    except _NoRows as why:
         return {**entry, "step": step, "indices": None, "why": str(why)}
     return {
         **entry,
@@ -210,13 +210,13 @@ _MAX_ROWS = 2**22
 _MAX_CONTAINERS = 256
 
 
-class Rows(NamedTuple):
+class StepRows(NamedTuple):
     epoch: int
     position: int
     indices: list[int]
 
 
-class Unknown(Exception):
+class _NoRows(Exception):
     """The state is sound, but does not tell this step's rows."""
 
 
@@ -235,30 +235,30 @@ def check_place(state: State) -> None:
     check_edits(state.place, order, order.batched)
 
 
-def rows_at(state: State, step: int) -> Rows:
+def rows_at(state: State, step: int) -> StepRows:
     order, seed, place = _order(state, step), state.seed, state.place
     try:
         found = locate(
             place, step, lambda n, revision: edited(order, seed, n, place.edits, revision)
         )
     except ValueError as error:
-        raise Unknown(str(error)) from None
+        raise _NoRows(str(error)) from None
     if found.step.size > _MAX_ROWS:
         raise damaged(f"step {step} would hold {found.step.size} samples")
-    return Rows(found.epoch, found.queue.cursor(found.step.start), found.indices())
+    return StepRows(found.epoch, found.queue.cursor(found.step.start), found.indices())
 
 
 def _order(state: State, step: int) -> Order:
     kind, size, _ = state.identity
     ask = f"Build the loader as in training, load the state, and call loader.indices_at({step})."
     if kind == SHARDED:
-        raise Unknown(
+        raise _NoRows(
             "A sharded stream's samples have no indices. Load a state from before the step, and "
             "call loader.skip() up to it."
         )
     order = rebuild_order(state)
     if (kind == _TORCH_SHUFFLE or state.borrowed is not None) and size > _MAX_TABLE:
-        raise Unknown(f"Its order takes a table of all {size} rows, too large to build here. {ask}")
+        raise _NoRows(f"Its order takes a table of all {size} rows, too large to build here. {ask}")
     # Only these two orders need torch.
     if kind == _TORCH_SHUFFLE:
         from seekloader.samplers.custom.stock import TorchShuffleOrder
@@ -266,12 +266,12 @@ def _order(state: State, step: int) -> Order:
         seed = state.extra.get("seed") if isinstance(state.extra, dict) else None
         order = TorchShuffleOrder(size, seed).restored(state.extra, 0, 0)  # type: ignore[arg-type]
     if order is None:
-        raise Unknown(f"Its order depends on data that a state does not hold. {ask}")
+        raise _NoRows(f"Its order depends on data that a state does not hold. {ask}")
     if state.borrowed is not None:
         from seekloader.samplers.inherited import with_inherited
 
         if order.length > _MAX_TABLE:
-            raise Unknown(f"Its epochs are too long to draw again here. {ask}")
+            raise _NoRows(f"Its epochs are too long to draw again here. {ask}")
         order = with_inherited(order, state.borrowed)
     return order
 
@@ -284,7 +284,7 @@ _IN_GENERAL = (
 )
 
 
-class _Log(NamedTuple):
+class _LoggedSteps(NamedTuple):
     """What a checkpoint shows of its framework's own count."""
 
     owner: str
@@ -329,21 +329,21 @@ def optimizer_steps(found: StoredState, state: State) -> str:
     return f"{counts} With gradient accumulation, {rule}"
 
 
-def _read_log(found: StoredState) -> _Log:
+def _read_log(found: StoredState) -> _LoggedSteps:
     checkpoint, file = found.checkpoint, found.file
     if file.name == "trainer_state.json":
         window = _count(
             read_fields(file.with_name("training_args.bin")), "gradient_accumulation_steps"
         )
         taken = _count(checkpoint, "stateful_callbacks", "seekloader", "global_step")
-        return _Log("Trainer's", 1, taken, window)
+        return _LoggedSteps("Trainer's", 1, taken, window)
     if "pytorch-lightning_version" in checkpoint:
         # global_step counts each of several optimizers, but the loggers' step does not.
         taken = _count(checkpoint, "seekloader", "logged") or _count(checkpoint, "global_step")
-        return _Log("Lightning's", 0, taken)
+        return _LoggedSteps("Lightning's", 0, taken)
     if verl := re.fullmatch(r"global_step_(\d{1,18})", file.absolute().parent.name):
-        return _Log("verl's", 1, int(verl[1]))
-    return _Log("optimizer", 0, None)
+        return _LoggedSteps("verl's", 1, int(verl[1]))
+    return _LoggedSteps("optimizer", 0, None)
 
 
 def _steady_epoch(state: State) -> int | None:
