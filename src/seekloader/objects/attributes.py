@@ -1,9 +1,7 @@
 """A bounded look at an object's attributes, to tell later which of them have been changed."""
 
-import copy
 import ctypes
 import marshal
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.sharedctypes import Synchronized
@@ -14,22 +12,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from seekloader.objects.generators import (
-    attributes_of,
-    frozen_state,
-    get_state,
-    is_generator,
-    set_state,
-)
+from seekloader.objects.copies import copy_table
+from seekloader.objects.generators import frozen_state, get_state, is_generator, set_state
+from seekloader.objects.walk import SAMPLED, SCALAR_TYPES, SHORT, Path, attributes_of, walk
 
-Path = tuple[str | int, ...]
-"""The attributes and items that lead to a value."""
 EPOCH: Path = ("epoch",)
 """The one path that may go through a property or the class."""
 
-_SHORT, _DEEPEST, _MOST_PATHS, _MOST_COPIED = 32, 5, 2048, 2**24
-_SAMPLED = 4  # of a long list of datasets
-_PLAIN = (type(None), bool, int, float, str)
+_DEEPEST, _MOST_PATHS, _MOST_COPIED = 5, 2048, 2**24
 _CLOSED = (type, ModuleType, FunctionType, DataLoader)
 _NOTHING = object()
 
@@ -81,7 +71,7 @@ def changes(before: Survey, after: Survey) -> set[Path]:
 def is_sampled(found: Survey) -> bool:
     """Whether it has a long list of datasets, of which only the first few were looked at."""
     lists = (found.get(path[:-1], MISSING) for path in found if path[-1] == 0)
-    return any(seen.kind == "other" and seen.trace[1] > _SHORT for seen in lists)
+    return any(seen.kind == "other" and seen.trace[1] > SHORT for seen in lists)
 
 
 def tallies(owner: Any) -> dict[Path, int]:
@@ -146,25 +136,18 @@ def undoer(owner: Any, room: int = _MOST_COPIED) -> Callable[[set[Path]], None]:
 
 
 def _walk(owner: Any) -> Iterator[tuple[Path, Any, Any]]:
-    """Each path with its holder and value, the nearest first."""
-    waiting: deque[tuple[Path, Any]] = deque([((), owner)])
-    opened, count = {id(owner)}, 0
-    while waiting and count < _MOST_PATHS:
-        path, holder = waiting.popleft()
-        for key, value in _parts(holder) if path else attributes_of(holder):
-            count += 1
-            yield (*path, key), holder, value
-            if len(path) + 1 < _DEEPEST and type(value) not in _PLAIN and id(value) not in opened:
-                opened.add(id(value))
-                waiting.append(((*path, key), value))
+    def links(holder: Any) -> list[tuple[Any, Any]]:
+        return attributes_of(holder) if holder is owner else _parts(holder)
+
+    return walk(owner, links, _DEEPEST, _MOST_PATHS)
 
 
 def _parts(holder: Any) -> list[tuple[Any, Any]]:
     kind = type(holder)
     if kind in (dict, list, tuple):
-        if len(holder) > _SHORT:
+        if len(holder) > SHORT:
             is_of_datasets = kind is list and issubclass(type(holder[0]), Dataset)
-            return list(enumerate(holder[:_SAMPLED])) if is_of_datasets else []
+            return list(enumerate(holder[:SAMPLED])) if is_of_datasets else []
         pairs = list(holder.items() if kind is dict else enumerate(holder))
         return [pair for pair in pairs if type(pair[0]) in (str, int)]
     closed = issubclass(kind, (*_CLOSED, dict, list, tuple)) or is_generator(holder)
@@ -187,7 +170,7 @@ def _seen(value: Any) -> Seen:
     kind = type(value)
     if kind is int or kind is _Stamped:
         return Seen("plain", int(value), value is _stamps.get(value))
-    if kind in _PLAIN:
+    if kind in SCALAR_TYPES:
         return Seen("plain", value, kind is float and id(value))  # Arithmetic makes a new float.
     if issubclass(kind, np.integer | np.floating):
         return Seen("plain", value.item())
@@ -201,8 +184,8 @@ def _seen(value: Any) -> Seen:
     if not (size := _entries(value)) or kind is dict:
         return Seen("other", None, (id(value), size))
     if kind is list:
-        return Seen("other", None, (id(value), size, *map(id, value[:: 1 + size // _SHORT])))
-    return Seen("other", None, (id(value), size, str(value[:: 1 + size // _SHORT].tolist())))
+        return Seen("other", None, (id(value), size, *map(id, value[:: 1 + size // SHORT])))
+    return Seen("other", None, (id(value), size, str(value[:: 1 + size // SHORT].tolist())))
 
 
 def _is_cell(value: Any) -> bool:
@@ -231,7 +214,7 @@ def _contents(value: Any) -> Any:
     if is_generator(value):
         return get_state(value)
     if type(value) in (list, dict) or _entries(value):
-        return value.clone() if type(value) is torch.Tensor else copy.copy(value)
+        return copy_table(value)
     return None
 
 

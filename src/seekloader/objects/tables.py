@@ -173,6 +173,7 @@ def _record(entry: Any) -> Mapping[Any, Any]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
+    """Not those in slots, which saved fingerprints do not cover."""
     try:
         return dict(object.__getattribute__(value, "__dict__"))  # past any `__getattr__`
     except AttributeError:

@@ -8,11 +8,9 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from seekloader.objects.generators import (
-    attributes_of,
     find_generators,
     frozen_state,
     get_state,
-    parts_of,
     reseed,
     set_state,
     watch_spawns,
@@ -20,6 +18,7 @@ from seekloader.objects.generators import (
 from seekloader.objects.plain import has_state
 from seekloader.objects.recognise import is_a
 from seekloader.objects.values import same
+from seekloader.objects.walk import attributes_of, search
 from seekloader.orders.keys import derive_key
 from seekloader.seeding.rng import Owned, watch_draws
 
@@ -128,7 +127,7 @@ def noise_generators(dataset: Any, collate_fn: Any) -> dict[str, Any]:
     found = find_generators({"dataset": dataset, "collate_fn": collate_fn}, _makes_no_noise)
     if not (found and isinstance(dataset, IterableDataset)):
         return found
-    held = (pair for _, part in parts_of(dataset, _makes_no_noise) for pair in attributes_of(part))
+    held = (pair for _, part in search(dataset, _makes_no_noise) for pair in attributes_of(part))
     transforms = {id(value) for name, value in held if name.lstrip("_") in _TRANSFORMS}
     if is_a(dataset, "ShardedStream", of=("seekloader",)):
         transforms |= set(map(id, _flattened(dataset.transform)))  # type: ignore[attr-defined]

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from seekloader.objects.attributes import Path, assign, see
+from seekloader.objects.attributes import assign, see
 from seekloader.objects.plain import has_state
+from seekloader.objects.walk import Path
 from seekloader.seeding.rng import Borrowed
 from seekloader.sources.watch import Record, running_watch, watch_of
 from seekloader.state.history import Place
@@ -94,7 +95,7 @@ class DatasetEpochs:
         for listener, watch in self._watched:
             watch_of(listener, watch).resurvey(listener)
 
-    def twin(self) -> "DatasetEpochs":
+    def for_copy(self) -> "DatasetEpochs":
         """A copy that watches the same datasets."""
         twin = object.__new__(DatasetEpochs)
         vars(twin).update(vars(self), _stop_workers=_nothing)

@@ -14,7 +14,6 @@ from seekloader.errors import StateError, damaged
 from seekloader.objects.attributes import (
     EPOCH,
     MISSING,
-    Path,
     Survey,
     assign,
     changes,
@@ -26,6 +25,7 @@ from seekloader.objects.attributes import (
     survey,
     undoer,
 )
+from seekloader.objects.walk import Path
 from seekloader.seeding.rng import Borrowed
 from seekloader.state.history import Place
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils import data
 
 from seekloader.errors import MAX_COUNT, StateError
-from seekloader.objects.detached import detached
+from seekloader.objects.copies import with_own_tables
 from seekloader.objects.sized import length_of
 from seekloader.orders.dealing import Layout, Step
 from seekloader.ranks.handshake import INDICES, ROWS
@@ -257,7 +257,7 @@ class TableSource(Source, Pass):
         if isinstance(sampling := self.tracker.sampling, ReplaySampling):
             shared |= sampling.stand_ins(self.place().epoch)
         if epoch_listeners(options.dataset):  # Its `set_epoch` may shuffle it.
-            shared[id(options.dataset)] = detached(options.dataset, {})
+            shared |= with_own_tables(options.dataset)
         return shared
 
     def _readers_after(self, result: Result) -> Any:

@@ -7,12 +7,12 @@ list a second time. Where the sampler must first be brought elsewhere, they are 
 from collections.abc import Callable
 from typing import Any
 
+from seekloader.objects.copies import Attribute, Snapshot
 from seekloader.objects.generators import same_state
 from seekloader.samplers.custom.bookmark import Bookmark
 from seekloader.samplers.custom.owned import States
 from seekloader.samplers.custom.relay import calls_to
 from seekloader.samplers.custom.sampler import CustomSampler
-from seekloader.samplers.custom.snapshot import Attribute, Snapshot
 from seekloader.samplers.custom.updates import edited, edits_between
 
 

@@ -4,18 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import torch
-from torch.utils import data
-
+from seekloader.objects.copies import is_only_referred_to
 from seekloader.objects.generators import find_generators, get_state, same_state, set_state
 
 States = dict[str, Any]
 """Generators' states, by the way from the sampler to each."""
-
-
-def is_not_the_samplers(part: Any) -> bool:
-    """Whether a sampler only refers to `part`: it is neither searched nor copied."""
-    return issubclass(type(part), data.Dataset | data.DataLoader | torch.nn.Module)
 
 
 class OwnedGenerators:
@@ -111,4 +104,4 @@ def _exchange(states: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
 
 
 def _is_skipped(part: Any) -> bool:
-    return is_not_the_samplers(part) or str(type(part).__module__).startswith("seekloader.")
+    return is_only_referred_to(part) or str(type(part).__module__).startswith("seekloader.")

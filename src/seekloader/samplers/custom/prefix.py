@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence, Set
 from itertools import islice
 from typing import Any, NamedTuple
 
-from seekloader.objects.generators import attributes_of
+from seekloader.objects.walk import attributes_of
 
 _PLAIN = int | float | str | bytes | slice | range
 _DEEPEST, _LONGEST = 3, 1024

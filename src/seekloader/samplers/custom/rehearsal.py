@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from seekloader.objects.copies import Snapshot
 from seekloader.objects.generators import same_state
 from seekloader.orders.dealing import next_step
 from seekloader.samplers.custom.bookmark import Bookmark
@@ -10,7 +11,6 @@ from seekloader.samplers.custom.passes import Pass, each_of
 from seekloader.samplers.custom.prefix import Prefix
 from seekloader.samplers.custom.run import Run
 from seekloader.samplers.custom.sampler import CannotCopy, CustomSampler
-from seekloader.samplers.custom.snapshot import Snapshot
 from seekloader.state.history import Place
 
 _LONGEST_COUNTED, _OPENING = 2**22, 64

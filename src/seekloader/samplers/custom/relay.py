@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from seekloader import hooks
-from seekloader.objects.generators import attributes_of
+from seekloader.objects.walk import attributes_of
 from seekloader.samplers.scope import loader_is_calling
 
 _NAME = "set_epoch"

@@ -1,11 +1,11 @@
 """Other people's samplers as a `Sampling`: run under the epoch's seed, and run again to resume."""
 
-import copy
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
 from seekloader.errors import MAX_COUNT, START_OVER, Notices, StateError, damaged
+from seekloader.objects.copies import StandIns, copy_for_look
 from seekloader.objects.sized import length_of
 from seekloader.orders.dealing import Layout, Step, count_steps, next_step
 from seekloader.samplers.custom import rehearsal, resume
@@ -49,8 +49,8 @@ class ReplaySampling(Sampling):
     def numbering(self) -> Numbering:
         return self.sampler.numbering
 
-    def stand_ins(self, epoch: int | None = None) -> dict[int, Any]:
-        """For `copy.deepcopy`: a copy of the sampler, as a running `epoch` found it."""
+    def stand_ins(self, epoch: int | None = None) -> StandIns:
+        """For `copy_for_look`: a copy of the sampler, as a running `epoch` found it."""
         own = self.sampler
         if (twin := self._visits.unnamed()) is own:
             twin = own.copy(None if epoch is None else self._visits.tables_before(epoch))
@@ -318,7 +318,7 @@ class ReplaySampling(Sampling):
 
     def _twin(self) -> "ReplaySampling":
         """A copy to run on from here. It tells nobody."""
-        twin = copy.deepcopy(self, self.stand_ins())
+        twin = copy_for_look(self, self.stand_ins())
         twin.notices.silent = True
         return twin
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
+from seekloader.objects.copies import Snapshot
 from seekloader.samplers.custom.owned import States
 from seekloader.samplers.custom.passes import Pass, Passes, each_of
 from seekloader.samplers.custom.rehearsal import run_passes
 from seekloader.samplers.custom.sampler import CustomSampler
-from seekloader.samplers.custom.snapshot import Snapshot
 
 
 class Start(NamedTuple):

@@ -1,25 +1,28 @@
 """A custom sampler: calling its code, and reaching what it remembers between epochs."""
 
-import copy
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sized
 from contextlib import suppress
-from types import GeneratorType
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data
 
-from seekloader.objects.detached import SharedTables, detached
-from seekloader.objects.generators import attributes_of, global_generators, parts_of, settings_of
+from seekloader.objects.copies import (
+    Attribute,
+    SharedTables,
+    Snapshot,
+    copy_sampler,
+    is_only_referred_to,
+)
 from seekloader.objects.plain import from_plain, has_state, to_plain
+from seekloader.objects.walk import attributes_of, search
 from seekloader.ranks.binding import Binding
 from seekloader.samplers.custom.chain import chain_of
 from seekloader.samplers.custom.numbering import Numbering, tell_epoch
-from seekloader.samplers.custom.owned import OwnedGenerators, is_not_the_samplers
+from seekloader.samplers.custom.owned import OwnedGenerators
 from seekloader.samplers.custom.relay import has_set_epoch
-from seekloader.samplers.custom.snapshot import Attribute, Snapshot
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.scope import EpochScope
 from seekloader.seeding.rng import PrivateStreams, Seeder
@@ -105,7 +108,7 @@ class CustomSampler:
 
     def may_share_a_stream(self) -> bool:
         """Whether running a copy might take items away from the sampler itself."""
-        parts = [part for _, part in parts_of(self.top, is_not_the_samplers)]
+        parts = [part for _, part in search(self.top, is_only_referred_to)]
         for each in self.chain:
             parts += getattr(getattr(type(each), "__iter__", None), "__globals__", {}).values()
         kinds = set(map(type, parts))
@@ -221,27 +224,17 @@ class CustomSampler:
         """A copy to experiment on. It shares the dataset's rows. Raises `CannotCopy`."""
         if self.is_table:
             return self
-        top, memo = self.top if tables is None else tables, global_generators()
-        parts = [part for _, part in parts_of(top, is_not_the_samplers)[1:]]
-        spaces = (getattr(sampler, "__dict__", {}) for sampler in chain_of(top))
-        named = [own[name] for own in spaces for name in ("dataset", "data_source") if name in own]
-        for part in (*named, *filter(is_not_the_samplers, parts)):
-            only_read = self.trusted or isinstance(part, data.DataLoader | torch.nn.Module)
-            memo[id(part)] = part if only_read else detached(part, memo)
-        for part in parts:
-            if type(part) is np.memmap:
-                memo[id(part)] = part
-            elif type(part) is GeneratorType and isinstance(top, Iterator):
-                memo[id(part)] = iter(())  # Its running pass. `__iter__` will begin another.
+        chain = chain_of(self.top if tables is None else tables)
         try:
-            twin = CustomSampler(copy.deepcopy(top, memo), self.batched, self._ranks)
+            top, shared = copy_sampler(chain, only_reads=self.trusted)
+            twin = CustomSampler(top, self.batched, self._ranks)
         except Exception as error:
             raise CannotCopy(
                 f"{self.name} cannot be copied ({error}), so another epoch or step cannot be "
                 "looked up without disturbing it. Log loader.last_batch instead."
             ) from error
         twin.owned.part_from(self.owned)
-        twin.shared = SharedTables(part for part in parts if id(part) not in memo)
+        twin.shared = SharedTables(shared)
         twin._stores, twin.draws = self._stores, self.draws
         twin.numbering.take_over(self.numbering)
         return twin
@@ -250,7 +243,7 @@ class CustomSampler:
 def _settings_of(sampler: Any) -> dict[str, Any]:
     held = list(getattr(sampler, "__dict__", {}).items())
     marks = {name: (id(v), isinstance(v, torch.Tensor) and _version(v)) for name, v in held}
-    return marks | settings_of(sampler)
+    return marks | {name: v for name, v in held if type(v) in (bool, int, float, str)}
 
 
 def _version(tensor: torch.Tensor) -> int:

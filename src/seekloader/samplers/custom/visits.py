@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from seekloader.errors import MAX_COUNT, Notices
+from seekloader.objects.copies import Snapshot
 from seekloader.orders.dealing import Step
 from seekloader.samplers.custom import rehearsal, resume
 from seekloader.samplers.custom.bookmark import Bookmark
@@ -16,7 +17,6 @@ from seekloader.samplers.custom.relay import has_set_epoch
 from seekloader.samplers.custom.rewinding import Start
 from seekloader.samplers.custom.run import Run
 from seekloader.samplers.custom.sampler import CustomSampler
-from seekloader.samplers.custom.snapshot import Snapshot
 from seekloader.samplers.custom.stock_generators import generators_at
 from seekloader.samplers.custom.updates import Update, edited, edits_between
 from seekloader.state.history import Place
