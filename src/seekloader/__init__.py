@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from seekloader.errors import DataWarning, StateError
     from seekloader.loader.data_loader import DataLoader
+    from seekloader.loader.driver import Driver
     from seekloader.packing.packs import PackedDataset, pack
     from seekloader.ranks.topology import Topology
     from seekloader.samplers.basic import RandomSampler, SequentialSampler, SubsetRandomSampler
@@ -21,6 +22,7 @@ __all__ = [
     "BlockShuffleSampler",
     "DataLoader",
     "DataWarning",
+    "Driver",
     "LengthGroupedSampler",
     "MixtureSampler",
     "PackedDataset",
@@ -42,6 +44,7 @@ _HOMES = {
     "BlockShuffleSampler": "samplers.blocks",
     "DataLoader": "loader.data_loader",
     "DataWarning": "errors",
+    "Driver": "loader.driver",
     "LengthGroupedSampler": "samplers.lengths",
     "MixtureSampler": "samplers.mixture",
     "PackedDataset": "packing.packs",

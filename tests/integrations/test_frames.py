@@ -4,4 +4,4 @@ import accelerate  # noqa: F401
 import lightning.pytorch  # noqa: F401
 import pytorch_lightning  # noqa: F401
 
-from tests.loader.test_control import test_a_tensor_that_the_calling_method_deletes_is_freed  # noqa: F401
+from tests.loader.test_driver import test_a_tensor_that_the_calling_method_deletes_is_freed  # noqa: F401

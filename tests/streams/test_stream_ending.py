@@ -12,8 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
-from seekloader import DataWarning, Topology
-from seekloader.loader import control
+from seekloader import DataWarning, Driver, Topology
 from seekloader.ranks.store import Board
 from seekloader.streams import ending
 from tests.support import streams
@@ -127,7 +126,7 @@ def _long_padding(rank):
     def make(**arguments):
         return own_part(streams.Continues, (120, 24), rank, **arguments)
 
-    control.ask_for_padding(adopted := make())
+    Driver(adopted := make()).bind(pad_streams=True)
     with pytest.warns(DataWarning, match="ran out") if rank else nullcontext():
         found = [run(adopted, 1)]
     for workers in (0, 2):

@@ -9,8 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.utils import data
 
-from seekloader import DataLoader, DataWarning, StateError, Topology
-from seekloader.loader import control
+from seekloader import DataLoader, DataWarning, Driver, StateError, Topology
 from tests.support import streams
 from tests.support.data import flat, global_steps, loaders_of, take, through_json
 from tests.support.ranks import run_ranks
@@ -83,7 +82,7 @@ def test_shard_true_has_one_state_for_all_ranks_and_for_any_of_equal_global_batc
     assert sorted(row[0] for row in flat(unbroken)) == list(range(25))
     global_steps(loaders, 2)
     state = loaders[0].state_dict()
-    assert state == loaders[1].state_dict() and not control.per_rank(loaders[0])
+    assert state == loaders[1].state_dict() and not Driver(loaders[0]).info.source.per_rank
     for world_size in (1, 2, 3):
         resumed = make(world_size)
         for loader in resumed:
@@ -100,7 +99,7 @@ def _dealt_with_workers(rank):
     for blocks in (False, True):
         loader = make()
         if blocks:
-            control.deal_in_blocks(loader, False)
+            Driver(loader).bind(blocks="rank")
         gathered.append(flat(loader.gather(batch).tolist() for batch in loader))
     return rows_of(exact, 0), gathered
 

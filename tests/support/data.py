@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from seekloader import DataLoader, Topology
-from seekloader.loader import control
+from seekloader import DataLoader, Driver, Topology
 
 
 class Rows(Dataset):
@@ -71,7 +70,7 @@ def trained(*loaders):
     """A pass that is dropped after one batch would otherwise be taken for a look at the data."""
     for loader in loaders:
         if isinstance(loader, DataLoader):
-            control.count_as_trained(loader)
+            Driver(loader).mark_trained()
 
 
 def take(loader, steps=None):

@@ -9,8 +9,7 @@ import pytest
 from torch.utils.data import get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from seekloader import DataLoader, StateError, Topology
-from seekloader.loader import control
+from seekloader import DataLoader, Driver, StateError, Topology
 from seekloader.state.format import merge
 from tests.support.data import Rows, flat, global_steps, loaders_of, take, through_json
 from tests.support.streams import check_resumes, run
@@ -119,7 +118,7 @@ def test_each_rank_gets_its_own_state_back_and_no_other():
     for each in passes * 2:
         next(each)
     states = [through_json(loader.state_dict()) for loader in loaders]
-    assert control.per_rank(loaders[0])
+    assert Driver(loaders[0]).info.source.per_rank
     for loader, state, fix in [
         (make(1), states[0], "on every rank"),
         (make(0, 3), merge(states), "world size 2"),

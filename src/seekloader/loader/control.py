@@ -11,6 +11,7 @@ import numpy as np
 
 from seekloader.loader.data_loader import DataLoader
 from seekloader.loader.from_torch import arguments_of
+from seekloader.loader.gathering import batch_to_gather
 from seekloader.objects.generators import global_generators
 from seekloader.orders.dealing import Layout
 from seekloader.orders.edits import excluded
@@ -282,7 +283,7 @@ def next_position(part: Loader | NativeSampler[Any]) -> int:
 
 def rows_to_gather(loader: Loader) -> int:
     """The last batch's samples, padding included. Raises on all ranks where `gather` would."""
-    latest, _ = loader._to_gather()
+    latest, _ = batch_to_gather(loader._batch_source)
     return len(latest.indices)
 
 

@@ -28,7 +28,6 @@ from seekloader.sources.preview import side_pass
 from seekloader.sources.rank_check import RankCheck
 from seekloader.sources.run import Settings
 from seekloader.sources.source import Exclude, NameEpoch, Seek, Skip, Source
-from seekloader.state.ledger import BatchInfo
 from seekloader.tables.source import TableSource
 from seekloader.workers.options import Options, Rng
 
@@ -566,10 +565,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             >>> torch.cat([loader.gather(batch * 2) for batch in loader])
             tensor([0, 2, 4])
         """
-        return collectives.gather(tensor, *self._to_gather())
-
-    def _to_gather(self) -> tuple[BatchInfo, Topology]:
-        return gathering.batch_to_gather(self._batch_source)
+        return collectives.gather(tensor, *gathering.batch_to_gather(self._batch_source))
 
     def verify(self) -> None:
         """Collective: make sure, before any batch, that the ranks would split one order.

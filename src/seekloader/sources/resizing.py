@@ -25,6 +25,7 @@ def resize(source: Source, batch_size: int | None) -> None:
             raise ValueError("batch_size cannot be changed to None. Build a new loader.")
         size = whole_number("batch_size", batch_size, 1)
         if size != run.settings.batch_size:
+            _need_frameworks_consent(run)
             run.rank_batch_size(size)
             source.move(Resize(size))
             run.ledger.replan()
@@ -33,6 +34,18 @@ def resize(source: Source, batch_size: int | None) -> None:
         raise
     set_batch_size(run, size)
     run.resized_at = run.ledger.progress.cursor.step
+
+
+def _need_frameworks_consent(run: Run) -> None:
+    progress, allowed = run.ledger.progress, run.settings.resizes
+    if allowed == "never" or (allowed != "always" and progress.open and progress.cursor.position):
+        what = "run" if allowed == "never" else "epoch"
+        fix = "Save" if allowed == "never" else "Do it between epochs, or save"
+        raise RuntimeError(
+            f"batch_size cannot be changed now: the framework has counted this {what}'s steps at "
+            f"{run.settings.batch_size}, so rows could be lost. {fix} a checkpoint and resume it "
+            "with the new size."
+        )
 
 
 def follow_batch_sampler(source: Source) -> None:

@@ -15,6 +15,8 @@ from seekloader.sources.threads import ThreadCheck
 from seekloader.state.ledger import Ledger
 from seekloader.workers.executor import Executor
 
+Resizes = Literal["always", "between epochs", "never"]
+
 
 @dataclass
 class Settings:
@@ -38,6 +40,8 @@ class Settings:
     """Whether streams that the user has split pad to the longest, though `tail` does not say so."""
     pads_alone: bool = False
     """Whether a table's padding gets a step of its own."""
+    resizes: Resizes = "always"
+    """When the framework lets the program change the batch size."""
 
 
 class Run:
