@@ -8,7 +8,7 @@ import torch
 from contenders import CONTENDERS, PREFETCH, endless
 from workloads import Paced
 
-from seekloader.workers.prefetch import MOST_AHEAD
+from seekloader.workers.pool import MOST_AHEAD
 
 STEP = 0.005  # seconds of pretended training
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from seekloader import DataLoader
+from seekloader.workers.channel import Channel
 from seekloader.workers.pool import ATTEMPTS
-from seekloader.workers.transport.channel import Channel
 from tests.support.data import Noisy, Rows, flat, take
 from tests.support.ranks import run_apart
 from tests.workers.test_workers import Process, eventually

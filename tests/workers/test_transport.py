@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
 from seekloader import DataLoader
-from seekloader.workers.transport import slabs
-from seekloader.workers.transport.parcels import LARGE, MAX_LENT, Receiver, Sender
+from seekloader.workers import transport
+from seekloader.workers.transport import LARGE, MAX_LENT, Receiver, Sender
 from tests.support.data import Rows
 from tests.support.ranks import run_apart
 
@@ -252,7 +252,7 @@ def no_space(*_, **__):
     "lack",
     [
         lambda patch: patch.setattr(os, "posix_fallocate", no_space),
-        lambda patch: patch.setattr(slabs, "_nameless_file", no_space),
+        lambda patch: patch.setattr(transport, "_nameless_file", no_space),
         lambda patch: patch.setattr(os, "posix_fallocate", lambda _, a, n: a and no_space()),
         lambda patch: patch.delattr(os, "memfd_create", raising=False),
     ],

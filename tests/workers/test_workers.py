@@ -13,7 +13,7 @@ import torch
 from torch.utils import data
 
 from seekloader import DataLoader
-from seekloader.workers import prefetch
+from seekloader.workers import pool
 from tests.support.data import Noisy, Rows, flat, take
 from tests.support.ranks import run_apart
 
@@ -103,7 +103,7 @@ def test_persistent_workers_run_on_into_the_next_epoch():
         loader.set_epoch(epoch)
         assert take(loader) == take(alone)
         eventually(lambda: dataset.reads.value >= 20 * (epoch + 1) + 8)  # noqa: B023
-    assert dataset.reads.value <= 60 + 8 * prefetch.MOST_AHEAD
+    assert dataset.reads.value <= 60 + 8 * pool.MOST_AHEAD
 
 
 def test_what_was_fetched_across_an_epochs_end_is_not_fetched_twice():
@@ -138,9 +138,9 @@ def test_moving_the_cursor_discards_what_was_fetched_ahead(move):
     assert run(num_workers=2, persistent_workers=True) == run()
 
 
-@pytest.mark.parametrize(("payload", "depth"), [(0, 4 * prefetch.MOST_AHEAD), (20_000, 4 + 6)])
+@pytest.mark.parametrize(("payload", "depth"), [(0, 4 * pool.MOST_AHEAD), (20_000, 4 + 6)])
 def test_others_go_on_behind_a_slow_row_up_to_a_bound(monkeypatch, payload, depth):
-    monkeypatch.setattr(prefetch, "EXTRA_BYTES", 1_000_000)
+    monkeypatch.setattr(pool, "EXTRA_BYTES", 1_000_000)
     dataset = Counted(200, slow=0, until=depth // 2, payload=payload)
     first, *rest = (int(batch[0, 0]) for batch in DataLoader(dataset, num_workers=2))
     assert first == depth // 2  # all that is the other worker's turn

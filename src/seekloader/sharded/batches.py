@@ -11,9 +11,9 @@ from seekloader.seeding.rng import Borrowed, Seeder
 from seekloader.sharded.steps import Taken
 from seekloader.sharded.stream import ShardedStream
 from seekloader.workers import collate
+from seekloader.workers.collate import Pinner
 from seekloader.workers.failures import explain
 from seekloader.workers.options import Options
-from seekloader.workers.pinning import Pinner
 
 
 class Batcher:

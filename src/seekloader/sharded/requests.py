@@ -8,7 +8,7 @@ from seekloader.sharded.bundles import unbundle
 from seekloader.sharded.reader import Answer, Ask
 from seekloader.workers.executor import Executor
 from seekloader.workers.options import Options
-from seekloader.workers.prefetch import Prefetch
+from seekloader.workers.pool import Prefetch
 from seekloader.workers.reader import Reader
 
 Answered = tuple[Ask, Answer, dict[int, Any]]

@@ -1,7 +1,7 @@
-"""Quicker ways to the very batches that torch's `default_collate` makes."""
+"""The very batches that torch's loader collates and pins, by quicker ways."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -10,16 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
-from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 from torch.utils.data._utils.collate import (  # Torch documents the map for extending.
     collate_int_fn,
     collate_tensor_fn,
     default_collate_fn_map,
 )
 
-from seekloader.workers.transport.parcels import LARGE, Sender
-from seekloader.workers.transport.pickling import as_storage, is_plain
-from seekloader.workers.transport.slabs import ALIGNMENT
+from seekloader.workers.pickling import as_storage, is_plain
+from seekloader.workers.transport import ALIGNMENT, LARGE, Sender
 
 _HUGE = 4 << 20  # From this size on, NumPy asks for huge pages.
 
@@ -144,3 +150,29 @@ def _is_column(tensor: Any) -> bool:
     # Stacking keeps a channels-last layout.
     plain = _is_ordinary(tensor) and not tensor.requires_grad
     return plain and (tensor.dim() <= 3 or tensor.is_contiguous())
+
+
+class Pinner:
+    """Pins batches with torch's own loader, which warns if there is no accelerator."""
+
+    def __init__(self) -> None:
+        self._slot = _Slot()
+        arguments: Any = {"collate_fn": _unchanged, "generator": torch.Generator()}
+        with torch.device("cpu"):  # Torch draws a seed here, on the default device.
+            self._pinned = iter(DataLoader(self._slot, None, pin_memory=True, **arguments))
+
+    def __call__(self, batch: Any) -> Any:
+        self._slot.batch = batch
+        return next(self._pinned)
+
+
+class _Slot(IterableDataset[Any]):
+    batch: Any = None
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield self.__dict__.pop("batch")
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

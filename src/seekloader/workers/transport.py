@@ -1,16 +1,22 @@
 """The way back from a worker: a batch's bytes travel in a slab, and only a short note is sent.
 
-    parcel = sender.pack(batch)             # in the worker
-    delivery = receiver.accept(parcel)      # in the main process: every parcel, in order
-    batch = delivery.open()                 # or drop it unopened
+    encoded = sender.encode(batch)          # in the worker
+    received = receiver.accept(encoded)     # in the main process: every batch, in order
+    batch = received.open()                 # or drop it unopened
+
+A slab is a block of shared memory that a worker fills again and again. It has no name, so the
+system frees it when the last process that maps it ends, however that happens. Its first byte says
+whose turn it is.
 
 Small tensors are copied out of the slab. Large ones stay in it, and it is reused only when nothing
 refers to them any more. Tiny batches, and all batches if there is no shared memory to be had,
 travel inside the note.
 """
 
+import mmap
 import os
 import pickle
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable
@@ -19,17 +25,100 @@ from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
-from seekloader.workers.transport.pickling import copy_as_storage, take_apart
-from seekloader.workers.transport.slabs import (
-    ALIGNMENT,
-    BUSY,
-    RETIRED,
-    Bytes,
-    Hold,
-    Slab,
-    map_file,
-)
+from seekloader.workers.pickling import copy_as_storage, take_apart
+
+Bytes = NDArray[np.uint8]
+
+FREE, BUSY, RETIRED = range(3)
+ALIGNMENT = 64  # as torch's allocator: the last bits of a result can depend on it
+
+
+class Slab:
+    """The worker's side. Its capacity is only address space until `reserve` is called."""
+
+    def __init__(self, number: int, capacity: int) -> None:
+        self.number, self.capacity = number, capacity
+        self.announced = False
+        """Whether the main process has been sent its descriptor."""
+        self.last_used = 0
+        self.descriptor = _nameless_file()
+        weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, capacity)
+        self._reserved = 0
+        self._lease: Any = None
+        self.reserve(ALIGNMENT)
+        self.memory = map_file(self.descriptor, capacity)
+
+    @property
+    def free(self) -> bool:
+        """Whether nothing refers to its contents, in either process."""
+        return self.memory[0] == FREE and (self._lease is None or self._lease() is None)
+
+    def lease(self) -> Bytes:
+        """The slab's bytes. It is not free while they, or any view of them, are alive."""
+        lease = np.frombuffer(self.memory, np.uint8)
+        self._lease = weakref.ref(lease)
+        return lease
+
+    def reserve(self, size: int) -> None:
+        """Raise OSError now if memory is short. Writing to it unreserved would be a bus error."""
+        if size > self._reserved and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self.descriptor, self._reserved, size - self._reserved)
+            self._reserved = size
+
+
+class Hold:
+    """The main process's side: it holds a slab until it is dropped."""
+
+    forks = 0
+    """How often this process has forked."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self.memory, self._forks_then = memory, self.forks
+
+    def lend(self) -> Bytes:
+        """The slab's bytes. The hold lasts while they, or any view of them, are alive."""
+        lease = np.frombuffer(self.memory, np.uint8)
+        weakref.finalize(lease, _drop, self).atexit = False  # type: ignore[misc, unused-ignore]
+        return lease
+
+    def __del__(self, free: int = FREE, retired: int = RETIRED) -> None:
+        # After a fork, the other process may still be reading the batch.
+        self.memory[0] = free if self.forks == self._forks_then else retired
+
+
+def _count_fork() -> None:
+    Hold.forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)
+
+
+def _drop(hold: Hold) -> None:
+    pass
+
+
+def map_file(descriptor: int, size: int) -> memoryview:
+    try:
+        # Python's mmap would keep a descriptor open for each slab, and those are scarce.
+        path = f"/proc/self/fd/{descriptor}"
+        tensor = torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu")
+    except RuntimeError:
+        return memoryview(mmap.mmap(descriptor, size))
+    return tensor.numpy().data
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):
+        # It does not count against the size of /dev/shm.
+        return os.memfd_create(f"seekloader-{os.getpid()}")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
 
 LARGE = 2**19
 """From this many bytes on, a tensor is not copied."""

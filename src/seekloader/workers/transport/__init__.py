@@ -1,1 +1,0 @@
-"""How work reaches a worker, and how its batch comes back."""
