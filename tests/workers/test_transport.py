@@ -93,9 +93,9 @@ class Line:
         self.slabs = set()
 
     def carry(self, batch):
-        parcel = pickle.loads(pickle.dumps(self.sender.pack(batch)))
-        self.slabs = (self.slabs | {parcel.slab}) - {None, *parcel.dropped}
-        return self.receiver.accept(parcel)
+        encoded = pickle.loads(pickle.dumps(self.sender.encode(batch)))
+        self.slabs = (self.slabs | {encoded.slab}) - {None, *encoded.dropped}
+        return self.receiver.accept(encoded)
 
 
 def filled(value, size=LARGE):
@@ -124,9 +124,9 @@ def test_nested_and_quantized_tensors_arrive():
 
 def test_views_share_memory_as_they_did_and_a_row_travels_without_its_table():
     tokens, table = torch.arange(64).reshape(2, 32), torch.zeros(1000, 1000)
-    delivery = Line().carry([tokens[:, :-1], tokens[:, 1:], table[5], table[6].as_subclass(Tagged)])
-    assert delivery.size < 20_000
-    inputs, targets, *_ = delivery.open()
+    received = Line().carry([tokens[:, :-1], tokens[:, 1:], table[5], table[6].as_subclass(Tagged)])
+    assert received.size < 20_000
+    inputs, targets, *_ = received.open()
     inputs[0, 1] = -1
     assert targets[0, 0] == -1
 
@@ -149,11 +149,11 @@ def test_a_tensor_inside_an_autograd_graph_is_refused_as_in_torch():
 def test_whatever_refers_to_a_batch_keeps_it_valid(plan):
     line, kept = Line(), []
     for value, (size, fate) in enumerate(plan):
-        delivery = line.carry([filled(value, size), filled(value, size).numpy()])
+        received = line.carry([filled(value, size), filled(value, size).numpy()])
         if fate == "release":
             del kept[::2]
         elif fate != "discard":
-            tensor, array = delivery.open()
+            tensor, array = received.open()
             ways = {"keep": tensor, "view": tensor[1::2].detach(), "numpy": array[3:]}
             ways["storage"] = tensor.untyped_storage()
             kept += [(value, ways[fate])] if fate in ways else []
@@ -238,7 +238,7 @@ def test_a_collate_fn_may_keep_what_default_collate_gave_it():
 
 
 def test_threads_inside_a_worker_get_memory_of_their_own():
-    sender = Sender()
+    sender = Sender(os.dup)
     with ThreadPoolExecutor(1) as threads:
         assert threads.submit(sender.room, LARGE).result() is None
     assert len(sender.room(LARGE)) == LARGE
@@ -269,14 +269,3 @@ def test_dev_shm_is_not_used(monkeypatch):
     with pytest.raises(OSError, match="No space"):
         list(torch.utils.data.DataLoader(Blocks(4), 4, num_workers=1))
     check_blocks(list(DataLoader(Blocks(16), 4, num_workers=1)), 16)
-
-
-def test_the_transport_works_through_torchs_own_queue():
-    senders, receiver = [], Receiver()
-
-    def pack(rows):
-        senders.append(senders[0] if senders else Sender())
-        return senders[0].pack(default_collate(rows))
-
-    parcels = torch.utils.data.DataLoader(Blocks(24), 4, num_workers=1, collate_fn=pack)
-    check_blocks([receiver.accept(parcel).open() for parcel in parcels], 24)

@@ -12,7 +12,7 @@ from seekloader.sharded.lane import Anchor, Extent, Fault, Lane
 from seekloader.sharded.shards import Growth
 from seekloader.sharded.stream import ShardedStream
 from seekloader.workers.options import Options
-from seekloader.workers.reader import Port, Reader, Reply
+from seekloader.workers.reader import ReadContext, Reader, Reply
 
 _IDLE_SLICE = 0.001  # seconds of reading ahead between two looks for work
 
@@ -78,7 +78,7 @@ class LaneReader(Reader):
                 self.options.seeder(state.seed, state.epoch, "transform"),
             )
 
-    def read(self, work: list[Ask], port: Port) -> Reply:
+    def read(self, work: list[Ask], port: ReadContext) -> Reply:
         assert self._run is not None
         seed = self._seeder.seed if self._run.seeds_samples else None
         samples: list[Any] = []
@@ -86,7 +86,7 @@ class LaneReader(Reader):
         for ask in work:
             lane = self._lane(ask, self._run)
             reach = max(ask.stop, ask.reach)
-            lane.reach(reach, port.beat)
+            lane.reach(reach, port.heartbeat)
             if ask.indices and lane.known < ask.stop:
                 raise RuntimeError(
                     f"Lane {ask.lane} ends after {lane.known} samples here, but has more on "
@@ -95,7 +95,7 @@ class LaneReader(Reader):
             taken = []
             for index in ask.indices:
                 taken.append(lane.take(index, seed))
-                port.beat()
+                port.heartbeat()
             faults = [fault for index, fault in lane.faults if index <= reach]
             del lane.faults[: len(faults)]
             failed = [i for i, s in zip(ask.indices, taken, strict=True) if type(s) is Fault]

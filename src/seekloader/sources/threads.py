@@ -8,7 +8,7 @@ from seekloader.workers.options import Options
 
 
 class ThreadCheck:
-    """One for each loader. A copy has been through no thread."""
+    """Notes which thread takes a loader's batches. A copy starts afresh."""
 
     def __init__(self) -> None:
         self._builder, self._main = threading.get_ident(), threading.main_thread().ident

@@ -24,7 +24,7 @@ from seekloader.streams.kinds import Kind
 from seekloader.streams.marks import Failure, Snapshot
 from seekloader.workers.collate import makes_copies, quicker
 from seekloader.workers.options import Options
-from seekloader.workers.reader import Port
+from seekloader.workers.reader import ReadContext
 
 _ROWS_AHEAD = 4  # Fewer could match by chance, when a resume checks a dataset's own state.
 _STATE_BYTES_PER_BATCH = 8192
@@ -98,7 +98,7 @@ class Chunks:
         options: Options,
         cut: Cut,
         reader: int,
-        port: Port,
+        port: ReadContext,
         left: Snapshot | None = None,
     ) -> None:
         """The dataset is first put where an earlier pass has `left` it."""

@@ -24,7 +24,7 @@ from seekloader.streams.kinds import Kind
 from seekloader.streams.marks import Failure, Mark, Origin, Snapshot
 from seekloader.streams.resuming import Pulse, Warnings, by_replay, by_state, drain
 from seekloader.workers.options import Options
-from seekloader.workers.reader import Port, Reader, Reply
+from seekloader.workers.reader import ReadContext, Reader, Reply
 
 
 class Assignment(NamedTuple):
@@ -94,7 +94,7 @@ class StreamReader(Reader):
         self.close()
         self._assignment = state
 
-    def read(self, work: None, port: Port) -> Reply:
+    def read(self, work: None, port: ReadContext) -> Reply:
         if self._replies is None:
             self._port, self._replies = port, self._run(*self._assignment)
         return next(self._replies, None) or Reply(None, None, Note())
@@ -119,7 +119,7 @@ class StreamReader(Reader):
         cut = cut._replace(whole=not mark.sampled, owned=not mark.unseeded, failures=mark.failures)
         self._number, info = number, get_worker_info()
         where = f" in worker {number}" if info else ""
-        self._pulse = Pulse(self._kind.name + where, self._port.beat)
+        self._pulse = Pulse(self._kind.name + where, self._port.heartbeat)
         notes: Warnings = []
         try:
             chunks, sample = self._unpause(cut, mark, unwanted), None

@@ -15,7 +15,7 @@ from seekloader.tables.jobs import Job
 from seekloader.workers import collate
 from seekloader.workers.failures import Failure, explain, over_budget
 from seekloader.workers.options import Options
-from seekloader.workers.reader import Port, Reader, Reply
+from seekloader.workers.reader import ReadContext, Reader, Reply
 
 _INDEX_SPREAD, _RANK_SPREAD = 0x632BE5AB, 0x2545F491
 _MOST_SPARES_TRIED = 64
@@ -57,7 +57,7 @@ class Fetcher(Reader):
     def name(self, job: Job) -> str:
         return f"dataset indices {job.indices!r} at {_when(job)}"
 
-    def read(self, job: Job, port: Port) -> Reply:
+    def read(self, job: Job, port: ReadContext) -> Reply:
         if job.epoch_key != self._epoch:
             self.enter_epoch(*job.epoch_key)
         elif self._listeners and told_otherwise(self._listeners, job.epoch, job.shifts):

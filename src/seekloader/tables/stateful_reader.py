@@ -10,7 +10,7 @@ from seekloader.sources.epochs import Shifts
 from seekloader.tables.fetch import Draws, Fetcher
 from seekloader.tables.jobs import Job
 from seekloader.workers.options import Options
-from seekloader.workers.reader import Port, Reply
+from seekloader.workers.reader import ReadContext, Reply
 
 
 class Copy(NamedTuple):
@@ -45,7 +45,7 @@ class StatefulFetcher(Fetcher):
         if self._epoch is None:  # A worker that has run before has its state already.
             self._saved, self._changed = state, state is not None
 
-    def read(self, job: Job, port: Port) -> Reply:
+    def read(self, job: Job, port: ReadContext) -> Reply:
         reply, state = super().read(job, port), snapshot(self.dataset)
         self._changed = self._changed or not same_snapshot(state, self._unread or b"")
         return reply._replace(update=Copy(job.epoch, state) if self._changed else None)

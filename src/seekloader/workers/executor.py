@@ -21,8 +21,9 @@ class Executor:
     """One for each loader. A copy of it has no workers."""
 
     def __init__(self) -> None:
-        self.ahead: Any = None
-        """What the source has left running for its next pass. It ends with the workers."""
+        self.ahead: tuple[object, Iterator[Result]] | None = None
+        """The results that a source has left running for its next pass, after a key that says
+        what they were planned for. They end with the workers."""
         self.drawn: DrawnSeed | None = None
         """The loader's seed, until the first run. Its draw is the one that torch's loader makes."""
         self._pool: Pool | None = None
@@ -60,7 +61,7 @@ class Executor:
         self.ahead, count = None, options.num_workers if states is None else len(states)
         drawn, self.drawn = self.drawn, None
         if count <= 1 and not options.num_workers:
-            return run_inline(options, reader, plan, states and states[0])
+            return _run_inline(options, reader, plan, states and states[0])
         if self._pool is not None and len(self._pool.queues) != count:
             self.stop()
         if self._pool is None:
@@ -101,29 +102,29 @@ class _Kept(NamedTuple):
     copy: Any
 
 
-class _Port(NamedTuple):
+class _InlineContext(NamedTuple):
     dataset: Any
 
     def keep(self, batch: Any, fresh: bool) -> Any:
         return batch if fresh else _Kept(batch, copy_of(batch, shared=self.dataset))
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         pass
 
 
-def run_inline(options: Options, reader: Reader, plan: Plan, state: Any) -> Iterator[Result]:
+def _run_inline(options: Options, reader: Reader, plan: Plan, state: Any) -> Iterator[Result]:
     """Do each piece of work when its result is asked for."""
     run = borrowing if options.rng is not None and reader.draws else call
-    pin, port = Pinner() if options.pin_memory else None, _Port(options.dataset)
+    pin, context = Pinner() if options.pin_memory else None, _InlineContext(options.dataset)
     reader.start(state)
 
     def results(state: Any) -> Iterator[Result]:
         """As a generator, it turns a stray StopIteration into an error."""
         for worker, work in plan:
-            batch, update, note = run(reader.read, work, port)
+            batch, update, note = run(reader.read, work, context)
             if type(batch) is _Kept:
                 # The loop gets the dataset's very objects, unless they were overwritten.
-                batch = batch.batch if same(*batch) else batch.copy
+                batch = batch.batch if same(batch.batch, batch.copy) else batch.copy
             holder, state = [batch if pin is None else pin(batch)], reader.follow(state, update)
             del batch
             yield Result(work, worker, holder, state, note)

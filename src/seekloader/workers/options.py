@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from seekloader.seeding.noise import NoiseGenerators
 from seekloader.seeding.rng import Seeder
@@ -37,7 +37,7 @@ class Options:
     seed_fn: Callable[[Any, int], object] | None
 
     @classmethod
-    def of(cls, loader: Any) -> "Options":
+    def of(cls, loader: DataLoader[Any]) -> "Options":
         names = (field.name for field in fields(cls) if field.name != "batching")
         batching = loader.batch_sampler is not None
         return cls(batching=batching, **{name: getattr(loader, name) for name in names})

@@ -84,7 +84,7 @@ class _Pickler(pickle.Pickler):
         view = (self._cell(storage), _DTYPE_NAMES[tensor.dtype], *geometry)
         if kind is Tensor and not grad and not attributes:
             return _tensor, view
-        return _dressed, (view, kind, grad), attributes or None, None, None, _set_attributes
+        return _subclassed, (view, kind, grad), attributes or None, None, None, _set_attributes
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -136,7 +136,7 @@ def _tensor(cell: list[Any], dtype: str, *geometry: Any) -> Tensor:
     return torch.empty(0, dtype=_DTYPES[dtype], device="cpu").set_(_storage(cell), *geometry)
 
 
-def _dressed(view: tuple[Any, ...], kind: type[Tensor], grad: bool) -> Tensor:
+def _subclassed(view: tuple[Any, ...], kind: type[Tensor], grad: bool) -> Tensor:
     tensor = _tensor(*view)
     if kind is not Tensor:
         tensor = tensor.as_subclass(kind)

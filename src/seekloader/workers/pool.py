@@ -13,7 +13,7 @@ from seekloader.errors import warn
 from seekloader.workers.collate import Pinner
 from seekloader.workers.options import Options
 from seekloader.workers.reader import Plan, Reader, Result
-from seekloader.workers.worker import Outcome, Role, Worker, end_all, listen
+from seekloader.workers.worker import Response, Worker, WorkerIdentity, end_all, listen
 
 ATTEMPTS = 3
 """How many workers one batch may cost."""
@@ -21,19 +21,19 @@ _CHECK_EVERY = 1.0
 _START_UP = 120.0  # seconds; a spawned worker imports the whole program
 
 
-class Ticket:
-    """A piece of work, and in the end its outcome."""
+class PendingWork:
+    """A piece of work, and in the end its response."""
 
     def __init__(self, worker: int, work: Any) -> None:
         self.worker, self.work = worker, work
         self.failures, self.wanted, self.done = 0, True, False
-        self.outcome, self.state = Outcome(), None
+        self.response, self.state = Response(), None
 
     def result(self) -> Result:
-        outcome = self.outcome
-        if outcome.error is not None:
-            raise outcome.error
-        return Result(self.work, self.worker, outcome.holder(), self.state, outcome.note)
+        response = self.response
+        if response.error is not None:
+            raise response.error
+        return Result(self.work, self.worker, response.holder(), self.state, response.note)
 
 
 class Pool:
@@ -43,12 +43,12 @@ class Pool:
         self.options, self._reader = options, reader
         self._context = options.multiprocessing_context or torch.multiprocessing.get_context()
         self.forks = self._context.get_start_method() == "fork"
-        self.queues: list[deque[Ticket]] = [deque() for _ in range(count)]
+        self.queues: list[deque[PendingWork]] = [deque() for _ in range(count)]
         """What each worker has been asked for. It is working on the first."""
         self.batch_bytes = 0
         """About the size of the largest recent batch."""
         self._states: list[Any] | None = None  # as of each worker's latest reply
-        self._roles = [Role(number, count, base_seed) for number in range(count)]
+        self._identities = [WorkerIdentity(number, count, base_seed) for number in range(count)]
         self._workers: list[Worker | None] = [None] * count
         self._checked_at = time.monotonic()
         self.close: Callable[[], object] = weakref.finalize(self, end_all, self._workers)
@@ -60,18 +60,18 @@ class Pool:
         """Give up the work that is under way, and have the readers go on from `states`."""
         self._states = None if states is None else list(states)
         for number, worker in enumerate(self._workers):
-            for ticket in self.queues[number]:
-                ticket.wanted = False
+            for pending in self.queues[number]:
+                pending.wanted = False
             if worker is not None and states is not None:
                 worker.start_from(states[number])
 
-    def submit(self, ticket: Ticket) -> Ticket:
-        self._worker(ticket.worker).ask(ticket.work)
-        self.queues[ticket.worker].append(ticket)
-        return ticket
+    def submit(self, pending: PendingWork) -> PendingWork:
+        self._worker(pending.worker).ask(pending.work)
+        self.queues[pending.worker].append(pending)
+        return pending
 
     def collect(self, wait: float) -> None:
-        """Settle the tickets that have been answered, after up to `wait` seconds for news."""
+        """Settle the work that has been answered, after up to `wait` seconds for news."""
         workers = [worker for worker in self._workers if worker is not None]
         for worker in workers:
             if worker.channel.unsent:
@@ -86,17 +86,17 @@ class Pool:
         for worker in workers:
             gone = worker.gone or (check and worker.is_dead())  # before its last words are read
             while worker.inbox:
-                self._settle(self.queues[worker.role.id].popleft(), worker.inbox.popleft())
+                self._settle(self.queues[worker.identity.id].popleft(), worker.inbox.popleft())
             if gone:
                 self._replace(worker, None)
 
-    def enforce_timeout(self, ticket: Ticket, waiting_since: float) -> float:
-        """Replace the ticket's worker if it has kept the loop waiting. Returns the time left."""
-        timeout, worker = self.options.timeout, self._workers[ticket.worker]
+    def enforce_timeout(self, pending: PendingWork, waiting_since: float) -> float:
+        """Replace the work's worker if it has kept the loop waiting. Returns the time left."""
+        timeout, worker = self.options.timeout, self._workers[pending.worker]
         if not timeout or worker is None:
             return _CHECK_EVERY
         allowed = timeout if worker.started else max(timeout, _START_UP)
-        left = max(waiting_since, worker.heard_at) + allowed - time.monotonic()
+        left = max(waiting_since, worker.last_message_at) + allowed - time.monotonic()
         if left <= 0:
             self._replace(worker, f"timed out after {allowed} seconds")
         return max(left, 0)
@@ -104,29 +104,31 @@ class Pool:
     def _worker(self, number: int) -> Worker:
         worker = self._workers[number]
         if worker is None:
-            worker = Worker(self._context, self.options, self._reader, self._roles[number])
+            worker = Worker(self._context, self.options, self._reader, self._identities[number])
             self._workers[number] = worker
             if self._states is not None:
                 worker.start_from(self._states[number])
         return worker
 
-    def _settle(self, ticket: Ticket, outcome: Outcome) -> None:
-        ticket.outcome, ticket.done = outcome, True
-        if ticket.wanted and outcome.error is None:
-            self.batch_bytes = max(outcome.size, self.batch_bytes * 15 // 16, 1)
+    def _settle(self, pending: PendingWork, response: Response) -> None:
+        pending.response, pending.done = response, True
+        if pending.wanted and response.error is None:
+            self.batch_bytes = max(response.size, self.batch_bytes * 15 // 16, 1)
             if (states := self._states) is not None:
-                ticket.state = self._reader.follow(states[ticket.worker], outcome.update)
-                states[ticket.worker] = ticket.state
+                pending.state = self._reader.follow(states[pending.worker], response.update)
+                states[pending.worker] = pending.state
 
-    def _replace(self, worker: Worker, offence: str | None) -> None:
-        """Bury a worker and ask again for its batches. Its successor starts when it is needed."""
-        number, queue = worker.role.id, self.queues[worker.role.id]
+    def _replace(self, worker: Worker, reason: str | None) -> None:
+        """End a worker and ask again for its batches. Its successor starts when it is needed."""
+        number, queue = worker.identity.id, self.queues[worker.identity.id]
         self._workers[number] = None
         if self._states is None:  # A reader with a state may have to repeat its draws to reach it.
-            self._roles[number] = worker.role._replace(restarts=worker.role.restarts + 1)
-        fate = worker.end(grace=0 if offence else 2.0)
-        what = f"DataLoader worker {number} (pid {worker.process.pid}) {offence or fate}"
-        tickets = [ticket for ticket in queue if ticket.wanted]
+            self._identities[number] = worker.identity._replace(
+                restarts=worker.identity.restarts + 1
+            )
+        fate = worker.end(grace=0 if reason else 2.0)
+        what = f"DataLoader worker {number} (pid {worker.process.pid}) {reason or fate}"
+        unanswered = [pending for pending in queue if pending.wanted]
         blamed = queue[0] if queue and queue[0].wanted else None
         queue.clear()
         loss = "no batch is lost"
@@ -136,10 +138,10 @@ class Pool:
             loss = f"{batch if step is None else f'step {step}'} is fetched again"
             if blamed.failures == ATTEMPTS:
                 # Later work of this worker's is never asked for, since the error comes first.
-                self._settle(blamed, Outcome(error=_given_up(what, batch, worker.started)))
+                self._settle(blamed, Response(error=_given_up(what, batch, worker.started)))
                 return
-        for ticket in tickets:
-            self.submit(ticket)
+        for pending in unanswered:
+            self.submit(pending)
         warn(f"{what}. It is replaced, and {loss}.")
 
 
@@ -188,7 +190,7 @@ class Prefetch:
         self._planning_error: Exception | None = None
         self._each = pool.options.prefetch_factor or 2
         self._depth = self._grown = max(self._each * len(pool.queues) - shallow, 1)
-        self._ahead: deque[Ticket] = deque()
+        self._ahead: deque[PendingWork] = deque()
 
     def __iter__(self) -> "Prefetch":
         return self
@@ -198,19 +200,19 @@ class Prefetch:
         self._top_up()
         if not self._ahead:
             raise self._planning_error or StopIteration
-        ticket = self._wait()
+        pending = self._wait()
         self._top_up()
-        return ticket.result()
+        return pending.result()
 
     def send(self, worker: int, work: Any) -> None:
         """Add to the work under way. Its result comes after that of the rest."""
-        self._ahead.append(self._pool.submit(Ticket(worker, work)))
+        self._ahead.append(self._pool.submit(PendingWork(worker, work)))
 
     def room(self) -> int:
         """How many results as large as the recent ones may be held."""
         return EXTRA_BYTES // max(self._pool.batch_bytes, 1)
 
-    def _wait(self) -> Ticket:
+    def _wait(self) -> PendingWork:
         ahead, since = self._ahead, time.monotonic()
         while True:
             if ahead[0].done:

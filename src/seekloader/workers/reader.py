@@ -31,7 +31,7 @@ Plan = Iterator[tuple[int, Any]]
 """Pieces of work, each with the number of the worker that is to do it."""
 
 
-class Port(Protocol):
+class ReadContext(Protocol):
     """What a reader may ask of the executor that runs it."""
 
     def keep(self, batch: Any, fresh: bool) -> Any:
@@ -40,7 +40,7 @@ class Port(Protocol):
         `fresh` says that nothing else refers to the batch's memory.
         """
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Show that long work is getting on, so that it is not taken for a hang."""
 
 
@@ -57,7 +57,7 @@ class Reader(ABC):
         """Go on from `state`: as a plan begins, or in place of a worker that has died."""
 
     @abstractmethod
-    def read(self, work: Any, port: Port) -> Reply: ...
+    def read(self, work: Any, context: ReadContext) -> Reply: ...
 
     def follow(self, state: Any, update: Any) -> Any:
         """The state after a reply. It runs in the main process, and must change nothing."""

@@ -21,7 +21,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from itertools import count
-from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +33,12 @@ Bytes = NDArray[np.uint8]
 
 FREE, BUSY, RETIRED = range(3)
 ALIGNMENT = 64  # as torch's allocator: the last bits of a result can depend on it
+LARGE = 2**19
+"""From this many bytes on, a tensor is not copied."""
+MAX_LENT = 4
+"""How many of a worker's slabs the loop may hold. Further batches are copied out."""
+_TINY = 2**14
+_IDLE = 64  # A slab is given up when this many batches have not needed it.
 
 
 class Slab:
@@ -70,7 +75,7 @@ class Slab:
             self._reserved = size
 
 
-class Hold:
+class SlabHold:
     """The main process's side: it holds a slab until it is dropped."""
 
     forks = 0
@@ -82,7 +87,7 @@ class Hold:
     def lend(self) -> Bytes:
         """The slab's bytes. The hold lasts while they, or any view of them, are alive."""
         lease = np.frombuffer(self.memory, np.uint8)
-        weakref.finalize(lease, _drop, self).atexit = False  # type: ignore[misc, unused-ignore]
+        weakref.finalize(lease, lambda hold: None, self).atexit = False  # type: ignore[misc, unused-ignore]
         return lease
 
     def __del__(self, free: int = FREE, retired: int = RETIRED) -> None:
@@ -91,15 +96,11 @@ class Hold:
 
 
 def _count_fork() -> None:
-    Hold.forks += 1
+    SlabHold.forks += 1
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_count_fork)
-
-
-def _drop(hold: Hold) -> None:
-    pass
 
 
 def map_file(descriptor: int, size: int) -> memoryview:
@@ -120,15 +121,9 @@ def _nameless_file() -> int:
         return os.dup(file.fileno())
 
 
-LARGE = 2**19
-"""From this many bytes on, a tensor is not copied."""
-MAX_LENT = 4
-"""How many of a worker's slabs the loop may hold. Further batches are copied out."""
-_TINY = 2**14
-_IDLE = 64  # A slab is given up when this many batches have not needed it.
+class EncodedBatch(NamedTuple):
+    """The note that is sent for a batch."""
 
-
-class Parcel(NamedTuple):
     parts: list[Any]
     """The pickle and then its buffers: their (start, stop) in the slab, or else their bytes."""
     storages: list[bool]
@@ -140,40 +135,42 @@ class Parcel(NamedTuple):
 
 
 class Sender:
-    """`share` turns a file descriptor into a handle for the receiver's `claim`."""
+    """A worker's end. `share` hands a descriptor to the receiver; without it, no slab is used."""
 
-    def __init__(self, share: Callable[[int], Any] | None = None) -> None:
-        self._share = share or getattr(reduction, "DupFd", None)
+    def __init__(self, share: Callable[[int], Any] | None) -> None:
+        self._share = share
         self._slabs: list[Slab] = []
-        self._numbers, self._packed = count(), 0
+        self._numbers, self._count = count(), 0
         self._open: tuple[Slab, Bytes] | None = None
         self._used = ALIGNMENT  # of the open slab
         self._wanted = self._last_wanted = 0
         self._owner = os.getpid(), threading.get_ident()
 
     def room(self, size: int) -> Bytes | None:
-        """Memory for a part of the next batch, which `pack` then need not copy."""
+        """Memory for a part of the next batch, which `encode` then need not copy."""
         if self._owner != (os.getpid(), threading.get_ident()):  # a dataset's own helpers
             return None
         self._wanted += _aligned(size)
         start = self._allot(size)
         return None if start is None or self._open is None else self._open[1][start : start + size]
 
-    def pack(self, batch: Any) -> Parcel:
+    def encode(self, batch: Any) -> EncodedBatch:
         try:
             pickled, buffers, storages = take_apart(batch)
             parts = [memoryview(pickled), *buffers]
             size = sum(map(len, parts))
             spans = self._place(parts) if size > _TINY else None
-            self._packed += 1
+            self._count += 1
             if spans is None or self._open is None or self._share is None:
-                return Parcel(
+                return EncodedBatch(
                     [part.tobytes() for part in parts], storages, size, dropped=self._tidy()
                 )
             slab = self._open[0]
             new = None if slab.announced else (self._share(slab.descriptor), slab.capacity)
-            slab.memory[0], slab.announced, slab.last_used = BUSY, True, self._packed
-            return Parcel(spans, storages, size, slab.number, new, self._tidy(new is not None))
+            slab.memory[0], slab.announced, slab.last_used = BUSY, True, self._count
+            return EncodedBatch(
+                spans, storages, size, slab.number, new, self._tidy(new is not None)
+            )
         finally:
             self._open, self._last_wanted, self._wanted = None, self._wanted, 0
 
@@ -225,13 +222,13 @@ class Sender:
             if size <= slab.capacity <= 16 * size and slab.free:
                 return slab
         slab = Slab(next(self._numbers), 2 * size)
-        slab.last_used = self._packed
+        slab.last_used = self._count
         self._slabs.append(slab)
         return slab
 
     def _tidy(self, grown: bool = False) -> tuple[int, ...]:
         """Give up the slabs that are not worth keeping. The receiver's views of them stay valid."""
-        if not grown and self._packed % 16:
+        if not grown and self._count % 16:
             return ()
         spare = [slab for slab in self._slabs if slab.free]
         stale = sorted(spare, key=lambda slab: slab.last_used)[:-MAX_LENT]
@@ -239,7 +236,7 @@ class Sender:
             slab
             for slab in self._slabs
             if slab.memory[0] == RETIRED
-            or slab.last_used < self._packed - _IDLE
+            or slab.last_used < self._count - _IDLE
             or (slab in stale and slab.capacity < self._wanted + ALIGNMENT)
         ]
         for slab in gone:
@@ -247,16 +244,18 @@ class Sender:
         return tuple(slab.number for slab in gone if slab.announced)
 
 
-class Delivery:
+class ReceivedBatch:
     """A batch that has arrived and has not been unpickled yet."""
 
-    def __init__(self, parcel: Parcel, hold: Hold | None, lent: "weakref.WeakSet[Hold]") -> None:
-        self.size = parcel.size
-        self._parcel, self._hold, self._lent = parcel, hold, lent
+    def __init__(
+        self, encoded: EncodedBatch, hold: SlabHold | None, lent: "weakref.WeakSet[SlabHold]"
+    ) -> None:
+        self.size = encoded.size
+        self._encoded, self._hold, self._lent = encoded, hold, lent
 
     def open(self) -> Any:
         hold, self._hold = self._hold, None
-        parts, storages = self._parcel[:2]
+        parts, storages = self._encoded.parts, self._encoded.storages
         if hold is None:
             return pickle.loads(parts[0], buffers=map(_copy, parts[1:], storages))
         pickled, *views = [hold.memory[start:stop] for start, stop in parts]
@@ -274,23 +273,23 @@ class Delivery:
 class Receiver:
     """The other end of one `Sender`. `claim` turns a handle into a file descriptor."""
 
-    def __init__(self, claim: Callable[[Any], int] = lambda handle: handle.detach()) -> None:
+    def __init__(self, claim: Callable[[Any], int]) -> None:
         self._claim = claim
         self._slabs: dict[int | None, memoryview] = {}
-        self._lent: weakref.WeakSet[Hold] = weakref.WeakSet()
+        self._lent: weakref.WeakSet[SlabHold] = weakref.WeakSet()
 
-    def accept(self, parcel: Parcel) -> Delivery:
-        if parcel.new is not None:
-            handle, capacity = parcel.new
+    def accept(self, encoded: EncodedBatch) -> ReceivedBatch:
+        if encoded.new is not None:
+            handle, capacity = encoded.new
             descriptor = self._claim(handle)
             try:
-                self._slabs[parcel.slab] = map_file(descriptor, capacity)
+                self._slabs[encoded.slab] = map_file(descriptor, capacity)
             finally:
                 os.close(descriptor)
-        hold = None if parcel.slab is None else Hold(self._slabs[parcel.slab])
-        for number in parcel.dropped:
+        hold = None if encoded.slab is None else SlabHold(self._slabs[encoded.slab])
+        for number in encoded.dropped:
             del self._slabs[number]
-        return Delivery(parcel, hold, self._lent)
+        return ReceivedBatch(encoded, hold, self._lent)
 
 
 def _aligned(size: int) -> int:

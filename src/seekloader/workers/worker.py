@@ -24,15 +24,15 @@ from seekloader.workers.failures import Portable, explain
 from seekloader.workers.options import Options
 from seekloader.workers.pickling import dumps
 from seekloader.workers.reader import Reader
-from seekloader.workers.transport import Delivery, Parcel, Receiver, Sender
+from seekloader.workers.transport import EncodedBatch, ReceivedBatch, Receiver, Sender
 
-BEAT = b""
+HEARTBEAT = b""
 """The message that says only that the worker is alive."""
-_BEAT_EVERY = 0.05
+_HEARTBEAT_EVERY = 0.05
 _HEAP_HINT = 31 * 2**20
 
 
-class Role(NamedTuple):
+class WorkerIdentity(NamedTuple):
     """Who a worker is among its loader's."""
 
     id: int
@@ -41,17 +41,21 @@ class Role(NamedTuple):
     restarts: int = 0
 
 
-def serve(
-    reader: Reader, dataset: Any, init: Callable[[int], None] | None, role: Role, end: socket.socket
+def _run_worker(
+    reader: Reader,
+    dataset: Any,
+    init: Callable[[int], None] | None,
+    identity: WorkerIdentity,
+    end: socket.socket,
 ) -> None:
     """The whole life of a worker."""
-    _settle_in(dataset, role)
+    _act_as_torchs_worker(dataset, identity)
     channel = Channel(end, blocking=True)
-    server, failure = _Server(reader, channel), None
-    server.beat()
+    context, failure = _WorkerContext(reader, channel), None
+    context.heartbeat()
     try:
         if init is not None:
-            init(role.id)
+            init(identity.id)
     except Exception as error:
         failure = pickle.dumps(((), None, None, Portable(explain(error, "in worker_init_fn"))))
     with suppress(EOFError), closing(reader):
@@ -59,28 +63,28 @@ def serve(
             while reader.idle() and not readable([end], 0):
                 pass
             for message in channel.receive():
-                channel.send(failure or server.answer(*pickle.loads(message)))
+                channel.send(failure or context.answer(*pickle.loads(message)))
                 if channel.broken:
                     return
 
 
-class _Server:
-    """The reader's `Port`."""
+class _WorkerContext:
+    """Runs the reader in a worker, and is its `ReadContext`."""
 
     def __init__(self, reader: Reader, channel: Channel) -> None:
-        self._reader, self._channel, self._beaten_at = reader, channel, -_BEAT_EVERY
+        self._reader, self._channel, self._heartbeat_at = reader, channel, -_HEARTBEAT_EVERY
         self._sender = Sender(channel.attach if hasattr(socket, "send_fds") else None)
-        self._unsent: deque[Parcel] = deque()
+        self._unsent: deque[EncodedBatch] = deque()
         collate.install(self._sender)
 
-    def keep(self, batch: Any, fresh: bool) -> Parcel:
-        self._unsent.append(self._sender.pack(batch))
+    def keep(self, batch: Any, fresh: bool) -> EncodedBatch:
+        self._unsent.append(self._sender.encode(batch))
         return self._unsent[-1]
 
-    def beat(self) -> None:
-        if (now := time.monotonic()) > self._beaten_at + _BEAT_EVERY:
-            self._beaten_at = now
-            self._channel.send(BEAT)
+    def heartbeat(self) -> None:
+        if (now := time.monotonic()) > self._heartbeat_at + _HEARTBEAT_EVERY:
+            self._heartbeat_at = now
+            self._channel.send(HEARTBEAT)
 
     def answer(self, work: Any, *start: Any) -> bytes:
         try:
@@ -88,19 +92,19 @@ class _Server:
                 self._reader.start(*start)
             batch, update, note = self._reader.read(work, self)
             try:
-                parcel = batch if type(batch) is Parcel else self.keep(batch, True)
+                encoded = batch if type(batch) is EncodedBatch else self.keep(batch, True)
             except Exception as error:
                 raise explain(error, f"while sending {self._reader.name(work)}")  # noqa: B904
         except Exception as error:
             return pickle.dumps(((), None, None, Portable(error)))
-        # The receiver must get every parcel, in order, to free the memory of those given up.
-        parcels = [self._unsent.popleft()]
-        while parcels[-1] is not parcel:
-            parcels.append(self._unsent.popleft())
-        return pickle.dumps(([*map(tuple, parcels)], update, note, None))
+        # The receiver must get every batch, in order, to free the memory of those given up.
+        batches = [self._unsent.popleft()]
+        while batches[-1] is not encoded:
+            batches.append(self._unsent.popleft())
+        return pickle.dumps(([*map(tuple, batches)], update, note, None))
 
 
-def _settle_in(dataset: Any, role: Role) -> None:
+def _act_as_torchs_worker(dataset: Any, identity: WorkerIdentity) -> None:
     """Be to the user's code what one of torch's workers is."""
     # Ctrl-C reaches the whole process group, and the main process decides what it means.
     signal.signal(signal.SIGINT, lambda *_: None)
@@ -108,7 +112,7 @@ def _settle_in(dataset: Any, role: Role) -> None:
     threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
 
     torch.set_num_threads(1)
-    worker, num_workers, base_seed, restarts = role
+    worker, num_workers, base_seed, restarts = identity
     number = worker + restarts * num_workers  # A replacement must not repeat old draws.
     seed = base_seed + number
     random.seed(seed)
@@ -136,11 +140,11 @@ def _follow_parent(pid: int) -> None:
 _GRACE = 2.0  # seconds for a worker to finish its batch and leave
 
 
-class Outcome(NamedTuple):
+class Response(NamedTuple):
     """A worker's reply, or its error."""
 
-    batch: Delivery | list[Any] | None = None
-    """Still packed, or pinned and on its tray."""
+    batch: ReceivedBatch | list[Any] | None = None
+    """Still encoded, or pinned and in the list that `Result.holder` will be."""
     size: int = 0
     update: Any = None
     note: Any = None
@@ -152,17 +156,21 @@ class Outcome(NamedTuple):
 
 
 class Worker:
-    def __init__(self, context: Any, options: Options, reader: Reader, role: Role) -> None:
-        self.role, self._parent = role, os.getpid()
-        self.started, self.gone, self.heard_at = False, False, time.monotonic()
-        self.inbox: deque[Outcome] = deque()
+    """The main process's end of one worker."""
+
+    def __init__(
+        self, context: Any, options: Options, reader: Reader, identity: WorkerIdentity
+    ) -> None:
+        self.identity, self._parent = identity, os.getpid()
+        self.started, self.gone, self.last_message_at = False, False, time.monotonic()
+        self.inbox: deque[Response] = deque()
         self._start: tuple[Any, ...] = ()
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         self._receiver = Receiver(self.channel.detach)
         with theirs, _ctrl_c_held_back():
-            arguments = (reader, options.dataset, options.worker_init_fn, role, theirs)
-            self.process = context.Process(target=serve, args=arguments, daemon=True)
+            arguments = (reader, options.dataset, options.worker_init_fn, identity, theirs)
+            self.process = context.Process(target=_run_worker, args=arguments, daemon=True)
             self.process.start()
 
     def fileno(self) -> int:
@@ -184,20 +192,20 @@ class Worker:
             self.gone = True
             return
         for message in messages:
-            if message != BEAT:
-                self.inbox.append(self._outcome(message, pin))
-        self.started, self.heard_at = True, time.monotonic()
+            if message != HEARTBEAT:
+                self.inbox.append(self._response(message, pin))
+        self.started, self.last_message_at = True, time.monotonic()
 
-    def _outcome(self, message: bytearray, pin: Callable[[Any], Any] | None) -> Outcome:
+    def _response(self, message: bytearray, pin: Callable[[Any], Any] | None) -> Response:
         try:
-            parcels, update, note, error = pickle.loads(message)
-            deliveries = [self._receiver.accept(Parcel(*parcel)) for parcel in parcels]
+            batches, update, note, error = pickle.loads(message)
+            received = [self._receiver.accept(EncodedBatch(*encoded)) for encoded in batches]
             if error is not None:
-                return Outcome(error=error)
-            own = deliveries[-1]  # Any before it were made ahead, and then given up.
-            return Outcome(own if pin is None else [pin(own.open())], own.size, update, note)
+                return Response(error=error)
+            own = received[-1]  # Any before it were made ahead, and then given up.
+            return Response(own if pin is None else [pin(own.open())], own.size, update, note)
         except Exception as error:
-            return Outcome(error=error)
+            return Response(error=error)
 
     def is_dead(self) -> bool:
         """A dead worker's channel stays open if a process that it started has inherited it."""
@@ -240,7 +248,7 @@ def listen(
     workers: list[Worker],
     timeout: float,
     pin: Callable[[Any], Any] | None = None,
-    heard: Callable[[], None] = lambda: None,
+    notify: Callable[[], None] = lambda: None,
 ) -> None:
     """Wait for news from any of the workers, and receive it."""
     try:
@@ -249,7 +257,7 @@ def listen(
         return
     for worker in ready:
         worker.receive(pin)
-        heard()
+        notify()
 
 
 def end_all(workers: list[Worker | None]) -> None:
