@@ -13,7 +13,7 @@ import seekloader
 from tests.support.ranks import run_apart
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", *sorted(PROJECT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -55,5 +55,5 @@ def test_links_and_fragments_are_sound(page):
 
 def test_the_readme_leads_to_every_page_and_the_reference_names_every_export():
     readme, reference = PAGES[0].read_text(), (PROJECT / "docs" / "reference.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
     assert [name for name in seekloader.__all__ if f"`{name}" not in reference] == []
