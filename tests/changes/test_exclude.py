@@ -5,7 +5,7 @@ from torch.utils import data
 
 import seekloader
 from seekloader import DataLoader, StateError, Topology
-from seekloader.orders.permutation import permute, unpermute
+from seekloader.orders.keys import permute, unpermute
 from seekloader.state.format import has_exclusions
 from tests.samplers.natives import NATIVES, is_batched, loader_around, ranks_of, sources_of
 from tests.support.data import Countdown, Rows, flat, global_steps, take, through_json

@@ -6,11 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from seekloader.orders.blocks import BlockOrder
 from seekloader.orders.dealing import Layout, count_steps, deal, next_step, steps_left
-from seekloader.orders.epochs import PureEpoch
 from seekloader.orders.lengths import LengthGroupedOrder, TokenBudgetOrder
-from seekloader.orders.order import RandomOrder, SequentialOrder
+from seekloader.orders.order import BlockOrder, PureEpoch, RandomOrder, SequentialOrder
 
 LAYOUTS = st.builds(
     Layout,

@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seekloader.orders.keys import derive_key, draw_below
+from seekloader.orders.keys import derive_key, draw_below, permute
 from seekloader.orders.order import RandomOrder
-from seekloader.orders.permutation import permute
 
 EDGES = sorted({2**k + d for k in range(18) for d in (-1, 0, 1)} | {4099, 10_007, 100_003})
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seekloader import BlockShuffleSampler, StateError, Topology
-from seekloader.state.catalog import rebuild_order
 from seekloader.state.format import decode
+from seekloader.state.lookup import rebuild_order
 from tests.support.states import forged
 
 

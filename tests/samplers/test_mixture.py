@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from seekloader import MixtureSampler, StateError
 from seekloader.orders.interleave import Interleaving
-from seekloader.state.catalog import rebuild_order
 from seekloader.state.format import decode
+from seekloader.state.lookup import rebuild_order
 from tests.samplers.natives import sources_of
 from tests.support.states import forged
 

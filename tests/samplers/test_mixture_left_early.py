@@ -6,8 +6,8 @@ import pytest
 from torch.utils import data
 
 from seekloader import DataLoader, MixtureSampler, StateError, Topology
-from seekloader.state.catalog import rebuild_order
 from seekloader.state.format import decode
+from seekloader.state.lookup import rebuild_order
 from tests.samplers.natives import sources_of
 from tests.support.data import flat, global_steps, take, through_json
 from tests.support.states import fields, forged

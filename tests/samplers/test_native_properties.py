@@ -15,8 +15,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import seekloader
 from seekloader import StateError, Topology
-from seekloader.state.catalog import rebuild_order
 from seekloader.state.format import decode
+from seekloader.state.lookup import rebuild_order
 from tests.samplers import natives
 from tests.samplers.natives import (
     EACH_ROW_ONCE,

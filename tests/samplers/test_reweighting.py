@@ -11,8 +11,8 @@ from torch.utils import data
 
 from seekloader import DataLoader, MixtureSampler, Topology
 from seekloader.orders.mixture import MAX_CHANGES
-from seekloader.state.catalog import rebuild_order
 from seekloader.state.format import decode
+from seekloader.state.lookup import rebuild_order
 from tests.samplers.natives import sources_of
 from tests.support.data import flat, global_steps, take, through_json
 from tests.support.states import forged

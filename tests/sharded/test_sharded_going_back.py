@@ -7,7 +7,7 @@ import pytest
 from torch.utils.data import ConcatDataset
 
 from seekloader import DataLoader, DataWarning, MixtureSampler, ShardedStream, StateError
-from seekloader.state.format import merge
+from seekloader.state.joining import merge
 from tests.support.shards import flat, loader_of, real_rows, stream_of
 from tests.support.states import fields
 

@@ -8,8 +8,7 @@ import re
 import pytest
 
 from seekloader import DataLoader, ShardedStream, StateError
-from seekloader.state.envelope import KEYS, VERSION
-from seekloader.state.format import decode, encode, is_state
+from seekloader.state.format import KEYS, VERSION, decode, encode, is_state
 from tests.golden import cases, runs, scripts
 from tests.samplers.natives import NATIVES, loader_around
 from tests.support.data import take, through_json

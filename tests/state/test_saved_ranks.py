@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from seekloader import DataLoader, StateError, Topology
-from seekloader.state.format import merge
+from seekloader.state.joining import merge
 from tests.golden.cases import CountsReads, Marked, MarkedContinues, Shuffles, StatefulPart
 from tests.support.data import Rows, flat, take, through_json
 from tests.support.ranks import run_ranks

@@ -1,6 +1,6 @@
 """Looking into a state, and making one that no loader would write."""
 
-from seekloader.state.envelope import seal, unseal
+from seekloader.state.format import seal, unseal
 
 
 def fields(state):

@@ -10,7 +10,7 @@ from torch.utils.data import get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from seekloader import DataLoader, Driver, StateError, Topology
-from seekloader.state.format import merge
+from seekloader.state.joining import merge
 from tests.support.data import Rows, flat, global_steps, loaders_of, take, through_json
 from tests.support.streams import check_resumes, run
 

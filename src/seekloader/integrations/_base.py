@@ -11,7 +11,8 @@ from seekloader.errors import START_OVER, StateError
 from seekloader.loader import control
 from seekloader.loader.control import Loader
 from seekloader.samplers.native import NativeSampler
-from seekloader.state.format import is_state, merge
+from seekloader.state.format import is_state
+from seekloader.state.joining import merge
 
 RecordT = TypeVar("RecordT")
 

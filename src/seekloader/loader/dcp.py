@@ -14,7 +14,7 @@ from seekloader.objects.recognise import calls_from
 from seekloader.ranks import collectives
 from seekloader.ranks.topology import Topology, has_process_group
 from seekloader.sources.source import Source
-from seekloader.state.format import merge, merges_whole
+from seekloader.state.joining import merge, merges_whole
 
 _SAVER = "torch.distributed.checkpoint.state_dict_saver"
 

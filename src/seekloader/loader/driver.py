@@ -21,7 +21,8 @@ from seekloader.sources import preview, resizing
 from seekloader.sources.iterator import Batches, PassHook
 from seekloader.sources.run import Resizes
 from seekloader.sources.source import Draft, Source
-from seekloader.state.format import decode, encode, is_state, merge
+from seekloader.state.format import decode, encode, is_state
+from seekloader.state.joining import merge
 from seekloader.state.ledger import BatchInfo
 from seekloader.state.progress import Progress
 from seekloader.streams.source import StreamSource

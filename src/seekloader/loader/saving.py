@@ -10,7 +10,8 @@ from seekloader.samplers.custom.torchdata.reading import is_torchdata_state
 from seekloader.sharded.source import ShardedSource
 from seekloader.sources.committing import committed_state
 from seekloader.sources.source import Source
-from seekloader.state.format import State, decode, encode, of_one_rank
+from seekloader.state.format import State, decode, encode
+from seekloader.state.joining import of_one_rank
 from seekloader.tables.source import TableSource
 
 

@@ -5,22 +5,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seekloader.orders.keys import Indices, derive_key, digest, hash_counters
-from seekloader.orders.order import Order, Recent, grouped
-from seekloader.orders.permutation import permute
+from seekloader.orders.keys import Indices, derive_key, digest, hash_counters, permute
+from seekloader.orders.order import NativeOrder, ResultCache, grouped
 
 _SLAB = 16384  # Small windows are sorted together, about this many rows at a time.
 _SPREAD = 25  # The lengths in a bucket differ by one part in this many, where rows are plenty.
 
 
-class _ByLength(Order):
+class _ByLength(NativeOrder):
     describes_rows = "lengths"
 
     def __init__(self, lengths: Indices) -> None:
         super().__init__(len(lengths))
         self._digest = digest(lengths)
         self._lengths = _narrowed(lengths)
-        self._tables: Recent[Indices] = Recent()
+        self._tables: ResultCache[Indices] = ResultCache()
 
     def _between(self, start: int, stop: int) -> Indices:
         return self._lengths[start:stop].astype(np.int64)
@@ -48,7 +47,7 @@ class LengthGroupedOrder(_ByLength):
     def params(self) -> dict[str, Any]:
         return {"lengths": self._digest, "window": self.window, "group": self.group}
 
-    def part(self, start: int, stop: int) -> Order:
+    def part(self, start: int, stop: int) -> NativeOrder:
         return LengthGroupedOrder(self._between(start, stop), self.window, self.group)
 
     def _arrange(self, seed: int, epoch: int, slab: int) -> Indices:
@@ -91,7 +90,7 @@ class TokenBudgetOrder(_ByLength):
         self._bucket_sizes = [bucket.stop - bucket.start for bucket in buckets]
         starts = [np.arange(b.start, b.stop, b.step, dtype=np.int64) for b in buckets]
         self._edges = np.concatenate([*starts, [self.size]])
-        self._plans: Recent[tuple[Indices, Indices]] = Recent()
+        self._plans: ResultCache[tuple[Indices, Indices]] = ResultCache()
 
     def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
         ends, shifts = self._plans.get(self._plan, seed, epoch)
@@ -104,7 +103,7 @@ class TokenBudgetOrder(_ByLength):
     def params(self) -> dict[str, Any]:
         return {"lengths": self._digest, "max_tokens": self.max_tokens}
 
-    def part(self, start: int, stop: int) -> Order:
+    def part(self, start: int, stop: int) -> NativeOrder:
         return TokenBudgetOrder(self._between(start, stop), self.max_tokens)
 
     def _plan(self, seed: int, epoch: int) -> tuple[Indices, Indices]:

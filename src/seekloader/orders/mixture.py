@@ -17,8 +17,8 @@ import numpy as np
 from seekloader.errors import MAX_COUNT, damaged, whole_number
 from seekloader.orders.interleave import Interleaving
 from seekloader.orders.keys import Indices, derive_key
-from seekloader.orders.laps import NO_PAST, Laps, Past, read_past
-from seekloader.orders.order import MAX_FOUND, MAX_LAPS, Order, Recent, grouped
+from seekloader.orders.order import MAX_FOUND, MAX_LAPS, NativeOrder, ResultCache, grouped
+from seekloader.orders.shuffle_chain import NO_PAST, Laps, Past, read_past
 
 MAX_CHANGES = 32
 _KEPT_OPENINGS = 64
@@ -43,7 +43,7 @@ class Change(NamedTuple):
     """How far each source was behind its due by then."""
 
 
-class MixtureOrder(Order):
+class MixtureOrder(NativeOrder):
     """`sizes` are the rows of sources that lie end to end. None with a share may be empty."""
 
     kind = "mixture"
@@ -64,11 +64,11 @@ class MixtureOrder(Order):
         """The shares that the sampler was built with."""
         self.changes = tuple(changes) or (_opening(built, 0),)
         """The first is at turn 0. After it, only the latest are kept."""
-        self.past = past
+        self.growth = past
         self.openings = openings
         """Those of the epochs that follow one that was left, or that was run more than once."""
         self.starts = [0, *accumulate(sizes)]
-        self._interleavings: Recent[Interleaving] = Recent()
+        self._interleavings: ResultCache[Interleaving] = ResultCache()
 
     def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
         indices = np.empty_like(positions)
@@ -78,17 +78,17 @@ class MixtureOrder(Order):
 
     @cached_property
     def _laps(self) -> list[Laps]:
-        return self.past.laps(self.sizes)
+        return self.growth.laps(self.sizes)
 
     @property
     def repeats(self) -> bool:
         return True
 
     def length_of(self, epoch: int) -> int:
-        return next((length for end, length in self.past.lengths if epoch < end), self.length)
+        return next((length for end, length in self.growth.lengths if epoch < end), self.length)
 
     def steady_from(self, epoch: int) -> bool:
-        return all(end <= epoch for end, _ in self.past.lengths)
+        return all(end <= epoch for end, _ in self.growth.lengths)
 
     def _visits(self, seed: int, epoch: int, rows: Indices) -> dict[int, Indices] | None:
         """By source: how many samples it has given each time that it gives one of `rows`."""
@@ -132,7 +132,7 @@ class MixtureOrder(Order):
         counts = self.counts_at(seed, self.next_turn(epoch, position))
         # An epoch that has only open rows left keeps its length, or its last step would change.
         first = epoch + (position == self.length_of(epoch))
-        past = self.past.grown(self.sizes, sizes, counts).lengthened(self.length, length, first)
+        past = self.growth.grown(self.sizes, sizes, counts).lengthened(self.length, length, first)
         more = len(sizes) - len(self.sizes)
         none, no_share = (0,) * more, (0.0,) * more
         changes = [
@@ -154,11 +154,11 @@ class MixtureOrder(Order):
     def turn_at(self, epoch: int, position: int) -> int:
         if epoch * self.length > MAX_COUNT - self.length:
             raise ValueError(f"A mixture ends after {MAX_COUNT} samples, before epoch {epoch}.")
-        turn = self.past.turns_before(epoch, self.length) + position
+        turn = self.growth.turns_before(epoch, self.length) + position
         if not (known := bisect_right(self.openings, (epoch + 1,))):
             return turn
         first, opening = self.openings[known - 1]
-        return opening + turn - self.past.turns_before(first, self.length)
+        return opening + turn - self.growth.turns_before(first, self.length)
 
     def next_turn(self, epoch: int, position: int) -> int:
         """Open rows may hold the cursor at the end of an epoch, though that was left early."""
@@ -185,7 +185,9 @@ class MixtureOrder(Order):
         return self if openings == self.openings else self._with_openings(openings)
 
     def _with_openings(self, openings: Openings) -> "MixtureOrder":
-        order = MixtureOrder(self.sizes, self.length, self.built, self.changes, self.past, openings)
+        order = MixtureOrder(
+            self.sizes, self.length, self.built, self.changes, self.growth, openings
+        )
         order._interleavings = self._interleavings
         return order
 
@@ -244,14 +246,14 @@ class MixtureOrder(Order):
     def but(self, built: Shares = (), changes: Sequence[Change] = ()) -> "MixtureOrder":
         """The same mixture, but for what is given."""
         built, changes = built or self.built, changes or self.changes
-        return MixtureOrder(self.sizes, self.length, built, changes, self.past, self.openings)
+        return MixtureOrder(self.sizes, self.length, built, changes, self.growth, self.openings)
 
     def params(self) -> dict[str, Any]:
         return {"sizes": list(self.sizes), "num_samples": self.length}
 
     def extra(self) -> Any:
         untouched = self.changes == (_opening(self.built, 0),)
-        past: dict[str, Any] = {} if self.past == NO_PAST else {"past": self.past}
+        past: dict[str, Any] = {} if self.growth == NO_PAST else {"past": self.growth}
         past |= {"openings": self.openings} if self.openings else {}
         if untouched or len(self.sizes) <= _FEW_SOURCES:
             return {"built": self.built, "changes": [] if untouched else self.changes, **past}

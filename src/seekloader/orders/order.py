@@ -1,14 +1,13 @@
 """Orders: pure functions from (seed, epoch, position) to a dataset index."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seekloader.orders.keys import Indices, derive_key, digest, draw_below
-from seekloader.orders.permutation import permute, unpermute
+from seekloader.orders.keys import Indices, derive_key, digest, draw_below, permute, unpermute
 
 T = TypeVar("T")
 
@@ -17,7 +16,7 @@ MAX_LAPS, MAX_FOUND = 1024, 2**24
 _MAX_SEARCHED, _SEARCH_CHUNK = 2**20, 2**16
 
 
-class Order(ABC):
+class NativeOrder(ABC):
     """An immutable sequence of dataset indices for each epoch. It knows nothing of ranks."""
 
     kind: ClassVar[str]
@@ -91,7 +90,7 @@ class Order(ABC):
         """
         return None
 
-    def part(self, start: int, stop: int) -> "Order | None":
+    def part(self, start: int, stop: int) -> "NativeOrder | None":
         """The same order over these rows alone, numbered from 0, if there is such a thing."""
         return None
 
@@ -103,12 +102,12 @@ class Order(ABC):
         """JSON values that a state carries and `restored` adopts, such as changes of weight."""
         return None
 
-    def restored(self, extra: Any, epoch: int, position: int) -> "Order":
+    def restored(self, extra: Any, epoch: int, position: int) -> "NativeOrder":
         """The order to go on with after loading a state saved at (epoch, position)."""
         return self
 
 
-class SequentialOrder(Order):
+class SequentialOrder(NativeOrder):
     kind = "sequential"
 
     def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
@@ -117,11 +116,11 @@ class SequentialOrder(Order):
     def positions_of(self, seed: int, epoch: int, rows: Indices) -> Indices:
         return rows
 
-    def part(self, start: int, stop: int) -> Order:
+    def part(self, start: int, stop: int) -> NativeOrder:
         return SequentialOrder(stop - start)
 
 
-class RandomOrder(Order):
+class RandomOrder(NativeOrder):
     """A shuffle of all rows, or uniform draws. A longer epoch chains several shuffles."""
 
     kind = "random"
@@ -151,14 +150,14 @@ class RandomOrder(Order):
         )
         return found[found < self.length]
 
-    def part(self, start: int, stop: int) -> Order | None:
+    def part(self, start: int, stop: int) -> NativeOrder | None:
         return RandomOrder(stop - start) if self.each_once else None
 
     def params(self) -> dict[str, Any]:
         return {"num_samples": self.length, "replacement": self.replacement}
 
 
-class SubsetOrder(Order):
+class SubsetOrder(NativeOrder):
     """A shuffle of the given indices."""
 
     kind = "subset"
@@ -198,7 +197,7 @@ def grouped(labels: Indices) -> Iterator[tuple[int, Indices]]:
             yield int(labels[members[0]]), members
 
 
-class Recent(Generic[T]):
+class ResultCache(Generic[T]):
     """Remembers a costly function's last two results: fetching runs ahead into the next epoch.
 
     Unlike `functools.lru_cache`, it is freed with its owner, and copies of it start empty.
@@ -208,10 +207,148 @@ class Recent(Generic[T]):
         self._held: dict[tuple[int, ...], T] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recent, ()
+        return ResultCache, ()
 
     def get(self, compute: Callable[..., T], *arguments: int) -> T:
         if arguments not in self._held:
             self._held = dict(list(self._held.items())[-1:])
             self._held[arguments] = compute(*arguments)
         return self._held[arguments]
+
+
+class _Line(NamedTuple):
+    """An epoch's shuffled blocks, in a line of equal slots.
+
+    The data's last block may be short. That leaves a gap in the line, which moves the start of
+    every later window.
+    """
+
+    block: int
+    blocks: int
+    span: int
+    """The places in a window."""
+    last_slot: int
+    gap: int
+    key: int
+    """Shuffles all blocks but the last."""
+
+    def with_gap(self, positions: Indices) -> Indices:
+        return positions + self.gap * (positions >= (self.last_slot + 1) * self.block - self.gap)
+
+    def without_gap(self, places: Indices) -> Indices:
+        return places - self.gap * (places >= (self.last_slot + 1) * self.block)
+
+    def places(self, rows: Indices) -> Indices:
+        """Where the rows stand before the windows are shuffled."""
+        numbers, offsets = np.divmod(rows, self.block)
+        slots, others = np.full_like(rows, self.last_slot), numbers != self.blocks - 1
+        found = unpermute(numbers[others], self.blocks - 1, self.key)
+        slots[others] = found + (found >= self.last_slot)
+        places: Indices = slots * self.block + offsets
+        return places
+
+
+class BlockOrder(NativeOrder):
+    """Shuffle the blocks, take `window` of them at a time, and shuffle the rows of those."""
+
+    kind = "blocks"
+    windowed = True
+
+    def __init__(self, size: int, block_size: int, window: int) -> None:
+        super().__init__(size)
+        self.block_size, self.window = block_size, window
+
+    def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
+        if not positions.size:
+            return positions
+        line = self._line(seed, epoch)
+        mixed = self._in_windows(permute, positions, line, seed, epoch)
+        slots, rows = np.divmod(line.with_gap(mixed), line.block)
+        found, others = np.full_like(slots, line.blocks - 1), slots != line.last_slot
+        found[others] = permute(
+            (slots - (slots > line.last_slot))[others], line.blocks - 1, line.key
+        )
+        indices: Indices = found * line.block + rows
+        return indices
+
+    def positions_of(self, seed: int, epoch: int, rows: Indices) -> Indices:
+        line = self._line(seed, epoch)
+        return self._in_windows(unpermute, line.without_gap(line.places(rows)), line, seed, epoch)
+
+    def windows_of(self, seed: int, epoch: int, rows: Indices) -> tuple[Indices, Indices]:
+        line = self._line(seed, epoch)
+        return line.without_gap(line.places(rows) // line.span * line.span), rows
+
+    def part(self, start: int, stop: int) -> NativeOrder:
+        return BlockOrder(stop - start, self.block_size, self.window)
+
+    def params(self) -> dict[str, Any]:
+        return {"block_size": self.block_size, "window": self.window}
+
+    def _line(self, seed: int, epoch: int) -> _Line:
+        block = min(self.block_size, self.size)
+        blocks = -(-self.size // block)
+        last_slot = derive_key(seed, epoch, "last block") % blocks
+        span, gap = min(self.window, blocks) * block, blocks * block - self.size
+        return _Line(block, blocks, span, last_slot, gap, derive_key(seed, epoch, "blocks"))
+
+    def _in_windows(
+        self,
+        shuffle: Callable[[Indices, int, int], Indices],
+        positions: Indices,
+        line: _Line,
+        seed: int,
+        epoch: int,
+    ) -> Indices:
+        mixed = np.empty_like(positions)
+        for number, members in grouped(line.with_gap(positions) // line.span):
+            edges = line.without_gap(np.array([number, number + 1]) * line.span)
+            start, stop = np.minimum(edges, self.size).tolist()
+            key = derive_key(seed, epoch, "window", number)
+            mixed[members] = start + shuffle(positions[members] - start, stop - start, key)
+        return mixed
+
+
+_LARGEST_CHUNK = 16384
+_LONGEST_SPAN = 2**17  # of a chunk's positions, where the cost goes by that and not by their number
+_NEAR = 1024  # Computing this many indices in vain costs about as much as one more call.
+
+
+class PureEpoch:
+    """An epoch of an `NativeOrder`. It computes indices a chunk at a time, for this rank alone."""
+
+    def __init__(self, order: NativeOrder, seed: int, epoch: int) -> None:
+        self.order, self.seed, self.epoch = order, seed, epoch
+        self.length = order.length_of(epoch)
+        self.ends = order.batch_ends(seed, epoch) if order.batched else np.empty(0, np.int64)
+        self._chunk: tuple[range, list[int]] = range(0), []  # one value, in case of Ctrl-C
+
+    def reach(self, position: int) -> int:
+        return position if position < self.length else self.length
+
+    def batch_ends(self, position: int, count: int) -> Sequence[int]:
+        first = int(np.searchsorted(self.ends, position, side="right"))
+        ends: list[int] = self.ends[first : first + count].tolist()
+        return ends
+
+    def take(self, positions: range) -> list[int]:
+        count, (held, indices) = len(positions), self._chunk
+        offset, misaligned = divmod(positions.start - held.start, held.step)
+        if misaligned or positions.step != held.step or not 0 <= offset <= len(held) - count:
+            # Chunks grow only while each leads on to the next, so a first batch costs its own rows.
+            size = min(4 * len(held), _LARGEST_CHUNK) if 0 <= offset <= len(held) + _NEAR else 0
+            if self.order.windowed:
+                size = min(size, _LONGEST_SPAN // positions.step)
+            ahead = range(positions.start, self.length, positions.step)
+            held, offset = ahead[: max(count, size)], 0
+            self._chunk = held, (indices := self.compute(held))
+        return indices[offset : offset + count]
+
+    def compute(self, positions: range) -> list[int]:
+        """Like `take`, but with nothing computed ahead or kept."""
+        if not positions:
+            return []
+        # np.arange(start, stop, step) works its length out in floating point.
+        array = positions.start + positions.step * np.arange(len(positions), dtype=np.int64)
+        indices: list[int] = self.order.indices(self.seed, self.epoch, array).tolist()
+        return indices

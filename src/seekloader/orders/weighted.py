@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from seekloader.orders.keys import Floats, Indices, derive_key, digest, draw_below, draw_fractions
-from seekloader.orders.order import Order, Recent
+from seekloader.orders.order import NativeOrder, ResultCache
 
 _CHUNK = 16384  # The working arrays of one chunk stay in the processor's cache.
 _LIGHTEST = 2.0**-900  # of the heaviest weight. Dividing by less could overflow.
 _LN_2, _SQRT_HALF = 0.6931471805599453, 0.7071067811865476
 
 
-class WeightedOrder(Order):
+class WeightedOrder(NativeOrder):
     """`length` draws an epoch. `weights` are finite, not negative and not all zero."""
 
     kind = "weighted"
@@ -28,7 +28,7 @@ class WeightedOrder(Order):
         self._digest = digest(weights)
         self._heaviest = float(weights.max())
         self._ticket_ends = self._count_tickets() if replacement else None
-        self._races: Recent[Indices] = Recent()
+        self._races: ResultCache[Indices] = ResultCache()
 
     def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
         if self._ticket_ends is None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from seekloader.ranks.handshake import ROWS
 from seekloader.ranks.topology import Topology, has_process_group
-from seekloader.state.format import merge
+from seekloader.state.joining import merge
 from seekloader.state.ledger import BatchInfo
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from seekloader.errors import whole_number
 from seekloader.objects.sized import length_of
-from seekloader.orders.order import Order, RandomOrder, SequentialOrder, SubsetOrder
+from seekloader.orders.order import NativeOrder, RandomOrder, SequentialOrder, SubsetOrder
 from seekloader.ranks.topology import TopologyLike
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.sampling import OrderSampling
@@ -29,12 +29,12 @@ class SequentialSampler(NativeSampler[int]):
         topology: "TopologyLike | None" = None,
     ) -> None:
         self.data_source = data_source
-        order: Order = SequentialOrder(0)
+        order: NativeOrder = SequentialOrder(0)
         with suppress(Exception):  # As in torch, a length is needed only once rows are counted.
             order = self._order()
         super().__init__(OrderSampling(order, self._order), seed, topology)
 
-    def _order(self) -> Order:
+    def _order(self) -> NativeOrder:
         return SequentialOrder(count_rows(self.data_source))
 
 
@@ -66,7 +66,7 @@ class RandomSampler(NativeSampler[int]):
         order = self._order() if is_ready else RandomOrder(0, 0, replacement)
         super().__init__(OrderSampling(order, self._order), seed, topology)
 
-    def _order(self) -> Order:
+    def _order(self) -> NativeOrder:
         size = count_rows(self.data_source)
         if self._num_samples is None:
             return RandomOrder(size, size, self.replacement)
@@ -107,7 +107,7 @@ class _SubsetSampling(OrderSampling):
         self.order = order
         return True
 
-    def _read(self) -> Order:
+    def _read(self) -> NativeOrder:
         indices = self._sampler.indices
         array = np.array(indices.tolist() if isinstance(indices, torch.Tensor) else indices)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):

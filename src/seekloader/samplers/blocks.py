@@ -3,7 +3,7 @@
 from collections.abc import Sized
 
 from seekloader.errors import whole_number
-from seekloader.orders.blocks import BlockOrder
+from seekloader.orders.order import BlockOrder
 from seekloader.ranks.topology import TopologyLike
 from seekloader.samplers.basic import count_rows
 from seekloader.samplers.native import NativeSampler

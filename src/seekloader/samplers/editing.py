@@ -8,7 +8,7 @@ import numpy as np
 from seekloader.errors import START_OVER, StateError, damaged
 from seekloader.orders.edits import MAX_EXCLUDED, Edits, Growth, excluded
 from seekloader.orders.keys import Indices
-from seekloader.orders.order import Order, SubsetOrder, among
+from seekloader.orders.order import NativeOrder, SubsetOrder, among
 from seekloader.state.format import Identity, State, check_identity
 from seekloader.state.history import Place
 
@@ -38,7 +38,7 @@ def new_exclusions(indices: Any, size: int, edits: Edits) -> Indices:
     return rows
 
 
-def over_appended(state: State, order: Order) -> State:
+def over_appended(state: State, order: NativeOrder) -> State:
     """`state` as that of a run that has taken in the further rows of `order` at its cursor."""
     saved, place = state.identity, state.place
     here = Identity(order.kind, order.size, order.params())
@@ -65,7 +65,7 @@ def need_epoch_start(state: State) -> None:
         )
 
 
-def check_edits(place: Place, order: Order | None, batched: bool) -> None:
+def check_edits(place: Place, order: NativeOrder | None, batched: bool) -> None:
     """Refuse edits and backlogs that this sampler cannot have had. A custom one has no order."""
     sizes = [edit.size for edit in place.edits if isinstance(edit, Growth)]
     if order is None:
@@ -82,5 +82,5 @@ def check_edits(place: Place, order: Order | None, batched: bool) -> None:
         raise damaged("its open, appended or excluded rows do not fit this sampler")
 
 
-def _is_row(row: Any, order: Order) -> bool:
+def _is_row(row: Any, order: NativeOrder) -> bool:
     return type(row) is int and (isinstance(order, SubsetOrder) or 0 <= row < order.size)

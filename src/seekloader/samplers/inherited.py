@@ -8,7 +8,7 @@ import torch
 from seekloader.errors import START_OVER, StateError, damaged
 from seekloader.objects.plain import from_plain, to_plain
 from seekloader.orders.keys import Indices, digest
-from seekloader.orders.order import Order, RandomOrder, among
+from seekloader.orders.order import NativeOrder, RandomOrder, among
 
 _LIBRARY = "torchdata"
 _DRAWS_AT_A_TIME = 32
@@ -61,12 +61,12 @@ def checked_generator(state: Any) -> torch.Tensor:
         raise damaged("the sampler's generator cannot be read") from error
 
 
-def record_of(order: Order) -> Any:
+def record_of(order: NativeOrder) -> Any:
     """The JSON values that `with_inherited` takes."""
     return order.record if isinstance(order, InheritedOrder) else None
 
 
-def with_inherited(order: Order, record: Any) -> Order:
+def with_inherited(order: NativeOrder, record: Any) -> NativeOrder:
     """`order` with the inherited epoch that a state describes, and with no other."""
     if record == record_of(order):
         return order

@@ -14,11 +14,10 @@ from seekloader.ranks.binding import Binding
 from seekloader.samplers.editing import check_edits
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.tracker import Tracker
-from seekloader.state.catalog import rebuild_order
-from seekloader.state.commits import Commits
+from seekloader.state.commits import Commits, with_rows
 from seekloader.state.format import State
-from seekloader.state.history import Place, Record, locate
-from seekloader.state.listing import with_rows
+from seekloader.state.history import Place, Record
+from seekloader.state.lookup import locate, rebuild_order
 from seekloader.state.progress import Progress
 
 

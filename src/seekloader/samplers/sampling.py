@@ -5,15 +5,14 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from seekloader.errors import damaged
-from seekloader.orders.dealing import Layout, Step, steps_left
+from seekloader.orders.dealing import Epoch, Layout, SampleQueue, Step, steps_left
 from seekloader.orders.edits import Edits, edited
-from seekloader.orders.epochs import Epoch, PureEpoch
-from seekloader.orders.order import Order
-from seekloader.orders.queue import SampleQueue
+from seekloader.orders.order import NativeOrder, PureEpoch
 from seekloader.samplers.editing import check_edits, need_epoch_start, over_appended
 from seekloader.samplers.inherited import record_of, with_inherited
 from seekloader.state.format import Identity, State
-from seekloader.state.history import OpenEpoch, Place
+from seekloader.state.history import Place
+from seekloader.state.lookup import EpochLookup
 
 Pace = Literal["free", "steady", "ahead"]
 """How far steps may be planned ahead: any distance; just as far as in torch, since the loop may be
@@ -63,7 +62,7 @@ class Sampling(ABC):
             self.open(seed, place.epoch, place.position), place.position, place.backlog
         )
 
-    def looker(self, seed: int, edits: Edits) -> OpenEpoch:
+    def looker(self, seed: int, edits: Edits) -> EpochLookup:
         """Like `look`, for any revision of the data."""
         return lambda epoch, revision: self.look(seed, epoch)
 
@@ -112,12 +111,14 @@ class Sampling(ABC):
 
 
 class OrderSampling(Sampling):
-    """An `Order`. `rebuild` cheaply makes it anew, from what its sampler says at the time."""
+    """An `NativeOrder`. `rebuild` cheaply makes it anew, from what its sampler says at the time."""
 
     resume = "constant-time"
     pure = True
 
-    def __init__(self, order: Order, rebuild: Callable[[], Order] | None = None) -> None:
+    def __init__(
+        self, order: NativeOrder, rebuild: Callable[[], NativeOrder] | None = None
+    ) -> None:
         self.order, self.batched, self._rebuild = order, order.batched, rebuild
         self._epochs: list[tuple[tuple[Any, ...], PureEpoch]] = []
 
@@ -147,7 +148,7 @@ class OrderSampling(Sampling):
         epoch = self._edited(seed, place.epoch, place.edits, len(place.edits))
         return SampleQueue(epoch, place.position, place.backlog)
 
-    def looker(self, seed: int, edits: Edits) -> OpenEpoch:
+    def looker(self, seed: int, edits: Edits) -> EpochLookup:
         return lambda epoch, revision: self._edited(seed, epoch, edits, revision)
 
     def appended(self, state: State) -> State:
@@ -182,5 +183,5 @@ class OrderSampling(Sampling):
         return True
 
 
-def _terms(order: Order) -> tuple[Any, ...]:
+def _terms(order: NativeOrder) -> tuple[Any, ...]:
     return order.kind, order.size, order.params(), order.extra()

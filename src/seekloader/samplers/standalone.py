@@ -7,8 +7,7 @@ from operator import length_hint
 from typing import Any, NamedTuple
 
 from seekloader.objects.recognise import calls_from, is_a, owners
-from seekloader.orders.dealing import Layout, Step, deal, next_step
-from seekloader.orders.queue import SampleQueue
+from seekloader.orders.dealing import Layout, SampleQueue, Step, deal, next_step
 from seekloader.ranks.handshake import Handshake
 from seekloader.samplers.tracker import Tracker
 

@@ -5,22 +5,20 @@ from typing import Any
 
 from seekloader.errors import START_OVER, StateError, damaged, whole_number
 from seekloader.objects.plain import from_plain, to_plain
-from seekloader.orders.dealing import Layout, RankSlice, Step, count_steps
+from seekloader.orders.dealing import NO_BACKLOG, Layout, RankSlice, SampleQueue, Step, count_steps
 from seekloader.orders.edits import Exclusion
-from seekloader.orders.epochs import PureEpoch
 from seekloader.orders.keys import Indices
-from seekloader.orders.queue import NO_BACKLOG, SampleQueue
+from seekloader.orders.order import PureEpoch
 from seekloader.ranks.binding import Binding
 from seekloader.ranks.topology import ALONE, Topology
 from seekloader.samplers.editing import check_edits
 from seekloader.samplers.sampling import OrderSampling, Sampling
 from seekloader.state import format as format_
-from seekloader.state.commits import Commits, SavePoint
+from seekloader.state.commits import Commits, SavePoint, committed, with_rows
 from seekloader.state.format import Rows, State
-from seekloader.state.history import Place, contradicts_history, locate
+from seekloader.state.history import Place
 from seekloader.state.ledger import Ledger
-from seekloader.state.listing import with_rows
-from seekloader.state.open_rows import committed
+from seekloader.state.lookup import contradicts_history, locate
 
 
 class Tracker:
@@ -190,7 +188,9 @@ class Tracker:
             saved = saved if sampling.pure else kept
         if not sampling.pure:
             place, listing = with_rows(place, listing, to_plain)
-        return self.describe(place, saved)._replace(borrowed=sampling.inherited(), listing=listing)
+        return self.describe(place, saved)._replace(
+            borrowed=sampling.inherited(), open_rows=listing
+        )
 
     def _length_of(self, epoch: int) -> int | None:
         sampling = self.sampling
@@ -265,9 +265,9 @@ class Tracker:
         format_.check_identity(state.identity, self.sampling.identity())
         if state.borrowed is not None and not self.sampling.pure:
             raise damaged("a replayed sampler cannot have an epoch of torchdata's")
-        if state.listing is not None and state.listing.rank is not None:
+        if state.open_rows is not None and state.open_rows.rank is not None:
             raise StateError(
-                f"This is the state of rank {state.listing.rank} alone, from a run that commits "
+                f"This is the state of rank {state.open_rows.rank} alone, from a run that commits "
                 "single rows, so it does not tell what the other ranks have trained on. Load the "
                 "list of all ranks' states, or save loader.gather_state()."
             )

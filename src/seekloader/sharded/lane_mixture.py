@@ -12,7 +12,7 @@ import numpy as np
 from seekloader.errors import MAX_COUNT, damaged
 from seekloader.orders.keys import Indices
 from seekloader.orders.mixture import Change, MixtureOrder, Shares
-from seekloader.orders.order import Recent
+from seekloader.orders.order import ResultCache
 
 _CHUNK = 4096
 _SAVED_CHANGES = 8
@@ -23,7 +23,7 @@ class LaneMixture:
 
     def __init__(self, built: Shares, changes: Sequence[Change] = (), known_from: int = 0) -> None:
         self._order = MixtureOrder([1] * len(built), MAX_COUNT // 2, built, changes)
-        self._chunks: Recent[Indices] = Recent()
+        self._chunks: ResultCache[Indices] = ResultCache()
         self.built = built
         """The shares that the stream was built with."""
         self.known_from = known_from

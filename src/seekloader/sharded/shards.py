@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seekloader.orders.keys import derive_key
-from seekloader.orders.permutation import permute
+from seekloader.orders.keys import derive_key, permute
 
 
 class Visit(NamedTuple):

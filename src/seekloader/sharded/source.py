@@ -45,8 +45,9 @@ from seekloader.sources.source import (
     SourceInfo,
     no_indices,
 )
-from seekloader.state.format import SHARDED, State, check_one_run, decode, merge
+from seekloader.state.format import SHARDED, State, decode
 from seekloader.state.history import Place
+from seekloader.state.joining import check_one_run, merge
 from seekloader.state.ledger import BatchInfo, Entry, Ledger
 from seekloader.workers.options import Options
 

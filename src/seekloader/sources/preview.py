@@ -6,7 +6,7 @@ from typing import Any
 
 from seekloader.objects.copies import as_is, copy_for_look, replaced, shallow
 from seekloader.objects.generators import exchange_states, find_generators, get_state
-from seekloader.orders.queue import NO_BACKLOG
+from seekloader.orders.dealing import NO_BACKLOG
 from seekloader.sources.iterator import Batches, PassHook
 from seekloader.sources.source import Seek, Source
 from seekloader.workers.options import Options

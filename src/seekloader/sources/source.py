@@ -8,8 +8,9 @@ from seekloader.errors import StateError
 from seekloader.orders.dealing import Layout
 from seekloader.ranks.topology import Topology
 from seekloader.sources.run import Run
-from seekloader.state.format import State, check_one_run, decode, merge
+from seekloader.state.format import State, decode
 from seekloader.state.history import Place
+from seekloader.state.joining import check_one_run, merge
 from seekloader.state.ledger import BatchInfo
 from seekloader.workers.options import Options
 

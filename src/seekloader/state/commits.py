@@ -3,9 +3,12 @@
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from seekloader.errors import Notices, whole_number
+from seekloader.orders.dealing import Backlog, Layout, SampleQueue, Step
+from seekloader.orders.edits import excluded
 from seekloader.state.history import Place
 
 MAX_OPEN_STEPS, MAX_OPEN_ROWS = 8192, 2**21
@@ -21,7 +24,7 @@ class SavePoint(NamedTuple):
     kept: Any = None
 
 
-class Dealt(NamedTuple):
+class StepRows(NamedTuple):
     """A step's rows on all ranks, without padding. A committed row is None."""
 
     rank_slices: list[list[Any]]
@@ -36,7 +39,7 @@ class OpenStep(NamedTuple):
     before: SavePoint
     size: int
     """The places in this rank's batch, padding included."""
-    dealt: Dealt | None
+    dealt: StepRows | None
     """None if rows cannot be read again by index, so that steps must be committed in order."""
     rows: int
     """What it costs to keep: the rows of all ranks, or as many as would take the same memory."""
@@ -238,3 +241,124 @@ def _padding_committed(
     if not left or not named <= left or len(named) < len(places or ()):
         raise ValueError(f"Step {number} is committed already.")
     return log._replace(padding=(*padding.items(), (number, left - named)))
+
+
+class OpenRows(NamedTuple):
+    """Whose rows a backlog holds, so that the states of several ranks can be joined."""
+
+    frontier: int
+    """The first step that lies ahead of the cursor. Earlier ones are listed, or committed."""
+    carried: int
+    """Rows at the backlog's end that are from none of these steps."""
+    rank: int | None
+    """Who saved it, if single rows were committed: nothing is known of the other ranks' then."""
+    steps: dict[int, StepRows]
+
+
+def with_rows(
+    place: Place, listing: OpenRows | None, convert: Callable[[Any], Any]
+) -> tuple[Place, OpenRows | None]:
+    """The same, with `convert` applied to each list of indices."""
+
+    def converted(backlog: Backlog) -> Backlog:
+        return (
+            backlog._replace(rows=tuple(convert(list(backlog.rows)))) if backlog.rows else backlog
+        )
+
+    history = tuple(one._replace(backlog=converted(one.backlog)) for one in place.history)
+    if listing is not None:
+        steps = {
+            n: step._replace(rank_slices=convert(step.rank_slices))
+            for n, step in listing.steps.items()
+        }
+        listing = listing._replace(steps=steps)
+    return place._replace(history=history, backlog=converted(place.backlog)), listing
+
+
+_OLD_ROWS = 4096  # of earlier backlogs, which only serve to look their steps up
+
+EndOf = Callable[[int], int | None]
+"""Gives an epoch's length, if the cursor can be put back there."""
+
+
+class Committed(NamedTuple):
+    place: Place
+    kept: Any = None
+    """What the source kept of that place."""
+    open_rows: OpenRows | None = None
+
+
+def dealt_in(queue: SampleQueue, step: Step, layout: Layout) -> StepRows:
+    return StepRows(
+        queue.rank_slices(step, layout), layout.split == "stride", not layout.batch_size
+    )
+
+
+def committed(log: CommitLog, now: SavePoint, end_of: EndOf) -> Committed:
+    """What a state holds of a map-style run that has been handed everything up to `now`."""
+    live = now.place
+    if not (steps := log.open_before(live.step)) or (first := steps[0].dealt) is None:
+        return Committed(*now)
+    # Numbers of committed steps are never used again, so that those can still be looked up.
+    number = next((step.number for step in steps if step.number > log.newest), live.step)
+    # An earlier place would lose a later jump, and is no use if its steps have changed since.
+    unchanged = live.history[0].step if live.history else live.step
+    frontier = max(number, log.last_jump(live), unchanged)
+    listed = log.open_before(frontier if log.lost is None else min(frontier, log.lost))
+    following = steps[len(listed)] if len(listed) < len(steps) else None
+    then = following.before if following else now
+    frontier, gone = then.place.step, excluded(live.edits)
+    still_open = {step.number: _still_open(step) for step in listed}
+    carried = then.place.backlog.without(gone)
+    backlog = _backlog(still_open.values(), carried).without(gone)
+    if len(backlog.rows) > len(carried.rows):
+        landing = log.landing(frontier) if log.last_jump(live) < frontier else None
+        epoch_end = following.epoch_end if following else landing and landing.epoch_end
+        then = epoch_end or then._replace(place=_inside_last_epoch(then.place, end_of))
+    place = _resumed(live, then.place, number, backlog, jumped=bool(listed))
+    if len(first.rank_slices) == 1 or not (listed or log.by_rows):
+        return Committed(place, then.kept)
+    rank = steps[0].rank if log.by_rows else None
+    return Committed(place, then.kept, OpenRows(frontier, len(carried.rows), rank, still_open))
+
+
+def _still_open(step: OpenStep) -> StepRows:
+    assert step.dealt is not None
+    rank_slices = list(step.dealt.rank_slices)
+    rank_slices[step.rank] = [
+        None if n in step.done else row for n, row in enumerate(rank_slices[step.rank])
+    ]
+    return step.dealt._replace(rank_slices=rank_slices)
+
+
+def _backlog(steps: Iterable[StepRows], carried: Backlog) -> Backlog:
+    """The open rows in the order in which they were dealt, and then `carried`."""
+    rows: list[Any] = []
+    sizes: list[int] = []
+    for step in steps:
+        for run in zip_longest(*step.rank_slices) if step.strided else step.rank_slices:
+            kept = [row for row in run if row is not None]
+            rows += kept
+            sizes += [len(kept)] if step.whole and kept else []
+    return Backlog((*rows, *carried.rows), (*sizes, *carried.sizes))
+
+
+def _inside_last_epoch(place: Place, end_of: EndOf) -> Place:
+    """With open rows, an epoch is not over: `range(loader.epoch, epochs)` must still enter it."""
+    end = None if place.position or not place.epoch else end_of(place.epoch - 1)
+    return place._replace(epoch=place.epoch - 1, position=end) if end else place
+
+
+def _resumed(live: Place, then: Place, step: int, backlog: Backlog, jumped: bool) -> Place:
+    """`then`'s cursor as step `step`, with the edits and the record of steps of `live`."""
+    history, room = [record for record in live.history if record.step < step], _OLD_ROWS
+    for number in reversed(range(len(history) - 1)):
+        if (room := room - len(history[number].backlog.rows)) < 0:
+            history = history[number + 1 :]
+            break
+    place = Place(then.epoch, then.position, step, tuple(history), backlog, live.edits)
+    last = then.history[-1] if then.history else None
+    if last is None:
+        return place.recorded()
+    leads_here = history and last.step < step and history[-1].revision == len(live.edits)
+    return place if leads_here and not jumped else place.dealt_in(last.layout, jumped=True)

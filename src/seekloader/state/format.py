@@ -1,16 +1,22 @@
 """What a state holds, and the checks that it passes when it is read. See docs/state.md."""
 
-from collections.abc import Mapping, Sequence
+import json
+import zlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple, get_args
 
-from seekloader.errors import MAX_COUNT, START_OVER, StateError, damaged, show
-from seekloader.orders.dealing import Layout, Split, Tail
-from seekloader.orders.edits import Exclusion
+import numpy as np
+
+from seekloader.errors import MAX_COUNT, START_OVER, StateError, damaged, show, whole_number
+from seekloader.orders.dealing import NO_BACKLOG, Backlog, Layout, Split, Tail
+from seekloader.orders.edits import MAX_EXCLUDED, Exclusion, Growth
 from seekloader.orders.keys import MAX_SEED, MIN_SEED
-from seekloader.state.envelope import FORMAT, Fields, seal, unseal
-from seekloader.state.history import MAX_EDITED_RECORDS, MAX_RECORDS, Place, Record
-from seekloader.state.listing import COURSE, Listing, read_course, write_course
+from seekloader.state.commits import OpenRows, StepRows
+from seekloader.state.history import MAX_EDITED_RECORDS, MAX_RECORDS, Place, Record, _write_edit
 from seekloader.state.upgrade import upgrade
+
+Fields = dict[str, Any]
+"""JSON values by name. Those that most states lack are left out."""
 
 SHARDED = "sharded"
 """The kind of a sharded stream's identity."""
@@ -43,7 +49,7 @@ class State(NamedTuple):
     """An epoch that was begun by another library and runs in that library's order."""
     ranks: tuple[dict[str, Any], ...] = ()
     """What differs by rank. Each entry has "rank" and "world_size"; see `merge`."""
-    listing: Listing | None = None
+    open_rows: OpenRows | None = None
     """Whose rows the place's backlog holds, if ranks may have committed differently."""
     rows: Rows | None = None
     split: bool = False
@@ -64,7 +70,7 @@ class State(NamedTuple):
         return next((entry for entry in self.ranks if entry["rank"] == rank), None)
 
 
-_OPTIONAL = {name: value for name, value in State._field_defaults.items() if name != "listing"}
+_OPTIONAL = {name: value for name, value in State._field_defaults.items() if name != "open_rows"}
 
 
 def encode(state: State) -> dict[str, Any]:
@@ -75,7 +81,7 @@ def encode(state: State) -> dict[str, Any]:
     if state.rows is not None and not state.rows.fingerprint:
         state = state._replace(rows=None)
     optional = _unless_default({name: getattr(state, name) for name in _OPTIONAL})
-    return seal(fields | write_course(place, state.listing) | optional)
+    return seal(fields | write_course(place, state.open_rows) | optional)
 
 
 def _unless_default(fields: Fields) -> Fields:
@@ -96,7 +102,7 @@ def decode(saved: Any) -> State:
             f"This is not a seekloader state: it has no format key of {FORMAT!r} (got {found}). "
             "Pass what loader.state_dict() returned, not the checkpoint that holds it."
         )
-    fields = unseal(upgrade(saved))
+    fields = _fields_of(saved)
     take = fields.pop
     identity = Identity(
         _typed("order", take("order"), str),
@@ -113,7 +119,7 @@ def decode(saved: Any) -> State:
         extra=_typed("extra", take("extra", None), dict | None),
         borrowed=_typed("borrowed", take("borrowed", None), dict | None),
         ranks=_ranks(_typed("ranks", take("ranks", []), list)),
-        listing=listing,
+        open_rows=listing,
         rows=read_rows(take("rows", None)),
         split=_typed("split", take("split", False), bool),
         draws_by_rank=_typed("draws_by_rank", take("draws_by_rank", False), bool),
@@ -128,6 +134,19 @@ def decode(saved: Any) -> State:
             "Upgrade seekloader."
         )
     return state
+
+
+def _fields_of(saved: Mapping[str, Any]) -> Fields:
+    version = saved.get("version")
+    if type(version) is not int or version < 1:
+        raise damaged(f"version is {show(version)}")
+    if version > VERSION:
+        raise StateError(
+            f"This state, of format version {show(version)}, is newer than this seekloader, which "
+            f"reads versions up to {VERSION}. Upgrade seekloader."
+        )
+    check_keys(saved)
+    return unseal(saved) if version == VERSION else upgrade(saved)
 
 
 def read_seed(saved: Any) -> int:
@@ -146,80 +165,6 @@ def has_exclusions(saved: Any) -> bool:
     """Whether `saved` is one of our states, of a run that has excluded rows."""
     edits = decode(saved).place.edits if is_state(saved) else ()
     return any(isinstance(edit, Exclusion) for edit in edits)
-
-
-def merge(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The first state with the `ranks` entries of all, so that each rank can load it.
-
-    A rank that reads by itself, and stands elsewhere than the first, has its state in its entry.
-    """
-    found = [decode(state) for state in states]
-    first, entries = _common(found[0]), dict[int, dict[str, Any]]()
-    for state in found:
-        alone = not (state.split or _has_own_places(state)) and _common(state) != first
-        own = {"state": encode(state._replace(ranks=()))} if alone else {}
-        entries |= {entry["rank"]: own | entry for entry in state.ranks}
-    return encode(found[0]._replace(ranks=tuple(entries[rank] for rank in sorted(entries))))
-
-
-def merges_whole(states: Sequence[dict[str, Any]]) -> bool:
-    """Whether `merge` keeps all that each state says."""
-    found = [decode(state) for state in states]
-    first = _common(found[0])
-    return all(
-        (state.ranks and (not state.split or _has_own_places(state))) or _common(state) == first
-        for state in found
-    )
-
-
-def of_one_rank(state: State, rank: int, world_size: int) -> State:
-    """`state`, unless `merge` has put several ranks' states in it. Then it is this rank's."""
-    if not any("state" in entry for entry in state.ranks):
-        return state
-    entry = state.of_rank(rank)
-    if entry is None or entry["world_size"] != world_size:
-        raise StateError(
-            f"This state is of {state.ranks[0]['world_size']} ranks that each read by themselves "
-            f"and stood at different places, and it holds none for rank {rank} of {world_size}. "
-            f"Load it on the ranks that saved it. {START_OVER}"
-        )
-    own = decode(entry.pop("state")) if "state" in entry else state
-    return own._replace(ranks=(entry,))
-
-
-def _common(state: State) -> dict[str, Any]:
-    return encode(state._replace(seed=0, ranks=()))
-
-
-def _has_own_places(state: State) -> bool:
-    return all("place" in entry for entry in state.ranks)
-
-
-def check_one_run(states: Sequence[State]) -> None:
-    """Raise if `states` cannot be those of one run's ranks, in the order of the ranks."""
-    ranks = max(state.committers for state in states)
-    if max(len(states), len({e["rank"] for state in states for e in state.ranks})) < ranks:
-        raise StateError(
-            f"This list has {len(states)} state(s) of a run on {ranks} data ranks. With "
-            "auto_commit=False, the rows that the other ranks had not committed would be lost. "
-            "Pass the state of each rank of the saved run, or save loader.gather_state(). If all "
-            "ranks had committed the same steps, pass one state and not a list."
-        )
-    for rank, state in enumerate(states):
-        misplaced = state.listing is not None and state.listing.rank not in (None, rank)
-        reseeded = state.split and state.seed != states[0].seed and _follows_seed(state.identity)
-        if misplaced or reseeded or state.identity.kind != states[0].identity.kind:
-            raise StateError(
-                "These are not the states of one run's ranks. Pass one for each data rank, in the "
-                "order of the ranks."
-            )
-
-
-def _follows_seed(identity: Identity) -> bool:
-    """Whether a state shows that its order does. If not, each rank may have drawn its own."""
-    if identity.kind == SHARDED:
-        return bool(identity.params.get("mixed") or identity.params.get("shuffle") != [False])
-    return identity.kind not in ("sequential", "torch-distributed", "replay", "stream")
 
 
 def check_identity(saved: Identity, here: Identity) -> None:
@@ -246,7 +191,7 @@ def check_identity(saved: Identity, here: Identity) -> None:
     )
 
 
-def _place(fields: Fields) -> tuple[Place, Listing | None]:
+def _place(fields: Fields) -> tuple[Place, OpenRows | None]:
     """It takes what it reads out of `fields`."""
     epoch, position, step = (_number(key, fields.pop(key)) for key in ("epoch", "position", "step"))
     queue = {name: fields.pop(name) for name in COURSE if name in fields}
@@ -313,3 +258,130 @@ def _typed(name: str, value: Any, expected: Any) -> Any:
     if not isinstance(value, expected):
         raise damaged(f"{name} is {show(value)}")
     return value
+
+
+FORMAT, VERSION = "seekloader", 3
+KEYS = (
+    *("format", "version", "order", "size", "params", "seed"),
+    *("epoch", "position", "step", "history", "extra", "borrowed", "ranks"),
+)
+RECORD = "extra"
+"""The key that holds everything."""
+
+
+_SHOWN = ("order", "size", "seed", "epoch", "position", "step")
+_ALWAYS = (*_SHOWN, "params", "history")
+_BLANK = dict.fromkeys(KEYS, "") | {"format": FORMAT, "version": VERSION}
+
+
+def seal(fields: Fields) -> dict[str, Any]:
+    others = {name: fields[name] for name in sorted(fields) if name not in _ALWAYS}
+    text = json.dumps([*(fields[name] for name in _ALWAYS), others], separators=(",", ":"))[1:]
+    return _around(fields) | {RECORD: f"[{_checksum(text)},{text}"}
+
+
+def unseal(saved: Mapping[str, Any]) -> Fields:
+    """The fields that were sealed, if no value has changed since."""
+    check_keys(saved)
+    if not isinstance(record := saved[RECORD], str):
+        raise damaged(f"{RECORD} is {show(record)}, not JSON text")
+    checksum, _, text = record.partition(",")
+    if checksum != f"[{_checksum(text)}":
+        raise damaged("its checksum does not match, so it has been changed or cut short")
+    try:
+        *values, others = json.loads(f"[{text}")
+        fields = {**others, **dict(zip(_ALWAYS, values, strict=True))}
+    except (TypeError, ValueError, RecursionError):
+        raise damaged(f"{RECORD} is {show(record)}") from None
+    for key, value in _around(fields).items():
+        if key != RECORD and (type(saved[key]) is not type(value) or saved[key] != value):
+            raise StateError(
+                f"This state is damaged: {key} is {show(saved[key])}, but was saved as "
+                f"{show(value)}. If it was edited, load it as it was, and move the loader with "
+                "seek(). If it comes from torch.distributed.checkpoint, which takes each key from "
+                "a rank of its own choice, the ranks' states differed: load an earlier "
+                "checkpoint, and save loader.gather_state() from now on."
+            )
+    return fields
+
+
+def check_keys(saved: Mapping[str, Any]) -> None:
+    if odd := set(saved) ^ set(KEYS):
+        raise damaged(f"the keys {show(sorted(map(str, odd)))} are missing or unknown")
+
+
+def _around(fields: Fields) -> dict[str, Any]:
+    return _BLANK | {name: fields[name] for name in _SHOWN}
+
+
+def _checksum(text: str) -> int:
+    return zlib.crc32(text.encode(errors="surrogatepass"))
+
+
+COURSE = ("edits", "revisions", "backlogs", "listing")
+"""The fields that `write_course` may return."""
+
+
+def write_course(place: Place, listing: OpenRows | None) -> dict[str, Any]:
+    """What the cursor and the records' first fields do not tell. Empty for most runs."""
+    backlogs = {record.step: record.backlog for record in place.history}
+    backlogs[place.step] = place.backlog
+    found = {
+        "edits": [_write_edit(edit) for edit in place.edits],
+        "revisions": [record.revision for record in place.history] if place.edits else [],
+        "backlogs": [[step, *backlog] for step, backlog in backlogs.items() if backlog.rows],
+        "listing": listing and [*listing[:3], [[n, *step] for n, step in listing.steps.items()]],
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def read_course(place: Place, saved: dict[str, Any]) -> tuple[Place, OpenRows | None]:
+    """`place` with what `write_course` returned."""
+    edits = tuple(_read_edit(edit) for edit in saved.get("edits", ()))
+    revisions = saved.get("revisions", [0] * len(place.history))
+    _expect(revisions == sorted(revisions) and revisions[-1:] in ([], [len(edits)]))
+    backlogs = {step: _read_backlog(*rest) for step, *rest in saved.get("backlogs", ())}
+    history = tuple(
+        record._replace(
+            backlog=backlogs.get(record.step, NO_BACKLOG), revision=whole_number("", revision)
+        )
+        for record, revision in zip(place.history, revisions, strict=True)
+    )
+    backlog = backlogs.get(place.step, NO_BACKLOG)
+    place = place._replace(history=history, backlog=backlog, edits=edits)
+    return place, _read_listing(backlog, *saved["listing"]) if "listing" in saved else None
+
+
+def _read_edit(saved: Any) -> Exclusion | Growth:
+    ((kind, values),) = dict(saved).items()
+    if kind == "appended":
+        return Growth(*(whole_number("", value) for value in values))
+    _expect(kind == "excluded" and 0 < len(values) <= MAX_EXCLUDED)
+    _expect(set(map(type, values)) == {int} and values[0] >= 0 and sum(values) <= MAX_COUNT)
+    _expect(min(values[1:], default=1) > 0)
+    return Exclusion(np.cumsum(np.array(values, dtype=np.int64)))
+
+
+def _read_backlog(rows: Any, sizes: Any) -> Backlog:
+    sizes = tuple(whole_number("", size, 1) for size in sizes)
+    _expect(isinstance(rows, list) and sum(sizes) in (0, len(rows)))
+    return Backlog(tuple(rows), sizes)
+
+
+def _read_listing(backlog: Backlog, frontier: Any, carried: Any, rank: Any, steps: Any) -> OpenRows:
+    for _, rank_slices, _, _ in steps:
+        _expect(
+            isinstance(rank_slices, list)
+            and all(isinstance(rank_slice, list) for rank_slice in rank_slices)
+        )
+    return OpenRows(
+        whole_number("", frontier),
+        whole_number("", carried, 0, len(backlog.rows)),
+        None if rank is None else whole_number("", rank),
+        {whole_number("", number): StepRows(*step) for number, *step in steps},
+    )
+
+
+def _expect(sound: bool) -> None:
+    if not sound:
+        raise ValueError

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from seekloader.errors import Notices, whole_number
-from seekloader.orders.dealing import Layout, Step
+from seekloader.orders.dealing import Backlog, Layout, Step
 from seekloader.orders.edits import Exclusion
-from seekloader.orders.queue import Backlog
 from seekloader.state.commits import Commits
 from seekloader.state.history import Place, Record
 from seekloader.state.progress import Progress

@@ -5,37 +5,23 @@ step only moves values about: `decode` checks what comes out, as it does any sta
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from seekloader.errors import StateError, damaged, show
-from seekloader.state.envelope import VERSION, Fields, check_keys, seal
+from seekloader.errors import damaged, show
+from seekloader.validate import reading
 
 _Saved = Mapping[str, Any]
+_Fields = dict[str, Any]
 
 _IN_HISTORY = ("edits", "revisions", "backlogs", "listing", "named", "datasets")
 _WIDENED = 2**32  # in a fingerprint's floats: it covers more of some row than format 1 did
 
 
-def upgrade(saved: _Saved) -> _Saved:
-    """The same state in today's format. `saved` is left as it is."""
-    version = saved.get("version")
-    if type(version) is not int or version < 1:
-        raise damaged(f"version is {show(version)}")
-    if version > VERSION:
-        raise StateError(
-            f"This state, of format version {show(version)}, is newer than this seekloader, which "
-            f"reads versions up to {VERSION}. Upgrade seekloader."
-        )
-    for number in range(version, VERSION):
-        check_keys(saved)
-        try:
-            saved = _STEPS[number](saved)
-        except StateError:
-            raise
-        except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
-            raise damaged(f"it is not laid out as states of format {version} are") from error
-    return saved
+def upgrade(saved: _Saved) -> _Fields:
+    """The fields of a state of format 1 or 2, as today's would hold them. `saved` stays."""
+    with reading(f"its layout, as format {saved['version']},"):
+        return _from_2(_from_1(saved) if saved["version"] == 1 else saved)
 
 
 def _from_1(saved: _Saved) -> _Saved:
@@ -44,7 +30,7 @@ def _from_1(saved: _Saved) -> _Saved:
     return {**saved, "version": 2, "history": json.dumps({"records": records})}
 
 
-def _from_2(saved: _Saved) -> _Saved:
+def _from_2(saved: _Saved) -> _Fields:
     history = _loads(saved, "history", list | dict)
     queue = {"records": history} if isinstance(history, list) else history
     if unknown := queue.keys() - {"records", *_IN_HISTORY}:
@@ -64,10 +50,10 @@ def _from_2(saved: _Saved) -> _Saved:
         part.pop("version", None)  # It told a reader of format 1 to refuse the state.
         for mark in part.get("marks", ()):
             _upgrade_mark(mark)
-    return seal(fields | _unsaid(fields))
+    return fields | _unsaid(fields)
 
 
-def _take_rows_out(fields: Fields) -> None:
+def _take_rows_out(fields: _Fields) -> None:
     """The dataset's fingerprint was put where a reader of format 1 passed over it."""
     extra, ranks = fields["extra"], fields["ranks"]
     if extra and "rows" in extra:
@@ -86,7 +72,7 @@ def _upgrade_mark(mark: dict[str, Any]) -> None:
         origin += [0, []]  # No pass that was left early had a say in the next.
 
 
-def _unsaid(fields: Fields) -> Fields:
+def _unsaid(fields: _Fields) -> _Fields:
     """What these formats did not record."""
     entries, dealt_to = fields["ranks"], [record[4] for record in fields["history"]]
     ranks = max([entry["world_size"] for entry in entries] or dealt_to[-1:] or [1])
@@ -94,7 +80,7 @@ def _unsaid(fields: Fields) -> Fields:
         # A stream whose rows are dealt shows its ranks only if they may end apart. Its script has
         # had to ask for the split, though.
         shapes = (entry["shape"] for entry in entries)
-        found: Fields = {"split": any(parts == 1 or by == "kind" for _, _, parts, by in shapes)}
+        found: _Fields = {"split": any(parts == 1 or by == "kind" for _, _, parts, by in shapes)}
         for entry in entries:  # Streams that ended together were padded unasked.
             entry["pads"] = entry["in_step"]
     elif fields["order"] == "sharded":
@@ -116,6 +102,3 @@ def _loads(saved: _Saved, key: str, expected: Any) -> Any:
     if not isinstance(value, expected):
         raise damaged(f"{key} is {show(value)}")
     return value
-
-
-_STEPS: dict[int, Callable[[_Saved], _Saved]] = {1: _from_1, 2: _from_2}

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
-from seekloader.orders.dealing import Layout, Step
-from seekloader.orders.epochs import PureEpoch
-from seekloader.orders.queue import SampleQueue
+from seekloader.orders.dealing import Layout, SampleQueue, Step
+from seekloader.orders.order import PureEpoch
 from seekloader.samplers.tracker import Tracker
 from seekloader.sources.epochs import Shifts
 from seekloader.state.history import Place

@@ -6,12 +6,11 @@ from seekloader.errors import MAX_COUNT, StateError, damaged
 from seekloader.objects.plain import from_plain, to_plain
 from seekloader.samplers.sampling import OrderSampling, Sampling
 from seekloader.samplers.tracker import Tracker
-from seekloader.state.catalog import rebuild_order
-from seekloader.state.commits import Dealt
-from seekloader.state.format import State, check_identity, check_one_run
-from seekloader.state.history import Place, locate
-from seekloader.state.listing import with_rows
-from seekloader.state.open_rows import Committed, dealt_in, furthest, joined
+from seekloader.state.commits import Committed, StepRows, dealt_in, with_rows
+from seekloader.state.format import State, check_identity
+from seekloader.state.history import Place
+from seekloader.state.joining import check_one_run, furthest, joined
+from seekloader.state.lookup import locate, rebuild_order
 
 
 def join(states: Sequence[State], tracker: Tracker, loading: bool) -> State:
@@ -23,7 +22,7 @@ def join(states: Sequence[State], tracker: Tracker, loading: bool) -> State:
     # A custom sampler can be looked up ahead of its place, but not always behind it.
     before = tracker.state() if loading and not tracker.sampling.pure else None
     if before is not None:
-        tracker.restore(min(states, key=lambda state: state.place.step)._replace(listing=None))
+        tracker.restore(min(states, key=lambda state: state.place.step)._replace(open_rows=None))
     try:
         return _joined(states, tracker.sampling)
     except StateError:
@@ -32,7 +31,7 @@ def join(states: Sequence[State], tracker: Tracker, loading: bool) -> State:
         raise damaged("the ranks' open rows cannot be read") from error
     finally:
         if before is not None:
-            tracker.restore(before._replace(listing=None))
+            tracker.restore(before._replace(open_rows=None))
 
 
 def check_in_step(states: Sequence[State], tracker: Tracker) -> None:
@@ -56,13 +55,13 @@ def check_in_step(states: Sequence[State], tracker: Tracker) -> None:
 
 
 def _joined(states: Sequence[State], sampling: Sampling) -> State:
-    parts = [with_rows(state.place, state.listing, from_plain) for state in states]
+    parts = [with_rows(state.place, state.open_rows, from_plain) for state in states]
     saved = [Committed(place, None, listing) for place, listing in parts]
     far, place = states[at := furthest(saved)], saved[at].place
     if isinstance(sampling, OrderSampling):
         sampling = _as_saved(far, sampling)
 
-    def look(step: int) -> Dealt:
+    def look(step: int) -> StepRows:
         try:
             if step >= place.step:
                 raise ValueError("It is not on record.")
@@ -81,7 +80,7 @@ def _joined(states: Sequence[State], sampling: Sampling) -> State:
     # Only what it saves inside an epoch can take a custom sampler back there.
     extras = [s.extra for s in (far, *states) if sampling.pure or s.place.epoch == place.epoch]
     extra = extras[0] if extras else sampling.save(Place(place.epoch))
-    return far._replace(place=place, extra=extra, listing=None)
+    return far._replace(place=place, extra=extra, open_rows=None)
 
 
 def _as_saved(state: State, sampling: OrderSampling) -> OrderSampling:

@@ -2,14 +2,11 @@
 
 import copy
 
-from seekloader.orders.dealing import Layout, Step
-from seekloader.orders.epochs import Epoch
-from seekloader.orders.queue import SampleQueue
+from seekloader.orders.dealing import Epoch, Layout, SampleQueue, Step
 from seekloader.samplers.tracker import Tracker
-from seekloader.state.commits import Commits, OpenStep, SavePoint
+from seekloader.state.commits import Commits, OpenStep, SavePoint, dealt_in
 from seekloader.state.format import State
 from seekloader.state.history import Place
-from seekloader.state.open_rows import dealt_in
 
 
 class Recorder:

@@ -31,9 +31,9 @@ from seekloader.objects.tables import (
 )
 from seekloader.orders.mixture import MixtureOrder
 from seekloader.packing.packs import PackedDataset
-from seekloader.state.catalog import rebuild_order
 from seekloader.state.format import Rows, State
 from seekloader.state.history import Place
+from seekloader.state.lookup import rebuild_order
 
 COUNTING = ""
 """The fingerprint of `range(n)`, of which its length says all."""

@@ -33,9 +33,8 @@ from seekloader.sources.source import (
 )
 from seekloader.state import format as format_
 from seekloader.state.format import State
-from seekloader.state.history import Place
+from seekloader.state.history import Place, fingerprint
 from seekloader.state.ledger import BatchInfo
-from seekloader.state.listing import fingerprint
 from seekloader.tables import rows
 from seekloader.tables.adopt import adopt
 from seekloader.tables.budget import KEY, Budget, spent_in

@@ -17,7 +17,8 @@ from seekloader.integrations._base import cause_of
 from seekloader.integrations.accelerate._passes import passes_of
 from seekloader.loader import control
 from seekloader.loader.data_loader import DataLoader
-from seekloader.state.format import decode, is_state, merge
+from seekloader.state.format import decode, is_state
+from seekloader.state.joining import merge
 
 _NO_PLACE = (
     "To load no place, prepare the loader after load_state(), and move it with loader.seek(epoch) "

@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler
 
 from seekloader.errors import MAX_COUNT, damaged, whole_number
 from seekloader.orders.keys import MAX_SEED, MIN_SEED, Indices
-from seekloader.orders.order import Order, SequentialOrder
+from seekloader.orders.order import NativeOrder, SequentialOrder
 from seekloader.ranks.binding import warn_of_seed
 from seekloader.samplers.custom.numbering import Numbering, Told
 from seekloader.samplers.sampling import OrderSampling
@@ -21,7 +21,7 @@ Spans = tuple[tuple[int, int, int], ...]
 _COUNTING: Spans = ((0, 0, 1),)
 
 
-class TorchShuffleOrder(Order):
+class TorchShuffleOrder(NativeOrder):
     """The order that torch's DistributedSampler deals from. The loader's seed plays no part."""
 
     kind = "torch-distributed"
@@ -52,13 +52,13 @@ class TorchShuffleOrder(Order):
         spans = (*(one for one in self.spans if one[0] < epoch), span)
         return TorchShuffleOrder(self.size, self.seed, spans)
 
-    def part(self, start: int, stop: int) -> Order:
+    def part(self, start: int, stop: int) -> NativeOrder:
         return TorchShuffleOrder(stop - start, self.seed, self.spans)
 
     def extra(self) -> Any:
         return {"seed": self.seed} | ({} if self.spans == _COUNTING else {"epochs": self.spans})
 
-    def restored(self, extra: Any, epoch: int, position: int) -> Order:
+    def restored(self, extra: Any, epoch: int, position: int) -> NativeOrder:
         seed = extra.get("seed") if isinstance(extra, dict) else None
         if type(seed) is not int or not MIN_SEED <= seed <= MAX_SEED:
             raise damaged(f"the DistributedSampler's seed is {json.dumps(seed)[:40]}")
@@ -106,12 +106,12 @@ class DistributedSampling(OrderSampling):
             self._sampler.seed, told = self.order.seed, self.order.told(epoch)
         self.numbering.follow(epoch, told)
 
-    def _order_from(self, epoch: int) -> Order:
+    def _order_from(self, epoch: int) -> NativeOrder:
         if not isinstance(self.order, TorchShuffleOrder):
             return self.order
         return self.order.with_epoch(epoch, self.numbering.upcoming(epoch))
 
-    def _order(self, spans: Spans = ()) -> Order:
+    def _order(self, spans: Spans = ()) -> NativeOrder:
         sampler = self._sampler
         size = len(sampler.dataset)  # type: ignore[arg-type]
         if not sampler.shuffle:

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, ClassVar, NamedTuple
 
-from seekloader.state.envelope import FORMAT, KEYS, RECORD
+from seekloader.state.format import FORMAT, KEYS, RECORD
 
 _MAX_JSON, _MAX_FIELD = 2**28, 2**26
 _MAX_DEPTH, _MAX_FILES, _MAX_STATES = 3, 10_000, 10_000

@@ -12,11 +12,11 @@ from seekloader.errors import MAX_COUNT, StateError, damaged, whole_number
 from seekloader.orders.dealing import count_steps
 from seekloader.orders.edits import Growth, edited, excluded
 from seekloader.orders.mixture import MixtureOrder
-from seekloader.orders.order import Order
+from seekloader.orders.order import NativeOrder
 from seekloader.samplers.editing import check_edits
-from seekloader.state.catalog import rebuild_order
 from seekloader.state.format import SHARDED, State, decode
-from seekloader.state.history import Record, locate
+from seekloader.state.history import Record
+from seekloader.state.lookup import locate, rebuild_order
 from seekloader.tools.cli.checkpoints import StoredState, fields_of, find_states, read_fields
 from seekloader.tools.cli.text import fail, plain
 
@@ -96,7 +96,7 @@ def _appended(state: State) -> list[dict[str, int]]:
     order, found = rebuild_order(state), []
     if isinstance(order, MixtureOrder):
         sizes = list(order.sizes)
-        for source, count, size in reversed(order.past.sizes):
+        for source, count, size in reversed(order.growth.sizes):
             found.append({"rows": sizes[source] - size, "source": source, "consumed": count})
             sizes[source] = size
     size = state.identity.size
@@ -248,7 +248,7 @@ def rows_at(state: State, step: int) -> StepRows:
     return StepRows(found.epoch, found.queue.cursor(found.step.start), found.indices())
 
 
-def _order(state: State, step: int) -> Order:
+def _order(state: State, step: int) -> NativeOrder:
     kind, size, _ = state.identity
     ask = f"Build the loader as in training, load the state, and call loader.indices_at({step})."
     if kind == SHARDED:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seekloader.errors import whole_number
-from seekloader.orders.growth import Cut, mixed_back, mixed_forth
-from seekloader.orders.keys import Indices, derive_key
+from seekloader.orders.edits import Cut, mixed_back, mixed_forth
+from seekloader.orders.keys import Indices, derive_key, permute, unpermute
 from seekloader.orders.order import grouped
-from seekloader.orders.permutation import permute, unpermute
 
 
 class _Era(NamedTuple):
