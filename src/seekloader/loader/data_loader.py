@@ -175,15 +175,12 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         self._batch_source = source = make_source(self, batch_sampler, settings)
         source.run.batch_sampler = batcher
         binding = source.run.binding
-        if split is not None and binding.given_split is None:
-            binding.given_split = True
-        binding.drawn.generator = generator or binding.drawn.generator
-        if isinstance(seed, str):
-            binding.given_seed, binding.always_draws = None, True
-        binding.give(None if isinstance(seed, str) else seed, ranks)
+        if split is not None:
+            binding.ask_to_split()
+        binding.give(seed, ranks, generator)
         claim_place()
         if isinstance(source, TableSource):
-            source.note_samplers(self)
+            source.note_binding()
         self._watcher: Callable[[DataLoader[Any]], PassHook | Iterator[Any] | None] | None = None
         self._rank_check = RankCheck()
         self._iterators_made = 0

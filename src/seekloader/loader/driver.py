@@ -293,7 +293,7 @@ class Driver:
         binding.given_seed = binding.restored_seed = binding.drawn.generator = None
         binding.always_draws, binding.supplied_seed = False, seed
         if isinstance(source := second._batch_source, TableSource):
-            source.note_samplers(second)
+            source.note_binding()
         return second
 
     # A framework's own checkpoints.

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
+import torch
 from torch.utils.data import get_worker_info
 
 from seekloader.errors import warn, whole_number
@@ -23,34 +25,64 @@ ASK_WHO_SPLITS = (
 class Binding:
     """In each group of fields, the first that is set wins."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, kind: str = "", split: bool | None = None, sampler_topology: Topology | None = None
+    ) -> None:
+        """`kind` tells apart the loaders that draw seeds. `split` is what the user has said."""
         self.restored_seed: int | None = None
         self.given_seed: int | None = None
         self.supplied_seed: int | None = None
         """A framework's. It gives way to a `generator`, and to `always_draws`."""
         self.drawn = DrawnSeed()
+        self.drawn.kind = kind
         self.always_draws = False
         self.is_restored_seed_own = False
 
-        self.sampler_topology: Topology | None = None
+        self.sampler_topology = sampler_topology
         """The ranks of a DistributedSampler that is not ours."""
         self.given_topology: Topology | None = None
         self.supplied_topology: Topology | None = None
 
-        self.given_split: bool | None = None
+        self.given_split = split
         self.restored_split: bool | None = None
         self.supplied_split: bool | None = None
 
         self.draws_by_rank = False
         """Whether a loaded run gives ranks other noise from one seed, though it is not split."""
 
-    def give(self, seed: int | None, topology: "TopologyLike | None") -> None:
+    def give(
+        self,
+        seed: int | Literal["torch"] | None,
+        topology: "TopologyLike | None",
+        generator: torch.Generator | None = None,
+    ) -> None:
         """Take the user's own arguments, where they are not None."""
         resolved = as_topology(topology)
-        if seed is not None:
+        if isinstance(seed, str) and seed == "torch":
+            self.given_seed, self.always_draws = None, True
+        elif seed is not None:
             self.given_seed = whole_number("seed", seed, MIN_SEED, MAX_SEED)
-        if resolved is not None:
-            self.given_topology = resolved
+        self.given_topology = resolved or self.given_topology
+        self.drawn.generator = generator or self.drawn.generator
+
+    def give_split(self, split: bool | None) -> None:
+        """Take the word of a loader that a native sampler has been given to."""
+        self.given_split = split
+
+    def ask_to_split(self) -> None:
+        """Split the data, unless the user has said whether to."""
+        if self.given_split is None:
+            self.given_split = True
+
+    @property
+    def given(self) -> tuple[int | None, Topology | None, bool | None]:
+        """The user's own seed, ranks and word on splitting."""
+        return self.given_seed, self.given_topology, self.given_split
+
+    def reseed(self, seed: int) -> None:
+        """For a copy of a loader: a framework's `seed` takes the place of any other."""
+        self.given_seed = self.restored_seed = self.drawn.generator = None
+        self.always_draws, self.supplied_seed = False, seed
 
     def supply(self, seed: int | None, topology: Topology | None, split: bool) -> None:
         """Take a framework's seed and data ranks, where they are not None."""
@@ -176,6 +208,18 @@ class Binding:
             self.restored_split = before
             raise
         self.draws_by_rank = state.draws_by_rank
+
+    @contextmanager
+    def without_seed(self) -> Iterator[None]:
+        """While a state that holds no seed is loaded: one to be drawn is left for the first use."""
+        if self.fixed_seed is not None:
+            yield
+            return
+        self.restored_seed = 0
+        try:
+            yield
+        finally:
+            self.restored_seed = None
 
     def restore_seed(self, saved: int, own: bool = False) -> None:
         """`own` says that this rank had drawn it for itself."""

@@ -32,6 +32,7 @@ class MixtureSampler(NativeSampler[int]):
     """
 
     _tracker: MixtureTracker
+    _tracker_type = MixtureTracker
 
     def __init__(
         self,
@@ -53,9 +54,7 @@ class MixtureSampler(NativeSampler[int]):
         self._sizes = [end - start for start, end in zip([0, *ends[:-1]], ends, strict=True)]
         shares = self._read_shares(weights)
         length = whole_number("num_samples", ends[-1] if num_samples is None else num_samples, 1)
-        sampling = OrderSampling(MixtureOrder(self._sizes, length, shares))
-        super().__init__(sampling, seed, topology)
-        self._tracker = MixtureTracker(sampling, self._tracker.binding)
+        super().__init__(OrderSampling(MixtureOrder(self._sizes, length, shares)), seed, topology)
         self._wrapped = False
 
     @property

@@ -9,6 +9,7 @@ from torch.utils.data import DistributedSampler
 from seekloader import hooks
 from seekloader.errors import whole_number
 from seekloader.orders.dealing import Layout
+from seekloader.ranks.binding import Binding
 from seekloader.ranks.topology import Topology, TopologyLike
 from seekloader.samplers.custom.torchdata.reading import state_of_native_sampler
 from seekloader.samplers.sampling import OrderSampling
@@ -28,17 +29,15 @@ class NativeSampler(DistributedSampler[T_co]):
     """
 
     _asks_to_split: bool | None = True
+    _tracker_type: type[Tracker] = Tracker
 
     def __init__(
         self, sampling: OrderSampling, seed: int | None, topology: "TopologyLike | None"
     ) -> None:
         # DistributedSampler.__init__ needs the process group now; here it is looked up on use.
-        self._sampling = sampling
-        self._tracker = Tracker(sampling)
-        binding = self._tracker.binding
+        binding = Binding(f"{sampling.order.kind} {sampling.order.size}", self._asks_to_split)
         binding.give(seed, topology)
-        binding.given_split = self._asks_to_split
-        binding.drawn.kind = f"{sampling.order.kind} {sampling.order.size}"
+        self._sampling, self._tracker = sampling, self._tracker_type(sampling, binding)
         self._has_ranks = topology is not None
         self._in_loader = False
         self._replayed = False  # A loader replays it, and keeps the place elsewhere.
@@ -115,9 +114,7 @@ class NativeSampler(DistributedSampler[T_co]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved place, or raise `StateError` and change nothing."""
         self._refuse_if_replayed("load_state_dict")
-        tracker, saved = self._settled(), state_of_native_sampler(state) or format_.decode(state)
-        with tracker.binding.restoring(saved):
-            tracker.restore(saved)
+        self._settled().load(state_of_native_sampler(state) or format_.decode(state))
         self._puller = Puller()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -127,6 +124,22 @@ class NativeSampler(DistributedSampler[T_co]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         hooks.notify("unpickled", self)
+
+    def _join_loader(self, rows: int | None, batched: bool, shard: bool | None) -> Tracker:
+        """Share the cursor with a loader over `rows` rows, which expects batches if `batched`."""
+        name, order = type(self).__name__, self._sampling.order
+        if self._sampling.batched != batched:
+            raise ValueError(f"Pass a {name} as {'sampler' if batched else 'batch_sampler'}=.")
+        if order.describes_rows and rows not in (None, 0, order.size):
+            raise ValueError(
+                f"The {order.describes_rows} of this {name} cover {order.size} rows, but the "
+                f"dataset has {rows}. They must describe every row of the dataset that the loader "
+                "reads. To leave rows out, give the loader a Subset."
+            )
+        self._in_loader, self._replayed = True, False
+        asked = self._asks_to_split if shard is None else shard
+        self._tracker.binding.give_split(self._has_ranks or asked)
+        return self._settled()
 
     def _refuse_if_replayed(self, method: str) -> None:
         if self._replayed:

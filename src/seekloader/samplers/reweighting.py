@@ -34,8 +34,7 @@ class MixtureTracker(Tracker):
     sampling: OrderSampling
 
     def __init__(self, sampling: OrderSampling, binding: Binding) -> None:
-        super().__init__(sampling)
-        self.binding = binding
+        super().__init__(sampling, binding)
         self._wish: tuple[int, Shares] | None = None  # the latest `set_weights`, and its step
         self._wished_at: tuple[int, ...] | None = None  # the restored place, if it was made there
 

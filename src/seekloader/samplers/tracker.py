@@ -1,17 +1,16 @@
 """A sampling, the progress through it, and the ranks that share it: all that a state describes."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from seekloader.errors import START_OVER, StateError, damaged, whole_number
+from seekloader.errors import MAX_COUNT, START_OVER, StateError, damaged, whole_number
 from seekloader.objects.plain import from_plain, to_plain
-from seekloader.orders.dealing import NO_BACKLOG, Layout, RankSlice, SampleQueue, Step, count_steps
+from seekloader.orders.dealing import NO_BACKLOG, Layout, SampleQueue, count_steps
 from seekloader.orders.edits import Exclusion
 from seekloader.orders.keys import Indices
 from seekloader.orders.order import PureEpoch
 from seekloader.ranks.binding import Binding
 from seekloader.ranks.topology import ALONE, Topology
-from seekloader.samplers.editing import check_edits
+from seekloader.samplers.editing import check_edits, new_exclusions
 from seekloader.samplers.sampling import OrderSampling, Sampling
 from seekloader.state import format as format_
 from seekloader.state.commits import Commits, SavePoint, committed, with_rows
@@ -24,17 +23,18 @@ from seekloader.state.lookup import contradicts_history, locate
 class Tracker:
     """A native sampler and the loader around it share one tracker, and so one state."""
 
-    def __init__(self, sampling: Sampling, epoch: int = 0) -> None:
-        self.sampling = sampling
-        self.ledger = Ledger(epoch)
-        self.binding = Binding()
-        self.deals = True
+    def __init__(
+        self, sampling: Sampling, binding: Binding, deals: bool = True, doubt: str | None = None
+    ) -> None:
+        self.sampling, self.binding, self.ledger = sampling, binding, Ledger()
+        self.deals = deals
         """Whether the epochs can be dealt to the ranks. If not, a sampler has split them."""
-        self.doubt: str | None = None
-        """The error to raise on several ranks, if it is unclear who splits the data."""
+        self._doubt = doubt  # the error to raise on several ranks, if it is unclear who splits
         self.rows: Rows | None = None
         """Those of the dataset, if a loader has one."""
         self._named: int | None = None  # by the latest set_epoch
+
+    # Who splits.
 
     @property
     def topology(self) -> Topology:
@@ -52,8 +52,8 @@ class Tracker:
         if not self.splits:
             return ALONE
         topology = self.topology
-        if self.doubt is not None and topology.world_size > 1:
-            raise ValueError(self.doubt)
+        if self._doubt is not None and topology.world_size > 1:
+            raise ValueError(self._doubt)
         return topology
 
     @property
@@ -65,6 +65,8 @@ class Tracker:
     def per_rank(self) -> bool:
         """Whether each rank runs an order of its own, so that states differ by rank."""
         return not (self.splits or self.sampling.pure) and self.topology.world_size > 1
+
+    # Planning.
 
     def begin(self, peek_steps: int = 1) -> bool:
         """Start a pass, and say whether it may have batches."""
@@ -103,12 +105,6 @@ class Tracker:
     def queue(self, place: Place) -> SampleQueue:
         return self.sampling.queue(self.binding.seed, place)
 
-    def plan(
-        self, layout: Layout, rank: int, place: Place
-    ) -> Iterator[tuple[Step, RankSlice | None]]:
-        """The steps from a place to its epoch's end, with this rank's part of each."""
-        yield from self.queue(place).steps(layout, rank)
-
     def count(self, layout: Layout, rank: int, place: Place) -> int:
         """The steps that `rank` takes from `place` to its epoch's end."""
         seed = self.seed_for_counting(place)
@@ -129,6 +125,8 @@ class Tracker:
         looker = self.sampling.looker(self.binding.seed, place.edits)
         return locate(place, whole_number("step", step), looker).indices()
 
+    # Moves.
+
     def set_epoch(self, epoch: int) -> None:
         self.ledger.name_epoch(epoch)
         self._named = int(epoch)
@@ -138,7 +136,8 @@ class Tracker:
         self.refresh()
         sampling, origin = self.sampling, self.ledger.progress.place_to_move_from
         length = self._length_of(epoch) if sampling.pure else sampling.length()
-        backlog = origin.backlog if (epoch, position) == origin[:2] else NO_BACKLOG
+        stays = (epoch, position) == (origin.epoch, origin.position)
+        backlog = origin.backlog if stays else NO_BACKLOG
         if position and length is not None and position >= length + bool(backlog.rows):
             if position > length:
                 raise ValueError(
@@ -170,8 +169,11 @@ class Tracker:
         self.ledger.jump(place.epoch, queue.cursor(queue.start + left), place.backlog.after(left))
 
     def exclude(self, rows: Indices) -> None:
+        rows = new_exclusions(rows, MAX_COUNT, self.ledger.progress.cursor.edits)
         if rows.size:
             self.ledger.exclude(Exclusion(rows))
+
+    # Saving.
 
     def state(self, commits: Commits | None = None) -> State:
         """What the ledger, or else `commits`, has committed. Any thread or handler may call it."""
@@ -211,16 +213,14 @@ class Tracker:
         )
         return state._replace(extra=None if self.per_rank else saved, ranks=entries)
 
+    # Restoring.
+
     def with_own_rows(self, state: State) -> State:
         """`state` with the rows that this rank must hold, if it tells."""
-        entry = self._own_entry(state)
-        if entry is not None and "rows" in entry:
+        entry = state.of_rank(self.topology.rank)
+        if entry and entry["world_size"] == self.topology.world_size and "rows" in entry:
             return state._replace(rows=format_.read_rows(entry["rows"]))
         return state if self.shares_rows else state._replace(rows=None)
-
-    def _own_entry(self, state: State) -> dict[str, Any] | None:
-        entry = state.of_rank(self.topology.rank)
-        return entry if entry and entry["world_size"] == self.topology.world_size else None
 
     def _seed_for_this_rank(self, state: State) -> tuple[int, bool]:
         """The seed to go on with, and whether it is this rank's own."""
@@ -258,6 +258,11 @@ class Tracker:
         saved, here = state.identity, self.sampling.identity()
         longer = saved.kind == here.kind and saved.size < here.size
         return self.sampling.appended(state) if longer else state
+
+    def load(self, state: State) -> None:
+        """`restore`, where the state has a say in whether the data is split."""
+        with self.binding.restoring(state):
+            self.restore(state)
 
     def restore(self, state: State) -> None:
         """Go on from `state`, or raise `StateError` and change nothing."""

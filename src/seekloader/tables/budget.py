@@ -4,11 +4,11 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from seekloader.errors import damaged
 from seekloader.ranks.topology import Topology
 from seekloader.state.format import State
 from seekloader.state.history import Place
 from seekloader.tables.jobs import Job
+from seekloader.validate import read_ints
 from seekloader.workers.failures import Portable, over_budget
 
 KEY = "replaced"
@@ -26,34 +26,37 @@ class Replaced(NamedTuple):
     error: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Replaced, (*self[:3], Portable(self.error))
+        return Replaced, (self.offset, self.row, self.substitute, Portable(self.error))
 
 
 def spent_in(state: State, ranks: Topology) -> list[int]:
     """This rank's part of it. On other ranks than the saved run's, each takes the largest."""
-    entries = [entry for entry in state.ranks if KEY in entry]
-    if not all(type(e[KEY]) is list and {*map(type, e[KEY])} == {int} for e in entries):
-        raise damaged("its count of replaced rows cannot be read")
-    mine = (e for e in entries if e["world_size"] != ranks.world_size or e["rank"] == ranks.rank)
-    return list(max((entry[KEY] for entry in mine), key=len, default=[]))
+    spent = (
+        read_ints("its count of replaced rows", entry[KEY])
+        for entry in state.ranks
+        if KEY in entry and (entry["world_size"] != ranks.world_size or entry["rank"] == ranks.rank)
+    )
+    return max(spent, key=len, default=[])
 
 
-class Budget:
+class ErrorBudget:
     """The rows replaced in the current epoch. They count when their batch is handed over."""
 
     def __init__(self) -> None:
         self._epoch: int | None = None
         self._positions: list[int] = []
 
-    def rewind(self, epoch: int, position: int) -> None:
+    def rewind(self, place: Place) -> None:
         """The pass goes on from here, so what lies further on has not been handed over."""
-        earlier = [spent for spent in self._positions if spent < position]
-        self._epoch, self._positions = epoch, earlier if epoch == self._epoch else []
+        self.restore(place, self._before(place))
+
+    def _before(self, place: Place) -> list[int]:
+        spent = self._positions if place.epoch == self._epoch else []
+        return [position for position in spent if position < place.position]
 
     def stamp(self, state: State, ranks: Topology) -> State:
         """`state` with what this rank had spent by then."""
-        epoch, position = state.place[:2]
-        if epoch != self._epoch or not (spent := [at for at in self._positions if at < position]):
+        if not (spent := self._before(state.place)):
             return state
         own = state.of_rank(ranks.rank) or {"rank": ranks.rank, "world_size": ranks.world_size}
         return state._replace(ranks=(own | {KEY: spent},))
@@ -72,7 +75,12 @@ class Budget:
             self._positions.append(job.span.start)
             _log.warning(
                 "Replaced dataset index %r with index %r at step %d (%d of max_errors=%d): %s: %s",
-                *(row, substitute, step, len(self._positions), max_errors),
-                *(type(error).__name__, error),
+                row,
+                substitute,
+                step,
+                len(self._positions),
+                max_errors,
+                type(error).__name__,
+                error,
             )
         return indices

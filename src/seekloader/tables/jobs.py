@@ -37,8 +37,9 @@ class Job(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As plain values, since each class in a pickle costs more than a batch's indices."""
-        at = self.positions
-        return _job, (self[:3], self.span[:], self.indices, (at.start, at.stop, at.step), self[6:])
+        seed, epoch, number, span, indices, at, padding, spares, shifts = self
+        positions, rest = (at.start, at.stop, at.step), (padding, spares, shifts)
+        return _job, ((seed, epoch, number), tuple(span), indices, positions, rest)
 
 
 def _job(when: Any, span: Any, indices: list[Any], positions: Any, rest: Any) -> Job:
@@ -46,12 +47,19 @@ def _job(when: Any, span: Any, indices: list[Any], positions: Any, rest: Any) ->
 
 
 class Dealing(NamedTuple):
+    """How an order is cut into steps, and which part of each is this process's."""
+
     layout: Layout
     rank: int
 
 
 def plan_jobs(
-    tracker: Tracker, dealing: Dealing, place: Place, atomic: bool, endless: bool, spares: bool
+    tracker: Tracker,
+    dealing: Dealing,
+    place: Place,
+    counts_batches: bool,
+    endless: bool,
+    spares: bool,
 ) -> Iterator[Job]:
     """The jobs from `place` to its epoch's end, or through all later epochs if `endless`."""
     seed, number, backlog = tracker.binding.seed, place.step, place.backlog
@@ -60,7 +68,7 @@ def plan_jobs(
         nonlocal number, backlog
         for step, rank_slice in queue.steps(*dealing):
             if rank_slice is not None:
-                if atomic:
+                if counts_batches:
                     rank_slice = rank_slice._replace(indices=list(rank_slice.indices[0]))
                 yield Job(seed, place.epoch, number, step, *rank_slice)
             number += 1
@@ -71,7 +79,7 @@ def plan_jobs(
         queue = tracker.queue(place)
         jobs, job, order = jobs_of_epoch(queue), None, queue.epoch
         if spares:
-            own_batches = atomic or not dealing.layout.batch_size
+            own_batches = counts_batches or not dealing.layout.batch_size
             if isinstance(order, PureEpoch) and order.length and not own_batches:
                 jobs = _with_distant_spares(jobs, copy.copy(order))
             else:
@@ -103,25 +111,23 @@ def to_the_idle(jobs: Iterator[Job], workers: int, load: Callable[[int], int]) -
     return ((min(range(workers), key=load), job) for job in jobs)
 
 
-class Unordered:
+class OwedJobs:
     """With `in_order=False`, which of an epoch's jobs have not been handed over.
 
     The cursor only counts the others, so it cannot say where to go on after an error.
     """
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self) -> None:
         self._owed: dict[int, Job] = {}
-        self._unplanned, self._at = place.step, place[:3]
-        self._offered: tuple[int, tuple[int, ...]] | None = None
+        self._unplanned = 0
+        self._at: tuple[int, int, int] | None = None  # the cursor that they are owed at
+        self._offered: tuple[int, tuple[int, int, int]] | None = None
 
-    def stands_at(self, place: Place) -> bool:
-        if self._offered is not None and self._offered[1] == place[:3]:
-            del self._owed[self._offered[0]]
-            self._at = place[:3]
-        self._offered = None
-        return self._at == place[:3]
-
-    def jobs(self, from_cursor: Iterator[Job]) -> Iterator[Job]:
+    def jobs(self, place: Place, from_cursor: Iterator[Job]) -> Iterator[Job]:
+        """Those that are left, with the cursor at `place`."""
+        self._count_offer(place)
+        if self._at != place.point:
+            self._owed, self._unplanned, self._at = {}, place.step, place.point
         yield from list(self._owed.values())
         for job in from_cursor:
             if job.number >= self._unplanned:
@@ -130,8 +136,14 @@ class Unordered:
 
     def offer(self, job: Job, place: Place, span: Step) -> None:
         """`job` is done with once the cursor has moved from `place` over `span`."""
-        self.stands_at(place)
-        self._offered = job.number, place.after(span)[:3]
+        self._count_offer(place)
+        self._offered = job.number, place.after(span).point
+
+    def _count_offer(self, place: Place) -> None:
+        if self._offered is not None and self._offered[1] == place.point:
+            del self._owed[self._offered[0]]
+            self._at = place.point
+        self._offered = None
 
 
 # Substitutes come from the order and never from the whole dataset, of which the sampler may be

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from seekloader.errors import StateError
+from seekloader.ranks.binding import Binding
 from seekloader.samplers.custom.numbering import Call, Numbering
 from seekloader.samplers.custom.relay import Request, has_set_epoch, listen
 from seekloader.samplers.custom.replay import ReplaySampling
@@ -16,15 +17,26 @@ from seekloader.state.history import Place
 class CustomTracker(Tracker):
     sampling: ReplaySampling | DistributedSampling
 
-    def __init__(self, sampling: ReplaySampling | DistributedSampling) -> None:
-        super().__init__(sampling)
+    def __init__(
+        self,
+        sampling: ReplaySampling | DistributedSampling,
+        binding: Binding,
+        deals: bool,
+        doubt: str | None,
+    ) -> None:
+        super().__init__(sampling, binding, deals, doubt)
         self._began = 0  # the latest pass's first step
+        self._listen(fresh=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._listen(fresh=False)
 
     @property
     def numbering(self) -> Numbering:
         return self.sampling.numbering
 
-    def listen(self, fresh: bool = False) -> None:
+    def _listen(self, fresh: bool) -> None:
         self.numbering.share(fresh)
         for sampler in self.numbering.chain:
             listen(sampler, self)
@@ -59,10 +71,10 @@ class CustomTracker(Tracker):
     def _own_epoch(self, number: int) -> int:
         """A resumed script may name the sampler's epoch where the saved one did so unheard."""
         progress = self.ledger.progress
-        epoch, position = progress.place_of_next_pass[:2]
-        wanted = epoch if position else epoch - 1
+        place = progress.place_of_next_pass
+        wanted = place.epoch if place.position else place.epoch - 1
         shifted = wanted >= 0 and number == self.numbering.current(wanted)
-        return wanted if shifted and progress.is_restored and number > epoch else number
+        return wanted if shifted and progress.is_restored and number > place.epoch else number
 
     def set_epoch(self, epoch: int) -> None:
         if not self._makes_look_count(epoch):
