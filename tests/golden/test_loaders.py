@@ -2,8 +2,10 @@
 
 import pytest
 
-from tests.golden import cases, checkpoints, jobs, runs, scripts
+from tests.golden import cases, checkpoints, jobs, runs, scripts, scripts_format_3
 from tests.support.ranks import run_ranks
+
+SCRIPTS = scripts.SCRIPTS | scripts_format_3.SCRIPTS
 
 
 @pytest.mark.parametrize(
@@ -45,9 +47,9 @@ def without_long_padding(steps, unbroken):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("kind", [kind for kind in scripts.SCRIPTS if "hugging" not in kind])
+@pytest.mark.parametrize("kind", [kind for kind in SCRIPTS if "hugging" not in kind])
 def test_a_released_script_resumes_as_it_was_written(kind, ranks):
-    scripts.assert_released(scripts.SCRIPTS[kind], runs.read(kind), ranks)
+    scripts.assert_released(SCRIPTS[kind], runs.read(kind), ranks)
 
 
 def test_distributed_checkpoint():

@@ -4,20 +4,26 @@
     PYTHONPATH=../release/src python -m tests.golden.write [NAME ...]
 
 A name is that of a golden file. Cases that a file holds already are left as they are.
-`scripts_first_release` is for the release of format 1, commit 4d1cd37.
+`scripts_first_release` is for the release of format 1, commit 4d1cd37, the names that begin with
+`format_3` are for commit 012e6d6, and the others for the release of format 2, commit 559275a.
 """
 
 import sys
+from importlib import import_module
 
 import tests.conftest  # noqa: F401  It makes forking safe.
 
 # isort: split
 import seekloader
 
-if not hasattr(seekloader, "ShardedStream"):  # The first release has to import the cases too.
+# A release has to import the cases and their helpers too.
+if not hasattr(seekloader, "ShardedStream"):
     seekloader.ShardedStream = None
+if not hasattr(seekloader, "Driver"):
+    seekloader.Driver = None
+    sys.modules["seekloader.tools.audit.launch"] = import_module("seekloader.audit.ports")
 
-from tests.golden import cases, checkpoints, jobs, runs, scripts
+from tests.golden import cases, checkpoints, jobs, runs, scripts, scripts_format_3
 from tests.support.ranks import run_apart, run_ranks
 
 
@@ -52,6 +58,7 @@ def write_scripts(name, table):
 
 FILES = {
     **{name: (write_scripts, table) for name, table in scripts.SCRIPTS.items()},
+    **{name: (write_scripts, table) for name, table in scripts_format_3.SCRIPTS.items()},
     **{name: (write_apart, table) for name, table in cases.ONE_PROCESS.items()},
     "hugging_face": (write_apart, cases.HUGGING_FACE),
     "two_ranks": (write_ranks, cases.TWO_RANKS),

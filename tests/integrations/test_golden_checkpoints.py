@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.golden import cases, checkpoints, jobs, runs, scripts
+from tests.golden import cases, checkpoints, jobs, runs, scripts, scripts_format_3
 from tests.support.ranks import run_apart
 
 
@@ -35,3 +35,6 @@ def test_released_scripts_over_hugging_face_streams(ranks):
     import datasets  # noqa: F401
 
     scripts.assert_released(scripts.HUGGING_FACE, runs.read("scripts_hugging_face"), ranks)
+    scripts.assert_released(
+        scripts_format_3.HUGGING_FACE, runs.read("format_3_hugging_face"), ranks
+    )
