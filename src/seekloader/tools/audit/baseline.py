@@ -1,9 +1,9 @@
-"""Counting an epoch: which rows came once, again or never, beyond what a tail explains."""
+"""The unbroken run, and which of its rows came once, again or never."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, combinations, pairwise, zip_longest
-from typing import NamedTuple
 
 from seekloader.tools.audit.facts import Coverage, LoaderFacts
 from seekloader.tools.audit.row_ids import RowId
@@ -15,32 +15,40 @@ StepBatches = list[list[list[RowId]]]
 ONCE, REPEATED, LOST, BOTH, LEFT_OUT = ".", "+", "x", "#", "-"
 _CELLS = 128
 _EXAMPLES = 5
-_LEAST_SHUFFLE = 8  # Fewer rows than this may come in the same order by chance.
+LEAST_SHUFFLE = 8  # Fewer rows than this may come in the same order by chance.
 
 
-class RowCounts(NamedTuple):
-    repeated: Counter[RowId]
-    """Copies beyond those expected."""
-    lost: Counter[RowId]
-    padding: Counter[RowId]
-    dropped: Counter[RowId]
+@dataclass
+class RowCounts:
+    """The samples by which an epoch differs from what was expected."""
+
+    repeated: Counter[RowId] = field(default_factory=Counter)
+    lost: Counter[RowId] = field(default_factory=Counter)
+    padding: Counter[RowId] = field(default_factory=Counter)
+    """Repeats that the tail explains."""
+    dropped: Counter[RowId] = field(default_factory=Counter)
+    """Absent rows that drop_last explains."""
 
     @property
     def sound(self) -> bool:
         return not (self.repeated or self.lost)
 
 
-def steps_of(passes: Sequence[RecordedPass], ids: Sequence[dict[RowId, RowId]]) -> StepBatches:
-    """Put the ranks' passes side by side, with rows under their common names."""
+def steps_of(passes: Sequence[RecordedPass], ids: Sequence[dict[RowId, RowId]] = ()) -> StepBatches:
+    """Put the ranks' passes side by side, with rows under their common ids."""
     ranks = [
         [[table.get(row, row) for row in batch.rows] for batch in one.batches]
-        for one, table in zip(passes, ids, strict=True)
+        for one, table in zip(passes, ids or [{}] * len(passes), strict=True)
     ]
     return [list(step) for step in zip_longest(*ranks, fillvalue=[])]
 
 
 def flatten(steps: StepBatches) -> list[RowId]:
     return [row for step in steps for batch in step for row in batch]
+
+
+def rows_by_rank(steps: StepBatches) -> list[list[RowId]]:
+    return [[row for batch in batches for row in batch] for batches in zip(*steps, strict=True)]
 
 
 def drop_allowance(facts: LoaderFacts, steps: StepBatches) -> int:
@@ -108,13 +116,13 @@ def draw_map(rows: Iterable[RowId], found: RowCounts) -> str:
 def same_order(first: StepBatches, second: StepBatches) -> bool:
     """Whether two epochs agree, as far as both were read, in more rows than chance explains."""
     length = min(len(first), len(second))
-    return first[:length] == second[:length] and len(set(flatten(first[:length]))) >= _LEAST_SHUFFLE
+    return first[:length] == second[:length] and len(set(flatten(first[:length]))) >= LEAST_SHUFFLE
 
 
 def lap_of(rows: list[RowId]) -> int | None:
     """The number of rows, if these go through all of them again and again, each once a lap."""
     size = len(set(rows))
-    if len(rows) < size + _LEAST_SHUFFLE:
+    if len(rows) < size + LEAST_SHUFFLE:
         return None
     laps = (rows[start : start + size] for start in range(0, len(rows), size))
     return size if all(len(set(lap)) == len(lap) for lap in laps) else None
@@ -133,7 +141,7 @@ def looks_shuffled(steps: StepBatches, dense: bool) -> bool:
     """
     rows = [row for step in steps for row in step[0] if isinstance(row, int)]
     jumps = [after - before for before, after in pairwise(rows)]
-    if len(rows) < _LEAST_SHUFFLE:
+    if len(rows) < LEAST_SHUFFLE:
         return False
     if dense and max(rows) - min(rows) > 2 * len(flatten(steps)):
         return False
@@ -146,17 +154,24 @@ def _in_row_order(row: RowId) -> tuple[bool, RowId]:
 
 
 class Baseline:
-    """`runs` has one entry for each data rank, and `epochs` their two epochs side by side."""
+    """The unbroken run, held against what its epochs should have had.
+
+    `runs` has one entry for each data rank, and `epochs` their two epochs side by side. Every later
+    stage of the check adds to `notes`.
+    """
 
     def __init__(self, runs: list[UnbrokenRun], alone: SingleRankRun | None, keyed: bool) -> None:
         self.notes: list[str] = []
+        self.processes = runs
         self.runs, self.facts = self._data_ranks(runs), runs[0].facts
         self.whole = all(one.whole for run in runs for one in run.epochs)
         self.id_scheme = runs[0].id_scheme
         self.alone, self._keyed = alone, keyed
         if self._ranks_stamp_their_rows():
             self.id_scheme = "index"
-        self.epochs = [self.steps([run.epochs[n] for run in self.runs]) for n in range(2)]
+        tables = [] if self.id_scheme == "index" else [run.ids for run in self.runs]
+        self.epochs = [steps_of([run.epochs[n] for run in self.runs], tables) for n in range(2)]
+        self.by_index = self.id_scheme == "index" and not keyed
         self.lap: int | None = None
         """How many rows there are, if a pass goes through them again and again."""
         self.lap_rows: set[RowId] = set()
@@ -172,15 +187,11 @@ class Baseline:
             by_id = self.facts.stream or keyed or self.id_scheme == "content"
             order = self.epochs[0]
             if self.lap is not None and alone is not None:
-                order = steps_within(steps_of(alone.epochs[:1], [{}]), self.lap)
+                order = steps_within(steps_of(alone.epochs[:1]), self.lap)
             self.shuffled = looks_shuffled(order, dense=by_id)
         self.replays: bool | None = None
         """Whether a stream that is built again begins as it did. None if that was not tried."""
         self.repeats_order = self.shuffled and same_order(*self.epochs)
-
-    def steps(self, passes: list[RecordedPass]) -> StepBatches:
-        renamed = self.id_scheme != "index"
-        return steps_of(passes, [run.ids if renamed else {} for run in self.runs])
 
     def count_rows(self, steps: StepBatches) -> RowCounts:
         """Hold an epoch against what the sampler promises."""
@@ -188,7 +199,7 @@ class Baseline:
             return self._count_laps(steps, self.lap)
         if self.coverage == "repeats":
             copies = Counter[RowId]() if self._share_one_order() else _copied_draws(steps)
-            return RowCounts(copies, Counter(), Counter(), Counter())
+            return RowCounts(copies)
         return count_rows(steps, self.expected, self.facts, drop_allowance(self.facts, steps))
 
     @property
@@ -219,17 +230,24 @@ class Baseline:
         repeated, lost = early - Counter(set(early)), Counter[RowId]()
         if len(rows := flatten(steps)) >= 3 * lap:
             lost = Counter(self.lap_rows - set(rows))
-        return RowCounts(repeated or _copied_draws(steps), lost, Counter(), Counter())
+        return RowCounts(repeated or _copied_draws(steps), lost)
 
     def _data_ranks(self, runs: list[UnbrokenRun]) -> list[UnbrokenRun]:
         """One process of each model replica, if several share each replica's data on purpose."""
-        kept = _one_of_each_replica(runs)
-        if len(kept) < len(runs):
-            self.notes.append(
-                f"The {len(runs)} processes form {len(kept)} data ranks. Those that share one got "
-                "the same rows, and count once."
-            )
-        return kept
+        by_rank: dict[tuple[int, int] | None, list[UnbrokenRun]] = {}
+        for run in runs:
+            by_rank.setdefault(run.facts.ranks, []).append(run)
+        size = len(by_rank)
+        if size in (1, len(runs)) or set(by_rank) != {(rank, size) for rank in range(size)}:
+            return runs
+        for first, *others in by_rank.values():
+            if any(rows_of(other.epochs[0]) != rows_of(first.epochs[0]) for other in others):
+                return runs
+        self.notes.append(
+            f"The {len(runs)} processes form {size} data ranks. Those that share one got the same "
+            "rows, and count once."
+        )
+        return [sharers[0] for sharers in by_rank.values()]
 
     def _ranks_stamp_their_rows(self) -> bool:
         """Whether rows differ by rank only since they hold a process id or the like."""
@@ -259,7 +277,7 @@ class Baseline:
                 how = "repeats rows and was not seen to end, so repeats are not counted as faults"
             self.notes.append(f"On one rank too, {self.facts.ordered_by} {how}.")
             return "repeats"
-        slack = drop_allowance(alone.facts, steps_of(alone.epochs[:1], [{}]))
+        slack = drop_allowance(alone.facts, steps_of(alone.epochs[:1]))
         if all(one.whole for one in alone.epochs) and len(set(second) - set(first)) > slack:
             self.notes.append(
                 f"{self.facts.ordered_by} picks other rows in each epoch on one rank too, so rows "
@@ -272,15 +290,14 @@ class Baseline:
         facts, alone = self.facts, self.alone
         if self.coverage in ("distinct", "repeats"):
             return None
-        by_index = self.id_scheme == "index" and not self._keyed
         seen = flatten(self.epochs[0])
         numbered = facts.rows is not None and all(type(row) is int for row in seen)
-        if by_index and self.coverage == "all" and numbered:
+        if self.by_index and self.coverage == "all" and numbered:
             return Counter(range(facts.rows or 0))
         if alone is not None and alone.subset is not None:
-            ids = {} if by_index else alone.ids
+            ids = {} if self.by_index else alone.ids
             return Counter(ids.get(row, row) for row in alone.subset)
-        if alone is not None and alone.ids and not by_index:
+        if alone is not None and alone.ids and not self.by_index:
             return Counter(alone.ids.values())
         if alone is not None and alone.epochs and alone.epochs[0].whole:
             rows = Counter(rows_of(alone.epochs[0]))
@@ -293,24 +310,9 @@ class Baseline:
         return None
 
 
-def _one_of_each_replica(runs: list[UnbrokenRun]) -> list[UnbrokenRun]:
-    by_rank: dict[tuple[int, int] | None, list[UnbrokenRun]] = {}
-    for run in runs:
-        by_rank.setdefault(run.facts.ranks, []).append(run)
-    size = len(by_rank)
-    if size == 1 or set(by_rank) != {(rank, size) for rank in range(size)}:
-        return runs
-    for first, *sharers in by_rank.values():
-        if any(rows_of(sharer.epochs[0]) != rows_of(first.epochs[0]) for sharer in sharers):
-            return runs
-    return [sharers[0] for sharers in by_rank.values()]
-
-
 def _copied_draws(steps: StepBatches) -> Counter[RowId]:
     """The draws of each rank that has the very same sequence as an earlier one."""
-    parts = [
-        [row for step in steps for row in step[r]] for r in range(len(steps[0]) if steps else 0)
-    ]
+    parts = rows_by_rank(steps)
     copies = {
         later
         for earlier, later in combinations(range(len(parts)), 2)

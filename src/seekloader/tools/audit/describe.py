@@ -18,13 +18,11 @@ from seekloader.ranks.topology import ALONE, Topology, has_process_group
 from seekloader.samplers.native import NativeSampler
 from seekloader.sharded.stream import ShardedStream
 from seekloader.tools.audit.parts import (
+    RANDOM_SAMPLERS,
     LoaderParts,
     Splitter,
-    is_ours,
-    is_torchdata,
     iterates_as_stock,
     parts_of,
-    state_holder,
 )
 from seekloader.tools.audit.row_ids import digest, real_collate, real_dataset
 
@@ -45,30 +43,46 @@ _DECIDE = (
     "Pass shard=True to give each rank its part, or shard=False if each rank has data of its own "
     "or is to read all of it."
 )
-_RANDOM = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
+LEAVE_RNG = "Leave rng=None out, and the loader seeds each batch by its place."
+_TABLES = (range, list, tuple, dict, np.ndarray, torch.Tensor, data.TensorDataset)
+_SHOWN = 3
 
 
 @dataclass(frozen=True)
 class Description:
-    """What `describe` found. Print it, or read its fields."""
+    """What `describe` found. Print it, or read its fields.
+
+    Attributes:
+        sampler: The sampler or batch sampler that decides the order. None for an iterable dataset.
+        batch_size: Samples in a batch of this rank. None if that varies, or there is no batching.
+        rank: This process's, among `world_size`.
+        world_size: The ranks that the data is split over, or else the job's.
+        split_by: The name of each part that splits the data over several ranks.
+        resume: The name of the guarantee that holds, such as "exact", "replay" or "none".
+        problems: What is wrong, what a pass would raise, and each `DataWarning` so far.
+        limit: What the guarantee leaves out, if anything.
+        rows: A fingerprint of a map-style dataset's tables, such as its list of files. Ranks that
+            let the loader split the data must show the same one.
+        seed: That of seekloader's loader: "drawn" unless an argument, a framework or a state fixes
+            it. None for another loader.
+
+    Example::
+
+        >>> found = seekloader.describe(seekloader.DataLoader(range(96), 4, shuffle=True, seed=7))
+        >>> found.batch_size, found.seed, found.problems
+        (4, 7, [])
+    """
 
     sampler: Any
-    """The sampler or batch sampler that decides the order. None for an iterable dataset."""
     batch_size: int | None
-    """Samples in each of this rank's batches. None if that varies, or there is no batching."""
     rank: int
     world_size: int
-    """The data-parallel ranks: those that the data is split over, or else the job's."""
     split_by: list[str]
-    """The name of each part that splits the data over several ranks."""
     resume: str
     problems: list[str]
     limit: str | None = None
-    """What the guarantee that `resume` names leaves out, if anything."""
     rows: str | None = None
-    """A fingerprint of a map-style dataset's tables, to compare between ranks or runs."""
     seed: int | Literal["drawn"] | None = None
-    """That of seekloader's loader: "drawn" unless an argument, a framework or a state fixes it."""
 
     def __str__(self) -> str:
         sampler = "none: the dataset decides" if self.sampler is None else _name(self.sampler)
@@ -90,10 +104,26 @@ class Description:
 
 
 def describe(loader: Any) -> Description:
-    """Say which sampler drives `loader`, who splits its data, how it resumes, and what is wrong.
+    """Say which sampler orders a loader, who splits its data, how it resumes, and what is wrong.
 
-    It takes seekloader's, torch's and torchdata's loaders, also inside Accelerate's, Fabric's and
-    Lightning's wrappers. It reads no data, waits for no rank, and changes and draws nothing.
+    It reads no data, waits for no rank, and changes and draws nothing.
+
+    Args:
+        loader: The one that the loop iterates: seekloader's, torch's or torchdata's, also inside
+            the wrappers of Accelerate, Fabric and Lightning.
+
+    Returns:
+        A `Description`, which prints as a short table.
+
+    Raises:
+        TypeError: It is no DataLoader, nor a wrapper around a single one.
+
+    Example::
+
+        >>> loader = torch.utils.data.DataLoader(range(96), batch_size=4, shuffle=True)
+        >>> found = seekloader.describe(loader)
+        >>> type(found.sampler).__name__, found.split_by, found.resume
+        ('RandomSampler', [], 'none')
     """
     parts = parts_of(loader)
     if not parts.is_dataloader:
@@ -103,7 +133,7 @@ def describe(loader: Any) -> Description:
         )
     job, problems = _job(), list[str]()
     splits, batch_size = parts.splits, parts.batch_size
-    decided = control.decisions(parts.innermost) if is_ours(parts) else None
+    decided = control.decisions(parts.innermost) if parts.is_ours else None
     if decided is not None:
         ranks, splits, batch_size, resume = _read_ours(parts, decided, job, problems)
     else:
@@ -112,20 +142,20 @@ def describe(loader: Any) -> Description:
         ranks = _ranks_of(splits, job)
         if not splits and job.world_size > 1 and not parts.on_mesh:
             problems.append(_not_sharded(parts, job))
-    problems += _split_problems(splits, job, is_ours(parts))
-    if parts.reshuffled_by and not is_a(parts.sampler, *_RANDOM):
+    problems += _split_problems(splits, job, parts.is_ours)
+    if parts.reshuffled_by and not is_a(parts.sampler, *RANDOM_SAMPLERS):
         problems.append(
             f"order lost: {parts.reshuffled_by} shuffles what {_name(parts.sampler)} yields. "
             + (
                 "Give the loader that sampler without the wrapper."
-                if is_ours(parts)
+                if parts.is_ours
                 else f"Use {_OURS}, which keeps the sampler's order."
             )
         )
-    problems += noise_problems(parts, resume)
-    if is_ours(parts):
+    problems += _noise_problems(parts, resume)
+    if parts.is_ours:
         problems += [told for told in control.warnings_of(parts.innermost) if told not in problems]
-    names, limit = [split.name for split in splits], resume_limit(parts, resume)
+    names, limit = [split.name for split in splits], _resume_limit(parts, resume)
     if decided is not None and decided.is_undecided:
         resume, limit = "none", "It cannot be saved until it is given shard=True or shard=False."
     elif decided is not None and decided.has_own_seed and limit is None:
@@ -172,20 +202,19 @@ def _read_ours(
     if not (found.has_ranks or splits):
         ranks = job
     # shard=False around a sampler or stream of the user's own says that it splits the data.
-    ordered_by = parts.dataset if parts.is_stream else parts.sampler
     if ranks.world_size > 1 and not splits and not refused:
-        if loader.shard is False and not iterates_as_stock(ordered_by):
-            splits = [own._replace(name=_name(ordered_by))]
+        if loader.shard is False and not iterates_as_stock(parts.ordered_by):
+            splits = [own._replace(name=_name(parts.ordered_by))]
         else:
             problems.append(_not_sharded(parts, ranks))
     return ranks, splits, batch_size, resume
 
 
 def _foreign_resume(parts: LoaderParts, problems: list[str]) -> str:
-    holder = state_holder(parts)
+    holder = parts.state_holder
     if holder is None:
         return "none"
-    if is_torchdata(parts):
+    if parts.is_torchdata:
         return "same-layout"
     if not any(holder is sampler for sampler in parts.samplers):
         return "unknown"
@@ -212,14 +241,14 @@ def _job() -> Topology:
 
 
 def _ranks_of(splits: list[Splitter], job: Topology) -> Topology:
-    for _, rank, world_size, _ in splits:
-        if rank is not None and world_size is not None and 0 <= rank < world_size:
-            return Topology(rank, world_size)
+    for split in splits:
+        if split.rank is not None and 0 <= split.rank < (size := split.world_size or 0):
+            return Topology(split.rank, size)
     return job
 
 
 def _not_sharded(parts: LoaderParts, ranks: Topology) -> str:
-    if not is_ours(parts):
+    if not parts.is_ours:
         fix = f"To split it, use {_OURS} with shard=True."
     elif parts.innermost.shard is False:
         fix = "To split it, pass shard=True in place of shard=False."
@@ -256,10 +285,6 @@ def _name(value: Any) -> str:
     return type(value).__name__
 
 
-_TABLES = (range, list, tuple, dict, np.ndarray, torch.Tensor, data.TensorDataset)
-_SHOWN = 3
-
-
 def owned_generators(dataset: Any, collate: Any) -> dict[str, Any]:
     """The generators that reading and collating can draw from, but the global ones, by name.
 
@@ -276,17 +301,13 @@ def owned_generators(dataset: Any, collate: Any) -> dict[str, Any]:
 def unseeded_generators(parts: LoaderParts) -> dict[str, Any]:
     """Those that the dataset and `collate_fn` hold themselves, and the loader does not seed."""
     dataset, collate = real_dataset(parts.dataset), real_collate(parts.innermost.collate_fn)
-    seeds = is_ours(parts) and parts.innermost.rng is not None
+    seeds = parts.is_ours and parts.innermost.rng is not None
     seeded = set(map(id, noise_generators(dataset, collate).values())) if seeds else set()
     return {
         name: generator
         for name, generator in owned_generators(dataset, collate).items()
-        if _is_held(name) and id(generator) not in seeded
+        if re.match(r"(dataset|collate_fn)\b", name) and id(generator) not in seeded
     }
-
-
-def _is_held(name: str) -> bool:
-    return re.match(r"(dataset|collate_fn)\b", name) is not None
 
 
 def advance(generator: Any) -> None:
@@ -317,9 +338,9 @@ def seeding_fix(ours: bool, stream: bool) -> str:
     )
 
 
-def noise_problems(parts: LoaderParts, resume: str) -> list[str]:
+def _noise_problems(parts: LoaderParts, resume: str) -> list[str]:
     """The random draws that a resume would not make again, or that workers would share."""
-    innermost, ours = parts.innermost, is_ours(parts)
+    innermost, ours = parts.innermost, parts.is_ours
     if ours and innermost.rng is None and not _only_looks_up(parts.dataset, innermost.collate_fn):
         return [
             "noise not seeded: with rng=None, whatever the dataset or collate_fn draws is drawn "
@@ -345,9 +366,9 @@ def noise_problems(parts: LoaderParts, resume: str) -> list[str]:
     ]
 
 
-def resume_limit(parts: LoaderParts, resume: str) -> str | None:
+def _resume_limit(parts: LoaderParts, resume: str) -> str | None:
     """What the guarantee that `resume` names leaves out."""
-    if not is_ours(parts):
+    if not parts.is_ours:
         if resume == "none":
             return "It cannot keep its place. seekloader.DataLoader does."
         if _only_looks_up(parts.dataset, parts.innermost.collate_fn):
@@ -366,13 +387,13 @@ def resume_limit(parts: LoaderParts, resume: str) -> str | None:
 
 
 def _unsaved(parts: LoaderParts, owned: dict[str, Any]) -> list[str]:
-    dataset, ours = parts.dataset, is_ours(parts)
+    dataset, ours = parts.dataset, parts.is_ours
     names = list(owned)
     if isinstance(dataset, ShardedStream):
         return names
     if ours and parts.is_stream:
         return []  # Where its state does not lead to the next batch, the stream is read again.
-    if ours or is_torchdata(parts):
+    if ours or parts.is_torchdata:
         return [name for name in names if not _is_in_state(dataset, owned[name])]
     return names
 

@@ -3,23 +3,22 @@
 from collections import Counter
 
 from seekloader.tools.audit.baseline import (
+    LEAST_SHUFFLE,
     Baseline,
     examples,
     flatten,
+    rows_by_rank,
     same_order,
     steps_of,
     steps_within,
 )
 from seekloader.tools.audit.report import Finding
-from seekloader.tools.audit.row_ids import RowId
 from seekloader.tools.audit.runs import rows_of
 
 _UNREADABLE = (
     "Most likely rows could not be read, and max_errors had others stand in for them.",
     "Repair them. With max_errors=0, the error names each.",
 )
-
-_LEAST_LAP = 8  # Fewer rows may come in the same order by chance.
 
 
 def judge_epochs(baseline: Baseline) -> list[Finding]:
@@ -31,35 +30,27 @@ def _duplicated(baseline: Baseline) -> Finding | None:
     epoch = next((n for n, found in enumerate(baseline.row_counts) if found.repeated), None)
     if epoch is None:
         return None
-    facts, steps, repeated = (
-        baseline.facts,
-        baseline.epochs[epoch],
-        baseline.row_counts[epoch].repeated,
-    )
-    parts = [[row for step in steps for row in step[r]] for r in range(len(baseline.runs))]
+    facts, steps, ours = baseline.facts, baseline.epochs[epoch], baseline.facts.is_ours
+    repeated, lap = baseline.row_counts[epoch].repeated, baseline.lap
+    # Later laps may well give a row to another rank.
+    parts = rows_by_rank(steps if lap is None else steps_within(steps, lap // 2) or steps[:1])
     holders = Counter(row for part in parts for row in set(part))
     shared = sum(holders[row] > 1 for row in repeated)
     padded = any(len(set(part)) == len(part) for part in parts)  # The longest has no repeats.
-    ours = facts.library == "seekloader"
-    if baseline.lap is not None:  # Later laps may well give a row to another rank.
-        early = steps_within(steps, baseline.lap // 2) or steps[:1]
-        parts = [[row for step in early for row in step[r]] for r in range(len(baseline.runs))]
-        holders = Counter(row for part in parts for row in set(part))
-        shared = sum(holders[row] > 1 for row in repeated)
-    if baseline.coverage == "repeats" and baseline.lap is None:
+    if baseline.coverage == "repeats" and lap is None:
         cause = "Ranks draw the very same samples: their samplers share a seed."
         fix = "Use seekloader.DataLoader with shard=True, which splits one sequence of draws."
         if ours:
             fix = "Pass shard=True, and the loader splits one sequence of draws over the ranks."
     elif facts.replaces and baseline.row_counts[epoch].lost:
         cause, fix = _UNREADABLE
-    elif not shared and facts.stream and ours and padded and baseline.lap is None:
+    elif not shared and facts.stream and ours and padded and lap is None:
         cause = "The ranks' streams differ in length, and the shorter repeat to keep in step."
         fix = "Give the ranks equal parts, or let the loader split one stream (shard=True)."
     elif not shared and facts.stream and facts.workers > 1:
         cause = f"Each of the {facts.workers} workers reads the whole stream."
         fix = "Split the stream by torch.utils.data.get_worker_info(), or use one worker."
-    elif not shared and baseline.lap is not None:
+    elif not shared and lap is not None:
         cause = "Some rank's part is so small that it begins again long before the others."
         fix = "Give the ranks equal parts."
     elif (ours or facts.ranks is None) and shared >= 0.9 * len(holders):
@@ -88,9 +79,9 @@ def _duplicated(baseline: Baseline) -> Finding | None:
                 "Build the same dataset, in the same order, on every rank, and let the loader "
                 "alone split it: pass shard=True, and no seed= or the same one on all ranks."
             )
-    when = f"epoch {epoch}" if baseline.lap is None else f"the first lap of epoch {epoch}"
+    when = f"epoch {epoch}" if lap is None else f"the first lap of epoch {epoch}"
     where = f"{shared} of them on several ranks" if shared else "each within one rank"
-    most = len(flatten(steps)) if baseline.lap is None else max(baseline.lap, repeated.total())
+    most = len(flatten(steps)) if lap is None else max(lap, repeated.total())
     summary = (
         f"{len(repeated)} rows come more than once in {when}, {where}: "
         f"{repeated.total()} of its {most} samples are repeats."
@@ -104,12 +95,10 @@ def _missing(baseline: Baseline) -> Finding | None:
     if epoch is None:
         return None
     facts, found, alone = baseline.facts, baseline.row_counts[epoch], baseline.alone
-    lost, total = (
-        found.lost.total(),
-        len(baseline.lap_rows) or (baseline.expected or found.lost).total(),
-    )
+    lost = found.lost.total()
+    total = len(baseline.lap_rows) or (baseline.expected or found.lost).total()
     fix = "Leave the split to seekloader.DataLoader with shard=True."
-    if ours := facts.library == "seekloader":
+    if ours := facts.is_ours:
         fix = "Split the data once: pass shard=False if the sampler or dataset does it already."
     if problem := next((p for p in facts.problems if p.startswith("sharded")), None):
         cause, _, fix = (problem[0].upper() + problem[1:]).partition(". ")
@@ -159,7 +148,7 @@ def _uneven(baseline: Baseline) -> Finding | None:
         "with more steps wait for ever at the next gradient all-reduce."
     )
     fix = "Use seekloader.DataLoader with shard=True, which keeps ranks in step."
-    if baseline.facts.library == "seekloader":
+    if baseline.facts.is_ours:
         fix = (
             'Leave tail="exact" out. If each rank has its own sampler or dataset, make them '
             "equally long, or let the loader split one (shard=True)."
@@ -175,10 +164,8 @@ def _same_order(baseline: Baseline) -> Finding | None:
     if baseline.lap is not None and not baseline.whole:  # It has no second epoch, but a second lap.
         return _same_laps(baseline, baseline.lap)
     if not baseline.repeats_order:
-        second, third = [run.epochs[1] for run in runs], told
-        unnamed: list[dict[RowId, RowId]] = [{}] * len(runs)
-        stuck = third and same_order(steps_of(second, unnamed), steps_of(third, unnamed))
-        if baseline.shuffled and stuck:
+        second = steps_of([run.epochs[1] for run in runs])
+        if baseline.shuffled and same_order(second, steps_of(told)):
             baseline.notes.append(
                 "The order changes only because the check called set_epoch(epoch) before "
                 "each epoch. A loop that does not gets the same order every time."
@@ -192,7 +179,7 @@ def _same_order(baseline: Baseline) -> Finding | None:
         "Seed each epoch's shuffle with the seed and the epoch, and call set_epoch() in the "
         "loop; or use seekloader.DataLoader(shuffle=True), which needs neither."
     )
-    if facts.library == "seekloader":
+    if facts.is_ours:
         fix = (
             f"Give {facts.ordered_by} a set_epoch(), which the loader calls, and seed each shuffle "
             "with the epoch; or shuffle with a global generator that you do not seed there."
@@ -208,7 +195,7 @@ def _same_laps(baseline: Baseline, lap: int) -> Finding | None:
     assert baseline.alone is not None
     rows, facts = rows_of(baseline.alone.epochs[0]), baseline.facts
     second = rows[lap : 2 * lap]
-    if not baseline.shuffled or len(second) < _LEAST_LAP or second != rows[: len(second)]:
+    if not baseline.shuffled or len(second) < LEAST_SHUFFLE or second != rows[: len(second)]:
         return None
     summary = f"Each lap of {lap} rows has the same shuffled order as the first."
     cause = f"{facts.ordered_by} shuffles once and repeats the result, as itertools.cycle does."

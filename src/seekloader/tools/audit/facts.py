@@ -12,11 +12,9 @@ from seekloader.samplers.native import NativeSampler
 from seekloader.sharded.stream import ShardedStream
 from seekloader.tools.audit.describe import describe, unseeded_generators
 from seekloader.tools.audit.parts import (
+    RANDOM_SAMPLERS,
     LoaderParts,
-    is_ours,
-    is_torchdata,
     iterates_as_stock,
-    state_holder,
     stream_shuffles,
 )
 
@@ -25,15 +23,13 @@ Coverage = Literal["all", "subset", "distinct", "repeats"]
 
 
 class LoaderFacts(NamedTuple):
-    """What one rank knows of its loader. None stands for what does not show."""
+    """What a loader is meant to do, as far as its parts show. None is what does not show."""
 
     ordered_by: str
     """The name of the sampler, or of the stream."""
-    library: Literal["seekloader", "torchdata", "other"]
+    is_ours: bool
     stream: bool
     is_dataloader: bool
-    batching: bool
-    """Whether `collate_fn` gets a list of samples."""
     sharded: bool
     """It is our loader over a `ShardedStream`, which marks its padding and merges its states."""
     endless: bool
@@ -68,42 +64,39 @@ class LoaderFacts(NamedTuple):
 def facts_of(parts: LoaderParts) -> LoaderFacts:
     loader, stream = parts.layers[0], parts.is_stream
     found = describe(loader) if parts.is_dataloader else None
-    ordered_by = parts.dataset if stream else parts.sampler
+    ordered_by = parts.ordered_by
     rows = None if stream else length_of(parts.dataset)
-    sharded = is_ours(parts) and isinstance(parts.dataset, ShardedStream)
+    sharded = parts.is_ours and isinstance(parts.dataset, ShardedStream)
     endless = sharded and parts.dataset.endless
     by_sample = (
         not stream
         and iterates_as_stock(ordered_by)
         and not any(split.by_batch for split in parts.splits)
-        and not (is_ours(parts) and parts.innermost.batch_size is None)
+        and not (parts.is_ours and parts.innermost.batch_size is None)
     )
     return LoaderFacts(
         ordered_by=type(parts.innermost if ordered_by is None else ordered_by).__name__,
-        library=(
-            "seekloader" if is_ours(parts) else "torchdata" if is_torchdata(parts) else "other"
-        ),
+        is_ours=parts.is_ours,
         stream=stream,
         is_dataloader=parts.is_dataloader,
-        batching=getattr(parts.innermost, "batch_sampler", None) is not None,
         sharded=sharded,
         endless=endless,
         rows=rows,
         fingerprint=found.rows if found else None,
-        excluded=control.excluded_rows(parts.innermost) if is_ours(parts) else [],
+        excluded=control.excluded_rows(parts.innermost) if parts.is_ours else [],
         steps=length_of(loader),
         coverage="repeats" if endless else None if stream else _coverage(parts, rows),
         shuffled=_shuffled(parts),
-        has_state=state_holder(parts) is not None,
+        has_state=parts.state_holder is not None,
         resume=found.resume if found else None,
         dataset_has_state=has_state(parts.dataset),
-        seeds_noise=is_ours(parts) and parts.innermost.rng is not None,
-        has_seed_fn=is_ours(parts) and parts.innermost.seed_fn is not None,
+        seeds_noise=parts.is_ours and parts.innermost.rng is not None,
+        has_seed_fn=parts.is_ours and parts.innermost.seed_fn is not None,
         generators=list(unseeded_generators(parts) if found else ()),
         drops_batch=parts.drops_batch or getattr(parts.innermost, "drop_last", False) is True,
         drops_samples=parts.drops_samples,
         pads_batches=not (by_sample or sharded),
-        replaces=is_ours(parts) and parts.innermost.max_errors > 0,
+        replaces=parts.is_ours and parts.innermost.max_errors > 0,
         workers=parts.innermost.num_workers if parts.is_dataloader else 0,
         in_order=getattr(parts.innermost, "in_order", True),
         ranks=(found.rank, found.world_size) if found and found.split_by else None,
@@ -131,10 +124,10 @@ def _coverage(parts: LoaderParts, rows: int | None) -> Coverage | None:
 def _shuffled(parts: LoaderParts) -> bool | None:
     if parts.reshuffled_by or stream_shuffles(parts.dataset):
         return True
-    ordered_by = parts.dataset if parts.is_stream else parts.sampler
+    ordered_by = parts.ordered_by
     declared = getattr(ordered_by, "shuffle", None)
     if isinstance(declared, bool) and (declared or not isinstance(ordered_by, NativeSampler)):
         return declared
-    if is_a(ordered_by, "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"):
+    if is_a(ordered_by, *RANDOM_SAMPLERS):
         return True
     return False if isinstance(ordered_by, data.SequentialSampler | NativeSampler) else None

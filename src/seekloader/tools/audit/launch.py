@@ -4,6 +4,7 @@ import gc
 import json
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import sys
@@ -17,7 +18,7 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import reduce
 from importlib import import_module
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -52,6 +53,10 @@ class RankFailure(NamedTuple):
     refusal: str | None = None
     """Seekloader's own words, if it was what raised or waited: a cause, and then a fix."""
 
+    @property
+    def in_short(self) -> str:
+        return f"it raises {self.what.partition(':')[0]}" if self.raised else self.what
+
     def __str__(self) -> str:
         return f"Rank {self.rank} failed while {self.doing}: {self.what}\n{self.detail}".rstrip()
 
@@ -60,28 +65,87 @@ class LaunchResult(NamedTuple):
     results: list[list[Any]]
     """For each result that all ranks yielded, the ranks' values."""
     failure: RankFailure | None
-    warnings: list[str]
-    """The ranks' `DataWarning`s."""
 
 
-def launch(
-    world_size: int, job: RankJob, timeout: float, watch: Heartbeat | None = None
-) -> LaunchResult:
-    """Run `job` on new ranks until all end, one fails, or none speaks for `timeout` seconds."""
-    with tempfile.TemporaryDirectory(prefix="seekloader-check-") as folder:
-        ranks: list[_RankProcess] = []
-        try:
-            port = free_port()
-            for rank in range(world_size):
-                ranks.append(_RankProcess(rank, world_size, Path(folder), port, job))
-            failure = _follow(ranks, timeout, watch)
-        finally:
-            _stop(ranks)
-        if failure is not None and not failure.what:
-            failure = _hang(ranks, timeout)
-        results = [list(values) for values in zip(*(rank.results for rank in ranks), strict=False)]
-        told = _read(Path(folder, _WARNINGS)).split("\n")[:-1]
-        return LaunchResult(results, failure, list(map(json.loads, told)))
+class Launcher:
+    """Runs one job after another, each on new ranks, and collects their `DataWarning`s."""
+
+    def __init__(self, timeout: float, progress: Callable[[str], None] | None) -> None:
+        self._timeout, self._progress = timeout, progress
+        self.warnings: dict[str, str] = {}
+        """By their text without digits: those that differ in a rank or an epoch count once."""
+
+    def run(self, world_size: int, job: RankJob, warn_as: str | None = None) -> LaunchResult:
+        """Run `job` until all ranks end, one fails, or none speaks within the timeout.
+
+        Warnings are kept if there is a `warn_as` to put before them.
+        """
+        with tempfile.TemporaryDirectory(prefix="seekloader-check-") as folder:
+            ranks: list[_RankProcess] = []
+            try:
+                port = free_port()
+                for rank in range(world_size):
+                    ranks.append(_RankProcess(rank, world_size, Path(folder), port, job))
+                failure = self._follow(ranks)
+            finally:
+                _stop(ranks)
+            if failure is None and not all(rank.done for rank in ranks):
+                failure = _hang(ranks, self._timeout)
+            if warn_as is not None:
+                for text in map(json.loads, _read(Path(folder, _WARNINGS)).split("\n")[:-1]):
+                    self.warnings.setdefault(re.sub(r"\d+", "", text), warn_as + text)
+        results = zip(*(rank.results for rank in ranks), strict=False)
+        return LaunchResult(list(map(list, results)), failure)
+
+    def _follow(self, ranks: list["_RankProcess"]) -> RankFailure | None:
+        deadline = time.monotonic() + self._timeout
+        while not all(rank.done for rank in ranks):
+            if wait([rank.pipe for rank in ranks if not rank.done], _POLL):
+                deadline = time.monotonic() + self._timeout
+            if failures := [failure for rank in ranks if (failure := rank.listen())]:
+                for rank in ranks:
+                    rank.listen()  # Results that were sent just before.
+                # A rank that dies makes the others raise in their collectives.
+                return min(failures, key=lambda failure: failure.raised)
+            if time.monotonic() > deadline:
+                break
+            if self._progress is not None:
+                self._progress(f"{len(ranks)} rank(s): {ranks[0].doing}")
+        return None
+
+
+class ImportedFunction:
+    """The function `module:name` or `path/to/file.py:name`, imported only where it is called."""
+
+    def __init__(self, text: str) -> None:
+        module, _, self._name = text.rpartition(":")
+        self._text, self._folder = text, os.getcwd()
+        if module.endswith(".py"):
+            self._folder, module = os.path.split(os.path.abspath(module.removesuffix(".py")))
+        self._module = module
+        if not module or module.startswith(".") or not self._name.replace(".", "_").isidentifier():
+            raise ValueError(f"Expected module:function, such as train:make_loader, not {text!r}.")
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.resolve()(*arguments)
+
+    def resolve(self) -> Callable[..., Any]:
+        if self._module not in sys.modules and self._folder not in sys.path[:1]:
+            sys.path.insert(0, self._folder)
+        module = sys.modules.get(self._module) or import_module(self._module)
+        function: Any = reduce(getattr, self._name.split("."), module)
+        if not callable(function):
+            raise TypeError(f"{self} is a {type(function).__name__}, not a function.")
+        return function  # type: ignore[no-any-return]
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
 
 
 def can_fork() -> bool:
@@ -124,25 +188,6 @@ class _RankProcess:
         return RankFailure(self.rank, self.doing, f"its process {ended}", output, raised=False)
 
 
-def _follow(
-    ranks: list[_RankProcess], timeout: float, watch: Heartbeat | None
-) -> RankFailure | None:
-    last_message = time.monotonic()
-    while not all(rank.done for rank in ranks):
-        if wait([rank.pipe for rank in ranks if not rank.done], _POLL):
-            last_message = time.monotonic()
-        if failures := [failure for rank in ranks if (failure := rank.listen())]:
-            for rank in ranks:
-                rank.listen()  # Results that were sent just before.
-            # A rank that dies makes the others raise in their collectives.
-            return min(failures, key=lambda failure: failure.raised)
-        if time.monotonic() - last_message > timeout:
-            return RankFailure(0, "", "", "", raised=False)
-        if watch is not None:
-            watch(ranks[0].doing)
-    return None
-
-
 def _hang(ranks: list[_RankProcess], timeout: float) -> RankFailure:
     stacks = {rank: _read(rank.stack) for rank in ranks if not rank.done}
     waits = {rank: _read(rank.stack.with_suffix(".wait")) for rank in stacks}
@@ -183,7 +228,7 @@ def _kill_group(leader: int) -> None:
 
 
 def _rank_main(
-    rank: int, world_size: int, folder: Path, port: int, job: RankJob, pipe: Any, parent: int
+    rank: int, world_size: int, folder: Path, port: int, job: RankJob, pipe: Connection, parent: int
 ) -> None:
     if hasattr(os, "setsid"):
         os.setsid()  # Workers and whatever else it starts can now be ended with it.
@@ -247,7 +292,7 @@ def _join(rank: int, world_size: int, folder: Path, port: int) -> None:
     dist.init_process_group = lambda *_, **__: None
 
 
-def _watchdog(pipe: Any, parent: int, stack: Path) -> None:
+def _watchdog(pipe: Connection, parent: int, stack: Path) -> None:
     """End this rank and its children when the parent says so, or is gone."""
     with suppress(EOFError, OSError):
         while not pipe.poll(_POLL) and os.getppid() == parent:
@@ -296,37 +341,3 @@ def _format(frames: list[traceback.FrameSummary]) -> str:
 
 def _read(path: Path) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
-
-
-class ImportedFunction:
-    """The function `module:name` or `path/to/file.py:name`."""
-
-    def __init__(self, text: str) -> None:
-        module, _, self._name = text.rpartition(":")
-        self._text, self._folder = text, os.getcwd()
-        if module.endswith(".py"):
-            self._folder, module = os.path.split(os.path.abspath(module.removesuffix(".py")))
-        self._module = module
-        if not module or module.startswith(".") or not self._name.replace(".", "_").isidentifier():
-            raise ValueError(f"Expected module:function, such as train:make_loader, not {text!r}.")
-
-    def __str__(self) -> str:
-        return self._text
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.resolve()(*arguments)
-
-    def resolve(self) -> Callable[..., Any]:
-        if self._module not in sys.modules and self._folder not in sys.path[:1]:
-            sys.path.insert(0, self._folder)
-        module = sys.modules.get(self._module) or import_module(self._module)
-        function: Any = reduce(getattr, self._name.split("."), module)
-        if not callable(function):
-            raise TypeError(f"{self} is a {type(function).__name__}, not a function.")
-        return function  # type: ignore[no-any-return]
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

@@ -1,4 +1,4 @@
-"""Seeing through other libraries' wrappers, by class name, without importing them.
+"""A loader's parts, seen through other libraries' wrappers by class name, with no import of them.
 
 Only this module of the audit knows Accelerate, Lightning, torchdata, datasets and lhotse.
 Nothing here calls a method that could move a loader or a sampler.
@@ -18,6 +18,8 @@ from seekloader.samplers.native import NativeSampler
 
 CPU_VARIABLES = {"ACCELERATE_USE_CPU": "true"}
 """Without it, an Accelerator on a machine with no GPU takes itself for the only process."""
+
+RANDOM_SAMPLERS = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
 
 _LOADER_WRAPPERS = {
     "DataLoaderAdapter": "base_dataloader",
@@ -53,7 +55,7 @@ class Splitter(NamedTuple):
 
 @dataclass
 class LoaderParts:
-    """The parts of a loader."""
+    """What `parts_of` finds in any loader."""
 
     layers: list[Any]
     """The loader and those that it wraps, outermost first."""
@@ -81,6 +83,14 @@ class LoaderParts:
         return issubclass(type(self.innermost), data.DataLoader)
 
     @property
+    def is_ours(self) -> bool:
+        return issubclass(type(self.innermost), DataLoader)
+
+    @property
+    def is_torchdata(self) -> bool:
+        return is_a(self.innermost, "StatefulDataLoader")
+
+    @property
     def is_stream(self) -> bool:
         return not self.is_dataloader or isinstance(self.dataset, data.IterableDataset)
 
@@ -88,6 +98,28 @@ class LoaderParts:
     def passes_batches_on(self) -> bool:
         """Whether no code of the user's stands between `collate_fn` and the loop."""
         return self.is_dataloader and all(iterates_as_stock(layer) for layer in self.layers)
+
+    @property
+    def ordered_by(self) -> Any:
+        """The sampler, or else the stream."""
+        return self.dataset if self.is_stream else self.sampler
+
+    @property
+    def state_holder(self) -> Any:
+        """The loader, or else the sampler, whose `state_dict` a checkpoint would save."""
+        # Accelerate's wrapper has the two methods even if the loader inside does not.
+        layers = [
+            layer
+            for layer in self.layers
+            if not is_a(layer, "DataLoaderAdapter") or has_state(layer.base_dataloader)
+        ]
+        return next((part for part in (*layers, *self.samplers) if has_state(part)), None)
+
+    def reread_settings(self) -> None:
+        """Drop the pass that torchdata starts when Accelerate asks a new loader for its state."""
+        own = vars(self.innermost)
+        if own.get("_initial_iter_for_state_dict"):
+            own.update(_iterator=None, _initial_iter_for_state_dict=False)
 
 
 def parts_of(loader: Any) -> LoaderParts:
@@ -112,28 +144,6 @@ def iterates_as_stock(value: Any) -> bool:
     """Whether its `__iter__` is a known library's, so that its behaviour need not be guessed."""
     module = getattr(getattr(type(value), "__iter__", None), "__module__", None) or ""
     return module.partition(".")[0] in _LIBRARIES
-
-
-def state_holder(parts: LoaderParts) -> Any:
-    """The loader, or else the sampler, whose `state_dict` a checkpoint would save."""
-    # Accelerate's wrapper has the two methods even if the loader inside does not.
-    layers = [
-        layer
-        for layer in parts.layers
-        if not is_a(layer, "DataLoaderAdapter") or has_state(layer.base_dataloader)
-    ]
-    return next((part for part in (*layers, *parts.samplers) if has_state(part)), None)
-
-
-def is_torchdata(parts: LoaderParts) -> bool:
-    return is_a(parts.innermost, "StatefulDataLoader")
-
-
-def reread_settings(parts: LoaderParts) -> None:
-    """Drop the pass that torchdata starts when Accelerate asks a new loader for its state."""
-    own = vars(parts.innermost)
-    if own.get("_initial_iter_for_state_dict"):
-        own.update(_iterator=None, _initial_iter_for_state_dict=False)
 
 
 def stream_shuffles(dataset: Any) -> bool:
@@ -244,7 +254,7 @@ def _read_chain(parts: LoaderParts, chain: list[Any]) -> None:
                 parts.drops_batch = True
     # Samplers side by side, or one that copies the ranks of the one inside, split only once.
     for sampler in chain:
-        if isinstance(sampler, NativeSampler) and is_ours(parts):
+        if isinstance(sampler, NativeSampler) and parts.is_ours:
             continue
         if isinstance(sampler, data.DistributedSampler) and hasattr(sampler, "num_replicas"):
             name = type(sampler).__name__
@@ -253,10 +263,6 @@ def _read_chain(parts: LoaderParts, chain: list[Any]) -> None:
     ranked = (s for s in chain if not isinstance(s, NativeSampler) and rank_attribute(s))
     if (sampler := next(ranked, None)) is not None:
         parts.splits.append(_guessed_split(sampler, _SIZES))
-
-
-def is_ours(parts: LoaderParts) -> bool:
-    return issubclass(type(parts.innermost), DataLoader)
 
 
 def _accelerate_split(shard: Any) -> Splitter:

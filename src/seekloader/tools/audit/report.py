@@ -36,17 +36,25 @@ _WIDTH, _MAP_WIDTH = 88, 64
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault that the check has seen happen."""
+    """One fault that the check has seen happen.
+
+    Attributes:
+        kind: Such as "duplicated", "missing" or "resume".
+        summary: What happened, in a sentence.
+        counts: Its numbers. Their names depend on the kind.
+        examples: A few of the rows concerned: dataset indices, or ids from the key.
+        cause: The likeliest reason.
+        fix: What to change.
+        map: For "resume", the epoch that was cut, drawn like `Report.map`.
+    """
 
     kind: FindingKind
     summary: str
     counts: dict[str, int]
     examples: list[RowId]
-    """A few of the rows concerned: dataset indices, or ids from the key."""
     cause: str
     fix: str
     map: str = ""
-    """For `resume`, the epoch that was cut, drawn like `Report.map`."""
 
 
 def cause_and_fix(message: str) -> tuple[str, str]:
@@ -57,19 +65,31 @@ def cause_and_fix(message: str) -> tuple[str, str]:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The outcome of a check. It is true if the loader is sound, and prints well."""
+    """What `check_loader` returns. It is true if the loader is sound, and prints well.
+
+    Attributes:
+        summary: What was run.
+        findings: The faults. Only these make the check fail.
+        notes: What was not checked and why, and what holds only if the loop plays its part.
+        map: An epoch, with one character for each stretch of rows.
+        warnings: The `DataWarning`s that the ranks gave, each once.
+
+    Example::
+
+        >>> report = seekloader.check_loader(lambda: torch.utils.data.DataLoader(range(8)))
+        >>> report.ok, report.map, report.findings[0].examples
+        (False, '++++++++', [0, 1, 2, 3, 4])
+    """
 
     summary: str
     findings: list[Finding]
     notes: list[str] = field(default_factory=list)
-    """What was not checked and why, and what holds only if the loop plays its part."""
     map: str = ""
-    """An epoch, one character for each stretch of rows."""
     warnings: list[str] = field(default_factory=list)
-    """The `DataWarning`s that the ranks gave, each once."""
 
     @property
     def ok(self) -> bool:
+        """Whether there is no finding."""
         return not self.findings
 
     def __bool__(self) -> bool:

@@ -1,8 +1,10 @@
-"""Telling samples apart: a loader under test hands over tags in place of its batches.
+"""Telling samples apart: a loader under check hands over their ids in place of its batches.
 
-A tag is a tensor with one line for each sample: a digest of the real batch, then the sample's
-name. Being a tensor, it gets through workers, pinning and frameworks that slice batches, as the
-real batch would.
+An id tensor has one line for each sample: a digest of the real batch, then the sample's id. Being a
+tensor, it gets through workers, pinning and frameworks that slice batches, as the real batch would.
+
+A map-style row's id is its index, unless the dataset differs by rank. Then indices do not compare,
+and `choose_id_scheme` finds what does.
 """
 
 import hashlib
@@ -17,14 +19,17 @@ import torch.distributed as dist
 from torch.utils.data import Subset
 
 from seekloader.objects.sized import length_of
-from seekloader.tools.audit.parts import LoaderParts, plain_index, reread_settings
+from seekloader.tools.audit.parts import LoaderParts, plain_index
 
 RowId = int | str
 KeyFunction = Callable[[Any], Any]
+IdScheme = Literal["index", "subset", "content"]
+"""A row is known by its index, by its index under the Subsets, or by what it holds."""
 
 _DIGEST, _ID = 8, 56
 _DEPTH = 12
-NEEDS_KEY = (
+_PROBES = 8
+_NEEDS_KEY = (
     "Pass a key (--key module:function): a function that returns a sample's id, such as "
     '`lambda sample: sample["id"]`.'
 )
@@ -36,13 +41,13 @@ class RecordedBatch(NamedTuple):
     """A digest of what the loop would have trained on."""
 
 
-def attach(parts: LoaderParts, key: KeyFunction | None) -> Callable[[Any], RecordedBatch]:
-    """Make the loader give tags, if it can. Returns the function that reads what it gives."""
+def attach_ids(parts: LoaderParts, key: KeyFunction | None) -> Callable[[Any], RecordedBatch]:
+    """Make the loader give id tensors, if it can. Returns the function that reads what it gives."""
     if key is not None and not parts.passes_batches_on:
         return lambda batch: RecordedBatch(_several(key(batch)), digest(batch))
     if key is None and parts.is_stream:
         name = type(parts.dataset if parts.is_dataloader else parts.innermost).__name__
-        raise ValueError(f"{name} has no indices to tell its samples apart by. {NEEDS_KEY}")
+        raise ValueError(f"{name} has no indices to tell its samples apart by. {_NEEDS_KEY}")
     innermost = parts.innermost
     if not isinstance(
         innermost.collate_fn, _IdCollate
@@ -54,7 +59,7 @@ def attach(parts: LoaderParts, key: KeyFunction | None) -> Callable[[Any], Recor
         innermost.collate_fn = id_collate
         if index_log is not None:
             vars(innermost)["dataset"] = index_log  # torch forbids assigning it
-        reread_settings(parts)
+        parts.reread_settings()
     return _read
 
 
@@ -98,8 +103,7 @@ class DatasetProxy:
         object.__setattr__(self, "_own", own)
 
     def __getitems__(self, indices: list[Any]) -> Any:
-        read_many = getattr(self._real, "__getitems__", None)
-        return read_many(indices) if read_many else [self._real[index] for index in indices]
+        return read_samples(self._real, indices)
 
     def __len__(self) -> int:
         return len(self._real)
@@ -195,7 +199,7 @@ def keys_of(
 
 
 def _several(ids: Any) -> list[RowId]:
-    """The names in a collection of ids, or the name of a single id, which may be a tuple."""
+    """Each id in a collection, or else the single id, which may be a tuple."""
     if hasattr(ids, "tolist"):
         ids = ids.tolist()
     if isinstance(ids, str | bytes | tuple | Mapping) or not isinstance(ids, Iterable):
@@ -208,7 +212,7 @@ def _read(id_tensor: Any) -> RecordedBatch:
     if not is_bytes or id_tensor.shape[1:] != (_DIGEST + _ID,):
         raise ValueError(
             "This loader changes its batches after collate_fn, so their rows cannot be followed. "
-            + NEEDS_KEY
+            + _NEEDS_KEY
         )
     lines = [line.tobytes() for line in id_tensor.cpu().numpy()]
     return RecordedBatch(
@@ -255,12 +259,6 @@ def _feed(hasher: Any, value: Any, depth: int) -> None:
         _feed(hasher, part, depth - 1)
 
 
-IdScheme = Literal["index", "subset", "content"]
-"""A row is known by its index, by its index under the Subsets, or by what it holds."""
-
-_PROBES = 8
-
-
 def id_of_row(dataset: Any, index: int, id_scheme: IdScheme) -> RowId:
     innermost, index = _under_subsets(dataset, index)
     return index if id_scheme == "subset" else _content(innermost, index)
@@ -284,7 +282,7 @@ def choose_id_scheme(dataset: Any) -> IdScheme:
     sizes, all_picks, all_probes = zip(*of_all_ranks((size, picks, probes)), strict=True)
     if None in all_probes and len(set(sizes)) > 1:
         raise ValueError(
-            f"The dataset differs by rank, and a row is not the same twice running. {NEEDS_KEY}"
+            f"The dataset differs by rank, and a row is not the same twice running. {_NEEDS_KEY}"
         )
     if len(set(sizes)) > 1 or (None not in all_probes and any(p != probes for p in all_probes)):
         return "content"
@@ -310,6 +308,11 @@ def read_sample(dataset: Any, index: int) -> Any:
         return dataset[index]
     except NotImplementedError:
         return dataset.__getitems__([index])[0]
+
+
+def read_samples(dataset: Any, indices: list[Any]) -> Any:
+    read_many = getattr(dataset, "__getitems__", None)
+    return read_many(indices) if read_many else [dataset[index] for index in indices]
 
 
 def of_all_ranks(value: Any) -> list[Any]:

@@ -22,10 +22,7 @@ from seekloader.tools.audit.facts import LoaderFacts, facts_of
 from seekloader.tools.audit.launch import Heartbeat, ImportedFunction
 from seekloader.tools.audit.parts import (
     LoaderParts,
-    is_ours,
     parts_of,
-    reread_settings,
-    state_holder,
 )
 from seekloader.tools.audit.row_ids import (
     IdScheme,
@@ -33,7 +30,7 @@ from seekloader.tools.audit.row_ids import (
     RecordedBatch,
     RowId,
     as_id,
-    attach,
+    attach_ids,
     choose_id_scheme,
     id_of_row,
     keys_of,
@@ -58,6 +55,7 @@ _BEAT = 0.2
 class CheckOptions:
     factory: Callable[[], Any]
     key: KeyFunction | None
+    ranks: int
     max_steps: int | None
     set_epoch: bool
 
@@ -65,6 +63,7 @@ class CheckOptions:
 class RecordedPass(NamedTuple):
     batches: list[RecordedBatch]
     whole: bool
+    """False if it was stopped at a limit."""
     padding: int = 0
     """Samples that the loader marked as repeats. They are left out of `batches`."""
 
@@ -83,12 +82,17 @@ class UnbrokenRun(NamedTuple):
     """Why there are no states."""
     id_scheme: IdScheme
     ids: dict[RowId, RowId]
+    """For each index that was read, the row's id on every rank. Empty if indices will do."""
 
 
 class ResumedRun(NamedTuple):
+    """One rank's run from a state that was saved at a cut."""
+
     rest: RecordedPass | None
+    """Of the epoch that was cut in its middle."""
     following: RecordedPass
     empty_first: bool
+    """Whether an empty pass came before `following`."""
     ids: dict[RowId, RowId]
     facts: LoaderFacts
 
@@ -109,10 +113,9 @@ class CheckedLoader:
         self, options: CheckOptions, heartbeat: Heartbeat, one_worker: bool = False
     ) -> None:
         self.options, self.heartbeat = options, heartbeat
-        factory, key = options.factory, options.key
         _restart(options, heartbeat)
         heartbeat("calling the factory")
-        self.loader = factory()
+        self.loader = options.factory()
         if not isinstance(self.loader, Iterable) or isinstance(self.loader, str | tuple | dict):
             raise TypeError(
                 f"The factory must return one loader, but it returned {type(self.loader).__name__}."
@@ -123,10 +126,10 @@ class CheckedLoader:
         self.facts = facts_of(self.parts)
         if one_worker and self.facts.stream and self.facts.workers > 1:
             self.parts.innermost.num_workers = 1
-            reread_settings(self.parts)
-        self.holder = state_holder(self.parts)
+            self.parts.reread_settings()
+        self.holder = self.parts.state_holder
         self.collate: Any = real_collate(getattr(self.parts.innermost, "collate_fn", None))
-        self.read = attach(self.parts, key)
+        self.read = attach_ids(self.parts, options.key)
         self.dataset = real_dataset(self.parts.dataset)
 
     def set_epoch(self, epoch: int) -> bool:
@@ -154,7 +157,7 @@ class CheckedLoader:
         self.heartbeat(f"reading {doing}")
         said, padding = time.monotonic(), 0
         for batch in self.loader:
-            if self.facts.library == "seekloader" and not self.parts.innermost.auto_commit:
+            if self.facts.is_ours and not self.parts.innermost.auto_commit:
                 self.parts.innermost.commit()
             if len(batches) == limit:  # It has taken one more, so even one step is no mere look.
                 return RecordedPass(batches, False, padding)
@@ -171,7 +174,7 @@ class CheckedLoader:
         return RecordedPass(batches, True, padding)
 
     def ids(self, id_scheme: IdScheme, indices: Iterable[Any]) -> dict[RowId, RowId]:
-        """Names that mean the same on every rank, for datasets whose indices do not."""
+        """Ids that mean the same on every rank, for datasets whose indices do not."""
         if id_scheme == "index":
             return {}
         tell_dataset(self.dataset, 0)
@@ -188,7 +191,7 @@ def _draw_seed(parts: LoaderParts) -> None:
     """Rank 0 first, as under `loader.epochs`. Else a split order is that of the quickest rank."""
     natives = [part for part in parts.samplers if isinstance(part, NativeSampler)]
     for is_turn in (dist.get_rank() == 0, dist.get_rank() > 0):
-        for part in [parts.innermost] if is_ours(parts) else natives:
+        for part in [parts.innermost] if parts.is_ours else natives:
             if is_turn:
                 _ = part.seed
         dist.barrier()
@@ -240,32 +243,29 @@ def run_unbroken(options: CheckOptions, heartbeat: Heartbeat) -> Iterator[Unbrok
     if second.whole:
         save("after the epoch")
     without_set_epoch = run.take("a third epoch", _GLANCE) if told else None
-    epochs = [first, second]
     heartbeat("comparing the ranks' datasets")
     id_scheme = "index" if options.key is not None else choose_id_scheme(run.dataset)
-    ids = run.ids(id_scheme, rows_of(*epochs))
-    refusal = refusals[0] if refusals else None
     yield UnbrokenRun(
-        dist.get_rank(),
-        run.facts,
-        epochs,
-        without_set_epoch,
-        cut_step,
-        states,
-        refusal,
-        id_scheme,
-        ids,
+        rank=dist.get_rank(),
+        facts=run.facts,
+        epochs=[first, second],
+        without_set_epoch=without_set_epoch,
+        cut_step=cut_step,
+        states=states,
+        refusal=refusals[0] if refusals else None,
+        id_scheme=id_scheme,
+        ids=run.ids(id_scheme, rows_of(first, second)),
     )
 
 
 def run_resumed(
     options: CheckOptions,
-    cuts: list[tuple[CutPoint, list[bytes]]],
+    cuts: dict[CutPoint, list[bytes]],
     id_scheme: IdScheme,
     heartbeat: Heartbeat,
 ) -> Iterator[ResumedRun]:
     """Resume from each cut's states. A new rank takes the state of an old one."""
-    for cut, states in cuts:
+    for cut, states in cuts.items():
         run = CheckedLoader(options, heartbeat)
         heartbeat("loading the state")
         saved = list(map(pickle.loads, states))

@@ -1,4 +1,4 @@
-"""`seekloader inspect`."""
+"""`seekloader inspect`: what a saved state says, the rows of a step, and a framework's steps."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from seekloader.errors import MAX_COUNT, StateError, damaged, whole_number
+from seekloader.errors import MAX_COUNT, StateError, damaged
 from seekloader.orders.dealing import count_steps
 from seekloader.orders.edits import Growth, edited, excluded
 from seekloader.orders.mixture import MixtureOrder
@@ -19,8 +19,19 @@ from seekloader.state.history import Record
 from seekloader.state.lookup import locate, rebuild_order
 from seekloader.tools.cli.checkpoints import StoredState, fields_of, find_states, read_fields
 from seekloader.tools.cli.text import fail, plain
+from seekloader.validate import expect, read_int, reading
 
 _LABEL, _WIDTH, _SHOWN_ROWS = 11, 100, 20
+_TORCH_SHUFFLE = "torch-distributed"
+_MAX_TABLE = 2**28
+_MAX_ROWS = 2**22
+_MAX_CONTAINERS = 256
+_WIDEST_WINDOW = 4096
+_IN_GENERAL = (
+    "Loader steps count batches, from 0. With gradient accumulation over A batches, optimizer step "
+    "N (from 0) is the A loader steps from N*A on, less what the short last window of each earlier "
+    "epoch lacked."
+)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -53,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _entry(found: StoredState, state: State, step: int | None) -> dict[str, Any]:
-    check_place(state)
+    _check_place(state)
     place = state.place
     borrowed = state.borrowed.get("epoch") if isinstance(state.borrowed, dict) else None
     entry = {
@@ -69,7 +80,7 @@ def _entry(found: StoredState, state: State, step: int | None) -> dict[str, Any]
         "steps": place.step,
         "layouts": [_layout(record) for record in place.history],
         "borrowed_epoch": borrowed if type(borrowed) is int else None,
-        "optimizer_steps": optimizer_steps(found, state),
+        "optimizer_steps": _optimizer_steps(found, state),
         "open": list(place.backlog.rows),
         "appended": _appended(state),
         "excluded": excluded(place.edits).tolist(),
@@ -79,16 +90,9 @@ def _entry(found: StoredState, state: State, step: int | None) -> dict[str, Any]
     if step is None:
         return entry
     try:
-        epoch, position, indices = rows_at(state, step)
+        return entry | {"step": step} | _rows_of_step(state, step)
     except _NoRows as why:
-        return {**entry, "step": step, "indices": None, "why": str(why)}
-    return {
-        **entry,
-        "step": step,
-        "step_epoch": epoch,
-        "step_position": position,
-        "indices": indices,
-    }
+        return entry | {"step": step, "indices": None, "why": str(why)}
 
 
 def _appended(state: State) -> list[dict[str, int]]:
@@ -107,20 +111,18 @@ def _appended(state: State) -> list[dict[str, int]]:
     return found[::-1]
 
 
+@reading("its lanes")
 def _lanes(state: State) -> dict[str, Any]:
-    try:
-        return {
-            "lanes": whole_number("lanes", state.extra["lanes"], 1),
-            "ranks_held": len(state.ranks),
-            "ranks_saved": max(entry["world_size"] for entry in state.ranks),
-            "consumed": [sum(counts) for counts in state.extra.get("counts", ())] or None,
-        }
-    except (KeyError, TypeError, ValueError) as error:
-        raise damaged("its lanes cannot be read") from error
+    return {
+        "lanes": read_int("lanes", state.extra["lanes"], 1),
+        "ranks_held": len(state.ranks),
+        "ranks_saved": max(entry["world_size"] for entry in state.ranks),
+        "consumed": [sum(counts) for counts in state.extra.get("counts", ())] or None,
+    }
 
 
 def _layout(record: Record) -> dict[str, Any]:
-    batch_size, world_size = record.layout[:2]
+    batch_size, world_size = record.layout.batch_size, record.layout.world_size
     return {
         "step": record.step,
         "epoch": record.epoch,
@@ -204,26 +206,14 @@ def _layout_text(layout: dict[str, Any]) -> str:
     )
 
 
-_TORCH_SHUFFLE = "torch-distributed"
-_MAX_TABLE = 2**28
-_MAX_ROWS = 2**22
-_MAX_CONTAINERS = 256
-
-
-class StepRows(NamedTuple):
-    epoch: int
-    position: int
-    indices: list[int]
-
-
 class _NoRows(Exception):
     """The state is sound, but does not tell this step's rows."""
 
 
-def check_place(state: State) -> None:
+def _check_place(state: State) -> None:
     """Refuse what `decode` cannot know to be wrong without the order."""
-    if sum(map(json.dumps(state.identity.params).count, "[{")) > _MAX_CONTAINERS:
-        raise damaged("params is nested absurdly")
+    containers = sum(map(json.dumps(state.identity.params).count, "[{"))
+    expect(containers <= _MAX_CONTAINERS, "params is nested absurdly")
     order = rebuild_order(state)
     if order is None:
         return
@@ -235,7 +225,7 @@ def check_place(state: State) -> None:
     check_edits(state.place, order, order.batched)
 
 
-def rows_at(state: State, step: int) -> StepRows:
+def _rows_of_step(state: State, step: int) -> dict[str, Any]:
     order, seed, place = _order(state, step), state.seed, state.place
     try:
         found = locate(
@@ -245,11 +235,12 @@ def rows_at(state: State, step: int) -> StepRows:
         raise _NoRows(str(error)) from None
     if found.step.size > _MAX_ROWS:
         raise damaged(f"step {step} would hold {found.step.size} samples")
-    return StepRows(found.epoch, found.queue.cursor(found.step.start), found.indices())
+    position = found.queue.cursor(found.step.start)
+    return {"step_epoch": found.epoch, "step_position": position, "indices": found.indices()}
 
 
 def _order(state: State, step: int) -> NativeOrder:
-    kind, size, _ = state.identity
+    kind, size = state.identity.kind, state.identity.size
     ask = f"Build the loader as in training, load the state, and call loader.indices_at({step})."
     if kind == SHARDED:
         raise _NoRows(
@@ -276,14 +267,6 @@ def _order(state: State, step: int) -> NativeOrder:
     return order
 
 
-_WIDEST_WINDOW = 4096
-_IN_GENERAL = (
-    "Loader steps count batches, from 0. With gradient accumulation over A batches, optimizer step "
-    "N (from 0) is the A loader steps from N*A on, less what the short last window of each earlier "
-    "epoch lacked."
-)
-
-
 class _LoggedSteps(NamedTuple):
     """What a checkpoint shows of its framework's own count."""
 
@@ -295,7 +278,7 @@ class _LoggedSteps(NamedTuple):
     """The batches that are accumulated for one."""
 
 
-def optimizer_steps(found: StoredState, state: State) -> str:
+def _optimizer_steps(found: StoredState, state: State) -> str:
     """A rule for N, if the checkpoint's own counts bear it out; else a point to count from."""
     (owner, first, taken, window), done = _read_log(found), state.place.step
     if not taken or not done:
@@ -349,13 +332,14 @@ def _read_log(found: StoredState) -> _LoggedSteps:
 def _steady_epoch(state: State) -> int | None:
     """The batches of each epoch, if the run has had one layout and no jump."""
     history, order = state.place.history, rebuild_order(state)
-    if len(history) != 1 or history[0][:3] != (0, 0, 0) or not history[0].layout.batch_size:
+    if len(history) != 1:
+        return None
+    (only,) = history
+    if only.step or only.epoch or only.position or not only.layout.batch_size:
         return None
     if state.place.epoch == 0:
         return MAX_COUNT  # No epoch has ended, so its length plays no part.
-    return (
-        None if order is None or state.place.edits else count_steps(order.length, history[0].layout)
-    )
+    return None if order is None or state.place.edits else count_steps(order.length, only.layout)
 
 
 def _updates(steps: int, batches: int, window: int) -> int:

@@ -1,12 +1,25 @@
 """The `seekloader` command. Each subcommand is imported on use, so that --help needs no torch."""
 
 import argparse
+import json
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from seekloader.tools.cli.text import plain
+from seekloader.tools.cli.text import fail, plain
+
+if TYPE_CHECKING:
+    from seekloader.tools.audit.report import Report
+
+_STYLES = {
+    "title": "bold",
+    "good": "bold green",
+    "bad": "bold red",
+    "warning": "yellow",
+    "note": "dim",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect = commands.add_parser(
         "inspect",
         help="show the loader state in a checkpoint, and the rows of any step",
-        description="Show the seekloader states in a checkpoint, without unpickling it.",
+        description="Show the seekloader states in a checkpoint, without running any code in it.",
         epilog="Exit status: 0, or 1 if the step's rows cannot be listed, or 2 on a bad file.",
     )
     inspect.add_argument(
@@ -126,13 +139,56 @@ def _demo(arguments: argparse.Namespace) -> int:
     return run(arguments.text_file)
 
 
-def _check(arguments: argparse.Namespace) -> int:
-    from seekloader.tools.cli.check import run
-
-    return run(arguments)
-
-
 def _inspect(arguments: argparse.Namespace) -> int:
     from seekloader.tools.cli.inspect import run
 
     return run(arguments)
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from seekloader.tools.audit.check import CheckError, check_loader
+
+    try:
+        report = check_loader(
+            arguments.factory,
+            ranks=arguments.ranks,
+            resume_ranks=arguments.resume_ranks,
+            key=arguments.key,
+            max_steps=arguments.max_steps,
+            set_epoch=arguments.set_epoch,
+            timeout=arguments.timeout,
+            progress=_show_status,
+        )
+    except (CheckError, ValueError) as error:
+        _show_status("")
+        if arguments.json:
+            print(json.dumps({"ok": False, "findings": [], "error": str(error)}))
+        return fail("check", error, lines=True)
+    _show_status("")
+    if arguments.json:
+        print(json.dumps(report.to_dict()))
+    else:
+        _print_report(report)
+    return int(not report.ok)
+
+
+def _show_status(doing: str) -> None:
+    """One line on a terminal's stderr. Rich's would start a thread, and ranks are forked."""
+    if sys.stderr.isatty():
+        print(f"\r{plain(doing)[:78]}\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _print_report(report: "Report") -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    from seekloader.tools.audit.baseline import BOTH, LOST, ONCE, REPEATED
+    from seekloader.tools.audit.report import lines
+
+    console = Console(soft_wrap=True)
+    colours = {ONCE: "green", REPEATED: "bold yellow", LOST: "bold red", BOTH: "bold magenta"}
+    for style, line in lines(report, min(console.width, 100)):
+        text = Text(plain(line), _STYLES.get(style, ""))
+        if style == "map":
+            text = Text.assemble(*((cell, colours.get(cell, "")) for cell in line))
+        console.print(text)
