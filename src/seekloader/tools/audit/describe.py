@@ -3,20 +3,21 @@
 import random
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils import data
 
-from seekloader.loader import control
-from seekloader.loader.control import noise_generators
+from seekloader.loader.driver import Driver
 from seekloader.objects.generators import find_generators, get_state, set_state
 from seekloader.objects.plain import has_state
 from seekloader.objects.recognise import is_a
 from seekloader.ranks.topology import ALONE, Topology, has_process_group
 from seekloader.samplers.native import NativeSampler
+from seekloader.seeding.noise import noise_generators
 from seekloader.sharded.stream import ShardedStream
+from seekloader.tables.rows import fingerprint
 from seekloader.tools.audit.parts import (
     RANDOM_SAMPLERS,
     LoaderParts,
@@ -131,83 +132,100 @@ def describe(loader: Any) -> Description:
             f"describe() takes a DataLoader, or a wrapper around a single one, but got "
             f"{_name(loader)}. If it holds several loaders, describe each."
         )
-    job, problems = _job(), list[str]()
-    splits, batch_size = parts.splits, parts.batch_size
-    decided = control.decisions(parts.innermost) if parts.is_ours else None
-    if decided is not None:
-        ranks, splits, batch_size, resume = _read_ours(parts, decided, job, problems)
-    else:
-        resume = _foreign_resume(parts, problems)
-        splits = [split for split in splits if (split.world_size or job.world_size) > 1]
-        ranks = _ranks_of(splits, job)
-        if not splits and job.world_size > 1 and not parts.on_mesh:
-            problems.append(_not_sharded(parts, job))
-    problems += _split_problems(splits, job, parts.is_ours)
+    job = _job()
+    found = _setup_of_ours(parts, job) if parts.is_ours else _setup_of_other(parts, job)
+    problems = found.problems + _split_problems(found.splits, job, parts.is_ours)
     if parts.reshuffled_by and not is_a(parts.sampler, *RANDOM_SAMPLERS):
+        fix = f"Use {_OURS}, which keeps the sampler's order."
+        if parts.is_ours:
+            fix = "Give the loader that sampler without the wrapper."
         problems.append(
-            f"order lost: {parts.reshuffled_by} shuffles what {_name(parts.sampler)} yields. "
-            + (
-                "Give the loader that sampler without the wrapper."
-                if parts.is_ours
-                else f"Use {_OURS}, which keeps the sampler's order."
-            )
+            f"order lost: {parts.reshuffled_by} shuffles what {_name(parts.sampler)} yields. {fix}"
         )
-    problems += _noise_problems(parts, resume)
+    problems += _noise_problems(parts, found.resume)
+    resume, limit = found.resume, _resume_limit(parts, found.resume)
+    seed: int | Literal["drawn"] | None = None
     if parts.is_ours:
-        problems += [told for told in control.warnings_of(parts.innermost) if told not in problems]
-    names, limit = [split.name for split in splits], _resume_limit(parts, resume)
-    if decided is not None and decided.is_undecided:
-        resume, limit = "none", "It cannot be saved until it is given shard=True or shard=False."
-    elif decided is not None and decided.has_own_seed and limit is None:
-        limit = (
-            "Each rank draws a seed of its own, so one rank's state does not resume another. Save "
-            "loader.gather_state() or each rank's state, or pass seed=."
-        )
-    rows = None if parts.is_stream else control.fingerprint_of(real_dataset(parts.dataset))
+        info = Driver(parts.innermost).info
+        problems += [warning for warning in info.warnings if warning not in problems]
+        seed = "drawn" if info.seed is None else info.seed
+        if info.is_undecided:
+            resume = "none"
+            limit = "It cannot be saved until it is given shard=True or shard=False."
+        elif info.has_own_seed and limit is None:
+            limit = (
+                "Each rank draws a seed of its own, so one rank's state does not resume another. "
+                "Save loader.gather_state() or each rank's state, or pass seed=."
+            )
     return Description(
-        parts.sampler,
-        batch_size,
-        ranks.rank,
-        ranks.world_size,
-        names,
-        resume,
-        problems,
-        limit,
-        rows,
-        None if decided is None else "drawn" if decided.seed is None else decided.seed,
+        sampler=parts.sampler,
+        batch_size=found.batch_size,
+        rank=found.ranks.rank,
+        world_size=found.ranks.world_size,
+        split_by=[split.name for split in found.splits],
+        resume=resume,
+        problems=problems,
+        limit=limit,
+        rows=None if parts.is_stream else fingerprint(real_dataset(parts.dataset)),
+        seed=seed,
     )
 
 
-def _read_ours(
-    parts: LoaderParts, decided: control.Decisions, job: Topology, problems: list[str]
-) -> tuple[Topology, list[Splitter], int | None, str]:
-    loader, batch_size = parts.innermost, parts.batch_size
-    found, ranks = control.diagnose(loader), loader.topology
-    resume = found.resume if loader.in_order or found.resume == "shards" else "none"
-    if decided.ambiguous:
+class _Setup(NamedTuple):
+    """What our loader knows of itself, and another's parts have to show."""
+
+    ranks: Topology
+    splits: list[Splitter]
+    batch_size: int | None
+    resume: str
+    problems: list[str]
+
+
+def _setup_of_ours(parts: LoaderParts, job: Topology) -> _Setup:
+    loader, info, problems = parts.innermost, Driver(parts.innermost).info, []
+    source, ranks, loader_splits = info.source, loader.topology, info.loader_splits
+    if info.is_undecided and source.ambiguous:
         problems.append(
-            f"undecided on {ranks.world_size} ranks: the loader has {decided.ambiguous} and has "
+            f"undecided on {ranks.world_size} ranks: the loader has {source.ambiguous} and has "
             f"not been told whether to split the data, so it raises at its second batch. {_DECIDE}"
         )
-    refused = bool(decided.ambiguous or decided.refusal or found.splits is None)
-    problems += [decided.refusal, *found.problems] if decided.refusal else found.problems
+    if refusal := info.refusal:
+        problems.append(refusal)
+    raises = bool(problems) or loader_splits is None
+    problems += source.problems
+
     splits = [split for split in parts.splits if (split.world_size or ranks.world_size) > 1]
     own = Splitter(_OURS, ranks.rank, ranks.world_size)
-    unbatched = found.splits is None or loader.batch_sampler is None
-    dealing = None if unbatched else control.dealing(loader)
-    if dealing and dealing.layout.batch_size and not dealing.counts_batches:
-        batch_size = dealing.layout.batch_size
-    if found.splits and ranks.world_size > 1 and not (parts.is_stream and splits):
+    if loader_splits and ranks.world_size > 1 and not (parts.is_stream and splits):
         splits = [own]  # With shard=True, a sampler's `rank` is known to split nothing.
-    if not (found.has_ranks or splits):
+    if not (info.has_ranks or splits):
         ranks = job
-    # shard=False around a sampler or stream of the user's own says that it splits the data.
-    if ranks.world_size > 1 and not splits and not refused:
+    if ranks.world_size > 1 and not splits and not raises:
+        # shard=False around a sampler or stream of the user's own says that it splits the data.
         if loader.shard is False and not iterates_as_stock(parts.ordered_by):
             splits = [own._replace(name=_name(parts.ordered_by))]
         else:
             problems.append(_not_sharded(parts, ranks))
-    return ranks, splits, batch_size, resume
+
+    batch_size = parts.batch_size
+    layout = info.table_layout if loader_splits is not None and info.makes_batches else None
+    if layout is not None and layout.batch_size and not source.counts_batches:
+        batch_size = layout.batch_size
+    resume = source.resume if loader.in_order or source.resume == "shards" else "none"
+    return _Setup(ranks, splits, batch_size, resume, problems)
+
+
+def _setup_of_other(parts: LoaderParts, job: Topology) -> _Setup:
+    ranks, problems = job, list[str]()
+    resume = _foreign_resume(parts, problems)
+    splits = [split for split in parts.splits if (split.world_size or job.world_size) > 1]
+    for split in splits:
+        if split.rank is not None and 0 <= split.rank < (size := split.world_size or 0):
+            ranks = Topology(split.rank, size)
+            break
+    if not splits and job.world_size > 1 and not parts.on_mesh:
+        problems.append(_not_sharded(parts, job))
+    return _Setup(ranks, splits, parts.batch_size, resume, problems)
 
 
 def _foreign_resume(parts: LoaderParts, problems: list[str]) -> str:
@@ -238,13 +256,6 @@ def _job() -> Topology:
         return Topology.from_env()
     except ValueError:
         return ALONE
-
-
-def _ranks_of(splits: list[Splitter], job: Topology) -> Topology:
-    for split in splits:
-        if split.rank is not None and 0 <= split.rank < (size := split.world_size or 0):
-            return Topology(split.rank, size)
-    return job
 
 
 def _not_sharded(parts: LoaderParts, ranks: Topology) -> str:

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from torch.utils import data
 
-from seekloader.loader import control
+from seekloader.loader.driver import Driver
 from seekloader.objects.plain import has_state
 from seekloader.objects.recognise import is_a
 from seekloader.objects.sized import length_of
@@ -83,7 +83,7 @@ def facts_of(parts: LoaderParts) -> LoaderFacts:
         endless=endless,
         rows=rows,
         fingerprint=found.rows if found else None,
-        excluded=control.excluded_rows(parts.innermost) if parts.is_ours else [],
+        excluded=Driver(parts.innermost).info.excluded.tolist() if parts.is_ours else [],
         steps=length_of(loader),
         coverage="repeats" if endless else None if stream else _coverage(parts, rows),
         shuffled=_shuffled(parts),

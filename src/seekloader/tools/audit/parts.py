@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from torch.utils import data
 
-from seekloader.loader.control import chain_of, rank_attribute
 from seekloader.loader.data_loader import DataLoader
 from seekloader.objects.plain import has_state
 from seekloader.objects.recognise import is_a
+from seekloader.samplers.custom.chain import chain_of, rank_attribute
 from seekloader.samplers.native import NativeSampler
 
 CPU_VARIABLES = {"ACCELERATE_USE_CPU": "true"}

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from seekloader.loader.control import tell_dataset
 from seekloader.objects.sized import length_of
 from seekloader.samplers.native import NativeSampler
+from seekloader.sources.epochs import tell_dataset
 from seekloader.tools.audit.facts import LoaderFacts, facts_of
 from seekloader.tools.audit.launch import Heartbeat, ImportedFunction
 from seekloader.tools.audit.parts import (
