@@ -39,13 +39,23 @@ def check_loader(
     The loader is read for two epochs on real ranks, and then resumed from the middle and the end of
     an epoch, on the same ranks and on others.
 
+    Each rank's global generators get a seed of their own, the same in every run. Before each epoch,
+    `set_epoch` is called on the loader, or else on its samplers and dataset. With
+    `auto_commit=False`, each batch is committed at once. New rank r loads the state of old rank r
+    modulo `ranks`.
+
+    A map-style row is known by its index. If the dataset differs by rank, it is known by its index
+    under any `Subset`, or else by its content. Data that goes through all its rows again and again
+    is judged by laps: no row may come twice in the first half lap, and each must come in three.
+
     Args:
         make_loader: Takes no arguments and returns any loader. It is called on each rank, on CPU,
             with a gloo process group in place. Text such as "train:make_loader" names a function.
         ranks: How many ranks to run.
         resume_ranks: Resuming is tried on `ranks`, and on this many too. By default one more,
             unless `ranks` is 1.
-        key: Returns a sample's id. Iterable datasets need one.
+        key: Returns a sample's id. Iterable datasets need one. A key that cannot take a sample is
+            given the batch, and returns an id for each sample.
         max_steps: Reads no more than this many steps of an epoch.
         set_epoch: Whether the loop calls `set_epoch` before each epoch, where there is one.
         timeout: Seconds without progress after which the ranks count as hung.

@@ -60,7 +60,9 @@ class Description:
         world_size: The ranks that the data is split over, or else the job's.
         split_by: The name of each part that splits the data over several ranks.
         resume: The name of the guarantee that holds, such as "exact", "replay" or "none".
-        problems: What is wrong, what a pass would raise, and each `DataWarning` so far.
+        problems: What is wrong, what a pass would raise, and each `DataWarning` so far. The first
+            begin with "undecided", "not sharded", "sharded twice", "sharded for N ranks", "order
+            lost", "state runs ahead", "own generator" or "noise not seeded".
         limit: What the guarantee leaves out, if anything.
         rows: A fingerprint of a map-style dataset's tables, such as its list of files. Ranks that
             let the loader split the data must show the same one.
