@@ -82,7 +82,7 @@ def _collate(rows: Any) -> Any:
 
 def _view_of(integers: list[int]) -> Tensor:
     """Several times quicker than `torch.tensor`, but its storage cannot be resized."""
-    packed = bytearray(struct.encode(f"{len(integers)}q", *integers))
+    packed = bytearray(struct.pack(f"{len(integers)}q", *integers))
     return torch.frombuffer(packed, dtype=torch.int64)
 
 
