@@ -9,11 +9,15 @@ if TYPE_CHECKING:
     from seekloader.loader.driver import Driver
     from seekloader.packing.packs import PackedDataset, pack
     from seekloader.ranks.topology import Topology
-    from seekloader.samplers.basic import RandomSampler, SequentialSampler, SubsetRandomSampler
-    from seekloader.samplers.blocks import BlockShuffleSampler
+    from seekloader.samplers.basic import (
+        BlockShuffleSampler,
+        RandomSampler,
+        SequentialSampler,
+        SubsetRandomSampler,
+        WeightedRandomSampler,
+    )
     from seekloader.samplers.lengths import LengthGroupedSampler, TokenBudgetBatchSampler
     from seekloader.samplers.mixture import MixtureSampler
-    from seekloader.samplers.weighted import WeightedRandomSampler
     from seekloader.sharded.stream import ShardedStream
     from seekloader.tools.audit.check import check_loader
     from seekloader.tools.audit.describe import describe
@@ -41,7 +45,7 @@ __all__ = [
 
 # Names are imported on first use, so that the command line starts without torch.
 _HOMES = {
-    "BlockShuffleSampler": "samplers.blocks",
+    "BlockShuffleSampler": "samplers.basic",
     "DataLoader": "loader.data_loader",
     "DataWarning": "errors",
     "Driver": "loader.driver",
@@ -55,7 +59,7 @@ _HOMES = {
     "SubsetRandomSampler": "samplers.basic",
     "TokenBudgetBatchSampler": "samplers.lengths",
     "Topology": "ranks.topology",
-    "WeightedRandomSampler": "samplers.weighted",
+    "WeightedRandomSampler": "samplers.basic",
     "check_loader": "tools.audit.check",
     "describe": "tools.audit.describe",
     "pack": "packing.packs",

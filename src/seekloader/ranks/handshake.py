@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from seekloader.orders.keys import derive_key
+from seekloader.ranks.binding import Binding
 from seekloader.ranks.store import Board, board_of, have_met
 from seekloader.ranks.topology import Topology
 
@@ -208,6 +209,83 @@ class Handshake:
             known = lead.key in memory.signed or lead.digest == self.digest
             if not known and board.count(lead.key) % _FAILED < _LEFT:
                 return lead
+
+
+class Agreement:
+    """A loader's or a sampler's handshakes and hold on the job's seed, from one pass to the next.
+
+    A pass calls `begin` and `sign`. Then it turns out to be real, and calls `go_on` and `confirm`,
+    or to be a look at the data, and calls `end_look`.
+    """
+
+    def __init__(self) -> None:
+        self._handshake: Handshake | None = None  # the latest
+        self._seed_was_shared = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Agreement, ()
+
+    @property
+    def is_signed(self) -> bool:
+        return self._handshake is not None
+
+    def begin(self, binding: Binding) -> None:
+        """A pass is about to begin, which may be the first use of the seed."""
+        self._seed_was_shared = binding.drawn.is_shared
+        binding.begin_pass()
+
+    def sign(
+        self,
+        binding: Binding,
+        facts: dict[str, Any] | None,
+        *,
+        required: bool,
+        announced: bool,
+        may_rejoin: bool = False,
+    ) -> None:
+        """With no `facts`, this pass is compared with nothing.
+
+        Args:
+            required: Whether every rank has to run the pass.
+            announced: Whether `set_epoch` has named its epoch.
+            may_rejoin: Whether the other ranks may still be running the pass before.
+        """
+        before, self._handshake = self._handshake, None
+        if facts is None:
+            return
+        self._handshake = Handshake(binding.data_ranks, facts, binding.seed, required)
+        if may_rejoin and before and before.has_agreed and before.digest == self._handshake.digest:
+            self._handshake = before
+            return
+        self._handshake.sign()
+        if before is not None and not announced:
+            self._handshake.follow(before)
+
+    def go_on(self, binding: Binding) -> None:
+        """The pass has gone past its first batch."""
+        if self._handshake is not None:
+            self._handshake.go_on()
+        binding.drawn.keep()
+
+    def confirm(self, binding: Binding) -> None:
+        """Raise if the ranks differ."""
+        try:
+            if self._handshake is not None:
+                self._handshake.confirm()
+        except RuntimeError:
+            binding.drawn.release()  # The ranks may have taken different slots.
+            raise
+
+    def withdraw(self) -> None:
+        """No rank is to count on the latest pass."""
+        if self._handshake is not None:
+            self._handshake.withdraw()
+
+    def end_look(self, binding: Binding) -> None:
+        """The pass has been dropped as a look, which must change nothing for any rank."""
+        self.withdraw()
+        if not self._seed_was_shared:
+            binding.drawn.release(looked=True)
 
 
 def _difference(lead: _Card, card: _Card) -> str:

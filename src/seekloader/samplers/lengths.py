@@ -17,6 +17,19 @@ class LengthGroupedSampler(NativeSampler[int]):
             128 global batches is a good size.
         group: Rows of a sorted window that stay together when it is shuffled. It is best a
             multiple of the global batch, which is the batch size times the number of ranks.
+        seed: The same on all ranks. By default the loader's, else one drawn from torch's generator.
+        topology: The data-parallel ranks. By default the loader's, else the default process group.
+
+    Raises:
+        ValueError: If a length is negative or not whole, or all are zero.
+
+    Example::
+
+        >>> lengths = [90, 5, 91, 6]
+        >>> sampler = seekloader.LengthGroupedSampler(lengths, group=2)
+        >>> loader = seekloader.DataLoader(lengths, 2, sampler=sampler, collate_fn=sorted)
+        >>> sorted(loader)
+        [[5, 6], [90, 91]]
     """
 
     def __init__(
@@ -44,12 +57,24 @@ class LengthGroupedSampler(NativeSampler[int]):
 class TokenBudgetBatchSampler(NativeSampler[list[int]]):
     """Batches of similar rows, as many as fit in a budget. Pass it as `batch_sampler=`.
 
-    Every epoch has the same number of batches, with new company and in a new order. They do not
-    depend on the number of ranks, which take them in turn.
+    Every epoch has the same number of batches, with other neighbours and in a new order. They do
+    not depend on the number of ranks, which take them in turn.
 
     Args:
         lengths: One for each row. They are copied.
         max_tokens: The limit on one rank's batch: its rows times its longest row.
+        seed: The same on all ranks. By default the loader's, else one drawn from torch's generator.
+        topology: The data-parallel ranks. By default the loader's, else the default process group.
+
+    Raises:
+        ValueError: If a row is longer than `max_tokens`.
+
+    Example::
+
+        >>> lengths = [10, 30, 10, 10]
+        >>> sampler = seekloader.TokenBudgetBatchSampler(lengths, max_tokens=30)
+        >>> sorted(seekloader.DataLoader(lengths, batch_sampler=sampler, collate_fn=list))
+        [[10, 10, 10], [30]]
     """
 
     batch_size = None

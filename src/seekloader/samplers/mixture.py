@@ -1,6 +1,5 @@
 """Mixing several datasets in exact ratios."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import ConcatDataset
@@ -13,7 +12,6 @@ from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.reweighting import MixtureTracker
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.scope import SCOPE
-from seekloader.samplers.standalone import runs
 from seekloader.state.history import Place
 
 
@@ -29,6 +27,18 @@ class MixtureSampler(NativeSampler[int]):
             sum to 1. If they differ from those that a loaded state's run was built with, they are
             set at the restored place.
         num_samples: The length of an epoch on all ranks together. By default, the dataset's.
+        seed: The same on all ranks. By default the loader's, else one drawn from torch's generator.
+        topology: The data-parallel ranks. By default the loader's, else the default process group.
+
+    Raises:
+        ValueError: If the weights do not match the sources, or an empty source has weight.
+
+    Example::
+
+        >>> sources = torch.utils.data.ConcatDataset([["web"] * 900, ["code"] * 100])
+        >>> sampler = seekloader.MixtureSampler(sources, [3, 1], num_samples=40)
+        >>> [sources[index] for index in sampler].count("code")
+        10
     """
 
     _tracker: MixtureTracker
@@ -70,19 +80,36 @@ class MixtureSampler(NativeSampler[int]):
         return self._tracker.counts()
 
     def set_weights(self, weights: Column) -> None:
-        """Mix in these weights from the next batch on. Call it on all ranks, at the same step."""
+        """Mix in these weights from the next batch on. Call it on all ranks, at the same step.
+
+        Args:
+            weights: One for each source. A state holds them, so a resume need not set them again.
+
+        Raises:
+            RuntimeError: If the next batch is out of this sampler's hands, because a loader has
+                pulled its indices ahead or runs another sampler around it.
+
+        Example::
+
+            >>> sources = torch.utils.data.ConcatDataset([["web"] * 9, ["code"] * 9])
+            >>> sampler = seekloader.MixtureSampler(sources, [1, 0], num_samples=4)
+            >>> for batch in seekloader.DataLoader(sources, 2, sampler=sampler):
+            ...     print(batch)
+            ...     sampler.set_weights([0, 1])
+            ['web', 'web']
+            ['code', 'code']
+        """
         shares = self._read_shares(weights)
         self._need_cursor("set_weights()")
         if shares != self._tracker.shares():
             self._refuse_if_pulled_ahead("The next batches would still come in the old weights")
         self._tracker.set_weights(shares)
 
-    def _view(self, seed: int, place: Place) -> Iterator[Iterator[Any]]:
-        if SCOPE.get() is not None:
-            self._wrapped = True
-            return super()._view(seed, place)
-        queue = OrderSampling(self._tracker.order_at(place)).queue(seed, place)
-        return (iter(run.items) for run in runs(queue, self._layout(), self.rank))
+    def _sampling_at(self, place: Place) -> OrderSampling:
+        if SCOPE.get() is None:
+            return OrderSampling(self._tracker.order_at(place))
+        self._wrapped = True
+        return self._sampling
 
     def _need_cursor(self, what: str) -> None:
         if self._wrapped:

@@ -10,11 +10,12 @@ from seekloader import hooks
 from seekloader.errors import whole_number
 from seekloader.orders.dealing import Layout
 from seekloader.ranks.binding import Binding
+from seekloader.ranks.handshake import Agreement
 from seekloader.ranks.topology import Topology, TopologyLike
 from seekloader.samplers.custom.torchdata.reading import state_of_native_sampler
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.scope import SCOPE
-from seekloader.samplers.standalone import Puller, Walk, identify_puller, runs
+from seekloader.samplers.standalone import SamplerPass, identify_puller, stretches
 from seekloader.samplers.tracker import Tracker
 from seekloader.state import format as format_
 from seekloader.state.history import Place
@@ -41,22 +42,25 @@ class NativeSampler(DistributedSampler[T_co]):
         self._has_ranks = topology is not None
         self._in_loader = False
         self._replayed = False  # A loader replays it, and keeps the place elsewhere.
-        self._walk: Walk | None = None
-        self._puller = Puller()
+        self._agreement = Agreement()
+        self._pass: SamplerPass | None = None  # the latest that was not our loader's
         hooks.notify("sampler_built", self)
 
     # DistributedSampler's attributes, as read-only views of the truth.
 
     @property
     def rank(self) -> int:  # type: ignore[override]
+        """This process's number among the ranks that the order is dealt to."""
         return self._ranks().rank
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
+        """How many ranks the order is dealt to."""
         return self._ranks().world_size
 
     @property
     def seed(self) -> int:  # type: ignore[override]
+        """The seed in effect. If none was given, to ask for it draws one."""
         binding = self._tracker.binding
         # Inside a wrapper, the loader moves all seeds by its own.
         return binding.seed if SCOPE.get() is None else binding.fixed_seed or 0
@@ -95,31 +99,80 @@ class NativeSampler(DistributedSampler[T_co]):
         return self._sampling.queue(seed, start).count(self._layout(), self.rank)
 
     def __iter__(self) -> Iterator[T_co]:
-        return chain.from_iterable(self._runs())
+        return chain.from_iterable(self._stretches())
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass epoch `epoch`. A place that was just restored is kept."""
+        """Make the next pass epoch `epoch`. Without this call, each pass is the next epoch.
+
+        Args:
+            epoch: If a place in this epoch was just restored, the pass goes on from there.
+
+        Raises:
+            StateError: If it would throw a restored place in a later epoch away.
+
+        Example::
+
+            >>> sampler = seekloader.RandomSampler(range(100), seed=0)
+            >>> first = list(sampler)
+            >>> sampler.set_epoch(0)
+            >>> list(sampler) == first
+            True
+        """
         if (scope := SCOPE.get()) is not None:
             scope.set_epoch(self._tracker, whole_number("epoch", epoch))
         elif not hooks.notify("epoch_set", self, epoch):
             self._settled().set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place, as plain JSON values. It is equal on all ranks and loads on any layout."""
+        """The place after the latest index. In our loader, save the loader's state instead.
+
+        Returns:
+            Plain JSON values, which are equal on all ranks and load on any number of them.
+
+        Raises:
+            RuntimeError: If the sampler cannot know what has been trained on, because a loader
+                pulls its indices ahead or runs another sampler around it.
+
+        Example::
+
+            >>> sampler = seekloader.SequentialSampler(range(5))
+            >>> indices = iter(sampler)
+            >>> next(indices), next(indices)
+            (0, 1)
+            >>> state = sampler.state_dict()
+        """
         self._refuse_if_replayed("state_dict")
         self._tracker.ledger.before_saving()
         self._refuse_if_pulled_ahead("A saved place would be ahead too, and a resume lose samples")
         return format_.encode(self._settled().state())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a saved place, or raise `StateError` and change nothing."""
+        """Have the next pass go on from a saved place.
+
+        Args:
+            state: What `state_dict` returned, on any rank.
+
+        Raises:
+            StateError: If it is damaged, or is that of another order. Nothing has changed then.
+
+        Example::
+
+            >>> saved, resumed = (seekloader.SequentialSampler(range(5)) for _ in range(2))
+            >>> indices = iter(saved)
+            >>> next(indices), next(indices)
+            (0, 1)
+            >>> resumed.load_state_dict(saved.state_dict())
+            >>> list(resumed)
+            [2, 3, 4]
+        """
         self._refuse_if_replayed("load_state_dict")
         self._settled().load(state_of_native_sampler(state) or format_.decode(state))
-        self._puller = Puller()
+        if self._pass is not None:
+            self._pass.forget_puller()
 
     def __getstate__(self) -> dict[str, Any]:
         self._settled()
-        return {**self.__dict__, "_walk": None, "_puller": Puller()}
+        return {**self.__dict__, "_pass": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -149,7 +202,7 @@ class NativeSampler(DistributedSampler[T_co]):
             )
 
     def _refuse_if_pulled_ahead(self, harm: str) -> None:
-        if self._puller.reads_ahead and self._walk is not None and not self._walk.received:
+        if self._pass is not None and self._pass.is_ahead:
             raise RuntimeError(
                 "This sampler is inside a loader that pulls indices ahead of training (torch's "
                 f"with workers, or Accelerate's). {harm}. Use seekloader.DataLoader."
@@ -157,8 +210,8 @@ class NativeSampler(DistributedSampler[T_co]):
 
     def _settled(self) -> Tracker:
         """The tracker, brought up to date with a running pass. Call this before using it."""
-        if self._walk is not None:
-            self._walk.settle()
+        if self._pass is not None:
+            self._pass.settle()
         return self._tracker
 
     def _ranks(self) -> Topology:
@@ -170,7 +223,7 @@ class NativeSampler(DistributedSampler[T_co]):
             return Layout(0, self.num_replicas, split="whole")
         return Layout(1, self.num_replicas)
 
-    def _runs(self) -> Iterator[Iterator[Any]]:
+    def _stretches(self) -> Iterator[Iterator[Any]]:
         tracker, scope = self._settled(), SCOPE.get()
         if scope is not None:
             tracker.refresh()
@@ -187,11 +240,13 @@ class NativeSampler(DistributedSampler[T_co]):
             if not tracker.ledger.progress.empty:
                 yield from self._view(self.seed, tracker.ledger.progress.place_of_next_pass)
             return
-        self._puller = puller
-        before, self._walk = self._walk, Walk(tracker, self._layout(), self.rank, puller)
-        self._walk.handshake = None if before is None else before.handshake
-        yield from self._walk.runs()
+        self._pass = SamplerPass(tracker, self._agreement, self._layout(), self.rank, puller)
+        yield from self._pass.stretches()
 
     def _view(self, seed: int, place: Place) -> Iterator[Iterator[Any]]:
-        queue = self._sampling.queue(seed, place)
-        return (iter(run.items) for run in runs(queue, self._layout(), self.rank))
+        """The rest of an epoch, with no effect on the cursor."""
+        queue = self._sampling_at(place).queue(seed, place)
+        return (iter(each.items) for each in stretches(queue, self._layout(), self.rank))
+
+    def _sampling_at(self, place: Place) -> OrderSampling:
+        return self._sampling

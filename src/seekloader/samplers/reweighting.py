@@ -44,18 +44,20 @@ class MixtureTracker(Tracker):
 
     def shares(self) -> Shares:
         order = self.order_at(place := self._next_place())
-        return order.shares_at(order.next_turn(*place[:2]))
+        return order.shares_at(order.next_turn(place.epoch, place.position))
 
     def counts(self) -> list[int]:
         order = self.order_at(place := self._next_place())
-        return list(order.counts_at(self.binding.seed, order.next_turn(*place[:2])))
+        return list(
+            order.counts_at(self.binding.seed, order.next_turn(place.epoch, place.position))
+        )
 
     def set_weights(self, shares: Shares) -> bool:
         """Change the mixture from the next batch on, and say whether that made a difference."""
         self._take(self.order_at(self._next_place()))
         changed, place = self._set_shares(shares), self._next_place()
         self._wish = place.step, shares
-        self._wished_at = place[:3] if self.ledger.progress.is_restored else None
+        self._wished_at = place.point if self.ledger.progress.is_restored else None
         return changed
 
     def order_at(self, place: Place, before: Progress | None = None) -> MixtureOrder:
@@ -69,11 +71,11 @@ class MixtureTracker(Tracker):
         last = stood.history[-1]
         oldest = min(record.epoch for record in stood.history)
         if not stood.position:
-            at_end = last[1:3] == (stood.epoch - 1, order.length_of(last.epoch))
+            at_end = (last.epoch, last.position) == (stood.epoch - 1, order.length_of(last.epoch))
             if last.epoch == stood.epoch or at_end:
                 return order  # No step has led here, or only open rows have.
             epoch, position = stood.epoch - 1, order.length_of(stood.epoch - 1)
-        elif place[:2] == stood[:2] or stood.position == order.length_of(stood.epoch):
+        elif _in_order(place) == _in_order(stood) or stood.position == order.length_of(stood.epoch):
             return order
         else:
             epoch, position, ranks = stood.epoch, stood.position, last.layout.world_size
@@ -121,7 +123,7 @@ class MixtureTracker(Tracker):
         return has_batches
 
     def leave_spent_epoch(self, layout: Layout) -> None:
-        epoch, position = self.ledger.progress.cursor[:2]
+        epoch, position = _in_order(self.ledger.progress.cursor)
         if self._order.has_forgotten(self.binding.seed, self._order.turn_at(epoch, position)):
             raise ValueError(
                 f"The weights at epoch {epoch}, position {position} are no longer known: a mixture "
@@ -143,9 +145,9 @@ class MixtureTracker(Tracker):
         super().seek(epoch, position)
         place = self.ledger.progress.cursor
         # A pass that has been dropped is over. From any other place, a seek passes samples over.
-        is_over = not before.open and before.place_of_next_pass[:2] != stood[:2]
+        is_over = not before.open and _in_order(before.place_of_next_pass) != _in_order(stood)
         order = self.order_at(place if is_over or not stood.position else stood, before)
-        self._take(order.until(place.epoch) if place[:2] <= stood[:2] else order)
+        self._take(order.until(place.epoch) if _in_order(place) <= _in_order(stood) else order)
         self._bring_back_unused_change()
 
     def skip(self, samples: int) -> None:
@@ -174,7 +176,7 @@ class MixtureTracker(Tracker):
         if not (self.ledger.commits or commits):
             return state
         # A change that was made behind open steps has to stay there, and so must not look unused.
-        step, turn = state.place.step, order.next_turn(*state.place[:2])
+        step, turn = state.place.step, order.next_turn(state.place.epoch, state.place.position)
         changes = [
             one._replace(step=min(one.step, step - 1))
             if one.step > step or one.turn > turn
@@ -220,12 +222,12 @@ class MixtureTracker(Tracker):
         if self._wish is None:
             return None
         (step, wish), built, place = self._wish, self._order.built, state.place
-        if self._wished_at == place[:3]:
+        if self._wished_at == place.point:
             return wish
         if step < self._next_place().step or state.identity != self.sampling.identity():
             return None
-        saved = self._order.restored(state.extra, *place[:2])
-        if not saved.drops(wish, built, saved.next_turn(*place[:2])):
+        saved = self._order.restored(state.extra, place.epoch, place.position)
+        if not saved.drops(wish, built, saved.next_turn(place.epoch, place.position)):
             return None
         if not step and same_shares(wish, built) and same_shares(wish, saved.changes[0].shares):
             raise StateError(
@@ -238,11 +240,8 @@ class MixtureTracker(Tracker):
     def _next_place(self) -> Place:
         """The cursor, without a peek that is over. A pass that was left may yet be resumed."""
         progress = self.ledger.progress
-        return (
-            progress.place_to_move_from
-            if progress.place_to_move_from != progress.place
-            else progress.cursor
-        )
+        origin = progress.place_to_move_from
+        return progress.cursor if origin == progress.place else origin
 
     def _turn(self, place: Place) -> int:
         return self._order.next_turn(place.epoch, place.position)
@@ -251,6 +250,11 @@ class MixtureTracker(Tracker):
         change, place = self._order.changes[-1], self._next_place()
         if change.step >= place.step and change.turn > self._turn(place):
             self._set_shares(change.shares)
+
+
+def _in_order(place: Place) -> tuple[int, int]:
+    """Where a place lies in the order, whatever its step."""
+    return place.epoch, place.position
 
 
 def _records_kept(

@@ -111,7 +111,7 @@ class Sampling(ABC):
 
 
 class OrderSampling(Sampling):
-    """An `NativeOrder`. `rebuild` cheaply makes it anew, from what its sampler says at the time."""
+    """A `NativeOrder`. `rebuild` cheaply makes it anew, from what its sampler says at the time."""
 
     resume = "constant-time"
     pure = True
@@ -164,7 +164,7 @@ class OrderSampling(Sampling):
         return self.order.extra()
 
     def restore(self, state: State, saved: Any, own: bool) -> None:
-        epoch, position = state.place[:2]
+        epoch, position = state.place.epoch, state.place.position
         order = self.order.restored(saved, epoch, position)
         # With a backlog the cursor may stand at the epoch's end, and stays if that is excluded.
         last = order.length_of(epoch) - (not (state.place.backlog.rows or state.place.edits))

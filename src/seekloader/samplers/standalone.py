@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from seekloader.objects.recognise import calls_from, is_a, owners
 from seekloader.orders.dealing import Layout, SampleQueue, Step, deal, next_step
-from seekloader.ranks.handshake import Handshake
+from seekloader.ranks.handshake import Agreement
 from seekloader.samplers.tracker import Tracker
 
-_FIRST_RUN, _LONGEST_RUN = 64, 16384
+_FIRST_STRETCH, _LONGEST_STRETCH = 64, 16384
 _BATCHERS = ("BatchSampler", "_BatchSamplerIterator")
 _PULLING_MODULES = (
     *("torch.utils.data.dataloader", "torch.utils.data.sampler"),
@@ -59,67 +59,69 @@ class Stretch(NamedTuple):
     last: bool
 
 
-def runs(queue: SampleQueue, layout: Layout, rank: int) -> Iterator[Stretch]:
+def stretches(queue: SampleQueue, layout: Layout, rank: int) -> Iterator[Stretch]:
     """This rank's items. Many steps of one index are dealt as one large step."""
-    position, size = queue.start, _FIRST_RUN if layout.batch_size else 0
+    position, size = queue.start, _FIRST_STRETCH if layout.batch_size else 0
     while step := next_step(queue, position, wide := layout._replace(batch_size=size)):
         rank_slice = deal(queue.epoch_at(position), step, wide, rank)
         assert rank_slice is not None  # Samplers always pad.
-        yield Stretch(rank_slice.indices if size else [rank_slice.indices], queue, *step[:3])
-        position, size = step.stop, min(2 * size, _LONGEST_RUN)
+        items = rank_slice.indices if size else [rank_slice.indices]
+        yield Stretch(items, queue, step.start, step.stop, step.last)
+        position, size = step.stop, min(2 * size, _LONGEST_STRETCH)
 
 
-class Walk:
+class SamplerPass:
     """One pass. Items leave through list iterators, at C speed, and are counted when asked."""
 
     _at_exit = staticmethod(sys.is_finalizing)
 
-    def __init__(self, tracker: Tracker, layout: Layout, rank: int, puller: Puller) -> None:
-        self._tracker, self._layout, self._rank, self._puller = tracker, layout, rank, puller
+    def __init__(
+        self, tracker: Tracker, agreement: Agreement, layout: Layout, rank: int, puller: Puller
+    ) -> None:
+        self._tracker, self._agreement, self._puller = tracker, agreement, puller
+        self._layout, self._rank = layout, rank
         self._out: tuple[Stretch, Iterator[Any]] | None = None
         self._ended = False
-        self.handshake: Handshake | None = None
-        """That of this pass, or until it has one, of the pass before."""
 
     @property
-    def received(self) -> bool:
-        """Whether the training loop is known to have received every index that was pulled."""
+    def is_ahead(self) -> bool:
+        """Whether indices may have been pulled that the training loop has yet to receive."""
         iterator = self._puller.iterator and self._puller.iterator()
-        if iterator is None:
-            return self._ended
-        return self._ended and getattr(iterator, "_rcvd_idx", 0) >= getattr(
-            iterator, "_send_idx", 1
+        waits = iterator is not None and (
+            getattr(iterator, "_rcvd_idx", 0) < getattr(iterator, "_send_idx", 1)
         )
+        return self._puller.reads_ahead and (waits or not self._ended)
+
+    def forget_puller(self) -> None:
+        """A state has been loaded, so what was pulled before no longer counts."""
+        self._puller = Puller()
 
     def settle(self) -> None:
-        """Count what has been taken of the current run, and take the rest of it back."""
+        """Count what has been taken of the current stretch, and take the rest of it back."""
         if self._out is None:
             return
-        (run, iterator), self._out = self._out, None
+        (stretch, iterator), self._out = self._out, None
         left = length_hint(iterator)
-        taken = len(run.items) - left
-        run.items.clear()
+        taken = len(stretch.items) - left
+        stretch.items.clear()
         if taken:
-            stop = run.start + taken * self._layout.world_size if left else run.stop
-            self._ended = run.last and not left
-            ledger, step = self._tracker.ledger, Step(run.start, stop, self._ended)
-            ledger.advance(run.queue.as_move(step), self._layout, taken)
+            stop = stretch.start + taken * self._layout.world_size if left else stretch.stop
+            self._ended = stretch.last and not left
+            ledger, step = self._tracker.ledger, Step(stretch.start, stop, self._ended)
+            ledger.advance(stretch.queue.as_move(step), self._layout, taken)
 
-    def runs(self) -> Iterator[Iterator[Any]]:
-        tracker, ledger = self._tracker, self._tracker.ledger
-        was_shared, was_left = tracker.binding.drawn.is_shared, ledger.progress.midway
-        tracker.binding.begin_pass()
+    def stretches(self) -> Iterator[Iterator[Any]]:
+        tracker, ledger, binding = self._tracker, self._tracker.ledger, self._tracker.binding
+        was_left = ledger.progress.midway
+        self._agreement.begin(binding)
         if not tracker.begin(self._puller.peek):
             self._ended = True
             return
         number = ledger.progress.passes
-        binding, handshake = tracker.binding, None
         try:
             binding.need_ranks()
             tracker.leave_spent_epoch(self._layout)
-            if tracker.sampling.follows_seed():
-                binding.need_one_seed()
-                handshake = self._sign(was_left)
+            self._sign(was_left)
             first_epoch = ledger.progress.cursor.epoch
             while not self._ended and ledger.progress.cursor.epoch <= first_epoch:
                 if ledger.progress.passes != number:
@@ -127,44 +129,40 @@ class Walk:
                 for items in self._until_disturbed():
                     yield items
                     self.settle()
-                    if self._ended or not ledger.progress.peeking:
-                        binding.drawn.keep()
-                        if handshake is not None:
-                            handshake.confirm()
+                    progress = ledger.progress
+                    if progress.passes == number and (self._ended or not progress.peeking):
+                        self._agreement.go_on(binding)
+                        self._agreement.confirm(binding)
         finally:
             if not self._at_exit():  # By then, modules have lost their names.
-                self._close(number, handshake, was_shared)
+                self._close(number)
 
-    def _close(self, number: int, handshake: Handshake | None, was_shared: bool) -> None:
+    def _close(self, number: int) -> None:
         self.settle()
-        if (ledger := self._tracker.ledger).progress.passes != number:
-            return
-        ledger.end(finished=self._ended)
-        if ledger.progress.peeking and handshake is not None:
-            handshake.withdraw()
-        if ledger.progress.peeking and not was_shared:
-            self._tracker.binding.drawn.release(looked=True)
+        if (ledger := self._tracker.ledger).progress.passes == number:
+            ledger.end(finished=self._ended)
+            if ledger.progress.peeking:
+                self._agreement.end_look(self._tracker.binding)
 
-    def _sign(self, was_left: bool) -> Handshake | None:
+    def _sign(self, was_left: bool) -> None:
         """Ranks that shuffle make sure that it is one order. Like torch's, it may run alone."""
-        if self._layout.world_size == 1:
-            return None
-        tracker, seed, before = self._tracker, self._tracker.binding.seed, self.handshake
-        progress = tracker.ledger.progress
-        facts: dict[str, Any] = {"order": tracker.sampling.identity(), "seed": seed}
-        facts["cursor (epoch, position)"] = progress.cursor[:2]
-        self.handshake = Handshake(tracker.topology, facts, seed, required=False)
-        self.handshake.sign()
-        if before is not None and not progress.announced:
-            self.handshake.follow(before)
-            if was_left:
-                before.withdraw()
-        return self.handshake
+        binding, sampling = self._tracker.binding, self._tracker.sampling
+        progress = self._tracker.ledger.progress
+        facts: dict[str, Any] | None = None
+        if sampling.follows_seed():
+            binding.need_one_seed()
+            if self._layout.world_size > 1:
+                facts = {"order": sampling.identity(), "seed": binding.seed}
+                facts["cursor (epoch, position)"] = progress.cursor.epoch, progress.cursor.position
+        if was_left and not progress.announced:
+            self._agreement.withdraw()  # To leave that pass has moved this rank's epoch.
+        self._agreement.sign(binding, facts, required=False, announced=progress.announced)
 
     def _until_disturbed(self) -> Iterator[Iterator[Any]]:
         ledger = self._tracker.ledger
-        for run in runs(self._tracker.queue(ledger.progress.cursor), self._layout, self._rank):
-            self._out = (run, iter(run.items))
+        queue = self._tracker.queue(ledger.progress.cursor)
+        for stretch in stretches(queue, self._layout, self._rank):
+            self._out = (stretch, iter(stretch.items))
             yield self._out[1]
             if self._out is None:  # Somebody has asked for the place, and may have moved it.
                 return

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from seekloader.ranks.handshake import Handshake
+from seekloader.ranks.handshake import Agreement
 from seekloader.sources.run import Run
 from seekloader.sources.source import Pass, Source
 from seekloader.state.ledger import BatchInfo
@@ -15,10 +15,10 @@ class RankCheck:
     """One for each loader. It follows the latest pass."""
 
     def __init__(self) -> None:
-        self._handshake: Handshake | None = None
+        self._agreement = Agreement()
         self._compares = False
         self._steps = self._checked_at = 0
-        self._has_ended = self._seed_was_shared = self._may_be_alone = False
+        self._has_ended = self._may_be_alone = False
         self._follows_whole_pass = self._is_confirmed = False
         self._interrupted_at: tuple[int, ...] | None = None
         self.is_done = False
@@ -29,16 +29,15 @@ class RankCheck:
 
     def before(self, run: Run) -> None:
         """A pass is about to begin, which may be the loader's first use."""
-        self._seed_was_shared = run.binding.drawn.is_shared
-        run.binding.begin_pass()
+        self._agreement.begin(run.binding)
 
     def begin(self, run: Run) -> None:
         progress = run.ledger.progress
         # After an error, one rank may begin again where it was while the others run on.
-        if self._interrupted_at == progress.cursor.point and self._handshake is not None:
+        if self._interrupted_at == progress.cursor.point and self._agreement.is_signed:
             return
-        if self._handshake is not None and not (self._steps > 1 and progress.announced):
-            self._handshake.withdraw()  # To leave that pass has moved this rank's epoch.
+        if not (self._steps > 1 and progress.announced):
+            self._agreement.withdraw()  # To leave that pass has moved this rank's epoch.
         self._follows_whole_pass = self._has_ended
         self._compares = run.compares_ranks
         self._may_be_alone = run.tail == "exact" and progress.cursor.position > 0
@@ -54,9 +53,7 @@ class RankCheck:
                 binding.need_one_seed()
             self._sign(run, running, step.span.last)
         elif steps == 2:
-            if self._handshake is not None:
-                self._handshake.go_on()
-            binding.drawn.keep()
+            self._agreement.go_on(binding)
             binding.need_ranks()
             if binding.is_undecided and (what := source.describe().ambiguous):
                 binding.need_decision(f"and with {what} a script may mean either")
@@ -76,7 +73,7 @@ class RankCheck:
         if not self.is_done:
             if not self._steps:
                 self._sign(run, running, at_end=True)
-            run.binding.drawn.keep()
+            self._agreement.go_on(run.binding)
             run.binding.need_ranks()
             self.confirm(run)
         self.is_done = self._has_ended = True
@@ -86,38 +83,21 @@ class RankCheck:
 
     def leave(self, run: Run) -> None:
         """The pass's iterator has been dropped."""
-        progress = run.ledger.progress
-        if not progress.peeking:
-            return
-        if self._handshake is not None:
-            self._handshake.withdraw()
-        if not self._seed_was_shared:
-            run.binding.drawn.release(looked=True)
+        if run.ledger.progress.peeking:
+            self._agreement.end_look(run.binding)
 
     def _sign(self, run: Run, running: Pass, at_end: bool) -> None:
-        before, self._handshake = self._handshake, None
         # A rank with no part in an epoch's uneven last step may have been saved past it.
-        if not self._compares or (at_end and self._may_be_alone):
-            return
-        if (facts := running.facts()) is None:
-            return
-        binding = run.binding
-        required = binding.sampler_topology is None
-        self._handshake = Handshake(run.topology, facts, binding.seed, required)
-        was_left = before is not None and before.has_agreed and not self._follows_whole_pass
-        if before is not None and was_left and before.digest == self._handshake.digest:
-            self._handshake = before  # This rank begins again what the others may be running.
-            return
-        self._handshake.sign()
-        if before is not None and not run.ledger.progress.announced:
-            self._handshake.follow(before)
+        compares = self._compares and not (at_end and self._may_be_alone)
+        self._agreement.sign(
+            run.binding,
+            running.facts() if compares else None,
+            required=run.binding.sampler_topology is None,
+            announced=run.ledger.progress.announced,
+            may_rejoin=not self._follows_whole_pass,
+        )
 
     def confirm(self, run: Run) -> None:
         """The pass is no look. Raise if the ranks differ."""
-        try:
-            if self._handshake is not None:
-                self._handshake.confirm()
-        except RuntimeError:
-            run.binding.drawn.release()  # The ranks may have taken different slots.
-            raise
+        self._agreement.confirm(run.binding)
         self._is_confirmed = True
