@@ -16,7 +16,7 @@ from seekloader.objects.generators import global_generators
 from seekloader.orders.dealing import Layout
 from seekloader.orders.edits import excluded
 from seekloader.ranks.topology import Topology
-from seekloader.samplers.custom.chain import chain_of, rank_attribute
+from seekloader.samplers.custom.sampler import chain_of, rank_attribute
 from seekloader.samplers.custom.torchdata import reading as torchdata
 from seekloader.samplers.inherited import InheritedOrder
 from seekloader.samplers.native import NativeSampler

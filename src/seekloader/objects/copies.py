@@ -11,13 +11,13 @@ from contextlib import suppress
 from itertools import islice
 from operator import is_not
 from types import GeneratorType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from seekloader.objects.generators import global_generators
+from seekloader.objects.generators import global_generators, is_owned_generator
 from seekloader.objects.walk import SCALAR_TYPES, search
 
 T = TypeVar("T")
@@ -60,8 +60,15 @@ def is_only_referred_to(part: Any) -> bool:
     return issubclass(type(part), (Dataset, DataLoader, torch.nn.Module))
 
 
-def copy_sampler(chain: list[Any], only_reads: bool) -> tuple[Any, list[Any]]:
-    """A copy of the outermost sampler of `chain`, and the parts of the original that it may share.
+class SamplerCopy(NamedTuple):
+    sampler: Any
+    shared_tables: "SharedTables"
+    generators: list[Any]
+    """The original's. The copy shares those in modules, classes and closures."""
+
+
+def copy_sampler(chain: list[Any], only_reads: bool) -> SamplerCopy:
+    """A copy of the outermost sampler of `chain`.
 
     Unless it `only_reads` its datasets, the copy gets their tables too, which it may shuffle.
     """
@@ -78,7 +85,8 @@ def copy_sampler(chain: list[Any], only_reads: bool) -> tuple[Any, list[Any]]:
         elif type(part) is GeneratorType and isinstance(top, Iterator):
             stand_ins |= replaced(part, iter(()))  # Its running pass. `__iter__` begins another.
     copied = copy.deepcopy(top, stand_ins)  # It adds all that it has copied to `stand_ins`.
-    return copied, [part for part in parts if id(part) not in stand_ins]
+    shared = SharedTables(part for part in parts if id(part) not in stand_ins)
+    return SamplerCopy(copied, shared, [*filter(is_owned_generator, parts)])
 
 
 class SharedTables:

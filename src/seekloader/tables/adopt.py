@@ -8,10 +8,9 @@ from seekloader.objects.sized import length_of
 from seekloader.ranks.binding import Binding
 from seekloader.ranks.topology import Topology
 from seekloader.samplers.basic import SequentialSampler
-from seekloader.samplers.custom.chain import chain_of, rank_attribute
+from seekloader.samplers.custom.distributed import DistributedSampling, is_stock_distributed
 from seekloader.samplers.custom.replay import ReplaySampling
-from seekloader.samplers.custom.sampler import CustomSampler
-from seekloader.samplers.custom.stock import DistributedSampling, is_stock_distributed
+from seekloader.samplers.custom.sampler import CustomSampler, chain_of, rank_attribute
 from seekloader.samplers.custom.tracker import CustomTracker
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.tracker import Tracker

@@ -13,10 +13,10 @@ from seekloader.orders.dealing import Layout, Split, Tail
 from seekloader.orders.keys import Indices
 from seekloader.ranks.handshake import ROWS
 from seekloader.ranks.topology import Topology
-from seekloader.samplers.custom.chain import chain_of, rank_attribute
-from seekloader.samplers.custom.numbering import tell_epoch
+from seekloader.samplers.custom.distributed import DistributedSampling
+from seekloader.samplers.custom.epochs import tell_epoch
 from seekloader.samplers.custom.replay import ReplaySampling
-from seekloader.samplers.custom.stock import DistributedSampling
+from seekloader.samplers.custom.sampler import chain_of, rank_attribute
 from seekloader.samplers.custom.torchdata.reading import state_of_native_sampler
 from seekloader.samplers.custom.torchdata.translate import translate
 from seekloader.samplers.editing import new_exclusions
@@ -102,7 +102,7 @@ class TableSource(Source):
         if self._is_native:
             scope.call(None, tell_epoch, [self._top], epoch)
         elif isinstance(tracker.sampling, DistributedSampling):
-            scope.call(None, tracker.sampling.numbering.settled().tell, [self._top], epoch)
+            scope.call(None, tracker.sampling.epochs.settled().apply, [self._top], epoch)
 
     def read_ahead(self) -> None:
         """Read a custom sampler one step ahead, for a framework whose own loader does."""

@@ -9,7 +9,7 @@ import pytest
 from torch.utils import data
 
 from seekloader import DataLoader, DataWarning, StateError
-from seekloader.samplers.custom import updates
+from seekloader.samplers.custom import resume_point
 from tests.support.data import Rows, take, through_json
 from tests.support.states import fields
 
@@ -195,7 +195,7 @@ def test_a_pinned_state_with_changes_and_a_generator_goes_on():
 
 
 def test_more_changes_than_a_state_keeps(monkeypatch):
-    monkeypatch.setattr(updates, "_MOST_BYTES", 60)
+    monkeypatch.setattr(resume_point, "_MOST_BYTES", 60)
     states = []
     expected = train(DataLoader(ROWS, 2, sampler=SavesLevel()), 0, states, every=1)
     assert len(fields(states[9])["extra"]["updates"]) < 6

@@ -1,4 +1,4 @@
-"""Hearing the program give a sampler its epoch, which the loader would otherwise undo.
+"""Seeing the program give a sampler its epoch, which the loader would otherwise undo.
 
 The sampler's class is left alone. The object gets a dictionary of attributes that holds a relay in
 place of `set_epoch` and does not list it, so no state, copy or pickle of the sampler shows it.
@@ -37,7 +37,7 @@ class Request(NamedTuple):
 
 
 class Listener(Protocol):
-    def hear(self, request: Request, make: Callable[[], Any]) -> Any:
+    def on_set_epoch(self, request: Request, make: Callable[[], Any]) -> Any:
         """Take note of the call, and `make` it."""
 
 
@@ -63,8 +63,8 @@ class Assignments:
     def expect(self, assigned: dict[str, int]) -> None:
         self._pending = assigned
 
-    def apart(self, code: Callable[..., Any], *args: Any) -> Any:
-        """Run the sampler's own code."""
+    def run_own(self, code: Callable[..., Any], *args: Any) -> Any:
+        """Run the sampler's own code. What that assigns is not the program's doing."""
         if self._left is None:
             return code(*args)
         self._pending = self.pending()
@@ -83,7 +83,7 @@ class Assignments:
 
 
 class _Attributes(dict[str, Any]):
-    """Python finds an attribute here without asking any of these methods."""
+    """Hides the relay. Python finds an attribute here without asking any of these methods."""
 
     assignments: Assignments | None = None
 
@@ -144,7 +144,7 @@ class _Relay:
         def make() -> Any:
             self.calls, self.latest = self.calls + 1, epoch
             method = partial(self.__wrapped__, *args, **kwargs)
-            return assignments_of(self._sampler).apart(method)
+            return assignments_of(self._sampler).run_own(method)
 
         if (reached := _REACHED.get()) is not None:
             reached.append(self._sampler)
@@ -156,7 +156,7 @@ class _Relay:
         request = Request(self._sampler, args, kwargs, epoch, [self._sampler])
         call: Callable[[], Any] = partial(_relaying, request.reached, make)
         for listener in reversed(list(self.listeners)):
-            call = partial(listener.hear, request, call)
+            call = partial(listener.on_set_epoch, request, call)
         return call()
 
     def __reduce__(self) -> tuple[Any, ...]:

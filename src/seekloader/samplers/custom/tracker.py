@@ -1,14 +1,15 @@
-"""The tracker of somebody's sampler, which hears how the program gives that its epochs."""
+"""The tracker of somebody's sampler, which sees how the program gives that its epochs."""
 
 from collections.abc import Callable
 from typing import Any
 
 from seekloader.errors import StateError
 from seekloader.ranks.binding import Binding
-from seekloader.samplers.custom.numbering import Call, Numbering
+from seekloader.samplers.custom.calls import ProgramCall
+from seekloader.samplers.custom.distributed import DistributedSampling
+from seekloader.samplers.custom.epochs import Call, SamplerEpochs
 from seekloader.samplers.custom.relay import Request, has_set_epoch, listen
 from seekloader.samplers.custom.replay import ReplaySampling
-from seekloader.samplers.custom.stock import DistributedSampling
 from seekloader.samplers.tracker import Tracker
 from seekloader.state.format import State
 from seekloader.state.history import Place
@@ -33,25 +34,25 @@ class CustomTracker(Tracker):
         self._listen(fresh=False)
 
     @property
-    def numbering(self) -> Numbering:
-        return self.sampling.numbering
+    def epochs(self) -> SamplerEpochs:
+        return self.sampling.epochs
 
     def _listen(self, fresh: bool) -> None:
-        self.numbering.share(fresh)
-        for sampler in self.numbering.chain:
+        self.epochs.share(fresh)
+        for sampler in self.epochs.chain:
             listen(sampler, self)
 
-    def hear(self, request: Request, make: Callable[[], Any]) -> Any:
+    def on_set_epoch(self, request: Request, make: Callable[[], Any]) -> Any:
         named = None if request.epoch is None else self._own_epoch(request.epoch)
         if named is not None:
             self.set_epoch(named)
         if not isinstance(sampling := self.sampling, ReplaySampling):
             return make()
-        progress, chain = self.ledger.progress, self.numbering.chain
+        progress, chain = self.ledger.progress, self.epochs.chain
         epoch = progress.place_of_next_pass.epoch if named is None else named
         at = next(number for number, each in enumerate(chain) if each is request.sampler)
         alone = len(request.args) + len(request.kwargs) == 1
-        is_plain = alone and request.epoch == self.numbering.current(epoch)
+        is_plain = alone and request.epoch == self.epochs.current(epoch)
 
         def calls() -> list[Call]:
             """A wrapper may not pass the epoch on to the samplers inside it."""
@@ -66,14 +67,16 @@ class CustomTracker(Tracker):
         call = Call(at, None if is_plain else (request.args, request.kwargs))
         # As in torch, an epoch that the loop names again goes on from a pass that has counted.
         goes_on = progress.looping is None and progress.place_of_next_pass.step > self._began
-        return sampling.hear(self.binding.seed, epoch, call, make, calls, goes_on)
+        return sampling.call_set_epoch(
+            self.binding.seed, ProgramCall(call, epoch, make, calls, goes_on)
+        )
 
     def _own_epoch(self, number: int) -> int:
-        """A resumed script may name the sampler's epoch where the saved one did so unheard."""
+        """A resumed script may name the sampler's epoch where the saved one did so unseen."""
         progress = self.ledger.progress
         place = progress.place_of_next_pass
         wanted = place.epoch if place.position else place.epoch - 1
-        shifted = wanted >= 0 and number == self.numbering.current(wanted)
+        shifted = wanted >= 0 and number == self.epochs.current(wanted)
         return wanted if shifted and progress.is_restored and number > place.epoch else number
 
     def set_epoch(self, epoch: int) -> None:
@@ -82,7 +85,7 @@ class CustomTracker(Tracker):
         super().set_epoch(epoch)
         self._leave_epoch()
         if not (progress := self.ledger.progress).place_of_next_pass.position:
-            self.numbering.named(progress.place_of_next_pass.epoch)
+            self.epochs.named(progress.place_of_next_pass.epoch)
 
     def seek(self, epoch: int, position: int) -> None:
         self._leave_restored_epoch(epoch)
@@ -131,10 +134,10 @@ class CustomTracker(Tracker):
         """At a restored place, an assignment does what `set_epoch` does."""
         progress = self.ledger.progress
         place = progress.place_of_next_pass
-        if not (place.position and progress.is_restored and self.numbering.is_known):
+        if not (place.position and progress.is_restored and self.epochs.is_known):
             return
-        saved, told = self.numbering.current(place.epoch), self.numbering.upcoming(place.epoch)
-        if (number := told.number(place.epoch)) < saved:
+        saved, setup = self.epochs.current(place.epoch), self.epochs.upcoming(place.epoch)
+        if (number := setup.number(place.epoch)) < saved:
             raise StateError(
                 f"The sampler's epoch was set to {number} after a state was loaded that stands at "
                 f"position {place.position} of its epoch {saved}, so samples would be repeated. "
@@ -143,7 +146,7 @@ class CustomTracker(Tracker):
         if number > saved:
             self._leave_restored_epoch(place.epoch + 1)
             super().set_epoch(place.epoch + 1)
-            self.numbering.follow(place.epoch + 1, told)
+            self.epochs.follow(place.epoch + 1, setup)
 
     def seed_for_counting(self, place: Place) -> int:
         binding, sampling = self.binding, self.sampling

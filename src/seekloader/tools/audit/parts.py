@@ -13,7 +13,7 @@ from torch.utils import data
 from seekloader.loader.data_loader import DataLoader
 from seekloader.objects.plain import has_state
 from seekloader.objects.recognise import is_a
-from seekloader.samplers.custom.chain import chain_of, rank_attribute
+from seekloader.samplers.custom.sampler import chain_of, rank_attribute
 from seekloader.samplers.native import NativeSampler
 
 CPU_VARIABLES = {"ACCELERATE_USE_CPU": "true"}

@@ -252,7 +252,7 @@ def _order(state: State, step: int) -> NativeOrder:
         raise _NoRows(f"Its order takes a table of all {size} rows, too large to build here. {ask}")
     # Only these two orders need torch.
     if kind == _TORCH_SHUFFLE:
-        from seekloader.samplers.custom.stock import TorchShuffleOrder
+        from seekloader.samplers.custom.distributed import TorchShuffleOrder
 
         seed = state.extra.get("seed") if isinstance(state.extra, dict) else None
         order = TorchShuffleOrder(size, seed).restored(state.extra, 0, 0)  # type: ignore[arg-type]

@@ -6,10 +6,9 @@ from typing import Any
 from seekloader.errors import StateError, whole_number
 from seekloader.objects.plain import to_plain
 from seekloader.orders.order import RandomOrder, SequentialOrder
-from seekloader.samplers.custom.bookmark import Bookmark
-from seekloader.samplers.custom.prefix import Prefix
+from seekloader.samplers.custom.distributed import DistributedSampling
 from seekloader.samplers.custom.replay import ReplaySampling
-from seekloader.samplers.custom.stock import DistributedSampling
+from seekloader.samplers.custom.resume_point import Prefix, ResumePoint
 from seekloader.samplers.custom.torchdata.reading import Reading, is_torchdata_shuffle, read
 from seekloader.samplers.inherited import InheritedOrder, draw_epoch
 from seekloader.samplers.sampling import OrderSampling, Sampling
@@ -162,7 +161,7 @@ def _of_shuffle(tracker: Tracker, found: Reading, place: Place, ended: bool) -> 
     if is_torchdata_shuffle(sampler := _foreign_sampler(sampling)):
         shape = RandomOrder(len(sampler.data_source), sampler.num_samples, sampler.replacement)
         generator = draw_epoch(shape, generator)[1] if ended else generator
-        return tracker.describe(place, Bookmark(place.epoch, to_plain([generator])).encode())
+        return tracker.describe(place, ResumePoint(place.epoch, to_plain([generator])).encode())
     if ended or not (
         isinstance(sampling, OrderSampling) and isinstance(sampling.order, RandomOrder)
     ):
@@ -180,11 +179,12 @@ def _of_stateful_sampler(tracker: Tracker, found: Reading, place: Place) -> Stat
         return None
     if found.finished and found.later_batches:
         return None  # Its state is from the middle of the epoch that has ended.
-    bookmark = Bookmark(place.epoch, sampling.save(Place())["generators"])
+    point = ResumePoint(place.epoch, sampling.save(Place())["generators"])
     own, prefix = to_plain(found.sampler_state), Prefix(found.samples)
     if not place.position:
-        return tracker.describe(place, bookmark._replace(start=own).encode())
-    return tracker.describe(place, bookmark._replace(own=own, base=prefix, through=prefix).encode())
+        return tracker.describe(place, point._replace(start_state=own).encode())
+    point = point._replace(given=prefix, base=prefix, base_state=own)
+    return tracker.describe(place, point.encode())
 
 
 def _refusal(found: Reading, place: Place) -> StateError:

@@ -10,10 +10,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from seekloader.errors import MAX_COUNT, whole_number
+from seekloader.errors import MAX_COUNT
 from seekloader.objects.plain import from_plain, to_plain
 from seekloader.samplers.custom.relay import Assignments, assignments_of, epoch_of, has_set_epoch
 from seekloader.samplers.native import NativeSampler
+from seekloader.validate import read_int
 
 
 class Call(NamedTuple):
@@ -24,20 +25,28 @@ class Call(NamedTuple):
     """None for the epoch's number alone."""
 
 
-class Told(NamedTuple):
+class Assignment(NamedTuple):
+    """An epoch that the program has put into an attribute of a sampler of the chain."""
+
+    sampler: int
+    attribute: str
+    epoch: int
+
+
+class EpochSetup(NamedTuple):
     """How a chain of samplers is brought to one of the loader's epochs."""
 
     shift: int = 0
     """How far their epoch is ahead of the loader's."""
-    assigned: tuple[tuple[int, str, int], ...] = ()
-    """A sampler, its attribute, and the epoch that the program has put there."""
+    assigned: tuple[Assignment, ...] = ()
     calls: tuple[Call, ...] | None = None
     """None for the loader's own: to every `set_epoch`, unless something is assigned."""
 
     def number(self, epoch: int) -> int:
-        return self.assigned[0][2] if self.assigned else epoch + self.shift
+        """The samplers' epoch in the loader's `epoch`."""
+        return self.assigned[0].epoch if self.assigned else epoch + self.shift
 
-    def tell(self, chain: list[Any], epoch: int) -> None:
+    def apply(self, chain: list[Any], epoch: int) -> None:
         if self.calls is None and not self.assigned:
             tell_epoch(chain, epoch + self.shift)
         for sampler, arguments in self.calls or ():
@@ -60,17 +69,17 @@ class Told(NamedTuple):
                 saved["calls"] = [[sampler, to_plain(given)] for sampler, given in self.calls]
         return saved
 
-
-def decode_told(saved: Any, samplers: int) -> Told:
-    """Raises AttributeError, TypeError or ValueError if `saved` does not fit so many samplers."""
-    place = partial(whole_number, "a sampler", high=samplers - 1)
-    number = partial(whole_number, "an epoch", low=-MAX_COUNT)
-    assigned = tuple((place(at), str(name), number(n)) for at, name, n in saved.get("assigned", ()))
-    calls = saved.get("calls")
-    if calls is not None:
-        pairs = ((place(at), from_plain(given)) for at, given in calls)
-        calls = tuple(Call(at, given and (tuple(given[0]), dict(given[1]))) for at, given in pairs)
-    return Told(number(saved.get("shift", 0)), assigned, calls)
+    @classmethod
+    def decode(cls, saved: Any, samplers: int) -> "EpochSetup":
+        """For a chain of so many `samplers`. Call it inside `validate.reading`."""
+        place = partial(read_int, "the number of a sampler", high=samplers - 1)
+        number = partial(read_int, "the sampler's epoch", low=-MAX_COUNT)
+        triples = saved.get("assigned", ())
+        assigned = [Assignment(place(at), str(name), number(n)) for at, name, n in triples]
+        if (calls := saved.get("calls")) is not None:
+            pairs = ((place(at), from_plain(given)) for at, given in calls)
+            calls = tuple(Call(at, it and (tuple(it[0]), dict(it[1]))) for at, it in pairs)
+        return cls(number(saved.get("shift", 0)), tuple(assigned), calls)
 
 
 def tell_epoch(chain: list[Any], epoch: int) -> None:
@@ -95,8 +104,11 @@ def _give(sampler: Any, epoch: int) -> None:
         return
 
 
-class Numbering:
-    """One loader's. `stores` names the attributes in which a sampler keeps its epoch."""
+class SamplerEpochs:
+    """One loader's count of its samplers' epochs.
+
+    `stores` gives, for a place in the chain, the attributes in which that sampler keeps its epoch.
+    """
 
     def __init__(
         self, chain: list[Any], stores: Callable[[int], Collection[str]] | None = None
@@ -131,7 +143,7 @@ class Numbering:
                 (n, "epoch"): own["epoch"] for n, own in held.items() if "epoch" in own
             }
 
-    def take_over(self, original: "Numbering") -> None:
+    def take_over(self, original: "SamplerEpochs") -> None:
         """For a copy of the samplers."""
         self._shift, self._is_fresh = original._shift, original._is_fresh
         self._assigned, self._epoch = dict(original._assigned), original._epoch
@@ -139,13 +151,13 @@ class Numbering:
             if number in self._watched:
                 self._watched[number].expect(watched.pending())
 
-    def apart(self, code: Callable[..., Any], *args: Any) -> Any:
+    def run_own(self, code: Callable[..., Any], *args: Any) -> Any:
         """Run the samplers' own code. What that assigns is not the program's word."""
         for watched in self._watched.values():
-            code = partial(watched.apart, code)
+            code = partial(watched.run_own, code)
         return code(*args)
 
-    def upcoming(self, epoch: int) -> Told:
+    def upcoming(self, epoch: int) -> EpochSetup:
         """For a pass over `epoch` that began now."""
         assigned = dict(self._assigned)
         if epoch != self._epoch:  # The sampler may have counted on by itself.
@@ -157,12 +169,11 @@ class Numbering:
             if not (counts_on and value == epoch + self._shift)
         }
         as_it_is = self._can_tell and self._is_fresh and not epoch
-        triples = tuple((*key, value) for key, value in sorted(assigned.items()))
-        return Told(self._shift, triples, () if as_it_is else None)
+        return EpochSetup(self._shift, _listed(assigned), () if as_it_is else None)
 
-    def settled(self) -> Told:
+    def settled(self) -> EpochSetup:
         """Like `upcoming`, without what the program has assigned since a pass last began."""
-        return Told(self._shift, tuple((*key, n) for key, n in sorted(self._assigned.items())))
+        return EpochSetup(self._shift, _listed(self._assigned))
 
     @property
     def is_known(self) -> bool:
@@ -172,20 +183,20 @@ class Numbering:
     def current(self, epoch: int) -> int:
         return self.settled().number(epoch)
 
-    def follow(self, epoch: int, told: Told) -> None:
+    def follow(self, epoch: int, setup: EpochSetup) -> None:
         """Go on from a pass that begins, or from a state."""
-        self._shift, self._epoch, self._is_fresh = told.shift, epoch, told.calls == ()
-        self._assigned = {(sampler, name): value for sampler, name, value in told.assigned}
+        self._shift, self._epoch, self._is_fresh = setup.shift, epoch, setup.calls == ()
+        self._assigned = {(sampler, name): value for sampler, name, value in setup.assigned}
         self._write(self._assigned)
 
     def named(self, epoch: int) -> None:
         """The program has named the coming epoch. It is that of all that have a `set_epoch`."""
         assigned = self._assigned | self._pending()
-        told = [key for key in assigned if has_set_epoch(self.chain[key[0]])]
-        self._assigned = {key: value for key, value in assigned.items() if key not in told}
+        superseded = [key for key in assigned if has_set_epoch(self.chain[key[0]])]
+        self._assigned = {key: value for key, value in assigned.items() if key not in superseded}
         self._shift, self._epoch, self._is_fresh = 0, None, False
         # The number is written at once, so that a later assignment of the old one shows.
-        self._write(dict.fromkeys(told, epoch))
+        self._write(dict.fromkeys(superseded, epoch))
 
     def _write(self, values: dict[tuple[int, str], int]) -> None:
         for (sampler, name), value in values.items():
@@ -200,3 +211,7 @@ class Numbering:
             for name, value in watched.pending().items()
             if name == "epoch" or (self._stores is not None and name in self._stores(number))
         }
+
+
+def _listed(assigned: dict[tuple[int, str], int]) -> tuple[Assignment, ...]:
+    return tuple(Assignment(*key, epoch) for key, epoch in sorted(assigned.items()))

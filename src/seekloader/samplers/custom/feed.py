@@ -1,4 +1,8 @@
-"""One run of a custom sampler through an epoch, read only as far as it is needed."""
+"""One pass over a custom sampler, read only as far as it is needed.
+
+The loop may steer the sampler between two pulls, as a curriculum does. Such updates are logged, so
+that a replay can make them again at the same positions.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,12 +12,9 @@ from typing import Any, NamedTuple
 
 from seekloader.errors import MAX_COUNT
 from seekloader.orders.dealing import Layout, Steerable, count_steps
-from seekloader.samplers.custom.numbering import Told
-from seekloader.samplers.custom.owned import States
-from seekloader.samplers.custom.prefix import Prefix
-from seekloader.samplers.custom.sampler import CustomSampler
-from seekloader.samplers.custom.steering import Steering
-from seekloader.samplers.custom.updates import Update, Updates, edited
+from seekloader.samplers.custom.epochs import EpochSetup
+from seekloader.samplers.custom.resume_point import Prefix, Update, UpdateLog, edited, edits_between
+from seekloader.samplers.custom.sampler import CustomSampler, States
 
 _BULK, _LONGEST_PULL = 1024, 65536
 _EAGER = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
@@ -33,7 +34,77 @@ class Pull(NamedTuple):
     owned: States | None = None
 
 
-class Run(Steerable):
+class _AfterPull(NamedTuple):
+    """The sampler as our own call left it. Whatever differs later is the loop's doing."""
+
+    state: Any
+    settings: Any
+    """None where nobody will ask, as they cost time."""
+
+
+class UpdateWatcher:
+    """Notices what the loop changes in a sampler between two pulls."""
+
+    def __init__(self, sampler: CustomSampler) -> None:
+        self._sampler = sampler
+        self.updates = UpdateLog()
+        self.is_watched = False
+        """Whether steps are waiting that were read ahead, so that a change would come late."""
+        self.came_late = False
+        self._seen: _AfterPull | None = None  # None also while a pull is under way
+        self._unsteady: Any = None
+
+    @property
+    def state(self) -> Any:
+        """The sampler's own state after the latest pull, or None in mid-pull."""
+        seen = self._seen
+        return None if seen is None else seen.state
+
+    def before_pull(self, state: Any, position: int, held_from: int) -> bool:
+        """Log what has been changed in `state`, and say whether a change is known to be late."""
+        if (seen := self._seen) is None:
+            return False
+        if (edits := edits_between(seen.state, state)) is not None:
+            self.updates = self.updates.plus(Update(position, edits), held_from)
+        late = self.is_watched and (edits is not None or self._settings_differ(seen))
+        self._seen = None
+        return late
+
+    def after_pull(self, may_be_a_peek: bool) -> None:
+        settings = self._sampler.settings() if self.is_watched or may_be_a_peek else None
+        self._seen = _AfterPull(self._sampler.get_state(), settings)
+
+    def calibrate(self) -> None:
+        """A state may hold the global generators, which are others outside the epoch's scope."""
+        self._unsteady = edits_between(self.state, self._sampler.get_state())
+
+    def fresh_edits(self) -> Any:
+        """What has been changed in the state since the latest pull. Any thread may ask."""
+        seen = self._seen
+        if seen is None or seen.state is None:
+            return None
+        try:
+            state = self._sampler.get_state()
+        except Exception:
+            if seen is self._seen:
+                raise
+        if seen is not self._seen:  # Another pull has begun, and has logged them.
+            return None
+        edits = edits_between(seen.state, state)
+        if isinstance(edits, dict) and isinstance(self._unsteady, dict):
+            return {key: edits[key] for key in edits if key not in self._unsteady} or None
+        return None if self._unsteady is not None else edits
+
+    def has_changed(self) -> bool:
+        """Whether the loop has changed the sampler since the latest pull."""
+        seen = self._seen
+        return seen is not None and (self._settings_differ(seen) or self.fresh_edits() is not None)
+
+    def _settings_differ(self, seen: _AfterPull) -> bool:
+        return seen.settings is not None and seen.settings != self._sampler.settings()
+
+
+class IndexFeed(Steerable):
     """An `Epoch` that holds the pulls from the latest step handed over to the latest planned.
 
     It starts under the epoch's seed, from the sampler as it is. To start elsewhere, call `load`.
@@ -46,23 +117,23 @@ class Run(Steerable):
         sampler: CustomSampler,
         seed: int,
         epoch: int,
-        told: Told | None = None,
+        setup: EpochSetup | None = None,
         in_bulk: bool = False,
     ) -> None:
-        self.sampler, self._seed, self._epoch = sampler, seed, epoch
+        self.sampler, self._seed, self.epoch = sampler, seed, epoch
         self._call = sampler.caller(seed, epoch)
         sampler.owned.find()
         self.owned = sampler.owned.get(undrawn_too=True)
         """The sampler's generators at the epoch's start."""
-        self.told = sampler.numbering.upcoming(epoch) if told is None else told
-        self._call(self.told.tell, sampler.chain, epoch)
-        self.claimed = self.promised = sampler.promise(seed, epoch)
-        """The sampler's length. `promised` is corrected where its iterator knows better."""
-        self.start = sampler.get_state()
+        self.setup = sampler.epochs.upcoming(epoch) if setup is None else setup
+        self._call(self.setup.apply, sampler.chain, epoch)
+        self.claimed = self.expected = sampler.finite_length(seed, epoch)
+        """The sampler's length. `expected` is corrected where its iterator knows better."""
+        self.start_state = sampler.get_state()
         """The sampler's own state at the epoch's start."""
-        self.steering = Steering(sampler)
+        self.watcher = UpdateWatcher(sampler)
         self.given = 0
-        """How many items it has yielded in this run."""
+        """How many items it has yielded in this pass."""
         self.exhausted = self.resumed = False
         self.is_fixed = False
         """Its iterator is that of a list, so the whole epoch has been decided."""
@@ -78,11 +149,11 @@ class Run(Steerable):
     def load(
         self,
         state: Any,
-        updates: Updates = Updates(),  # noqa: B008
+        updates: UpdateLog = UpdateLog(),  # noqa: B008
         base: Prefix | None = None,
         owned: States | None = None,
         iterates_anew: bool = False,
-    ) -> "Run":
+    ) -> "IndexFeed":
         """Start from the sampler's own `state`, after `base`, and repeat the loop's `updates`.
 
         A sampler whose state holds its place may need a new iterator after each of those.
@@ -93,7 +164,7 @@ class Run(Steerable):
         self._due = [
             update for update in updates.log if not base or update.position > base.position
         ]
-        self.steering.updates, self._iterates_anew = updates, iterates_anew
+        self.watcher.updates, self._iterates_anew = updates, iterates_anew
         self.resumed = state is not None
         return self
 
@@ -128,10 +199,10 @@ class Run(Steerable):
     def goes_on(self, position: int, layout: Layout) -> bool:
         if self.reads_ahead(layout) or self.exhausted:
             return False
-        if self.promised is None:  # As in torch, its end shows when the next batch is asked for.
+        if self.expected is None:  # As in torch, its end shows when the next batch is asked for.
             return True
         done = self.batches_before(position) if self.sampler.batched else position
-        return count_steps(max(self.promised - done, 0), layout) > 0
+        return count_steps(max(self.expected - done, 0), layout) > 0
 
     def pull_items(self, count: int) -> bool:
         """Have the sampler yield `count` more times, and say whether it did."""
@@ -183,12 +254,12 @@ class Run(Steerable):
 
     def state_at(self, position: int) -> Any:
         """The sampler's own state at `position` or just before, with the loop's later updates."""
-        latest, pull = self.steering.state, self.pull_at(position)
+        latest, pull = self.watcher.state, self.pull_at(position)
         if latest is not None and position >= self.pulled and not self.exhausted:
             return latest
-        log = self.steering.updates.log
+        log = self.watcher.updates.log
         later = (each.edits for each in log if each.position > pull.start.position)
-        return edited(self.start if pull.state is None else pull.state, *later)
+        return edited(self.start_state if pull.state is None else pull.state, *later)
 
     def release(self, position: int) -> None:
         """Forget the pulls that lie wholly before `position`, but never the latest."""
@@ -202,7 +273,7 @@ class Run(Steerable):
         return min(position, self.pulled)
 
     def repeats(self, prefix: Prefix, keep_from: int = MAX_COUNT) -> bool:
-        """Read on through `prefix`, and say whether this run began with the same samples."""
+        """Read on through `prefix`, and say whether this pass began with the same samples."""
         self.skip_to(prefix.position, keep_from)
         return self.prefix(prefix.position).matches(prefix)
 
@@ -216,9 +287,9 @@ class Run(Steerable):
         while self._due and self._due[0].position <= position:
             state = edited(self._call(self.sampler.get_state), self._due.pop(0).edits)
             if self._iterates_anew:
-                self._iterator, self._call = None, self.sampler.caller(self._seed, self._epoch)
+                self._iterator, self._call = None, self.sampler.caller(self._seed, self.epoch)
             self._call(self.sampler.set_state, state)
-            self._call(self.steering.after_pull, not self.first)
+            self._call(self.watcher.after_pull, not self.first)
 
     def _pull(self, count: int) -> None:
         count, start = max(count, _BULK if self.in_bulk else 1), self._pulls[-1].stop
@@ -229,8 +300,9 @@ class Run(Steerable):
         # A list's iterator runs no code of the sampler's, and so needs no scope.
         state, owned, given = self._read(count) if self.is_fixed else self._call(self._read, count)
         if not self.given:
-            self.steering.calibrate()
+            self.watcher.calibrate()
         self.given += len(given)
+        self.sampler.yielded += len(given)
         items, ends = given, []
         if self.sampler.batched:
             items = list(chain.from_iterable(given))
@@ -244,20 +316,20 @@ class Run(Steerable):
     def _read(self, count: int) -> tuple[Any, States | None, list[Any]]:
         sampler, state = self.sampler, self.sampler.get_state()
         owned = None if state is None else sampler.owned.get(undrawn_too=True)
-        late = self.steering.before_pull(state, self.pulled, self.first)
+        late = self.watcher.before_pull(state, self.pulled, self.first)
         self.broken = True
         if self._iterator is None:
             iterator = iter(sampler.top)
             self.is_fixed = type(iterator) in _EAGER and state is None and not sampler.shared.tables
             if self.is_fixed:
-                self.promised = length_hint(iterator)
+                self.expected = length_hint(iterator)
             # islice would call `__iter__` again, which resets a sampler that is its own iterator.
             self._iterator = iterator if self.is_fixed else map(next, repeat(iterator))
         items = islice(self._iterator, count)
         # A batch sampler may fill the same list again for its next batch.
         given = list(map(_as_batch, items) if sampler.batched else items)
-        self.steering.after_pull(may_be_a_peek=not self.first)
-        self.steering.came_late |= late and bool(given)
+        self.watcher.after_pull(may_be_a_peek=not self.first)
+        self.watcher.came_late |= late and bool(given)
         return state, owned, given
 
 
