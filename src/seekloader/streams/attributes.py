@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from seekloader.objects.generators import get_state, global_generators, same_state, set_state
 from seekloader.sources.fingerprints import fingerprint
-from seekloader.streams.held import Held, can_be_held
+from seekloader.streams.held import RewindableIterator, can_be_held
 
 _GENERATORS = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 _CONTAINERS = (list, dict, set, deque)
@@ -44,7 +44,7 @@ def values_of(dataset: Any) -> list[Any]:
     return [value for part in _parts(dataset) for value in _attributes(part).values()]
 
 
-class Before:
+class PeekUndo:
     """A dataset's attributes as a pass begins, to undo a look at its first batch."""
 
     def __init__(self, dataset: Any) -> None:
@@ -75,7 +75,7 @@ class Before:
             _fill(value, content)
 
 
-class Counters:
+class AttributeLog:
     """A dataset's attributes after each recent batch, to take back what was read ahead.
 
     Its own generators and its short lists, dicts, sets and deques count with their contents. In
@@ -85,7 +85,7 @@ class Counters:
     def __init__(self, dataset: Any, in_worker: bool) -> None:
         self._dataset, self._in_worker = dataset, in_worker
         self._held = [getattr(part, "__dict__", {}) for part in _parts(dataset)]
-        self._iterators: list[Held] = []
+        self._iterators: list[RewindableIterator] = []
         self._lengths: dict[int, int] | None = None  # of long containers, by id
         self._shrunk: set[int] = set()
         self._hold()
@@ -99,8 +99,10 @@ class Counters:
             for name, value in list(held.items()):
                 if can_be_held(value):
                     same = (each for each in self._iterators if each.stands_for(value))
-                    value = held[name] = next(same, None) or Held(value, self._dataset)
-                if type(value) is Held and value not in self._iterators:
+                    value = held[name] = next(same, None) or RewindableIterator(
+                        value, self._dataset
+                    )
+                if type(value) is RewindableIterator and value not in self._iterators:
                     value.recording, value.asked = True, False
                     self._iterators.append(value)
 
@@ -169,7 +171,7 @@ class Counters:
         if holds_iterator(self._dataset) and not self._iterators:
             return False
         changed = {key for key, seen in _others(self._dataset) if (key, seen) not in self._others}
-        changed -= {id(v) for v in values if type(v) is Held or can_be_held(v)}
+        changed -= {id(v) for v in values if type(v) is RewindableIterator or can_be_held(v)}
         if not all(key in now.contents and now.differs(self._first, key) for key in changed):
             return False
         used = [key for key in then.contents if then.differs(latest, key)]
@@ -191,7 +193,7 @@ class _Moment(NamedTuple):
     attributes: list[dict[str, Any]]
     contents: dict[int, tuple[Any, Any]]
     """By id, each followed value with what it holds."""
-    taken: dict[Held, int]
+    taken: dict[RewindableIterator, int]
 
     def holds(self, value: Any) -> bool:
         return any(each is value for held in self.attributes for each in held.values())

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from seekloader.errors import Notices
-from seekloader.streams.marks import Mark
+from seekloader.streams.state import ReaderState
 from seekloader.workers.options import Options
 from seekloader.workers.reader import Result
 
@@ -16,7 +16,7 @@ class Checks:
         self._options = options
         self._censuses: set[int] = set()
 
-    def inspect(self, result: Result, marks: Sequence[Mark]) -> None:
+    def inspect(self, result: Result, marks: Sequence[ReaderState]) -> None:
         """`marks` are those of all readers, to hold this one's rows against."""
         note, mark = result.note, result.state.mark
         for cause, message in note.warnings:
@@ -34,7 +34,7 @@ class Checks:
         if note.census is not None:
             self._censuses.add(note.census)
 
-    def _begin_alike(self, mark: Mark, other: Mark, drew: bool) -> bool:
+    def _begin_alike(self, mark: ReaderState, other: ReaderState, drew: bool) -> bool:
         if mark.opening.blind or (mark.ahead and {mark.past} == set(mark.ahead)):
             return False  # Rows that cannot be told from each other show nothing.
         if other.opening == mark.opening:

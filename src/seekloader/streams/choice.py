@@ -6,20 +6,22 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from seekloader.streams.kinds import Kind, PipeKind
+from seekloader.streams.traits import PipeTraits, StreamTraits
 
 
-def kind_of(dataset: Any) -> Kind:
+def traits_of(dataset: Any) -> StreamTraits:
     if isinstance(dataset, IterDataPipe):
-        return PipeKind(dataset)
+        return PipeTraits(dataset)
     # Only a program that has imported `datasets` can hold one of its streams.
     stream = getattr(sys.modules.get("datasets"), "IterableDataset", None)
     if isinstance(stream, type):
         held = (dataset, *getattr(dataset, "__dict__", {}).values())
         if found := [value for value in held if isinstance(value, stream)]:
-            kind: Kind = import_module("seekloader.streams.hugging_face").kind_of(dataset, found)
+            kind: StreamTraits = import_module("seekloader.streams.hugging_face").traits_of(
+                dataset, found
+            )
             return kind
-    kind = Kind(dataset)
+    kind = StreamTraits(dataset)
     if "webdataset" in sys.modules:
         find = import_module("seekloader.streams.webdataset").unrepeatable_stage
         kind.unrepeatable = find(dataset)

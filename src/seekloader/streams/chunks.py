@@ -18,10 +18,10 @@ from seekloader.ranks.topology import Topology
 from seekloader.seeding.rng import get_streams, set_streams, where_generators_stand
 from seekloader.sources.epochs import Shifts, announce
 from seekloader.sources.fingerprints import Fingerprint, fingerprint
-from seekloader.streams.attributes import Counters
-from seekloader.streams.forwarded import Forwarded
-from seekloader.streams.kinds import Kind
-from seekloader.streams.marks import Failure, Snapshot
+from seekloader.streams.attributes import AttributeLog
+from seekloader.streams.forwarded import NestedStates
+from seekloader.streams.state import DatasetState, SkippedError
+from seekloader.streams.traits import StreamTraits
 from seekloader.workers.collate import makes_copies, quicker
 from seekloader.workers.options import Options
 from seekloader.workers.reader import ReadContext
@@ -36,7 +36,7 @@ _FINGERPRINT = attrgetter("fingerprint")
 T = TypeVar("T")
 
 
-class Cut(NamedTuple):
+class ChunkSpec(NamedTuple):
     """How one rank makes batches of one epoch."""
 
     seed: int
@@ -46,7 +46,7 @@ class Cut(NamedTuple):
     rank: int
     """This rank's place in `layout`."""
     ranks: Topology
-    """The ranks for `Kind.view` to split the data over."""
+    """The ranks for `StreamTraits.view` to split the data over."""
     draws: int
     """Ranks with the same number here get the same random draws while reading."""
     shifts: Shifts
@@ -56,7 +56,7 @@ class Cut(NamedTuple):
     """Whether fingerprints cover the whole of a row."""
     owned: bool = True
     """Whether the generators of transforms and of `collate_fn` are seeded too."""
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[SkippedError, ...] = ()
 
 
 class Chunk(NamedTuple):
@@ -64,7 +64,7 @@ class Chunk(NamedTuple):
 
     number: int
     fingerprint: Fingerprint
-    own: Snapshot | None
+    own: DatasetState | None
     """Taken right after it, if one was."""
     positions: range
     """Where this rank's rows stand in it."""
@@ -89,30 +89,30 @@ class _Rows(NamedTuple):
         return self.rows[positions.start : positions.stop : positions.step]
 
 
-class Chunks:
+class ChunkIterator:
     """It reads a few chunks ahead: to know which is the last, and for a resume to check."""
 
     def __init__(
         self,
-        kind: Kind,
+        kind: StreamTraits,
         options: Options,
-        cut: Cut,
+        spec: ChunkSpec,
         reader: int,
-        port: ReadContext,
-        left: Snapshot | None = None,
+        port: Port,
+        left: DatasetState | None = None,
     ) -> None:
         """The dataset is first put where an earlier pass has `left` it."""
-        self.kind, self.options, self.cut = kind, options, cut
+        self.kind, self.options, self.spec = kind, options, spec
         self.ahead: deque[Chunk] = deque()
         self.count = 0
         """Chunks read."""
         self.ended = False
         self.error: Exception | None = None
         """It is raised in its turn, after the chunks before it."""
-        self.failure = Failure(0, False)
+        self.failure = SkippedError(0, False)
         """Where that error came."""
-        self.forwarded = Forwarded()
-        self.latest: Snapshot | None = None
+        self.nested = NestedStates()
+        self.latest: DatasetState | None = None
         """The last one from before the iterator ran out."""
         self.trouble: str | None = None
         """Why no snapshots are being taken of a dataset that offers them."""
@@ -126,17 +126,17 @@ class Chunks:
         """If it is set to a list, the next two rows are noted there."""
         self.rows: list[Fingerprint] | None = None
         """If it is set to a list, all rows of a stream that `drew` are noted there."""
-        self.counters: Counters | None = None
+        self.counters: AttributeLog | None = None
         """If it is set, it is told of each read."""
-        self._failures, self._offset = deque(cut.failures), 0
-        self._size = cut.layout.batch_size * cut.layout.world_size
+        self._failures, self._offset = deque(spec.failures), 0
+        self._size = spec.layout.batch_size * spec.layout.world_size
         self._depth = -(-_ROWS_AHEAD // self._size)
-        name = f"stream {cut.draws} {reader}"
-        seeder = partial(options.seeder, cut.seed, cut.epoch, owned=cut.owned)
+        name = f"stream {spec.draws} {reader}"
+        seeder = partial(options.seeder, spec.seed, spec.epoch, owned=spec.owned)
         self._batch_seeder, self._sample_seeder = seeder(name), seeder(f"{name} sample")
-        self._collate_seeder = seeder(f"{name} collate {cut.rank}")
+        self._collate_seeder = seeder(f"{name} collate {spec.rank}")
         is_object = not isinstance(options.collate_fn, FunctionType)
-        self._may_make_generator = is_object and cut.owned and options.rng is not None
+        self._may_make_generator = is_object and spec.owned and options.rng is not None
         self._holders: tuple[Any, Any] = (None, None)
         self._due: int | None = None
         self._looks = 0
@@ -149,15 +149,15 @@ class Chunks:
             own, iterator = self._states(left)
             if own is not None or isinstance(options.dataset, Iterator):
                 cast(Any, options.dataset).load_state_dict(iterator if own is None else own)
-        announce(options, cut.seed, cut.epoch, cut.shifts)
-        self.view = kind.view(options.dataset, cut.ranks, cut.seed, cut.epoch)
+        announce(options, spec.seed, spec.epoch, spec.shifts)
+        self.view = kind.view(options.dataset, spec.ranks, spec.seed, spec.epoch)
 
     @property
     def stateful(self) -> bool:
         """Whether the dataset itself, not only its iterator, has a state to go by."""
         return self.kind.inexact is None and has_state(self.view)
 
-    def start(self, snapshot: Snapshot | None = None) -> "Chunks":
+    def start(self, snapshot: DatasetState | None = None) -> "ChunkIterator":
         """Make the iterator. States are loaded in torchdata's order."""
         dataset_state, iterator_state = self._states(snapshot) if snapshot else (None, None)
         if dataset_state is not None:
@@ -188,15 +188,15 @@ class Chunks:
             self._due, self.trouble = self.count + 1, None
         return self
 
-    def _states(self, snapshot: Snapshot) -> Any:
+    def _states(self, snapshot: DatasetState) -> Any:
         states = pickle.loads(snapshot.states)
-        return states if self.kind.repeatable else self.forwarded.watch(states, snapshot.states)
+        return states if self.kind.repeatable else self.nested.watch(states, snapshot.states)
 
     def close(self) -> None:
         """Let a generator's `finally` run now, not when the dataset is in use again."""
         if self._iterator is not None:
             self.kind.forget_loaded(self.view)
-        self.forwarded.release()
+        self.nested.release()
         if self.counters is not None:
             self.counters.stop()
         self._iterator, self._holders = None, (None, None)
@@ -280,7 +280,7 @@ class Chunks:
         self.drew = where_generators_stand() != before
         return result
 
-    def fill(self, unwanted: int = 0) -> "Chunks":
+    def fill(self, unwanted: int = 0) -> "ChunkIterator":
         """Read a few rows ahead. The chunks up to number `unwanted` are not collated."""
         count = self.count
         try:
@@ -289,7 +289,7 @@ class Chunks:
                     self.ahead.append(chunk)
                 count = self.count
         except Exception as error:
-            self.error, self.failure = error, Failure(count, self.count > count)
+            self.error, self.failure = error, SkippedError(count, self.count > count)
         return self
 
     def pop(self, unwanted: int) -> Chunk:
@@ -324,18 +324,18 @@ class Chunks:
         return self._collate_fn(spare)
 
     def _chunk(self, rows: list[Any], wanted: bool) -> Chunk | None:
-        layout = self.cut.layout
+        layout = self.spec.layout
         if layout.drop_last and self.ended:
             return None
         own, positions, padding, shared = rows, range(len(rows)), 0, layout.world_size > 1
         if shared:
-            rank_slice = deal(_Rows(rows), Step(0, len(rows), self.ended), layout, self.cut.rank)
+            rank_slice = deal(_Rows(rows), Step(0, len(rows), self.ended), layout, self.spec.rank)
             if rank_slice is None:
                 return None
             own, positions, padding = rank_slice
         if self.next_rows is not None and len(self.next_rows) < 2:
             self.next_rows += [fingerprint([row], True) for row in rows[: 2 - len(self.next_rows)]]
-        found = fingerprint(rows, self.cut.whole)  # before collate_fn, which may change the rows
+        found = fingerprint(rows, self.spec.whole)  # before collate_fn, which may change the rows
         if not wanted:
             return Chunk(self.count, found, None, positions, padding, own, False)
         due = self._due is not None and self.count >= self._due and not self.ended
@@ -343,7 +343,7 @@ class Chunks:
         batch = self.collate(own, self.count, shared or self.options.rng == "sample")
         return Chunk(self.count, found, snapshot, positions, padding, batch, True)
 
-    def snapshot(self) -> Snapshot | None:
+    def snapshot(self) -> DatasetState | None:
         dataset, iterator = self._holders
         try:
             states = pickle.dumps(
@@ -358,5 +358,5 @@ class Chunks:
             return None
         # Copying a large state for every batch would cost more than reading a few again on resume.
         self._due = self.count + min(1 + len(states) // _STATE_BYTES_PER_BATCH, _LONGEST_GAP)
-        self.latest = Snapshot(self.count, states)
+        self.latest = DatasetState(self.count, states)
         return self.latest

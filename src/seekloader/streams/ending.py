@@ -23,7 +23,7 @@ import torch.distributed as dist
 from seekloader.ranks.store import Board, board_of
 from seekloader.ranks.topology import Topology
 
-Rule = Literal["equal", "longest", "shortest"]
+EndRule = Literal["equal", "longest", "shortest"]
 """The ranks' streams must be equally long, or the epoch ends with this one of them."""
 
 GRACE, PATIENCE = 2.0, 10.0
@@ -51,31 +51,33 @@ class _Refusal(Exception):
     """The ranks cannot end together. The store's own errors are RuntimeErrors too."""
 
 
-class _Memory:
+class _Rounds:
     """What a process knows of its passes with one set of ranks, by their names."""
 
     def __init__(self) -> None:
         self.rounds = Counter[str]()
-        self.latest = weakref.WeakValueDictionary[str, Ending]()
+        self.latest = weakref.WeakValueDictionary[str, EndAgreement]()
         self.unheard: dict[str, Board] = {}
 
 
-_memories: "weakref.WeakKeyDictionary[Board, _Memory]" = weakref.WeakKeyDictionary()
+_memories: "weakref.WeakKeyDictionary[Board, _Rounds]" = weakref.WeakKeyDictionary()
 
 
-class Ending:
+class EndAgreement:
     """One pass's agreement, from step `base` of its epoch on.
 
     If the loader's last pass `was_alone`, a mere check does not wait for the other ranks.
     """
 
-    def __init__(self, ranks: Topology, name: str, base: int, rule: Rule, was_alone: bool) -> None:
+    def __init__(
+        self, ranks: Topology, name: str, base: int, rule: EndRule, was_alone: bool
+    ) -> None:
         self.rule, self.is_alone = rule, was_alone
         self._ranks, self._size, self._base = ranks, ranks.world_size, base
         self._name = f"ending/{name}/{rule}/{base}"
         self._shares_rank = dist.get_world_size(ranks.group) > ranks.world_size
         self._board: Board
-        self._memory: _Memory
+        self._memory: _Rounds
         self._first: dict[int, bool] = {}  # whether this rank has each of the first two steps
         self._cast: dict[int, int] = {}  # what it has added to the counters that still matter
         self._answers: dict[int, bool] = {}
@@ -166,7 +168,7 @@ class Ending:
     def _find_round(self, take: bool, is_empty: bool = False) -> None:
         if (root := board_of(self._ranks)) is None:
             raise _Apart
-        memory = self._memory = _memories.setdefault(root, _Memory())
+        memory = self._memory = _memories.setdefault(root, _Rounds())
         if (earlier := memory.latest.get(self._name)) is not self:
             # The other ranks may have taken this process's last pass of the name for this one.
             if earlier is not None:

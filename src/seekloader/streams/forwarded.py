@@ -32,7 +32,7 @@ def is_shuffled(stream: Any) -> bool:
     )
 
 
-class _Loaded(dict[str, Any]):
+class _NestedState(dict[str, Any]):
     stream: Any = None
     epoch = 0
     """That of the stream, as it first looked at this state."""
@@ -55,11 +55,11 @@ class _Loaded(dict[str, Any]):
         return dict, (list(self.items()) if self else [],)
 
 
-class Forwarded:
+class NestedStates:
     """The states of this kind that have been loaded for one iterator."""
 
     def __init__(self) -> None:
-        self._states: list[_Loaded] = []
+        self._states: list[_NestedState] = []
         self._is_hidden = False
 
     def watch(self, state: Any, pickled: bytes) -> Any:
@@ -96,7 +96,7 @@ class Forwarded:
     def _wrap(self, value: Any) -> Any:
         if isinstance(value, dict):
             if _KEY in value and "epoch" in value:
-                self._states.append(_Loaded(value))
+                self._states.append(_NestedState(value))
                 return self._states[-1]
             value.update({key: self._wrap(item) for key, item in value.items()})
         elif type(value) in (list, tuple):

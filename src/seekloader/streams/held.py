@@ -15,7 +15,7 @@ _LINKS = (Iterator, FrameType, MethodType, FunctionType, CellType, partial, tupl
 _MOST_LINKS = 1000
 
 
-class Held:
+class RewindableIterator:
     """Stands in for the iterator in the dataset's attribute."""
 
     def __init__(self, iterator: Iterator[Any], dataset: Any) -> None:
@@ -27,7 +27,7 @@ class Held:
         self.lost = False
         """Whether rows are gone from it, which matters only if it is read again."""
 
-    def __iter__(self) -> "Held":
+    def __iter__(self) -> "RewindableIterator":
         return self
 
     def __next__(self) -> Any:

@@ -15,10 +15,10 @@ from seekloader.orders.keys import derive_key
 from seekloader.ranks.topology import Topology
 from seekloader.sources.fingerprints import fingerprint
 from seekloader.streams.forwarded import is_shuffled, stages_of
-from seekloader.streams.kinds import Kind, Splitter
+from seekloader.streams.traits import Splitter, StreamTraits
 
 
-def kind_of(dataset: Any, streams: list[Any]) -> Kind:
+def traits_of(dataset: Any, streams: list[Any]) -> StreamTraits:
     """`streams` holds `dataset` itself, or the Hugging Face streams among its attributes."""
     if not all(hasattr(s, name) for s in streams for name in ("_ex_iterable", "_distributed")):
         raise RuntimeError(
@@ -26,13 +26,13 @@ def kind_of(dataset: Any, streams: list[Any]) -> Kind:
             "know, so it cannot tell whether they are split or shuffled. Upgrade seekloader, or "
             "install datasets 4.0 to 5.2."
         )
-    kind = _Stream(dataset) if isinstance(dataset, IterableDataset) else Kind(dataset)
+    kind = _Stream(dataset) if isinstance(dataset, IterableDataset) else StreamTraits(dataset)
     if any(map(is_shuffled, streams)):
         kind.inexact = "Its state leaves out what its shuffle buffer holds."
     return kind
 
 
-class _Stream(Kind):
+class _Stream(StreamTraits):
     carries = False
     repeatable = True
 

@@ -12,32 +12,32 @@ from seekloader.objects.values import copy_of
 from seekloader.ranks.topology import ALONE
 from seekloader.sources.fingerprints import Fingerprint
 from seekloader.streams.attributes import (
-    Before,
-    Counters,
+    AttributeLog,
+    PeekUndo,
     holds_iterator,
     iterators_of,
     memory_of,
     values_of,
 )
-from seekloader.streams.chunks import Chunk, Chunks, Cut
-from seekloader.streams.kinds import Kind
-from seekloader.streams.marks import Failure, Mark, Origin, Snapshot
-from seekloader.streams.resuming import Pulse, Warnings, by_replay, by_state, drain
+from seekloader.streams.chunks import Chunk, ChunkIterator, ChunkSpec
+from seekloader.streams.resuming import ReplayLog, Warnings, by_replay, by_state, drain
+from seekloader.streams.state import Carryover, DatasetState, ReaderState, SkippedError
+from seekloader.streams.traits import StreamTraits
 from seekloader.workers.options import Options
 from seekloader.workers.reader import ReadContext, Reader, Reply
 
 
-class Assignment(NamedTuple):
+class ReaderTask(NamedTuple):
     """A reader's state: what it is to do in a pass, and how far it has come."""
 
-    cut: Cut
+    spec: ChunkSpec
     number: int
-    mark: Mark
+    mark: ReaderState
     unwanted: int
     """The batches up to this number are passed over. Only the last of them is sent."""
 
 
-class Note(NamedTuple):
+class BatchReport(NamedTuple):
     positions: range = range(0)
     """Where the batch's rows stand in their chunk. Empty if the reader has ended with no batch."""
     padding: int = 0
@@ -48,16 +48,16 @@ class Note(NamedTuple):
     sample: Fingerprint | None = None
     """The epoch's first rows before they are split, from the first reader."""
     census: int | None = None
-    """With a reader's last batch. See `Chunks.census`."""
-    failure: Failure | None = None
+    """With a reader's last batch. See `ChunkIterator.census`."""
+    failure: SkippedError | None = None
     """Instead of a batch: the reader's next answer is an error, which came here."""
 
 
 class _Paused(NamedTuple):
     """An iterator that is kept in the loop's process, as another might not give the same rows."""
 
-    cut: Cut
-    mark: Mark
+    spec: ChunkSpec
+    mark: ReaderState
     """It goes on if the next pass starts from here."""
     first: Chunk | None
     """A copy of the batch that was looked at. If None, an error has stopped it."""
@@ -68,20 +68,20 @@ class _Paused(NamedTuple):
 class StreamReader(Reader):
     """All work is the same: the next batch. A reply's update is the mark after that batch."""
 
-    def __init__(self, kind: Kind, options: Options, in_worker: bool) -> None:
+    def __init__(self, kind: StreamTraits, options: Options, in_worker: bool) -> None:
         self.options, self._kind = options, kind
         self._replies: Generator[Reply, None, None] | None = None
         self._carries = kind.carries and (options.persistent_workers or not in_worker)
         self._fresh: bytes | None = None  # the dataset's own state before it was ever read
-        self._holds: Origin | None = Origin()  # None in mid-pass
+        self._holds: Carryover | None = Carryover()  # None in mid-pass
         self._laps = 0
         self._resumed_with: Fingerprint | None = None
-        self._chunks: Chunks | None = None
+        self._chunks: ChunkIterator | None = None
         self._state_before: bytes | None = None  # the dataset's own, before the latest iterator
         self._memory: list[Any] = []  # its attributes, likewise
         self._iterators: list[Any] = []  # among them
-        self._before: Before | None = None  # while the latest pass can be undone
-        self._counters: Counters | None = None  # of the latest pass
+        self._before: PeekUndo | None = None  # while the latest pass can be undone
+        self._counters: AttributeLog | None = None  # of the latest pass
         self._paused: _Paused | None = None
         self._in_worker = in_worker
 
@@ -90,21 +90,21 @@ class StreamReader(Reader):
         running = ("_replies", "_chunks", "_paused", "_before", "_counters", "_port", "_pulse")
         return {**vars(self), **dict.fromkeys(running), "_iterators": []}
 
-    def start(self, state: Assignment) -> None:
+    def start(self, state: ReaderTask) -> None:
         self.close()
         self._assignment = state
 
     def read(self, work: None, port: ReadContext) -> Reply:
         if self._replies is None:
             self._port, self._replies = port, self._run(*self._assignment)
-        return next(self._replies, None) or Reply(None, None, Note())
+        return next(self._replies, None) or Reply(None, None, BatchReport())
 
-    def follow(self, state: Assignment, update: Mark | None) -> Assignment:
+    def follow(self, state: ReaderTask, update: ReaderState | None) -> ReaderTask:
         if update is None:
             return state
         if update.own is None and update.sequel is None and state.mark.own is not None:
             update = update._replace(own=state.mark.own)  # A snapshot is sent only once.
-        return Assignment(state.cut, state.number, update, state.unwanted)
+        return ReaderTask(state.spec, state.number, update, state.unwanted)
 
     def close(self) -> None:
         replies, self._replies = self._replies, None
@@ -112,24 +112,26 @@ class StreamReader(Reader):
             replies.close()
 
     def _run(
-        self, cut: Cut, number: int, mark: Mark, unwanted: int
+        self, spec: ChunkSpec, number: int, mark: ReaderState, unwanted: int
     ) -> Generator[Reply, None, None]:
         if mark.sequel is not None:
             return
-        cut = cut._replace(whole=not mark.sampled, owned=not mark.unseeded, failures=mark.failures)
+        spec = spec._replace(
+            whole=not mark.sampled, owned=not mark.unseeded, failures=mark.failures
+        )
         self._number, info = number, get_worker_info()
         where = f" in worker {number}" if info else ""
-        self._pulse = Pulse(self._kind.name + where, self._port.heartbeat)
+        self._pulse = ReplayLog(self._kind.name + where, self._port.beat)
         notes: Warnings = []
         try:
-            chunks, sample = self._unpause(cut, mark, unwanted), None
+            chunks, sample = self._unpause(spec, mark, unwanted), None
             if chunks is None and mark.batches:
-                chunks = self._resume(cut, mark, notes)
+                chunks = self._resume(spec, mark, notes)
             elif chunks is None:
-                sample = self._unsplit_sample(cut) if cut.compares and not number else None
-                chunks = self._begin(cut, mark.origin, unwanted - 1)
-                if cut.compares and info and info.num_workers > 1:
-                    chunks.rows = None if cut.epoch or chunks.count else []
+                sample = self._unsplit_sample(spec) if spec.compares and not number else None
+                chunks = self._begin(spec, mark.origin, unwanted - 1)
+                if spec.compares and info and info.num_workers > 1:
+                    chunks.rows = None if spec.epoch or chunks.count else []
             yield from self._batches(chunks, mark, unwanted, notes, sample)
         finally:
             if self._in_worker and self._before is not None:
@@ -140,23 +142,28 @@ class StreamReader(Reader):
     def rewind(self) -> None:
         """Give the dataset its first state back, for other readers to be copied from it."""
         self.close()
-        if self._carries and self._holds != Origin():
+        if self._carries and self._holds != Carryover():
             self._load_fresh()
 
-    def _unsplit_sample(self, cut: Cut) -> Fingerprint | None:
+    def _unsplit_sample(self, spec: ChunkSpec) -> Fingerprint | None:
         """A filter that goes by the rank shows only in the rows, and only before the split."""
-        if cut.ranks.world_size == 1 or not self._kind.filters:
+        if spec.ranks.world_size == 1 or not self._kind.filters:
             return None
-        return self._new(cut._replace(ranks=ALONE, draws=0)).start().fill(MAX_COUNT).front()
+        return self._new(spec._replace(ranks=ALONE, draws=0)).start().fill(MAX_COUNT).front()
 
     def _batches(
-        self, chunks: Chunks, mark: Mark, unwanted: int, notes: Warnings, sample: Fingerprint | None
+        self,
+        chunks: ChunkIterator,
+        mark: ReaderState,
+        unwanted: int,
+        notes: Warnings,
+        sample: Fingerprint | None,
     ) -> Generator[Reply, None, None]:
         origin, batches, opening, past = mark[:4]
         start, kept = mark, (mark.sampled, mark.unseeded, mark.failures)
         chunks.fill(unwanted - 1)
         if not batches:
-            opening, layout = chunks.front(), chunks.cut.layout
+            opening, layout = chunks.front(), chunks.spec.layout
             # Not every rank sees the last rows of a stream that is dealt without padding.
             if layout.world_size > 1 and not (chunks.ended and layout.tail == "exact"):
                 sample = None if self._number else opening
@@ -179,26 +186,26 @@ class StreamReader(Reader):
                 notes.append(("replay", text))
                 chunks.trouble = None
             prints = chunks.fingerprints_ahead()
-            mark = Mark(origin, batches, opening, past, prints, chunk.own, None, *kept)
-            note = Note(chunk.positions, chunk.padding, (*notes,), chunks.drew, sample)
+            mark = ReaderState(origin, batches, opening, past, prints, chunk.own, None, *kept)
+            note = BatchReport(chunk.positions, chunk.padding, (*notes,), chunks.drew, sample)
             yield Reply(chunk.batch, mark, note)
             notes.clear()
         if chunks.error is not None:
             if not self._in_worker:
                 moved_on = mark._replace(failures=(*mark.failures, chunks.failure))
-                self._paused = _Paused(chunks.cut, moved_on, None, [])
-            yield Reply(None, None, Note(failure=chunks.failure))
+                self._paused = _Paused(chunks.spec, moved_on, None, [])
+            yield Reply(None, None, BatchReport(failure=chunks.failure))
             raise chunks.error
         sequel = self._end(chunks, origin, opening)
-        mark = Mark(origin, batches, opening, past, (), None, sequel, *kept)
-        note = Note(range(0), 0, (*notes,), chunks.drew, sample, chunks.census())
+        mark = ReaderState(origin, batches, opening, past, (), None, sequel, *kept)
+        note = BatchReport(range(0), 0, (*notes,), chunks.drew, sample, chunks.census())
         if chunk is None:
             yield Reply(None, mark, note)
             return
         batch = chunk.batch if chunk.collated else chunks.collate(chunk.batch, batches)
         yield Reply(batch, mark, note._replace(positions=chunk.positions, padding=chunk.padding))
 
-    def _allow_for_look(self, chunks: Chunks, start: Mark, chunk: Chunk) -> None:
+    def _allow_for_look(self, chunks: ChunkIterator, start: ReaderState, chunk: Chunk) -> None:
         """A pass that ends with its first batch has to be undone. One with a second does not."""
         dataset = self.options.dataset
         if chunk.number > 1:
@@ -207,14 +214,14 @@ class StreamReader(Reader):
             self._before.compare()
             if chunk.collated and holds_iterator(dataset):
                 first = chunk._replace(batch=copy_of(chunk.batch, shared=dataset))
-                self._paused = _Paused(chunks.cut, start, first, values_of(dataset))
+                self._paused = _Paused(chunks.spec, start, first, values_of(dataset))
 
-    def _unpause(self, cut: Cut, mark: Mark, unwanted: int) -> Chunks | None:
+    def _unpause(self, spec: ChunkSpec, mark: ReaderState, unwanted: int) -> ChunkIterator | None:
         paused, self._paused, chunks = self._paused, None, self._chunks
         if paused is None or chunks is None or not self.options.same_as(chunks.options):
             return None
         then = paused.mark
-        if (paused.cut._replace(failures=cut.failures), then.failures) != (cut, mark.failures):
+        if (paused.spec._replace(failures=spec.failures), then.failures) != (spec, mark.failures):
             return None
         if (then.origin.laps, then.batches) != (mark.origin.laps, mark.batches):
             return None
@@ -228,39 +235,39 @@ class StreamReader(Reader):
             return None
         return chunks
 
-    def _end(self, chunks: Chunks, origin: Origin, opening: Fingerprint) -> Origin:
+    def _end(self, chunks: ChunkIterator, origin: Carryover, opening: Fingerprint) -> Carryover:
         if not self._carries:
-            return Origin()
+            return Carryover()
         lead, state = origin.lead, _state_of(chunks)
         if origin.stop:
             lead = None if state == self._fresh else chunks.latest
         elif state != self._state_before:
             lead = chunks.latest
         remembers = origin.remembers or self._changed(chunks)
-        self._holds = Origin(lead, origin.laps + 1, True, remembers, opening, 0, origin.left)
+        self._holds = Carryover(lead, origin.laps + 1, True, remembers, opening, 0, origin.left)
         self._laps = self._holds.laps
         return self._holds
 
-    def _changed(self, chunks: Chunks) -> bool:
+    def _changed(self, chunks: ChunkIterator) -> bool:
         if chunks.stateful:
             return False
         dataset = self.options.dataset
         reads_on = {*map(id, iterators_of(dataset))} & {*map(id, self._iterators)}
         return bool(reads_on) or memory_of(dataset) != self._memory
 
-    def _resume(self, cut: Cut, mark: Mark, notes: Warnings) -> Chunks:
-        def from_origin(attempt: int) -> Chunks:
+    def _resume(self, spec: ChunkSpec, mark: ReaderState, notes: Warnings) -> ChunkIterator:
+        def from_origin(attempt: int) -> ChunkIterator:
             if attempt:
-                return self._open(cut)
-            return self._begin(cut, mark.origin, mark.batches, resumed=True)
+                return self._open(spec)
+            return self._begin(spec, mark.origin, mark.batches, resumed=True)
 
         def end_trial() -> None:
             if self._chunks is not None:
-                self._chunks.forwarded.undo()
+                self._chunks.nested.undo()
 
-        def trial() -> Chunks:
+        def trial() -> ChunkIterator:
             end_trial()
-            return self._new(cut)
+            return self._new(spec)
 
         self._drop_chunks()
         if (chunks := by_state(trial, self._kind, mark, notes)) is None:
@@ -274,16 +281,18 @@ class StreamReader(Reader):
         self._laps = mark.origin.laps + 1
         return chunks
 
-    def _begin(self, cut: Cut, origin: Origin, unwanted: int, resumed: bool = False) -> Chunks:
+    def _begin(
+        self, spec: ChunkSpec, origin: Carryover, unwanted: int, resumed: bool = False
+    ) -> ChunkIterator:
         """An iterator at the start of a pass, over a dataset that is as `origin` says."""
         if origin.stop:
-            chunks, self._laps = self._after_break(cut, origin), origin.laps + 1
+            chunks, self._laps = self._after_break(spec, origin), origin.laps + 1
             return chunks
         # A pass that is resumed may have begun in a dataset that outlived earlier ones.
-        if not (self._carries or (resumed and origin != Origin())):
+        if not (self._carries or (resumed and origin != Carryover())):
             if self._holds is None and self._kind.carries:
                 self._load_fresh()
-            return self._open(cut)
+            return self._open(spec)
         resumed_with, self._resumed_with = self._resumed_with, None
         if self._before is not None and self._laps == origin.laps + 1:  # The same pass again.
             self._drop_chunks()
@@ -292,13 +301,13 @@ class StreamReader(Reader):
         elif self._laps == origin.laps:
             self._take_back(origin.left_after(origin.laps - 1))
         if self._holds is None or self._holds.lead != origin.lead:
-            resumed_with = self._lead_in(cut, origin) or resumed_with
+            resumed_with = self._lead_in(spec, origin) or resumed_with
         # A resume finds its pass by trying, unless the earlier ones were left in the middle.
         if origin.remembers and self._laps < origin.laps and (origin.left or not resumed):
-            self._wind(cut, origin)
+            self._wind(spec, origin)
         self._laps = max(self._laps, origin.laps)
-        used = self._holds != Origin()
-        chunks = self._open(cut, undoable=True)
+        used = self._holds != Carryover()
+        chunks = self._open(spec, undoable=True)
         if not (used and chunks.stateful) or chunks.fill(unwanted).error:
             return chunks
         # Some datasets never go back to their start, and some start every pass where the last
@@ -306,61 +315,61 @@ class StreamReader(Reader):
         if chunks.front() in (Fingerprint(), resumed_with):
             self._laps -= 1
             self._load_fresh()
-            chunks = self._open(cut)
+            chunks = self._open(spec)
             if self._fresh is None and chunks.fill(unwanted).front() == resumed_with:
-                raise _sticks(self._kind.name, cut.epoch)
+                raise _sticks(self._kind.name, spec.epoch)
         return chunks
 
-    def _after_break(self, cut: Cut, origin: Origin) -> Chunks:
+    def _after_break(self, spec: ChunkSpec, origin: Carryover) -> ChunkIterator:
         """What `iter` gives once a pass has been left, as if nothing had been read ahead.
 
         Only a loaded state can bring the dataset back there. Some datasets go on from a loaded
         state but otherwise start over, so one row later, the two ways are held against each other.
         """
         left, self._resumed_with = origin.lead, None
-        chunks = self._new(_epoch_before(cut)).start(left)
+        chunks = self._new(_epoch_before(spec)).start(left)
         while chunks.count < origin.stop and chunks.read():
             self._pulse(chunks.count, None)
             left = (chunks.snapshot() or left) if chunks.count == origin.stop else left
 
-        def leave_later() -> Snapshot | None:
-            chunks = self._new(_epoch_before(cut)).start(left)
+        def leave_later() -> DatasetState | None:
+            chunks = self._new(_epoch_before(spec)).start(left)
             with suppress(Exception):  # A row that cannot be read raises in its turn.
                 chunks.pass_over(1)
             return chunks.snapshot()
 
-        def opening(loaded: Snapshot | None) -> Fingerprint:
-            return self._new(cut, loaded).start().fill(MAX_COUNT).front()
+        def opening(loaded: DatasetState | None) -> Fingerprint:
+            return self._new(spec, loaded).start().fill(MAX_COUNT).front()
 
         later, unloaded = leave_later(), opening(None)
         if later is not None and unloaded == opening(later):
-            return self._new(cut, left).start()
+            return self._new(spec, left).start()
         if unloaded != opening(left):
             leave_later()
         elif self._fresh is None:
-            raise _sticks(self._kind.name, cut.epoch)
+            raise _sticks(self._kind.name, spec.epoch)
         else:
             self._load_fresh()
-        return self._new(cut).start()
+        return self._new(spec).start()
 
-    def _lead_in(self, cut: Cut, origin: Origin) -> Fingerprint | None:
-        if self._holds != Origin():
+    def _lead_in(self, spec: ChunkSpec, origin: Carryover) -> Fingerprint | None:
+        if self._holds != Carryover():
             self._load_fresh()
         if origin.lead is None:
             return None
-        chunks = self._new(_epoch_before(cut)).start(origin.lead)
+        chunks = self._new(_epoch_before(spec)).start(origin.lead)
         first = chunks.fill(MAX_COUNT).front()
         drain(chunks, self._pulse)
         return first if first != origin.opening else None
 
-    def _wind(self, cut: Cut, origin: Origin) -> None:
+    def _wind(self, spec: ChunkSpec, origin: Carryover) -> None:
         """Repeat the earlier passes of a dataset that may count them, or have its own generator."""
         first, before = self._laps == 0 and not origin.left, None
         while self._laps < origin.laps:
-            left_after, chunks = origin.left_after(self._laps), self._open(_epoch_before(cut))
+            left_after, chunks = origin.left_after(self._laps), self._open(_epoch_before(spec))
             if chunks.fill(MAX_COUNT).front() == origin.opening and first and origin.laps > 1:
                 # Its first pass is like a later one. But it may go on from where this look ended.
-                chunks = self._open(_epoch_before(cut))
+                chunks = self._open(_epoch_before(spec))
                 if chunks.fill(MAX_COUNT).front() != origin.opening and origin.drained:
                     drain(chunks, self._pulse)
                 return
@@ -381,24 +390,24 @@ class StreamReader(Reader):
             self._drop_chunks()
             self._counters.go_back(batches)
 
-    def _open(self, cut: Cut, undoable: bool = False) -> Chunks:
-        chunks = self._new(cut)
+    def _open(self, spec: ChunkSpec, undoable: bool = False) -> ChunkIterator:
+        chunks = self._new(spec)
         self._laps += 1
         if self._carries and not self._kind.stateful:
-            chunks.counters = self._counters = Counters(self.options.dataset, self._in_worker)
+            chunks.counters = self._counters = AttributeLog(self.options.dataset, self._in_worker)
             self._iterators = iterators_of(self.options.dataset)
-            self._before = Before(self.options.dataset) if undoable else None
+            self._before = PeekUndo(self.options.dataset) if undoable else None
         return chunks.start()
 
-    def _new(self, cut: Cut, left: Snapshot | None = None) -> Chunks:
+    def _new(self, spec: ChunkSpec, left: DatasetState | None = None) -> ChunkIterator:
         self._drop_chunks()
-        chunks = Chunks(self._kind, self.options, cut, self._number, self._port, left)
+        chunks = ChunkIterator(self._kind, self.options, spec, self._number, self._port, left)
         self._chunks, self._before, self._counters = chunks, None, None
         if self._kind.carries:
             self._state_before = _state_of(chunks)
             self._memory = memory_of(self.options.dataset)
             self._iterators = iterators_of(self.options.dataset)
-            if self._holds == Origin() and self._fresh is None:
+            if self._holds == Carryover() and self._fresh is None:
                 self._fresh = self._state_before
         self._holds = None
         return chunks
@@ -414,8 +423,8 @@ class StreamReader(Reader):
             self.options.dataset.load_state_dict(pickle.loads(self._fresh))
 
 
-def _epoch_before(cut: Cut) -> Cut:
-    return cut._replace(epoch=max(cut.epoch - 1, 0), failures=())
+def _epoch_before(spec: ChunkSpec) -> ChunkSpec:
+    return spec._replace(epoch=max(spec.epoch - 1, 0), failures=())
 
 
 def _sticks(name: str, epoch: int) -> StateError:
@@ -427,7 +436,7 @@ def _sticks(name: str, epoch: int) -> StateError:
     )
 
 
-def _state_of(chunks: Chunks) -> bytes | None:
+def _state_of(chunks: ChunkIterator) -> bytes | None:
     if not chunks.stateful:
         return None
     try:

@@ -9,10 +9,10 @@ from contextlib import suppress
 from seekloader.errors import StateError
 from seekloader.objects.values import same
 from seekloader.sources.fingerprints import Fingerprint
-from seekloader.streams.chunks import Chunks
+from seekloader.streams.chunks import ChunkIterator
 from seekloader.streams.forwarded import holds_stream_state
-from seekloader.streams.kinds import Kind
-from seekloader.streams.marks import Mark, Snapshot
+from seekloader.streams.state import DatasetState, ReaderState
+from seekloader.streams.traits import StreamTraits
 
 logger = logging.getLogger("seekloader")
 
@@ -23,7 +23,7 @@ Warnings = list[tuple[str, str]]
 """Causes and messages."""
 
 
-class Pulse:
+class ReplayLog:
     """Shows that a long replay is getting on: in the log, and to whoever watches for a timeout."""
 
     def __init__(self, name: str, beat: Callable[[], None]) -> None:
@@ -44,20 +44,20 @@ class Pulse:
             )
 
 
-def drain(chunks: Chunks, pulse: Pulse) -> None:
+def drain(chunks: ChunkIterator, pulse: ReplayLog) -> None:
     while chunks.error is None and chunks.read():
         pulse(chunks.count, None)
 
 
 def by_state(
-    new_chunks: Callable[[], Chunks], kind: Kind, mark: Mark, notes: Warnings
-) -> Chunks | None:
+    new_chunks: Callable[[], ChunkIterator], kind: StreamTraits, mark: ReaderState, notes: Warnings
+) -> ChunkIterator | None:
     """An iterator at the mark, if the dataset's own state leads to the batches that came next."""
     if mark.own is None or all(found.blind for found in mark.ahead):
         return None
     name = kind.name
 
-    def attempt(lag: int) -> tuple[Chunks, tuple[Fingerprint, ...]]:
+    def attempt(lag: int) -> tuple[ChunkIterator, tuple[Fingerprint, ...]]:
         chunks = new_chunks()
         try:
             chunks.start(mark.own).pass_over(lag)
@@ -73,10 +73,10 @@ def by_state(
     def doubt() -> str | None:
         chunks = attempt(0)[0]
         with suppress(Exception):  # It may first give what it had in hand, such as a long document.
-            while chunks.forwarded.is_untouched and chunks.count < mark.batches + _IN_HAND:
+            while chunks.nested.is_untouched and chunks.count < mark.batches + _IN_HAND:
                 if not chunks.read():
                     break
-        return chunks.forwarded.doubt()
+        return chunks.nested.doubt()
 
     if not kind.repeatable and holds_stream_state(mark.own.states) and (why := doubt()):
         text = (
@@ -139,14 +139,14 @@ def by_state(
     return attempt(lag)[0]
 
 
-def _may_lag(chunks: Chunks, own: Snapshot) -> bool:
+def _may_lag(chunks: ChunkIterator, own: DatasetState) -> bool:
     """Whether giving one sample leaves the state as it was loaded."""
     chunks.start(own).pass_over(1)
     after = chunks.snapshot()
     return after is None or same(pickle.loads(after.states), pickle.loads(own.states))
 
 
-def _draws_as_it_starts(new_chunks: Callable[[], Chunks], own: Snapshot) -> bool:
+def _draws_as_it_starts(new_chunks: Callable[[], ChunkIterator], own: DatasetState) -> bool:
     """Whether a batch takes other draws when a new iterator reads it than when an old one does.
 
     A generator's first lines run with its first batch, and so under another seed after a resume.
@@ -167,13 +167,16 @@ def _draws_as_it_starts(new_chunks: Callable[[], Chunks], own: Snapshot) -> bool
 
 
 def by_replay(
-    from_origin: Callable[[int], Chunks], mark: Mark, pulse: Pulse, notes: Warnings
-) -> Chunks:
+    from_origin: Callable[[int], ChunkIterator],
+    mark: ReaderState,
+    pulse: ReplayLog,
+    notes: Warnings,
+) -> ChunkIterator:
     """`from_origin(attempt)` starts a pass. A dataset may count its passes, so we try a few."""
     origin, name, epoch = mark.origin, "", 0
     for attempt in range(origin.laps + 1):
         chunks = from_origin(attempt)
-        name, epoch = chunks.kind.name, chunks.cut.epoch
+        name, epoch = chunks.kind.name, chunks.spec.epoch
         if (past := _replay(chunks, mark, pulse)) is not None:
             found = (past, *chunks.fingerprints_ahead()[: len(mark.ahead)])
             expected = (mark.past, *mark.ahead)[: len(found)]
@@ -202,7 +205,7 @@ def by_replay(
     )
 
 
-def _replay(chunks: Chunks, mark: Mark, pulse: Pulse) -> Fingerprint | None:
+def _replay(chunks: ChunkIterator, mark: ReaderState, pulse: ReplayLog) -> Fingerprint | None:
     """The fingerprint of the batches up to the mark. None once they are plainly other ones."""
     past, front = Fingerprint(), chunks.fill(mark.batches).front()
     alike = front[:2] == mark.opening[:2] if mark.telling else front == mark.opening

@@ -9,14 +9,14 @@ from seekloader.ranks.topology import Topology
 from seekloader.state import format as format_
 from seekloader.state.format import Identity, State
 from seekloader.state.history import Place
-from seekloader.streams.kinds import Kind
-from seekloader.streams.marks import (
-    Shape,
-    Trail,
+from seekloader.streams.state import (
+    StreamShape,
+    StreamState,
     read_mark,
     save_mark,
     without_states,
 )
+from seekloader.streams.traits import StreamTraits
 
 _IDENTITY = Identity("stream", 0, {})
 _ANY_LAYOUT = (
@@ -26,11 +26,11 @@ _ANY_LAYOUT = (
 _IDLE_PASSES = 1000  # Peeks and empty passes take no step.
 
 
-class Saved(NamedTuple):
+class SavedStream(NamedTuple):
     seed: int | None
     """None if a load is to leave this rank its own."""
     place: Place
-    trail: Trail
+    trail: StreamState
     unread: Any = None
     """Before the run's first batch, the dataset's own state, as plain values."""
     pads: bool = False
@@ -38,7 +38,7 @@ class Saved(NamedTuple):
 
 
 def as_state(
-    saved: Saved, own_rank: Topology | None, in_step: bool, name: str, notices: Notices
+    saved: SavedStream, own_rank: Topology | None, in_step: bool, name: str, notices: Notices
 ) -> State:
     """`own_rank` is given if states differ by rank; `in_step`, if their cursors do not."""
     seed, place, trail = saved.seed, saved.place._replace(history=()), saved.trail
@@ -65,7 +65,7 @@ def as_state(
     return State(_IDENTITY, seed, place, ranks=(entry,))
 
 
-def midway_shape(given: Any) -> Shape | None:
+def midway_shape(given: Any) -> StreamShape | None:
     """The shape of the readers that saved this state, if it is a stream's and from mid-epoch."""
     if not format_.is_state(given) or (state := format_.decode(given)).identity != _IDENTITY:
         return None
@@ -86,20 +86,22 @@ def splitter_of(state: State) -> str | None:
     return "loader" if state.split and state.place.position else None
 
 
-class Fit(NamedTuple):
+class StateFitter(NamedTuple):
     """Takes what was saved to readers of `shape`, or raises StateError if that cannot be exact."""
 
-    shape: Shape
-    kind: Kind
+    shape: StreamShape
+    kind: StreamTraits
     notices: Notices
     checks: bool
 
-    def state(self, state: State, topology: Topology, own_seed: Callable[[], int | None]) -> Saved:
+    def state(
+        self, state: State, topology: Topology, own_seed: Callable[[], int | None]
+    ) -> SavedStream:
         """This rank's place. `own_seed` gives this rank's, unless all ranks have the saved one."""
         format_.check_identity(state.identity, _IDENTITY)
         if not state.ranks:
             trail = _read_trail(state.extra, state.place)
-            saved = Saved(state.seed, state.place, trail, state.extra.get("unread"))
+            saved = SavedStream(state.seed, state.place, trail, state.extra.get("unread"))
             saved = saved._replace(trail=self.trail(saved.trail, saved.place))
             return saved if own_seed() is None else saved._replace(seed=None)
         entries = {entry["rank"]: _read_entry(entry) for entry in state.ranks}
@@ -116,7 +118,7 @@ class Fit(NamedTuple):
                 trail = self._without_inheritance(each.trail)
         else:
             self.trail(saved.trail, saved.place)
-            trail = Trail.blank(saved.place.epoch, self.shape)
+            trail = StreamState.blank(saved.place.epoch, self.shape)
         # Of a stream whose rows are dealt, the first rank takes every step.
         speaks_for_all = saved.trail.shape.streams == 1 and 0 in entries and not midway
         if has_begun and not (first.get("in_step") or len(entries) == then or speaks_for_all):
@@ -128,7 +130,7 @@ class Fit(NamedTuple):
             self._check_other_rank(saved, first["rank"], topology.rank, is_alike)
         return saved._replace(seed=saved.seed if is_alike else None, trail=trail, unread=None)
 
-    def trail(self, trail: Trail, place: Place) -> Trail:
+    def trail(self, trail: StreamState, place: Place) -> StreamState:
         """`trail` for readers of this shape. Those that are in mid-epoch keep their number."""
         then, shape = trail.shape, self.shape
         if place.position:
@@ -152,7 +154,7 @@ class Fit(NamedTuple):
             f"with the same setting. {_ANY_LAYOUT}"
         )
 
-    def _without_inheritance(self, trail: Trail) -> Trail:
+    def _without_inheritance(self, trail: StreamState) -> StreamState:
         if trail.inherits and self.checks:
             raise StateError(
                 f"{self.kind.name} ended the last pass in another state than it began in, which "
@@ -160,9 +162,11 @@ class Fit(NamedTuple):
                 "world size and num_workers of that pass. If each epoch may start from the dataset "
                 "as it was built, pass checks=False."
             )
-        return Trail.blank(trail.epoch, self.shape)
+        return StreamState.blank(trail.epoch, self.shape)
 
-    def _check_other_rank(self, saved: Saved, theirs: int, rank: int, same_seed: bool) -> None:
+    def _check_other_rank(
+        self, saved: SavedStream, theirs: int, rank: int, same_seed: bool
+    ) -> None:
         """Whether another rank's entry will do: this rank can then replay as many steps.
 
         That rank holds its own replay against the state, which shows that this stream repeats.
@@ -202,16 +206,16 @@ def _other_world(then: int, now: int) -> StateError:
     )
 
 
-def _read_entry(entry: dict[str, Any]) -> Saved:
+def _read_entry(entry: dict[str, Any]) -> SavedStream:
     seed, place = entry.get("seed"), entry.get("place")
     if type(seed) is not int or not MIN_SEED <= seed <= MAX_SEED or not _counts(place, 3, 0):
         raise damaged(f"the place of rank {entry['rank']} cannot be read")
     found = Place(*entry["place"])
     trail = _read_trail(entry, found)
-    return Saved(seed, found, trail, entry.get("unread"), bool(entry.get("pads")))
+    return SavedStream(seed, found, trail, entry.get("unread"), bool(entry.get("pads")))
 
 
-def _read_trail(record: Any, place: Place) -> Trail:
+def _read_trail(record: Any, place: Place) -> StreamState:
     shape, marks = (record.get(k) if isinstance(record, dict) else None for k in ("shape", "marks"))
     if not (
         isinstance(shape, list)
@@ -221,7 +225,7 @@ def _read_trail(record: Any, place: Place) -> Trail:
         and len(marks) == shape[0]
     ):
         raise damaged("its record of the stream cannot be read")
-    trail = Trail(place.epoch, Shape(*shape), tuple(map(read_mark, marks)))
+    trail = StreamState(place.epoch, StreamShape(*shape), tuple(map(read_mark, marks)))
     if trail.position() > place.position:
         raise damaged(f"position {place.position} is before its record of the stream")
     if any(mark.origin.laps > place.step + place.epoch + _IDLE_PASSES for mark in trail.marks):

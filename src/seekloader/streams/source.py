@@ -38,14 +38,14 @@ from seekloader.state.history import Place
 from seekloader.state.ledger import Ledger
 from seekloader.streams import saving
 from seekloader.streams.checks import Checks
-from seekloader.streams.choice import kind_of
-from seekloader.streams.chunks import Cut
-from seekloader.streams.ending import Ending, Rule
-from seekloader.streams.kinds import Kind, Setup, Splitter
-from seekloader.streams.marks import Mark, Shape, Trail
-from seekloader.streams.reader import Assignment, StreamReader
-from seekloader.streams.steps import Padding, Steps, Trails
-from seekloader.streams.turns import Reports, Turns, ask_in_turn
+from seekloader.streams.choice import traits_of
+from seekloader.streams.chunks import ChunkSpec
+from seekloader.streams.ending import EndAgreement, EndRule
+from seekloader.streams.reader import ReaderTask, StreamReader
+from seekloader.streams.state import ReaderState, StreamShape, StreamState
+from seekloader.streams.stream_pass import Padding, Steps, Trails
+from seekloader.streams.traits import Sharing, Splitter, StreamTraits
+from seekloader.streams.turns import Reports, RoundRobin, ask_in_turn
 from seekloader.workers.options import Options
 
 
@@ -53,12 +53,12 @@ class StreamSource(Source, Pass):
     def __init__(self, dataset: Any, settings: Settings) -> None:
         self.run = Run(dataset, settings, Ledger(), Binding())
         self.run.ledger.note(Trails())
-        self.kind = kind_of(dataset)
+        self.kind = traits_of(dataset)
         self._dataset, self._persistent = dataset, settings.persistent_workers
         self._asks_rows, self._has_tail = settings.split is not None, settings.tail is not None
         self._saved_splitter: str | None = None  # A loaded run goes on split as it was,
         self._was_padded = False  # and padded if it was.
-        self._ending: Ending | None = None
+        self._ending: EndAgreement | None = None
         self._ending_epoch, self._was_alone = 0, False
         self._reports = Reports()
         self._retried: tuple[int, int] | None = None  # the pass and step of the latest error
@@ -90,7 +90,7 @@ class StreamSource(Source, Pass):
     @property
     def is_plain(self) -> bool:
         """Whether nothing is known of how this kind of stream splits itself."""
-        return type(self.kind) is Kind
+        return type(self.kind) is StreamTraits
 
     def saved_batch_ratio(self, state: Any) -> Fraction | None:
         """What `batch_size` must be multiplied by to take a state from mid-epoch.
@@ -119,7 +119,7 @@ class StreamSource(Source, Pass):
         is_sure = bool(self.run.binding.given_split or self.run.binding.restored_split)
         return self.kind.splitter(self.run.topology, self._asks_rows or not by_files, is_sure)
 
-    def setup(self) -> Setup:
+    def setup(self) -> Sharing:
         topology, size = (
             self.run.topology,
             self.run.rank_batch_size(self.run.settings.batch_size or 1),
@@ -134,13 +134,13 @@ class StreamSource(Source, Pass):
             self.run.settings.split or "stride",
         )
         readers = max(self.run.settings.num_workers, 1)
-        shape = Shape(readers, size * dealt, streams, splitter if streams > 1 else "")
-        rule: Rule | None = None
+        shape = StreamShape(readers, size * dealt, streams, splitter if streams > 1 else "")
+        rule: EndRule | None = None
         if streams > 1 and self.run.tail != "exact" and not self.run.binding.is_undecided:
             rule = (
                 "shortest" if self.run.settings.drop_last else "longest" if self._pads else "equal"
             )
-        return Setup(topology, splitter, layout, shape, rule)
+        return Sharing(topology, splitter, layout, shape, rule)
 
     @property
     def _pads(self) -> bool:
@@ -196,7 +196,7 @@ class StreamSource(Source, Pass):
             self._persistent or not (self.run.settings.num_workers or readers > 1)
         )
 
-    def _remembers(self, marks: Sequence[Mark]) -> bool:
+    def _remembers(self, marks: Sequence[ReaderState]) -> bool:
         midway = (m.sequel is None and (self.kind.stateful or m.origin.remembers) for m in marks)
         return self._outlives(len(marks)) and any(midway)
 
@@ -262,7 +262,7 @@ class StreamSource(Source, Pass):
             self._ending.withdraw()
         self.run.executor.end()
 
-    def _meet(self, setup: Setup, place: Place) -> None:
+    def _meet(self, setup: Sharing, place: Place) -> None:
         if self._ending is not None and self._ending_epoch != place.epoch:
             self._leave()
         if self._ending or self.run.is_copy or not setup.rule or board_of(setup.topology) is None:
@@ -272,7 +272,7 @@ class StreamSource(Source, Pass):
         name = {"equal": f"{place.epoch}/{setup.layout.batch_size}", "longest": f"{place.epoch}"}
         self._ending_epoch, base = place.epoch, place.position // setup.stride
         title = f"{self.kind.name}/{name.get(setup.rule)}"
-        self._ending = Ending(setup.topology, title, base, setup.rule, self._was_alone)
+        self._ending = EndAgreement(setup.topology, title, base, setup.rule, self._was_alone)
 
     def _leave(self) -> None:
         ending, self._ending = self._ending, None
@@ -280,7 +280,9 @@ class StreamSource(Source, Pass):
             ending.leave()
             self._was_alone = ending.is_alone
 
-    def _read(self, options: Options, setup: Setup, trail: Trail, place: Place) -> Turns:
+    def _read(
+        self, options: Options, setup: Sharing, trail: StreamState, place: Place
+    ) -> RoundRobin:
         """Start the readers. As many finish an epoch as began it, whatever `num_workers`."""
         topology, splitter, count = setup.topology, setup.splitter, len(trail.marks)
         reads_all = self.kind.reads_all(splitter, topology.world_size)
@@ -288,7 +290,7 @@ class StreamSource(Source, Pass):
         ranks = Topology(topology.rank, topology.world_size) if splitter == "kind" else ALONE
         rank = topology.rank if splitter == "loader" else 0
         shifts = self.run.dataset_epochs.shifts(place.epoch)
-        cut = Cut(
+        spec = ChunkSpec(
             self.run.binding.seed,
             place.epoch,
             setup.layout,
@@ -301,7 +303,7 @@ class StreamSource(Source, Pass):
         # However the readers end, each has had its share of the steps before the cursor, or all.
         steps = 0 if trail.position() else place.position // setup.stride
         states = [
-            Assignment(cut, number, mark, (steps - number + count - 1) // count)
+            ReaderTask(spec, number, mark, (steps - number + count - 1) // count)
             for number, mark in enumerate(trail.marks)
         ]
         self.run.executor.end()
@@ -312,37 +314,39 @@ class StreamSource(Source, Pass):
                 self._own_reader.rewind()
                 self._own_reader = None
             # This copy hears first. If it shares its epoch with the workers, they must not race.
-            announce(options, cut.seed, cut.epoch, shifts)
+            announce(options, spec.seed, spec.epoch, shifts)
         else:
             reader = self._own_reader = self._own_reader or reader
             reader.options = options
         running = [number for number, mark in enumerate(trail.marks) if mark.sequel is None]
         plan = ask_in_turn(running, None if options.in_order else self.run.executor.load)
-        seeds = (cut.seed, 0 if options.persistent_workers else cut.epoch, draws)
+        seeds = (spec.seed, 0 if options.persistent_workers else spec.epoch, draws)
         results = self.run.executor.run(options, reader, plan, seeds, states)
-        return Turns(results, trail.marks, running, options.in_order)
+        return RoundRobin(results, trail.marks, running, options.in_order)
 
     @property
     def _trails(self) -> Trails:
         trails: Trails = self.run.ledger.entry.readers
         return trails
 
-    def _note(self, latest: Trail | None, before_peek: Trail | None = None) -> None:
+    def _note(self, latest: StreamState | None, before_peek: StreamState | None = None) -> None:
         ledger = self.run.ledger
         ledger.note(Trails(latest, before_peek, ledger.progress.cursor.step))
 
-    def _fit(self, setup: Setup) -> saving.Fit:
-        return saving.Fit(setup.shape, self.kind, self.run.ledger.notices, self.run.settings.checks)
+    def _fit(self, setup: Sharing) -> saving.StateFitter:
+        return saving.StateFitter(
+            setup.shape, self.kind, self.run.ledger.notices, self.run.settings.checks
+        )
 
-    def _trail_at(self, trails: Trails, place: Place, setup: Setup) -> Trail:
+    def _trail_at(self, trails: Trails, place: Place, setup: Sharing) -> StreamState:
         """The furthest that the readers are known to have got on their way to `place`."""
         if (trail := trails.at(place)) is None:
-            return Trail.blank(place.epoch, setup.shape)
+            return StreamState.blank(place.epoch, setup.shape)
         if trail.epoch == place.epoch and trail.position() <= place.position:
             return self._fit(setup).trail(trail, place)
         return self._fit(setup).trail(self._after(trail, place.epoch), Place(place.epoch))
 
-    def _after(self, trail: Trail, epoch: int) -> Trail:
+    def _after(self, trail: StreamState, epoch: int) -> StreamState:
         """The start of the pass that follows."""
         # The state of an iterator is gone with it.
         has_place = self.kind.stateful or not any(mark.own for mark in trail.marks)
@@ -361,7 +365,7 @@ class StreamSource(Source, Pass):
         if (known := trails.at(progress.place)) and known.position():
             setup = setup._replace(shape=known.shape)
         trail = self._trail_at(trails, progress.place, setup)
-        saved = saving.Saved(self.run.binding.seed, progress.place, trail, pads=self._pads)
+        saved = saving.SavedStream(self.run.binding.seed, progress.place, trail, pads=self._pads)
         if not progress.place.step:
             unread = None if progress.passes else self._own_state()
             # Another thread may have begun to read meanwhile.
@@ -411,7 +415,7 @@ class StreamSource(Source, Pass):
         with suppress(Exception):  # It may need a running iterator.
             return to_plain(self._dataset.state_dict()) if self.kind.carries else None
 
-    def _per_rank(self, setup: Setup) -> bool:
+    def _per_rank(self, setup: Sharing) -> bool:
         return setup.topology.world_size > 1 and (setup.shape.streams > 1 or not setup.in_step)
 
     def identity(self) -> Facts:
@@ -478,7 +482,7 @@ class StreamSource(Source, Pass):
             f"samples in another order. {self.kind.unrepeatable}"
         )
 
-    def _unheard(self, setup: Setup) -> str | None:
+    def _unheard(self, setup: Sharing) -> str | None:
         if setup.rule in (None, "equal") or board_of(setup.topology) is not None:
             return None
         return (
@@ -537,7 +541,7 @@ class StreamSource(Source, Pass):
             position = whole_number("position", origin.position + samples)
             self._jump(origin.epoch, position, self._trail_at(self._trails, origin, self.setup()))
 
-    def _jump(self, epoch: int, position: int, trail: Trail | None) -> None:
+    def _jump(self, epoch: int, position: int, trail: StreamState | None) -> None:
         self.run.ledger.jump(epoch, position, readers=Trails(trail))
         self._leave()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from seekloader.sources.fingerprints import Fingerprint
-from seekloader.streams.marks import Failure, Mark
+from seekloader.streams.state import ReaderState, SkippedError
 from seekloader.workers.reader import Plan, Result
 
 
@@ -22,15 +22,19 @@ class Reports:
 
     drew: bool = False
     sample: Fingerprint | None = None
-    failed: tuple[int, Failure] | None = None
+    failed: tuple[int, SkippedError] | None = None
     """The reader whose error has been raised, and where."""
 
 
-class Turns:
+class RoundRobin:
     """It takes each reader off `running` as that one ends."""
 
     def __init__(
-        self, results: Iterator[Result], marks: Sequence[Mark], running: list[int], in_order: bool
+        self,
+        results: Iterator[Result],
+        marks: Sequence[ReaderState],
+        running: list[int],
+        in_order: bool,
     ) -> None:
         self.marks = list(marks)
         """Each reader's place after the results that have been taken."""

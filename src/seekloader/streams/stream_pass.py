@@ -11,10 +11,10 @@ from seekloader.sources.source import Offer
 from seekloader.state.history import Place
 from seekloader.state.ledger import BatchInfo, Ledger
 from seekloader.streams.checks import Checks
-from seekloader.streams.ending import Ending
-from seekloader.streams.kinds import Setup
-from seekloader.streams.marks import Mark, Trail, position_of
-from seekloader.streams.turns import Turns
+from seekloader.streams.ending import EndAgreement
+from seekloader.streams.state import ReaderState, StreamState, position_of
+from seekloader.streams.traits import Sharing
+from seekloader.streams.turns import RoundRobin
 from seekloader.workers.reader import Result
 
 _LONGEST_RUN_OUT = 256
@@ -23,12 +23,12 @@ _LONGEST_RUN_OUT = 256
 class Trails(NamedTuple):
     """A stream's readers in the ledger."""
 
-    latest: Trail | None = None
-    before_peek: Trail | None = None
+    latest: StreamState | None = None
+    before_peek: StreamState | None = None
     step: int = 0
     """The run's step at `before_peek`."""
 
-    def at(self, place: Place) -> Trail | None:
+    def at(self, place: Place) -> StreamState | None:
         """The one that counts when the run stands at `place`."""
         return self.before_peek if self.before_peek and place.step <= self.step else self.latest
 
@@ -47,12 +47,12 @@ class Steps:
     def __init__(
         self,
         ledger: Ledger,
-        setup: Setup,
-        turns: Turns,
-        ending: Ending | None,
+        setup: Sharing,
+        turns: RoundRobin,
+        ending: EndAgreement | None,
         checks: Checks,
         again: Padding,
-        remembers: Callable[[Sequence[Mark]], bool],
+        remembers: Callable[[Sequence[ReaderState]], bool],
     ) -> None:
         """`remembers` tells whether a dataset that outlives the pass stands in the middle of it."""
         self._ledger, self._setup, self._turns = ledger, setup, turns
@@ -89,7 +89,7 @@ class Steps:
             else:
                 stop = position_of(turns.marks, shape)
             # Before padding, the marks stay before this batch, so that a resume reads it again.
-            trail = Trail(self._epoch, shape, tuple(turns.marks)) if more else trails.latest
+            trail = StreamState(self._epoch, shape, tuple(turns.marks)) if more else trails.latest
             trail = self._next_epoch() if last else trail
             trails = Trails(trail) if count else trails._replace(latest=trail)
             positions = _in_epoch(positions, start, layout, self._setup)
@@ -132,7 +132,7 @@ class Steps:
             self._padding = islice(self._again.rows(size), max(earlier - 1, 0), None)
         return next(self._padding, None)
 
-    def _next_epoch(self) -> Trail:
+    def _next_epoch(self) -> StreamState:
         turns = self._turns
         if self._remembers(turns.marks):
             # Another rank ended first. This dataset, too, may do something at the end of a pass.
@@ -140,11 +140,11 @@ class Steps:
                 for _ in range(_LONGEST_RUN_OUT):
                     if turns.take() is None:
                         break
-        trail = Trail(self._epoch, self._setup.shape, tuple(turns.marks))
+        trail = StreamState(self._epoch, self._setup.shape, tuple(turns.marks))
         return trail.followed_by(self._epoch + 1)
 
 
-def _in_epoch(positions: range, start: int, layout: Layout, setup: Setup) -> range:
+def _in_epoch(positions: range, start: int, layout: Layout, setup: Sharing) -> range:
     """Where a batch's rows stand in the epoch, as if the ranks' streams had been dealt from one."""
     first, stride, streams = positions.start, positions.step, setup.shape.streams
     if streams > 1:

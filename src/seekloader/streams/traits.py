@@ -9,21 +9,21 @@ from seekloader.objects.plain import has_state
 from seekloader.orders.dealing import Layout
 from seekloader.orders.keys import derive_key
 from seekloader.ranks.topology import Topology
-from seekloader.streams.ending import Rule
-from seekloader.streams.marks import Shape
+from seekloader.streams.ending import EndRule
+from seekloader.streams.state import StreamShape
 
 Splitter = Literal["dataset", "loader", "kind"]
-"""The dataset is split already or not at all; the loader deals its rows; or `Kind.view` does."""
+"""The dataset is split already or not at all; the loader deals its rows; or `StreamTraits.view` does."""
 
 
-class Setup(NamedTuple):
+class Sharing(NamedTuple):
     """How the ranks share the stream, as things stand."""
 
     topology: Topology
     splitter: Splitter
     layout: Layout
-    shape: Shape
-    rule: Rule | None
+    shape: StreamShape
+    rule: EndRule | None
     """How the ranks end an epoch, if they have streams of their own and are to end together."""
 
     @property
@@ -37,7 +37,7 @@ class Setup(NamedTuple):
         return self.layout.tail != "exact" or (self.shape.streams == 1 and self.layout.drop_last)
 
 
-class Kind:
+class StreamTraits:
     """A stream that nothing is known about. It holds no dataset, and travels to the workers."""
 
     carries = True
@@ -85,7 +85,7 @@ class Kind:
         """The state that was loaded has been used, and must not apply to another pass."""
 
 
-class PipeKind(Kind):
+class PipeTraits(StreamTraits):
     """Torch's own loader seeds a DataPipe's shufflers and sets up its `sharding_filter`."""
 
     carries = False

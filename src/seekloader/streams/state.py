@@ -9,7 +9,7 @@ from seekloader.objects.plain import from_plain, to_plain
 from seekloader.sources.fingerprints import Fingerprint
 
 
-class Snapshot(NamedTuple):
+class DatasetState(NamedTuple):
     """The dataset's and its iterator's own states, after `at` batches of a pass."""
 
     at: int
@@ -17,10 +17,10 @@ class Snapshot(NamedTuple):
     """Pickled, which is the quickest deep copy. A saved state holds them as plain values."""
 
 
-class Origin(NamedTuple):
+class Carryover(NamedTuple):
     """What earlier passes have left in a dataset object that outlives them."""
 
-    lead: Snapshot | None = None
+    lead: DatasetState | None = None
     """From just before the end of the pass that last changed the dataset's own state.
 
     Loading it and reading on to the end does whatever the dataset does between passes. A state
@@ -43,7 +43,7 @@ class Origin(NamedTuple):
         """After how many batches that pass was left, or 0."""
         return next((n for first, count, n in self.left if first <= lap < first + count), 0)
 
-    def leaving(self, batches: int) -> "Origin":
+    def leaving(self, batches: int) -> "Carryover":
         """With this pass among those that were left."""
         runs, run = self.left, (self.laps, 1, batches)
         if runs and (sum(runs[-1][:2]), runs[-1][2]) == (self.laps, batches):
@@ -51,7 +51,7 @@ class Origin(NamedTuple):
         return self._replace(left=(*runs, run))
 
 
-class Failure(NamedTuple):
+class SkippedError(NamedTuple):
     """An error that the loop has moved on from."""
 
     after: int
@@ -60,8 +60,8 @@ class Failure(NamedTuple):
     """Whether the rows had been read."""
 
 
-class Mark(NamedTuple):
-    origin: Origin = Origin()
+class ReaderState(NamedTuple):
+    origin: Carryover = Carryover()
     batches: int = 0
     opening: Fingerprint = Fingerprint()
     """The first few rows."""
@@ -69,14 +69,14 @@ class Mark(NamedTuple):
     """All the batches so far."""
     ahead: tuple[Fingerprint, ...] = ()
     """The next few batches."""
-    own: Snapshot | None = None
-    sequel: Origin | None = None
+    own: DatasetState | None = None
+    sequel: Carryover | None = None
     """Once the reader has ended, the origin of its next pass."""
     sampled: bool = False
     """Whether its fingerprints cover only a bounded part of each row."""
     unseeded: bool = False
     """Whether this pass was begun without seeding the generators of transforms."""
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[SkippedError, ...] = ()
 
     @property
     def telling(self) -> bool:
@@ -86,7 +86,7 @@ class Mark(NamedTuple):
             alike.append(self.opening)
         return len({found.discrete for found in alike}) > 1
 
-    def next_origin(self, stays: bool) -> Origin:
+    def next_origin(self, stays: bool) -> Carryover:
         """If the dataset `stays` where a pass has left it, the next begins there, as in torch."""
         origin = self.origin
         if self.sequel is not None or not self.batches:
@@ -98,7 +98,7 @@ class Mark(NamedTuple):
         return origin._replace(laps=origin.laps + 1, opening=self.opening)
 
 
-class Shape(NamedTuple):
+class StreamShape(NamedTuple):
     """All that the meaning of a reader's marks depends on."""
 
     readers: int
@@ -110,26 +110,28 @@ class Shape(NamedTuple):
     """Who made those streams, if there are several."""
 
 
-class Trail(NamedTuple):
+class StreamState(NamedTuple):
     """How far the readers have got in an epoch. The cursor may stand further on."""
 
     epoch: int
-    shape: Shape
-    marks: tuple[Mark, ...]
+    shape: StreamShape
+    marks: tuple[ReaderState, ...]
 
     @classmethod
-    def blank(cls, epoch: int, shape: Shape) -> "Trail":
-        return cls(epoch, shape, (Mark(),) * shape.readers)
+    def blank(cls, epoch: int, shape: StreamShape) -> "StreamState":
+        return cls(epoch, shape, (ReaderState(),) * shape.readers)
 
     def position(self) -> int:
         return position_of(self.marks, self.shape)
 
-    def rewound(self) -> "Trail":
-        return self._replace(marks=tuple(Mark(mark.origin) for mark in self.marks))
+    def rewound(self) -> "StreamState":
+        return self._replace(marks=tuple(ReaderState(mark.origin) for mark in self.marks))
 
-    def followed_by(self, epoch: int, stays: bool = False) -> "Trail":
-        """The start of the next pass. See `Mark.next_origin`."""
-        return Trail(epoch, self.shape, tuple(Mark(m.next_origin(stays)) for m in self.marks))
+    def followed_by(self, epoch: int, stays: bool = False) -> "StreamState":
+        """The start of the next pass. See `ReaderState.next_origin`."""
+        return StreamState(
+            epoch, self.shape, tuple(ReaderState(m.next_origin(stays)) for m in self.marks)
+        )
 
     @property
     def inherits(self) -> bool:
@@ -137,14 +139,14 @@ class Trail(NamedTuple):
         return any(mark.origin.lead is not None for mark in self.marks)
 
 
-def position_of(marks: Sequence[Mark], shape: Shape) -> int:
+def position_of(marks: Sequence[ReaderState], shape: StreamShape) -> int:
     if shape.streams == 1:
         return marks[0].past.rows if len(marks) == 1 else sum([mark.past.rows for mark in marks])
     # Other ranks' short batches are not known here, and all ranks must count alike.
     return sum([mark.batches for mark in marks]) * shape.rows * shape.streams
 
 
-def save_mark(mark: Mark) -> dict[str, Any]:
+def save_mark(mark: ReaderState) -> dict[str, Any]:
     """Raises TypeError if the dataset's own state has no plain form."""
     return {
         **mark._asdict(),
@@ -154,10 +156,10 @@ def save_mark(mark: Mark) -> dict[str, Any]:
     }
 
 
-def without_states(mark: Mark) -> Mark:
+def without_states(mark: ReaderState) -> ReaderState:
     """The same place, to be found by replay alone."""
 
-    def bare(origin: Origin) -> Origin:
+    def bare(origin: Carryover) -> Carryover:
         remembers = origin.remembers or origin.lead is not None
         return origin._replace(lead=None, stop=0, remembers=remembers)
 
@@ -166,9 +168,9 @@ def without_states(mark: Mark) -> Mark:
     )
 
 
-def read_mark(saved: Any) -> Mark:
+def read_mark(saved: Any) -> ReaderState:
     try:
-        mark = Mark(
+        mark = ReaderState(
             _read_origin(saved["origin"]),
             _count(saved["batches"]),
             _read_fingerprint(saved["opening"]),
@@ -178,7 +180,7 @@ def read_mark(saved: Any) -> Mark:
             None if saved["sequel"] is None else _read_origin(saved["sequel"]),
             bool(saved["sampled"]),
             bool(saved["unseeded"]),
-            tuple(Failure(_count(after), bool(kind)) for after, kind in saved["failures"]),
+            tuple(SkippedError(_count(after), bool(kind)) for after, kind in saved["failures"]),
         )
         if mark.own is not None and mark.own.at > mark.batches:
             raise ValueError
@@ -189,15 +191,15 @@ def read_mark(saved: Any) -> Mark:
     return mark
 
 
-def _save_origin(origin: Origin) -> list[Any]:
+def _save_origin(origin: Carryover) -> list[Any]:
     return [_save_snapshot(origin.lead), *origin[1:]]
 
 
-def _read_origin(saved: Any) -> Origin:
+def _read_origin(saved: Any) -> Carryover:
     lead, laps, drained, remembers, opening, stop, left = saved
     if stop and lead is None:
         raise ValueError
-    return Origin(
+    return Carryover(
         _read_snapshot(lead),
         _count(laps),
         bool(drained),
@@ -208,15 +210,15 @@ def _read_origin(saved: Any) -> Origin:
     )
 
 
-def _save_snapshot(snapshot: Snapshot | None) -> Any:
+def _save_snapshot(snapshot: DatasetState | None) -> Any:
     return snapshot and [snapshot.at, *map(to_plain, pickle.loads(snapshot.states))]
 
 
-def _read_snapshot(saved: Any) -> Snapshot | None:
+def _read_snapshot(saved: Any) -> DatasetState | None:
     if saved is None:
         return None
     at, dataset, iterator = saved
-    return Snapshot(_count(at), pickle.dumps((from_plain(dataset), from_plain(iterator))))
+    return DatasetState(_count(at), pickle.dumps((from_plain(dataset), from_plain(iterator))))
 
 
 def _read_fingerprint(saved: Any) -> Fingerprint:
