@@ -42,6 +42,11 @@ class Fingerprint(NamedTuple):
         return not (self.discrete or self.floats)
 
 
+def without_floats(prints: Iterable[Fingerprint]) -> list[tuple[int, int]]:
+    """What is left to compare of rows that have noise."""
+    return [(found.rows, found.discrete) for found in prints]
+
+
 def fingerprint(rows: Sequence[Any], whole: bool = False) -> Fingerprint:
     """From the first, middle and last rows: the `whole` of each, or a bounded part."""
     count, parts = len(rows), _Parts(whole)

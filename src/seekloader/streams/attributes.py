@@ -1,27 +1,34 @@
 """What reading changes in a dataset that has no state to show it. Nothing here is ever saved."""
 
 import copy
+import gc
 import io
 import random
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import CellType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from seekloader.errors import StateError
 from seekloader.objects.generators import get_state, global_generators, same_state, set_state
+from seekloader.objects.values import copy_of
 from seekloader.sources.fingerprints import fingerprint
-from seekloader.streams.held import RewindableIterator, can_be_held
 
 _GENERATORS = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 _CONTAINERS = (list, dict, set, deque)
 _DEPTH, _PARTS, _LARGEST_ARRAY = 3, 32, 2**20
 _MISSING = object()
 _SCALARS = frozenset((bool, int, float, str, type(None)))
-_MOST_AHEAD, _MOST_AHEAD_IF_COSTLY = 64, 8  # batches
-_LONGEST = 4096  # entries of a container that is copied for each batch
+_MOST_AHEAD, _MOST_AHEAD_IF_COSTLY = 64, 8  # chunks
+_LONGEST = 4096  # entries of a container that is copied for each chunk
+_LINKS = (Iterator, FrameType, MethodType, FunctionType, CellType, partial, tuple)
+_MOST_LINKS = 1000
 
 
 def memory_of(dataset: Any) -> list[Any]:
@@ -75,8 +82,82 @@ class PeekUndo:
             _fill(value, content)
 
 
+class RewindableIterator:
+    """Stands in for an iterator in a dataset's attribute, to take back what was read ahead."""
+
+    def __init__(self, iterator: Iterator[Any], dataset: Any) -> None:
+        self._iterator, self._dataset = iterator, dataset
+        self._waiting: deque[Any] = deque()
+        self._given: deque[Any] = deque()
+        self.taken = 0
+        self.recording = self.asked = False
+        self.lost = False
+        """Whether rows are gone from it, which matters only if it is read again."""
+
+    def __iter__(self) -> "RewindableIterator":
+        return self
+
+    def __next__(self) -> Any:
+        if self.lost:
+            raise StateError(
+                f"{type(self._dataset).__name__} reads on in an iterator from a pass that was left "
+                "early, and the rows that the loader had read ahead cannot be put back. Make the "
+                "iterator in __init__, and let it change no attribute of the dataset. Or give the "
+                "dataset state_dict() and load_state_dict()."
+            )
+        self.asked = True
+        item = self._waiting.popleft() if self._waiting else next(self._iterator)
+        if self.recording:
+            self.taken += 1
+            kept = item
+            with suppress(Exception):  # A copy, since the stream may change it in place.
+                kept = item if type(item) in (int, str) else copy_of(item, shared=self._dataset)
+            self._given.append(kept)
+        return item
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._iterator, name)
+
+    def close(self) -> None:
+        """A `yield from` calls this when its pass is left, which ends a generator for good."""
+        if hasattr(self._iterator, "close"):
+            self._iterator.close()
+            self._waiting.clear()
+            self._given.clear()
+
+    def stands_for(self, iterator: Any) -> bool:
+        return self._iterator is iterator
+
+    def forget_before(self, taken: int) -> None:
+        while len(self._given) > self.taken - taken:
+            self._given.popleft()
+
+    def go_back(self, taken: int) -> None:
+        while self.taken > taken and self._given:
+            self._waiting.appendleft(self._given.pop())
+            self.taken -= 1
+
+    def reaches(self, ids: set[int]) -> bool:
+        """Whether its code has one of these objects at hand."""
+        found: list[Any] = [self._iterator]
+        for link in found:  # grows as it goes
+            parts = gc.get_referents(link)
+            if not ids.isdisjoint(map(id, parts)):
+                return True
+            if len(found) < _MOST_LINKS:
+                found += [part for part in parts if isinstance(part, _LINKS)]
+        return False
+
+
+def _is_builtin_iterator(value: Any) -> bool:
+    """Python's own iterators, such as generators. Others may have ways to start over."""
+    return type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator)
+
+
 class AttributeLog:
-    """A dataset's attributes after each recent batch, to take back what was read ahead.
+    """A dataset's attributes after each recent chunk, to take back what was read ahead.
 
     Its own generators and its short lists, dicts, sets and deques count with their contents. In
     the loop's process, so do long ones that reading uses up, and the iterators that it holds.
@@ -88,16 +169,16 @@ class AttributeLog:
         self._iterators: list[RewindableIterator] = []
         self._lengths: dict[int, int] | None = None  # of long containers, by id
         self._shrunk: set[int] = set()
-        self._hold()
+        self._wrap_iterators()
         self._at_start = set(self._iterators)
         self._others = _others(dataset)
         self._first = self._now()
         self._seen: deque[tuple[int, _Moment]] = deque(maxlen=_MOST_AHEAD)
 
-    def _hold(self) -> None:
+    def _wrap_iterators(self) -> None:
         for held in () if self._in_worker else self._held:
             for name, value in list(held.items()):
-                if can_be_held(value):
+                if _is_builtin_iterator(value):
                     same = (each for each in self._iterators if each.stands_for(value))
                     value = held[name] = next(same, None) or RewindableIterator(
                         value, self._dataset
@@ -123,10 +204,10 @@ class AttributeLog:
         self._shrunk.update(key for key, length in now.items() if length < before.get(key, 0))
         return self._shrunk | (now.keys() - before.keys())
 
-    def note(self, batches: int) -> None:
+    def note(self, chunks: int) -> None:
         if self._iterators and any(each.asked for each in self._iterators):
-            self._hold()  # One that has run out may have been replaced.
-        self._seen.append((batches, self._now()))
+            self._wrap_iterators()  # One that has run out may have been replaced.
+        self._seen.append((chunks, self._now()))
         while (self._iterators or self._shrunk) and len(self._seen) > _MOST_AHEAD_IF_COSTLY:
             self._seen.popleft()
         for each in list(self._iterators):
@@ -140,12 +221,12 @@ class AttributeLog:
         for each in self._iterators:
             each.recording = False
 
-    def go_back(self, batches: int) -> None:
+    def go_back(self, chunks: int) -> None:
         """What cannot be put back into an iterator makes it raise, if it is read again."""
-        then = next((found for count, found in self._seen if count == batches), None)
+        then = next((found for count, found in self._seen if count == chunks), None)
         if then is None:
             for each in self._iterators:
-                each.lost |= bool(self._seen) and batches < self._seen[0][0]
+                each.lost |= bool(self._seen) and chunks < self._seen[0][0]
             return
         latest, now = self._seen[-1][1], self._now()
         ahead = [each for each, taken in latest.taken.items() if taken > then.taken.get(each, 0)]
@@ -159,7 +240,7 @@ class AttributeLog:
         for each in ahead:
             each.lost |= not fits or each.reaches({*map(id, ahead)})
             each.go_back(then.taken.get(each, 0))
-        self._hold()
+        self._wrap_iterators()
         for each in self._iterators:
             # The pass has made it, and may have read it by another name.
             each.lost |= each not in self._at_start and not each.asked
@@ -171,7 +252,9 @@ class AttributeLog:
         if holds_iterator(self._dataset) and not self._iterators:
             return False
         changed = {key for key, seen in _others(self._dataset) if (key, seen) not in self._others}
-        changed -= {id(v) for v in values if type(v) is RewindableIterator or can_be_held(v)}
+        changed -= {
+            id(v) for v in values if type(v) is RewindableIterator or _is_builtin_iterator(v)
+        }
         if not all(key in now.contents and now.differs(self._first, key) for key in changed):
             return False
         used = [key for key in then.contents if then.differs(latest, key)]

@@ -1,4 +1,4 @@
-"""One iterator over a stream, cut into batches."""
+"""One iterator over a stream, read in chunks and collated a little ahead."""
 
 import copy
 import pickle
@@ -19,7 +19,7 @@ from seekloader.seeding.rng import get_streams, set_streams, where_generators_st
 from seekloader.sources.epochs import Shifts, announce
 from seekloader.sources.fingerprints import Fingerprint, fingerprint
 from seekloader.streams.attributes import AttributeLog
-from seekloader.streams.forwarded import NestedStates
+from seekloader.streams.hugging_face import NestedStates
 from seekloader.streams.state import DatasetState, SkippedError
 from seekloader.streams.traits import StreamTraits
 from seekloader.workers.collate import makes_copies, quicker
@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 
 class ChunkSpec(NamedTuple):
-    """How one rank makes batches of one epoch."""
+    """How one reader of one rank makes batches of one epoch."""
 
     seed: int
     epoch: int
@@ -52,11 +52,12 @@ class ChunkSpec(NamedTuple):
     shifts: Shifts
     compares: bool
     """Whether ranks and workers are held against each other."""
+    reader: int = 0
     whole: bool = True
     """Whether fingerprints cover the whole of a row."""
     owned: bool = True
     """Whether the generators of transforms and of `collate_fn` are seeded too."""
-    failures: tuple[SkippedError, ...] = ()
+    errors: tuple[SkippedError, ...] = ()
 
 
 class Chunk(NamedTuple):
@@ -64,7 +65,7 @@ class Chunk(NamedTuple):
 
     number: int
     fingerprint: Fingerprint
-    own: DatasetState | None
+    saved: DatasetState | None
     """Taken right after it, if one was."""
     positions: range
     """Where this rank's rows stand in it."""
@@ -73,7 +74,7 @@ class Chunk(NamedTuple):
     collated: bool
 
 
-class _Rows(NamedTuple):
+class _Dealable(NamedTuple):
     """A chunk as an epoch of one step, to be dealt like any other."""
 
     rows: list[Any]
@@ -94,22 +95,21 @@ class ChunkIterator:
 
     def __init__(
         self,
-        kind: StreamTraits,
+        traits: StreamTraits,
         options: Options,
         spec: ChunkSpec,
-        reader: int,
         port: Port,
         left: DatasetState | None = None,
     ) -> None:
         """The dataset is first put where an earlier pass has `left` it."""
-        self.kind, self.options, self.spec = kind, options, spec
+        self.traits, self.options, self.spec = traits, options, spec
         self.ahead: deque[Chunk] = deque()
         self.count = 0
         """Chunks read."""
         self.ended = False
         self.error: Exception | None = None
         """It is raised in its turn, after the chunks before it."""
-        self.failure = SkippedError(0, False)
+        self.error_place = SkippedError(0, False)
         """Where that error came."""
         self.nested = NestedStates()
         self.latest: DatasetState | None = None
@@ -126,12 +126,12 @@ class ChunkIterator:
         """If it is set to a list, the next two rows are noted there."""
         self.rows: list[Fingerprint] | None = None
         """If it is set to a list, all rows of a stream that `drew` are noted there."""
-        self.counters: AttributeLog | None = None
+        self.log: AttributeLog | None = None
         """If it is set, it is told of each read."""
-        self._failures, self._offset = deque(spec.failures), 0
+        self._errors, self._offset = deque(spec.errors), 0
         self._size = spec.layout.batch_size * spec.layout.world_size
         self._depth = -(-_ROWS_AHEAD // self._size)
-        name = f"stream {spec.draws} {reader}"
+        name = f"stream {spec.draws} {spec.reader}"
         seeder = partial(options.seeder, spec.seed, spec.epoch, owned=spec.owned)
         self._batch_seeder, self._sample_seeder = seeder(name), seeder(f"{name} sample")
         self._collate_seeder = seeder(f"{name} collate {spec.rank}")
@@ -150,12 +150,12 @@ class ChunkIterator:
             if own is not None or isinstance(options.dataset, Iterator):
                 cast(Any, options.dataset).load_state_dict(iterator if own is None else own)
         announce(options, spec.seed, spec.epoch, spec.shifts)
-        self.view = kind.view(options.dataset, spec.ranks, spec.seed, spec.epoch)
+        self.view = traits.view(options.dataset, spec.ranks, spec.seed, spec.epoch)
 
     @property
     def stateful(self) -> bool:
         """Whether the dataset itself, not only its iterator, has a state to go by."""
-        return self.kind.inexact is None and has_state(self.view)
+        return not self.traits.inexact and has_state(self.view)
 
     def start(self, snapshot: DatasetState | None = None) -> "ChunkIterator":
         """Make the iterator. States are loaded in torchdata's order."""
@@ -174,7 +174,7 @@ class ChunkIterator:
         self._iterator = iterator if plain else map(next, repeat(iterator))
         if iterator_state is not None:
             iterator.load_state_dict(iterator_state)
-        if self.kind.inexact is None:
+        if not self.traits.inexact:
             self._holders = (
                 self.view if has_state(self.view) and iterator is not self.view else None,
                 iterator if has_state(iterator) else None,
@@ -189,16 +189,16 @@ class ChunkIterator:
         return self
 
     def _states(self, snapshot: DatasetState) -> Any:
-        states = pickle.loads(snapshot.states)
-        return states if self.kind.repeatable else self.nested.watch(states, snapshot.states)
+        states = pickle.loads(snapshot.pickled)
+        return states if self.traits.repeatable else self.nested.watch(states, snapshot.pickled)
 
     def close(self) -> None:
         """Let a generator's `finally` run now, not when the dataset is in use again."""
         if self._iterator is not None:
-            self.kind.forget_loaded(self.view)
+            self.traits.forget_loaded(self.view)
         self.nested.release()
-        if self.counters is not None:
-            self.counters.stop()
+        if self.log is not None:
+            self.log.stop()
         self._iterator, self._holders = None, (None, None)
         self.ahead.clear()
 
@@ -222,13 +222,13 @@ class ChunkIterator:
 
     def move_on(self) -> None:
         """Go on after `error`, without the rows that were read for its batch."""
-        self.count, self.error = self.failure.after, None
+        self.count, self.error = self.error_place.after, None
         self._offset += _ANOTHER_TRY
 
     def read(self) -> list[Any]:
         """The next chunk's rows, or none. It passes over what the saved run has moved on from."""
-        while self._failures and self._failures[0].after <= self.count:
-            (after, collating), rows = self._failures.popleft(), None
+        while self._errors and self._errors[0].after <= self.count:
+            (after, collating), rows = self._errors.popleft(), None
             if after == self.count:
                 with suppress(Exception):
                     rows = self._read()
@@ -260,8 +260,8 @@ class ChunkIterator:
                 self.watching = False
         self.ended = len(rows) < size
         self.count += bool(rows)
-        if self.counters is not None:
-            self.counters.note(self.count)
+        if self.log is not None:
+            self.log.note(self.count)
         if self.rows is not None:
             self.rows += [fingerprint([row]) for row in rows]
             if not self.drew or len(self.rows) >= _CENSUS.stop:
@@ -289,7 +289,7 @@ class ChunkIterator:
                     self.ahead.append(chunk)
                 count = self.count
         except Exception as error:
-            self.error, self.failure = error, SkippedError(count, self.count > count)
+            self.error, self.error_place = error, SkippedError(count, self.count > count)
         return self
 
     def pop(self, unwanted: int) -> Chunk:
@@ -329,7 +329,9 @@ class ChunkIterator:
             return None
         own, positions, padding, shared = rows, range(len(rows)), 0, layout.world_size > 1
         if shared:
-            rank_slice = deal(_Rows(rows), Step(0, len(rows), self.ended), layout, self.spec.rank)
+            rank_slice = deal(
+                _Dealable(rows), Step(0, len(rows), self.ended), layout, self.spec.rank
+            )
             if rank_slice is None:
                 return None
             own, positions, padding = rank_slice

@@ -31,7 +31,7 @@ GRACE, PATIENCE = 2.0, 10.0
 
 # One request adds to, and reads, three counts: in a step's counter, and in a round's "members".
 _YES, _NO, _WAITING = _JOINED, _LEFT, _GIVEN_UP = 1, 2**20, 2**40
-_ROLL_CALL = 256  # steps, after which a rank that never has to wait looks whether it has company
+_ROLL_CALL = 256  # steps, after which a rank that never has to wait looks whether the others came
 _WHAT = (
     "to hear whether the other ranks' streams go on. Every rank must run this loader, from the "
     'same step. For a loader that only some ranks run, pass tail="exact".'
@@ -60,7 +60,7 @@ class _Rounds:
         self.unheard: dict[str, Board] = {}
 
 
-_memories: "weakref.WeakKeyDictionary[Board, _Rounds]" = weakref.WeakKeyDictionary()
+_rounds_by_ranks: "weakref.WeakKeyDictionary[Board, _Rounds]" = weakref.WeakKeyDictionary()
 
 
 class EndAgreement:
@@ -168,7 +168,7 @@ class EndAgreement:
     def _find_round(self, take: bool, is_empty: bool = False) -> None:
         if (root := board_of(self._ranks)) is None:
             raise _Apart
-        memory = self._memory = _memories.setdefault(root, _Rounds())
+        memory = self._memory = _rounds_by_ranks.setdefault(root, _Rounds())
         if (earlier := memory.latest.get(self._name)) is not self:
             # The other ranks may have taken this process's last pass of the name for this one.
             if earlier is not None:
@@ -344,6 +344,43 @@ class EndAgreement:
             if seen == mine:
                 return True
         return False
+
+
+class EndAgreements:
+    """One loader's agreements. After an error, that of its pass holds for the next pass too."""
+
+    def __init__(self) -> None:
+        self.is_interrupted = False
+        self._current: EndAgreement | None = None
+        self._epoch, self._was_alone = 0, False
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_current": None}
+
+    def join(
+        self, ranks: Topology, name: str, epoch: int, base: int, rule: EndRule
+    ) -> EndAgreement | None:
+        """That for `epoch`, which begins at step `base` if it is new. None if ranks cannot talk."""
+        if self._epoch != epoch:
+            self.leave()
+        if self._current is None and board_of(ranks) is not None:
+            self._current, self._epoch = (
+                EndAgreement(ranks, name, base, rule, self._was_alone),
+                epoch,
+            )
+        return self._current
+
+    def leave(self) -> None:
+        current, self._current = self._current, None
+        if current is not None:
+            current.leave()
+            self._was_alone = current.is_alone
+
+    def end_pass(self) -> None:
+        if not self.is_interrupted:
+            self.leave()
+        elif self._current is not None:
+            self._current.withdraw()
 
 
 def _counts(total: int) -> tuple[int, int, int]:

@@ -1,38 +1,45 @@
 """Hugging Face streams: how they are split, and when their own state can be trusted.
 
-Nothing here is for users to call. `datasets` has no public way to ask a stream how it was built,
-so this reads `_ex_iterable` and `_distributed`.
+`datasets` has no public way to ask a stream how it was built, so this reads `_ex_iterable` and
+`_distributed`. It imports nothing of that library until it meets one of its streams.
 """
 
 import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from datasets import Dataset, IterableDataset
-from datasets.distributed import split_dataset_by_node
 
 from seekloader.orders.keys import derive_key
 from seekloader.ranks.topology import Topology
 from seekloader.sources.fingerprints import fingerprint
-from seekloader.streams.forwarded import is_shuffled, stages_of
 from seekloader.streams.traits import Splitter, StreamTraits
 
+_KEY = "examples_iterable"
 
-def traits_of(dataset: Any, streams: list[Any]) -> StreamTraits:
-    """`streams` holds `dataset` itself, or the Hugging Face streams among its attributes."""
+
+def hugging_face_traits(dataset: Any) -> StreamTraits | None:
+    """None unless `dataset` is a Hugging Face stream, or has one among its attributes."""
+    # Only a program that has imported `datasets` can hold one of its streams.
+    stream_class = getattr(sys.modules.get("datasets"), "IterableDataset", None)
+    if not isinstance(stream_class, type):
+        return None
+    held = (dataset, *getattr(dataset, "__dict__", {}).values())
+    if not (streams := [value for value in held if isinstance(value, stream_class)]):
+        return None
     if not all(hasattr(s, name) for s in streams for name in ("_ex_iterable", "_distributed")):
         raise RuntimeError(
             "This version of `datasets` builds its streams in a way that seekloader does not "
             "know, so it cannot tell whether they are split or shuffled. Upgrade seekloader, or "
             "install datasets 4.0 to 5.2."
         )
-    kind = _Stream(dataset) if isinstance(dataset, IterableDataset) else StreamTraits(dataset)
-    if any(map(is_shuffled, streams)):
-        kind.inexact = "Its state leaves out what its shuffle buffer holds."
-    return kind
+    traits = _HuggingFaceTraits(dataset) if streams[0] is dataset else StreamTraits(dataset)
+    traits.inexact = any(map(_is_shuffled, streams))  # Its state leaves out the buffer.
+    return traits
 
 
-class _Stream(StreamTraits):
+class _HuggingFaceTraits(StreamTraits):
     carries = False
     repeatable = True
 
@@ -42,12 +49,12 @@ class _Stream(StreamTraits):
         split = dataset._distributed
         self._split = None if split is None else (split.rank, split.world_size)
         self.is_split = split is not None and split.world_size > 1
-        self.filters = any(hasattr(stage, "mask_function") for stage in stages_of(dataset))
+        self.filters = any(hasattr(stage, "mask_function") for stage in _stages_of(dataset))
         self._by_rows = split is not None and getattr(split, "strategy", None) == "examples"
         self._by_files = split is not None and getattr(split, "strategy", None) == "shards"
         self._shards = dataset._ex_iterable.num_shards
-        self._partial = any(map(_has_some_files_only, stages_of(dataset)))
-        self._signature = f"{derive_key(*map(_describe, stages_of(dataset))):016x}"
+        self._partial = any(map(_has_some_files_only, _stages_of(dataset)))
+        self._signature = f"{derive_key(*map(_describe, _stages_of(dataset))):016x}"
 
     def splitter(self, topology: Topology, by_rows: bool, is_sure: bool) -> Splitter:
         if self._split == (topology.rank, topology.world_size):
@@ -70,6 +77,8 @@ class _Stream(StreamTraits):
 
     def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
         if ranks.world_size > 1:
+            from datasets.distributed import split_dataset_by_node
+
             whole, dataset = dataset, split_dataset_by_node(dataset, ranks.rank, ranks.world_size)
             dataset.set_epoch(whole.epoch)
         return dataset
@@ -86,33 +95,133 @@ class _Stream(StreamTraits):
         view.load_state_dict({})
 
 
-def _has_some_files_only(step: Any) -> bool:
-    generate = getattr(step, "generate_tables_fn", getattr(step, "generate_examples_fn", None))
+def _has_some_files_only(stage: Any) -> bool:
+    generate = getattr(stage, "generate_tables_fn", getattr(stage, "generate_examples_fn", None))
     config = getattr(getattr(generate, "__self__", None), "config", None)
     splits = getattr(config, "data_files", None)
-    if not isinstance(splits, dict) or not {"files", "base_files"} & set(step.kwargs):
+    if not isinstance(splits, dict) or not {"files", "base_files"} & set(stage.kwargs):
         return False
-    return all(step.num_shards != len(files) for files in splits.values()) and any(
-        step.num_shards < len(files) for files in splits.values()
+    return all(stage.num_shards != len(files) for files in splits.values()) and any(
+        stage.num_shards < len(files) for files in splits.values()
     )
 
 
-def _describe(step: Any) -> str:
+def _describe(stage: Any) -> str:
     """What decides which rows a stage gives, and in which order, with no machine's paths."""
-    generator = getattr(step, "generator", None)
+    generator = getattr(stage, "generator", None)
     if isinstance(generator, np.random.Generator):
         return repr(generator.bit_generator.state)
-    if hasattr(step, "n"):  # skip() and take()
-        return str(step.n)
-    lists = (value for value in getattr(step, "kwargs", {}).values() if isinstance(value, list))
+    if hasattr(stage, "n"):  # skip() and take()
+        return str(stage.n)
+    lists = (value for value in getattr(stage, "kwargs", {}).values() if isinstance(value, list))
     return repr([[len(shards), *map(_name, shards[:8])] for shards in lists])
 
 
 def _name(shard: Any) -> Any:
-    if isinstance(shard, Dataset):
+    if isinstance(shard, sys.modules["datasets"].Dataset):
         return fingerprint(shard.with_format("arrow")[:1].to_pylist()) if len(shard) else None
     if isinstance(shard, str):
         return os.path.basename(shard)
     if isinstance(shard, list | tuple):
         return [_name(part) for part in shard[:2]]
     return shard if isinstance(shard, int) else None
+
+
+def _stages_of(stream: Any) -> Iterator[Any]:
+    """Every stage of a stream's pipeline, those of all its sources included."""
+    pending = [stream._ex_iterable]
+    while pending:
+        yield (stage := pending.pop())
+        pending += getattr(stage, "ex_iterables", ())
+        if hasattr(stage, "ex_iterable"):
+            pending.append(stage.ex_iterable)
+
+
+def _is_shuffled(stream: Any) -> bool:
+    return any(
+        type(each).__name__ == "BufferShuffledExamplesIterable" for each in _stages_of(stream)
+    )
+
+
+# A stream inside another dataset.
+
+
+def holds_stream_state(pickled: bytes) -> bool:
+    return b"shard_example_idx" in pickled
+
+
+class _NestedState(dict[str, Any]):
+    stream: Any = None
+    epoch = 0
+    """That of the stream, as it first looked at this state."""
+    is_taken = is_spent = False
+
+    def __bool__(self) -> bool:
+        return not self.is_spent
+
+    def __getitem__(self, key: str) -> Any:
+        caller = sys._getframe(1)
+        if hasattr(stream := caller.f_locals.get("self"), "_ex_iterable"):
+            if self.stream is None:
+                self.stream, self.epoch = stream, getattr(stream, "epoch", 0)
+            if key == _KEY:  # In a worker, `_iter_pytorch` takes it once more.
+                outer = caller.f_back and caller.f_back.f_code.co_name
+                self.is_taken, self.is_spent = True, outer != "_iter_pytorch"
+        return super().__getitem__(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(self.items()) if self else [],)
+
+
+class NestedStates:
+    """The states of Hugging Face streams that a dataset has put into its own, for one iterator.
+
+    Such a state leaves out a shuffle's buffer, is ignored in another epoch of its stream, and
+    applies again to every later pass. None of that shows in the next few rows. So each is loaded as
+    a dict that notes which stream takes it, wherever the dataset holds that, and can be taken once.
+    """
+
+    def __init__(self) -> None:
+        self._states: list[_NestedState] = []
+        self._is_hidden = False
+
+    def watch(self, state: Any, pickled: bytes) -> Any:
+        """What to load in place of `state`, which has come out of `pickled`."""
+        if not holds_stream_state(pickled):
+            return state
+        state = self._wrap(state)
+        self._is_hidden = not self._states
+        return state
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether there are such states, and no stream has begun since they were loaded."""
+        return bool(self._states) and all(state.stream is None for state in self._states)
+
+    def doubt(self) -> str | None:
+        """After the first rows: why those that follow may not be the saved run's."""
+        if self._is_hidden or not all(state.is_taken for state in self._states):
+            return "has not gone on from it, as in another of its epochs"
+        if any(_is_shuffled(state.stream) for state in self._states):
+            return "is shuffled, and leaves its buffer out of that"
+        return None
+
+    def release(self) -> None:
+        for state in self._states:
+            state.is_spent = True
+
+    def undo(self) -> None:
+        """The iterator was a trial. A dataset's state may not hold its streams' epochs."""
+        for state in self._states:
+            if state.stream is not None:
+                state.stream.set_epoch(state.epoch)
+
+    def _wrap(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            if _KEY in value and "epoch" in value:
+                self._states.append(_NestedState(value))
+                return self._states[-1]
+            value.update({key: self._wrap(item) for key, item in value.items()})
+        elif type(value) in (list, tuple):
+            return type(value)(map(self._wrap, value))
+        return value

@@ -1,4 +1,4 @@
-"""Bringing a new iterator to a mark: by the dataset's own state if it is exact, or by replay."""
+"""Bringing a dataset to a reader's state: by its own state if that is exact, or by replay."""
 
 import logging
 import pickle
@@ -6,18 +6,21 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from torch.utils.data import get_worker_info
+
 from seekloader.errors import StateError
 from seekloader.objects.values import same
-from seekloader.sources.fingerprints import Fingerprint
+from seekloader.sources.fingerprints import Fingerprint, without_floats
 from seekloader.streams.chunks import ChunkIterator
-from seekloader.streams.forwarded import holds_stream_state
+from seekloader.streams.hugging_face import holds_stream_state
 from seekloader.streams.state import DatasetState, ReaderState
 from seekloader.streams.traits import StreamTraits
+from seekloader.workers.reader import Port
 
 logger = logging.getLogger("seekloader")
 
 _FIRST_REPORT, _LATER_REPORTS = 2.0, 15.0  # seconds
-_IN_HAND = 1000  # batches
+_IN_HAND = 1000  # chunks
 
 Warnings = list[tuple[str, str]]
 """Causes and messages."""
@@ -26,13 +29,14 @@ Warnings = list[tuple[str, str]]
 class ReplayLog:
     """Shows that a long replay is getting on: in the log, and to whoever watches for a timeout."""
 
-    def __init__(self, name: str, beat: Callable[[], None]) -> None:
-        self._name, self._beat = name, beat
+    def __init__(self, name: str, port: Port) -> None:
+        info = get_worker_info()
+        self._name, self._port = f"{name} in worker {info.id}" if info else name, port
         self._started = time.monotonic()
         self._next = self._started + _FIRST_REPORT
 
-    def __call__(self, done: int, total: int | None) -> None:
-        self._beat()
+    def __call__(self, done: int, total: int | None = None) -> None:
+        self._port.beat()
         if (now := time.monotonic()) >= self._next:
             self._next = now + _LATER_REPORTS
             where = (
@@ -44,76 +48,79 @@ class ReplayLog:
             )
 
 
-def drain(chunks: ChunkIterator, pulse: ReplayLog) -> None:
+def drain(chunks: ChunkIterator, log: ReplayLog) -> None:
     while chunks.error is None and chunks.read():
-        pulse(chunks.count, None)
+        log(chunks.count)
 
 
 def by_state(
-    new_chunks: Callable[[], ChunkIterator], kind: StreamTraits, mark: ReaderState, notes: Warnings
+    new_chunks: Callable[[], ChunkIterator],
+    traits: StreamTraits,
+    state: ReaderState,
+    warnings: Warnings,
 ) -> ChunkIterator | None:
-    """An iterator at the mark, if the dataset's own state leads to the batches that came next."""
-    if mark.own is None or all(found.blind for found in mark.ahead):
+    """An iterator at `state`, if the dataset's own state leads to the batches that came next."""
+    if state.saved is None or all(found.blind for found in state.ahead):
         return None
-    name = kind.name
+    name = traits.name
 
     def attempt(lag: int) -> tuple[ChunkIterator, tuple[Fingerprint, ...]]:
         chunks = new_chunks()
         try:
-            chunks.start(mark.own).pass_over(lag)
-            chunks.watching = chunks.options.rng == "batch" and not (lag or kind.repeatable)
-            for _ in range(mark.batches - chunks.count):
+            chunks.start(state.saved).pass_over(lag)
+            chunks.watching = chunks.options.rng == "batch" and not (lag or traits.repeatable)
+            for _ in range(state.chunks - chunks.count):
                 chunks.read()
         except Exception as error:
             chunks.error = error
         chunks.next_rows = []
         chunks.fill()
-        return chunks, chunks.fingerprints_ahead()[: len(mark.ahead)]
+        return chunks, chunks.fingerprints_ahead()[: len(state.ahead)]
 
     def doubt() -> str | None:
         chunks = attempt(0)[0]
         with suppress(Exception):  # It may first give what it had in hand, such as a long document.
-            while chunks.nested.is_untouched and chunks.count < mark.batches + _IN_HAND:
+            while chunks.nested.is_untouched and chunks.count < state.chunks + _IN_HAND:
                 if not chunks.read():
                     break
         return chunks.nested.doubt()
 
-    if not kind.repeatable and holds_stream_state(mark.own.states) and (why := doubt()):
+    if not traits.repeatable and holds_stream_state(state.saved.pickled) and (why := doubt()):
         text = (
             f"The state of {name} holds that of a Hugging Face stream, which {why}. So it is "
             "replayed, which takes longer the later the place."
         )
-        notes.append(("replay", text))
+        warnings.append(("replay", text))
         return None
 
     # A generator that counts after its `yield` has a state that lags by one sample.
     tried = []
     for lag in (0, 1, 0):
         chunks, found = attempt(lag)
-        if found == mark.ahead:
+        if found == state.ahead:
             rows = chunks.next_rows or []
-            if not (lag or kind.repeatable) and len(rows) == 2 and rows[0] == rows[1]:
+            if not (lag or traits.repeatable) and len(rows) == 2 and rows[0] == rows[1]:
                 # In a run of equal rows, one row earlier looks the same. A replay counts them.
-                if _may_lag(new_chunks(), mark.own) and attempt(1)[1] == mark.ahead:
+                if _may_lag(new_chunks(), state.saved) and attempt(1)[1] == state.ahead:
                     return None
                 chunks = attempt(0)[0]
             if chunks.drawn is None:
                 return chunks
-            if not _draws_as_it_starts(new_chunks, mark.own):
+            if not _draws_as_it_starts(new_chunks, state.saved):
                 return attempt(lag)[0]
             text = (
                 f"{name} draws random numbers whenever it starts, such as an order of files, and "
                 "a resume would draw others, so it is replayed, which takes longer the later the "
                 "place. Keep what was drawn in its state_dict(), and do not draw it again."
             )
-            notes.append(("replay", text))
+            warnings.append(("replay", text))
             return None
         failure = chunks.error
         tried.append(found)
         chunks.close()
         if failure is not None and not found:
             text = f"{name} failed on its saved state ({failure!r}), so it is replayed."
-            notes.append(("replay", text))
+            warnings.append(("replay", text))
             return None
     if tried[0] == tried[2]:
         text = (
@@ -121,38 +128,38 @@ def by_state(
             "run, so it is replayed, which takes longer the later the place. A state_dict() must "
             "hold all that later samples depend on, buffers and random generators included."
         )
-        notes.append(("replay", text))
+        warnings.append(("replay", text))
         return None
     # The same state gives other samples each time, so only what does repeat can be compared.
     lag = 0
-    if _discrete(tried[0]) == _discrete(tried[2]):
-        expected = _discrete(mark.ahead)
-        if expected not in map(_discrete, tried):
+    if without_floats(tried[0]) == without_floats(tried[2]):
+        expected = without_floats(state.ahead)
+        if expected not in map(without_floats, tried):
             return None
-        lag = int(_discrete(tried[0]) != expected)
+        lag = int(without_floats(tried[0]) != expected)
     text = (
         f"{name} gives other values each time from the same state, so the resume relies on its "
         "load_state_dict() and cannot be checked in full. Have it draw from the global random "
         "generators, or put its own into its state."
     )
-    notes.append(("noise", text))
+    warnings.append(("noise", text))
     return attempt(lag)[0]
 
 
-def _may_lag(chunks: ChunkIterator, own: DatasetState) -> bool:
+def _may_lag(chunks: ChunkIterator, saved: DatasetState) -> bool:
     """Whether giving one sample leaves the state as it was loaded."""
-    chunks.start(own).pass_over(1)
+    chunks.start(saved).pass_over(1)
     after = chunks.snapshot()
-    return after is None or same(pickle.loads(after.states), pickle.loads(own.states))
+    return after is None or same(pickle.loads(after.pickled), pickle.loads(saved.pickled))
 
 
-def _draws_as_it_starts(new_chunks: Callable[[], ChunkIterator], own: DatasetState) -> bool:
+def _draws_as_it_starts(new_chunks: Callable[[], ChunkIterator], saved: DatasetState) -> bool:
     """Whether a batch takes other draws when a new iterator reads it than when an old one does.
 
     A generator's first lines run with its first batch, and so under another seed after a resume.
     The next samples can then be right by chance, and later ones wrong.
     """
-    old = new_chunks().start(own)
+    old = new_chunks().start(saved)
     try:
         old.read()
         between, old.watching = old.snapshot(), True
@@ -167,33 +174,33 @@ def _draws_as_it_starts(new_chunks: Callable[[], ChunkIterator], own: DatasetSta
 
 
 def by_replay(
-    from_origin: Callable[[int], ChunkIterator],
-    mark: ReaderState,
-    pulse: ReplayLog,
-    notes: Warnings,
+    begin: Callable[[int], ChunkIterator],
+    state: ReaderState,
+    log: ReplayLog,
+    warnings: Warnings,
 ) -> ChunkIterator:
-    """`from_origin(attempt)` starts a pass. A dataset may count its passes, so we try a few."""
-    origin, name, epoch = mark.origin, "", 0
-    for attempt in range(origin.laps + 1):
-        chunks = from_origin(attempt)
-        name, epoch = chunks.kind.name, chunks.spec.epoch
-        if (past := _replay(chunks, mark, pulse)) is not None:
-            found = (past, *chunks.fingerprints_ahead()[: len(mark.ahead)])
-            expected = (mark.past, *mark.ahead)[: len(found)]
+    """`begin(attempt)` starts a pass. A dataset may count its passes, so we try a few."""
+    carryover, name, epoch = state.carryover, "", 0
+    for attempt in range(carryover.passes + 1):
+        chunks = begin(attempt)
+        name, epoch = chunks.traits.name, chunks.spec.epoch
+        if (past := _replay(chunks, state, log)) is not None:
+            found = (past, *chunks.fingerprints_ahead()[: len(state.ahead)])
+            expected = (state.past, *state.ahead)[: len(found)]
             if found == expected:
                 return chunks
-            if mark.telling and _discrete(found) == _discrete(expected):
+            if state.has_identifiers and without_floats(found) == without_floats(expected):
                 text = (
                     f"{name} gives the integers and text of the saved run again, but other floats. "
                     "They are taken for the same rows, with noise that is not seeded."
                 )
-                notes.append(("noise", text))
+                warnings.append(("noise", text))
                 return chunks
-        if attempt == origin.laps or chunks.stateful:
+        if attempt == carryover.passes or chunks.stateful:
             chunks.close()
             break
-        if origin.drained:
-            drain(chunks, pulse)
+        if carryover.drained:
+            drain(chunks, log)
         chunks.close()
     raise StateError(
         f"{name} does not give the samples that it gave in epoch {epoch} of the saved run, so "
@@ -205,20 +212,18 @@ def by_replay(
     )
 
 
-def _replay(chunks: ChunkIterator, mark: ReaderState, pulse: ReplayLog) -> Fingerprint | None:
-    """The fingerprint of the batches up to the mark. None once they are plainly other ones."""
-    past, front = Fingerprint(), chunks.fill(mark.batches).front()
-    alike = front[:2] == mark.opening[:2] if mark.telling else front == mark.opening
-    if front.rows == mark.opening.rows and not alike:
+def _replay(chunks: ChunkIterator, state: ReaderState, log: ReplayLog) -> Fingerprint | None:
+    """The fingerprint of the chunks up to `state`. None once they are plainly other ones."""
+    past, front = Fingerprint(), chunks.fill(state.chunks).front()
+    alike = front == state.opening or (
+        state.has_identifiers and front.discrete == state.opening.discrete
+    )
+    if front.rows == state.opening.rows and not alike:
         return None
-    while chunks.ahead and chunks.ahead[0].number <= mark.batches:
-        chunk = chunks.pop(mark.batches)
+    while chunks.ahead and chunks.ahead[0].number <= state.chunks:
+        chunk = chunks.pop(state.chunks)
         past = past.then(chunk.fingerprint)
-        pulse(chunk.number, mark.batches)
-    if chunks.error is not None and past.rows < mark.past.rows:
+        log(chunk.number, state.chunks)
+    if chunks.error is not None and past.rows < state.past.rows:
         raise chunks.error
     return past
-
-
-def _discrete(prints: tuple[Fingerprint, ...]) -> list[tuple[int, int]]:
-    return [found[:2] for found in prints]

@@ -1,22 +1,28 @@
 """A stream's place in the state format, and which layouts it may be taken to."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from seekloader.errors import MAX_COUNT, START_OVER, Notices, StateError, damaged
+from seekloader.errors import START_OVER, Notices, StateError
+from seekloader.objects.plain import from_plain, to_plain
 from seekloader.orders.keys import MAX_SEED, MIN_SEED
 from seekloader.ranks.topology import Topology
+from seekloader.sources.fingerprints import Fingerprint
 from seekloader.state import format as format_
 from seekloader.state.format import Identity, State
 from seekloader.state.history import Place
 from seekloader.streams.state import (
+    Carryover,
+    DatasetState,
+    LeftPasses,
+    ReaderState,
+    SkippedError,
     StreamShape,
     StreamState,
-    read_mark,
-    save_mark,
-    without_states,
 )
-from seekloader.streams.traits import StreamTraits
+from seekloader.streams.traits import Sharing, StreamTraits
+from seekloader.validate import expect, read_int, read_ints, read_list, reading
 
 _IDENTITY = Identity("stream", 0, {})
 _ANY_LAYOUT = (
@@ -27,61 +33,56 @@ _IDLE_PASSES = 1000  # Peeks and empty passes take no step.
 
 
 class SavedStream(NamedTuple):
+    """What one rank saves."""
+
     seed: int | None
     """None if a load is to leave this rank its own."""
     place: Place
-    trail: StreamState
+    stream: StreamState
     unread: Any = None
     """Before the run's first batch, the dataset's own state, as plain values."""
     pads: bool = False
     """Whether ranks with streams of their own were padded to the longest."""
 
 
-def as_state(
-    saved: SavedStream, own_rank: Topology | None, in_step: bool, name: str, notices: Notices
-) -> State:
-    """`own_rank` is given if states differ by rank; `in_step`, if their cursors do not."""
-    seed, place, trail = saved.seed, saved.place._replace(history=()), saved.trail
+def as_state(saved: SavedStream, sharing: Sharing, name: str, notices: Notices) -> State:
+    seed, place, readers = saved.seed, saved.place._replace(history=()), saved.stream.readers
     assert seed is not None
     try:
-        marks = [save_mark(mark) for mark in trail.marks]
-    except TypeError as error:
-        if any(mark.origin.stop for mark in trail.marks):
-            raise  # Only its state tells where the last pass has left it.
+        marks = [_plain_reader(reader) for reader in readers]
+    except TypeError as error:  # The dataset's own state has no plain form.
+        if any(reader.carryover.stop for reader in readers):
+            raise  # Only that state tells where the last pass has left it.
         notices.warn_once("unsaved", f"{name} will be resumed by replay. {error}")
-        marks = [save_mark(without_states(mark)) for mark in trail.marks]
-    record: dict[str, Any] = {"shape": trail.shape, "marks": marks}
+        marks = [_plain_reader(reader.without_states()) for reader in readers]
+    record: dict[str, Any] = {"shape": saved.stream.shape, "marks": marks}
     if saved.unread is not None:
         record["unread"] = saved.unread
-    if own_rank is None:
+    if not sharing.per_rank:
         return State(_IDENTITY, seed, place, record)
-    entry: dict[str, Any] = {
-        "rank": own_rank.rank,
-        "world_size": own_rank.world_size,
-        "in_step": in_step,
+    entry = {
+        "rank": sharing.topology.rank,
+        "world_size": sharing.topology.world_size,
+        "in_step": sharing.in_step,
         "pads": saved.pads,
+        "seed": seed,
+        "place": place.point,
     }
-    entry |= {"seed": seed, "place": place[:3], **record}
-    return State(_IDENTITY, seed, place, ranks=(entry,))
+    return State(_IDENTITY, seed, place, ranks=(entry | record,))
 
 
 def midway_shape(given: Any) -> StreamShape | None:
     """The shape of the readers that saved this state, if it is a stream's and from mid-epoch."""
     if not format_.is_state(given) or (state := format_.decode(given)).identity != _IDENTITY:
         return None
-    if not state.place.position:
-        return None
-    if state.ranks:
-        return _read_entry(state.ranks[0]).trail.shape
-    return _read_trail(state.extra, state.place).shape
+    return _read_first(state).stream.shape if state.place.position else None
 
 
 def splitter_of(state: State) -> str | None:
     """Who split the stream of a saved run, where a resume has to do the same."""
     if state.identity != _IDENTITY:
         return None
-    shape = _read_entry(state.ranks[0]).trail.shape if state.ranks else None
-    if shape is not None and shape.streams > 1:
+    if (shape := _read_first(state).stream.shape).streams > 1:
         return shape.splitter
     return "loader" if state.split and state.place.position else None
 
@@ -90,57 +91,56 @@ class StateFitter(NamedTuple):
     """Takes what was saved to readers of `shape`, or raises StateError if that cannot be exact."""
 
     shape: StreamShape
-    kind: StreamTraits
+    traits: StreamTraits
     notices: Notices
     checks: bool
 
-    def state(
-        self, state: State, topology: Topology, own_seed: Callable[[], int | None]
+    def load(
+        self, state: State, ranks: Topology, own_seed: Callable[[], int | None]
     ) -> SavedStream:
         """This rank's place. `own_seed` gives this rank's, unless all ranks have the saved one."""
         format_.check_identity(state.identity, _IDENTITY)
         if not state.ranks:
-            trail = _read_trail(state.extra, state.place)
-            saved = SavedStream(state.seed, state.place, trail, state.extra.get("unread"))
-            saved = saved._replace(trail=self.trail(saved.trail, saved.place))
+            saved = _read_first(state)
+            saved = saved._replace(stream=self.fit(saved.stream, saved.place))
             return saved if own_seed() is None else saved._replace(seed=None)
         entries = {entry["rank"]: _read_entry(entry) for entry in state.ranks}
         first, then = state.ranks[0], state.ranks[0]["world_size"]
-        if then == topology.world_size and topology.rank in entries:
-            saved = entries[topology.rank]
-            return saved._replace(trail=self.trail(saved.trail, saved.place))
+        if then == ranks.world_size and ranks.rank in entries:
+            saved = entries[ranks.rank]
+            return saved._replace(stream=self.fit(saved.stream, saved.place))
         saved, midway = entries[first["rank"]], any(e.place.position for e in entries.values())
         has_begun = midway or saved.place.step > 0
-        if then != topology.world_size:
+        if then != ranks.world_size:
             if midway or len({entry.place.epoch for entry in entries.values()}) > 1:
-                raise _other_world(then, topology.world_size)
+                raise _other_world(then, ranks.world_size)
             for each in entries.values():
-                trail = self._without_inheritance(each.trail)
+                stream = self._without_inheritance(each.stream)
         else:
-            self.trail(saved.trail, saved.place)
-            trail = StreamState.blank(saved.place.epoch, self.shape)
+            self.fit(saved.stream, saved.place)
+            stream = StreamState.blank(saved.place.epoch, self.shape)
         # Of a stream whose rows are dealt, the first rank takes every step.
-        speaks_for_all = saved.trail.shape.streams == 1 and 0 in entries and not midway
+        speaks_for_all = saved.stream.shape.streams == 1 and 0 in entries and not midway
         if has_begun and not (first.get("in_step") or len(entries) == then or speaks_for_all):
             why = 'With tail="exact", ranks need not have taken the same steps'
-            raise _other_rank(first["rank"], topology.rank, why)
+            raise _other_rank(first["rank"], ranks.rank, why)
         seeds = {entry.seed for entry in entries.values()}
         is_alike = (len(entries) == then and len(seeds) == 1) or own_seed() in (None, saved.seed)
-        if has_begun and then == topology.world_size:
-            self._check_other_rank(saved, first["rank"], topology.rank, is_alike)
-        return saved._replace(seed=saved.seed if is_alike else None, trail=trail, unread=None)
+        if has_begun and then == ranks.world_size:
+            self._check_other_rank(saved, first["rank"], ranks.rank, is_alike)
+        return saved._replace(seed=saved.seed if is_alike else None, stream=stream, unread=None)
 
-    def trail(self, trail: StreamState, place: Place) -> StreamState:
-        """`trail` for readers of this shape. Those that are in mid-epoch keep their number."""
-        then, shape = trail.shape, self.shape
+    def fit(self, stream: StreamState, place: Place) -> StreamState:
+        """`stream` for readers of this shape. Those that are in mid-epoch keep their number."""
+        then, shape = stream.shape, self.shape
         if place.position:
             shape = shape._replace(readers=then.readers)
         if then == shape:
-            return trail
+            return stream
         if not place.position:
-            if (then.readers, then.streams, then.splitter) == (shape.readers, *shape[2:]):
-                return trail._replace(shape=shape)
-            return self._without_inheritance(trail)
+            if then._replace(rows=shape.rows) == shape:
+                return stream._replace(shape=shape)
+            return self._without_inheritance(stream)
         if then.streams != shape.streams:
             raise _other_world(then.streams, shape.streams)
         if then.splitter != shape.splitter:
@@ -154,31 +154,30 @@ class StateFitter(NamedTuple):
             f"with the same setting. {_ANY_LAYOUT}"
         )
 
-    def _without_inheritance(self, trail: StreamState) -> StreamState:
-        if trail.inherits and self.checks:
+    def _without_inheritance(self, stream: StreamState) -> StreamState:
+        if stream.inherits and self.checks:
             raise StateError(
-                f"{self.kind.name} ended the last pass in another state than it began in, which "
+                f"{self.traits.name} ended the last pass in another state than it began in, which "
                 "cannot be taken to other ranks or workers, so samples could come again. Keep the "
                 "world size and num_workers of that pass. If each epoch may start from the dataset "
                 "as it was built, pass checks=False."
             )
-        return StreamState.blank(trail.epoch, self.shape)
+        return StreamState.blank(stream.epoch, self.shape)
 
-    def _check_other_rank(
-        self, saved: SavedStream, theirs: int, rank: int, same_seed: bool
-    ) -> None:
+    def _check_other_rank(self, saved: SavedStream, theirs: int, rank: int, is_alike: bool) -> None:
         """Whether another rank's entry will do: this rank can then replay as many steps.
 
         That rank holds its own replay against the state, which shows that this stream repeats.
         """
-        kind, marks, midway = self.kind, saved.trail.marks, saved.place.position > 0
-        remembers = saved.trail.inherits or any(m.origin.remembers and m.origin.laps for m in marks)
-        stateful = midway and (kind.stateful or any(mark.own is not None for mark in marks))
-        if remembers or (stateful and not kind.repeatable):
-            raise _other_rank(theirs, rank, f"{kind.name} has a state of its own on each rank")
-        if not same_seed:
+        traits, stream, midway = self.traits, saved.stream, saved.place.position > 0
+        carryovers = (reader.carryover for reader in stream.readers)
+        remembers = stream.inherits or any(each.remembers and each.passes for each in carryovers)
+        stateful = midway and (traits.stateful or stream.has_saved)
+        if remembers or (stateful and not traits.repeatable):
+            raise _other_rank(theirs, rank, f"{traits.name} has a state of its own on each rank")
+        if not is_alike:
             raise _other_rank(theirs, rank, "This rank has another seed than that one had")
-        if any(mark.failures for mark in marks):
+        if any(reader.errors for reader in stream.readers):
             raise _other_rank(theirs, rank, "The loop had moved on from errors in this epoch")
         if midway:
             self.notices.warn_once(
@@ -206,36 +205,107 @@ def _other_world(then: int, now: int) -> StateError:
     )
 
 
+# The saved form.
+
+
+def _plain_reader(reader: ReaderState) -> dict[str, Any]:
+    return {
+        "origin": _plain_carryover(reader.carryover),
+        "batches": reader.chunks,
+        "opening": reader.opening,
+        "past": reader.past,
+        "ahead": reader.ahead,
+        "own": _plain_dataset_state(reader.saved),
+        "sequel": reader.next_carryover and _plain_carryover(reader.next_carryover),
+        "sampled": reader.sampled,
+        "unseeded": reader.unseeded,
+        "failures": reader.errors,
+    }
+
+
+def _plain_carryover(carryover: Carryover) -> list[Any]:
+    saved, *others = carryover
+    return [_plain_dataset_state(saved), *others]
+
+
+def _plain_dataset_state(state: DatasetState | None) -> Any:
+    return state and [state.at, *map(to_plain, pickle.loads(state.pickled))]
+
+
+def _read_first(state: State) -> SavedStream:
+    if state.ranks:
+        return _read_entry(state.ranks[0])
+    stream = _read_stream(state.extra, state.place)
+    return SavedStream(state.seed, state.place, stream, state.extra.get("unread"))
+
+
 def _read_entry(entry: dict[str, Any]) -> SavedStream:
-    seed, place = entry.get("seed"), entry.get("place")
-    if type(seed) is not int or not MIN_SEED <= seed <= MAX_SEED or not _counts(place, 3, 0):
-        raise damaged(f"the place of rank {entry['rank']} cannot be read")
-    found = Place(*entry["place"])
-    trail = _read_trail(entry, found)
-    return SavedStream(seed, found, trail, entry.get("unread"), bool(entry.get("pads")))
+    whose = f"of rank {entry['rank']}"
+    seed = read_int(f"the seed {whose}", entry.get("seed"), MIN_SEED, MAX_SEED)
+    epoch, position, step = read_ints(f"the place {whose}", entry.get("place"), length=3)
+    stream = _read_stream(entry, place := Place(epoch, position, step))
+    return SavedStream(seed, place, stream, entry.get("unread"), bool(entry.get("pads")))
 
 
-def _read_trail(record: Any, place: Place) -> StreamState:
-    shape, marks = (record.get(k) if isinstance(record, dict) else None for k in ("shape", "marks"))
-    if not (
-        isinstance(shape, list)
-        and len(shape) == 4
-        and _counts(shape[:3], 3, 1)
-        and isinstance(marks, list)
-        and len(marks) == shape[0]
-    ):
-        raise damaged("its record of the stream cannot be read")
-    trail = StreamState(place.epoch, StreamShape(*shape), tuple(map(read_mark, marks)))
-    if trail.position() > place.position:
-        raise damaged(f"position {place.position} is before its record of the stream")
-    if any(mark.origin.laps > place.step + place.epoch + _IDLE_PASSES for mark in trail.marks):
-        raise damaged(f"it counts more passes than {place.step} steps can have taken")
-    return trail
-
-
-def _counts(values: Any, length: int, low: int) -> bool:
-    return (
-        isinstance(values, list)
-        and len(values) == length
-        and all(type(value) is int and low <= value <= MAX_COUNT for value in values)
+@reading("its record of the stream")
+def _read_stream(record: Any, place: Place) -> StreamState:
+    *counts, splitter = record["shape"]
+    count, rows, streams = read_ints("the stream's shape", counts, 1)
+    readers = tuple(map(_read_reader, read_list("the stream's readers", record["marks"], count)))
+    stream = StreamState(place.epoch, StreamShape(count, rows, streams, splitter), readers)
+    expect(
+        stream.position <= place.position,
+        f"position {place.position} is before its record of the stream",
     )
+    expect(
+        all(each.carryover.passes <= place.step + place.epoch + _IDLE_PASSES for each in readers),
+        f"it counts more passes than {place.step} steps can have taken",
+    )
+    return stream
+
+
+def _read_reader(plain: Any) -> ReaderState:
+    reader = ReaderState(
+        _read_carryover(plain["origin"]),
+        _count(plain["batches"]),
+        _read_fingerprint(plain["opening"]),
+        _read_fingerprint(plain["past"]),
+        tuple(map(_read_fingerprint, plain["ahead"])),
+        _read_dataset_state(plain["own"]),
+        None if plain["sequel"] is None else _read_carryover(plain["sequel"]),
+        bool(plain["sampled"]),
+        bool(plain["unseeded"]),
+        tuple(SkippedError(_count(after), bool(kind)) for after, kind in plain["failures"]),
+    )
+    saved_at = reader.saved.at if reader.saved else 0
+    expect(saved_at <= reader.chunks <= reader.past.rows, "a reader's counts do not add up")
+    return reader
+
+
+def _read_carryover(plain: Any) -> Carryover:
+    saved, passes, drained, remembers, opening, stop, left = plain
+    expect(saved is not None or not stop, "it lacks the state in which a pass was left")
+    return Carryover(
+        _read_dataset_state(saved),
+        _count(passes),
+        bool(drained),
+        bool(remembers),
+        _read_fingerprint(opening),
+        _count(stop),
+        tuple(LeftPasses(*map(_count, run)) for run in left),
+    )
+
+
+def _read_dataset_state(plain: Any) -> DatasetState | None:
+    if plain is None:
+        return None
+    at, dataset, iterator = plain
+    return DatasetState(_count(at), pickle.dumps((from_plain(dataset), from_plain(iterator))))
+
+
+def _read_fingerprint(plain: Any) -> Fingerprint:
+    return Fingerprint(*read_ints("a fingerprint", plain, length=3))
+
+
+def _count(plain: Any) -> int:
+    return read_int("a count in its record of the stream", plain)

@@ -1,4 +1,4 @@
-"""What is known about a kind of stream: who splits it, and whether its own state will do."""
+"""What a stream's class tells: who splits it, and whether its own state or a replay will do."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import get_worker_info, graph, graph_settings
 
 from seekloader.objects.plain import has_state
+from seekloader.objects.recognise import is_a
 from seekloader.orders.dealing import Layout
 from seekloader.orders.keys import derive_key
 from seekloader.ranks.topology import Topology
@@ -13,7 +14,8 @@ from seekloader.streams.ending import EndRule
 from seekloader.streams.state import StreamShape
 
 Splitter = Literal["dataset", "loader", "kind"]
-"""The dataset is split already or not at all; the loader deals its rows; or `StreamTraits.view` does."""
+"""The dataset is split already or not at all; the loader deals its rows; or `view` splits it."""
+_WEBDATASET = ("webdataset",)
 
 
 class Sharing(NamedTuple):
@@ -27,9 +29,14 @@ class Sharing(NamedTuple):
     """How the ranks end an epoch, if they have streams of their own and are to end together."""
 
     @property
-    def stride(self) -> int:
-        """The positions in one full step."""
-        return self.shape.rows * self.shape.streams
+    def dealt_rank(self) -> int:
+        """This rank's place in `layout`, whose world size is 1 unless the loader deals the rows."""
+        return self.topology.rank if self.splitter == "loader" else 0
+
+    @property
+    def per_rank(self) -> bool:
+        """Whether states differ by rank."""
+        return self.topology.world_size > 1 and (self.shape.streams > 1 or not self.in_step)
 
     @property
     def in_step(self) -> bool:
@@ -56,10 +63,10 @@ class StreamTraits:
     def __init__(self, dataset: Any) -> None:
         self.name = type(dataset).__name__
         self.stateful = has_state(dataset)
-        self.unrepeatable: str | None = None
+        self.unrepeatable = _unrepeatable_stage(dataset)
         """Why a replay cannot give the same samples again, if that is known."""
-        self.inexact: str | None = None
-        """Why the dataset's own state is of no use, if that is known."""
+        self.inexact = False
+        """Whether the dataset's own state is known to be of no use."""
 
     def splitter(self, topology: Topology, by_rows: bool, is_sure: bool) -> Splitter:
         """Who splits data that several ranks are to share.
@@ -70,7 +77,7 @@ class StreamTraits:
         return "loader"
 
     def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
-        """What to iterate over in this process. `ranks` is one rank unless this kind splits."""
+        """What to iterate over in this process. `ranks` is one rank unless it is to be split here."""
         return dataset
 
     def reads_all(self, splitter: Splitter, world_size: int) -> bool:
@@ -78,7 +85,7 @@ class StreamTraits:
         return splitter == "loader"
 
     def signature(self) -> str | None:
-        """What must be equal on all ranks for this kind to split the data rightly."""
+        """What must be equal on all ranks for `view` to split the data rightly."""
         return None
 
     def forget_loaded(self, view: Any) -> None:
@@ -111,3 +118,21 @@ class PipeTraits(StreamTraits):
 
     def reads_all(self, splitter: Splitter, world_size: int) -> bool:
         return splitter != "dataset"
+
+
+def _unrepeatable_stage(stage: Any) -> str | None:
+    """What to change, if this stage of a webdataset, or one inside it, draws a seed from the clock."""
+    if (
+        is_a(stage, "FilterFunction", of=_WEBDATASET)
+        and getattr(stage.f, "__name__", "") == "_shuffle"
+    ):
+        if len(stage.args) < 3 and stage.kw.get("seed") is None and stage.kw.get("rng") is None:
+            return (
+                "Its shuffle() has no seed. Pass seed=, or rng=random for a new order each epoch."
+            )
+    elif is_a(stage, "ResampledShards", of=_WEBDATASET) and not stage.deterministic:
+        return "It resamples its shards by the clock. Use ResampledShards(deterministic=True)."
+    elif is_a(stage, "DataPipeline", "RandomMix", "RoundRobin", of=_WEBDATASET):
+        inner = vars(stage).get("pipeline") or vars(stage).get("datasets") or ()
+        return next(filter(None, map(_unrepeatable_stage, inner)), None)
+    return None

@@ -1,0 +1,280 @@
+"""One process's copy of a stream, from pass to pass."""
+
+import pickle
+from contextlib import suppress
+from typing import Any
+
+from seekloader.errors import MAX_COUNT, StateError
+from seekloader.ranks.topology import ALONE
+from seekloader.sources.fingerprints import Fingerprint
+from seekloader.streams.attributes import AttributeLog, PeekUndo, iterators_of, memory_of
+from seekloader.streams.chunks import ChunkIterator, ChunkSpec
+from seekloader.streams.resuming import ReplayLog, Warnings, by_replay, by_state, drain
+from seekloader.streams.state import Carryover, DatasetState, ReaderState
+from seekloader.streams.traits import StreamTraits
+from seekloader.workers.options import Options
+from seekloader.workers.reader import Port
+
+
+class StreamOpener:
+    """Opens one iterator at a time, over a dataset that it first brings to the `Carryover` due."""
+
+    log: ReplayLog
+    _port: Port
+
+    def __init__(self, traits: StreamTraits, options: Options, in_worker: bool) -> None:
+        self.options, self.traits, self.in_worker = options, traits, in_worker
+        self.chunks: ChunkIterator | None = None
+        self.peek_undo: PeekUndo | None = None
+        """While the latest pass can be undone."""
+        self._carries = traits.carries and (options.persistent_workers or not in_worker)
+        self._fresh: bytes | None = None  # the dataset's own state before it was ever read
+        self._holds: Carryover | None = Carryover()  # None in mid-pass
+        self._passes = 0
+        self._resumed_with: Fingerprint | None = None
+        self._state_before: bytes | None = None  # the dataset's own, before the latest iterator
+        self._memory: list[Any] = []  # its attributes, likewise
+        self._iterators: list[Any] = []  # among them
+        self._attributes: AttributeLog | None = None  # of the latest pass
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy knows what its dataset has been through, but cannot read on."""
+        running = ("chunks", "peek_undo", "log", "_port", "_attributes")
+        return {**vars(self), **dict.fromkeys(running), "_iterators": []}
+
+    def attach(self, port: Port) -> None:
+        self._port, self.log = port, ReplayLog(self.traits.name, port)
+
+    def close(self) -> None:
+        if self.chunks is not None:
+            self.chunks.close()
+            self.chunks = None
+
+    def rewind(self) -> None:
+        """Give the dataset its first state back, for other readers to be copied from it."""
+        if self._carries and self._holds != Carryover():
+            self._load_fresh()
+
+    def unsplit_sample(self, spec: ChunkSpec) -> Fingerprint | None:
+        """A filter that goes by the rank shows only in the rows, and only before the split."""
+        if spec.ranks.world_size == 1 or not self.traits.filters:
+            return None
+        return self._new(spec._replace(ranks=ALONE, draws=0)).start().fill(MAX_COUNT).front()
+
+    def resume(self, spec: ChunkSpec, state: ReaderState, warnings: Warnings) -> ChunkIterator:
+        """An iterator in mid-pass, which has been checked against the state's fingerprints."""
+
+        def begin(attempt: int) -> ChunkIterator:
+            if attempt:
+                return self._open(spec)
+            return self.begin(spec, state.carryover, state.chunks, resumed=True)
+
+        def end_trial() -> None:
+            if self.chunks is not None:
+                self.chunks.nested.undo()
+
+        def trial() -> ChunkIterator:
+            end_trial()
+            return self._new(spec)
+
+        self.close()
+        if (chunks := by_state(trial, self.traits, state, warnings)) is None:
+            end_trial()
+            chunks = by_replay(begin, state, self.log, warnings)
+        else:
+            if state.carryover.saved is not None:
+                self._state_before = None  # The state that this pass began in is not at hand.
+            if chunks.front() != state.opening:
+                self._resumed_with = chunks.front()
+        self._passes = state.carryover.passes + 1
+        return chunks
+
+    def begin(
+        self, spec: ChunkSpec, carryover: Carryover, unwanted: int, resumed: bool = False
+    ) -> ChunkIterator:
+        """An iterator at the start of a pass. Chunks up to number `unwanted` are not collated."""
+        if carryover.stop:
+            chunks, self._passes = self._after_break(spec, carryover), carryover.passes + 1
+            return chunks
+        # A pass that is resumed may have begun in a dataset that outlived earlier ones.
+        if not (self._carries or (resumed and carryover != Carryover())):
+            if self._holds is None and self.traits.carries:
+                self._load_fresh()
+            return self._open(spec)
+        resumed_with, self._resumed_with = self._resumed_with, None
+        if self.peek_undo is not None and self._passes == carryover.passes + 1:  # The same again.
+            self.close()
+            self.peek_undo.restore()
+            self._passes = carryover.passes
+        elif self._passes == carryover.passes:
+            self._take_back(carryover.left_after(carryover.passes - 1))
+        if self._holds is None or self._holds.saved != carryover.saved:
+            resumed_with = self._finish_earlier_pass(spec, carryover) or resumed_with
+        # A resume finds its pass by trying, unless the earlier ones were left in the middle.
+        is_behind = carryover.remembers and self._passes < carryover.passes
+        if is_behind and (carryover.left or not resumed):
+            self._repeat_earlier_passes(spec, carryover)
+        self._passes = max(self._passes, carryover.passes)
+        used = self._holds != Carryover()
+        chunks = self._open(spec, undoable=True)
+        if not (used and chunks.stateful) or chunks.fill(unwanted).error:
+            return chunks
+        # Some datasets never go back to their start, and some start every pass where the last
+        # state that they loaded says.
+        if chunks.front() in (Fingerprint(), resumed_with):
+            self._passes -= 1
+            self._load_fresh()
+            chunks = self._open(spec)
+            if self._fresh is None and chunks.fill(unwanted).front() == resumed_with:
+                raise self._sticks(spec)
+        return chunks
+
+    def as_begun(self, carryover: Carryover) -> Carryover:
+        """`carryover`, with what the first reads of its pass have shown."""
+        if not self._carries:
+            return carryover
+        remembers = carryover.remembers or self._has_changed()
+        return carryover._replace(passes=self._passes - 1, remembers=remembers)
+
+    def end(self, carryover: Carryover, opening: Fingerprint) -> Carryover:
+        """The iterator has run out. Returns what its pass leaves for the next."""
+        if not self._carries:
+            return Carryover()
+        assert self.chunks is not None
+        saved, state = carryover.saved, _state_of(self.chunks)
+        if carryover.stop:
+            saved = None if state == self._fresh else self.chunks.latest
+        elif state != self._state_before:
+            saved = self.chunks.latest
+        remembers, self._passes = carryover.remembers or self._has_changed(), carryover.passes + 1
+        self._holds = Carryover(saved, self._passes, True, remembers, opening, 0, carryover.left)
+        return self._holds
+
+    def _has_changed(self) -> bool:
+        assert self.chunks is not None
+        if self.chunks.stateful:
+            return False
+        dataset = self.options.dataset
+        reads_on = {*map(id, iterators_of(dataset))} & {*map(id, self._iterators)}
+        return bool(reads_on) or memory_of(dataset) != self._memory
+
+    def _after_break(self, spec: ChunkSpec, carryover: Carryover) -> ChunkIterator:
+        """What `iter` gives once a pass has been left, as if nothing had been read ahead.
+
+        Only a loaded state can bring the dataset back there. Some datasets go on from a loaded
+        state but otherwise start over, so one row later, the two ways are held against each other.
+        """
+        left, self._resumed_with = carryover.saved, None
+        chunks = self._new(_epoch_before(spec)).start(left)
+        while chunks.count < carryover.stop and chunks.read():
+            self.log(chunks.count)
+            left = (chunks.snapshot() or left) if chunks.count == carryover.stop else left
+
+        def leave_later() -> DatasetState | None:
+            chunks = self._new(_epoch_before(spec)).start(left)
+            with suppress(Exception):  # A row that cannot be read raises in its turn.
+                chunks.pass_over(1)
+            return chunks.snapshot()
+
+        def opening(loaded: DatasetState | None) -> Fingerprint:
+            return self._new(spec, loaded).start().fill(MAX_COUNT).front()
+
+        later, unloaded = leave_later(), opening(None)
+        if later is not None and unloaded == opening(later):
+            return self._new(spec, left).start()
+        if unloaded != opening(left):
+            leave_later()
+        elif self._fresh is None:
+            raise self._sticks(spec)
+        else:
+            self._load_fresh()
+        return self._new(spec).start()
+
+    def _finish_earlier_pass(self, spec: ChunkSpec, carryover: Carryover) -> Fingerprint | None:
+        """Returns the rows that the state which this has loaded leads to, unless they open a pass."""
+        if self._holds != Carryover():
+            self._load_fresh()
+        if carryover.saved is None:
+            return None
+        chunks = self._new(_epoch_before(spec)).start(carryover.saved)
+        first = chunks.fill(MAX_COUNT).front()
+        drain(chunks, self.log)
+        return first if first != carryover.opening else None
+
+    def _repeat_earlier_passes(self, spec: ChunkSpec, carryover: Carryover) -> None:
+        """For a dataset that may count them, or have its own generator."""
+        first, before, spec = self._passes == 0 and not carryover.left, None, _epoch_before(spec)
+        while self._passes < carryover.passes:
+            left_after, chunks = carryover.left_after(self._passes), self._open(spec)
+            opens_alike = chunks.fill(MAX_COUNT).front() == carryover.opening
+            if opens_alike and first and carryover.passes > 1:
+                # Its first pass is like a later one. But it may go on from where this look ended.
+                chunks = self._open(spec)
+                if chunks.fill(MAX_COUNT).front() != carryover.opening and carryover.drained:
+                    drain(chunks, self.log)
+                return
+            first, past = False, Fingerprint()
+            while chunks.ahead and chunks.ahead[0].number <= left_after:
+                past = past.then(chunks.pop(MAX_COUNT).fingerprint)
+                self.log(chunks.count)
+            self._take_back(left_after)
+            if past == before and not carryover.drained:
+                return  # To leave a pass has no say in the next.
+            before = past
+            if carryover.drained and not left_after:
+                drain(chunks, self.log)
+
+    def _take_back(self, chunks: int) -> None:
+        """If the latest pass was left after `chunks`, undo what it has read beyond them."""
+        if chunks and self._attributes is not None:
+            self.close()
+            self._attributes.go_back(chunks)
+
+    def _open(self, spec: ChunkSpec, undoable: bool = False) -> ChunkIterator:
+        """An iterator that counts as a pass."""
+        chunks, dataset = self._new(spec), self.options.dataset
+        self._passes += 1
+        if self._carries and not self.traits.stateful:
+            chunks.log = self._attributes = AttributeLog(dataset, self.in_worker)
+            self._iterators = iterators_of(dataset)
+            self.peek_undo = PeekUndo(dataset) if undoable else None
+        return chunks.start()
+
+    def _new(self, spec: ChunkSpec, left: DatasetState | None = None) -> ChunkIterator:
+        self.close()
+        chunks = ChunkIterator(self.traits, self.options, spec, self._port, left)
+        self.chunks, self.peek_undo, self._attributes = chunks, None, None
+        if self.traits.carries:
+            self._state_before = _state_of(chunks)
+            self._memory = memory_of(self.options.dataset)
+            self._iterators = iterators_of(self.options.dataset)
+            if self._holds == Carryover() and self._fresh is None:
+                self._fresh = self._state_before
+        self._holds = None
+        return chunks
+
+    def _load_fresh(self) -> None:
+        self.close()
+        if self._fresh is not None:
+            self.options.dataset.load_state_dict(pickle.loads(self._fresh))
+
+    def _sticks(self, spec: ChunkSpec) -> StateError:
+        return StateError(
+            f"{self.traits.name} begins epoch {spec.epoch} where its loaded state says, which "
+            "would lose the samples before that place. Have __iter__ forget a loaded state once it "
+            "has used it, or make state_dict() work before the first __iter__, so that the loader "
+            "can put the dataset back to its start."
+        )
+
+
+def _epoch_before(spec: ChunkSpec) -> ChunkSpec:
+    return spec._replace(epoch=max(spec.epoch - 1, 0), errors=())
+
+
+def _state_of(chunks: ChunkIterator) -> bytes | None:
+    if not chunks.stateful:
+        return None
+    try:
+        return pickle.dumps(chunks.view.state_dict())
+    except Exception:  # It may need a running iterator. Snapshots report any lasting trouble.
+        return None
