@@ -3,7 +3,6 @@
 import copy
 import gc
 import io
-import random
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,15 +15,20 @@ import torch
 from torch.utils.data import Dataset
 
 from seekloader.errors import StateError
-from seekloader.objects.generators import get_state, global_generators, same_state, set_state
+from seekloader.objects.generators import (
+    get_state,
+    is_generator,
+    is_owned_generator,
+    same_state,
+    set_state,
+)
 from seekloader.objects.values import copy_of
+from seekloader.objects.walk import SCALAR_TYPES, datasets_in
 from seekloader.sources.fingerprints import fingerprint
 
-_GENERATORS = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 _CONTAINERS = (list, dict, set, deque)
-_DEPTH, _PARTS, _LARGEST_ARRAY = 3, 32, 2**20
+_LARGEST_ARRAY = 2**20
 _MISSING = object()
-_SCALARS = frozenset((bool, int, float, str, type(None)))
 _MOST_AHEAD, _MOST_AHEAD_IF_COSTLY = 64, 8  # chunks
 _LONGEST = 4096  # entries of a container that is copied for each chunk
 _LINKS = (Iterator, FrameType, MethodType, FunctionType, CellType, partial, tuple)
@@ -48,15 +52,15 @@ def iterators_of(dataset: Any) -> list[Any]:
 
 
 def values_of(dataset: Any) -> list[Any]:
-    return [value for part in _parts(dataset) for value in _attributes(part).values()]
+    return [value for part in datasets_in(dataset) for value in _attributes(part).values()]
 
 
 class PeekUndo:
     """A dataset's attributes as a pass begins, to undo a look at its first batch."""
 
     def __init__(self, dataset: Any) -> None:
-        self._parts = [(part, _attributes(part)) for part in _parts(dataset)]
-        values = (value for _, held in self._parts for value in held.values())
+        self.datasets_in = [(part, _attributes(part)) for part in datasets_in(dataset)]
+        values = (value for _, held in self.datasets_in for value in held.values())
         self._contents = [(value, _summary(value), _content(value)) for value in values]
         self._assigned: list[tuple[Any, str, Any, Any]] = []
         self._altered: list[tuple[Any, Any]] = []
@@ -65,7 +69,7 @@ class PeekUndo:
         """Note what reading has changed so far. What the program changes later is to stay."""
         self._assigned = [
             (part, name, before.get(name, _MISSING), value)
-            for part, before in self._parts
+            for part, before in self.datasets_in
             for name, value in _attributes(part).items()
             if value is not before.get(name, _MISSING)
         ]
@@ -165,7 +169,7 @@ class AttributeLog:
 
     def __init__(self, dataset: Any, in_worker: bool) -> None:
         self._dataset, self._in_worker = dataset, in_worker
-        self._held = [getattr(part, "__dict__", {}) for part in _parts(dataset)]
+        self._held = [getattr(part, "__dict__", {}) for part in datasets_in(dataset)]
         self._iterators: list[RewindableIterator] = []
         self._lengths: dict[int, int] | None = None  # of long containers, by id
         self._shrunk: set[int] = set()
@@ -189,7 +193,7 @@ class AttributeLog:
 
     def _now(self) -> "_Moment":
         attributes = [held.copy() for held in self._held]
-        values = [v for held in attributes for v in held.values() if type(v) not in _SCALARS]
+        values = [v for held in attributes for v in held.values() if type(v) not in SCALAR_TYPES]
         long = () if self._in_worker else self._long_in_use(values)
         contents = {id(v): (v, _content(v)) for v in values if _is_followed(v) or id(v) in long}
         return _Moment(attributes, contents, {each: each.taken for each in self._iterators})
@@ -234,7 +238,7 @@ class AttributeLog:
         fits = True
         if used or not then.same_attributes(latest):
             # What an iterator's own code has changed would have to stay, and the rest to go.
-            ids = used | {*map(id, _parts(self._dataset))}
+            ids = used | {*map(id, datasets_in(self._dataset))}
             fits = not any(each.reaches(ids) for each in ahead)
             fits = fits and self._restore(then, latest, now)
         for each in ahead:
@@ -297,11 +301,11 @@ class _Moment(NamedTuple):
 
 
 def _is_followed(value: Any) -> bool:
-    return len(value) <= _LONGEST if type(value) in _CONTAINERS else _is_own_generator(value)
+    return len(value) <= _LONGEST if type(value) in _CONTAINERS else is_owned_generator(value)
 
 
 def _fill(value: Any, content: Any) -> None:
-    if isinstance(value, _GENERATORS):
+    if is_generator(value):
         set_state(value, content)
     elif isinstance(value, _CONTAINERS):
         value.clear()
@@ -318,29 +322,15 @@ def _put_back(attributes: dict[str, Any], name: str, before: Any, after: Any) ->
 
 
 def _others(dataset: Any) -> list[Any]:
-    return [(id(v), _summary(v)) for v in values_of(dataset) if type(v) not in _SCALARS]
+    return [(id(v), _summary(v)) for v in values_of(dataset) if type(v) not in SCALAR_TYPES]
 
 
 def _attributes(part: Any) -> dict[str, Any]:
     return dict(getattr(part, "__dict__", {}))
 
 
-def _parts(dataset: Any, depth: int = _DEPTH) -> list[Any]:
-    """The dataset, and those that it wraps."""
-    found = [dataset]
-    for value in _attributes(dataset).values() if depth else ():
-        held = value[:_PARTS] if isinstance(value, list | tuple) else [value]
-        found += [p for each in held if isinstance(each, Dataset) for p in _parts(each, depth - 1)]
-    return found
-
-
-def _is_own_generator(value: Any) -> bool:
-    is_own = not isinstance(value, random.SystemRandom) and id(value) not in global_generators()
-    return isinstance(value, _GENERATORS) and is_own
-
-
 def _summary(value: Any) -> Any:
-    if _is_own_generator(value):
+    if is_owned_generator(value):
         return fingerprint([get_state(value)], whole=True)
     if isinstance(value, set | deque):
         return len(value)
@@ -354,7 +344,7 @@ def _summary(value: Any) -> Any:
 
 
 def _content(value: Any) -> Any:
-    if _is_own_generator(value):
+    if is_owned_generator(value):
         return get_state(value)
     if isinstance(value, _CONTAINERS):
         return copy.copy(value)

@@ -98,7 +98,7 @@ class ChunkIterator:
         traits: StreamTraits,
         options: Options,
         spec: ChunkSpec,
-        port: Port,
+        context: ReadContext,
         left: DatasetState | None = None,
     ) -> None:
         """The dataset is first put where an earlier pass has `left` it."""
@@ -141,7 +141,7 @@ class ChunkIterator:
         self._due: int | None = None
         self._looks = 0
         self._iterator: Any = None
-        self._port = port
+        self._context = context
         self._collate_fn = quicker(options.collate_fn) if options.batching else options.collate_fn
         self._fresh = makes_copies(options.collate_fn) and options.batching
 
@@ -309,7 +309,7 @@ class ChunkIterator:
                 batch = self._collate_fn(given)
         except StopIteration as error:
             raise RuntimeError("collate_fn raised StopIteration") from error
-        return self._port.keep(batch, self._fresh)
+        return self._context.keep(batch, self._fresh)
 
     def _collate_first(self, given: Any, number: int, reseeded: bool) -> Any:
         """Some collators make their generator at their first call. That call is made again."""

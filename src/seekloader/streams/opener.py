@@ -13,14 +13,14 @@ from seekloader.streams.resuming import ReplayLog, Warnings, by_replay, by_state
 from seekloader.streams.state import Carryover, DatasetState, ReaderState
 from seekloader.streams.traits import StreamTraits
 from seekloader.workers.options import Options
-from seekloader.workers.reader import Port
+from seekloader.workers.reader import ReadContext
 
 
 class StreamOpener:
     """Opens one iterator at a time, over a dataset that it first brings to the `Carryover` due."""
 
     log: ReplayLog
-    _port: Port
+    _context: ReadContext
 
     def __init__(self, traits: StreamTraits, options: Options, in_worker: bool) -> None:
         self.options, self.traits, self.in_worker = options, traits, in_worker
@@ -42,8 +42,8 @@ class StreamOpener:
         running = ("chunks", "peek_undo", "log", "_port", "_attributes")
         return {**vars(self), **dict.fromkeys(running), "_iterators": []}
 
-    def attach(self, port: Port) -> None:
-        self._port, self.log = port, ReplayLog(self.traits.name, port)
+    def attach(self, context: ReadContext) -> None:
+        self._context, self.log = context, ReplayLog(self.traits.name, context)
 
     def close(self) -> None:
         if self.chunks is not None:
@@ -191,7 +191,7 @@ class StreamOpener:
         return self._new(spec).start()
 
     def _finish_earlier_pass(self, spec: ChunkSpec, carryover: Carryover) -> Fingerprint | None:
-        """Returns the rows that the state which this has loaded leads to, unless they open a pass."""
+        """Returns the rows that the loaded state has led to, unless they open a pass."""
         if self._holds != Carryover():
             self._load_fresh()
         if carryover.saved is None:
@@ -242,7 +242,7 @@ class StreamOpener:
 
     def _new(self, spec: ChunkSpec, left: DatasetState | None = None) -> ChunkIterator:
         self.close()
-        chunks = ChunkIterator(self.traits, self.options, spec, self._port, left)
+        chunks = ChunkIterator(self.traits, self.options, spec, self._context, left)
         self.chunks, self.peek_undo, self._attributes = chunks, None, None
         if self.traits.carries:
             self._state_before = _state_of(chunks)

@@ -12,7 +12,7 @@ from seekloader.streams.chunks import Chunk, ChunkIterator, ChunkSpec
 from seekloader.streams.opener import StreamOpener
 from seekloader.streams.resuming import Warnings
 from seekloader.streams.state import ReaderState, SkippedError
-from seekloader.workers.reader import Port, Reader, Reply
+from seekloader.workers.reader import ReadContext, Reader, Reply
 
 
 class ReaderTask(NamedTuple):
@@ -67,9 +67,9 @@ class StreamReader(Reader):
         self.close()
         self._task = state
 
-    def read(self, work: None, port: ReadContext) -> Reply:
+    def read(self, work: None, context: ReadContext) -> Reply:
         if self._replies is None:
-            self.opener.attach(port)
+            self.opener.attach(context)
             self._replies = self._run(*self._task)
         return next(self._replies, None) or Reply(None, None, BatchReport())
 

@@ -15,7 +15,7 @@ from seekloader.streams.chunks import ChunkIterator
 from seekloader.streams.hugging_face import holds_stream_state
 from seekloader.streams.state import DatasetState, ReaderState
 from seekloader.streams.traits import StreamTraits
-from seekloader.workers.reader import Port
+from seekloader.workers.reader import ReadContext
 
 logger = logging.getLogger("seekloader")
 
@@ -29,14 +29,14 @@ Warnings = list[tuple[str, str]]
 class ReplayLog:
     """Shows that a long replay is getting on: in the log, and to whoever watches for a timeout."""
 
-    def __init__(self, name: str, port: Port) -> None:
+    def __init__(self, name: str, context: ReadContext) -> None:
         info = get_worker_info()
-        self._name, self._port = f"{name} in worker {info.id}" if info else name, port
+        self._name, self._context = f"{name} in worker {info.id}" if info else name, context
         self._started = time.monotonic()
         self._next = self._started + _FIRST_REPORT
 
     def __call__(self, done: int, total: int | None = None) -> None:
-        self._port.beat()
+        self._context.heartbeat()
         if (now := time.monotonic()) >= self._next:
             self._next = now + _LATER_REPORTS
             where = (

@@ -1,6 +1,5 @@
 """The source for iterable datasets."""
 
-import copy
 from collections.abc import Iterator, Sized
 from contextlib import suppress
 from fractions import Fraction
@@ -10,6 +9,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from seekloader.errors import StateError, whole_number
+from seekloader.objects.copies import StandIns, as_is, shallow
 from seekloader.objects.plain import from_plain, to_plain
 from seekloader.orders.dealing import Layout, count_steps
 from seekloader.ranks.binding import Binding
@@ -264,11 +264,11 @@ class StreamSource(Source):
 
     # Side passes.
 
-    def shared_with_copy(self, options: Options) -> dict[int, Any]:
+    def shared_with_copy(self, options: Options) -> StandIns:
         """Without workers, a second iterator needs a dataset of its own."""
         if options.num_workers and self._own_reader is None:
-            return {id(options.dataset): options.dataset}
-        return {id(self._dataset): copy.copy(self._dataset)} if self.traits.repeatable else {}
+            return as_is(options.dataset)
+        return shallow(self._dataset) if self.traits.repeatable else {}
 
     def _keep_integers(self) -> None:
         """A stream with no state may keep its place in attributes. A copy must not start there."""
@@ -288,7 +288,7 @@ class StreamSource(Source):
             try:
                 other, own = copy_source(self, options)
             except RuntimeError:  # It holds a file or a lock, which the run's pass is done with.
-                other, own = copy_source(self, options, copy.copy(options.dataset))
+                other, own = copy_source(self, options, shallow_dataset=True)
             rebuild_with(other.run, size)
             other.run.settings.divides_batch = has_rows = False
             other.move(Seek(epoch, 0))

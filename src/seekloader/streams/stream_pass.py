@@ -129,9 +129,7 @@ class StreamPass(Pass):
         self._censuses: set[int] = set()
         self._filler: tuple[Any, range] | None = None  # to pad with, once this stream has ended
         self._padding: Iterator[tuple[Any, range]] | None = None
-        self._retried: int | None = (
-            None  # the step of the latest error that no row was to blame for
-        )
+        self._retried: int | None = None  # the step of an error that no row was to blame for
 
     def steps(self) -> Iterator[Offer]:
         place = self._ledger.progress.cursor
@@ -355,9 +353,10 @@ class StreamPass(Pass):
         )
         if repeats or report.census in self._censuses:
             raise RuntimeError(
-                f"Several workers yield the same samples of {self._source.traits.name}, so an epoch "
-                "repeats them. Split the data in __iter__ by torch.utils.data.get_worker_info(), "
-                "or use num_workers=1. If that is what you mean, pass checks=False."
+                f"Several workers yield the same samples of {self._source.traits.name}, so an "
+                "epoch repeats them. Split the data in __iter__ by "
+                "torch.utils.data.get_worker_info(), or use num_workers=1. If that is what you "
+                "mean, pass checks=False."
             )
         if report.census is not None:
             self._censuses.add(report.census)

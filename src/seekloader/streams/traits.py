@@ -77,7 +77,7 @@ class StreamTraits:
         return "loader"
 
     def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
-        """What to iterate over in this process. `ranks` is one rank unless it is to be split here."""
+        """What to iterate over in this process. `ranks` is one rank unless this splits."""
         return dataset
 
     def reads_all(self, splitter: Splitter, world_size: int) -> bool:
@@ -121,7 +121,7 @@ class PipeTraits(StreamTraits):
 
 
 def _unrepeatable_stage(stage: Any) -> str | None:
-    """What to change, if this stage of a webdataset, or one inside it, draws a seed from the clock."""
+    """What to change, if this stage of a webdataset, or one in it, is seeded by the clock."""
     if (
         is_a(stage, "FilterFunction", of=_WEBDATASET)
         and getattr(stage.f, "__name__", "") == "_shuffle"
