@@ -157,11 +157,11 @@ class StreamPass(Pass):
 
     def skip_failed(self) -> bool:
         """As with torch's iterator: the rows read for the failed batch are dropped."""
-        ledger, failed, self._turns = self._ledger, self._turns and self._turns.failed, None
+        ledger, turns, self._turns = self._ledger, self._turns, None
         self._source.agreements.is_interrupted = False
         stream: StreamState | None = ledger.entry.readers
-        if failed is not None and stream is not None:
-            readers, (number, error) = list(stream.readers), failed
+        if turns is not None and turns.failed is not None and stream is not None:
+            readers, (number, error) = list(stream.readers), turns.failed
             readers[number] = readers[number]._replace(errors=(*readers[number].errors, error))
             ledger.start_readers(stream._replace(readers=tuple(readers)))
             self._retried = None
