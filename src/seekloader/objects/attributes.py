@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.sharedctypes import Synchronized
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,13 +25,18 @@ _NOTHING = object()
 
 
 class Seen(NamedTuple):
-    """What a path led to. It keeps no object alive."""
+    """What a path led to. It keeps no object alive, and two differ if there has been a write."""
 
-    kind: str
-    """It is "plain", a number in a "cell" that is written in place, "other", or "missing"."""
+    kind: Literal["plain", "cell", "other", "missing"]
+    """A "cell" holds one number, and is written in place."""
     value: Any = None
+    is_stamped: bool | None = None
+    """None for anything but an `int`, which cannot be."""
+    shows_writes: bool = False
+    """Whether it would show if the same value were written there again."""
+    entries: int = 0
     trace: Any = None
-    """What else shows a write, also one of the same value."""
+    """What else shows a write."""
 
 
 Survey = dict[Path, Seen]
@@ -59,6 +64,7 @@ def stamped(number: int) -> int:
 
 
 def survey(owner: Any) -> Survey:
+    """What lies near the surface of an object, by the path to it."""
     found = {path: _seen(value) for path, _, value in _walk(owner)}
     return found | {EPOCH: see(owner, EPOCH)}
 
@@ -71,7 +77,7 @@ def changes(before: Survey, after: Survey) -> set[Path]:
 def is_sampled(found: Survey) -> bool:
     """Whether it has a long list of datasets, of which only the first few were looked at."""
     lists = (found.get(path[:-1], MISSING) for path in found if path[-1] == 0)
-    return any(seen.kind == "other" and seen.trace[1] > SHORT for seen in lists)
+    return any(seen.entries > SHORT for seen in lists)
 
 
 def tallies(owner: Any) -> dict[Path, int]:
@@ -92,11 +98,6 @@ def owns_epoch(owner: Any) -> bool:
     """Whether `epoch` is a plain attribute of the object, and not its class's or a property."""
     is_property = isinstance(getattr(type(owner), "epoch", 0), property)
     return not is_property and any(name == "epoch" for name, _ in attributes_of(owner))
-
-
-def shows_writes(seen: Seen | None) -> bool:
-    """Whether it would show if the same number were written there again."""
-    return seen is not None and bool(seen.trace[1] if seen.kind == "cell" else seen.trace)
 
 
 def assign(owner: Any, path: Path, value: Any) -> None:
@@ -169,23 +170,26 @@ def _find(owner: Any, path: Path) -> Any:
 def _seen(value: Any) -> Seen:
     kind = type(value)
     if kind is int or kind is _Stamped:
-        return Seen("plain", int(value), value is _stamps.get(value))
+        is_stamped = value is _stamps.get(value)
+        return Seen("plain", int(value), is_stamped, shows_writes=is_stamped)
+    if kind is float:  # Arithmetic makes a new object.
+        return Seen("plain", value, shows_writes=True, trace=id(value))
     if kind in SCALAR_TYPES:
-        return Seen("plain", value, kind is float and id(value))  # Arithmetic makes a new float.
+        return Seen("plain", value)
     if issubclass(kind, np.integer | np.floating):
         return Seen("plain", value.item())
     if value is _NOTHING:
         return MISSING
     if _is_cell(value):
-        counted = kind is torch.Tensor and not value.is_inference()
-        return Seen("cell", _contents(value), (id(value), value._version if counted else 0))
+        writes = value._version if kind is torch.Tensor and not value.is_inference() else 0
+        return Seen("cell", _contents(value), shows_writes=writes > 0, trace=(id(value), writes))
+    size, sample = _entries(value), None
     if is_generator(value):
-        return Seen("other", None, (id(value), hash(frozen_state(value))))
-    if not (size := _entries(value)) or kind is dict:
-        return Seen("other", None, (id(value), size))
-    if kind is list:
-        return Seen("other", None, (id(value), size, *map(id, value[:: 1 + size // SHORT])))
-    return Seen("other", None, (id(value), size, str(value[:: 1 + size // SHORT].tolist())))
+        sample = hash(frozen_state(value))
+    elif size and kind is not dict:
+        some = value[:: 1 + size // SHORT]
+        sample = hash(tuple(map(id, some)) if kind is list else str(some.tolist()))
+    return Seen("other", shows_writes=True, entries=size, trace=(id(value), sample))
 
 
 def _is_cell(value: Any) -> bool:
@@ -203,9 +207,8 @@ def _is_array(value: Any) -> bool:
 
 def _entries(value: Any) -> int:
     """Those of a table that could be shuffled in place."""
-    return (
-        len(value) if type(value) in (list, dict) or (_is_array(value) and value.ndim == 1) else 0
-    )
+    is_table = type(value) in (list, dict) or (_is_array(value) and value.ndim == 1)
+    return len(value) if is_table else 0
 
 
 def _contents(value: Any) -> Any:

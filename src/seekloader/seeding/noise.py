@@ -10,17 +10,14 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 from seekloader.objects.generators import (
     find_generators,
     frozen_state,
-    get_state,
     reseed,
-    set_state,
-    watch_spawns,
 )
 from seekloader.objects.plain import has_state
 from seekloader.objects.recognise import is_a
 from seekloader.objects.values import same
 from seekloader.objects.walk import attributes_of, search
 from seekloader.orders.keys import derive_key
-from seekloader.seeding.rng import Owned, watch_draws
+from seekloader.seeding.rng import KeptState, Owned
 
 T = TypeVar("T")
 
@@ -63,7 +60,7 @@ class NoiseGenerators:
         self._idle = [each for each, _ in found if drawn is not None and id(each) not in drawn]
 
     def seed_none(self) -> None:
-        """From now on, a generator is seeded only once `rehearse` has seen a draw from it."""
+        """From now on, a generator is seeded only once `read_watching` has seen a draw from it."""
         self._drawn = set()
         self._sort()
 
@@ -75,19 +72,19 @@ class NoiseGenerators:
     def any_idle(self) -> bool:
         return bool(self._idle)
 
-    def rehearse(self, read: Callable[[], T], search: bool) -> tuple[T, bool]:
+    def read_watching(self, read: Callable[[], T], search_again: bool) -> tuple[T, bool]:
         """Read, and say whether that drew from an unseeded one, so that it must be done again.
 
         Such a reading may draw an order or a split that all workers and runs must share. With
-        `search`, it may also have made the generator.
+        `search_again`, it may also have made the generator.
         """
         self.found()
-        before = [(each, watch_draws(each)) for each in self._idle]
+        before = [(each, KeptState(each)) for each in self._idle]
         try:
             result = read()
         finally:
-            drawn = [each for each, take_back in before if take_back()]
-        if search:
+            drawn = [each for each, kept in before if kept.take_back_draws()]
+        if search_again:
             self.forget()
             self.found()
             known = {id(each) for each, _ in before}
@@ -97,7 +94,7 @@ class NoiseGenerators:
             self._sort()
         return result, bool(drawn)
 
-    def part_saved(self, *reader: int) -> None:
+    def seed_saved(self, *reader: int) -> None:
         """Seed those that the dataset's own state holds, which then run on from batch to batch.
 
         Every rank and worker has a copy of them, and would repeat the others' draws.
@@ -142,9 +139,9 @@ def noise_generators(dataset: Any, collate_fn: Any) -> dict[str, Any]:
 
 
 def _flattened(value: Any) -> list[Any]:
-    return (
-        [each for part in value for each in _flattened(part)] if type(value) is tuple else [value]
-    )
+    if type(value) is not tuple:
+        return [value]
+    return [each for part in value for each in _flattened(part)]
 
 
 def _makes_no_noise(part: Any) -> bool:
@@ -153,19 +150,20 @@ def _makes_no_noise(part: Any) -> bool:
 
 
 def _in_state(dataset: Any, generators: Owned) -> Owned:
+    """Those that show in the dataset's `state_dict`."""
+
     def snapshot() -> Any:
         return pickle.loads(pickle.dumps(dataset.state_dict()))
 
     saved = []
-    for pair in generators:
-        generator, before = pair[0], get_state(pair[0])
-        take_back_spawns = watch_spawns(generator)
+    for generator, key in generators:
+        kept = KeptState(generator)
         with suppress(Exception):
             state = snapshot()
             try:
-                reseed(generator, pair[1] + 1)
-                saved += [pair] * (not same(state, snapshot()))
+                reseed(generator, key + 1)
+                if not same(state, snapshot()):
+                    saved.append((generator, key))
             finally:
-                take_back_spawns()
-                set_state(generator, before)
+                kept.put_back()
     return saved

@@ -13,7 +13,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -127,7 +127,7 @@ def _numpy_memory(generator: Any) -> Any:
 
 Owned = Sequence[tuple[Any, int]]
 """Generators beside the global ones, each with a number that keeps its draws apart."""
-_Loans = dict[int, tuple[Any, Any]]
+_Loans = dict[int, "KeptState"]
 
 
 class _Lent(threading.local):
@@ -163,10 +163,36 @@ class Seeder:
             torch.cuda.manual_seed((torch_ + offset) & _MASK)
         for generator, key in self._owned():
             if (loans := _LENT.loans) is not None and id(generator) not in loans:
-                loans[id(generator)] = generator, _keep(generator)
+                loans[id(generator)] = KeptState(generator)
             reseed(generator, owned + key + offset)
         if self._also is not None:
             self._also((own + offset) & _MASK)
+
+
+class KeptState:
+    """An owned generator's state at some moment, and what it had spawned."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator, self._memory = generator, _memory_of(generator)
+        self._state, self._take_back_spawns = self._now(), watch_spawns(generator)
+
+    def _now(self) -> Any:
+        memory = self._memory
+        return get_state(self._generator) if memory is None else (memory[0].raw, memory[1].raw)
+
+    def put_back(self) -> None:
+        self._take_back_spawns()
+        if self._memory is None:
+            set_state(self._generator, self._state)
+        else:
+            self._memory[0].raw, self._memory[1].raw = self._state
+
+    def take_back_draws(self) -> bool:
+        """Like `put_back`, and say whether there were any."""
+        has_spawned, has_drawn = self._take_back_spawns(), not same_state(self._state, self._now())
+        if has_drawn:
+            self.put_back()
+        return has_spawned or has_drawn
 
 
 def _memory_of(generator: Any) -> tuple[Any, Any] | None:
@@ -177,50 +203,10 @@ def _memory_of(generator: Any) -> tuple[Any, Any] | None:
     return None if words is None or normal is None else (words, normal)
 
 
-def _keep(generator: Any) -> Callable[[], None]:
-    """What puts a generator back as it is now."""
-    if (memory := _memory_of(generator)) is None:
-        return partial(_put_back, generator, get_state(generator), watch_spawns(generator))
-    words, normal = memory
-    kept = words.raw, normal.raw
-
-    def put_back() -> None:
-        words.raw, normal.raw = kept
-
-    return put_back
-
-
-def _put_back(generator: Any, state: Any, take_back_spawns: Callable[[], bool]) -> None:
-    take_back_spawns()
-    set_state(generator, state)
-
-
-def watch_draws(generator: Any) -> Callable[[], bool]:
-    """What takes back any draws from now on, and says whether there were some."""
-    memory = _memory_of(generator)
-
-    def state() -> Any:
-        return get_state(generator) if memory is None else (memory[0].raw, memory[1].raw)
-
-    before, take_back_spawns = state(), watch_spawns(generator)
-
-    def take_back() -> bool:
-        spawned = take_back_spawns()
-        if same_state(before, state()):
-            return spawned
-        if memory is None:
-            set_state(generator, before)
-        else:
-            memory[0].raw, memory[1].raw = before
-        return True
-
-    return take_back
-
-
 def _return_loans(loans: _Loans, outer: _Loans | None) -> None:
     _LENT.loans = outer
-    for _, put_back in reversed(loans.values()):
-        put_back()
+    for kept in reversed(loans.values()):
+        kept.put_back()
 
 
 class Borrowed:

@@ -12,7 +12,7 @@ from seekloader.objects.attributes import assign, see
 from seekloader.objects.plain import has_state
 from seekloader.objects.walk import Path
 from seekloader.seeding.rng import Borrowed
-from seekloader.sources.watch import Record, running_watch, watch_of
+from seekloader.sources.watch import ProgramEpoch, running_watch, watch_of
 from seekloader.state.history import Place
 from seekloader.workers.options import Options
 
@@ -86,9 +86,14 @@ class DatasetEpochs:
         self._checks, self._stop_workers, self._has_state = checks, stop_workers, has_state(dataset)
         self._ahead: list[list[int] | None] = [None] * len(self._watched)
         """From a state: the epoch that a dataset was given, and how far that was ahead."""
-        self._rebuilt = 0
+        self._rebuilds = 0
         self._unsure_since: int | None = None
         self._is_reading = False
+
+    @staticmethod
+    def of(dataset: Any, checks: bool, stop_workers: Callable[[], None]) -> "DatasetEpochs":
+        kind = DatasetEpochs if epoch_listeners(dataset) else _NoEpochs
+        return kind(dataset, checks, stop_workers)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -97,9 +102,9 @@ class DatasetEpochs:
 
     def for_copy(self) -> "DatasetEpochs":
         """A copy that watches the same datasets."""
-        twin = object.__new__(DatasetEpochs)
-        vars(twin).update(vars(self), _stop_workers=_nothing)
-        return twin
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self), _stop_workers=_nothing)
+        return copied
 
     def __enter__(self) -> None:
         for listener, watch in self._watched:
@@ -118,13 +123,15 @@ class DatasetEpochs:
             if not watch.sure:
                 self._need_certainty(listener, epoch)
             if watch.by_program or not watch.can_tell:
-                found.append(tuple(sorted(watch.shared.items(), key=str)))
+                found.append(tuple(sorted(watch.for_workers.items(), key=str)))
             else:
-                found.append(() if epoch + shift < 0 or epoch + shift == watch.held else shift)
-        rebuilt = sum(watch.rebuilt for _, watch in self._watched)
-        if rebuilt != self._rebuilt:
+                found.append(
+                    () if epoch + shift < 0 or epoch + shift == watch.already_at else shift
+                )
+        rebuilds = sum(watch.rebuilds for _, watch in self._watched)
+        if rebuilds != self._rebuilds:
             self._stop_workers()
-        self._rebuilt, self._is_reading = rebuilt, True
+        self._rebuilds, self._is_reading = rebuilds, True
         return tuple(found) if any(shift != 0 for shift in found) else ()
 
     def _need_certainty(self, listener: Any, epoch: int) -> None:
@@ -148,7 +155,7 @@ class DatasetEpochs:
     def save(self) -> list[Any] | None:
         """What a resume needs in order to give each dataset the same epochs."""
         records = (watch.save(listener) for listener, watch in self._watched)
-        saved = [r.plain() if r else a for r, a in zip(records, self._ahead, strict=True)]
+        saved = [r.encode() if r else a for r, a in zip(records, self._ahead, strict=True)]
         return saved if any(saved) else None
 
     def restore(self, saved: list[Any] | None, place: Place) -> None:
@@ -160,13 +167,20 @@ class DatasetEpochs:
             if self._has_state:  # It has just been loaded.
                 watch.resurvey(listener)
             if isinstance(entry, dict):
-                watch.restore_program(listener, Record.of(entry), place)
+                watch.restore_program(listener, ProgramEpoch.decode(entry), place)
             elif entry or place.step:
                 given, shift = entry or (None, 0)
                 epoch = place.epoch + shift
                 # A loop that names every pass has not let the loader count past its latest call.
                 counted_on = given is not None and epoch - (not place.position) > given
                 watch.restore_loader(listener, place, max(epoch, 0), given if counted_on else None)
+
+
+class _NoEpochs(DatasetEpochs):
+    """For a dataset with no `set_epoch`. Every `next` enters it, so it runs no Python code."""
+
+    __enter__: Any = type(None)
+    __exit__: Any = "".format  # It takes any arguments, and its result lets an error through.
 
 
 def _nothing() -> None:

@@ -53,7 +53,7 @@ class Run:
         self.settings, self.ledger, self.binding = settings, ledger, binding
         self.executor = Executor()
         self.executor.drawn = binding.drawn
-        self.dataset_epochs = DatasetEpochs(dataset, settings.checks, self.executor.stop)
+        self.dataset_epochs = DatasetEpochs.of(dataset, settings.checks, self.executor.stop)
         self.threads = ThreadCheck()
         self.is_copy = False
         """Whether it is a copy for a side pass, which moves nothing and talks to no other rank."""

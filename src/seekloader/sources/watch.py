@@ -1,26 +1,35 @@
 """Who gives a dataset its epoch: the loaders, until the program is seen to do it.
 
-Nothing is put on the dataset or its class. A loader notes where its own call of `set_epoch` has
-left the number, and whatever it finds there instead when it next runs is the program's word.
+Nothing is put on the dataset or its class, so the program's calls cannot be caught, only their
+effects. It takes three steps to see those:
+
+1. A loader calls `set_epoch` with a stamped number, and finds where the dataset has put it.
+2. It looks there whenever it gets or gives up control. What has changed in between, be it to an
+   equal number with no stamp, is the program's doing.
+3. Once the program has set the epoch, loaders leave the dataset alone, and a state records what the
+   program has set.
+
+Where that cannot settle who is meant to set the epoch, it raises.
 """
 
 import inspect
 import os
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from seekloader.errors import StateError, damaged
+from seekloader.errors import StateError
 from seekloader.objects.attributes import (
     EPOCH,
     MISSING,
+    Seen,
     Survey,
     assign,
     changes,
     is_sampled,
     owns_epoch,
     see,
-    shows_writes,
     stamped,
     survey,
     undoer,
@@ -28,6 +37,7 @@ from seekloader.objects.attributes import (
 from seekloader.objects.walk import Path
 from seekloader.seeding.rng import Borrowed
 from seekloader.state.history import Place
+from seekloader.validate import reading
 
 Values = dict[Path, Any]
 
@@ -35,8 +45,8 @@ _UNSET = (None, 0, -1)
 _NUMBERS = (int, float)
 
 
-class Record(NamedTuple):
-    """What a state says of a dataset whose epoch the program sets."""
+class ProgramEpoch(NamedTuple):
+    """What a state says of a dataset whose epoch the program sets. The fields are its keys."""
 
     values: Values
     """What the program has left where the dataset keeps its epoch."""
@@ -50,21 +60,19 @@ class Record(NamedTuple):
     """The first epoch that the program set. A resumed one may set it again as it starts up."""
     sure: bool
 
-    def plain(self) -> dict[str, Any]:
+    def encode(self) -> dict[str, Any]:
         return self._asdict() | {"values": [[list(path), v] for path, v in self.values.items()]}
 
     @classmethod
-    def of(cls, saved: dict[str, Any]) -> "Record":
-        try:
+    def decode(cls, saved: dict[str, Any]) -> "ProgramEpoch":
+        with reading("its record of the dataset's epoch"):
             values: dict[str, Any] = {"values": {tuple(path): v for path, v in saved["values"]}}
             return cls(**saved | values)
-        except (KeyError, TypeError, ValueError) as error:
-            raise damaged("its record of the dataset's epoch cannot be read") from error
 
 
 class _Resumed(NamedTuple):
     place: Place
-    record: Record | None = None
+    record: ProgramEpoch | None = None
     epoch: int = 0
     """The dataset's at `place`, if loaders give it."""
     again: Any = None
@@ -73,42 +81,49 @@ class _Resumed(NamedTuple):
     """Whether only the program can bring the saved epoch back."""
 
 
-class Watch:
+class EpochWatch:
     """One for each dataset with a `set_epoch`, whatever the number of loaders over it."""
 
     def __init__(self, dataset: Any) -> None:
         self.can_tell = _takes_an_epoch_alone(dataset.set_epoch)
         self.told: int | None = None
         """By the latest loader."""
-        self.held: int | None = None
+        self.already_at: int | None = None
         """The program has called `set_epoch` just as a loader would, so none need do it."""
         self.by_program = False
         self.sure = True
-        """If not, a number was found that may be the program's word, or only a starting value."""
-        self.shared: Values = {}
+        """If not, a number was found that may be the program's, or only a starting value."""
+        self.for_workers: Values = {}
         """Plain values that the program has changed, for workers that are older than that."""
-        self.rebuilt = 0
+        self.rebuilds = 0
         """How often it has changed more, so that such workers cannot follow."""
-        self._left = survey(dataset)
+        self._left = survey(dataset)  # as a loader last left it
         named = self._left[EPOCH]
         is_number = named.kind in ("plain", "cell") and not isinstance(named.value, str)
         self._stores = {EPOCH} if is_number else set()  # where it keeps the epoch
+        self._has_found_stores = False  # whether a call has shown that
         self._written: set[Path] = set()  # by `set_epoch`, if it keeps none
-        self._heard: Values = {}  # since the latest pass began
-        self._record: Record | None = None
-        self._resumed: _Resumed | None = None
-        self._inside = self._is_known = self._is_blind = self._has_begun = False
         self._gets_own_epoch = False  # from `set_epoch`, over its class's default
+        self._is_blind = False  # to a write of the number that it holds
+        self._pending: Values = {}  # what the program has set since the latest pass began
+        self._record: ProgramEpoch | None = None
+        self._resumed: _Resumed | None = None
+        self._inside = self._has_begun = False
         self.pid = os.getpid()
+
+    @property
+    def _paths(self) -> set[Path]:
+        """Those at which a call of the program's would show."""
+        return self._stores or self._written
 
     # Between `enter` and `leave` a loader runs, so what changes is the dataset's own doing.
 
     def enter(self, dataset: Any) -> None:
-        self._heard |= self._unheard(dataset)
+        self._pending |= self._newly_set(dataset)
         self._inside = True
 
     def leave(self, dataset: Any) -> None:
-        for path in self._stores or self._written:
+        for path in self._paths:
             if see(dataset, path) != self._left.get(path, MISSING):
                 self._stamp(dataset)
                 self._left[path] = see(dataset, path)
@@ -118,25 +133,25 @@ class Watch:
         if not self._stores:
             self._left = survey(dataset)
 
-    def _unheard(self, dataset: Any) -> Values:
+    def _newly_set(self, dataset: Any) -> Values:
         found = {}
-        for path in () if self._inside else self._stores or self._written:
+        for path in () if self._inside else self._paths:
             if (seen := see(dataset, path)) != self._left.get(path, MISSING):
                 found[path] = seen.value
         return found
 
     def tell(self, dataset: Any, epoch: int) -> None:
-        if self._heard or self.by_program:  # The program has spoken since the pass began.
+        if self._pending or self.by_program:  # The program has set it since the pass began.
             return
-        before = self._left if self._is_known else survey(dataset)
+        before = self._left if self._has_found_stores else survey(dataset)
         dataset.set_epoch(stamped(epoch))
-        self._left, self.told, self.held = survey(dataset), epoch, None
-        if not self._is_known:
+        self._left, self.told, self.already_at = survey(dataset), epoch, None
+        if not self._has_found_stores:
             self._written |= self._learn(before, self._left, epoch)
         if not self._stores and self._written:
             self._stamp(dataset)
             self._left = survey(dataset)
-        self._is_blind = not any(shows_writes(self._left.get(path)) for path in self._stores)
+        self._is_blind = not any(seen.shows_writes for seen in self._at_stores(self._left))
 
     def tells_otherwise(self, epoch: int) -> bool:
         """Whether another loader has told the dataset another epoch."""
@@ -146,33 +161,34 @@ class Watch:
         """Settle who gives the dataset its epoch, in a pass for which the loader's is `epoch`."""
         self.pid, changed = os.getpid(), changes(self._left, survey(dataset))
         is_new, resumed = not (self._has_begun or self._resumed), self._resumed
-        clashes = (
-            set() if self._heard else self._clashes(dataset, epoch, changed, is_new and checks)
-        )
+        doubts = is_new and checks
+        clashes = set() if self._pending else self._would_overwrite(dataset, epoch, changed, doubts)
         now = survey(dataset)
-        heard = self._heard or _values(now, changed & (self._stores or clashes))
-        number = self._number(now, heard)
-        if resumed is not None and (heard or resumed.record):
-            self._resume(dataset, resumed, heard, changed, checks)
-        elif heard:
+        given = self._pending or _values(now, changed & (self._stores or clashes))
+        number = self._number(now, given)
+        if resumed is not None and (given or resumed.record):
+            self._resume(dataset, resumed, given, changed, checks)
+        elif given:
             if checks and self._is_blind and not self.by_program:
                 _need_none_undone(dataset, number, self.told)
             # A first 0 may be meant as a starting value, like that of a dataset that is left alone.
-            self._hand_over(heard, sure=not (is_new and number == 0))
+            self._leave_to_program(given, sure=not (is_new and number == 0))
         elif is_new and number not in (*_UNSET, epoch) and not self._is_stamped(now):
-            self._hand_over(_values(now, self._stores), sure=False)
+            self._leave_to_program(_values(now, self._stores), sure=False)
         elif is_new and clashes and number == epoch:
-            self.held = epoch
-        if self._record is not None and heard:
+            self.already_at = epoch
+        if self._record is not None and given:
             called = bool(changed - self._stores) or is_sampled(now)
             self._record = self._record._replace(called=called)
-        if self.by_program or self.held is not None:
-            self._pass_on(now, changed, heard)
+        if self.by_program or self.already_at is not None:
+            self._note_for_workers(now, changed, given)
             self._stamp(dataset)
             now = survey(dataset)
-        self._left, self._heard, self._resumed, self._has_begun = now, {}, None, True
+        self._left, self._pending, self._resumed, self._has_begun = now, {}, None, True
 
-    def _clashes(self, dataset: Any, epoch: int, changed: set[Path], doubts: bool) -> set[Path]:
+    def _would_overwrite(
+        self, dataset: Any, epoch: int, changed: set[Path], doubts: bool
+    ) -> set[Path]:
         """Those of the program's changes that a call of the loader's would write over."""
         if not self.can_tell:
             return {path for path in changed if "epoch" in str(path[-1])}
@@ -180,73 +196,73 @@ class Watch:
         if self.by_program or not is_open:
             return set()
         before = survey(dataset)
-        written, after = self._try(dataset, epoch)
-        cells = {path for path in changed if after.get(path, ())[:2] == ("cell", epoch)}
-        self._stores |= cells
+        written, after = self._trial_call(dataset, epoch)
+        cells = (path for path in changed if after.get(path, MISSING).kind == "cell")
+        self._stores |= {path for path in cells if after[path].value == epoch}
         if doubts and not (self._stores or written & changed):
             _need_no_doubt(dataset, before, after)
         return written & changed
 
-    def _pass_on(self, now: Survey, changed: set[Path], heard: Values) -> None:
+    def _note_for_workers(self, now: Survey, changed: set[Path], given: Values) -> None:
         """Note what workers that are running have missed."""
         kinds = {path: now[path].kind if path in now else "other" for path in changed}
         needs_call = not self.by_program or is_sampled(now)
-        self.rebuilt += "other" in kinds.values() or (bool(changed) and needs_call)
-        paths = (changed | heard.keys() | self.shared.keys()) & now.keys()
-        self.shared = {p: heard.get(p, now[p].value) for p in paths if now[p].kind == "plain"}
+        self.rebuilds += "other" in kinds.values() or (bool(changed) and needs_call)
+        paths = (changed | given.keys() | self.for_workers.keys()) & now.keys()
+        self.for_workers = {p: given.get(p, now[p].value) for p in paths if now[p].kind == "plain"}
 
     def _resume(
-        self, dataset: Any, resumed: _Resumed, heard: Values, changed: set[Path], checks: bool
+        self, dataset: Any, resumed: _Resumed, given: Values, changed: set[Path], checks: bool
     ) -> None:
         """The first pass after a load. A program that starts up may repeat an early call."""
         place, record, name = resumed.place, resumed.record, type(dataset).__name__
-        number = self._number(self._left, heard)
+        number = self._number(self._left, given)
         if record is None:
             if number == resumed.epoch:
                 by_call = changed - self._stores or not place.position
-                self.held = resumed.epoch if by_call else None
+                self.already_at = resumed.epoch if by_call else None
             elif number is None or number not in (resumed.again, 0 if place.position else None):
-                self._hand_over(heard, sure=number != 0)
+                self._leave_to_program(given, sure=number != 0)
             return
-        if checks and resumed.waits and not (heard or changed):
+        if checks and resumed.waits and not (given or changed):
             raise StateError(
                 f"In the saved run the program gave {name} its epoch, in a way that the loader "
                 "cannot repeat. Call its set_epoch before this pass as that run last did, or pass "
                 "checks=False to go on with the dataset as it is."
             )
-        differs = any(record.values.get(path, value) != value for path, value in heard.items())
+        differs = any(record.values.get(path, value) != value for path, value in given.items())
         if checks and differs and place.position and record.steady:
             raise StateError(
                 f"This state is from the middle of a pass for which the program had left "
-                f"{_shown(record.values)} in {name}, and now it has set {_shown(heard)}, so the "
+                f"{_shown(record.values)} in {name}, and now it has set {_shown(given)}, so the "
                 "rest of the pass would be other data. Compute the dataset's epoch from "
                 "loader.epoch, or pass checks=False if the change is meant."
             )
-        if heard:
-            self._hand_over(heard, sure=True)
+        if given:
+            self._leave_to_program(given, sure=True)
 
-    def _hand_over(self, heard: Values, sure: bool) -> None:
-        self._record, self.by_program, self.sure = self._recorded(heard, sure), True, sure
-        self._written |= heard.keys()
+    def _leave_to_program(self, given: Values, sure: bool) -> None:
+        self._record, self.by_program, self.sure = self._recorded(given, sure), True, sure
+        self._written |= given.keys()
 
-    def _recorded(self, heard: Values, sure: bool) -> Record:
-        values = {path: value for path, value in heard.items() if value is not None}
-        first = self._number(self._left, heard) if self.told is None else 0
-        record = self._record or Record({}, bool(self._stores), True, True, first, sure)
+    def _recorded(self, given: Values, sure: bool) -> ProgramEpoch:
+        values = {path: value for path, value in given.items() if value is not None}
+        first = self._number(self._left, given) if self.told is None else 0
+        record = self._record or ProgramEpoch({}, bool(self._stores), True, True, first, sure)
         return record._replace(values=record.values | values, steady=True, sure=sure)
 
-    def save(self, dataset: Any) -> Record | None:
+    def save(self, dataset: Any) -> ProgramEpoch | None:
         """It changes nothing, since any thread may save."""
-        if heard := self._heard | self._unheard(dataset):
-            return self._recorded(heard, sure=True)._replace(steady=False)
+        if given := self._pending | self._newly_set(dataset):
+            return self._recorded(given, sure=True)._replace(steady=False)
         return self._record
 
-    def restore_program(self, dataset: Any, record: Record, place: Place) -> None:
+    def restore_program(self, dataset: Any, record: ProgramEpoch, place: Place) -> None:
         """Bring back what the program had set, unless it has set something new before the load."""
         self._stores |= set(record.values) if record.is_epoch else set()
         self._written |= set(record.values)
-        self.by_program, self.sure, self.held, self._record = True, record.sure, None, record
-        is_new, self._heard = bool(self._heard) or not self._has_begun, {}
+        self.by_program, self.sure, self.already_at, self._record = True, record.sure, None, record
+        is_new, self._pending = bool(self._pending) or not self._has_begun, {}
         now = survey(dataset)
         found = {path: see(dataset, path).value for path in record.values}
         number, waits = self._number(now, {}), False
@@ -255,7 +271,7 @@ class Watch:
         elif found == record.values:
             pass
         elif is_new and number not in (*_UNSET, record.first):
-            self._heard = found
+            self._pending = found
         elif not record.called:
             if self.can_tell and EPOCH in self._stores and not owns_epoch(dataset):
                 Borrowed().call(dataset.set_epoch, self._number(now, record.values))
@@ -264,23 +280,24 @@ class Watch:
                     assign(dataset, path, value)
         elif self.can_tell and record.is_epoch:
             Borrowed().call(dataset.set_epoch, self._number(now, record.values))
-            waits = _values(survey(dataset), set(record.values)) != record.values
+            waits = _values(survey(dataset), record.values) != record.values
         else:
             waits = True
-        self._resumed, self.rebuilt = _Resumed(place, record, waits=waits), self.rebuilt + 1
+        self._resumed, self.rebuilds = _Resumed(place, record, waits=waits), self.rebuilds + 1
         self._left = survey(dataset)
         self._settle(dataset)
 
     def restore_loader(self, dataset: Any, place: Place, epoch: int, again: int | None) -> None:
         """The saved run left the dataset to the loader, which is to tell it `epoch` next."""
-        if self.can_tell and not self._is_known and not self._stampable(dataset) & self._stores:
-            self._try(dataset, epoch)
+        knows_where = self._has_found_stores or self._stampable(dataset) & self._stores
+        if self.can_tell and not knows_where:
+            self._trial_call(dataset, epoch)
         number = self._number(now := survey(dataset), {})
         early = number in (*_UNSET, epoch, again) or (type(number) is int and number <= place.epoch)
-        is_new = self._heard or not (self._has_begun or self._is_stamped(now))
-        self._heard = _values(now, self._stores) if is_new and not early else {}
-        self.by_program, self.sure, self.held, self._record = False, True, None, None
-        self._resumed, self.shared = _Resumed(place, None, epoch, again), {}
+        is_new = self._pending or not (self._has_begun or self._is_stamped(now))
+        self._pending = _values(now, self._stores) if is_new and not early else {}
+        self.by_program, self.sure, self.already_at, self._record = False, True, None, None
+        self._resumed, self.for_workers = _Resumed(place, None, epoch, again), {}
         self._settle(dataset)
 
     def _settle(self, dataset: Any) -> None:
@@ -290,67 +307,70 @@ class Watch:
     def resurvey(self, dataset: Any) -> None:
         self._left = survey(dataset)
 
-    def _number(self, now: Survey, heard: Values) -> Any:
+    def _number(self, now: Survey, given: Values) -> Any:
         """The epoch that the dataset holds, if it is known where."""
-        known = _values(now, self._stores) | heard
-        paths = sorted(self._stores, key=lambda path: (path not in heard, len(path), str(path)))
+        known = _values(now, self._stores) | given
+        paths = sorted(self._stores, key=lambda path: (path not in given, len(path), str(path)))
         return known.get(paths[0]) if paths else None
+
+    def _at_stores(self, found: Survey) -> list[Seen]:
+        return [found[path] for path in self._stores if path in found]
 
     def _is_stamped(self, now: Survey) -> bool:
         """As in a copy of a dataset that a loader has told."""
-        return any(now[path].trace is True for path in self._stores if path in now)
+        return any(seen.is_stamped for seen in self._at_stores(now))
 
     def _stamp(self, dataset: Any) -> None:
         """Make it show if the program sets the number again that the dataset holds."""
         for path in self._stampable(dataset):
-            _, value, is_stamped = see(dataset, path)
-            if type(value) is int and value >= 0 and is_stamped is False:
-                assign(dataset, path, stamped(value))
+            if (seen := see(dataset, path)).is_stamped is False and seen.value >= 0:
+                assign(dataset, path, stamped(seen.value))
 
     def _stampable(self, dataset: Any) -> set[Path]:
         """To assign to any other `epoch` would run the dataset's code, or hide its class's."""
-        paths = self._stores or self._written
-        return paths if self._gets_own_epoch or owns_epoch(dataset) else paths - {EPOCH}
+        is_own = self._gets_own_epoch or owns_epoch(dataset)
+        return self._paths if is_own else self._paths - {EPOCH}
 
-    def _try(self, dataset: Any, epoch: int) -> tuple[set[Path], Survey]:
+    def _trial_call(self, dataset: Any, epoch: int) -> tuple[set[Path], Survey]:
         """What a call would write, and leave. It is made, and undone."""
         before, undo = survey(dataset), undoer(dataset)
         try:
             Borrowed().call(dataset.set_epoch, stamped(epoch))
             written = self._learn(before, after := survey(dataset), epoch)
             self._gets_own_epoch = owns_epoch(dataset)
-            held = self._number(before, {})
-            if type(held) is int and 0 <= held != epoch and is_sampled(before):
-                Borrowed().call(dataset.set_epoch, held)  # for the parts that are not looked at
+            stood_at = self._number(before, {})
+            if type(stood_at) is int and 0 <= stood_at != epoch and is_sampled(before):
+                Borrowed().call(dataset.set_epoch, stood_at)  # for the parts that are not looked at
         finally:
             undo(changes(before, survey(dataset)))
         return written, after
 
     def _learn(self, before: Survey, after: Survey, epoch: int) -> set[Path]:
+        """Note where a call has put `epoch`, and return all that it has written."""
         written = changes(before, after)
         for path in written & after.keys():
-            kind, value, trace = after[path]
-            is_store = (trace is True or kind == "cell") and value == epoch
+            seen = after[path]
+            is_store = (seen.is_stamped or seen.kind == "cell") and seen.value == epoch
             if is_store and isinstance(path[-1], str):  # and not an entry of a log
                 self._stores.add(path)
-                self._is_known = True
+                self._has_found_stores = True
         return written
 
 
-_watches: dict[int, Watch] = {}  # by the dataset's id, since it may not be hashable
+_watches: dict[int, EpochWatch] = {}  # by the dataset's id, since it may not be hashable
 
 
-def watch_of(dataset: Any, copied: Watch | None = None) -> Watch:
+def watch_of(dataset: Any, copied: EpochWatch | None = None) -> EpochWatch:
     """A dataset's watch, which begins now if it has none."""
     if (watch := _watches.get(key := id(dataset))) is None:
-        watch = copied or Watch(dataset)
+        watch = copied or EpochWatch(dataset)
         with suppress(TypeError):  # The object cannot be followed.
             weakref.finalize(dataset, _watches.pop, key, None).atexit = False  # type: ignore[misc, unused-ignore]
             _watches[key] = watch
     return watch
 
 
-def running_watch(dataset: Any) -> Watch | None:
+def running_watch(dataset: Any) -> EpochWatch | None:
     """None for a copy of a dataset, such as a worker's."""
     watch = _watches.get(id(dataset))
     return watch if watch is not None and watch.pid == os.getpid() else None
@@ -366,7 +386,7 @@ def _takes_an_epoch_alone(method: Any) -> bool:
     return True
 
 
-def _values(found: Survey, paths: set[Path]) -> Values:
+def _values(found: Survey, paths: Iterable[Path]) -> Values:
     return {path: found[path].value if path in found else None for path in paths}
 
 
@@ -376,7 +396,7 @@ def _shown(values: Values) -> str:
 
 def _need_no_doubt(dataset: Any, before: Survey, after: Survey) -> None:
     """For a dataset that keeps no epoch, so that a call before the loader was built is unseen."""
-    for path, (_, value, _) in before.items():
+    for path, value in _values(before, before).items():
         is_set = len(path) == 1 and type(value) in _NUMBERS and value not in _UNSET
         if is_set and path in after and after[path].value != value:
             raise ValueError(

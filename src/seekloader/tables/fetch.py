@@ -52,7 +52,7 @@ class Fetcher(Reader):
         self._rng = options.rng if self.draws else None
         if self._rng == "sample" and is_tensordict(self.dataset):
             self._rng = "batch"  # It gives a batch as one table, and draws nothing for a row.
-        self._is_rehearsed = self._rng is None
+        self._knows_generators = self._rng is None
 
     def name(self, job: Job) -> str:
         return f"dataset indices {job.indices!r} at {_when(job)}"
@@ -62,7 +62,7 @@ class Fetcher(Reader):
             self.enter_epoch(*job.epoch_key)
         elif self._listeners and told_otherwise(self._listeners, job.epoch, job.shifts):
             announce(self._options, *job.epoch_key)
-        if not self._is_rehearsed:
+        if not self._knows_generators:
             return self._read_first(job)
         if self._rng is not None and self._options.noise.any_idle:
             return self._read_watched(job)
@@ -71,7 +71,9 @@ class Fetcher(Reader):
     def _read_watched(self, job: Job) -> Reply:
         again = True
         while again:
-            reply, again = self._options.noise.rehearse(partial(self._read_or_fail, job), False)
+            reply, again = self._options.noise.read_watching(
+                partial(self._read_or_fail, job), False
+            )
         return reply
 
     def _read_first(self, job: Job) -> Reply:
@@ -90,7 +92,7 @@ class Fetcher(Reader):
             return self._read_watched(job)
 
         undo, before = undoer(dataset, _MOST_UNDONE), tallies(dataset)
-        reply, again = noise.rehearse(partial(self._read_or_fail, job), search=True)
+        reply, again = noise.read_watching(partial(self._read_or_fail, job), search_again=True)
         counted = moved(before, before := tallies(dataset))
         if stateful or counted:
             noise.seed_all()
@@ -99,7 +101,7 @@ class Fetcher(Reader):
             if counted := counted & moved(before, tallies(dataset)):
                 undo(counted)
                 reply = read_again()
-        self._is_rehearsed = type(reply.note) is not Failure
+        self._knows_generators = type(reply.note) is not Failure
         return reply
 
     def _read_or_fail(self, job: Job) -> Reply:
@@ -210,7 +212,7 @@ class Fetcher(Reader):
         announce(self._options, seed, epoch, shifts)
         self._batch_seeder = self._options.seeder(seed, epoch, "batch")
         self._sample_seeder = self._options.seeder(seed, epoch, "sample")
-        self._epoch, self._is_rehearsed = (seed, epoch, shifts), self._rng is None
+        self._epoch, self._knows_generators = (seed, epoch, shifts), self._rng is None
 
 
 class _Singly:

@@ -220,7 +220,7 @@ class StatefulPass(TablePass):
         if self._midway is not None:
             _put_back(dataset, self._midway)
         elif rank and options.rng is not None:
-            options.noise.part_saved(seed, epoch, rank)
+            options.noise.seed_saved(seed, epoch, rank)
         results = self._run.executor.run(options, reader, in_turns(jobs, 1), self._seeds())
         while True:
             copies, before = self._ledger.entry.readers, _snapshot(dataset)
@@ -286,7 +286,7 @@ class StatefulFetcher(Fetcher):
         if saved is not None and saved.epoch == epoch:
             _put_back(self.dataset, saved.state)
         elif self._rng is not None and (worker := get_worker_info()) is not None:
-            self._options.noise.part_saved(seed, epoch, self._rank, worker.id)
+            self._options.noise.seed_saved(seed, epoch, self._rank, worker.id)
         self._unread = _snapshot(self.dataset)
 
 
