@@ -6,28 +6,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seekloader.orders.dealing import Layout
-from seekloader.sharded.lanes import Dealer, Front, default_lanes
-from seekloader.sharded.shards import ShardOrder
+from seekloader.sharded.lanes import Front, LaneDealer, ShardOrder, default_lanes
 
 lanes_, ranks_, sizes_ = st.integers(1, 12), st.integers(1, 7), st.integers(1, 9)
 
 
 @given(lanes_, ranks_, sizes_, st.integers(0, 200))
-def test_a_step_is_a_range_of_turns_and_each_rank_stays_in_its_arc(lanes, ranks, size, start):
-    dealers = [Dealer(lanes, Layout(size, ranks), rank) for rank in range(ranks)]
+def test_a_step_is_a_range_of_turns_and_each_rank_stays_in_its_lanes(lanes, ranks, size, start):
+    dealers = [LaneDealer(lanes, Layout(size, ranks), rank) for rank in range(ranks)]
     steps = [dealer.step(Front(lanes, start), {}) for dealer in dealers]
     assert sorted(t for step in steps for t in step.turns) == [*range(start, start + size * ranks)]
     for dealer, step in zip(dealers, steps, strict=True):
         assert len(step.turns) == size
-        assert {turn % lanes for turn in step.turns} <= set(dealer.arc())
-    assert all(lane in dealers[dealers[0].keeper(lane)].arc() for lane in range(lanes))
+        assert {turn % lanes for turn in step.turns} <= set(dealer.own_lanes())
+    assert all(lane in dealers[dealers[0].reporter(lane)].own_lanes() for lane in range(lanes))
     if lanes % ranks == 0:
-        assert sorted(lane for dealer in dealers for lane in dealer.arc()) == [*range(lanes)]
+        assert sorted(lane for dealer in dealers for lane in dealer.own_lanes()) == [*range(lanes)]
 
 
 def test_three_ranks_share_two_of_eight_lanes():
-    arcs = [Dealer(8, Layout(8, 3), rank).arc() for rank in range(3)]
-    assert arcs == [[0, 1, 2], [2, 3, 4, 5], [5, 6, 7]]
+    own = [LaneDealer(8, Layout(8, 3), rank).own_lanes() for rank in range(3)]
+    assert own == [[0, 1, 2], [2, 3, 4, 5], [5, 6, 7]]
 
 
 @given(
@@ -43,7 +42,7 @@ def test_every_turn_is_dealt_once_whatever_the_layout_of_each_step(
     for ranks, size in layouts * 200:
         layout = Layout(size, ranks, "pad", drop_last)
         steps = [
-            Dealer(lanes, layout, r, pads_apart).step(front, dict(enumerate(lengths)))
+            LaneDealer(lanes, layout, r, pads_apart).step(front, dict(enumerate(lengths)))
             for r in range(ranks)
         ]
         if steps[0] is None:

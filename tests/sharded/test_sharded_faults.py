@@ -11,7 +11,7 @@ import torch
 
 from seekloader import DataLoader, ShardedStream, StateError
 from seekloader.sharded import lane
-from seekloader.workers import prefetch
+from seekloader.workers import pool
 from tests.support.shards import (
     Logged,
     count_up,
@@ -119,7 +119,7 @@ def test_slow_windows_send_steps_in_groups_and_change_nothing(monkeypatch, tmp_p
 
 def test_large_samples_are_not_fetched_far_ahead(monkeypatch, tmp_path):
     monkeypatch.setattr(lane, "_SLOW", 0)
-    monkeypatch.setattr(prefetch, "EXTRA_BYTES", 2**20)
+    monkeypatch.setattr(pool, "EXTRA_BYTES", 2**20)
     transform = Logged(lambda _: bytes(2**18), tmp_path / "transform")
     real_rows(loader_of(stream_of([900], transform=transform), 2, num_workers=1), 20)
     assert len(transform.calls()) <= 2 * (20 + 3)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from seekloader import DataLoader, DataWarning, ShardedStream, StateError
-from seekloader.sharded import horizons
+from seekloader.sharded import lengths
 from tests.support.ranks import run_ranks
 from tests.support.shards import (
     Job,
@@ -32,12 +32,12 @@ SLOW = ("starting", "resuming", "training")
 @pytest.fixture
 def patient(monkeypatch):
     """No rank reads for another that is merely slow."""
-    monkeypatch.setattr(horizons, "PATIENCE", horizons.PATIENCE | dict.fromkeys(SLOW, 60))
+    monkeypatch.setattr(lengths, "PATIENCE", lengths.PATIENCE | dict.fromkeys(SLOW, 60))
 
 
 @pytest.fixture
 def hasty(monkeypatch):
-    monkeypatch.setattr(horizons, "PATIENCE", horizons.PATIENCE | dict.fromkeys(SLOW, 0.1))
+    monkeypatch.setattr(lengths, "PATIENCE", lengths.PATIENCE | dict.fromkeys(SLOW, 0.1))
 
 
 def train(make, size, steps=None, state=None, **options):

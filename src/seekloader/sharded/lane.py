@@ -11,9 +11,8 @@ from torch import Tensor
 from seekloader.errors import MAX_COUNT, StateError
 from seekloader.orders.keys import derive_key
 from seekloader.seeding.rng import PrivateStreams, Seeder
-from seekloader.sharded.shard_names import file_size, name_of
-from seekloader.sharded.shards import ShardOrder, Visit
-from seekloader.sharded.stream import Shards
+from seekloader.sharded.lanes import ShardOrder, ShardVisit
+from seekloader.sharded.shards import ShardList, file_size, name_of
 from seekloader.sources.fingerprints import Fingerprint, fingerprint
 from seekloader.workers.failures import Portable, explain, over_budget
 
@@ -77,14 +76,14 @@ class _Window(NamedTuple):
     rows: list[int]
     """Each sample's place in the shard."""
     samples: list[Any]
-    visit: Visit
+    visit: ShardVisit
     anchor: Anchor
     after: Anchor
     """The anchor once the whole window has been taken."""
 
 
 class _OpenShard:
-    def __init__(self, shard: Any, visit: Visit, expected: Anchor) -> None:
+    def __init__(self, shard: Any, visit: ShardVisit, expected: Anchor) -> None:
         self.shard, self.visit, self.expected = shard, visit, expected
         self.size = file_size(shard)
         self.streams = PrivateStreams(Seeder(visit.key, 0, "read"))
@@ -99,7 +98,7 @@ class Lane:
     """Holds the windows from the oldest sample that may yet be asked for to the latest read."""
 
     def __init__(
-        self, source: Shards, order: ShardOrder, anchor: Anchor, max_errors: int = 0
+        self, source: ShardList, order: ShardOrder, anchor: Anchor, max_errors: int = 0
     ) -> None:
         self._source, self._order, self._max_errors = source, order, max_errors
         self.known = anchor.first
@@ -284,7 +283,9 @@ class Lane:
         if start < expected.seen and (last or seen >= expected.seen):
             self._check(shard, (seen, digest) == (expected.seen, expected.fingerprint))
         indices = range(self.known, self.known + len(samples))
-        anchor = after = Anchor(*expected[:2], seen, digest, shard.size, int(last and broken))
+        anchor = after = Anchor(
+            expected.first, expected.slot, seen, digest, shard.size, int(last and broken)
+        )
         if last:
             after = Anchor(indices.stop, expected.slot + self._order.lanes)
         if samples:
@@ -313,7 +314,7 @@ class Lane:
                 "repeat or lose samples of it, call loader.seek(loader.epoch, loader.position)."
             )
 
-    def _name(self, visit: Visit) -> str:
+    def _name(self, visit: ShardVisit) -> str:
         return name_of(self._source.shards[visit.shard])
 
 

@@ -1,25 +1,90 @@
-"""Lanes: which samples of a sharded stream make the next step, and which rank gets which.
+"""Lanes: which shards each reads, which samples make the next step, and which rank gets which.
 
-A lane is one sequence of samples. Sample `index` of lane `lane` has the *turn*
-`index * lanes + lane`, and a step takes the lowest turns that have not been taken. So, until a lane
-ends, a step is a range of turns, whatever the number of ranks.
+A *lap* is one shuffled pass over all shards. Laps lie end to end in numbered *slots*, and lane `n`
+reads every slot that leaves the remainder `n`. A stream that ends has one lap in each epoch.
 
-Ranks and lanes fall into as many *teams* as their greatest common divisor. A team's ranks read only
-its lanes. If the ranks divide the lanes, each rank is a team, and no two read the same shard.
+Sample `index` of lane `lane` has the *turn* `index * lanes + lane`, and a step takes the lowest
+turns that have not been taken. So, until a lane ends, a step is a range of turns, whatever the
+number of ranks.
+
+Ranks and lanes fall into as many *partitions* as their greatest common divisor. A partition's ranks
+read only its lanes. If the ranks divide the lanes, each rank is a partition by itself.
 """
 
 import heapq
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
+from itertools import count, islice
 from typing import NamedTuple
+
+import numpy as np
 
 from seekloader.errors import MAX_COUNT
 from seekloader.orders.dealing import Layout
+from seekloader.orders.keys import derive_key, permute
 
 MAX_LANES = 2**20
 _SHARDS_A_RANK, _SHARDS_A_LANE = 32, 4
 _LONG_PADDING = 16  # steps
+
+
+class ShardVisit(NamedTuple):
+    """One reading of one shard."""
+
+    shard: int
+    key: int
+    """Decides all that is random about it."""
+
+
+Appends = tuple[tuple[int, int], ...]
+"""For each time that shards were appended: the first slot with them, and how many came before."""
+
+
+class ShardOrder:
+    """The slots of one source. `key` stands for the seed, the epoch and the source."""
+
+    def __init__(
+        self, shards: int, lanes: int, shuffle: bool, endless: bool, key: int, appends: Appends = ()
+    ) -> None:
+        self.lanes, self._key, self._shuffle, self._endless = lanes, key, shuffle, endless
+        self._starts = [0, *(slot for slot, _ in appends)]
+        self._sizes = [*(size for _, size in appends), shards]
+        # Vacant slots after each lap move the lanes on. Without them, and without shuffling, a
+        # lane would keep the same shards for ever, and short lanes would repeat theirs more often.
+        self._spans = [next(n for n in count(s) if math.gcd(n, lanes) == 1) for s in self._sizes]
+
+    def next_slot(self, slot: int) -> int | None:
+        """The first slot of a lane, from `slot` on, that holds a shard. None if it has no more."""
+        if not self._endless:
+            return slot if slot < self._sizes[0] else None
+        while slot >= (lap := self.lap(slot)).start + self._size(lap):
+            slot += self.lanes
+        return slot
+
+    def lap(self, slot: int) -> range:
+        """The slots of the lap that `slot` is in, vacant ones included."""
+        era = bisect_right(self._starts, slot) - 1
+        start = slot - (slot - self._starts[era]) % self._spans[era]
+        return range(start, start + self._spans[era])
+
+    def visit(self, slot: int) -> ShardVisit:
+        lap = self.lap(slot)
+        shard = slot - lap.start
+        if self._shuffle:
+            key = derive_key(self._key, lap.start, "shards")
+            shard = int(permute(np.array([shard]), self._size(lap), key)[0])
+        return ShardVisit(shard, derive_key(self._key, lap.start, shard))
+
+    def window(self, visit: ShardVisit, start: int, size: int) -> list[int]:
+        """The order in which to give the `size` samples of a shard from its `start`-th on."""
+        if not self._shuffle or size == 1:
+            return list(range(size))
+        order: list[int] = permute(np.arange(size), size, derive_key(visit.key, start)).tolist()
+        return order
+
+    def _size(self, lap: range) -> int:
+        return self._sizes[bisect_right(self._starts, lap.start) - 1]
 
 
 class Front(NamedTuple):
@@ -59,22 +124,22 @@ class LaneStep(NamedTuple):
     """The most that any rank gets."""
 
 
-class Dealer:
+class LaneDealer:
     """Deals the lanes' samples to one rank. `lengths` are those of the lanes known to end.
 
-    Once a team has run short, all ranks share the lanes that are left, so that only the epoch's
-    last step is padded. A run that `pads_apart`, over so many shards, pads a few steps first unless
-    the shards are many.
+    Once a partition has run short, all ranks share the lanes that are left, so that only the
+    epoch's last step is padded. A run that `pads_apart`, over so many shards, pads a few steps
+    first unless the shards are many.
     """
 
     def __init__(self, lanes: int, layout: Layout, rank: int, pads_apart: int = 0) -> None:
         self.lanes, self.layout, self.rank = lanes, layout, rank
-        self._teams = math.gcd(lanes, layout.world_size)
-        self._members = layout.world_size // self._teams
-        self.team_lanes = range(rank % self._teams, lanes, self._teams)
-        self.apart = layout.tail == "exact" and self._teams > 1
-        """Whether each team ends by itself. It then takes the others' lanes to go on for ever."""
-        self.counted_lanes = self.team_lanes if self.apart else range(lanes)
+        self._partitions = math.gcd(lanes, layout.world_size)
+        self._members = layout.world_size // self._partitions
+        self.partition_lanes = range(rank % self._partitions, lanes, self._partitions)
+        self.apart = layout.tail == "exact" and self._partitions > 1
+        """Whether each partition ends by itself. It takes the others' lanes for endless."""
+        self.counted_lanes = self.partition_lanes if self.apart else range(lanes)
         """The lanes of which this rank knows how many samples have been taken."""
         self.shares_lanes = self._members > 1
         self.drifts = layout.tail == "exact" and self.shares_lanes
@@ -85,22 +150,25 @@ class Dealer:
 
     def step(self, front: Front, lengths: Mapping[int, int]) -> LaneStep | None:
         """The step from `front` on, or None if the epoch has no more."""
-        size, ranks = self.layout[:2]
-        teams, team = self._teams, self.rank % self._teams
+        size, ranks = self.layout.batch_size, self.layout.world_size
+        partitions, partition = self._partitions, self.rank % self._partitions
         stop = front.total + size * ranks
         first_gap = min((n * self.lanes + lane for lane, n in lengths.items()), default=stop)
         if front.uneven is None and stop <= first_gap:
-            turns = range(front.total + (team - front.total) % teams, stop, teams)
-            own = self._block(turns, self.rank // teams, self._members)
+            turns = range(front.total + (partition - front.total) % partitions, stop, partitions)
+            own = self._block(turns, self.rank // partitions, self._members)
             return LaneStep(Front(self.lanes, stop), own, size)
 
         full = size * self._members
-        parts = [_lowest(front, range(t, self.lanes, teams), lengths, full) for t in range(teams)]
-        mine = parts[team]
+        parts = [
+            _lowest(front, range(t, self.lanes, partitions), lengths, full)
+            for t in range(partitions)
+        ]
+        mine = parts[partition]
         if self.apart and len(mine) < (full if self.layout.drop_last else 1):
             return None
         if self._shares_tail and any(len(part) < full for part in parts) and not self._pads(front):
-            # A team has run short, so all ranks become one team.
+            # A partition has run short, so all ranks become one partition.
             everyone = _lowest(front, range(self.lanes), lengths, size * ranks)
             if len(everyone) < (size * ranks if self.layout.drop_last else 1):
                 return None
@@ -109,15 +177,17 @@ class Dealer:
         if not any(parts):
             return None
         after = front.after(turn for part in parts for turn in part)
-        own = self._block(mine, self.rank // teams, self._members)
+        own = self._block(mine, self.rank // partitions, self._members)
         return LaneStep(after, own, -(-max(map(len, parts)) // self._members))
 
     def _pads(self, front: Front) -> bool:
-        """Whether a team that has run short is still to pad its batches."""
+        """Whether a partition that has run short is still to pad its batches."""
         if not self._patient:
             return False
-        teams = (range(team, self.lanes, self._teams) for team in range(self._teams))
-        taken = [sum(map(front.taken, lanes)) for lanes in teams]
+        partitions = (
+            range(partition, self.lanes, self._partitions) for partition in range(self._partitions)
+        )
+        taken = [sum(map(front.taken, lanes)) for lanes in partitions]
         return max(taken) - min(taken) < _LONG_PADDING * self.layout.batch_size * self._members
 
     def passed(self, front: Front, lengths: Mapping[int, int], most: int) -> Front | None:
@@ -128,23 +198,23 @@ class Dealer:
         turns = _lowest(front, range(self.lanes), lengths, most)
         return front.after(turns) if turns else None
 
-    def arc(self) -> list[int]:
+    def own_lanes(self) -> list[int]:
         """The lanes that this rank may be dealt samples of, until a lane ends."""
-        size, count = self.layout.batch_size, len(self.team_lanes)
+        size, count = self.layout.batch_size, len(self.partition_lanes)
         each, more = divmod(size * self._members, count)
-        start = self.rank // self._teams * size
-        # In any step, `more` of the team's lanes give one sample more than the others.
+        start = self.rank // self._partitions * size
+        # In any step, `more` of the partition's lanes give one sample more than the others.
         return [
             lane
-            for n, lane in enumerate(self.team_lanes)
+            for n, lane in enumerate(self.partition_lanes)
             if each * n + max(0, more - (count - n)) < start + size
             and each * (n + 1) + min(more, n + 1) > start
         ]
 
-    def keeper(self, lane: int) -> int:
-        """The one rank that tells the others how long `lane` is. The lane is in its arc."""
-        n, team = divmod(lane, self._teams)
-        return n * self._members // len(self.team_lanes) * self._teams + team
+    def reporter(self, lane: int) -> int:
+        """The one rank that tells the others how long `lane` is. It is among its own."""
+        n, partition = divmod(lane, self._partitions)
+        return n * self._members // len(self.partition_lanes) * self._partitions + partition
 
     def _block(self, turns: Sequence[int], member: int, members: int) -> Sequence[int]:
         """With the turns laid out lane after lane, a rank shares few lanes with its neighbours."""

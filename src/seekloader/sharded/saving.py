@@ -1,144 +1,309 @@
 """A sharded stream's part of a state. See docs/state.md.
 
 `extra` holds what all ranks know, and each entry of `ranks` holds the anchors of the lanes that one
-rank reads.
+rank reads. With tail="exact", ranks may stand *apart*, so each saves its own place. A partition
+then goes on from that of its rank which is furthest behind, and leaves out the turns that the
+others have had since.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 
-from seekloader.errors import StateError, damaged, whole_number
+from seekloader.errors import START_OVER, StateError
 from seekloader.sharded.lane import Anchor
-from seekloader.sharded.lanes import MAX_LANES, Dealer, Front
-from seekloader.sharded.reading import Anchors, Reading
-from seekloader.sharded.shards import ShardOrder
-from seekloader.sharded.stream import ShardedStream
-from seekloader.state.format import State
+from seekloader.sharded.lane_state import Anchors, LaneState, PastStep
+from seekloader.sharded.lanes import MAX_LANES, Front, LaneDealer, ShardOrder
+from seekloader.sharded.shards import Traits, check_order
+from seekloader.sharded.stream import MixedStream, ShardedStream
+from seekloader.state.format import SHARDED, Identity, State, check_identity
 from seekloader.state.history import Place
+from seekloader.validate import expect, read_int, read_ints, reading
 
-GATHER = "Save loader.gather_state(), or load the list of all ranks' states."
+Saved = dict[str, Any]
+
+_GATHER = "Save loader.gather_state(), or load the list of all ranks' states."
+_BETWEEN_EPOCHS = "If all ranks stood between the same two epochs, pass checks=False."
 
 
-def shared_part(
-    reading: Reading, apart: bool, weights: Any, stream: ShardedStream
-) -> dict[str, Any]:
-    front, counts = reading.front, reading.counts
+# Writing.
+
+
+def identity_of(stream: ShardedStream) -> Identity:
+    sources = stream._sources
+    params = {
+        "endless": stream.endless,
+        "mixed": isinstance(stream, MixedStream),
+        "shuffle": [source.shuffle for source in sources],
+        "window": [source.window for source in sources],
+        "shards": [len(source.shards) for source in sources],
+        "names": [source.summary for source in sources],
+    }
+    return Identity(SHARDED, sum(len(source.shards) for source in sources), params)
+
+
+def shared_part(lanes: LaneState, apart: bool, weights: Any, stream: ShardedStream) -> Saved:
+    front, counts = lanes.front, lanes.counts
     optional = {
         "uneven": None if apart else front.uneven,
         "apart": apart,
-        "offset": reading.offset,
-        "offsets": reading.offsets,
-        "reached": reading.reached > front.total and reading.reached,
-        "spent": None if apart else reading.spent,
-        "pads_apart": reading.pads_apart and not stream.endless,
+        "offset": lanes.offset,
+        "offsets": lanes.offsets,
+        "reached": lanes.reached > front.total and lanes.reached,
+        "spent": None if apart else lanes.spent,
+        "pads_apart": lanes.pads_apart and not stream.endless,
         "details": any(details := [source.details for source in stream._sources]) and details,
-        "growth": any(reading.growth) and reading.growth,
+        "growth": any(lanes.appends) and lanes.appends,
         "counts": None if counts is None else counts.tolist(),
         "weights": weights,
         "traits": weights and [source.traits for source in stream._sources],
     }
-    fixed = {"lanes": front.lanes, "turn": front.total, "origin": reading.origin}
+    fixed = {"lanes": front.lanes, "turn": front.total, "origin": lanes.origin}
     return fixed | {key: value for key, value in optional.items() if value}
 
 
-def own_part(reading: Reading, place: Place, dealer: Dealer) -> dict[str, Any]:
-    own: dict[str, Any] = {"rank": dealer.rank, "world_size": dealer.layout.world_size}
-    own["origin"] = reading.origin
-    own |= {"at": reading.offset + place.position, "anchors": listed(reading.anchors, dealer)}
-    if reading.counts is not None:  # The ranks' counts differ if their weights have.
-        own["counted"] = crc32(str(reading.counts.tolist()).encode())
-    given = sorted(turn for turn in reading.given if _is_ahead(turn, reading, dealer))
+def own_part(lanes: LaneState, place: Place, dealer: LaneDealer) -> Saved:
+    own: Saved = {"rank": dealer.rank, "world_size": dealer.layout.world_size}
+    own["origin"] = lanes.origin
+    own |= {"at": lanes.offset + place.position, "anchors": _listed(lanes.anchors, dealer)}
+    if lanes.counts is not None:  # The ranks' counts differ if their weights have.
+        own["counted"] = crc32(str(lanes.counts.tolist()).encode())
+    given = sorted(turn for turn in lanes.given if _is_ahead(turn, lanes.front, dealer))
     return own | {"given": given} if given else own
 
 
-def _is_ahead(turn: int, reading: Reading, dealer: Dealer) -> bool:
+def own_place(
+    lanes: LaneState, place: Place, dealer: LaneDealer, latest: LaneState | None
+) -> Saved:
+    """For ranks that stand apart. `latest` is from the last step, which may have ended an epoch."""
+    taken = [[lane, lanes.front.taken(lane)] for lane in dealer.partition_lanes]
+    part: Saved = {"place": [*place.point, lanes.front.total], "taken": taken}
+    part["batch_size"] = dealer.layout.batch_size
+    if any(lanes.appends):  # They end with the epoch.
+        part["growth"] = lanes.appends
+    if latest is not None and (place.epoch, place.position) == (latest.epoch + 1, 0):
+        lanes = latest
+    if lanes.lead:
+        steps = [[step.position, *step.turns] for step in lanes.lead]
+        anchors = _listed(lanes.lead[0].anchors, dealer)
+        part["lead"] = {"origin": lanes.origin, "steps": steps, "anchors": anchors}
+    return part
+
+
+def _is_ahead(turn: int, front: Front, dealer: LaneDealer) -> bool:
     index, lane = divmod(turn, dealer.lanes)
-    return lane in dealer.counted_lanes and index >= reading.front.taken(lane)
+    return lane in dealer.counted_lanes and index >= front.taken(lane)
 
 
-def listed(anchors: Anchors, dealer: Dealer) -> list[list[int]]:
-    arc = set(dealer.arc())
-    return [[*key, *anchor] for key, anchor in sorted(anchors.items()) if key[1] in arc]
+def _listed(anchors: Anchors, dealer: LaneDealer) -> list[list[int]]:
+    own = set(dealer.own_lanes())
+    return [[*key, *anchor] for key, anchor in sorted(anchors.items()) if key[1] in own]
 
 
-@contextmanager
-def readable() -> Iterator[None]:
-    """A damaged state may hold anything."""
-    try:
-        yield
-    except StateError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise damaged("its lanes cannot be read") from error
+# Reading.
 
 
-@readable()
+def saved_sizes(state: State, stream: ShardedStream, appended: bool) -> list[int]:
+    """How many shards each source had. Raises unless they are this stream's, or its first."""
+    saved, here, sources = state.identity, identity_of(stream), stream._sources
+    if saved.kind != SHARDED:
+        check_identity(saved, here)
+    with reading("its list of shards"):
+        sizes = read_ints("shards", saved.params["shards"], 1)
+        names = [str(name) for name, _ in zip(saved.params["names"], sizes, strict=True)]
+        traits = [Traits(int(size), str(words)) for size, words in state.extra.get("traits", ())]
+        details = [str(digest) for digest in state.extra.get("details", ())]
+    count = len(sizes)
+    if count != len(sources) and not (appended and 0 < count < len(sources)):
+        raise StateError(
+            f"This state was saved for {count} source(s), but this stream has {len(sources)}. A "
+            f"mixture may get new sources at its end, with appended=True. {START_OVER}"
+        )
+    for number, (source, size, summary) in enumerate(zip(sources, sizes, names, strict=False)):
+        which = f"source {number}" if count > 1 else "the stream"
+        source.check_names(size, summary, appended, which)
+    for source, size, digest in zip(sources, sizes, details, strict=False):
+        source.check_details(size, digest)
+    params = {k: v[:count] if isinstance(v, list) else v for k, v in here.params.items()}
+    check_identity(saved, Identity(SHARDED, sum(sizes), params | {"shards": sizes, "names": names}))
+    check_order(sources, traits[:count], sizes, names)
+    return sizes
+
+
+@reading("its lanes")
 def lanes_of(state: State) -> int:
-    return whole_number("lanes", state.extra["lanes"], 1, MAX_LANES)
+    return read_int("lanes", state.extra["lanes"], 1, MAX_LANES)
 
 
-@readable()
-def restore(state: State, sources: int, endless: bool, mixed: bool) -> Reading:
-    reading = with_own_parts(from_shared_part(state, sources, endless, mixed), state.ranks)
-    last = reading.front.lanes - 1
-    return reading.with_spent(
-        whole_number("lane", n, 0, last) for n in state.extra.get("spent", ())
-    )
+@reading("its lanes")
+def read_lanes(state: State, dealer: LaneDealer, checks: bool) -> tuple[Place, LaneState]:
+    """The place to go on from, and the lanes there. The state's identity has been checked."""
+    if state.extra.get("apart"):
+        return _read_apart(state, dealer, checks)
+    lanes = _with_own_parts(_read_shared_part(state), state.ranks)
+    spent = read_ints("spent", state.extra.get("spent", ()), 0, dealer.lanes - 1)
+    return state.place, lanes.with_spent(spent)
 
 
-def from_shared_part(state: State, sources: int, endless: bool, mixed: bool) -> Reading:
-    extra, place, lanes = state.extra, state.place, lanes_of(state)
-    turn, origin = counts_in([extra["turn"], extra["origin"]])
-    offset = whole_number("offset", extra.get("offset", 0), 0, turn)
-    front = Front.of(counts_in(extra["uneven"])) if "uneven" in extra else Front(lanes, turn)
-    growth = tuple(
-        tuple((whole_number("slot", slot, 1), whole_number("size", n, 1)) for slot, n in source)
+def _read_shared_part(state: State) -> LaneState:
+    extra, place, params, lanes = state.extra, state.place, state.identity.params, lanes_of(state)
+    turn, origin = read_int("turn", extra["turn"]), read_int("origin", extra["origin"])
+    offset = read_int("offset", extra.get("offset", 0), 0, turn)
+    is_there = turn - offset == place.position if params["endless"] else turn <= place.position
+    expect(is_there, "its lanes are not at its position")
+    front = Front(lanes, turn)
+    if "uneven" in extra:
+        front = Front.of(read_ints("uneven", extra["uneven"], length=lanes))
+        expect(front.total == turn, "its lanes do not add up")
+    sources = len(params["shards"])
+    appends = tuple(
+        tuple(
+            (read_int("a slot", slot, 1), read_int("shards", size, 1, state.identity.size))
+            for slot, size in source
+        )
         for source in extra.get("growth", [()] * sources)
     )
-    counts = np.array([counts_in(row) for row in extra["counts"]], np.int64) if mixed else None
-    sound = front[:2] == (lanes, turn) and len(growth) == sources
-    sound &= turn - offset == place.position if endless else turn <= place.position
-    sound &= all(n <= state.identity.size for source in growth for _, n in source)
-    if counts is not None:
+    expect(len(appends) == sources, "its appended shards are those of other sources")
+    counts = None
+    if params["mixed"]:
+        counts = np.array([read_ints("counts", row, length=lanes) for row in extra["counts"]])
         each = [front.taken(lane) for lane in range(lanes)]
-        sound &= counts.shape == (sources, lanes) and counts.sum(axis=0).tolist() == each
-    if not sound:
-        raise ValueError("The counts do not add up.")
-    offsets = tuple((epoch, at) for epoch, at in map(counts_in, extra.get("offsets", ())))
-    reading = Reading(place.epoch, front, origin, offset, growth, counts, {}, offsets)
-    reached = whole_number("reached", extra.get("reached", 0))
-    return reading._replace(reached=reached, pads_apart=bool(extra.get("pads_apart")))
+        is_sound = len(counts) == sources and counts.sum(axis=0).tolist() == each
+        expect(is_sound, "its counts do not add up")
+    offsets = (read_ints("offsets", pair) for pair in extra.get("offsets", ()))
+    return LaneState(
+        *(place.epoch, front, origin, offset, appends, counts, {}),
+        offsets=tuple((epoch, at) for epoch, at in offsets),
+        reached=read_int("reached", extra.get("reached", 0)),
+        pads_apart=bool(extra.get("pads_apart")),
+    )
 
 
-def with_own_parts(reading: Reading, entries: Sequence[dict[str, Any]]) -> Reading:
+def _with_own_parts(lanes: LaneState, entries: Sequence[Saved]) -> LaneState:
     """With the latest of all ranks' anchors for each lane, and the turns that any has had."""
     anchors: dict[tuple[int, int], Anchor] = {}
     # With tail="exact", a rank may still be in the epoch before, whose shards lay otherwise.
-    entries = [entry for entry in entries if counts_in([entry["origin"]]) == [reading.origin]]
-    for source, lane, *numbers in (counts_in(row, -1) for e in entries for row in e["anchors"]):
-        anchor, lanes = Anchor(*numbers), reading.front.lanes
-        if min(source, *anchor[:4]) < 0 or anchor.slot % lanes != lane:
-            raise ValueError("An anchor is not in its lane.")
-        if anchor.first <= reading.taken(source, lane):
+    entries = [entry for entry in entries if read_int("origin", entry["origin"]) == lanes.origin]
+    for row in (row for entry in entries for row in entry["anchors"]):
+        source, lane, *numbers = read_ints("an anchor", row, -1)
+        anchor = Anchor(*numbers)
+        is_sound = min(source, anchor.first, anchor.slot, anchor.seen, anchor.fingerprint) >= 0
+        expect(is_sound and anchor.slot % lanes.front.lanes == lane, "an anchor is not in its lane")
+        if anchor.first <= lanes.taken(source, lane):
             anchors[source, lane] = max(anchor, anchors.get((source, lane), anchor))
-    given = frozenset(turn for entry in entries for turn in counts_in(entry.get("given", ())))
-    return reading._replace(anchors=anchors, given=given)
+    given = (turn for entry in entries for turn in read_ints("given", entry.get("given", ())))
+    return lanes._replace(anchors=anchors, given=frozenset(given))
 
 
-def replay_notice(state: State, reading: Reading, dealer: Dealer, checks: bool) -> str | None:
+def _read_apart(state: State, dealer: LaneDealer, checks: bool) -> tuple[Place, LaneState]:
+    """The place is that of the rank which is furthest behind. Others may have ended the epoch."""
+    first = min(state.ranks, key=_place)
+    epoch, position, step, turn = _place(first)
+    if any(_place(e) >= [epoch + 1, 1] for e in state.ranks):
+        raise StateError(
+            'These states were saved in different epochs, as tail="exact" allows. Save them '
+            f"before any rank begins its next epoch. {START_OVER}"
+        )
+    place = state.place
+    if place.point != (epoch, position, step):
+        place = Place(epoch, position, step)
+    extra = state.extra | {"turn": turn, "origin": epoch, "growth": first.get("growth", [()])}
+    lanes = _read_shared_part(state._replace(place=place, extra=extra))
+
+    is_own = _is_own(state.ranks, dealer)
+    unknown = set(dealer.counted_lanes if turn or (checks and not is_own) else ())
+    counts, ended = [lanes.front.taken(lane) for lane in range(dealer.lanes)], []
+    for partition in _partitions(state):
+        behind = min(partition, key=_place)
+        taken = [read_ints("taken", pair) for pair in behind["taken"]]
+        for lane, count in taken:
+            if _place(behind)[0] == epoch:
+                counts[lane] = count
+            else:
+                ended.append(lane)
+        is_whole = len(partition) * dealer.lanes == behind["world_size"] * len(taken)
+        if is_whole or _is_own(partition, dealer):
+            unknown -= {lane for lane, _ in taken}
+    if unknown:
+        raise StateError(
+            'This state was saved with tail="exact" and holds the places of only some ranks, which '
+            f"do not know how far the others have come in this rank's shards. {_GATHER}"
+            + ("" if turn else f" {_BETWEEN_EPOCHS}")
+        )
+
+    front, leads = Front.of(counts), [entry["lead"] for entry in state.ranks if "lead" in entry]
+    ahead = [lead | {"given": [t for _, *turns in lead["steps"] for t in turns]} for lead in leads]
+    lanes = _with_own_parts(lanes._replace(front=front), [*state.ranks, *ahead]).with_spent(ended)
+    if leads and leads[0]["origin"] == epoch and is_own:
+        # Each rank loads its own, and stays as far ahead.
+        steps = (read_ints("a lead", step) for step in leads[0]["steps"])
+        lanes = lanes._replace(lead=tuple(PastStep(at, turns, {}) for at, *turns in steps))
+    return place._replace(position=position - turn + front.total), lanes
+
+
+def _partitions(state: State) -> list[list[Saved]]:
+    """The ranks' entries. Unless they stand apart, all ranks are one partition."""
+    partitions = defaultdict(list)
+    for entry in state.ranks:
+        partitions[entry["taken"][0][0] if "taken" in entry else 0].append(entry)
+    return list(partitions.values())
+
+
+def _place(entry: Saved) -> list[int]:
+    """The rank's epoch, position, step and turn."""
+    return read_ints("a rank's place", entry["place"], length=4)
+
+
+def _is_own(entries: Sequence[Saved], dealer: LaneDealer) -> bool:
+    """Whether there is only this rank's entry, and it will be dealt what it would have been."""
+    layouts = [(entry["rank"], entry["batch_size"], entry["world_size"]) for entry in entries]
+    return layouts == [(dealer.rank, dealer.layout.batch_size, dealer.layout.world_size)]
+
+
+# What a state is good for.
+
+
+def is_partial(state: State) -> bool:
+    """Whether it leaves open where some ranks stood."""
+    return bool(state.extra.get("apart")) and len(state.ranks) < state.ranks[0]["world_size"]
+
+
+@reading("its lanes")
+def check_in_step(state: State) -> None:
+    """Raise if a rank is further ahead of its partition than its entry accounts for."""
+    for partition in _partitions(state):
+        places = [read_ints("a rank's place", [e["origin"], e.get("at", 0)]) for e in partition]
+        last = min(places)
+        for entry, place in zip(partition, places, strict=True):
+            lead = entry.get("lead")
+            if min(place, [lead["origin"], lead["steps"][0][0]] if lead else place) > last:
+                raise StateError(
+                    f"Ranks {partition[places.index(last)]['rank']} and {entry['rank']} share "
+                    "lanes, but their states are from different places, so samples would be lost "
+                    "or repeated at a resume. Save when all ranks have taken, skipped and "
+                    "committed the same steps."
+                )
+    if any(entry.get("counted") != state.ranks[0].get("counted") for entry in state.ranks):
+        raise StateError(
+            "The ranks have mixed their sources in different weights, so samples would be lost or "
+            "repeated at a resume. Call set_weights() on all ranks, at the same step."
+        )
+
+
+def replay_notice(state: State, lanes: LaneState, dealer: LaneDealer, checks: bool) -> str | None:
     """The warning for a rank that must read lanes again because other ranks' states are missing."""
-    own, records = state.of_rank(dealer.rank), state.place.history
-    if own is not None and records and records[-1].layout[:2] == dealer.layout[:2]:
-        return None  # It has the place of every lane that it has read so far.
+    if state.of_rank(dealer.rank) is not None and state.place.history:
+        then, now = state.place.history[-1].layout, dealer.layout
+        if (then.batch_size, then.world_size) == (now.batch_size, now.world_size):
+            return None  # It has the place of every lane that it has read so far.
     lacking = {
         lane
-        for source in range(len(reading.growth))
-        for lane in dealer.arc()
-        if reading.taken(source, lane) and (source, lane) not in reading.anchors
+        for source in range(len(lanes.appends))
+        for lane in dealer.own_lanes()
+        if lanes.taken(source, lane) and (source, lane) not in lanes.anchors
     }
     if not lacking or (state.ranks and len(state.ranks) == state.ranks[0]["world_size"]):
         return None
@@ -150,41 +315,43 @@ def replay_notice(state: State, reading: Reading, dealer: Dealer, checks: bool) 
         raise StateError(
             f"{lack} To read them again from their start would lose and repeat samples, unless "
             "every shard that max_errors has passed over fails again at the same sample. "
-            f"{GATHER} If those shards are broken for good, pass checks=False."
+            f"{_GATHER} If those shards are broken for good, pass checks=False."
         )
     return (
         f"{lack} The resume is exact, but replays those lanes from their start, which takes "
-        f"longer the further the run has come. {GATHER}"
+        f"longer the further the run has come. {_GATHER}"
     )
 
 
-def grown(reading: Reading, stream: ShardedStream, sizes: list[int]) -> Reading:
-    """The reading for a stream with more shards or sources than the `sizes` that it was of."""
-    growth, lanes = [], reading.front.lanes
-    for number, (size, before) in enumerate(zip(sizes, reading.growth, strict=True)):
-        begun = {*reading.spent, *(turn % lanes for turn in reading.given)}
-        used = [lane for lane in range(lanes) if reading.taken(number, lane) or lane in begun]
-        if size < len(stream._sources[number].shards) and used:
-            anchors = [reading.anchor(number, lane) for lane in used]
-            if stream.endless and any(
-                reading.taken(number, lane) > anchor.first + anchor.seen
-                for lane, anchor in zip(used, anchors, strict=True)
-            ):
-                raise StateError(
-                    "appended=True needs to know which shard every lane is in, and this state is "
-                    f"one rank's, or was saved just after a seek or skip. {GATHER}"
-                )
-            # The new shards join in with the first lap that no lane has begun.
-            order = ShardOrder(size, lanes, False, stream.endless, 0, before)
-            slot = max(anchor.slot - (0 if anchor.seen else lanes) for anchor in anchors)
+def grown(state: State, lanes: LaneState, stream: ShardedStream, checks: bool) -> LaneState:
+    """The state's lanes, for a stream that may have more shards or sources than it had."""
+    sizes, count, appends = state.identity.params["shards"], lanes.front.lanes, list(lanes.appends)
+    begun = {*lanes.spent, *(turn % count for turn in lanes.given)}
+    for number, size in enumerate(sizes):
+        if size == len(stream._sources[number].shards):
+            continue
+        if checks and is_partial(state) and not lanes.front.total:
+            raise StateError(
+                "appended=True needs to know whether any rank has begun this epoch. With "
+                f'tail="exact", one rank\'s state does not tell. {_GATHER} {_BETWEEN_EPOCHS}'
+            )
+        used = [lane for lane in range(count) if lanes.taken(number, lane) or lane in begun]
+        anchors = [lanes.anchor(number, lane) for lane in used]
+        if stream.endless and any(
+            lanes.taken(number, lane) > anchor.first + anchor.seen
+            for lane, anchor in zip(used, anchors, strict=True)
+        ):
+            raise StateError(
+                "appended=True needs to know which shard every lane is in, and this state is "
+                f"one rank's, or was saved just after a seek or skip. {_GATHER}"
+            )
+        if used:  # The new shards join in with the first lap that no lane has begun.
+            before = appends[number]
+            order = ShardOrder(size, count, False, stream.endless, 0, before)
+            slot = max(anchor.slot - (0 if anchor.seen else count) for anchor in anchors)
             if not before or slot >= before[-1][0]:
-                before = (*before, (order.lap(max(slot, 0)).stop, size))
-        growth.append(before)
-    more, counts = len(stream._sources) - len(sizes), reading.counts
+                appends[number] = (*before, (order.lap(max(slot, 0)).stop, size))
+    more, counts = len(stream._sources) - len(sizes), lanes.counts
     if counts is not None:
-        counts = np.concatenate([counts, np.zeros((more, lanes), np.int64)])
-    return reading._replace(growth=(*growth, *[()] * more), counts=counts)
-
-
-def counts_in(values: Iterable[Any], low: int = 0) -> list[int]:
-    return [whole_number("a count", value, low) for value in values]
+        counts = np.concatenate([counts, np.zeros((more, count), np.int64)])
+    return lanes._replace(appends=(*appends, *[()] * more), counts=counts)

@@ -1,72 +1,245 @@
-"""Which shards a lane of a sharded stream reads, and in which order it gives their samples.
+"""One source's list of shards: what each is called, and how a state recognises the list.
 
-A *lap* is one shuffled pass over all shards. Laps lie end to end in numbered *slots*, and lane `n`
-reads every slot that leaves the remainder `n`. A stream that ends has one lap in each epoch.
+States hold digests of these names, so the name of a shard must never change.
 """
 
-import math
-from bisect import bisect_right
-from itertools import count
-from typing import NamedTuple
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from functools import cached_property, partial
+from itertools import combinations, islice
+from numbers import Number
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from seekloader.orders.keys import derive_key, permute
+from seekloader.errors import START_OVER, StateError
+from seekloader.objects.paths import without_shared_folder
 
-
-class Visit(NamedTuple):
-    """One reading of one shard."""
-
-    shard: int
-    key: int
-    """Decides all that is random about it."""
-
-
-Growth = tuple[tuple[int, int], ...]
-"""For each time that shards were appended: the first slot with them, and how many came before."""
+_ITEMS, _DEPTH, _TEXT = 8, 3, 1024
+_PARTS, _FOLDERS = 24, 12
+_NUMBERS_SHOWN = 256
+_NUMBERS = (int, float, range, slice, np.generic, type(None))
 
 
-class ShardOrder:
-    """The slots of one source. `key` stands for the seed, the epoch and the source."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class ShardList:
+    """One source of a stream: the arguments of `ShardedStream` that decide its samples."""
 
-    def __init__(
-        self, shards: int, lanes: int, shuffle: bool, endless: bool, key: int, growth: Growth = ()
-    ) -> None:
-        self.lanes, self._key, self._shuffle, self._endless = lanes, key, shuffle, endless
-        self._starts = [0, *(slot for slot, _ in growth)]
-        self._sizes = [*(size for _, size in growth), shards]
-        # Vacant slots after each lap move the lanes on. Without them, and without shuffling, a
-        # lane would keep the same shards for ever, and short lanes would repeat theirs more often.
-        self._spans = [next(n for n in count(s) if math.gcd(n, lanes) == 1) for s in self._sizes]
+    shards: Sequence[Any]
+    read: Callable[[Any], Iterable[Any]]
+    transform: Callable[[Any], Any] | None
+    shuffle: bool
+    window: int
 
-    def next_slot(self, slot: int) -> int | None:
-        """The first slot of a lane, from `slot` on, that holds a shard. None if it has no more."""
-        if not self._endless:
-            return slot if slot < self._sizes[0] else None
-        while slot >= (lap := self.lap(slot)).start + self._size(lap):
-            slot += self.lanes
-        return slot
+    @cached_property
+    def summary(self) -> str:
+        return _summary(self.shards)
 
-    def lap(self, slot: int) -> range:
-        """The slots of the lap that `slot` is in, vacant ones included."""
-        era = bisect_right(self._starts, slot) - 1
-        start = slot - (slot - self._starts[era]) % self._spans[era]
-        return range(start, start + self._spans[era])
+    @cached_property
+    def details(self) -> str:
+        return _details(self.shards)
 
-    def visit(self, slot: int) -> Visit:
-        lap = self.lap(slot)
-        shard = slot - lap.start
-        if self._shuffle:
-            key = derive_key(self._key, lap.start, "shards")
-            shard = int(permute(np.array([shard]), self._size(lap), key)[0])
-        return Visit(shard, derive_key(self._key, lap.start, shard))
+    @cached_property
+    def traits(self) -> "Traits":
+        return Traits.of(self.shards[0], self.read)
 
-    def window(self, visit: Visit, start: int, size: int) -> list[int]:
-        """The order in which to give the `size` samples of a shard from its `start`-th on."""
-        if not self._shuffle or size == 1:
-            return list(range(size))
-        order: list[int] = permute(np.arange(size), size, derive_key(visit.key, start)).tolist()
-        return order
+    def samples(self, shard: Any) -> Iterator[Any]:
+        samples = self.read(shard)
+        if isinstance(samples, str | bytes | Mapping) or samples is None:
+            raise TypeError(f"read must yield samples, but returned a {type(samples).__name__}")
+        return iter(samples)
 
-    def _size(self, lap: range) -> int:
-        return self._sizes[bisect_right(self._starts, lap.start) - 1]
+    def all_empty(self) -> ValueError:
+        return ValueError(
+            f"An endless stream needs samples, but none of its {len(self.shards)} shards has any: "
+            f"{name_of(self.shards[0])!r}, for one."
+        )
+
+    def check_names(self, size: int, summary: str, appended: bool, which: str) -> None:
+        """Raise unless a state's `size` shards are these or, if `appended`, the first of these."""
+        shards = self.shards
+        if summary == self.summary and size == len(shards):
+            return
+        advice = "Pass the shards of the saved run, in their order."
+        if (found := _difference(shards, size, summary)) is None:
+            if appended:
+                return
+            found = f"those from {name_of(shards[size])!r} on are new"
+            advice = "To take them in, call load_state_dict(state, appended=True)."
+        raise StateError(
+            f"This state was saved for another list of shards: {which} had {size} and has "
+            f"{len(shards)}, and {found}. {advice} {START_OVER}"
+        )
+
+    def check_details(self, size: int, details: str) -> None:
+        """The same for what the names leave out."""
+        if details != (self.details if size == len(self.shards) else _details(self.shards[:size])):
+            raise StateError(
+                "This state was saved for another list of shards: each begins as it did, such as "
+                f"{name_of(self.shards[0])!r}, but some go on with other items. Pass the shards "
+                f"of the saved run, with their items in the same order. {START_OVER}"
+            )
+
+
+def name_of(shard: Any, depth: int = _DEPTH, whole: bool = False) -> str:
+    """Text that is the same in every process: it has no address in it, and no set's order.
+
+    It has only the first items of a list, unless it is to be `whole`.
+    """
+    if isinstance(shard, str):
+        return shard[:_TEXT]
+    if isinstance(shard, _NUMBERS):
+        return str(shard)
+    if isinstance(shard, bytes):
+        return repr(shard[:_TEXT])
+    if isinstance(shard, os.PathLike):
+        return os.fsdecode(shard)
+    if not depth:
+        return type(shard).__name__
+    if isinstance(shard, np.ndarray | torch.Tensor):
+        shard = shard.reshape(-1)
+        return _listed(shard[_shown(shard, whole)].tolist(), len(shard), depth, whole)
+    if isinstance(shard, Set):
+        shard = sorted(name_of(part, depth - 1, whole) for part in shard)
+    if isinstance(shard, list | tuple):
+        return _listed(shard[_shown(shard, whole)], len(shard), depth, whole)
+    parts = _fields(shard, whole)
+    fields = sorted((str(key), name_of(part, depth - 1, whole)) for key, part in parts)
+    return f"{type(shard).__name__}({', '.join(map('='.join, fields))})"
+
+
+def _shown(items: Any, whole: bool) -> slice:
+    """A long run of numbers may be the data itself. Some from all over it will do."""
+    if not whole:
+        return slice(_ITEMS)
+    if len(items) <= _NUMBERS_SHOWN or not isinstance(items[0], Number | torch.Tensor):
+        return slice(None)
+    stride = len(items) // _NUMBERS_SHOWN
+    return slice((len(items) - 1) % stride, None, stride)
+
+
+def _listed(shown: Sequence[Any], count: int, depth: int, whole: bool) -> str:
+    more = [f"... {count} in all"] if count > len(shown) else []
+    return f"({', '.join([*(name_of(part, depth - 1, whole) for part in shown), *more])})"
+
+
+def _fields(shard: Any, whole: bool) -> list[tuple[Any, Any]]:
+    if isinstance(shard, Mapping):
+        return list(islice(shard.items(), None if whole else 4 * _ITEMS))
+    if dataclasses.is_dataclass(shard):
+        return [(f.name, getattr(shard, f.name)) for f in dataclasses.fields(shard) if f.compare]
+    names = [name for name in getattr(shard, "__dict__", ()) if name[0] != "_"]
+    # A class written in C, such as a fragment of Arrow's, shows its file only as a property.
+    names = names or [name for name in (*getattr(shard, "__slots__", ()), "path") if name[0] != "_"]
+    return [(name, getattr(shard, name)) for name in names if hasattr(shard, name)]
+
+
+def file_size(shard: Any) -> int:
+    """The bytes of the local file that a shard is, or begins with. -1 if there is none."""
+    path = shard[0] if isinstance(shard, tuple | list) and shard else shard
+    is_file = isinstance(path, str | os.PathLike) and os.path.isfile(path)
+    return os.path.getsize(path) if is_file else -1
+
+
+def _summary(shards: Sequence[Any]) -> str:
+    """A digest of the names, and then a byte for each part of the list, to find a difference by.
+
+    The folder that all shards share is left out, so that the data may move.
+    """
+    names = list(map(name_of, shards))
+    parts = ([name[name.rfind("/") + 1 :] for name in names[part]] for part in _parts(len(names)))
+    return _digest(without_shared_folder(names), 8) + "".join(_digest(p, 1) for p in parts)
+
+
+def _details(shards: Sequence[Any]) -> str:
+    """A digest of the whole names, or nothing if the summary leaves nothing out."""
+    if isinstance(shards, range):
+        return ""
+    names = [name_of(shard, whole=True) for shard in shards]
+    return "" if names == list(map(name_of, shards)) else _digest(without_shared_folder(names), 8)
+
+
+def _difference(shards: Sequence[Any], count: int, saved: str) -> str | None:
+    """How the first `count` of `shards` differ from those whose summary is `saved`, if they do."""
+    if len(shards) >= count and _summary(shards[:count]) == saved:
+        return None
+    for number, part in enumerate(_parts(count)):
+        names = list(map(name_of, shards[part]))
+        if not names:
+            return f"those after {name_of(shards[-1])!r} are missing"
+        if _digest([n[n.rfind("/") + 1 :] for n in names], 1) != saved[16 + 2 * number :][:2]:
+            if part.stop - part.start == 1:
+                return f"shard {part.start}, {names[0]!r}, was another"
+            return f"the first change is among {names[0]!r} to {names[-1]!r}"
+    return f"the shards from {name_of(shards[0])!r} on were others, or in other folders"
+
+
+class Traits(NamedTuple):
+    """What tells sources apart whose shards have the same names. It may change when data moves."""
+
+    size: int
+    """Of the first shard's file."""
+    words: str
+    """Four digits each for the name of `read`, and for that shard's folders from the innermost."""
+
+    @classmethod
+    def of(cls, shard: Any, read: Any) -> "Traits":
+        given = [*read.args, *read.keywords.values()] if isinstance(read, partial) else []
+        read = read.func if isinstance(read, partial) else read
+        function = name_of([name_of(getattr(read, "__qualname__", read), 1), *given], 1)
+        folders = name_of(shard).split("/")[-2::-1][:_FOLDERS]
+        return cls(file_size(shard), "".join(_digest([word], 2) for word in (function, *folders)))
+
+    @property
+    def portable(self) -> str:
+        """Without the folders of a local file, which each rank may have elsewhere."""
+        return self.words if self.size < 0 else f"{self.words[:4]} {self.size}"
+
+    def likeness(self, other: "Traits") -> int:
+        """An equal size counts for more than all words."""
+        starts = range(0, min(len(self.words), len(other.words)), 4)
+        words = sum(self.words[at : at + 4] == other.words[at : at + 4] for at in starts)
+        return words + 4 * _FOLDERS * (self.size == other.size >= 0)
+
+
+def check_order(
+    sources: Sequence[ShardList], traits: list[Traits], sizes: list[int], names: list[str]
+) -> None:
+    """Data may move, so other traits prove nothing, unless they fit better with two exchanged."""
+
+    def gain(now: int, then: int) -> int:
+        if then >= len(traits):
+            return 0
+        likeness = traits[then].likeness
+        return likeness(sources[now].traits) - likeness(sources[then].traits)
+
+    changed = [n for n, source in enumerate(sources) if traits[n : n + 1] != [source.traits]]
+    for one, other in combinations(changed, 2):
+        swapped = one < len(traits) and gain(one, other) + gain(other, one) > 0
+        if swapped and _difference(sources[other].shards, sizes[one], names[one]) is None:
+            first, second = (name_of(sources[n].shards[0]) for n in (one, other))
+            raise StateError(
+                f"This state was saved with the sources in another order: source {one} "
+                f"({first!r}) and source {other} ({second!r}) have shards of the same names, but "
+                "their sizes, folders or read functions have changed places. Mix them in the order "
+                f"of the saved run. {START_OVER}"
+            )
+
+
+def ranking(sources: Sequence[ShardList]) -> list[int]:
+    """The sources, with those of the same names in an order that no mount point changes."""
+    keys = [(s.summary, s.traits.portable, s.traits.words) for s in sources]
+    return sorted(range(len(keys)), key=keys.__getitem__)
+
+
+def _parts(count: int) -> list[slice]:
+    size = -(-count // _PARTS)
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _digest(names: list[str], size: int) -> str:
+    text = "\0".join(names).encode(errors="backslashreplace")
+    return hashlib.blake2b(text, digest_size=size).hexdigest()

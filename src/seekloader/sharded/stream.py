@@ -4,8 +4,6 @@ import reprlib
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
-from functools import cached_property
 from importlib import import_module
 from itertools import count, islice
 from typing import Any, Protocol
@@ -17,55 +15,17 @@ from seekloader.orders.keys import derive_key
 from seekloader.orders.mixture import Shares, as_shares
 from seekloader.ranks.seed import DrawnSeed
 from seekloader.samplers.columns import Column, read_weights
-from seekloader.sharded.lane_mixture import LaneMixture
-from seekloader.sharded.lanes import MAX_LANES
-from seekloader.sharded.shard_names import Traits, details, name_of, summary
-from seekloader.sharded.shards import Growth, ShardOrder
-
-
-@dataclass(frozen=True, eq=False)
-class Shards:
-    """One source of a stream: the arguments of `ShardedStream` that decide its samples."""
-
-    shards: Sequence[Any]
-    read: Callable[[Any], Iterable[Any]]
-    transform: Callable[[Any], Any] | None
-    shuffle: bool
-    window: int
-
-    @cached_property
-    def summary(self) -> str:
-        return summary(self.shards)
-
-    @cached_property
-    def details(self) -> str:
-        return details(self.shards)
-
-    @cached_property
-    def traits(self) -> Traits:
-        return Traits.of(self.shards[0], self.read)
-
-    def samples(self, shard: Any) -> Iterator[Any]:
-        samples = self.read(shard)
-        if isinstance(samples, str | bytes | Mapping) or samples is None:
-            raise TypeError(f"read must yield samples, but returned a {type(samples).__name__}")
-        return iter(samples)
-
-    def all_empty(self) -> ValueError:
-        return ValueError(
-            f"An endless stream needs samples, but none of its {len(self.shards)} shards has any: "
-            f"{name_of(self.shards[0])!r}, for one."
-        )
+from seekloader.sharded.lanes import MAX_LANES, Appends, ShardOrder
+from seekloader.sharded.mixture import LaneMixture, WeightCalls
+from seekloader.sharded.shards import ShardList
 
 
 class ShardedStream(IterableDataset[Any]):
     """The samples of many shards, for `seekloader.DataLoader` to shuffle, split and resume.
 
-        def read(path):
-            with open(path) as lines:
-                yield from pack(map(tokenize, lines), 1024)
-
-        loader = DataLoader(ShardedStream(sorted(paths), read), batch_size=8, num_workers=2)
+    The shuffled shards are dealt to *lanes*, each of which reads one shard at a time, and a batch
+    takes its samples from the lanes in turn. A state holds each lane's place, so that it resumes on
+    any ranks and workers by reading only the open shards again.
 
     Args:
         shards: A sequence of anything that can be pickled, such as paths or row groups, in the
@@ -80,6 +40,19 @@ class ShardedStream(IterableDataset[Any]):
         lanes: How many shards are open at a time, on all ranks together. It is fixed for the run:
             a loaded state's number wins. By default, ranks times workers.
         endless: Whether each lane goes on into the next shuffle of the shards, for ever.
+
+    Raises:
+        TypeError: If `shards` has no fixed order, or `read` is missing.
+        ValueError: If there are no shards.
+
+    Example::
+
+        >>> def read(shard):  # Open, filter, tokenise and pack here.
+        ...     yield from range(100 * shard, 100 * shard + 30)
+        >>> stream = seekloader.ShardedStream(range(16), read)
+        >>> loader = seekloader.DataLoader(stream, batch_size=32)
+        >>> sum(len(batch) for batch in loader)
+        480
     """
 
     def __init__(
@@ -105,8 +78,8 @@ class ShardedStream(IterableDataset[Any]):
         shards = _as_sequence(shards)
         if read is None:
             raise TypeError("ShardedStream needs read, a function that yields a shard's samples.")
-        self._sources: tuple[Shards, ...] = (
-            Shards(shards, read, transform, bool(shuffle), window),
+        self._sources: tuple[ShardList, ...] = (
+            ShardList(shards, read, transform, bool(shuffle), window),
         )
 
     @property
@@ -128,6 +101,21 @@ class ShardedStream(IterableDataset[Any]):
             streams: The sources. Each is read over and over, whatever its `endless`.
             weights: One for each stream. They need not sum to 1. If they differ from those that a
                 loaded state's run was built with, they are set at the restored place.
+
+        Returns:
+            A `ShardedStream` that also has `set_weights`, `weights` and `consumed`.
+
+        Raises:
+            TypeError: If one of `streams` is no `ShardedStream`, or is a mixture itself.
+            ValueError: If the streams were given different `lanes`, or the weights do not fit.
+
+        Example::
+
+            >>> web = seekloader.ShardedStream(range(8), lambda shard: ["web"] * 100)
+            >>> code = seekloader.ShardedStream(range(4), lambda shard: ["code"] * 100)
+            >>> mixture = seekloader.ShardedStream.mix([web, code], [3, 1])
+            >>> next(iter(seekloader.DataLoader(mixture, batch_size=8))).count("web")
+            6
         """
         return MixedStream(streams, weights)
 
@@ -139,10 +127,10 @@ class ShardedStream(IterableDataset[Any]):
         yield from self._samples(0, DrawnSeed().own() if self.shuffle else 0)
 
     def _order(
-        self, source: int, seed: int, epoch: int, lanes: int, growth: Growth = ()
+        self, source: int, seed: int, epoch: int, lanes: int, appends: Appends = ()
     ) -> ShardOrder:
         shards, key = self._sources[source], derive_key(seed, epoch, "lanes", source)
-        return ShardOrder(len(shards.shards), lanes, shards.shuffle, self.endless, key, growth)
+        return ShardOrder(len(shards.shards), lanes, shards.shuffle, self.endless, key, appends)
 
     def _samples(self, source: int, seed: int) -> Iterator[Any]:
         """What one lane gives, or the part of it that falls to this one of torch's workers."""
@@ -165,7 +153,7 @@ class ShardedStream(IterableDataset[Any]):
                 start += len(window)
 
 
-class Mixing(Protocol):
+class MixtureReader(Protocol):
     """What a mixture asks of the loader that reads it."""
 
     def shares(self) -> Shares: ...
@@ -191,10 +179,10 @@ class MixedStream(ShardedStream):
             raise ValueError(f"A mixture has one number of lanes, but its streams have {given}.")
         self.lanes, self.endless = given[0] if given else None, True
         self._sources = tuple(stream._sources[0] for stream in streams)
-        self._built = self._read_shares(weights)
-        self._wish = (0, self._built)  # How often weights have been set, and the latest.
-        self._answered = 0  # How many of those calls a loader has acted on.
-        self._reader: weakref.ref[Mixing] | None = None
+        shares = self._read_shares(weights)
+        self._calls = WeightCalls(built=shares, latest=shares)
+        self._answered = 0  # how many of those calls a loader has acted on
+        self._reader: weakref.ref[MixtureReader] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_reader": None}
@@ -203,7 +191,7 @@ class MixedStream(ShardedStream):
     def weights(self) -> Shares:
         """The sources' shares of the next batch. They sum to 1."""
         reader = None if self._reader is None else self._reader()
-        return self._wish[1] if reader is None else reader.shares()
+        return self._calls.latest if reader is None else reader.shares()
 
     @property
     def consumed(self) -> list[int]:
@@ -212,14 +200,34 @@ class MixedStream(ShardedStream):
         return [0] * len(self._sources) if reader is None else reader.consumed()
 
     def set_weights(self, weights: Column) -> None:
-        """Mix in these weights from the next batch on. Call it on all ranks, at the same step."""
-        self._wish = (self._wish[0] + 1, self._read_shares(weights))
+        """Mix in these weights from the next batch on. Call it on all ranks, at the same step.
+
+        Args:
+            weights: One for each stream. They need not sum to 1.
+
+        Raises:
+            ValueError: If there are too many or too few, one is negative, or all are zero.
+
+        Example::
+
+            >>> web = seekloader.ShardedStream(range(8), lambda shard: ["web"] * 100)
+            >>> code = seekloader.ShardedStream(range(4), lambda shard: ["code"] * 100)
+            >>> mixture = seekloader.ShardedStream.mix([web, code], [1, 0])
+            >>> batches = iter(seekloader.DataLoader(mixture, batch_size=2))
+            >>> next(batches)
+            ['web', 'web']
+            >>> mixture.set_weights([0, 1])
+            >>> next(batches)
+            ['code', 'code']
+        """
+        calls = self._calls
+        self._calls = calls._replace(latest=self._read_shares(weights), made=calls.made + 1)
 
     def __iter__(self) -> Iterator[Any]:
-        mixture, seed = LaneMixture(self._built), DrawnSeed().own()
+        mixture, seed = LaneMixture(self._calls.built), DrawnSeed().own()
         sources = [self._samples(source, seed) for source in range(len(self._sources))]
         for turn in count():
-            mixture = mixture.changed(seed, turn, turn, self._wish[1])
+            mixture = mixture.changed(seed, turn, turn, self._calls.latest)
             yield next(sources[mixture.sources(seed, range(turn, turn + 1))[0]])
 
     def _read_shares(self, weights: Column) -> Shares:

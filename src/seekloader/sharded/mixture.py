@@ -5,17 +5,23 @@ global order. A turn takes the next sample of its source in its lane.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from seekloader.errors import MAX_COUNT, damaged
+from seekloader.errors import MAX_COUNT, StateError
 from seekloader.orders.keys import Indices
-from seekloader.orders.mixture import Change, MixtureOrder, Shares
+from seekloader.orders.mixture import Change, MixtureOrder, Shares, same_shares
 from seekloader.orders.order import ResultCache
+from seekloader.validate import read_as, read_int
 
 _CHUNK = 4096
 _SAVED_CHANGES = 8
+_FIRST_WEIGHTS = (
+    "set_weights() has just given the weights that the saved run began with, and that run has "
+    "changed them since. To go on with the state's weights, leave the call out when resuming. To "
+    "go back to these, call it after load_state_dict()."
+)
 
 
 class LaneMixture:
@@ -77,8 +83,7 @@ class LaneMixture:
 
     @classmethod
     def restored(cls, saved: Any, sources: int) -> "LaneMixture":
-        if not isinstance(saved, dict) or type(known_from := saved.get("from", 0)) is not int:
-            raise damaged("its weights cannot be read")
+        known_from = read_int("weights", read_as("weights", saved, dict).get("from", 0))
         saved = {key: value for key, value in saved.items() if key != "from"}
         order = cls((1 / sources,) * sources)._order.restored(saved, 0, 0)
         return cls(order.built, order.changes, known_from)
@@ -101,3 +106,52 @@ class LaneMixture:
         for source, own, _ in self._order.sources_of(seed, np.arange(_CHUNK) + number * _CHUNK):
             sources[own] = source
         return sources
+
+
+class WeightCalls(NamedTuple):
+    """What the program has asked of a mixture with `set_weights`."""
+
+    built: Shares
+    latest: Shares
+    made: int = 0
+
+
+class WeightSchedule(NamedTuple):
+    """One loader's weights. New ones are tied to a turn only when a batch is planned with them.
+
+    Until then they are for the next batch, wherever a seek, a load or the end of a look puts it.
+    """
+
+    mixture: LaneMixture
+    calls: int = 0
+    """The calls of `set_weights` that it has taken in."""
+    since: int | None = None
+    """The turn that the latest of them is tied to."""
+    due: Shares | None = None
+
+    def settled(self, calls: WeightCalls, seed: int, turn: int, step: int) -> "WeightSchedule":
+        """The schedule if the next batch begins at `turn`. This very one if nothing is due."""
+        if calls.made != self.calls:
+            mixture = self.mixture.changed(seed, turn, step, calls.latest)
+            return WeightSchedule(mixture, calls.made, turn)
+        if self.due is None:
+            return self
+        return self._replace(mixture=self.mixture.changed(seed, turn, step, self.due), due=None)
+
+    def restored(
+        self, before: LaneMixture, calls: WeightCalls, answered: int, turn: int, has_run: bool
+    ) -> "WeightSchedule":
+        """The saved run's weights go on, unless others have been set or built for this place.
+
+        `answered` is how many of the calls any loader has acted on.
+        """
+        built, wish = calls.built, calls.latest
+        same_sources = len(before.built) == len(built)
+        due = None if same_sources and same_shares(before.built, built) else built
+        is_waiting = calls.made != answered and before.drops(wish, built, turn)
+        was_set_here = calls.made == self.calls and self.since == turn
+        may_be_first_call = is_waiting and not (has_run or was_set_here) and same_sources
+        if may_be_first_call and all(same_shares(wish, w) for w in (built, before.shares_at(0))):
+            raise StateError(_FIRST_WEIGHTS)
+        taken_in = 0 if is_waiting or was_set_here else calls.made
+        return WeightSchedule(before.rebuilt(built), taken_in, None, due)

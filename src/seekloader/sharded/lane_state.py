@@ -8,20 +8,20 @@ import numpy as np
 from seekloader.errors import MAX_COUNT, StateError
 from seekloader.orders.keys import Indices
 from seekloader.sharded.lane import Anchor
-from seekloader.sharded.lane_mixture import LaneMixture
-from seekloader.sharded.lanes import Front
-from seekloader.sharded.shards import Growth
+from seekloader.sharded.lanes import Appends, Front
+from seekloader.sharded.mixture import LaneMixture
 from seekloader.state.history import Place
 
 Anchors = Mapping[tuple[int, int], Anchor]
 """By source and lane."""
 
+_NO_ANCHORS: Anchors = {}
 _KEPT_EPOCHS = 64
 _PAST_ALL_SHARDS = MAX_COUNT // 4  # a slot
 _EARLIER = "Load a checkpoint from before that place."
 
 
-class Handed(NamedTuple):
+class PastStep(NamedTuple):
     """What one rank got of a step, and where that step began."""
 
     position: int
@@ -29,7 +29,7 @@ class Handed(NamedTuple):
     anchors: Anchors
 
 
-class Reading(NamedTuple):
+class LaneState(NamedTuple):
     """All ranks have the same, but for the anchors and the lead."""
 
     epoch: int
@@ -38,13 +38,13 @@ class Reading(NamedTuple):
     """The epoch that seeds the shuffles. An endless stream keeps it, and goes on where it was."""
     offset: int
     """The turn at which `epoch` began."""
-    growth: tuple[Growth, ...]
+    appends: tuple[Appends, ...]
     counts: Indices | None
     """In a mixture, the samples taken, by source and lane."""
     anchors: Anchors
     offsets: tuple[tuple[int, int], ...] = ()
     """Other epochs of an endless stream, each with its `offset`."""
-    lead: tuple[Handed, ...] = ()
+    lead: tuple[PastStep, ...] = ()
     """This rank's latest steps, as many as it may be ahead of the ranks that share its lanes.
 
     With tail="exact", it gains one with each step that has no batch for it. The epoch's last counts
@@ -55,10 +55,12 @@ class Reading(NamedTuple):
     reached: int = 0
     """The turn that an earlier pass over this epoch came to. The next epoch begins no sooner."""
     pads_apart: bool = False
-    """See `Dealer`. It holds for the whole run."""
+    """See `LaneDealer`. It holds for the whole run."""
+    opening: Anchors = _NO_ANCHORS
+    """The anchors when an endless stream's epoch began, for another pass over it."""
 
     @classmethod
-    def blank(cls, epoch: int, lanes: int, sources: int, mixed: bool) -> "Reading":
+    def blank(cls, epoch: int, lanes: int, sources: int, mixed: bool) -> "LaneState":
         counts = np.zeros((sources, lanes), np.int64) if mixed else None
         return cls(epoch, Front(lanes), epoch, 0, ((),) * sources, counts, {})
 
@@ -83,24 +85,24 @@ class Reading(NamedTuple):
         """The lanes that are read to their end, though nothing says how many samples they had."""
         return sorted(key[1] for key, at in self.anchors.items() if at.slot >= _PAST_ALL_SHARDS)
 
-    def with_spent(self, lanes: Iterable[int]) -> "Reading":
+    def with_spent(self, lanes: Iterable[int]) -> "LaneState":
         past_all = -(-_PAST_ALL_SHARDS // self.front.lanes) * self.front.lanes
         ends = {(0, lane): Anchor(self.taken(0, lane), past_all + lane) for lane in lanes}
         return self._replace(anchors={**self.anchors, **ends})
 
-    def at_start(self) -> "Reading":
+    def at_start(self) -> "LaneState":
         """That of the same epoch, with nothing taken. For a stream that ends."""
-        return self._blank(self.epoch)._replace(growth=self.growth)
+        return self._blank(self.epoch)._replace(appends=self.appends)
 
-    def _blank(self, epoch: int) -> "Reading":
-        blank = self.blank(epoch, self.front.lanes, len(self.growth), self.counts is not None)
+    def _blank(self, epoch: int) -> "LaneState":
+        blank = self.blank(epoch, self.front.lanes, len(self.appends), self.counts is not None)
         return blank._replace(pads_apart=self.pads_apart)
 
     def toward(
         self, place: Place, endless: bool, mixture: LaneMixture | None, seed: int
-    ) -> "Reading":
-        """The reading at `place`. For a stream that ends, the nearest that is known before it."""
-        if place[:2] == (self.epoch, self.position):
+    ) -> "LaneState":
+        """The state at `place`. For a stream that ends, the nearest that is known before it."""
+        if (place.epoch, place.position) == (self.epoch, self.position):
             return self
         blank = self._blank(place.epoch)
         if not endless:
@@ -121,10 +123,15 @@ class Reading(NamedTuple):
                 )
             counts = mixture.moved(seed, counts, self.front.total, turn) if turn else blank.counts
         moved = moved._replace(front=Front(self.front.lanes, turn), counts=counts)
-        anchors = {key: a for key, a in moved.anchors.items() if a.first <= moved.taken(*key)}
-        return moved._replace(anchors=anchors)
+        known = (*moved.opening.items(), *moved.anchors.items())
+        return moved._replace(anchors={key: a for key, a in known if a.first <= moved.taken(*key)})
 
-    def in_epoch(self, epoch: int, as_before: bool = False) -> "Reading":
+    def unchecked(self) -> "LaneState":
+        """Without what was seen of the open shards, which may then have changed."""
+        anchors = {key: Anchor(anchor.first, anchor.slot) for key, anchor in self.anchors.items()}
+        return self._replace(anchors=anchors, opening={}, reached=0)
+
+    def in_epoch(self, epoch: int, as_before: bool = False) -> "LaneState":
         """The same turn of an endless stream, counted from the start of `epoch`.
 
         A later epoch begins here, unless it has run already and is wanted `as_before`.
@@ -143,7 +150,7 @@ class Reading(NamedTuple):
         kept = tuple(sorted(offsets.items())[-_KEPT_EPOCHS:])
         return self._replace(epoch=epoch, offset=offset, offsets=kept, reached=0)
 
-    def handed(self, since: "Reading", turns: list[int], gains: bool) -> "Reading":
+    def handed(self, since: "LaneState", turns: list[int], gains: bool) -> "LaneState":
         """With the step from `since` as the latest of the `lead`, which `gains` one or none."""
-        lead = (*since.lead, Handed(since.position, turns, since.anchors))
+        lead = (*since.lead, PastStep(since.position, turns, since.anchors))
         return self._replace(lead=lead if gains else lead[1:])

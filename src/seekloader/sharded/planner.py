@@ -1,90 +1,88 @@
-"""One pass over a sharded stream: planning its steps, and asking the workers for their samples."""
+"""Planning the steps of a pass over a sharded stream, and asking the workers for their samples."""
 
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from seekloader.sharded.boards import PassBoard
-from seekloader.sharded.horizons import Horizons
 from seekloader.sharded.lane import Fault
-from seekloader.sharded.lane_mixture import LaneMixture
-from seekloader.sharded.lanes import Dealer, Front, LaneStep
-from seekloader.sharded.reader import Ask
-from seekloader.sharded.reading import Reading
-from seekloader.sharded.requests import Requests
+from seekloader.sharded.lane_state import LaneState
+from seekloader.sharded.lanes import Front, LaneDealer, LaneStep
+from seekloader.sharded.lengths import LaneLengths, PassStore
+from seekloader.sharded.mixture import LaneMixture
+from seekloader.sharded.reader import LaneRequest, RequestQueue
 
 
-class Taken(NamedTuple):
+class StepSamples(NamedTuple):
     """This rank's part of a step."""
 
     turns: list[int]
     samples: list[Any]
     size: int
     """The most that any rank was dealt."""
-    after: Reading
+    after: LaneState
     last: bool
 
 
 class _Sent(NamedTuple):
     step: LaneStep
-    after: Reading
+    after: LaneState
     last: bool
     turns: dict[tuple[int, int, int], int]
     """By source, lane and index."""
-    asks: list[Ask]
+    asks: list[LaneRequest]
 
 
 class _NotYet(Exception):
     """It cannot be told without waiting whether the lanes have a step's samples."""
 
 
-class Steps:
+class StepPlanner:
     """Yields this rank's part of each step.
 
     Args:
-        horizons: None for an endless stream.
-        board: None unless other ranks may read this rank's lanes, and can be talked to.
-        mixture: Gives the weights from a reading on.
+        lengths: None for an endless stream.
+        store: None unless other ranks may read this rank's lanes, and can be talked to.
+        mixture: Gives the weights from a state on.
         spend: Raises unless the faults may be passed over.
     """
 
     def __init__(
         self,
-        reading: Reading,
-        dealer: Dealer,
-        requests: Requests,
-        horizons: Horizons | None,
-        board: PassBoard | None,
-        mixture: Callable[[Reading], LaneMixture | None],
+        state: LaneState,
+        dealer: LaneDealer,
+        requests: RequestQueue,
+        lengths: LaneLengths | None,
+        store: PassStore | None,
+        mixture: Callable[[LaneState], LaneMixture | None],
         spend: Callable[[list[Fault]], None],
         seed: int,
     ) -> None:
-        self.reading = reading
+        self.state = state
         """As of the latest step that was given."""
         self.draws = False
         """Whether `read` has been seen to draw from the global generators."""
-        self._board, self._spend = board, spend
-        self._dealer, self._requests, self._horizons = dealer, requests, horizons
-        self._mixture_from, self._mixture, self._seed = mixture, mixture(reading), seed
-        self._places = {lane: place for place, lane in enumerate(dealer.arc())}
+        self._store, self._spend = store, spend
+        self._dealer, self._requests, self._lengths = dealer, requests, lengths
+        self._mixture_from, self._mixture, self._seed = mixture, mixture(state), seed
+        self._places = {lane: place for place, lane in enumerate(dealer.own_lanes())}
         self._sent: deque[_Sent] = deque()
         self._next: LaneStep | None = None  # the step after those sent, if it is known
 
     def pass_over(self, position: int) -> bool:
         """Go on to `position` with nothing transformed, and say whether the epoch has it."""
-        while (left := position - self.reading.position) > 0:
-            assert self._horizons is not None  # An endless stream gets there by arithmetic.
-            front = self._dealer.passed(self.reading.front, self._horizons.lengths, left)
+        while (left := position - self.state.position) > 0:
+            assert self._lengths is not None  # An endless stream gets there by arithmetic.
+            front = self._dealer.passed(self.state.front, self._lengths.ended, left)
             if front is None:
                 return False
             if self._is_sure(front, wait=True):
-                self.reading = self.reading._replace(front=front)
+                self.state = self.state._replace(front=front)
         return True
 
-    def __iter__(self) -> Iterator[Taken]:
+    def __iter__(self) -> Iterator[StepSamples]:
         while True:
-            if (mixture := self._mixture_from(self.reading)) is not self._mixture:
+            if (mixture := self._mixture_from(self.state)) is not self._mixture:
                 for _ in range(sum(len(sent.asks) for sent in self._sent)):
                     self._spend(self._requests.receive()[1].faults)
                 self._requests.slow_down()
@@ -95,14 +93,14 @@ class Steps:
             yield self._receive(self._sent.popleft())
 
     def close(self) -> None:
-        if self._horizons is not None:
-            self._horizons.tell(self.reading, "gone")
+        if self._lengths is not None:
+            self._lengths.post(self.state, "gone")
 
     def _top_up(self) -> None:
         """Waiting for other ranks is safe only for the very next step, which they need too."""
         sent = self._sent
         while len(sent) < self._requests.depth and not (sent and sent[-1].last):
-            before = sent[-1].after if sent else self.reading
+            before = sent[-1].after if sent else self.state
             try:
                 step = self._next = self._next or self._step_from(before.front)
                 if step is None:
@@ -113,34 +111,34 @@ class Steps:
             sent.append(self._send(before, step, last=self._next is None))
 
     def _step_from(self, front: Front) -> LaneStep | None:
-        lengths = {} if self._horizons is None else self._horizons.lengths
+        ended = {} if self._lengths is None else self._lengths.ended
         while True:
-            step = self._dealer.step(front, lengths)
+            step = self._dealer.step(front, ended)
             if step is None or self._is_sure(step.after, wait=not self._sent):
                 return step
 
     def _is_sure(self, front: Front, wait: bool) -> bool:
         """Whether the lanes reach `front`. If not, one has been found to end: plan again."""
-        if (horizons := self._horizons) is None or not horizons.unsure(front):
+        if (lengths := self._lengths) is None or not lengths.unsure(front):
             return True
-        ended, since = len(horizons.lengths), time.monotonic()
+        ended, since = len(lengths.ended), time.monotonic()
         while True:
-            horizons.tell(self.reading)
-            horizons.listen(horizons.unsure(front))
-            if len(horizons.lengths) > ended:
+            lengths.post(self.state)
+            lengths.read_posts(lengths.unsure(front))
+            if len(lengths.ended) > ended:
                 return False
-            if not (lanes := horizons.unsure(front)):
+            if not (lanes := lengths.unsure(front)):
                 return True
             if not wait:
                 raise _NotYet
             asks = []
-            for lane in horizons.to_read(lanes, time.monotonic() - since):
-                asks.append(self._ask(0, lane, self.reading.taken(0, lane), (), front.taken(lane)))
+            for lane in lengths.to_read(lanes, time.monotonic() - since):
+                asks.append(self._ask(0, lane, self.state.taken(0, lane), (), front.taken(lane)))
             if asks:
-                self._collect(self._submit(asks), self.reading)
-                horizons.tell(self.reading)
+                self._collect(self._submit(asks), self.state)
+                lengths.post(self.state)
 
-    def _send(self, before: Reading, step: LaneStep, last: bool) -> _Sent:
+    def _send(self, before: LaneState, step: LaneStep, last: bool) -> _Sent:
         lanes, start = self._dealer.lanes, before.front.total
         after = before._replace(front=step.after)
         if self._mixture is None or before.counts is None:
@@ -161,7 +159,7 @@ class Steps:
         wanted: dict[tuple[int, int], list[int]] = defaultdict(list)
         for source, lane, index in turns:
             wanted[source, lane].append(index)
-        followed = () if self._horizons is None else self._horizons.followed
+        followed = () if self._lengths is None else self._lengths.followed
         for lane in followed:
             if after.taken(0, lane) > before.taken(0, lane):
                 wanted.setdefault((0, lane), [])
@@ -173,26 +171,30 @@ class Steps:
             asks.append(self._ask(source, lane, stop, indices, stop + ahead * (lane in followed)))
         return _Sent(step, after, last, turns, self._submit(asks))
 
-    def _ask(self, source: int, lane: int, stop: int, indices: Sequence[int], reach: int) -> Ask:
-        floor, anchor = self.reading.taken(source, lane), self.reading.anchor(source, lane)
-        told = None if self._horizons is None else self._horizons.anchor(lane, floor)
+    def _ask(
+        self, source: int, lane: int, stop: int, indices: Sequence[int], reach: int
+    ) -> LaneRequest:
+        floor, anchor = self.state.taken(source, lane), self.state.anchor(source, lane)
+        told = None if self._lengths is None else self._lengths.anchor(lane, floor)
         if told is not None and anchor.first < told.first:
             anchor = told
-        return Ask(source, lane, anchor, floor, stop, indices, reach)
+        return LaneRequest(source, lane, anchor, floor, stop, indices, reach)
 
-    def _submit(self, asks: list[Ask]) -> list[Ask]:
+    def _submit(self, asks: list[LaneRequest]) -> list[LaneRequest]:
         """Send each ask to its lane's worker."""
         layout, workers = self._dealer.layout, self._requests.workers
         work = [((self._places.get(a.lane, a.lane) + a.source) % workers, a) for a in asks]
         self._requests.send(work, layout.batch_size * layout.world_size / self._dealer.lanes)
         return asks
 
-    def _collect(self, asks: list[Ask], after: Reading) -> dict[tuple[int, int, int], Any]:
+    def _collect(
+        self, asks: list[LaneRequest], after: LaneState
+    ) -> dict[tuple[int, int, int], Any]:
         """Move on to `after`, and return the samples by source, lane and index."""
         samples: dict[tuple[int, int, int], Any] = {}
-        anchors, horizons = self.reading.anchors, self._horizons
-        if horizons and self._board and horizons.must_read({a.lane: a.reach for a in asks}):
-            horizons.tell(self.reading, "reading")
+        anchors, lengths = self.state.anchors, self._lengths
+        if lengths and self._store and lengths.must_read({a.lane: a.reach for a in asks}):
+            lengths.post(self.state, "reading")
         for _ in asks:
             ask, answer, own = self._requests.receive()
             key = ask.source, ask.lane
@@ -202,19 +204,19 @@ class Steps:
             self.draws |= answer.draws
             if answer.anchor is not None and answer.anchor != anchors.get(key):
                 anchors = {**anchors, key: answer.anchor}
-            if horizons is not None:
-                horizons.learn(ask.lane, answer.extent.known, answer.ended)
-            if self._board is not None and answer.is_final:
-                self._board.note(*key, answer.extent)
-        self.reading = after._replace(anchors=anchors)
+            if lengths is not None:
+                lengths.learn(ask.lane, answer.extent.known, answer.ended)
+            if self._store is not None and answer.is_final:
+                self._store.note(*key, answer.extent)
+        self.state = after._replace(anchors=anchors)
         return samples
 
-    def _receive(self, sent: _Sent) -> Taken:
+    def _receive(self, sent: _Sent) -> StepSamples:
         samples = self._collect(sent.asks, sent.after)
-        if self._board is not None:
-            self._board.step(sent.last)
-        if self._horizons is not None:
-            self._horizons.tell(self.reading)
+        if self._store is not None:
+            self._store.step(sent.last)
+        if self._lengths is not None:
+            self._lengths.post(self.state)
         keys = sorted(samples, key=sent.turns.__getitem__)
         turns, rows = [sent.turns[key] for key in keys], [samples[key] for key in keys]
-        return Taken(turns, rows, sent.step.size, self.reading, sent.last)
+        return StepSamples(turns, rows, sent.step.size, self.state, sent.last)

@@ -1,0 +1,198 @@
+"""What a loader knows of its sharded stream from one pass to the next."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+from zlib import crc32
+
+from seekloader.orders.dealing import Layout, Tail
+from seekloader.orders.keys import derive_key
+from seekloader.ranks.store import board_of
+from seekloader.sharded.lane import Fault
+from seekloader.sharded.lane_state import LaneState
+from seekloader.sharded.lanes import LaneDealer, default_lanes
+from seekloader.sharded.lengths import PassStore
+from seekloader.sharded.mixture import LaneMixture, WeightSchedule
+from seekloader.sharded.reader import LaneReader
+from seekloader.sharded.saving import identity_of
+from seekloader.sharded.stream import MixedStream, ShardedStream
+from seekloader.sources.run import Run
+from seekloader.state.history import Place
+from seekloader.validate import read_ints
+from seekloader.workers.failures import over_budget
+
+logger = logging.getLogger("seekloader")
+
+
+class LanesAndWeights(NamedTuple):
+    """A sharded stream's `Entry.readers`."""
+
+    lanes: LaneState | None
+    """None until a first batch or a loaded state fixes them: a framework may yet name the ranks."""
+    weights: WeightSchedule | None
+    """None unless it is a mixture."""
+
+
+class FaultLog:
+    """`max_errors`: the samples and rests of shards that one rank has passed over in an epoch.
+
+    Each thing counts once, however often a look, an error or a resume has it read.
+    """
+
+    def __init__(self, epoch: int | None = None, entries: Sequence[dict[str, Any]] = ()) -> None:
+        passed = (read_ints("passed", entry.get("passed", ())) for entry in entries)
+        self._epoch, self._passed = epoch, frozenset[int]().union(*passed)
+
+    def count(self, epoch: int) -> int:
+        return len(self._passed) if epoch == self._epoch else 0
+
+    def add(self, faults: list[Fault], place: Place, limit: int, max_errors: int) -> None:
+        """Raise at the first fault beyond `limit`."""
+        if place.epoch != self._epoch:
+            self._epoch, self._passed = place.epoch, frozenset()
+        for what, error, _ in faults:
+            if (digest := crc32(what.encode(errors="backslashreplace"))) in self._passed:
+                continue
+            if len(self._passed) >= limit:
+                raise over_budget(error, max_errors) if max_errors else error
+            self._passed |= {digest}
+            logger.warning(
+                "Passed over %s at step %d (%d of max_errors=%d): %s: %s",
+                *(what, place.step, len(self._passed), max_errors, type(error).__name__, error),
+            )
+
+    def saved(self, epoch: int) -> dict[str, Any]:
+        """For this rank's entry of a state."""
+        return {"passed": sorted(self._passed)} if self.count(epoch) else {}
+
+
+class LaneCursor:
+    """Finds the lanes for a place of the ledger, and keeps what the passes of one loader share."""
+
+    def __init__(self, run: Run, stream: ShardedStream) -> None:
+        self.run, self.stream = run, stream
+        self.reader, self.faults = LaneReader(stream), FaultLog()
+        self.rewinds = 0
+        """After one, samples that the loop has had may be asked for again."""
+        self.read_draws = False
+        """Whether `read` has drawn from the global generators, which the seed sets."""
+        self.broken_in: int | None = None
+        """The `origin` in which a rank is known to have cut a shard short."""
+        self.interrupted_at: tuple[int, int, int] | None = None
+        self._store: tuple[object, PassStore] | None = None  # with the order that it is of
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "reader": LaneReader(self.stream), "_store": None}
+
+    def readers_at(self, place: Place) -> LanesAndWeights:
+        return self.or_blank(self.run.ledger.entry.readers_at(place))
+
+    def or_blank(self, readers: LanesAndWeights | None) -> LanesAndWeights:
+        if readers is None and isinstance(self.stream, MixedStream):
+            return LanesAndWeights(None, WeightSchedule(LaneMixture(self.stream._calls.built)))
+        return readers or LanesAndWeights(None, None)
+
+    def lanes_at(self, place: Place, readers: LanesAndWeights | None = None) -> LaneState:
+        """Those of `readers`, or else of the ledger, moved toward `place`."""
+        stream, (lanes, weights) = self.stream, readers or self.readers_at(place)
+        if lanes is None:
+            shards = max(len(source.shards) for source in stream._sources)
+            layout = self.run.topology.world_size, self.run.settings.num_workers
+            count = stream.lanes or default_lanes(shards, *layout)
+            lanes = LaneState.blank(place.epoch, count, len(stream._sources), weights is not None)
+        mixture = None if weights is None else weights.mixture
+        return lanes.toward(place, stream.endless, mixture, self.run.binding.seed)
+
+    def settled(self, weights: WeightSchedule, turn: int, step: int) -> WeightSchedule:
+        """A mixture's weights if its next batch begins at `turn`."""
+        assert isinstance(self.stream, MixedStream)
+        return weights.settled(self.stream._calls, self.run.binding.seed, turn, step)
+
+    def answer(self, weights: WeightSchedule) -> None:
+        """The calls of `set_weights` that `weights` has taken in no longer wait for a load."""
+        assert isinstance(self.stream, MixedStream)
+        self.stream._answered = weights.calls
+
+    def layout(self) -> Layout:
+        settings, ranks = self.run.settings, self.run.topology.world_size
+        if settings.shard is False and ranks > 1:
+            raise ValueError(
+                "The loader always splits a ShardedStream. Give every rank the same shards, and "
+                "leave shard=False out. For every rank to get all samples, pass "
+                "topology=Topology(0, 1)."
+            )
+        if settings.split == "stride":
+            raise ValueError(
+                'A ShardedStream is split by lanes, and not by stride. Leave split="stride" out.'
+            )
+        size = self.run.rank_batch_size(settings.batch_size or 1)
+        tail: Tail = "pad" if self.stream.endless else self.run.tail
+        return Layout(size, ranks, tail, settings.drop_last, "block")
+
+    def dealer(self, lanes: LaneState) -> LaneDealer:
+        shards = len(self.stream._sources[0].shards) if lanes.pads_apart else 0
+        return LaneDealer(lanes.front.lanes, self.layout(), self.run.topology.rank, shards)
+
+    # The other ranks.
+
+    def silence_notice(self) -> str | None:
+        """The warning for ranks that would have to tell each other how long their lanes are."""
+        ranks = self.run.topology
+        if self.stream.endless or self.run.tail == "exact" or ranks.world_size == 1:
+            return None
+        if board_of(ranks) is not None:
+            return None
+        return (
+            f"There is no process group for the {ranks.world_size} ranks, so each reads all shards "
+            "to find out when the epoch ends. Call torch.distributed.init_process_group() first, "
+            'or pass tail="exact" to let each rank end with its own shards.'
+        )
+
+    def store_for(self, dealer: LaneDealer, lanes: LaneState) -> PassStore | None:
+        """That of this pass, if ranks may read each other's lanes and can talk."""
+        keeps_to_own = not dealer.shares_lanes and (self.stream.endless or dealer.apart)
+        alone = keeps_to_own or self.run.is_copy or self.run.topology.world_size == 1
+        order = self._name(lanes.origin), dealer.lanes, str(lanes.appends)
+        self.interrupted_at = None
+        if self._store is None or self._store[0] != order:
+            self.leave_store()
+            if alone or (board := board_of(self.run.topology)) is None:
+                return None
+            name = derive_key(*order, lanes.front.total)
+            self._store = order, PassStore(self.run.topology, board, name)
+        return self._store[1]
+
+    def leave_store(self) -> None:
+        """After an error, one rank may begin again where it was while the others run on."""
+        if self._store is not None and self.interrupted_at != self.run.ledger.progress.cursor.point:
+            self._store[1].leave()
+            self._store = None
+
+    def note_break(self, origin: int) -> None:
+        """This rank has passed over the rest of a shard, so a replay may find other samples."""
+        if self.broken_in != origin:
+            self.broken_in = origin
+            if not self.run.is_copy:
+                self._count_breaks(origin, 1)
+
+    def may_have_breaks(self, lanes: LaneState) -> bool:
+        """Whether any rank may have passed over the rest of a shard on the way to `lanes`."""
+        if self.broken_in == lanes.origin:
+            return True
+        options, ranks = self.reader.options, self.run.topology.world_size
+        if not (options and options.max_errors and lanes.front.total and ranks > 1):
+            return False
+        return self._count_breaks(lanes.origin) != 0
+
+    def _count_breaks(self, origin: int, more: int = 0) -> int | None:
+        """The ranks that have cut a shard short. None if they cannot be asked."""
+        ranks = self.run.topology
+        with suppress(RuntimeError):  # The process that served the store has ended.
+            if ranks.world_size > 1 and (board := board_of(ranks)) is not None:
+                return board.add(f"breaks/{self._name(origin):x}", more)
+        return None
+
+    def _name(self, origin: int) -> int:
+        traits = [source.traits.portable for source in self.stream._sources]
+        return derive_key(self.run.binding.seed, origin, str(identity_of(self.stream)), *traits)
