@@ -1,4 +1,4 @@
-"""Commits, growth and exclusion, with all other moves and changes of layout, against lists."""
+"""Commits, growth, exclusion, new batch sizes and all other moves and layouts, against lists."""
 
 import random
 from collections import Counter
@@ -251,6 +251,12 @@ class Machine:
         model.epoch, model.position = model.epoch + self.chance.randint(1, 2), 0
         self.everywhere("set_epoch", model.epoch)
 
+    def resize(self):
+        _, ranks, drop_last = self.layout
+        self.layout = self.chance.randint(1, 3), ranks, drop_last
+        for loader in self.loaders:
+            loader.batch_size = self.layout[0]
+
     def set_weights(self):
         if self.kind == "mixture":
             weights = [self.chance.randint(1, 4) for _ in self.model.sizes]
@@ -283,6 +289,7 @@ class Machine:
         self.build()
         for loader in self.loaders:
             loader.load_state_dict(state, appended=appended)
+            loader.batch_size = self.layout[0]  # If built alike, it has taken the saved size.
         if unread is not None:
             self.learn_grown_epoch(unread)
         self.look_up()
@@ -338,7 +345,7 @@ class Machine:
             self.resume: 2,
             self.append: 1,
             **dict.fromkeys([self.skip, self.seek, self.set_epoch], 0.7),
-            **dict.fromkeys([self.set_weights, self.exclude], 1),
+            **dict.fromkeys([self.set_weights, self.exclude, self.resize], 1),
         }
         self.settle()
         for move in self.chance.choices(list(weights), list(weights.values()), k=moves):

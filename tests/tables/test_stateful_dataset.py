@@ -73,6 +73,26 @@ def test_a_peek_changes_nothing(workers):
     assert run(loaders[0], 1) == run(loaders[1], 1)
 
 
+def test_a_peek_changes_nothing_in_a_later_epoch_either():
+    loaders = [DataLoader(Drawing(14), 3, seed=0) for _ in range(2)]
+    next(iter(loaders[0]))
+    for loader in loaders:
+        loader.set_epoch(3)
+    assert take(loaders[0]) == take(loaders[1])
+
+
+def test_a_state_that_is_repaired_after_the_first_batch_has_failed_stays_so():
+    class Short(Curriculum):
+        def __getitem__(self, index):
+            return index // (self.size > 4)
+
+    loader = DataLoader(Short(4), 3)
+    with pytest.raises(ZeroDivisionError):
+        take(loader)
+    loader.dataset.size = 6
+    assert take(loader) == [[0, 1, 2], [3, 4, 5]]
+
+
 @pytest.mark.filterwarnings("ignore:DataLoader worker")
 def test_a_killed_workers_state_is_not_lost():
     armed = multiprocessing.RawValue("b", True)

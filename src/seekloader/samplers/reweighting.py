@@ -161,7 +161,7 @@ class MixtureTracker(Tracker):
         return super().count(layout, rank, place)
 
     def indices_at(self, step: int, layout: Layout) -> list[Any]:
-        self._take(self.order_at(self.ledger.progress.place_without_peek))
+        self._take(self.order_at(self.ledger.progress.place))
         return super().indices_at(step, layout)
 
     def state(self, commits: Commits | None = None) -> State:

@@ -121,7 +121,7 @@ class Tracker:
         return 0 if fixed and not self.ledger.progress.passes else self.binding.seed
 
     def indices_at(self, step: int, layout: Layout) -> list[Any]:
-        place = self.ledger.progress.place_without_peek.dealt_in(layout)
+        place = self.ledger.progress.place.dealt_in(layout)
         looker = self.sampling.looker(self.binding.seed, place.edits)
         return locate(place, whole_number("step", step), looker).indices()
 

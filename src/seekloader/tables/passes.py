@@ -229,14 +229,18 @@ class TablePass(Pass):
             return next(queue.steps(layout, rank))[1] is None
         return queue.reach(queue.start + rank + 1) <= queue.start + rank
 
-    def _catch_up(self) -> None:
-        """Take the epoch's last step with the other ranks, if this rank has no part in it."""
+    def _catch_up(self, layout: Layout | None = None) -> None:
+        """Take the epoch's last step with the other ranks, if this rank has no part in it.
+
+        They take it in `layout`, or else in that of the step before.
+        """
         cursor, latest = self._ledger.progress.cursor, self._ledger.entry.latest
         if latest is None or latest.span.last or not latest.ends_pass:
             return
         if cursor.point == (latest.epoch, latest.span.stop, latest.step + 1):
-            step, _ = next(self._tracker.queue(cursor).steps(latest.layout, 0), (None, None))
-            self._pass_over(step, latest.layout)
+            layout = layout or latest.layout
+            step, _ = next(self._tracker.queue(cursor).steps(layout, 0), (None, None))
+            self._pass_over(step, layout)
 
     def _pass_over(self, step: Step | None, layout: Layout) -> None:
         if step is None:
@@ -275,8 +279,8 @@ class TablePass(Pass):
         return progress.version, *progress.cursor.point
 
     def close(self, finished: bool) -> None:
-        if finished:
-            self._catch_up()
+        if finished:  # The batch size may have been set since this rank's last batch.
+            self._catch_up(self._source.dealing(self._pads_alone).layout)
         self._run.executor.end()
 
     # What the ranks compare.

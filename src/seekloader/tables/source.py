@@ -30,6 +30,7 @@ from seekloader.sources.source import (
     Facts,
     Move,
     NameEpoch,
+    Resize,
     Seek,
     Skip,
     Source,
@@ -189,6 +190,8 @@ class TableSource(Source):
                 self._skip(samples)
             case Exclude(indices):
                 self._exclude(indices)
+            case Resize(batch_size):
+                self._resize(batch_size)
 
     def _skip(self, samples: int) -> None:
         self.run.need_order("skip()")
@@ -213,6 +216,34 @@ class TableSource(Source):
         asked = new_exclusions(indices, MAX_COUNT if size is None else size, ())
         self.tracker.exclude(asked)
         self._excluded.append(asked)
+
+    def _resize(self, batch_size: int) -> None:
+        """The cursor counts samples, so the next plan can begin there at any size."""
+        progress = self.run.ledger.progress
+        place = progress.place_of_next_batch
+        if place.position and not self.run.settings.in_order:
+            raise RuntimeError(
+                "With in_order=False, batch_size cannot be changed in mid-epoch: the batches "
+                "handed over are not a prefix of the order, so the rest cannot be cut anew. "
+                "Change it between epochs, or pass in_order=True."
+            )
+        if progress.open and progress.midway and self._brings_rank_back(place, batch_size):
+            raise RuntimeError(
+                'With tail="exact", batch_size cannot be changed before this epoch\'s last step: '
+                "some ranks have had their last batch, and would miss the rows that the new size "
+                'gives them. Change it after the epoch, or use tail="pad".'
+            )
+        self.owed = OwedJobs()  # A peek may have left some, of the old size.
+
+    def _brings_rank_back(self, place: Place, batch_size: int) -> bool:
+        """Only where whole batches are dealt does their size decide which ranks have one."""
+        layout = self.dealing().layout
+        if layout.split != "whole" or layout.tail != "exact" or layout.drop_last:
+            return False
+        queue, size = self.tracker.queue(place), self.run.rank_batch_size(batch_size)
+        if layout.world_size == 1 or (step := queue.step(layout)) is None:
+            return False
+        return len(step.ends) < min(-(-step.size // size), layout.world_size)
 
     # Saving and restoring.
 
@@ -266,6 +297,7 @@ class TableSource(Source):
         self._goes_on_strided = any(one.split == "stride" and one.world_size > 1 for one in layouts)
         self.budget.restore(cursor, spent)
         self.rows.restore(rows)
+        self.owed = OwedJobs()
         if self._excluded:
             self._excluded = [np.concatenate(self._excluded)]
             self.tracker.exclude(self._excluded[0])
