@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from seekloader.errors import MAX_COUNT, StateError, damaged
+from seekloader.errors import MAX_COUNT, StateError
 from seekloader.orders.dealing import count_steps
 from seekloader.orders.edits import Growth, edited, excluded
 from seekloader.orders.mixture import MixtureOrder
@@ -134,42 +134,40 @@ def _layout(record: Record) -> dict[str, Any]:
     }
 
 
-def _lines(entry: dict[str, Any]) -> Iterator[str]:
-    def row(label: str, text: object) -> Iterator[str]:
-        for line in textwrap.wrap(plain(text), _WIDTH - _LABEL, break_on_hyphens=False):
-            yield f"{label:<{_LABEL}}{line}"
-            label = ""
-
-    yield plain(entry["where"])
+def _table(entry: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    """Labels and their texts. An empty label continues the one above."""
     shown = list(entry["params"].items())[:8]
     params = "".join(f", {name[:40]}={reprlib.repr(value)}" for name, value in shown)
     unit = "shards" if "lanes" in entry else "rows"
-    yield from row("order", f"{entry['order'][:80]}, {entry['size']} {unit}{params}")
+    yield "order", f"{entry['order'][:80]}, {entry['size']} {unit}{params}"
     if "lanes" in entry:
         held, saved = entry["ranks_held"], entry["ranks_saved"]
         alone = "; alone, it resumes the others' lanes by replay" if held < saved else ""
-        yield from row(
-            "lanes", f"{entry['lanes']}, with places from {held} of {saved} rank(s){alone}"
-        )
+        yield "lanes", f"{entry['lanes']}, with places from {held} of {saved} rank(s){alone}"
         if entry["consumed"]:
-            yield from row("consumed", f"{reprlib.repr(entry['consumed'])} samples, by source")
+            yield "consumed", f"{reprlib.repr(entry['consumed'])} samples, by source"
     if entry["borrowed_epoch"] is not None:
-        yield from row(
-            "", f"epoch {entry['borrowed_epoch']} runs in the order of the loader that began it"
-        )
-    yield from row("seed", entry["seed"])
-    yield from row("epoch", entry["epoch"])
-    yield from row("position", entry["position"])
-    yield from row("steps", f"{entry['steps']} taken")
+        yield "", f"epoch {entry['borrowed_epoch']} runs in the order of the loader that began it"
+    for label in ("seed", "epoch", "position"):
+        yield label, entry[label]
+    yield "steps", f"{entry['steps']} taken"
     for number, layout in enumerate(entry["layouts"]):
-        yield from row("" if number else "layouts", _layout_text(layout))
+        yield "" if number else "layouts", _layout_text(layout)
     if entry["open"]:
-        yield from row("open", f"{_rows_text(entry['open'])}; they come first")
+        yield "open", f"{_rows_text(entry['open'])}; they come first"
     for number, growth in enumerate(entry["appended"]):
-        yield from row("" if number else "appended", _growth_text(growth))
+        yield "" if number else "appended", _growth_text(growth)
     if entry["excluded"]:
-        yield from row("excluded", _rows_text(entry["excluded"]))
-    yield from row("optimizer", entry["optimizer_steps"])
+        yield "excluded", _rows_text(entry["excluded"])
+    yield "optimizer", entry["optimizer_steps"]
+
+
+def _lines(entry: dict[str, Any]) -> Iterator[str]:
+    yield plain(entry["where"])
+    for label, text in _table(entry):
+        wrapped = textwrap.wrap(plain(text), _WIDTH - _LABEL, break_on_hyphens=False)
+        for number, line in enumerate(wrapped):
+            yield f"{'' if number else label:<{_LABEL}}{line}"
     if "step" not in entry:
         return
     step = entry["step"]
@@ -218,10 +216,10 @@ def _check_place(state: State) -> None:
     if order is None:
         return
     for position in (state.place.position, *(record.position for record in state.place.history)):
-        if position > order.length:
-            raise damaged(f"position {position} is not inside an epoch of {order.length}")
-    if not order.batched and not all(record.layout.batch_size for record in state.place.history):
-        raise damaged("a batch size in history is 0")
+        fault = f"position {position} is not inside an epoch of {order.length}"
+        expect(position <= order.length, fault)
+    sized = all(record.layout.batch_size for record in state.place.history)
+    expect(order.batched or sized, "a batch size in history is 0")
     check_edits(state.place, order, order.batched)
 
 
@@ -233,8 +231,7 @@ def _rows_of_step(state: State, step: int) -> dict[str, Any]:
         )
     except ValueError as error:
         raise _NoRows(str(error)) from None
-    if found.step.size > _MAX_ROWS:
-        raise damaged(f"step {step} would hold {found.step.size} samples")
+    expect(found.step.size <= _MAX_ROWS, f"step {step} would hold {found.step.size} samples")
     position = found.queue.cursor(found.step.start)
     return {"step_epoch": found.epoch, "step_position": position, "indices": found.indices()}
 
@@ -315,9 +312,8 @@ def _optimizer_steps(found: StoredState, state: State) -> str:
 def _read_log(found: StoredState) -> _LoggedSteps:
     checkpoint, file = found.checkpoint, found.file
     if file.name == "trainer_state.json":
-        window = _count(
-            read_fields(file.with_name("training_args.bin")), "gradient_accumulation_steps"
-        )
+        arguments = read_fields(file.with_name("training_args.bin"))
+        window = _count(arguments, "gradient_accumulation_steps")
         taken = _count(checkpoint, "stateful_callbacks", "seekloader", "global_step")
         return _LoggedSteps("Trainer's", 1, taken, window)
     if "pytorch-lightning_version" in checkpoint:
@@ -347,7 +343,7 @@ def _updates(steps: int, batches: int, window: int) -> int:
     return epochs * -(-batches // window) + -(-rest // window)
 
 
-def _count(value: Any, *keys: str) -> int | None:
+def _count(value: object, *keys: str) -> int | None:
     for key in keys:
         value = fields_of(value).get(key)
     return value if type(value) is int and 0 < value <= MAX_COUNT else None
