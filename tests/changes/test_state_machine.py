@@ -328,9 +328,9 @@ class Machine:
     def learn_grown_epoch(self, rows):
         """How the rest is shuffled cannot be foreseen, only which rows it has."""
         model = self.model
-        tracker = self.loaders[0].sampler._tracker
-        growths = [one for one in tracker.ledger.progress.cursor.edits if isinstance(one, Growth)]
-        epoch = tracker.queue(Place(model.epoch, edits=tuple(growths))).epoch
+        traversal = self.loaders[0].sampler._traversal
+        growths = [one for one in traversal.ledger.progress.cursor.edits if isinstance(one, Growth)]
+        epoch = traversal.queue(Place(model.epoch, edits=tuple(growths))).epoch
         order = epoch.take(range(epoch.length))
         assert order[: model.position] == rows[: model.position]
         assert Counter(order) == Counter(rows)

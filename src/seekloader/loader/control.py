@@ -367,7 +367,7 @@ class SamplerFacts(NamedTuple):
 
 
 def sampler_facts(sampler: NativeSampler[Any]) -> SamplerFacts:
-    has_seed = sampler._tracker.binding.given_seed is not None
+    has_seed = sampler._traversal.binding.given_seed is not None
     return SamplerFacts(sampler._sampling.batched, has_seed, sampler._in_loader)
 
 

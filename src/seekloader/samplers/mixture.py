@@ -9,7 +9,7 @@ from seekloader.orders.mixture import MixtureOrder, Shares, as_shares
 from seekloader.ranks.topology import TopologyLike
 from seekloader.samplers.columns import Column, read_weights
 from seekloader.samplers.native import NativeSampler
-from seekloader.samplers.reweighting import MixtureTracker
+from seekloader.samplers.reweighting import MixtureTraversal
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.scope import SCOPE
 from seekloader.state.history import Place
@@ -41,8 +41,8 @@ class MixtureSampler(NativeSampler[int]):
         10
     """
 
-    _tracker: MixtureTracker
-    _tracker_type = MixtureTracker
+    _traversal: MixtureTraversal
+    _traversal_type = MixtureTraversal
 
     def __init__(
         self,
@@ -71,13 +71,13 @@ class MixtureSampler(NativeSampler[int]):
     def weights(self) -> Shares:
         """The sources' shares of the next batch. They sum to 1."""
         self._settled()
-        return self._tracker.shares()
+        return self._traversal.shares()
 
     @property
     def consumed(self) -> list[int]:
         """Samples of each source that lie before the cursor, over all epochs and ranks."""
         self._need_cursor("consumed")
-        return self._tracker.counts()
+        return self._traversal.counts()
 
     def set_weights(self, weights: Column) -> None:
         """Mix in these weights from the next batch on. Call it on all ranks, at the same step.
@@ -101,13 +101,13 @@ class MixtureSampler(NativeSampler[int]):
         """
         shares = self._read_shares(weights)
         self._need_cursor("set_weights()")
-        if shares != self._tracker.shares():
+        if shares != self._traversal.shares():
             self._refuse_if_pulled_ahead("The next batches would still come in the old weights")
-        self._tracker.set_weights(shares)
+        self._traversal.set_weights(shares)
 
     def _sampling_at(self, place: Place) -> OrderSampling:
         if SCOPE.get() is None:
-            return OrderSampling(self._tracker.order_at(place))
+            return OrderSampling(self._traversal.order_at(place))
         self._wrapped = True
         return self._sampling
 

@@ -16,7 +16,7 @@ from seekloader.samplers.custom.torchdata.reading import state_of_native_sampler
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.scope import SCOPE
 from seekloader.samplers.standalone import SamplerPass, identify_puller, stretches
-from seekloader.samplers.tracker import Tracker
+from seekloader.samplers.traversal import Traversal
 from seekloader.state import format as format_
 from seekloader.state.history import Place
 
@@ -30,7 +30,7 @@ class NativeSampler(DistributedSampler[T_co]):
     """
 
     _asks_to_split: bool | None = True
-    _tracker_type: type[Tracker] = Tracker
+    _traversal_type: type[Traversal] = Traversal
 
     def __init__(
         self, sampling: OrderSampling, seed: int | None, topology: "TopologyLike | None"
@@ -38,7 +38,7 @@ class NativeSampler(DistributedSampler[T_co]):
         # DistributedSampler.__init__ needs the process group now; here it is looked up on use.
         binding = Binding(f"{sampling.order.kind} {sampling.order.size}", self._asks_to_split)
         binding.give(seed, topology)
-        self._sampling, self._tracker = sampling, self._tracker_type(sampling, binding)
+        self._sampling, self._traversal = sampling, self._traversal_type(sampling, binding)
         self._has_ranks = topology is not None
         self._in_loader = False
         self._replayed = False  # A loader replays it, and keeps the place elsewhere.
@@ -61,7 +61,7 @@ class NativeSampler(DistributedSampler[T_co]):
     @property
     def seed(self) -> int:  # type: ignore[override]
         """The seed in effect. If none was given, to ask for it draws one."""
-        binding = self._tracker.binding
+        binding = self._traversal.binding
         # Inside a wrapper, the loader moves all seeds by its own.
         return binding.seed if SCOPE.get() is None else binding.fixed_seed or 0
 
@@ -69,7 +69,7 @@ class NativeSampler(DistributedSampler[T_co]):
     def epoch(self) -> int:  # type: ignore[override]
         """The epoch that the next index comes from."""
         if (scope := SCOPE.get()) is not None:
-            return scope.upcoming(self._tracker, self.seed)[1]
+            return scope.upcoming(self._traversal, self.seed)[1]
         return self._settled().ledger.progress.place_of_next_batch.epoch
 
     @property
@@ -88,14 +88,14 @@ class NativeSampler(DistributedSampler[T_co]):
 
     def __len__(self) -> int:
         """This rank's part of a whole epoch."""
-        tracker, scope = self._settled(), SCOPE.get()
-        tracker.refresh()
+        traversal, scope = self._settled(), SCOPE.get()
+        traversal.refresh()
         if scope is not None:
-            seed, epoch = scope.upcoming(tracker, self.seed)
+            seed, epoch = scope.upcoming(traversal, self.seed)
             start = Place(epoch)
         else:
-            start = Place(self.epoch, edits=tracker.ledger.progress.cursor.edits)
-            seed = tracker.seed_for_counting(start)
+            start = Place(self.epoch, edits=traversal.ledger.progress.cursor.edits)
+            seed = traversal.seed_for_counting(start)
         return self._sampling.queue(seed, start).count(self._layout(), self.rank)
 
     def __iter__(self) -> Iterator[T_co]:
@@ -119,7 +119,7 @@ class NativeSampler(DistributedSampler[T_co]):
             True
         """
         if (scope := SCOPE.get()) is not None:
-            scope.set_epoch(self._tracker, whole_number("epoch", epoch))
+            scope.set_epoch(self._traversal, whole_number("epoch", epoch))
         elif not hooks.notify("epoch_set", self, epoch):
             self._settled().set_epoch(epoch)
 
@@ -142,7 +142,7 @@ class NativeSampler(DistributedSampler[T_co]):
             >>> state = sampler.state_dict()
         """
         self._refuse_if_replayed("state_dict")
-        self._tracker.ledger.before_saving()
+        self._traversal.ledger.before_saving()
         self._refuse_if_pulled_ahead("A saved place would be ahead too, and a resume lose samples")
         return format_.encode(self._settled().state())
 
@@ -178,7 +178,7 @@ class NativeSampler(DistributedSampler[T_co]):
         self.__dict__.update(state)
         hooks.notify("unpickled", self)
 
-    def _join_loader(self, rows: int | None, batched: bool, shard: bool | None) -> Tracker:
+    def _join_loader(self, rows: int | None, batched: bool, shard: bool | None) -> Traversal:
         """Share the cursor with a loader over `rows` rows, which expects batches if `batched`."""
         name, order = type(self).__name__, self._sampling.order
         if self._sampling.batched != batched:
@@ -191,7 +191,7 @@ class NativeSampler(DistributedSampler[T_co]):
             )
         self._in_loader, self._replayed = True, False
         asked = self._asks_to_split if shard is None else shard
-        self._tracker.binding.give_split(self._has_ranks or asked)
+        self._traversal.binding.give_split(self._has_ranks or asked)
         return self._settled()
 
     def _refuse_if_replayed(self, method: str) -> None:
@@ -208,15 +208,15 @@ class NativeSampler(DistributedSampler[T_co]):
                 f"with workers, or Accelerate's). {harm}. Use seekloader.DataLoader."
             )
 
-    def _settled(self) -> Tracker:
-        """The tracker, brought up to date with a running pass. Call this before using it."""
+    def _settled(self) -> Traversal:
+        """The traversal, brought up to date with a running pass. Call this before using it."""
         if self._pass is not None:
             self._pass.settle()
-        return self._tracker
+        return self._traversal
 
     def _ranks(self) -> Topology:
-        scope, tracker = SCOPE.get(), self._tracker
-        return scope.topology(tracker.binding.given_topology) if scope else tracker.dealt_to()
+        scope, traversal = SCOPE.get(), self._traversal
+        return scope.topology(traversal.binding.given_topology) if scope else traversal.dealt_to()
 
     def _layout(self) -> Layout:
         if self._sampling.batched:
@@ -224,10 +224,10 @@ class NativeSampler(DistributedSampler[T_co]):
         return Layout(1, self.num_replicas)
 
     def _stretches(self) -> Iterator[Iterator[Any]]:
-        tracker, scope = self._settled(), SCOPE.get()
+        traversal, scope = self._settled(), SCOPE.get()
         if scope is not None:
-            tracker.refresh()
-            seed, epoch = scope.begin(tracker, self.seed)
+            traversal.refresh()
+            seed, epoch = scope.begin(traversal, self.seed)
             yield from self._view(seed, Place(epoch))
             return
         puller = identify_puller()
@@ -236,11 +236,11 @@ class NativeSampler(DistributedSampler[T_co]):
         self._replayed &= not puller.is_loader
         if self._in_loader and not puller.is_loader:
             # Only the loader's hand-over moves its cursor. Looking at its sampler does not.
-            tracker.refresh()
-            if not tracker.ledger.progress.empty:
-                yield from self._view(self.seed, tracker.ledger.progress.place_of_next_pass)
+            traversal.refresh()
+            if not traversal.ledger.progress.empty:
+                yield from self._view(self.seed, traversal.ledger.progress.place_of_next_pass)
             return
-        self._pass = SamplerPass(tracker, self._agreement, self._layout(), self.rank, puller)
+        self._pass = SamplerPass(traversal, self._agreement, self._layout(), self.rank, puller)
         yield from self._pass.stretches()
 
     def _view(self, seed: int, place: Place) -> Iterator[Iterator[Any]]:

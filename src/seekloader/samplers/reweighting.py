@@ -13,7 +13,7 @@ from seekloader.orders.mixture import MAX_CHANGES, MixtureOrder, Shares, same_sh
 from seekloader.ranks.binding import Binding
 from seekloader.samplers.editing import check_edits
 from seekloader.samplers.sampling import OrderSampling
-from seekloader.samplers.tracker import Tracker
+from seekloader.samplers.traversal import Traversal
 from seekloader.state.commits import Commits, with_rows
 from seekloader.state.format import State
 from seekloader.state.history import Place, Record
@@ -21,7 +21,7 @@ from seekloader.state.lookup import locate, rebuild_order
 from seekloader.state.progress import Progress
 
 
-class MixtureTracker(Tracker):
+class MixtureTraversal(Traversal):
     """A change belongs to a place in the order, and so is replayed after a move back.
 
     The exception is one that no batch has come from yet. It was promised for the next batch, so it

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from seekloader.orders.keys import derive_key
 from seekloader.ranks.binding import Binding
 from seekloader.ranks.topology import ALONE, Topology
-from seekloader.samplers.tracker import Tracker
+from seekloader.samplers.traversal import Traversal
 from seekloader.seeding.rng import Borrowed
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class EpochScope:
         self._epoch, self._seed, self._seed_shift, self._ranks = epoch, seed, seed_shift, ranks
         self.has_shuffled = False
         """Whether a pass has begun whose order follows the seed."""
-        self._next: WeakKeyDictionary[Tracker, tuple[int, int]] = WeakKeyDictionary()
+        self._next: WeakKeyDictionary[Traversal, tuple[int, int]] = WeakKeyDictionary()
 
     def call(self, streams: Borrowed | None, code: Callable[..., T], *args: Any) -> T:
         """Run a sampler's code in this scope, with any `streams` as the global generators."""
@@ -40,17 +40,17 @@ class EpochScope:
             return ALONE
         return self._ranks.given_topology or own or self._ranks.topology
 
-    def set_epoch(self, owner: Tracker, epoch: int) -> None:
+    def set_epoch(self, owner: Traversal, epoch: int) -> None:
         self._next[owner] = (epoch, 0)
 
-    def upcoming(self, owner: Tracker, seed: int) -> tuple[int, int]:
+    def upcoming(self, owner: Traversal, seed: int) -> tuple[int, int]:
         """The seed and the epoch of a sampler's next pass."""
         epoch, lap = self._next.get(owner, (self._epoch, 0))
         seed = self._seed if owner.binding.fixed_seed is None else seed + self._seed_shift
         # A further pass gets a seed of its own: the next epoch's order belongs to the next scope.
         return derive_key(seed, "lap", lap) if lap else seed, epoch
 
-    def begin(self, owner: Tracker, seed: int) -> tuple[int, int]:
+    def begin(self, owner: Traversal, seed: int) -> tuple[int, int]:
         """Like `upcoming`, and count that pass."""
         found = self.upcoming(owner, seed)
         epoch, lap = self._next.get(owner, (self._epoch, 0))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from seekloader.objects.recognise import calls_from, is_a, owners
 from seekloader.orders.dealing import Layout, SampleQueue, Step, deal, next_step
 from seekloader.ranks.handshake import Agreement
-from seekloader.samplers.tracker import Tracker
+from seekloader.samplers.traversal import Traversal
 
 _FIRST_STRETCH, _LONGEST_STRETCH = 64, 16384
 _BATCHERS = ("BatchSampler", "_BatchSamplerIterator")
@@ -76,9 +76,9 @@ class SamplerPass:
     _at_exit = staticmethod(sys.is_finalizing)
 
     def __init__(
-        self, tracker: Tracker, agreement: Agreement, layout: Layout, rank: int, puller: Puller
+        self, traversal: Traversal, agreement: Agreement, layout: Layout, rank: int, puller: Puller
     ) -> None:
-        self._tracker, self._agreement, self._puller = tracker, agreement, puller
+        self._traversal, self._agreement, self._puller = traversal, agreement, puller
         self._layout, self._rank = layout, rank
         self._out: tuple[Stretch, Iterator[Any]] | None = None
         self._ended = False
@@ -107,20 +107,24 @@ class SamplerPass:
         if taken:
             stop = stretch.start + taken * self._layout.world_size if left else stretch.stop
             self._ended = stretch.last and not left
-            ledger, step = self._tracker.ledger, Step(stretch.start, stop, self._ended)
+            ledger, step = self._traversal.ledger, Step(stretch.start, stop, self._ended)
             ledger.advance(stretch.queue.as_move(step), self._layout, taken)
 
     def stretches(self) -> Iterator[Iterator[Any]]:
-        tracker, ledger, binding = self._tracker, self._tracker.ledger, self._tracker.binding
+        traversal, ledger, binding = (
+            self._traversal,
+            self._traversal.ledger,
+            self._traversal.binding,
+        )
         was_left = ledger.progress.midway
         self._agreement.begin(binding)
-        if not tracker.begin(self._puller.peek):
+        if not traversal.begin(self._puller.peek):
             self._ended = True
             return
         number = ledger.progress.passes
         try:
             binding.need_ranks()
-            tracker.leave_spent_epoch(self._layout)
+            traversal.leave_spent_epoch(self._layout)
             self._sign(was_left)
             first_epoch = ledger.progress.cursor.epoch
             while not self._ended and ledger.progress.cursor.epoch <= first_epoch:
@@ -139,15 +143,15 @@ class SamplerPass:
 
     def _close(self, number: int) -> None:
         self.settle()
-        if (ledger := self._tracker.ledger).progress.passes == number:
+        if (ledger := self._traversal.ledger).progress.passes == number:
             ledger.end(finished=self._ended)
             if ledger.progress.peeking:
-                self._agreement.end_look(self._tracker.binding)
+                self._agreement.end_look(self._traversal.binding)
 
     def _sign(self, was_left: bool) -> None:
         """Ranks that shuffle make sure that it is one order. Like torch's, it may run alone."""
-        binding, sampling = self._tracker.binding, self._tracker.sampling
-        progress = self._tracker.ledger.progress
+        binding, sampling = self._traversal.binding, self._traversal.sampling
+        progress = self._traversal.ledger.progress
         facts: dict[str, Any] | None = None
         if sampling.follows_seed():
             binding.need_one_seed()
@@ -159,8 +163,8 @@ class SamplerPass:
         self._agreement.sign(binding, facts, required=False, announced=progress.announced)
 
     def _until_disturbed(self) -> Iterator[Iterator[Any]]:
-        ledger = self._tracker.ledger
-        queue = self._tracker.queue(ledger.progress.cursor)
+        ledger = self._traversal.ledger
+        queue = self._traversal.queue(ledger.progress.cursor)
         for stretch in stretches(queue, self._layout, self._rank):
             self._out = (stretch, iter(stretch.items))
             yield self._out[1]

@@ -1,4 +1,4 @@
-"""The tracker for whatever sampler a loader was given, and with it the answer to who splits."""
+"""The traversal for whatever sampler a loader was given, and with it the answer to who splits."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from seekloader.samplers.basic import SequentialSampler
 from seekloader.samplers.custom.distributed import DistributedSampling, is_stock_distributed
 from seekloader.samplers.custom.replay import ReplaySampling
 from seekloader.samplers.custom.sampler import CustomSampler, chain_of, rank_attribute
-from seekloader.samplers.custom.tracker import CustomTracker
+from seekloader.samplers.custom.traversal import CustomTraversal
 from seekloader.samplers.native import NativeSampler
-from seekloader.samplers.tracker import Tracker
+from seekloader.samplers.traversal import Traversal
 
 
 def is_native(sampler: Any) -> bool:
@@ -21,7 +21,7 @@ def is_native(sampler: Any) -> bool:
     return isinstance(sampler, NativeSampler) and type(sampler).__iter__ is NativeSampler.__iter__
 
 
-def adopt(dataset: Any, sampler: Any, batched: bool, shard: bool | None) -> Tracker:
+def adopt(dataset: Any, sampler: Any, batched: bool, shard: bool | None) -> Traversal:
     """`batched` says that `sampler` gives whole batches."""
     if is_native(sampler):
         native: NativeSampler[Any] = sampler
@@ -33,15 +33,17 @@ def adopt(dataset: Any, sampler: Any, batched: bool, shard: bool | None) -> Trac
     binding = _binding(chain, splitter, shard, f"{type(sampler).__name__} {length_of(dataset)}")
     doubt = _doubt(chain) if shard is None and splitter is None else None
     if is_stock:
-        return CustomTracker(DistributedSampling(sampler), binding, deals, doubt)
+        return CustomTraversal(DistributedSampling(sampler), binding, deals, doubt)
     if type(sampler) is data.SequentialSampler and not batched:
-        return Tracker(SequentialSampler(sampler.data_source)._sampling, binding, deals)
+        return Traversal(SequentialSampler(sampler.data_source)._sampling, binding, deals)
     # Batches that are not dealt differ by rank, and so would positions in samples.
     unit = "batch" if batched and not deals else "sample"
     custom = CustomSampler(sampler, batched and deals, None if deals else binding)
-    tracker = CustomTracker(replay := ReplaySampling(custom, dataset, unit), binding, deals, doubt)
-    replay.notices = tracker.ledger.notices
-    return tracker
+    traversal = CustomTraversal(
+        replay := ReplaySampling(custom, dataset, unit), binding, deals, doubt
+    )
+    replay.notices = traversal.ledger.notices
+    return traversal
 
 
 def _binding(chain: list[Any], splitter: Any, shard: bool | None, kind: str) -> Binding:
@@ -53,7 +55,7 @@ def _binding(chain: list[Any], splitter: Any, shard: bool | None, kind: str) -> 
         return Binding(kind, split, ranks)
     # With shard=False the native one does the splitting, which takes one seed on all ranks.
     binding = Binding(kind, native._asks_to_split if split is None else True, ranks)
-    binding.give(native._tracker.binding.fixed_seed, native._tracker.binding.given_topology)
+    binding.give(native._traversal.binding.fixed_seed, native._traversal.binding.given_topology)
     return binding
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from seekloader.orders.dealing import Layout, SampleQueue, Step
 from seekloader.orders.order import PureEpoch
-from seekloader.samplers.tracker import Tracker
+from seekloader.samplers.traversal import Traversal
 from seekloader.sources.epochs import Shifts
 from seekloader.state.history import Place
 from seekloader.workers.reader import Plan
@@ -54,7 +54,7 @@ class Dealing(NamedTuple):
 
 
 def plan_jobs(
-    tracker: Tracker,
+    traversal: Traversal,
     dealing: Dealing,
     place: Place,
     counts_batches: bool,
@@ -62,7 +62,7 @@ def plan_jobs(
     spares: bool,
 ) -> Iterator[Job]:
     """The jobs from `place` to its epoch's end, or through all later epochs if `endless`."""
-    seed, number, backlog = tracker.binding.seed, place.step, place.backlog
+    seed, number, backlog = traversal.binding.seed, place.step, place.backlog
 
     def jobs_of_epoch(queue: SampleQueue) -> Iterator[Job]:
         nonlocal number, backlog
@@ -76,7 +76,7 @@ def plan_jobs(
                 backlog = backlog.after(step.backlog)
 
     while True:
-        queue = tracker.queue(place)
+        queue = traversal.queue(place)
         jobs, job, order = jobs_of_epoch(queue), None, queue.epoch
         if spares:
             own_batches = counts_batches or not dealing.layout.batch_size

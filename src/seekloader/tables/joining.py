@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from seekloader.errors import MAX_COUNT, StateError, damaged
 from seekloader.objects.plain import from_plain, to_plain
 from seekloader.samplers.sampling import OrderSampling, Sampling
-from seekloader.samplers.tracker import Tracker
+from seekloader.samplers.traversal import Traversal
 from seekloader.state.commits import Committed, StepRows, dealt_in, with_rows
 from seekloader.state.format import State, check_identity
 from seekloader.state.history import Place
@@ -13,37 +13,37 @@ from seekloader.state.joining import check_one_run, furthest, joined
 from seekloader.state.lookup import locate, rebuild_order
 
 
-def join(states: Sequence[State], tracker: Tracker, loading: bool) -> State:
-    """`states` are in the ranks' order. Unless `loading`, `tracker` is the slowest rank's."""
+def join(states: Sequence[State], traversal: Traversal, loading: bool) -> State:
+    """`states` are in the ranks' order. Unless `loading`, `traversal` is the slowest rank's."""
     check_one_run(states)
     for state in states:
         check_identity(state.identity, states[0].identity)
-    tracker.refresh(at_once=loading)
+    traversal.refresh(at_once=loading)
     # A custom sampler can be looked up ahead of its place, but not always behind it.
-    before = tracker.state() if loading and not tracker.sampling.pure else None
+    before = traversal.state() if loading and not traversal.sampling.pure else None
     if before is not None:
-        tracker.restore(min(states, key=lambda state: state.place.step)._replace(open_rows=None))
+        traversal.restore(min(states, key=lambda state: state.place.step)._replace(open_rows=None))
     try:
-        return _joined(states, tracker.sampling)
+        return _joined(states, traversal.sampling)
     except StateError:
         raise
     except (TypeError, ValueError, OverflowError) as error:
         raise damaged("the ranks' open rows cannot be read") from error
     finally:
         if before is not None:
-            tracker.restore(before._replace(open_rows=None))
+            traversal.restore(before._replace(open_rows=None))
 
 
-def check_in_step(states: Sequence[State], tracker: Tracker) -> None:
+def check_in_step(states: Sequence[State], traversal: Traversal) -> None:
     """For states that list no open rows: only an epoch's uneven end may set their ranks apart."""
-    first, length = states[0].place, tracker.sampling.length()
+    first, length = states[0].place, traversal.sampling.length()
     for rank, place in enumerate(state.place for state in states):
         early, late = sorted((first, place), key=lambda one: one.step)
-        if not tracker.splits:
+        if not traversal.splits:
             apart = early.position and late.position and early[:2] != late[:2]
         elif late.step == early.step + 1 and not late.position:
             # This rank may have had no part in the last step.
-            counted = not (tracker.sampling.batched or early.edits)
+            counted = not (traversal.sampling.batched or early.edits)
             apart = counted and length is not None and length - early.position > rank
         else:
             apart = late.step != early.step

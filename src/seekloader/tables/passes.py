@@ -53,7 +53,7 @@ class TablePass(Pass):
 
     def __init__(self, source: "TableSource", options: Options) -> None:
         self._source, self._options, self._run = source, options, source.run
-        self._tracker, self._ledger = source.tracker, source.run.ledger
+        self._traversal, self._ledger = source.traversal, source.run.ledger
         self._pads_alone = source.run.settings.pads_alone  # as it was when the pass began
         self._dealing = source.dealing()  # of the latest plan
         self._announced: int | None = None
@@ -67,14 +67,14 @@ class TablePass(Pass):
         if progress.place_of_next_pass.step == progress.cursor.step:  # The last pass was no peek.
             self._catch_up()
         self._run.executor.begin(options)
-        self._tracker.begin()
-        self._is_compared = self._tracker.shares_rows and self._run.compares_ranks
+        self._traversal.begin()
+        self._is_compared = self._traversal.shares_rows and self._run.compares_ranks
 
     # Planning.
 
     def align(self) -> None:
         self._dealing = self._source.dealing(self._pads_alone)
-        self._tracker.leave_spent_epoch(self._dealing.layout)
+        self._traversal.leave_spent_epoch(self._dealing.layout)
 
     def steps(self) -> Iterator[Offer]:
         source, executor = self._source, self._run.executor
@@ -85,9 +85,9 @@ class TablePass(Pass):
         (key, results), executor.ahead = executor.ahead or (None, None), None
         endless = self._runs_on()
         if results is None or key != self._plan_key(place.point):
-            step, rank_slice = next(self._tracker.queue(place).steps(layout, rank), (None, None))
+            step, rank_slice = next(self._traversal.queue(place).steps(layout, rank), (None, None))
             if step is not None and self._first_step is None:
-                self._first_step = self._tracker.sampling.fingerprint(step)
+                self._first_step = self._traversal.sampling.fingerprint(step)
             if rank_slice is None:
                 self._pass_over(step, layout)
                 return iter(())
@@ -100,7 +100,7 @@ class TablePass(Pass):
         source.tell_samplers(epoch)
         self._shifts = run.dataset_epochs.shifts(epoch)
         announce(self._options, run.binding.seed, epoch, self._shifts)
-        self._tracker.refresh()
+        self._traversal.refresh()
         place = self._ledger.progress.cursor
         if run.settings.checks and not run.is_copy and epoch_listeners(source.dataset):
             source.rows.enter(place)
@@ -111,7 +111,7 @@ class TablePass(Pass):
     def _runs_on(self) -> bool:
         """Whether the workers may fetch on into the next epoch."""
         options = self._options
-        may = options.persistent_workers and options.in_order and self._tracker.sampling.pure
+        may = options.persistent_workers and options.in_order and self._traversal.sampling.pure
         # A dataset that knows its epoch may share it with all workers, or change its length.
         return may and not knows_epoch(options.dataset)
 
@@ -122,14 +122,14 @@ class TablePass(Pass):
     def _jobs(self, place: Place, endless: bool) -> Iterator[Job]:
         source, spares = self._source, self._options.max_errors > 0
         jobs = plan_jobs(
-            self._tracker, self._dealing, place, source.counts_batches, endless, spares
+            self._traversal, self._dealing, place, source.counts_batches, endless, spares
         )
         if shifts := self._shifts:
             jobs = (job._replace(shifts=shifts) for job in jobs)
         return jobs if self._options.in_order else source.owed.jobs(place, jobs)
 
     def _fetch(self, jobs: Iterator[Job]) -> Iterator[Result]:
-        options, executor, sampling = self._options, self._run.executor, self._tracker.sampling
+        options, executor, sampling = self._options, self._run.executor, self._traversal.sampling
         workers = options.num_workers or 1
         if options.in_order:
             plan = in_turns(jobs, workers)
@@ -150,10 +150,10 @@ class TablePass(Pass):
 
     def _offers(self, results: Iterator[Result], endless: bool) -> Iterator[Offer]:
         source, options, ledger = self._source, self._options, self._ledger
-        sampling, (layout, rank) = self._tracker.sampling, self._dealing
+        sampling, (layout, rank) = self._traversal.sampling, self._dealing
         spans, prefetches, ends = None, options.num_workers > 0, False
         if not options.in_order:  # The cursor counts the steps as if they had come in order.
-            spans = self._tracker.queue(ledger.progress.cursor).steps(layout, rank)
+            spans = self._traversal.queue(ledger.progress.cursor).steps(layout, rank)
         records = ledger.commits is not None
         for result in results:
             job: Job = result.work
@@ -196,9 +196,9 @@ class TablePass(Pass):
         if self._source.in_order_because is not None:
             record(self._source, span, size)
             return
-        ledger, sampling = self._ledger, self._tracker.sampling
+        ledger, sampling = self._ledger, self._traversal.sampling
         place = ledger.progress.cursor
-        after, queue = place.dealt_in(layout).after(span), self._tracker.queue(place)
+        after, queue = place.dealt_in(layout).after(span), self._traversal.queue(place)
         before, end = SavePoint(place), None
         if sampling.pure:
             # An epoch computes ahead for one rank's positions, so all ranks' need a copy of it.
@@ -224,7 +224,7 @@ class TablePass(Pass):
         layout, rank = self._dealing
         if layout.drop_last:
             return False
-        queue = self._tracker.queue(self._ledger.progress.cursor.after(step))
+        queue = self._traversal.queue(self._ledger.progress.cursor.after(step))
         if layout.split == "whole":
             return next(queue.steps(layout, rank))[1] is None
         return queue.reach(queue.start + rank + 1) <= queue.start + rank
@@ -239,14 +239,14 @@ class TablePass(Pass):
             return
         if cursor.point == (latest.epoch, latest.span.stop, latest.step + 1):
             layout = layout or latest.layout
-            step, _ = next(self._tracker.queue(cursor).steps(layout, 0), (None, None))
+            step, _ = next(self._traversal.queue(cursor).steps(layout, 0), (None, None))
             self._pass_over(step, layout)
 
     def _pass_over(self, step: Step | None, layout: Layout) -> None:
         if step is None:
             self._ledger.roll_over()
             return
-        self._tracker.sampling.handed(step)
+        self._traversal.sampling.handed(step)
         if self._ledger.commits is not None:
             self._record(step, layout, 0)
         self._ledger.advance(step, layout)
@@ -271,7 +271,7 @@ class TablePass(Pass):
         if not self._options.in_order:
             self._source.owed.offer(failed.result.work, cursor, failed.span)
         # A custom sampler's step is on record only while it is the one planned.
-        step, _ = next(self._tracker.queue(cursor).steps(layout, rank))
+        step, _ = next(self._traversal.queue(cursor).steps(layout, rank))
         self._pass_over(step, layout)
 
     def _standing(self) -> tuple[int, ...]:
@@ -288,13 +288,13 @@ class TablePass(Pass):
     def facts(self) -> Facts | None:
         if not self._is_compared:
             return None
-        replayed = self._tracker.splits and not self._tracker.sampling.pure
+        replayed = self._traversal.splits and not self._traversal.sampling.pure
         return self._facts | ({INDICES: self._first_step} if replayed else {})
 
     def _order_facts(self, place: Place) -> Facts:
-        sampling = self._tracker.sampling
+        sampling = self._traversal.sampling
         facts: Facts = {"dataset length": length_of(self._source.dataset)}
-        if not self._tracker.splits:  # Ranks may be at other positions, in batches of their own.
+        if not self._traversal.splits:  # Ranks may be at other positions, in batches of their own.
             return facts | {"epoch": place.epoch, "being in mid-epoch": place.position > 0}
         identity = sampling.identity()
         facts["order"] = identity.kind, identity.size, identity.params

@@ -52,7 +52,7 @@ from seekloader.workers.options import Options
 
 
 class TableSource(Source):
-    """Its place is in a `Tracker`, which it shares with its sampler if that is a native one."""
+    """Its place is in a `Traversal`, which it shares with its sampler if that is a native one."""
 
     def __init__(self, dataset: Any, sampler: Any, batch_sampler: Any, settings: Settings) -> None:
         """`batch_sampler` is one that the user gave."""
@@ -61,15 +61,15 @@ class TableSource(Source):
         batched = batch_sampler is not None and type(batch_sampler) is not data.BatchSampler
         self._top = batch_sampler if batched else sampler
         self._is_native = is_native(self._top)
-        self.tracker = adopt(dataset, self._top, batched, settings.shard)
-        self.run = Run(dataset, settings, self.tracker.ledger, self.tracker.binding)
-        self.counts_batches = batched and not self.tracker.sampling.batched
+        self.traversal = adopt(dataset, self._top, batched, settings.shard)
+        self.run = Run(dataset, settings, self.traversal.ledger, self.traversal.binding)
+        self.counts_batches = batched and not self.traversal.sampling.batched
         """Whether each of the order's "samples" is a whole batch."""
         self._split = self._own_split()
         self._goes_on_strided = False  # A loaded run has dealt its rows to the ranks in turn.
         self._excluded: list[Indices] = []  # by this run's own calls, which a load does not undo
         self.budget, self.rows, self.owed = ErrorBudget(), RowsOfRun(dataset), OwedJobs()
-        self.tracker.rows = self.rows.to_save()
+        self.traversal.rows = self.rows.to_save()
         self.note_binding()
 
     # The samplers.
@@ -98,16 +98,16 @@ class TableSource(Source):
 
     def tell_samplers(self, epoch: int) -> None:
         """Tell those that are never run which epoch it is."""
-        tracker = self.tracker
-        scope = EpochScope(epoch, ranks=tracker.binding if tracker.splits else None)
+        traversal = self.traversal
+        scope = EpochScope(epoch, ranks=traversal.binding if traversal.splits else None)
         if self._is_native:
             scope.call(None, tell_epoch, [self._top], epoch)
-        elif isinstance(tracker.sampling, DistributedSampling):
-            scope.call(None, tracker.sampling.epochs.settled().apply, [self._top], epoch)
+        elif isinstance(traversal.sampling, DistributedSampling):
+            scope.call(None, traversal.sampling.epochs.settled().apply, [self._top], epoch)
 
     def read_ahead(self) -> None:
         """Read a custom sampler one step ahead, for a framework whose own loader does."""
-        if isinstance(sampling := self.tracker.sampling, ReplaySampling):
+        if isinstance(sampling := self.traversal.sampling, ReplaySampling):
             sampling.sampler.is_expected_ahead = True
 
     def announce_epoch(self, epoch: int) -> bool:
@@ -115,18 +115,18 @@ class TableSource(Source):
 
         One whose order would change by being told twice is left to the pass.
         """
-        sampling, seed = self.tracker.sampling, self.run.binding.seed
+        sampling, seed = self.traversal.sampling, self.run.binding.seed
         return isinstance(sampling, ReplaySampling) and sampling.announce(seed, epoch)
 
     def announce_as_saved(self) -> None:
         """After a load: tell such a sampler twice all the same, if the saved run had done so."""
-        if isinstance(sampling := self.tracker.sampling, ReplaySampling):
+        if isinstance(sampling := self.traversal.sampling, ReplaySampling):
             sampling.announce_as_saved(self.run.binding.seed, self.run.ledger.progress.cursor)
 
     # The layout.
 
     def _own_split(self) -> Split:
-        sampling = self.tracker.sampling
+        sampling = self.traversal.sampling
         if sampling.batched:
             return "whole"
         if self._is_native or self.counts_batches or isinstance(sampling, DistributedSampling):
@@ -138,8 +138,8 @@ class TableSource(Source):
 
     def dealing(self, pads_alone: bool | None = None) -> Dealing:
         """How the order is cut into steps now. A pass keeps the `pads_alone` that it began with."""
-        ranks, settings = self.tracker.dealt_to(), self.run.settings
-        size = 0 if self.tracker.sampling.batched else settings.batch_size or 1
+        ranks, settings = self.traversal.dealt_to(), self.run.settings
+        size = 0 if self.traversal.sampling.batched else settings.batch_size or 1
         size = self.run.rank_batch_size(0 if self.counts_batches else size) or size
         split = self._split
         # One rank has the same rows either way.
@@ -154,7 +154,7 @@ class TableSource(Source):
         tail = self.run.tail
         if self.run.settings.drop_last and self.run.binding.sampler_topology is None:
             tail = "exact"  # An incomplete step is dropped, even if padding would fill it.
-        elif isinstance(self.tracker.sampling, DistributedSampling) and self._top.drop_last:
+        elif isinstance(self.traversal.sampling, DistributedSampling) and self._top.drop_last:
             return "trim"
         return "alone" if pads_alone else tail
 
@@ -164,7 +164,7 @@ class TableSource(Source):
         return TablePass(self, options)
 
     def draws(self) -> Draws:
-        if self.tracker.splits:
+        if self.traversal.splits:
             return Draws()
         binding, chain = self.run.binding, () if self._is_native else chain_of(self._top)
         by_index = binding.sampler_topology is not None or any(map(rank_attribute, chain))
@@ -172,7 +172,7 @@ class TableSource(Source):
 
     def shared_with_copy(self, options: Options) -> StandIns:
         shared = as_is(options.dataset)
-        if isinstance(sampling := self.tracker.sampling, ReplaySampling):
+        if isinstance(sampling := self.traversal.sampling, ReplaySampling):
             shared |= sampling.stand_ins(self.place().epoch)
         if epoch_listeners(options.dataset):  # Its `set_epoch` may shuffle it.
             shared |= with_own_tables(options.dataset)
@@ -183,9 +183,9 @@ class TableSource(Source):
     def move(self, move: Move) -> None:
         match move:
             case NameEpoch(epoch):
-                self.tracker.set_epoch(epoch)
+                self.traversal.set_epoch(epoch)
             case Seek(epoch, position):
-                self.tracker.seek(epoch, position)
+                self.traversal.seek(epoch, position)
             case Skip(samples):
                 self._skip(samples)
             case Exclude(indices):
@@ -200,10 +200,10 @@ class TableSource(Source):
                 "With a batch sampler that the loader does not split, the position counts batches "
                 "and not samples. Use loader.seek(loader.epoch, loader.position + batches)."
             )
-        self.tracker.skip(samples)
+        self.traversal.skip(samples)
 
     def _exclude(self, indices: Iterable[int]) -> None:
-        if not self.tracker.sampling.pure:
+        if not self.traversal.sampling.pure:
             raise TypeError(
                 "exclude() needs shuffle=, a native sampler or torch's DistributedSampler. With "
                 "any other, the loader cannot tell where the rows will come, or how long an epoch "
@@ -211,10 +211,10 @@ class TableSource(Source):
             )
         self.run.need_order("exclude()")
         need_commits(self, "exclude()")
-        self.tracker.refresh()
+        self.traversal.refresh()
         size = length_of(self.dataset)
         asked = new_exclusions(indices, MAX_COUNT if size is None else size, ())
-        self.tracker.exclude(asked)
+        self.traversal.exclude(asked)
         self._excluded.append(asked)
 
     def _resize(self, batch_size: int) -> None:
@@ -240,7 +240,7 @@ class TableSource(Source):
         layout = self.dealing().layout
         if layout.split != "whole" or layout.tail != "exact" or layout.drop_last:
             return False
-        queue, size = self.tracker.queue(place), self.run.rank_batch_size(batch_size)
+        queue, size = self.traversal.queue(place), self.run.rank_batch_size(batch_size)
         if layout.world_size == 1 or (step := queue.step(layout)) is None:
             return False
         return len(step.ends) < min(-(-step.size // size), layout.world_size)
@@ -249,12 +249,12 @@ class TableSource(Source):
 
     def save(self) -> Draft:
         self.run.need_order("state_dict()")
-        self.tracker.rows = self.rows.to_save()
-        return Draft(self.budget.stamp(self.tracker.state(), self.run.topology))
+        self.traversal.rows = self.rows.to_save()
+        return Draft(self.budget.stamp(self.traversal.state(), self.run.topology))
 
     def with_later_changes(self, state: State, then: Place) -> State:
         """The `state` of `then`, with the weights, exclusions and jumps of the step since."""
-        if not self.tracker.sampling.pure:
+        if not self.traversal.sampling.pure:
             return state
         ledger, rank = self.run.ledger, self.dealing().rank
         commits, latest = Commits(ledger.notices), ledger.entry.latest
@@ -263,32 +263,32 @@ class TableSource(Source):
             if latest.step != then.step:
                 return state
             place = then if then.epoch == latest.epoch else then.moved(latest.epoch)
-            queue, layout = self.tracker.queue(place), latest.layout
+            queue, layout = self.traversal.queue(place), latest.layout
             step = queue.step(layout)
             assert step is not None
             dealt = dealt_in(queue, step, layout)
             opened = OpenStep(place.step, SavePoint(place), 1, dealt, 0, rank)
             commits.record(opened, place.dealt_in(layout).after(latest.span))
-        now = self.tracker.state(commits)
+        now = self.traversal.state(commits)
         return state._replace(place=now.place, extra=now.extra)
 
     def restore(self, state: State, appended: bool) -> None:
-        tracker, saved = self.tracker, self.tracker.with_own_rows(state)
+        traversal, saved = self.traversal, self.traversal.with_own_rows(state)
         if self.run.settings.checks and self.rows.differ(saved, appended):
             raise StateError(OTHER_ROWS)
         spent = spent_in(saved, self.run.topology)
-        tracker.restore(tracker.appended(state) if appended else state)
+        traversal.restore(traversal.appended(state) if appended else state)
         self._after_restoring(spent, saved.rows)
 
     def restore_torchdata(self, saved: Mapping[str, Any], lacking: Mapping[str, int]) -> None:
         """Go on from a state of torchdata's, with `lacking` for what it does not hold."""
-        tracker = self.tracker
+        traversal = self.traversal
         if (state := state_of_native_sampler(saved)) is not None:
-            tracker.load(state)
+            traversal.load(state)
         else:
-            tracker.refresh(at_once=True)
-            with tracker.binding.without_seed():
-                tracker.load(translate(tracker, saved, **lacking))
+            traversal.refresh(at_once=True)
+            with traversal.binding.without_seed():
+                traversal.load(translate(traversal, saved, **lacking))
         self._after_restoring([], None)
 
     def _after_restoring(self, spent: list[int], rows: Rows | None) -> None:
@@ -300,7 +300,7 @@ class TableSource(Source):
         self.owed = OwedJobs()
         if self._excluded:
             self._excluded = [np.concatenate(self._excluded)]
-            self.tracker.exclude(self._excluded[0])
+            self.traversal.exclude(self._excluded[0])
 
     def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
         found = [format_.decode(state) for state in states]
@@ -310,9 +310,9 @@ class TableSource(Source):
             first, *others = map(format_.encode, found)
             if any(other != first for other in others):
                 by_rank = tuple({entry["rank"]: entry for entry in spent}.values())
-                return format_.encode(join(found, self.tracker, loading)._replace(ranks=by_rank))
+                return format_.encode(join(found, self.traversal, loading)._replace(ranks=by_rank))
         merged = super().join(states, loading)
-        check_in_step(found, self.tracker)
+        check_in_step(found, self.traversal)
         return merged
 
     # Questions.
@@ -320,7 +320,7 @@ class TableSource(Source):
     @property
     def in_order_because(self) -> str | None:
         """Why steps can only be committed whole and in order, if that is so."""
-        if not (self.tracker.per_rank or self.counts_batches):
+        if not (self.traversal.per_rank or self.counts_batches):
             return None
         return (
             "the sampler and not the loader splits the data, so open rows could not be shared out "
@@ -328,7 +328,7 @@ class TableSource(Source):
         )
 
     def describe(self) -> SourceInfo:
-        tracker, sampling, layout, problems = self.tracker, self.tracker.sampling, None, []
+        traversal, sampling, layout, problems = self.traversal, self.traversal.sampling, None, []
         try:
             layout = self.dealing().layout
         except ValueError as error:  # The first pass would raise this.
@@ -338,8 +338,8 @@ class TableSource(Source):
             sampling.resume,
             problems,
             layout,
-            splits=tracker.splits,
-            per_rank=tracker.per_rank or not tracker.shares_rows,
+            splits=traversal.splits,
+            per_rank=traversal.per_rank or not traversal.shares_rows,
             follows_seed=sampling.follows_seed(),
             ambiguous=names.get(sampling.identity().kind, f"a {type(self._top).__name__}"),
             in_order_because=self.in_order_because,
@@ -348,9 +348,9 @@ class TableSource(Source):
         )
 
     def identity(self) -> Facts:
-        tracker, sampling = self.tracker, self.tracker.sampling
+        traversal, sampling = self.traversal, self.traversal.sampling
         layout, seed = self.dealing().layout, self.run.binding.seed
-        tracker.refresh()
+        traversal.refresh()
         place, identity = self.run.ledger.progress.place_without_peek, sampling.identity()
         facts = {
             "seed": seed,
@@ -361,49 +361,51 @@ class TableSource(Source):
         }
         if sampling.pure:
             facts["order's settings"] = sampling.save(place)
-            facts["epoch from torchdata"] = sampling.inherited() if tracker.splits else None
-        elif tracker.splits and layout.world_size > 1:
+            facts["epoch from torchdata"] = sampling.inherited() if traversal.splits else None
+        elif traversal.splits and layout.world_size > 1:
             facts["sampler's next indices"] = sampling.opening(seed, place.epoch)
-        compares = self.run.settings.checks and tracker.shares_rows
+        compares = self.run.settings.checks and traversal.shares_rows
         return facts | {ROWS: fingerprint(self.dataset) if compares else None}
 
     def place(self) -> Place:
         place = super().place()
-        return self.tracker.shown(self.dealing().layout) if place.position else place
+        return self.traversal.shown(self.dealing().layout) if place.position else place
 
     def count(self, whole: bool) -> int:
-        self.tracker.refresh()
+        self.traversal.refresh()
         if not whole and self.run.ledger.progress.empty:
             return 0
         place = self.place()
         start = Place(place.epoch, edits=place.edits) if whole else place
         layout, rank = self.dealing()
-        return self.tracker.count(layout, rank, start)
+        return self.traversal.count(layout, rank, start)
 
     def indices_at(self, step: int) -> list[Any]:
         self.run.need_order("indices_at()")
-        if self.tracker.per_rank and self.run.binding.sampler_topology is not None:
+        if self.traversal.per_rank and self.run.binding.sampler_topology is not None:
             raise ValueError(
                 "The sampler splits the data itself, so this rank cannot know the other ranks' "
                 "samples. Log loader.last_batch on each rank, or let the loader split the data."
             )
-        indices = self.tracker.indices_at(step, self.dealing().layout)
+        indices = self.traversal.indices_at(step, self.dealing().layout)
         return list(indices[0]) if self.counts_batches else indices
 
     def gathering(self, latest: BatchInfo) -> Topology:
         """The ranks that have the step of `latest`. Raises on all alike if some will lack one."""
         self.run.need_order("gather()")
-        tracker, layout, span = self.tracker, latest.layout, latest.span
+        traversal, layout, span = self.traversal, latest.layout, latest.span
         if layout.tail == "exact" and not layout.drop_last:
             if span.last:
                 uneven = (len(span.ends) or span.size) < layout.world_size
             else:
                 cursor, last_rank = self.run.ledger.progress.cursor, layout.world_size - 1
                 place = cursor._replace(epoch=latest.epoch, position=span.stop)
-                uneven = tracker.count(layout, 0, place) != tracker.count(layout, last_rank, place)
+                uneven = traversal.count(layout, 0, place) != traversal.count(
+                    layout, last_rank, place
+                )
             if uneven:
                 raise RuntimeError(
                     'With tail="exact", some ranks have no batch in this epoch\'s last step, so '
                     'gather() would hang there. Use tail="pad": gather() removes the padding.'
                 )
-        return self.run.topology if tracker.per_rank else tracker.dealt_to()
+        return self.run.topology if traversal.per_rank else traversal.dealt_to()

@@ -209,7 +209,7 @@ class StatefulPass(TablePass):
         states = [own._replace(epoch=-1) if own and not midway else own for own in states]
         plan = in_turns(jobs, options.num_workers, copies.turn * midway)
         reader = StatefulFetcher(options, self._source.draws(), run.binding.noise_rank)
-        shallow = self._tracker.sampling.pace(self._dealing.layout) == "ahead"
+        shallow = self._traversal.sampling.pace(self._dealing.layout) == "ahead"
         return run.executor.run(options, reader, plan, self._seeds(), states, shallow=shallow)
 
     def _fetch_here(self, jobs: Iterator[Job]) -> Iterator[Result]:

@@ -204,7 +204,7 @@ class CustomSampler:
         natives = [s for s in self.chain if isinstance(s, NativeSampler)]
         others = [s for s in self.chain if not isinstance(s, NativeSampler)]
         self.has_natives = bool(natives)
-        self._native_seed = (natives[0]._tracker.binding.fixed_seed or 0) if natives else None
+        self._native_seed = (natives[0]._traversal.binding.fixed_seed or 0) if natives else None
         self.trusted = all(type(sampler) in _TORCH_TYPES for sampler in self.chain)
         """Whether it is known to depend on nothing but its generators and the epoch."""
         self.stateful = next((sampler for sampler in others if has_state(sampler)), None)

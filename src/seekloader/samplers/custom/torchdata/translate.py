@@ -12,7 +12,7 @@ from seekloader.samplers.custom.resume_point import Prefix, ResumePoint
 from seekloader.samplers.custom.torchdata.reading import Reading, is_torchdata_shuffle, read
 from seekloader.samplers.inherited import InheritedOrder, draw_epoch
 from seekloader.samplers.sampling import OrderSampling, Sampling
-from seekloader.samplers.tracker import Tracker
+from seekloader.samplers.traversal import Traversal
 from seekloader.state.format import State
 from seekloader.state.history import Place
 
@@ -24,7 +24,7 @@ _MEANINGS = {
 
 
 def translate(
-    tracker: Tracker,
+    traversal: Traversal,
     saved: Mapping[str, Any],
     *,
     epoch: int | None = None,
@@ -33,9 +33,9 @@ def translate(
     step: int = 0,
 ) -> State:
     """The state is a split one if the saved run's ranks shared one order."""
-    found, sampling = read(saved), tracker.sampling
+    found, sampling = read(saved), traversal.sampling
     batch_size = found.batch_size or batch_size
-    if world_size is None and not _may_have_been_split(tracker, found):
+    if world_size is None and not _may_have_been_split(traversal, found):
         world_size = 1
     # A finished epoch needs neither size, and one that has not begun has nothing to multiply.
     midway = not found.finished and found.batches + found.later_batches > 0
@@ -52,7 +52,7 @@ def translate(
     place, ended = Place(epoch, 0, step), found.finished
     if midway:
         if ranks > 1:
-            _check_split(tracker, found, ranks)
+            _check_split(traversal, found, ranks)
         samples = (found.samples or 0) + uncounted * size
         length = _length(sampling, found)
         # The last batch may have been short, and the last step padded.
@@ -67,20 +67,20 @@ def translate(
     if ended:
         place = Place(whole_number("the next epoch", epoch + 1), 0, step)
 
-    state = _state_at(tracker, found, place, ended, ranks)
+    state = _state_at(traversal, found, place, ended, ranks)
     was_split = ranks > 1 and found.generator is None
     return state._replace(split=state.split or was_split)
 
 
-def _state_at(tracker: Tracker, found: Reading, place: Place, ended: bool, ranks: int) -> State:
-    sampling = tracker.sampling
-    if found.generator is not None and (state := _of_shuffle(tracker, found, place, ended)):
+def _state_at(traversal: Traversal, found: Reading, place: Place, ended: bool, ranks: int) -> State:
+    sampling = traversal.sampling
+    if found.generator is not None and (state := _of_shuffle(traversal, found, place, ended)):
         return state
-    if ranks == 1 and (state := _of_stateful_sampler(tracker, found, place)):
+    if ranks == 1 and (state := _of_stateful_sampler(traversal, found, place)):
         return state
     if _has_own_state(found) or (place.position and not _repeats_order(sampling, found)):
         raise _refusal(found, place)
-    return tracker.describe(place, sampling.save(place))
+    return traversal.describe(place, sampling.save(place))
 
 
 def _ask(**lacking: bool) -> None:
@@ -95,7 +95,7 @@ def _ask(**lacking: bool) -> None:
         )
 
 
-def _check_split(tracker: Tracker, found: Reading, ranks: int) -> None:
+def _check_split(traversal: Traversal, found: Reading, ranks: int) -> None:
     """One rank's count times `ranks` is a position only in an order that all ranks shared."""
     if found.generator is not None:
         raise StateError(
@@ -104,7 +104,7 @@ def _check_split(tracker: Tracker, found: Reading, ranks: int) -> None:
             "load one and the same state on all ranks, or build the loader with shard=False and "
             "load each rank's own."
         )
-    if not tracker.deals or tracker.binding.is_split is False:
+    if not traversal.deals or traversal.binding.is_split is False:
         raise StateError(
             f"world_size={ranks} says that the ranks shared one order, but here each rank has its "
             "own, since the loader does not split the data. Pass world_size=1, and load each "
@@ -112,15 +112,15 @@ def _check_split(tracker: Tracker, found: Reading, ranks: int) -> None:
         )
 
 
-def _may_have_been_split(tracker: Tracker, found: Reading) -> bool:
+def _may_have_been_split(traversal: Traversal, found: Reading) -> bool:
     return (
-        isinstance(tracker.sampling, DistributedSampling)
+        isinstance(traversal.sampling, DistributedSampling)
         or (
-            tracker.deals
-            and tracker.binding.is_split is not False
-            and tracker.topology.world_size > 1
+            traversal.deals
+            and traversal.binding.is_split is not False
+            and traversal.topology.world_size > 1
         )
-        or (tracker.sampling.pure and _is_distributed_samplers(found.sampler_state))
+        or (traversal.sampling.pure and _is_distributed_samplers(found.sampler_state))
     )
 
 
@@ -155,24 +155,24 @@ def _repeats_order(sampling: Sampling, found: Reading) -> bool:
     return fixed and found.generator is None
 
 
-def _of_shuffle(tracker: Tracker, found: Reading, place: Place, ended: bool) -> State | None:
-    sampling, generator = tracker.sampling, found.generator
+def _of_shuffle(traversal: Traversal, found: Reading, place: Place, ended: bool) -> State | None:
+    sampling, generator = traversal.sampling, found.generator
     assert generator is not None
     if is_torchdata_shuffle(sampler := _foreign_sampler(sampling)):
         shape = RandomOrder(len(sampler.data_source), sampler.num_samples, sampler.replacement)
         generator = draw_epoch(shape, generator)[1] if ended else generator
-        return tracker.describe(place, ResumePoint(place.epoch, to_plain([generator])).encode())
+        return traversal.describe(place, ResumePoint(place.epoch, to_plain([generator])).encode())
     if ended or not (
         isinstance(sampling, OrderSampling) and isinstance(sampling.order, RandomOrder)
     ):
         return None
     inherited = InheritedOrder(sampling.order, place.epoch, generator)
-    return tracker.describe(place, sampling.save(place))._replace(borrowed=inherited.record)
+    return traversal.describe(place, sampling.save(place))._replace(borrowed=inherited.record)
 
 
-def _of_stateful_sampler(tracker: Tracker, found: Reading, place: Place) -> State | None:
+def _of_stateful_sampler(traversal: Traversal, found: Reading, place: Place) -> State | None:
     """The user's sampler takes its own state back, as it would from torchdata."""
-    sampling = tracker.sampling
+    sampling = traversal.sampling
     if sampling.resume != "sampler-state" or sampling.batched or found.sampler_state is None:
         return None
     if found.samples is None or found.iterator_state is not None:
@@ -182,9 +182,9 @@ def _of_stateful_sampler(tracker: Tracker, found: Reading, place: Place) -> Stat
     point = ResumePoint(place.epoch, sampling.save(Place())["generators"])
     own, prefix = to_plain(found.sampler_state), Prefix(found.samples)
     if not place.position:
-        return tracker.describe(place, point._replace(start_state=own).encode())
+        return traversal.describe(place, point._replace(start_state=own).encode())
     point = point._replace(given=prefix, base=prefix, base_state=own)
-    return tracker.describe(place, point.encode())
+    return traversal.describe(place, point.encode())
 
 
 def _refusal(found: Reading, place: Place) -> StateError:

@@ -1,4 +1,4 @@
-"""The tracker of somebody's sampler, which sees how the program gives that its epochs."""
+"""The traversal of somebody's sampler, which sees how the program gives that its epochs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +10,12 @@ from seekloader.samplers.custom.distributed import DistributedSampling
 from seekloader.samplers.custom.epochs import Call, SamplerEpochs
 from seekloader.samplers.custom.relay import Request, has_set_epoch, listen
 from seekloader.samplers.custom.replay import ReplaySampling
-from seekloader.samplers.tracker import Tracker
+from seekloader.samplers.traversal import Traversal
 from seekloader.state.format import State
 from seekloader.state.history import Place
 
 
-class CustomTracker(Tracker):
+class CustomTraversal(Traversal):
     sampling: ReplaySampling | DistributedSampling
 
     def __init__(

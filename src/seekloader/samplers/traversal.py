@@ -20,8 +20,8 @@ from seekloader.state.ledger import Ledger
 from seekloader.state.lookup import contradicts_history, locate
 
 
-class Tracker:
-    """A native sampler and the loader around it share one tracker, and so one state."""
+class Traversal:
+    """A native sampler and the loader around it share one traversal, and so one state."""
 
     def __init__(
         self, sampling: Sampling, binding: Binding, deals: bool = True, doubt: str | None = None
