@@ -419,18 +419,18 @@ def test_a_copy_of_a_loader_goes_on_like_the_original(named):
     if named:
         loader.dataset.set_epoch(named)
     take(loader), take(loader)
-    for twin in (copy.deepcopy(loader), pickle.loads(pickle.dumps(loader)), loader):
-        assert take(twin) == [[named or 2]]
+    for other in (copy.deepcopy(loader), pickle.loads(pickle.dumps(loader)), loader):
+        assert take(other) == [[named or 2]]
 
 
 @pytest.mark.parametrize("kind", [Listening, Dated, Stream])
 def test_the_dataset_and_its_class_stay_as_they_are(kind):
-    dataset, twin = kind(2), kind(2)
+    dataset, other = kind(2), kind(2)
     classes = [dict(vars(each)) for each in kind.__mro__]
     loader = DataLoader(dataset)
-    assert pickle.dumps(dataset) == pickle.dumps(twin)
-    take(loader), take(loader), twin.set_epoch(1)
-    assert vars(dataset) == vars(twin)
+    assert pickle.dumps(dataset) == pickle.dumps(other)
+    take(loader), take(loader), other.set_epoch(1)
+    assert vars(dataset) == vars(other)
     for each, before in zip(kind.__mro__, classes, strict=True):
         assert vars(each).keys() - {"__slotnames__"} == before.keys() - {"__slotnames__"}
         assert all(vars(each)[name] is value for name, value in before.items())

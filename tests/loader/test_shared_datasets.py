@@ -1,4 +1,4 @@
-"""A dataset that more than one pass has a hand in."""
+"""A dataset that more than one pass reads."""
 
 import random
 import threading

@@ -130,10 +130,10 @@ def test_ranks_draw_their_own(kind):
 def test_the_loop_gets_a_shared_generator_back_as_it_was(name):
     dataset = Augmented(name)
     dataset.transform(0)
-    twin = Transform(name)
-    twin.generator = copy.deepcopy(dataset.transform.generator)
+    copied = Transform(name)
+    copied.generator = copy.deepcopy(dataset.transform.generator)
     for _ in DataLoader(dataset, 4):
-        assert dataset.transform(0) == twin(0)
+        assert dataset.transform(0) == copied(0)
 
 
 def test_a_sampler_that_shares_it_keeps_its_order():

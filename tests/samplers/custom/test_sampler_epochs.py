@@ -157,7 +157,7 @@ def assert_as_in_torch(make, before_epoch, steps=None):
 @pytest.mark.parametrize("steps", [None, 2])
 @pytest.mark.parametrize("make", [*KINDS, Slotted])
 def test_a_loop_that_calls_set_epoch(make, steps):
-    if make is Slotted and steps:  # The call is not heard, and counts as an assignment.
+    if make is Slotted and steps:  # The call is not caught, and counts as an assignment.
         assert_as_in_torch(make, lambda sampler, epoch: sampler.set_epoch(epoch + 5), steps)
     else:
         assert_as_in_torch(make, lambda sampler, epoch: sampler.set_epoch(epoch), steps)
@@ -311,12 +311,12 @@ def test_an_epoch_that_is_assigned_once_stays_and_does_not_move_the_loaders(make
 
     assert_as_in_torch(make, assign)
     assert_as_in_torch(make, lambda sampler, epoch: epoch or assign(sampler, epoch))
-    loader, twin, seen = DataLoader(Rows(SIZE), sampler=make()), make(), []
-    twin.epoch = 5
+    loader, other, seen = DataLoader(Rows(SIZE), sampler=make()), make(), []
+    other.epoch = 5
     for epoch in loader.epochs(EPOCHS):
         loader.sampler.epoch = 5
-        assert (loader.epoch, flat(take(loader))) == (epoch, list(twin))
-        seen += list(twin)
+        assert (loader.epoch, flat(take(loader))) == (epoch, list(other))
+        seen += list(other)
     assert flat(map(loader.indices_at, range(len(seen)))) == seen
 
 
@@ -403,8 +403,8 @@ def test_the_relay_shows_nowhere(make):
     )
     assert make is distributed or json.dumps(held) == json.dumps(vars(plain))
     assert b"seekloader" not in pickle.dumps(sampler)
-    for twin in (copy.copy(sampler), copy.deepcopy(sampler), pickle.loads(pickle.dumps(sampler))):
-        assert type(vars(twin)) is dict and vars(twin) == vars(plain)
+    for other in (copy.copy(sampler), copy.deepcopy(sampler), pickle.loads(pickle.dumps(sampler))):
+        assert type(vars(other)) is dict and vars(other) == vars(plain)
     sampler.set_epoch(4)
     assert loader.epoch == 4
 

@@ -9,7 +9,7 @@ from torch.utils import data
 
 import seekloader
 from seekloader import DataLoader, StateError, Topology
-from tests.samplers.custom.test_foreign import SIZE, Counting
+from tests.samplers.custom.test_order_and_resume import SIZE, Counting
 from tests.support.data import Rows, flat, global_steps, loaders_of, take, through_json
 
 ROWS = range(12)
@@ -73,7 +73,7 @@ def test_a_native_samplers_subclass_keeps_its_own_iter():
     assert begun + flat(take(resumed)) == [index for index in native_epoch(1) if not index % 2]
 
 
-def test_a_native_samplers_subclass_hears_of_each_epoch():
+def test_a_native_samplers_subclass_is_given_each_epoch():
     class Curriculum(seekloader.MixtureSampler):
         def set_epoch(self, epoch):
             super().set_epoch(epoch)
@@ -154,10 +154,10 @@ def test_a_copy_goes_on_with_a_stateful_sampler_that_was_read_ahead(steps, dupli
     loader = DataLoader(Rows(SIZE), batch_size=4, sampler=Counting())
     take(loader, steps)
     loader.seek(*(0, 4 * steps) if steps < 6 else (1, 0))
-    twin = duplicate(loader)
+    copied = duplicate(loader)
     unbroken = DataLoader(Rows(SIZE), batch_size=4, sampler=Counting())
     expected = (take(unbroken) + take(unbroken) + take(unbroken))[steps:]
-    for each in (loader, twin):
+    for each in (loader, copied):
         assert (take(each) + take(each) + take(each))[: len(expected)] == expected
 
 

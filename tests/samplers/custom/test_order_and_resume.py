@@ -137,11 +137,11 @@ SAMPLERS = {
 
 @pytest.mark.parametrize("name", WITH_OWN_ORDER)
 def test_the_samplers_own_order_is_kept(name):
-    sampler, twin = SAMPLERS[name](), SAMPLERS[name]()
+    sampler, other = SAMPLERS[name](), SAMPLERS[name]()
     loader = DataLoader(Rows(SIZE), batch_size=4, sampler=sampler)
     assert loader.sampler is sampler
     for _ in range(3):
-        assert flat(take(loader)) == [int(index) for index in twin]
+        assert flat(take(loader)) == [int(index) for index in other]
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
@@ -205,10 +205,10 @@ def test_a_stateful_sampler_starts_afresh_after_a_pass_left_early():
     loader = DataLoader(Rows(SIZE), batch_size=2, sampler=Counting())
     take(loader, 3)
     loader.set_epoch(1)
-    resumed, twin = DataLoader(Rows(SIZE), batch_size=2, sampler=Counting()), Counting()
+    resumed, other = DataLoader(Rows(SIZE), batch_size=2, sampler=Counting()), Counting()
     resumed.load_state_dict(loader.state_dict())
-    list(twin)
-    assert flat(take(loader)) == flat(take(resumed)) == list(twin)
+    list(other)
+    assert flat(take(loader)) == flat(take(resumed)) == list(other)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -1,4 +1,4 @@
-"""A sampler that the loop steers hears of each change when it would in torch's loader."""
+"""A sampler that the loop steers gets each change when it would in torch's loader."""
 
 import json
 import random

@@ -12,8 +12,8 @@ import seekloader
 from seekloader import DataLoader
 from seekloader.ranks.topology import ALONE
 from tests.samplers.custom import test_in_place as in_place
+from tests.samplers.custom import test_same_as_torch as common
 from tests.samplers.custom import test_sampler_epochs as by_epoch
-from tests.samplers.custom import test_their_meaning as theirs
 from tests.support.data import Rows, flat, interleave, take, through_json
 from tests.support.ranks import run_ranks
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
 SIZE, BATCH, EPOCHS = 12, 2, 3
 
 
-class KeepsPlace(theirs.Sized):
+class KeepsPlace(common.Sized):
     laps = given = 0
 
     def __iter__(self):
@@ -42,7 +42,7 @@ class UnsizedKeepsPlace(KeepsPlace):
     __len__ = None
 
 
-class Wrapper(theirs.Sized):
+class Wrapper(common.Sized):
     def __init__(self):
         self.sampler = seekloader.RandomSampler(range(SIZE))
 
@@ -50,7 +50,7 @@ class Wrapper(theirs.Sized):
         return iter(self.sampler)
 
 
-class Cycles(theirs.Sized):
+class Cycles(common.Sized):
     """Goes on from pass to pass, and has no state."""
 
     given = 0
@@ -65,11 +65,11 @@ def over_a_table(kind):
     return lambda: kind(in_place.Table())
 
 
-THEIRS = ["numpy", "InAModule", "InPlace", "CountsItsPasses", "KeepsWhatItCounted", "OwnIterator"]
-THEIRS += ["Offset", "UnsizedOffset", "StateWithoutCount"]
+COMMON = ["numpy", "InAModule", "InPlace", "CountsItsPasses", "KeepsWhatItCounted", "OwnIterator"]
+COMMON += ["Offset", "UnsizedOffset", "StateWithoutCount"]
 BY_EPOCH = [by_epoch.Reseeds, by_epoch.InPlaceOwnGenerator, by_epoch.SavesAll, by_epoch.distributed]
 KINDS = {
-    **{name: theirs.KINDS[name] for name in THEIRS},
+    **{name: common.KINDS[name] for name in COMMON},
     **{make.__name__: make for make in (*BY_EPOCH, KeepsPlace, UnsizedKeepsPlace)},
     **{kind.__name__: over_a_table(kind) for kind in (in_place.Rebinds, in_place.TheDatasets)},
     "torch's": lambda: data.RandomSampler(range(SIZE), generator=torch.Generator().manual_seed(1)),

@@ -1,4 +1,4 @@
-"""With a foreign sampler, a state is that of some step, whenever and wherever it is taken."""
+"""With a custom sampler, a state is that of some step, whenever and wherever it is taken."""
 
 import copy
 import json
@@ -13,7 +13,7 @@ from torch.utils import data
 
 import seekloader
 from seekloader import DataLoader
-from tests.samplers.custom.test_foreign import SAMPLERS, SIZE, GlobalDraws, Sized, Uneven
+from tests.samplers.custom.test_order_and_resume import SAMPLERS, SIZE, GlobalDraws, Sized, Uneven
 from tests.support.data import Rows, flat, take
 
 WATCHED = (str(Path(seekloader.__file__).parent / "samplers"), str(Path(__file__).parent))
@@ -157,8 +157,8 @@ def test_a_state_from_another_thread(name):
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
 def test_a_copy_of_an_adopted_sampler_has_its_own_epoch(duplicate):
     sampler = data.DistributedSampler(range(SIZE), 1, 0)
-    loader, twin = DataLoader(Rows(SIZE), sampler=sampler), duplicate(sampler)
-    twin.set_epoch(5)
-    assert (twin.epoch, sampler.epoch, loader.epoch) == (5, 0, 0)
+    loader, copied = DataLoader(Rows(SIZE), sampler=sampler), duplicate(sampler)
+    copied.set_epoch(5)
+    assert (copied.epoch, sampler.epoch, loader.epoch) == (5, 0, 0)
     sampler.set_epoch(2)
-    assert (twin.epoch, sampler.epoch, loader.epoch) == (5, 2, 2)
+    assert (copied.epoch, sampler.epoch, loader.epoch) == (5, 2, 2)
