@@ -120,19 +120,21 @@ def noise_generators(dataset: Any, collate_fn: Any) -> dict[str, Any]:
     """By the ways to them. A stream's are only those of its transforms.
 
     It may shuffle with any other, and workers or ranks that shuffle differently lose rows.
+    `collate_fn` may be a tuple of the functions that make a batch.
     """
     found = find_generators({"dataset": dataset, "collate_fn": collate_fn}, _makes_no_noise)
     if not (found and isinstance(dataset, IterableDataset)):
         return found
     held = (pair for _, part in search(dataset, _makes_no_noise) for pair in attributes_of(part))
     transforms = {id(value) for name, value in held if name.lstrip("_") in _TRANSFORMS}
+    transforms |= set(map(id, _flattened(collate_fn)))
     if is_a(dataset, "ShardedStream", of=("seekloader",)):
         transforms |= set(map(id, _flattened(dataset.transform)))  # type: ignore[attr-defined]
 
     def is_transform(part: Any) -> bool:
         packages = (str(kind.__module__).partition(".")[0] for kind in type(part).__mro__)
         known = any(package in _AUGMENTERS for package in packages)
-        return (known and callable(part)) or id(part) in transforms or part is collate_fn
+        return (known and callable(part)) or id(part) in transforms
 
     own = set(map(id, find_generators(dataset, is_transform).values()))
     return {path: generator for path, generator in found.items() if id(generator) not in own}

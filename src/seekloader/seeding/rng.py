@@ -136,6 +136,29 @@ class _Lent(threading.local):
 
 
 _LENT = _Lent()
+_seeds_every_device = False
+
+
+def seed_every_device() -> None:
+    """For a process with no loop to give streams back to: seed accelerators yet to start, too."""
+    global _seeds_every_device
+    _seeds_every_device = True
+
+
+def _seed_torch(seed: int) -> None:
+    if not _seeds_every_device:
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(seed)
+        return
+    # Torch notes the seed of a device that has not started with a stack, which is slow to format.
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        torch.manual_seed(seed)
+    finally:
+        del sys.tracebacklimit
+        if limit is not None:
+            sys.tracebacklimit = limit
 
 
 class Seeder:
@@ -158,9 +181,7 @@ class Seeder:
         offset = place * _SPREAD
         random.seed(python + offset)
         np.random.seed((numpy + offset) & _MASK)
-        torch.default_generator.manual_seed((torch_ + offset) & _MASK)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed((torch_ + offset) & _MASK)
+        _seed_torch((torch_ + offset) & _MASK)
         for generator, key in self._owned():
             if (loans := _LENT.loans) is not None and id(generator) not in loans:
                 loans[id(generator)] = KeptState(generator)
