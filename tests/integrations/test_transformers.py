@@ -15,7 +15,7 @@ from trl import SFTConfig, SFTTrainer
 import seekloader
 from seekloader import StateError, Topology
 from seekloader.integrations.transformers import Trainer, TrainerMixin
-from seekloader.integrations.transformers._seams import NEEDED
+from seekloader.integrations.transformers.trainer import NEEDED
 from tests.integrations.hf_support import LENGTHS, NATIVE, OwnShare, Scenarios, launch
 from tests.integrations.trainer_support import (
     Examples,

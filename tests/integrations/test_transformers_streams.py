@@ -124,7 +124,7 @@ def test_batches_beyond_the_length_are_one_step_with_the_last(tmp_path):
 @alone
 def test_a_released_checkpoint_from_before_unread_batches_goes_on_with_them(tmp_path):
     common = {"dataset": SizedStream(20), "dataloader_num_workers": 2, "num_train_epochs": 2}
-    with mock.patch("seekloader.integrations.transformers._trainer.beyond_length", lambda *_: []):
+    with mock.patch("seekloader.integrations.transformers.trainer.beyond_length", lambda *_: []):
         before = train(tmp_path, **common).rows[:18]
     rows = before + resume(tmp_path, 5, **common).rows
     assert sorted(rows[:20]) == sorted(rows[20:]) == list(range(20))

@@ -224,9 +224,9 @@ def test_a_trainer_that_generates_at_each_step_does_not_repeat_its_first_prompts
 def test_a_stream_that_was_split_before_its_groups_were_kept_whole_is_refused(tmp_path):
     # Release 0.1.0 let Hugging Face split the stream by file, and saved no `repeats`.
     with (
-        mock.patch("seekloader.integrations.transformers._loader._arranges_rows", lambda _: False),
-        mock.patch("seekloader.integrations.transformers._trainer.repeats_of", lambda _: None),
-        mock.patch("seekloader.integrations.transformers._trainer.align"),
+        mock.patch("seekloader.integrations.transformers.loader._arranges_rows", lambda _: False),
+        mock.patch("seekloader.integrations.transformers.trainer.repeats_of", lambda _: None),
+        mock.patch("seekloader.integrations.transformers.trainer.align"),
         mock.patch.object(TrainerMixin, "loader_options", {"tail": "pad"}),
     ):
         run(tmp_path, "GRPO", prompts(True, size=16), told=True, max_steps=1)

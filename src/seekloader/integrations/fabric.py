@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from seekloader.integrations._patching import Patches, missing, wrap
-from seekloader.integrations.lightning import _seams
-from seekloader.integrations.lightning._adoption import (
+from seekloader.integrations.lightning.adoption import (
+    FABRICS,
     SEED_STRIDE,
     adopt,
     concerns_us,
@@ -25,10 +24,11 @@ from seekloader.integrations.lightning._adoption import (
     nth_seed,
     ranks_can_talk,
     replacement,
+    require,
     seed_of,
     verify,
 )
-from seekloader.integrations.lightning._seams import FABRICS
+from seekloader.integrations.patching import Patches, missing, wrap
 from seekloader.loader import control
 from seekloader.loader.data_loader import DataLoader
 from seekloader.objects.recognise import calls_from
@@ -64,7 +64,7 @@ def _running(*modules: str) -> list[str]:
 def _unwrapped() -> RuntimeError:
     for package in FABRICS:
         if package in sys.modules:
-            _seams.require(sys.modules[package], _SEAMS)
+            require(sys.modules[package], _SEAMS)
     return RuntimeError(
         "Fabric set this loader up without seekloader's adapter, and would split the data or count "
         "the epochs its own way. Import Lightning before building the loader."
@@ -110,9 +110,9 @@ def _set_up(
         verify(loader, fabric.strategy)
     _count_seed(fabric, loader)
     if isinstance(loader, DataLoader):
-        control.watch(loader, _Pass)
+        control.watch(loader, _FabricPass)
     wrapped = stock(fabric, loader, False, *args, **kwargs)
-    _seams.require(wrapped, ("_dataloader", "_device"))
+    require(wrapped, ("_dataloader", "_device"))
     package = type(wrapped).__module__.removesuffix(".wrappers")
     return _wrapper(package, loader, wrapped._dataloader, wrapped._device)
 
@@ -137,7 +137,7 @@ def _load(
     remainder = stock(fabric, path, plain, *args, **kwargs)
     for key, loader in loaders.items():
         if (saved := plain.pop(key)) is not None:
-            if control.watcher_of(loader) is not _Pass:  # It has yet to be set up.
+            if control.watcher_of(loader) is not _FabricPass:  # It has yet to be set up.
                 split = not is_state(saved) or decode(saved).split
                 control.supply(loader, None, data_ranks(fabric.strategy), split)
             loader.load_state_dict(saved)
@@ -185,7 +185,7 @@ def _holds_loader(value: Any) -> bool:
     return isinstance(_unwrap(value), DataLoader)
 
 
-class _Pass:
+class _FabricPass:
     """Follows a pass. Fabric does not say which of them train, but torch does."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -213,7 +213,7 @@ class _Pass:
 
 def _refusing_to_read_ahead(loader: DataLoader[Any], wrapper: Any) -> Iterator[Any]:
     """A pass over what a strategy has put around the loader."""
-    taken, patches = _Pass(loader), Patches()
+    taken, patches = _FabricPass(loader), Patches()
     patches.watch(loader, lambda _: taken)
     try:
         for trained, batch in enumerate(wrapper, 1):

@@ -9,8 +9,8 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from seekloader import StateError
-from seekloader.integrations._patching import missing
-from seekloader.integrations.lightning import _seams
+from seekloader.integrations.lightning import adoption
+from seekloader.integrations.patching import missing
 from seekloader.loader import control
 from tests.integrations.lightning.harness import (
     PACKAGES,
@@ -153,17 +153,17 @@ def test_the_private_seams_are_there(package):
     def check(module, name):
         if name == "training_step":
             loop = module.trainer.fit_loop
-            assert not missing(loop, _seams.OF_FIT_DATA)
+            assert not missing(loop, adoption.OF_FIT_DATA)
             assert not missing(loop, ["_data_fetcher.batches"])
             assert loop._combined_loader._iterator._consumed == [False]
 
-    assert not missing(trainer_of(package), _seams.OF_TRAINER)
+    assert not missing(trainer_of(package), adoption.OF_TRAINER)
     assert fit(shuffled(), validation(), hook=check, package=package).trained()
 
 
 @pytest.mark.parametrize("seams", ["OF_TRAINER", "OF_FIT_DATA"])
 def test_a_missing_seam_is_an_error_for_our_loader_alone(monkeypatch, seams):
-    monkeypatch.setattr(_seams, seams, (*getattr(_seams, seams), "gone.seam"))
+    monkeypatch.setattr(adoption, seams, (*getattr(adoption, seams), "gone.seam"))
     assert fit(stock()).trained()
     module = module_class()()
     with pytest.raises(RuntimeError, match=r"This version of Lightning has no .*gone\.seam"):

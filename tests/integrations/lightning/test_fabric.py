@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import seekloader
 from seekloader import DataLoader, describe
 from seekloader.integrations import fabric as adapter
-from seekloader.integrations._patching import missing
+from seekloader.integrations.patching import missing
 from tests.integrations.lightning.harness import Pairs, Stream, plain, rows_of, shuffled
 from tests.integrations.lightning.test_ranks import gathered, global_steps, own_shard
 from tests.integrations.lightning.test_resume import ORDERS

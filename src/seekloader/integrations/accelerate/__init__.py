@@ -4,12 +4,12 @@ Nothing here is for users to call: these are the handlers of `seekloader.hooks`.
 imported in any program that has imported Accelerate, so it must load under every version of it.
 """
 
-from seekloader.integrations.accelerate._adoption import (
+from seekloader.integrations.accelerate.guards import dataset_read, epoch_set, sampler_iterated
+from seekloader.integrations.accelerate.prepare import (
     loader_epoch_set,
     loader_offered,
     loader_prepared,
 )
-from seekloader.integrations.accelerate._guards import dataset_read, epoch_set, sampler_iterated
 
 __all__ = [
     "dataset_read",

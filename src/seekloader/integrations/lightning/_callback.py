@@ -10,11 +10,11 @@ from typing import Any
 
 from seekloader import hooks
 
-_sleeping: "weakref.WeakSet[Hooks]" = weakref.WeakSet()  # in a run that has begun
+_sleeping: "weakref.WeakSet[_Callback]" = weakref.WeakSet()  # in a run that has begun
 
 
 def _runs() -> Any:
-    return import_module("seekloader.integrations.lightning._run")
+    return import_module("seekloader.integrations.lightning.call")
 
 
 def _wake_all(_: Any) -> None:
@@ -30,7 +30,7 @@ def epoch_set(sampler: Any, epoch: int) -> bool:
     return bool(_runs().overrules_set_epoch(sampler))
 
 
-class Hooks:
+class _Callback:
     """All of the callback but its base class, which differs between the two packages."""
 
     def __init__(self) -> None:
@@ -116,7 +116,7 @@ class Hooks:
 
     def _acts_in(self, trainer: Any) -> bool:
         """A list of callbacks that several Trainers were given holds one of us for each."""
-        return next((c for c in trainer.callbacks[::-1] if isinstance(c, Hooks)), None) is self
+        return next((c for c in trainer.callbacks[::-1] if isinstance(c, _Callback)), None) is self
 
     def _fit(self, trainer: Any) -> Any:
         return self._run.fit if self._run is not None and trainer is self._trainer else None

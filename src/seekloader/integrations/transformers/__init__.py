@@ -1,5 +1,5 @@
 """transformers.Trainer with a seekloader.DataLoader. See docs/transformers.md."""
 
-from seekloader.integrations.transformers._trainer import Trainer, TrainerMixin
+from seekloader.integrations.transformers.trainer import Trainer, TrainerMixin
 
 __all__ = ["Trainer", "TrainerMixin"]

@@ -5,8 +5,8 @@
 verl has no hook for its loader, so importing this module patches verl, and nothing else.
 """
 
-from seekloader.integrations.verl._loader import DataLoader
-from seekloader.integrations.verl._patches import install
+from seekloader.integrations.verl.patches import install
+from seekloader.integrations.verl.resume import DataLoader
 
 __all__ = ["DataLoader"]
 

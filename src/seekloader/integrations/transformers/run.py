@@ -4,7 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import chain, islice
-from typing import Any
+from math import ceil
+from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
@@ -12,38 +13,66 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 from seekloader.errors import StateError
-from seekloader.integrations._base import SidePasses, of_all_ranks
-from seekloader.integrations._patching import Patches
-from seekloader.integrations.transformers._loader import grouping_of
-from seekloader.integrations.transformers._record import (
+from seekloader.integrations.common import SidePasses, of_all_ranks
+from seekloader.integrations.patching import Patches
+from seekloader.integrations.transformers.checkpoints import (
     RESTART_EPOCH,
-    Record,
-    Saved,
-    Stage,
+    EpochStage,
+    RunRecord,
+    TrainerCheckpoint,
+    finish_stock_epoch,
     naming_the_way_out,
 )
-from seekloader.integrations.transformers._recut import Recut
-from seekloader.integrations.transformers._schedule import Schedule
-from seekloader.integrations.transformers._stock import finish_stock_epoch
+from seekloader.integrations.transformers.loader import grouping_of
+from seekloader.integrations.transformers.streams import Rebatcher
 from seekloader.loader import control
 from seekloader.loader.data_loader import DataLoader
 from seekloader.ranks.topology import has_process_group
 
 
-class Run(TrainerCallback):  # type: ignore[misc]
+class StepsLeft(NamedTuple):
+    """A run from inside `epoch`, which has `left` of its `batches` to go.
+
+    Trainer divides `global_step` by the steps of an epoch, which holds only if the batch size has
+    never changed.
+    """
+
+    epoch: int
+    batches: int
+    left: int
+    accumulation: int
+
+    @property
+    def done(self) -> int:
+        """The steps of this epoch that are behind, had they all been of today's size."""
+        return max(self._updates(self.batches) - self._updates(self.left), 0)
+
+    def steps_until(self, epochs: float) -> int:
+        each = self._updates(self.batches)
+        return max(ceil(epochs * each) - self.epoch * each - self.done, 0)
+
+    def epochs_after(self, steps: int) -> int:
+        """How many epochs the run has begun after `steps` more steps."""
+        return self.epoch - (-(steps + self.done) // max(self._updates(self.batches), 1))
+
+    def _updates(self, batches: int) -> int:
+        return -(-batches // self.accumulation)
+
+
+class TrainingRun(TrainerCallback):  # type: ignore[misc]
     """As a callback, it only notes how far the epoch has come."""
 
     def __init__(
         self,
         loader: DataLoader[Any],
         args: Any,
-        saved: Saved | None,
+        saved: TrainerCheckpoint | None,
         global_batch: int,
         repeats: int | None,
     ) -> None:
         self.loader, self._args, self._saved = loader, args, saved
         self._global_batch, self._repeats = global_batch, repeats
-        self.recut: Recut | None = None
+        self.rebatcher: Rebatcher | None = None
         """Set while a stream's epoch is finished in batches of another size than today's."""
         self.first_epoch = 0
         self.epoch: int | None = None
@@ -52,9 +81,9 @@ class Run(TrainerCallback):  # type: ignore[misc]
         """The number of its last optimizer step, if the loader has a length."""
         self._owes_a_step = False
         self._updates, self._fresh = 0, saved is None
-        self._stage: Stage = "batches"
+        self._stage: EpochStage = "batches"
         self._plan: list[int] = []
-        self._before_step: Record | None = None
+        self._before_step: RunRecord | None = None
         """The record to save while batches have been taken for a step that is not yet done."""
         if saved is not None:
             self._restore(saved)
@@ -82,22 +111,25 @@ class Run(TrainerCallback):  # type: ignore[misc]
 
     def close(self) -> None:
         self._side_passes.put_back()
-        self._end_recut()
+        self._end_rebatching()
         self.step_patches.undo()
         self.patches.undo()
         if control.watcher_of(self.loader) == self._open_pass:
             control.watch(self.loader, self._accelerates)
 
-    def _end_recut(self) -> None:
-        if self.recut is not None:
-            self.recut.end()
-        self.recut = None
+    def _end_rebatching(self) -> None:
+        if self.rebatcher is not None:
+            self.rebatcher.end()
+        self.rebatcher = None
 
     def verify(self) -> None:
         """Collective: raise unless the ranks agree on the data and will take equal steps."""
         if self._args.world_size == 1 or not has_process_group():
             return
-        with naming_the_way_out(), self.recut or nullcontext():  # It runs a replay, and checks it.
+        with (
+            naming_the_way_out(),
+            self.rebatcher or nullcontext(),
+        ):  # It runs a replay, and checks it.
             control.verify(self.loader)
         lengths = gather_object([len(self.loader) if has_length(self.loader) else None])
         if len(set(lengths)) > 1:
@@ -142,7 +174,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
         resumed = self.epoch is None and self._saved is not None
         if not resumed:
             self._updates, self._stage = 0, "batches"
-            self._end_recut()
+            self._end_rebatching()
         self.epoch, self._before_step = epoch, None
         self._side_passes.put_back()
         accumulation = self._args.gradient_accumulation_steps
@@ -169,8 +201,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
     def expect_pass(self) -> None:
         """Trainer is about to open the epoch's pass."""
         self.expected = True
-        if self.recut is not None:
-            self.recut.begin()
+        if self.rebatcher is not None:
+            self.rebatcher.begin()
 
     def begin_step(self) -> None:
         """Trainer is about to take the batches of a step, all at once."""
@@ -187,11 +219,11 @@ class Run(TrainerCallback):  # type: ignore[misc]
         assert self.epoch is not None
         if self.loader.epoch > self.epoch:
             return iter(())
-        if (recut := self.recut) is None:
+        if (rebatcher := self.rebatcher) is None:
             return batches
         if self.loader.drop_last:  # Today's size may drop rows that made a whole batch then.
             return iter(())
-        return chain.from_iterable(iter(lambda: recut.step(batches), []))
+        return chain.from_iterable(iter(lambda: rebatcher.step(batches), []))
 
     def on_all_ranks(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Collective at a stream's first step. Ranks with a batch would wait for one without."""
@@ -241,23 +273,23 @@ class Run(TrainerCallback):  # type: ignore[misc]
         stage = (self._before_step or self._record()).stage
         if not cut_short or stage == "end":
             self._stage, self._before_step = "nothing", None
-        if self.recut is not None and not self.loader.position:
-            self._end_recut()  # before any callback reads the next epoch
+        if self.rebatcher is not None and not self.loader.position:
+            self._end_rebatching()  # before any callback reads the next epoch
 
-    def _record(self) -> Record:
+    def _record(self) -> RunRecord:
         loader = self.loader
         epoch = self.first_epoch if self.epoch is None else self.epoch
         ended = self._side_passes.epoch_of(loader) > epoch
         stage = "end" if self._stage == "batches" and ended else self._stage
         state = self._side_passes.state_of(loader) if loader.in_order else None
         order = grouping_of(loader), self._repeats
-        return Record(state, 0, epoch, self._updates, stage, self._plan, *order)
+        return RunRecord(state, 0, epoch, self._updates, stage, self._plan, *order)
 
-    def _schedule(self, epoch: int) -> Schedule:
+    def _schedule(self, epoch: int) -> StepsLeft:
         left = 0 if self._stage == "end" else self.loader.remaining
-        return Schedule(epoch, len(self.loader), left, self._args.gradient_accumulation_steps)
+        return StepsLeft(epoch, len(self.loader), left, self._args.gradient_accumulation_steps)
 
-    def _restore(self, saved: Saved) -> None:
+    def _restore(self, saved: TrainerCheckpoint) -> None:
         record, loader = saved.record, self.loader
         self.first_epoch = record.epoch + (record.stage != "batches")
         if self._args.ignore_data_skip:
@@ -267,8 +299,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
             with naming_the_way_out(saved):
                 if record.plan[1:] == [self._global_batch] and self._repeats is None:
                     accumulation = self._args.gradient_accumulation_steps
-                    self.recut = Recut.of(loader, record.loader, accumulation)
-                with self.recut or nullcontext():
+                    self.rebatcher = Rebatcher.of(loader, record.loader, accumulation)
+                with self.rebatcher or nullcontext():
                     loader.load_state_dict(record.loader)
                 _check_batches_left(loader)
         elif record.stage == "batches" and record.updates:
@@ -291,7 +323,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
             loader.set_epoch(self.first_epoch)
 
 
-def _no_place(saved: Saved, cause: str) -> StateError:
+def _no_place(saved: TrainerCheckpoint, cause: str) -> StateError:
     return StateError(
         f"{saved.path} is from the middle of epoch {saved.record.epoch} and holds no loader state. "
         f"{cause}. Going on in another order would repeat some samples and lose others. Resume "

@@ -1,4 +1,4 @@
-"""Loading verl's data files: ours on any layout, and those that torchdata wrote."""
+"""The loader that verl's trainers get, and loading its data files: ours, and torchdata's."""
 
 import os
 import re
@@ -6,18 +6,68 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import Dataset, DistributedSampler
 
+import seekloader
 from seekloader.errors import StateError
-from seekloader.integrations._base import cause_of
-from seekloader.integrations.verl._loader import DataLoader
-from seekloader.integrations.verl._steps import check_step_count
+from seekloader.integrations.common import cause_of
 from seekloader.loader import control
 from seekloader.loader.control import torchdata
 from seekloader.objects.recognise import calls_from, owners
+from seekloader.ranks.topology import ALONE
+from seekloader.samplers.basic import RandomSampler
 from seekloader.state.format import decode
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(seekloader.DataLoader[T_co]):
+    """`seekloader.DataLoader`, for the arguments that verl gives to `StatefulDataLoader`.
+
+    Torchdata's RandomSampler is replaced by ours, with its generator's seed. Only a
+    `DistributedSampler` splits the data: without one, verl has a single controller that reads it
+    all, whatever process group that controller is in.
+    """
+
+    _held: list[Any] | None = None
+
+    def __init__(self, dataset: Dataset[T_co], *args: Any, **kwargs: Any) -> None:
+        sampler: Any = kwargs.get("sampler")
+        if not isinstance(sampler, DistributedSampler):
+            kwargs.setdefault("topology", ALONE)
+        if control.torchdata.is_torchdata_shuffle(sampler):
+            kwargs["sampler"] = RandomSampler(
+                sampler.data_source,
+                sampler.replacement,
+                None if sampler.num_samples == len(sampler.data_source) else sampler.num_samples,
+                seed=sampler.generator.initial_seed(),
+            )
+        super().__init__(dataset, *args, **kwargs)
+        if isinstance(sampler, DistributedSampler):
+            control.supply(self, sampler.seed, None)
+        control.let_any_thread_save(self)  # Prompts that are in flight are verl's to save.
+
+    def load_state_dict(self, state: Any, **lacking: Any) -> None:
+        if self._held is None:
+            super().load_state_dict(state, **lacking)
+        else:
+            self._held.append(state)
+
+    @contextmanager
+    def _holding_states(self) -> Iterator[list[Any]]:
+        """Collect the states that verl loads, until its step number is known."""
+        self._held = []
+        try:
+            yield self._held
+        finally:
+            self._held = None
+
+
+# Loading verl's data files: ours on any layout, and those that torchdata wrote.
+
 
 _RESTART = "restart_epoch"
 _SFT_MODULES = ("verl.trainer.sft_trainer", "verl.trainer.sft_trainer_ray")
@@ -180,3 +230,37 @@ def _naming(file: Path) -> Iterator[None]:
             f"Cannot resume from {file}: {cause_of(error)} To keep the model and start the epoch "
             f"over, create an empty file named {_RESTART} in that folder."
         ) from error
+
+
+# verl counts its steps and epochs as if all of a run's batches had had today's size.
+
+
+def check_step_count(trainer: Any, loader: DataLoader[Any], step: int, counts_passes: bool) -> None:
+    """The batch size has changed. Raise unless the run still ends where its settings say.
+
+    The learning rate's schedule has been built from those by now, so they cannot be put right.
+
+    Args:
+        counts_passes: Whether the trainer ends an epoch with the loader, and not by its steps.
+    """
+    settings, each, left = trainer.config.trainer, len(loader), loader.remaining
+    if not counts_passes:  # A step may take several batches.
+        each, left = trainer.steps_per_epoch, left * trainer.steps_per_epoch // each
+    epochs, steps = settings.total_epochs, settings.total_training_steps
+
+    def verls_end(epochs: int) -> int:
+        first = step // each
+        return step + left + (epochs - first - 1) * each if counts_passes else epochs * each
+
+    end = max(step + left + (epochs - loader.epoch - 1) * each, step)
+    if steps is None and end == epochs * each:
+        return
+    if steps is not None and min(steps, max(verls_end(epochs), step)) == (end := min(steps, end)):
+        return
+    needed = epochs + max(-((verls_end(epochs) - end) // each), 0)
+    raise StateError(
+        f"The global batch has changed, and verl would end the run as if all {step} steps so far "
+        f"had had today's size, so rows would be lost or trained on once more. Epoch "
+        f"{loader.epoch} has {left} steps left, and each later one has {each}. Resume with "
+        f"trainer.total_training_steps={end} trainer.total_epochs={needed}."
+    )

@@ -1,24 +1,112 @@
-"""The rest of an epoch that stock Trainer began, in stock's order.
-
-That order is `randperm` from the seed plus the epoch, dealt in contiguous global batches. The facts
-that decide it are spread over three files of the checkpoint. None is guessed: they must all be
-there, and agree with each other.
-"""
+"""What a checkpoint says of the data, whether ours or stock Trainer's."""
 
 import json
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import ceil, isclose
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from seekloader.errors import StateError
+from seekloader.integrations.common import read_record
 from seekloader.loader import control
 from seekloader.loader.data_loader import DataLoader
 from seekloader.orders.order import RandomOrder
 from seekloader.samplers.basic import RandomSampler, SequentialSampler
 from seekloader.state.format import decode, encode
+
+KEY = "seekloader"
+"""The record's name in `stateful_callbacks`, the one part of the file that takes new keys."""
+
+RESTART_EPOCH = (
+    "With Trainer, pass ignore_data_skip=True in the TrainingArguments to keep the weights and "
+    "start that epoch over."
+)
+
+EpochStage = Literal["batches", "end", "nothing"]
+
+
+class RunRecord(NamedTuple):
+    """Later versions must go on reading these fields."""
+
+    loader: dict[str, Any] | None
+    """The loader's state as of the last optimizer step, if it has one."""
+    global_step: int
+    epoch: int
+    """The epoch of Trainer's loop."""
+    updates: int
+    """The optimizer steps taken in it."""
+    stage: EpochStage
+    """Whether that epoch has "batches" left, only its "end" (the evaluation, say), or "nothing"."""
+    plan: list[int]
+    """What `max_steps` was worked out from. While that is unchanged, it stands."""
+    grouping: list[int] | None = None
+    """The window and group of length grouping."""
+    repeats: int | None = None
+    """Under TRL's online trainers, the batches that one generation lasts."""
+
+    def as_saved(self) -> dict[str, Any]:
+        """Without the field that earlier releases do not know, where it says nothing."""
+        fields = self._asdict()
+        if self.repeats is None:
+            del fields["repeats"]
+        return fields
+
+
+NO_PLACE = RunRecord(None, -1, 0, 0, "batches", [])
+"""Stands until the first checkpoint, so that no state of ours can be taken for stock Trainer's."""
+
+
+class TrainerCheckpoint(NamedTuple):
+    """A checkpoint, ours or stock Trainer's."""
+
+    path: Path
+    max_steps: int
+    record: RunRecord
+    stock: bool
+    """Whether only stock Trainer has had a hand in it."""
+
+
+@contextmanager
+def naming_the_way_out(saved: TrainerCheckpoint | None = None) -> Iterator[None]:
+    """Add what a user of Trainer can do to a `StateError`, and the checkpoint that it is about."""
+    try:
+        yield
+    except StateError as error:
+        where = f"{saved.path}: " if saved else ""
+        raise StateError(f"{where}{error} {RESTART_EPOCH}") from error
+
+
+def read_checkpoint(folder: str) -> TrainerCheckpoint:
+    path = Path(folder, "trainer_state.json")
+    state = json.loads(path.read_text(encoding="utf-8"))
+    found = (state.get("stateful_callbacks") or {}).get(KEY)
+    record = None if found is None else read_record(RunRecord, found)
+    if found is not None and record is None:
+        raise StateError(
+            f"The {KEY!r} entry of {path} is damaged, or comes from a newer seekloader. Load an "
+            "earlier checkpoint, or upgrade seekloader."
+        )
+    step = state["global_step"]
+    # Stock Trainer, resumed from one of our checkpoints, copies the old record into its own.
+    if record is None or record.global_step != step:
+        epoch, part = divmod(state.get("epoch") or 0, 1)
+        if epoch and not part:
+            record = RunRecord(None, step, int(epoch) - 1, 0, "nothing", [])
+        else:
+            record = RunRecord(None, step, int(epoch), step, "batches", [])
+    return TrainerCheckpoint(path, state["max_steps"], record, found is None)
+
+
+# The rest of an epoch that stock Trainer began, in stock's order.
+#
+# That order is `randperm` from the seed plus the epoch, dealt in contiguous global batches. The
+# facts that decide it are spread over three files of the checkpoint. None is guessed: they must all
+# be there, and agree with each other.
+
 
 _SAMPLERS = {"random": RandomSampler, "sequential": SequentialSampler}
 
@@ -27,7 +115,7 @@ def finish_stock_epoch(loader: DataLoader[Any], path: Path) -> None:
     """Move the loader to the place of a trainer_state.json, or raise with the reason why not."""
     try:
         state = json.loads(path.read_text(encoding="utf-8"))
-        args = _read(path.with_name("training_args.bin"))
+        args = _read_inertly(path.with_name("training_args.bin"))
         strategy = _strategy(args, loader)
         rows = len(loader.dataset)  # type: ignore[arg-type]
         epoch, position = int(state["epoch"]), _position(state, args, rows)
@@ -89,7 +177,9 @@ def _seed(args: Any, folder: Path) -> int:
     seed: int = args.seed if args.data_seed is None else args.data_seed
     if args.data_seed is None:
         paths = sorted(folder.glob("rng_state*.pth"))
-        found = {torch.Generator().set_state(_read(path)["cpu"]).initial_seed() for path in paths}
+        found = {
+            torch.Generator().set_state(_read_inertly(path)["cpu"]).initial_seed() for path in paths
+        }
         if found != {seed}:
             raise StateError(
                 f"it had no data_seed, and its saved generators do not show that seed={seed} was "
@@ -109,7 +199,7 @@ class _Inert:
             vars(self).update(state)
 
 
-def _read(path: Path) -> Any:
+def _read_inertly(path: Path) -> Any:
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         with torch.serialization.safe_globals([(_Inert, name) for name in names]):

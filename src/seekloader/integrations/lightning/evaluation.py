@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
-from seekloader.integrations._base import exchange
-from seekloader.integrations._patching import Patches
-from seekloader.integrations.lightning._adoption import (
+from seekloader.integrations.common import exchange
+from seekloader.integrations.lightning.adoption import (
     adopt,
     framework_seed,
     nth_seed,
@@ -19,9 +18,15 @@ from seekloader.integrations.lightning._adoption import (
     samplers_of,
     verify,
 )
-from seekloader.integrations.lightning._loaders import Passes
-from seekloader.integrations.lightning._metrics import Metrics
-from seekloader.integrations.lightning._reading import Batch, Reading, is_padding, shown
+from seekloader.integrations.lightning.loaders import FitPasses
+from seekloader.integrations.lightning.padding import (
+    EvaluationPass,
+    PausableMetrics,
+    ReadBatch,
+    is_padding,
+    shown,
+)
+from seekloader.integrations.patching import Patches
 from seekloader.loader import control
 from seekloader.loader.data_loader import DataLoader
 from seekloader.objects.recognise import is_a
@@ -51,10 +56,10 @@ class Evaluation:
         self._hook, self._limit = _STAGES[stage]
         in_fit = trainer.fit_loop.epoch_loop.val_loop
         self._loop = in_fit if stage == "fit" else getattr(trainer, f"{stage}_loop")
-        self._metrics = Metrics(trainer, getattr(self._loop, "_results", None), patches)
+        self._metrics = PausableMetrics(trainer, getattr(self._loop, "_results", None), patches)
         self._count = 0  # of the loaders met in this build
         self._parts: list[Any] = []
-        self._batches: list[Batch] = []  # of the running step
+        self._batches: list[ReadBatch] = []  # of the running step
         self._is_asked = False  # whether the ranks with padding wait to hear if they are needed
         self._in_step = Patches()
         patches.around(self._loop, "setup_data", self._setup_data)
@@ -63,7 +68,7 @@ class Evaluation:
         """Lightning is setting up a loader that is ours, or has a native sampler."""
         number, self._count = self._count, self._count + 1
         ours, strategy = isinstance(loader, DataLoader), self._trainer.strategy
-        if not (ours and isinstance(control.watcher_of(loader), Passes)):  # Else the fit has it.
+        if not (ours and isinstance(control.watcher_of(loader), FitPasses)):  # Else the fit has it.
             # No checkpoint holds this seed, so a resumed run must come by it without a draw.
             seed = torch.initial_seed() % 2**63 if (given := framework_seed()) is None else given
             adopt(loader, strategy, split, nth_seed(seed, number))
@@ -104,7 +109,7 @@ class Evaluation:
         for index, loader in enumerate(loaders):
             if not isinstance(loader, DataLoader):
                 continue
-            self._parts[index] = reading = Reading(loader, epoch, can_talk, can_leave_out)
+            self._parts[index] = reading = EvaluationPass(loader, epoch, can_talk, can_leave_out)
             if takes_iterator:
                 reading.on_batch = self._take
             if any(loader is each for each in loaders[:index]):
@@ -128,7 +133,7 @@ class Evaluation:
         with ExitStack() as stack:
             stack.callback(self._end_step)
             for part in [self._parts[index]] if self._is_sequential else self._parts:
-                if isinstance(part, Reading) and part.waiting:
+                if isinstance(part, EvaluationPass) and part.waiting:
                     self._take(taken := part.waiting.popleft())
                     stack.enter_context(shown(taken.loader, taken.step))
             if self._batches and self._may_leave_out(first := self._batches[0]):
@@ -142,21 +147,21 @@ class Evaluation:
     def _run(self, lightnings: Callable[..., None], *arguments: Any) -> None:
         lightnings(*arguments)
 
-    def _may_leave_out(self, batch: Batch) -> bool:
+    def _may_leave_out(self, batch: ReadBatch) -> bool:
         """Whether the ranks with padding are to take this step only if the others need them."""
         # Without any step, a rank would lack the keys that the others log and reduce.
         if not batch.is_uneven or batch.is_first or not self._repeats_nothing(batch):
             return False
         return not is_a(self._trainer.strategy, *_SHARD_THE_MODEL)
 
-    def _repeats_nothing(self, batch: Batch) -> bool:
+    def _repeats_nothing(self, batch: ReadBatch) -> bool:
         return batch.loader.tail == "exact" and batch.step.layout.tail == "alone"
 
-    def _take(self, batch: Batch) -> None:
+    def _take(self, batch: ReadBatch) -> None:
         """The running step has got this batch."""
         self._batches.append(batch)
         kinds = {(each.is_uneven, is_padding(each.step)) for each in self._batches}
-        if not self._is_sequential and not all(isinstance(p, Reading) for p in self._parts):
+        if not self._is_sequential and not all(isinstance(p, EvaluationPass) for p in self._parts):
             kinds.add((False, False))
         if len(kinds) > 1:
             raise RuntimeError(
@@ -223,7 +228,7 @@ class Prediction(Evaluation):
         super()._attach()
         self._patches.around(self._loop, "_get_batch_indices", self._indices)
 
-    def _repeats_nothing(self, batch: Batch) -> bool:
+    def _repeats_nothing(self, batch: ReadBatch) -> bool:
         return batch.step.layout.tail == "alone"
 
     def _run(self, lightnings: Callable[..., None], *arguments: Any) -> None:

@@ -9,10 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from seekloader.errors import StateError
-from seekloader.integrations._base import cause_of
-from seekloader.integrations._patching import Patches
-from seekloader.integrations.lightning import _seams
-from seekloader.integrations.lightning._adoption import (
+from seekloader.integrations.common import cause_of
+from seekloader.integrations.lightning import adoption
+from seekloader.integrations.lightning.adoption import (
     adopt,
     concerns_us,
     framework_seed,
@@ -22,28 +21,29 @@ from seekloader.integrations.lightning._adoption import (
     seed_of,
     verify,
 )
-from seekloader.integrations.lightning._epoch import Epoch, set_counters
-from seekloader.integrations.lightning._loaders import Passes, TrainLoaders
-from seekloader.integrations.lightning._metrics import Metrics
-from seekloader.integrations.lightning._record import WAY_OUT, Record, Saved
+from seekloader.integrations.lightning.epoch import FitEpoch, set_counters
+from seekloader.integrations.lightning.loaders import FitPasses, TrainLoaders
+from seekloader.integrations.lightning.padding import PausableMetrics
+from seekloader.integrations.lightning.record import WAY_OUT, FitRecord, SavedFit
+from seekloader.integrations.patching import Patches
 from seekloader.loader import control
 from seekloader.loader.data_loader import DataLoader
 from seekloader.objects.recognise import is_a
 
 
-class Fit:
+class FitCall:
     def __init__(self, trainer: Any, patches: Patches) -> None:
-        self.pending: Saved | None = None
+        self.pending: SavedFit | None = None
         """From a checkpoint, until the loaders have been built and restored."""
-        self.epoch: Epoch | None = None
+        self.epoch: FitEpoch | None = None
         self._trainer, self._loop, self._patches = trainer, trainer.fit_loop, patches
         self._seen = self._attached = False
-        self._passes, self._watching = Passes(self._loop), Patches()
+        self._passes, self._watching = FitPasses(self._loop), Patches()
         self._met: list[DataLoader[Any]] = []  # in this build of the loaders
         self._count = 0  # of those, and of other loaders with a native sampler
         self._copies: list[tuple[DataLoader[Any], DataLoader[Any]]] = []
         self._seeds: list[int] = []  # of the loaders that were last trained on
-        self._metrics = Metrics(trainer, self._loop.epoch_loop._results, patches)
+        self._metrics = PausableMetrics(trainer, self._loop.epoch_loop._results, patches)
         patches.around(self._loop, "setup_data", self._setup_data)
         patches.around(self._loop, "reset", self._begin)
 
@@ -81,7 +81,7 @@ class Fit:
         self._watching.undo()
         self._met = []
 
-    def saved(self) -> Saved | None:
+    def saved(self) -> SavedFit | None:
         if self.pending is not None:
             # The resume has not happened yet, or has failed: hand on what was loaded.
             return self.pending if self._seen or self.pending.origin != "stock" else None
@@ -134,7 +134,7 @@ class Fit:
             loaders.begin(number, last.loaders if last and follows else None)
             loop = self._loop.epoch_loop
             counts = (loop.batch_progress.total.ready, loop._batches_that_stepped)
-            self._enter(loaders, Record("before", number, 0, *counts))
+            self._enter(loaders, FitRecord("before", number, 0, *counts))
 
     def _build(self, lightnings: Callable[[], None]) -> TrainLoaders | None:
         self._passes.held, self._count = True, 0
@@ -148,12 +148,12 @@ class Fit:
             return self.epoch.loaders
         if combined is None or not any(isinstance(each, DataLoader) for each in combined.flattened):
             return None
-        _seams.require(self._loop, _seams.OF_FIT_DATA)
+        adoption.require(self._loop, adoption.OF_FIT_DATA)
         if not hasattr(self._loop._data_fetcher, "iterator_wrapper"):  # which never reads ahead
-            _seams.require(self._loop, ["_data_fetcher.batches"])
+            adoption.require(self._loop, ["_data_fetcher.batches"])
         return TrainLoaders(combined, self._passes)
 
-    def _enter(self, loaders: TrainLoaders, record: Record) -> None:
+    def _enter(self, loaders: TrainLoaders, record: FitRecord) -> None:
         if not self._attached:
             self._attached = True
             self._patches.around(self._loop.epoch_loop, "reset", self._reset)
@@ -170,7 +170,7 @@ class Fit:
             self._metrics.attach()
         built = self._loop._last_train_dl_reload_epoch
         record = record._replace(built=built if isinstance(built, int) else None)
-        self.epoch = Epoch(self._trainer, loaders, record, self._metrics)
+        self.epoch = FitEpoch(self._trainer, loaders, record, self._metrics)
         self.share()
 
     def _reset(self, lightnings: Callable[[], None]) -> None:
@@ -196,7 +196,7 @@ class Fit:
                 second.exclude(rows)
         return self.epoch.advance(lightnings, fetcher) if self.epoch else lightnings(fetcher)
 
-    def _resume(self, lightnings: Callable[[], None], saved: Saved) -> None:
+    def _resume(self, lightnings: Callable[[], None], saved: SavedFit) -> None:
         record, self.epoch = saved.record, None
         self._passes.put_back()
         loaders = self._build_as_saved(lightnings, record)
@@ -208,7 +208,7 @@ class Fit:
         else:
             placed = self._take_over(loaders, saved)
         if not placed:
-            record = Record("before", record.next_epoch, 0, record.total, record.logged)
+            record = FitRecord("before", record.next_epoch, 0, record.total, record.logged)
         self._set_progress(record)
         if placed:
             if record.stage in ("before", "inside"):
@@ -216,7 +216,7 @@ class Fit:
             self._enter(loaders, record)
 
     def _build_as_saved(
-        self, lightnings: Callable[[], None], record: Record
+        self, lightnings: Callable[[], None], record: FitRecord
     ) -> TrainLoaders | None:
         """Loaders that are reloaded may depend on the epoch that they were asked for in."""
         loop, epochs = self._loop, self._loop.epoch_progress.current
@@ -231,7 +231,7 @@ class Fit:
         finally:
             epochs.load_state_dict(before)
 
-    def _restore(self, loaders: TrainLoaders, saved: Saved) -> bool:
+    def _restore(self, loaders: TrainLoaders, saved: SavedFit) -> bool:
         record, every = saved.record, self._trainer.reload_dataloaders_every_n_epochs
         try:
             loaders.restore(saved.states, record.first_epochs)
@@ -243,7 +243,7 @@ class Fit:
             raise StateError(f"{cause_of(error)} {WAY_OUT}") from error
         return True
 
-    def _take_over(self, loaders: TrainLoaders, saved: Saved) -> bool:
+    def _take_over(self, loaders: TrainLoaders, saved: SavedFit) -> bool:
         """From a run with other loaders. Of their states, torchdata's can be opened."""
         if not saved.stock_mid_epoch:
             return False
@@ -256,7 +256,7 @@ class Fit:
         record = saved.record._replace(first_epochs=first_epochs)
         return self._restore(loaders, saved._replace(record=record))
 
-    def _check_without_loaders(self, saved: Saved) -> None:
+    def _check_without_loaders(self, saved: SavedFit) -> None:
         record, trains = saved.record, self._loop._combined_loader is not None
         if saved.origin == "ours" and trains and record.stage == "inside" and record.batch:
             raise StateError(
@@ -271,7 +271,7 @@ class Fit:
                 f"seekloader.DataLoader, unwrapped, or resume from an epoch's end. {WAY_OUT}"
             )
 
-    def _set_progress(self, record: Record) -> None:
+    def _set_progress(self, record: FitRecord) -> None:
         loop, inside = self._loop, record.stage in ("inside", "over")
         for epochs in (loop.epoch_progress.current, loop.epoch_progress.total):
             set_counters(epochs, record.epoch + (record.stage == "after"))

@@ -1,42 +1,46 @@
 """The methods of transformers.Trainer that decide which samples a step gets."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import transformers
+from transformers import trainer as trainer_module
 from transformers.trainer_utils import has_length
 
-from seekloader.integrations._patching import wrap
-from seekloader.integrations.accelerate._adoption import adopt
-from seekloader.integrations.transformers._generations import align, repeats_of, with_todays_repeats
-from seekloader.integrations.transformers._loader import (
+from seekloader.integrations.accelerate.prepare import adopt
+from seekloader.integrations.patching import Patches, wrap
+from seekloader.integrations.transformers.checkpoints import (
+    KEY,
+    NO_PLACE,
+    TrainerCheckpoint,
+    naming_the_way_out,
+    read_checkpoint,
+)
+from seekloader.integrations.transformers.loader import (
     OPTIONS,
     build_loader,
     data_seed,
     native_sampler,
+    take_over,
 )
-from seekloader.integrations.transformers._overrun import beyond_length, train_on_too
-from seekloader.integrations.transformers._own_loader import take_over
-from seekloader.integrations.transformers._record import (
-    KEY,
-    NO_PLACE,
-    Saved,
-    naming_the_way_out,
-    read_checkpoint,
+from seekloader.integrations.transformers.run import TrainingRun
+from seekloader.integrations.transformers.streams import (
+    allow_uneven_gathers,
+    beyond_length,
+    train_on_too,
 )
-from seekloader.integrations.transformers._run import Run
-from seekloader.integrations.transformers._seams import (
-    EpochLength,
-    by_name,
-    check_seams,
-    never_skipping,
-    unsupported,
+from seekloader.integrations.transformers.trl import (
+    align,
+    repeats_of,
+    stand_in,
+    swap_in,
+    with_todays_repeats,
 )
-from seekloader.integrations.transformers._sft import stand_in, swap_in
-from seekloader.integrations.transformers._uneven import allow_uneven_gathers
 from seekloader.loader import control
 from seekloader.loader.data_loader import DataLoader
 from seekloader.objects.recognise import is_a
@@ -62,8 +66,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     """
 
     loader_options: Mapping[str, Any] = MappingProxyType({})
-    __saved: Saved | None = None
-    __run: Run | None = None
+    __saved: TrainerCheckpoint | None = None
+    __run: TrainingRun | None = None
     control: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -150,7 +154,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return super()._inner_training_loop(**kwargs)
         finally:
             self.__saved = None
-            self.remove_callback(Run)
+            self.remove_callback(TrainingRun)
             if self.__run is not None:
                 self.__run.close()
 
@@ -178,7 +182,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         # Rows that the saved run excluded make the loader shorter, but never changed its plan.
         edited = saved is not None and has_exclusions(saved.record.loader)
         unedited = super().set_initial_training_values(args, dataloader)[-1] if edited else None
-        run = self.__run = Run(dataloader, args, saved, global_batch, repeats_of(self))
+        run = self.__run = TrainingRun(dataloader, args, saved, global_batch, repeats_of(self))
         run.verify()
         epochs, *rest, max_steps = super().set_initial_training_values(args, dataloader)
         epochs, max_steps = run.plan(epochs, unedited or max_steps)
@@ -253,7 +257,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         with naming_the_way_out():  # A replay is checked when it is run.
             run.begin_step()
             epoch_iterator = run.on_all_ranks(epoch_iterator)
-            batches = run.recut.step(epoch_iterator) if run.recut is not None else None
+            batches = run.rebatcher.step(epoch_iterator) if run.rebatcher is not None else None
             extra = []
             if run.is_last_step:
                 if batches is None:
@@ -291,7 +295,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             record = self.__run.record(self.state.global_step, self.control)
             self.state.stateful_callbacks[KEY] = record
 
-    def __started(self, method: str) -> Run:
+    def __started(self, method: str) -> TrainingRun:
         if self.__run is None:
             raise self.__bypassed(method)
         return self.__run
@@ -302,3 +306,102 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     """transformers.Trainer with a seekloader.DataLoader. See `TrainerMixin`."""
+
+
+# The parts of transformers.Trainer that the mixin uses, and how its versions differ in them.
+
+
+NEEDED = {
+    "_get_dataloader": ("dataset", "description", "batch_size", "sampler_fn", "is_training"),
+    "_get_train_sampler": (),
+    "_remove_unused_columns": ("dataset", "description"),
+    "_get_collator_with_removed_columns": ("data_collator", "description"),
+    "_inner_training_loop": ("batch_size", "resume_from_checkpoint"),
+    "set_initial_training_values": ("args", "dataloader"),
+    "_init_training_state": ("max_steps", "num_update_steps_per_epoch"),
+    "_run_epoch": (
+        *("epoch", "steps_in_epoch", "num_update_steps_per_epoch", "resume_from_checkpoint"),
+        *("epochs_trained", "steps_trained_in_current_epoch", "train_dataloader"),
+    ),
+    "get_batch_samples": (),
+    "_track_num_input_tokens": (),
+    "_load_rng_state": ("checkpoint",),
+    "_load_callback_state": (),
+    "_save_checkpoint": (),
+}
+
+
+def check_seams() -> None:
+    for name, needed in NEEDED.items():
+        method = getattr(transformers.Trainer, name, None)
+        if method is None:
+            raise unsupported(f"Trainer has no method {name}")
+        parameters = inspect.signature(method).parameters
+        if missing := [parameter for parameter in needed if parameter not in parameters]:
+            raise unsupported(f"Trainer.{name} has no parameter {missing[0]}")
+    if not (_has_resume_method() or hasattr(trainer_module, "skip_first_batches")):
+        raise unsupported("Trainer has no method get_resumed_dataloader")
+
+
+def by_name(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of one of Trainer's methods, all as keywords."""
+    _, *names = inspect.signature(getattr(transformers.Trainer, method)).parameters
+    return {**dict(zip(names[: len(args)], args, strict=True)), **kwargs}
+
+
+def worker_options(args: Any) -> dict[str, Any]:
+    """The loader's arguments that older TrainingArguments have no word for."""
+    return {
+        "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
+        "in_order": getattr(args, "dataloader_in_order", True) or not args.dataloader_num_workers,
+    }
+
+
+def balances_ranks(sampler: Any) -> bool:
+    """Whether this is the batch sampler of newer versions that gives each rank its own batches."""
+    return is_a(sampler, "BatchRebalanceSampler", of=("transformers",))
+
+
+@contextmanager
+def never_skipping(loader: Any) -> Iterator[None]:
+    """Up to 5.17, Trainer resumes through a function of its module, which no subclass replaces."""
+    patches = Patches()
+    if not _has_resume_method():
+        stock = trainer_module.skip_first_batches
+
+        def skip(dataloader: Any, num_batches: int = 0) -> Any:
+            return loader if dataloader is loader else stock(dataloader, num_batches)
+
+        patches.set(trainer_module, "skip_first_batches", skip)
+    try:
+        yield
+    finally:
+        patches.undo()
+
+
+class EpochLength(int):
+    """`steps_in_epoch`, which also equals the number of the batch at which the data has run out.
+
+    Older versions take a short optimizer step only at `steps_in_epoch`. At the end of a stream they
+    would carry its gradients into the next epoch, and a checkpoint in between would lose them.
+    """
+
+    taken, ran_out = 0, False
+    __hash__ = int.__hash__
+
+    def __eq__(self, number: object) -> bool:
+        return int(self) == number or (self.ran_out and self.taken == number)
+
+    def note(self, taken: int, wanted: int) -> None:
+        self.taken, self.ran_out = self.taken + taken, taken < wanted
+
+
+def _has_resume_method() -> bool:
+    return hasattr(transformers.Trainer, "get_resumed_dataloader")
+
+
+def unsupported(reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"seekloader cannot keep its place with transformers {transformers.__version__}: {reason}. "
+        "Install transformers 5.3 to 5.27, upgrade seekloader, or use transformers.Trainer."
+    )

@@ -1,4 +1,4 @@
-"""The training loader, built from the same arguments as Trainer's own."""
+"""The training loader: built from Trainer's arguments, or taken over from a subclass."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,10 +8,11 @@ from torch.utils import data
 from transformers import trainer_pt_utils
 from transformers.trainer_utils import seed_worker
 
-from seekloader.integrations._base import native_samplers
-from seekloader.integrations.accelerate._adoption import adopt, data_ranks
-from seekloader.integrations.transformers._seams import balances_ranks, worker_options
-from seekloader.integrations.transformers._sft import (
+from seekloader.integrations.accelerate.prepare import adopt, data_ranks
+from seekloader.integrations.common import native_samplers
+from seekloader.integrations.patching import Patches
+from seekloader.integrations.transformers.trainer import balances_ranks, worker_options
+from seekloader.integrations.transformers.trl import (
     check_packs,
     collate_unless_packs,
     drops_positions,
@@ -135,3 +136,46 @@ def _reads_batches(dataset: Any) -> bool:
     while type(dataset) is data.Subset:
         dataset = dataset.dataset
     return callable(getattr(dataset, "__getitems__", None))
+
+
+# Taking over the torch loader that a subclass builds in its own `get_train_dataloader`.
+
+
+def take_over(build: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call `build`, which is a subclass's method, and return our loader in place of torch's."""
+
+    def prepare(stock: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+        # Accelerate would split the samplers, and hide them in a loader of its own.
+        if isinstance(loader, DataLoader):
+            return stock(loader, *args, **kwargs)
+        return _ours(loader, trainer, prepared=True)
+
+    patches = Patches()
+    patches.around(trainer.accelerator, "prepare_data_loader", prepare)
+    try:
+        loader = build(trainer, *args, **kwargs)
+    finally:
+        patches.undo()
+    if isinstance(loader, data.DataLoader) and not isinstance(loader, DataLoader):
+        return _ours(loader, trainer, prepared=False)
+    return loader
+
+
+def _ours(loader: Any, trainer: Any, prepared: bool) -> DataLoader[Any]:
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    options = data_options(trainer, loader.dataset, sampler)
+    if not prepared:
+        # Trainer does not split such a loader, so each rank reads what the subclass gave it.
+        torch_splits = any(
+            isinstance(s, data.DistributedSampler) for s in control.chain_of(sampler)
+        )
+        options["shard"] = None if torch_splits else False
+    try:
+        ours: DataLoader[Any] = DataLoader.from_torch(loader, **options | trainer.loader_options)
+    except TypeError as error:
+        raise TypeError(
+            f"The loader of {type(trainer).__name__}.get_train_dataloader() cannot keep its "
+            f"place. {error}"
+        ) from error
+    adopt(ours, trainer.accelerator)
+    return ours

@@ -6,9 +6,9 @@ from math import inf
 from typing import Any
 
 from seekloader.errors import StateError
-from seekloader.integrations._base import SidePasses
-from seekloader.integrations.lightning._record import Stage
-from seekloader.integrations.lightning._seams import TRAINERS, require
+from seekloader.integrations.common import SidePasses
+from seekloader.integrations.lightning.adoption import TRAINERS, require
+from seekloader.integrations.lightning.record import FitStage
 from seekloader.loader import control
 from seekloader.loader.data_loader import DataLoader
 from seekloader.objects.recognise import calls_from, owners
@@ -39,7 +39,7 @@ def _opened(kept: list[Any]) -> list[Any]:
     return [each() if isinstance(each, partial) else each for each in kept]
 
 
-class Passes(SidePasses):
+class FitPasses(SidePasses):
     """Tells the fit's own passes over a train loader from those that a hook makes to look."""
 
     def __init__(self, fit_loop: Any) -> None:
@@ -62,7 +62,7 @@ class Passes(SidePasses):
 
 
 class TrainLoaders:
-    def __init__(self, combined: Any, passes: Passes) -> None:
+    def __init__(self, combined: Any, passes: FitPasses) -> None:
         self.combined, self._passes = combined, passes
         self.ours = [loader for loader in combined.flattened if isinstance(loader, DataLoader)]
         self.first_epochs: tuple[int, ...] = ()
@@ -104,7 +104,7 @@ class TrainLoaders:
             control.announce_epoch(loader, first)
         self._whole = {}
 
-    def settle(self, stage: Stage) -> None:
+    def settle(self, stage: FitStage) -> None:
         """The hooks before the epoch's first batch have run, and may have moved the loaders."""
         if self._passes.put_back() and stage != "over":
             self.go_on()

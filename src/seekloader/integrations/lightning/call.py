@@ -1,24 +1,81 @@
 """One call of `fit`, `validate`, `test` or `predict`: takes our loaders as Lightning meets them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from seekloader.integrations._patching import Patches, missing
-from seekloader.integrations.lightning import _record, _seams
-from seekloader.integrations.lightning._adoption import concerns_us, replacement
-from seekloader.integrations.lightning._evaluation import Evaluation, Prediction
-from seekloader.integrations.lightning._fit import Fit
-from seekloader.integrations.lightning._saving import LostPlace, Place, place_of
+from seekloader.integrations.common import of_all_ranks
+from seekloader.integrations.lightning import adoption, record
+from seekloader.integrations.lightning.adoption import concerns_us, ranks_can_talk, replacement
+from seekloader.integrations.lightning.evaluation import Evaluation, Prediction
+from seekloader.integrations.lightning.fit import FitCall
+from seekloader.integrations.patching import Patches, missing
 from seekloader.loader import control
 from seekloader.loader.data_loader import DataLoader
 from seekloader.objects.recognise import calls_from, owners
 from seekloader.samplers.native import NativeSampler
+from seekloader.state.format import decode, is_state
 
 _RUN = "_seekloader_run"
 _LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
 
 
-class Run:
+_INTERRUPTED = (
+    "after an exception they cannot be asked. To save then, use OnExceptionCheckpoint or "
+    "ModelCheckpoint(save_on_exception=True), for which they exchange their states at each step."
+)
+_NO_GROUP = "there is no process group to ask them through. Have the strategy start one."
+
+
+class FitPlace(NamedTuple):
+    saved: record.SavedFit
+    per_rank: bool = False
+    """Whether the states hold only this rank's part of something that differs by rank."""
+
+    def write(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+        saved = self.saved
+        if self.per_rank and ranks_can_talk(trainer.strategy) and not trainer.interrupted:
+            saved = saved._replace(states=of_all_ranks(saved.states, saved.record.total))
+        elif self.per_rank and any(is_state(each) and decode(each).ranks for each in saved.states):
+            once, cause = Patches(), _INTERRUPTED if trainer.interrupted else _NO_GROUP
+            once.around(trainer.strategy, "save_checkpoint", partial(_save_and_raise, once, cause))
+        record.write(checkpoint, saved)
+
+
+class LostPlace(NamedTuple):
+    """The fit has ended, and its place could not be taken."""
+
+    cause: str
+
+    def write(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+        raise RuntimeError(
+            f"The loader's place cannot be saved: {self.cause} To save the model alone, pass "
+            "weights_only=True."
+        )
+
+
+def place_of(fit: FitCall, trainer: Any) -> FitPlace | None:
+    if (saved := fit.saved()) is None:
+        return None
+    if fit.pending is not None or fit.epoch is None or not fit.epoch.loaders.per_rank:
+        return FitPlace(saved)
+    shared = fit.epoch.shared(saved) if trainer.interrupted else None
+    return FitPlace(saved._replace(states=shared)) if shared else FitPlace(saved, per_rank=True)
+
+
+def _save_and_raise(
+    once: Patches, cause: str, lightnings: Callable[..., None], *args: Any, **kwargs: Any
+) -> None:
+    """The weights of a run that has failed are worth having all the same."""
+    once.undo()
+    lightnings(*args, **kwargs)
+    raise RuntimeError(
+        "The checkpoint has been written with this rank's place in the data alone, so a resume may "
+        f"refuse it. The other ranks have places of their own, and {cause}"
+    )
+
+
+class TrainerCall:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._patches = trainer, (patches := Patches())
         patches.set(trainer, _RUN, self)
@@ -26,19 +83,19 @@ class Run:
         patches.around(trainer.strategy, "process_dataloader", self._process)
         if hasattr(trainer.strategy, "_auto_select_batch_size"):
             patches.around(trainer.strategy, "_auto_select_batch_size", _micro_batch_size)
-        self.fit = Fit(trainer, patches) if trainer.state.fn == "fit" else None
+        self.fit = FitCall(trainer, patches) if trainer.state.fn == "fit" else None
         kind = Prediction if trainer.state.fn == "predict" else Evaluation
         self._evaluation = kind(trainer, patches)
         self._must_stay_bare: DataLoader[Any] | None = None
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         if self.fit is not None:
-            self.fit.pending = _record.take(checkpoint)
+            self.fit.pending = record.take(checkpoint)
 
-    def place(self) -> Place | None:
+    def place(self) -> FitPlace | None:
         return None if self.fit is None else place_of(self.fit, self._trainer)
 
-    def final_place(self) -> Place | LostPlace | None:
+    def final_place(self) -> FitPlace | LostPlace | None:
         try:
             return self.place()
         except Exception as error:  # It must not hide the exception that ended the fit.
@@ -80,9 +137,9 @@ class Run:
         return processed
 
 
-def open_run(trainer: Any) -> Run | None:
+def open_run(trainer: Any) -> TrainerCall | None:
     """None if this version of Lightning lacks a seam, which only our loaders may suffer from."""
-    return None if missing(trainer, _seams.OF_TRAINER) else Run(trainer)
+    return None if missing(trainer, adoption.OF_TRAINER) else TrainerCall(trainer)
 
 
 def refuse_unadopted(trainer: Any, only_training: bool = False) -> None:
@@ -97,8 +154,8 @@ def overrules_set_epoch(sampler: Any) -> bool:
 
     No hook comes between those calls and the user's own, so the running calls must tell them apart.
     """
-    loops = [f"{name}.loops.fit_loop" for name in _seams.TRAINERS]
-    calls = calls_from(*loops, *(f"{name}.utilities.data" for name in _seams.FABRICS))[:2]
+    loops = [f"{name}.loops.fit_loop" for name in adoption.TRAINERS]
+    calls = calls_from(*loops, *(f"{name}.utilities.data" for name in adoption.FABRICS))[:2]
     if [call.f_code.co_name for call in calls] != ["_set_sampler_epoch", "on_advance_start"]:
         return False
     _need_run(owners(calls)[0].trainer)
@@ -108,7 +165,7 @@ def overrules_set_epoch(sampler: Any) -> bool:
 
 def _need_run(trainer: Any) -> None:
     if not hasattr(trainer, _RUN):
-        _seams.require(trainer, _seams.OF_TRAINER)
+        adoption.require(trainer, adoption.OF_TRAINER)
         raise RuntimeError(
             "seekloader's callback is not in this Trainer, so the data cannot be split once and "
             "resumed exactly. Lightning adds it if seekloader is installed with pip. Otherwise, "

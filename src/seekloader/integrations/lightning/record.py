@@ -7,7 +7,7 @@ and batches whose gradients no optimizer step has used as trained.
 from typing import Any, Literal, NamedTuple
 
 from seekloader.errors import StateError
-from seekloader.integrations._base import read_record
+from seekloader.integrations.common import read_record
 
 KEY, VERSION = "seekloader", 1
 WAY_OUT = (
@@ -15,12 +15,12 @@ WAY_OUT = (
     "on_load_checkpoint: an unfinished epoch then starts over."
 )
 
-Stage = Literal["before", "inside", "over", "after"]
+FitStage = Literal["before", "inside", "over", "after"]
 """Before `on_train_epoch_start`; among the batches; past the last; past `on_train_epoch_end`."""
 
 
-class Record(NamedTuple):
-    stage: Stage
+class FitRecord(NamedTuple):
+    stage: FitStage
     epoch: int
     batch: int
     """Batches of this epoch that count as trained."""
@@ -41,8 +41,8 @@ class Record(NamedTuple):
         return self.epoch + (self.stage in ("over", "after"))
 
 
-class Saved(NamedTuple):
-    record: Record
+class SavedFit(NamedTuple):
+    record: FitRecord
     states: list[Any]
     """Of the stateful train loaders, ours or not."""
     origin: Literal["ours", "stock", "waived"] = "ours"
@@ -53,7 +53,7 @@ class Saved(NamedTuple):
         return self.origin == "stock" and self.record.stage == "inside" and self.record.batch > 0
 
 
-def write(checkpoint: dict[str, Any], saved: Saved) -> None:
+def write(checkpoint: dict[str, Any], saved: SavedFit) -> None:
     record = saved.record
     fields = {**record._asdict(), "first_epochs": list(record.first_epochs)}
     if saved.origin != "stock":
@@ -61,7 +61,7 @@ def write(checkpoint: dict[str, Any], saved: Saved) -> None:
     checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = saved.states
 
 
-def take(checkpoint: dict[str, Any]) -> Saved | None:
+def take(checkpoint: dict[str, Any]) -> SavedFit | None:
     """Read a checkpoint, and keep Lightning from loading the states that are ours to load."""
     loop = checkpoint.get("loops", {}).get("fit_loop", {})
     own = loop.get("state_dict", {})
@@ -69,39 +69,39 @@ def take(checkpoint: dict[str, Any]) -> Saved | None:
     if KEY in checkpoint:
         own.pop("combined_loader", None)
     if checkpoint.get(KEY) is not None:
-        return Saved(_read(checkpoint[KEY]), states)
+        return SavedFit(_read(checkpoint[KEY]), states)
     try:
         record = _from_counters(loop)
     except KeyError:  # It holds no progress, so Lightning starts from the beginning too.
         return None
     if KEY in checkpoint:
-        return Saved(record, [], "waived")
-    return Saved(record, states, "stock")
+        return SavedFit(record, [], "waived")
+    return SavedFit(record, states, "stock")
 
 
-def _read(fields: Any) -> Record:
+def _read(fields: Any) -> FitRecord:
     version = fields.get("version") if isinstance(fields, dict) else None
     if type(version) is int and version > VERSION:
         raise StateError(
             f"This checkpoint's {KEY!r} entry has version {version}, but this seekloader reads "
             f"versions up to {VERSION}. Upgrade seekloader."
         )
-    known = {name: fields.get(name) for name in Record._fields} if type(version) is int else None
-    if (record := read_record(Record, known)) is not None:
+    known = {name: fields.get(name) for name in FitRecord._fields} if type(version) is int else None
+    if (record := read_record(FitRecord, known)) is not None:
         counts = (version, *record[1:5], record.built or 0, *record.first_epochs)
         if all(type(count) is int and count >= 0 for count in counts):
             return record._replace(first_epochs=tuple(record.first_epochs))
     raise StateError(f"This checkpoint's {KEY!r} entry is damaged. Load another one. {WAY_OUT}")
 
 
-def _from_counters(loop: dict[str, Any]) -> Record:
+def _from_counters(loop: dict[str, Any]) -> FitRecord:
     epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
     batch, total = batches["current"]["processed"], batches["total"]["processed"]
     logged = loop.get("epoch_loop.state_dict", {}).get("_batches_that_stepped", 0)
     ended = epochs["processed"] >= epochs["started"]
-    stage: Stage = "inside"
+    stage: FitStage = "inside"
     if epochs["ready"] > epochs["started"] or not epochs["started"]:
-        return Record("before", epochs["started"], 0, total, logged)
+        return FitRecord("before", epochs["started"], 0, total, logged)
     if batches["is_last_batch"] and batch == batches["current"]["ready"]:
         stage = "after" if ended else "over"
-    return Record(stage, epochs["started"] - 1, batch, total, logged)
+    return FitRecord(stage, epochs["started"] - 1, batch, total, logged)

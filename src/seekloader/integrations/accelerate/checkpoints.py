@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from seekloader.errors import StateError
-from seekloader.integrations._base import cause_of
-from seekloader.integrations.accelerate._passes import passes_of
+from seekloader.integrations.accelerate.prepare import prepared_of
+from seekloader.integrations.common import cause_of
 from seekloader.loader import control
 from seekloader.loader.data_loader import DataLoader
 from seekloader.state.format import decode, is_state
@@ -78,7 +78,7 @@ def load(accelerator: Any, folder: str) -> None:
 
 def _end_evaluation(loader: DataLoader[Any]) -> None:
     """A run that trains on other loaders has left this one's pass for good, and not to stop."""
-    passes = passes_of(loader)
+    passes = prepared_of(loader)
     is_left = control.saved_place(loader).position and not loader.position
     if passes is not None and not passes.is_trained and is_left and loader.auto_commit:
         loader.set_epoch(loader.epoch)

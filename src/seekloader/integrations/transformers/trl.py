@@ -1,19 +1,20 @@
-"""TRL's online trainers, whose loader gives each batch of prompts several times in a row.
+"""TRL's trainers: the online ones, which repeat each batch of prompts, and SFTTrainer."""
 
-They generate from the first of these, and train on a slice of the completions at each. How many
-there are follows from the batch size and the ranks, so it is part of what a checkpoint must hold.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from seekloader.errors import StateError
-from seekloader.integrations._patching import Patches
-from seekloader.integrations.accelerate._adoption import adopt
-from seekloader.integrations.transformers._record import RESTART_EPOCH, Saved, naming_the_way_out
+from seekloader.integrations.accelerate.prepare import adopt
+from seekloader.integrations.patching import Patches
+from seekloader.integrations.transformers.checkpoints import (
+    RESTART_EPOCH,
+    TrainerCheckpoint,
+    naming_the_way_out,
+)
 from seekloader.loader import control
 from seekloader.loader.data_loader import DataLoader
 from seekloader.objects.recognise import is_a
+from seekloader.sharded.stream import ShardedStream
 from seekloader.state.format import decode
 
 
@@ -24,7 +25,9 @@ def repeats_of(trainer: Any) -> int | None:
     return int(trainer.num_iterations * trainer.args.steps_per_generation)
 
 
-def with_todays_repeats(saved: Saved, trainer: Any, loader: DataLoader[Any]) -> Saved:
+def with_todays_repeats(
+    saved: TrainerCheckpoint, trainer: Any, loader: DataLoader[Any]
+) -> TrainerCheckpoint:
     """The checkpoint as today's trainer would have saved it, at the same generation."""
     record, now = saved.record, repeats_of(trainer)
     then = record.repeats
@@ -51,7 +54,9 @@ def with_todays_repeats(saved: Saved, trainer: Any, loader: DataLoader[Any]) -> 
     return saved._replace(record=record._replace(loader=loader.state_dict(), repeats=now))
 
 
-def align(trainer: Any, loader: DataLoader[Any], saved: Saved | None, patches: Patches) -> None:
+def align(
+    trainer: Any, loader: DataLoader[Any], saved: TrainerCheckpoint | None, patches: Patches
+) -> None:
     """As a run starts or resumes: have the trainer generate where the loader's prompts change."""
     if (repeats := repeats_of(trainer)) is None:
         sampler: Any = loader.sampler
@@ -103,7 +108,7 @@ def _check_whole(loader: DataLoader[Any], rows: int) -> None:
         )
 
 
-def _check_groups_were_whole(saved: Saved, loader: DataLoader[Any]) -> None:
+def _check_groups_were_whole(saved: TrainerCheckpoint, loader: DataLoader[Any]) -> None:
     """The first release, which saved no `repeats`, split a stream as for any other trainer."""
     if control.dealing(loader) is not None or control.per_rank(loader):
         return
@@ -129,3 +134,71 @@ def _loader_with(repeats: int, trainer: Any, today: DataLoader[Any]) -> DataLoad
     adopt(loader, trainer.accelerator)
     control.watch(loader, None)
     return loader
+
+
+# TRL's SFTTrainer, which takes only Hugging Face datasets, and knows packs only of its own.
+
+
+_RECIPE = (
+    "Do that in the stream's read(), or give SFTTrainer a Hugging Face stream and then set "
+    "trainer.train_dataset = ShardedStream(trainer.train_dataset)."
+)
+
+
+def stand_in(stream: ShardedStream) -> Any:
+    """A Hugging Face stream of the first sample, for the constructor to look at and prepare."""
+    from datasets import Dataset
+
+    sample = next(iter(stream), None)
+    if not isinstance(sample, Mapping) or "input_ids" not in sample:
+        raise ValueError(f"SFTTrainer cannot tokenise a ShardedStream's samples. {_RECIPE}")
+    if "labels" not in sample and {"completion_mask", "assistant_masks"} & set(sample):
+        raise ValueError(f"SFTTrainer cannot make labels of a ShardedStream's masks. {_RECIPE}")
+    row = {
+        name: part.tolist() if hasattr(part, "tolist") else part for name, part in sample.items()
+    }
+    return Dataset.from_list([row]).to_iterable_dataset()
+
+
+def swap_in(trainer: Any, stream: ShardedStream, columns: list[str]) -> None:
+    """The constructor has run on the stand-in, which had these columns."""
+    if trainer.args.packing:
+        raise ValueError(
+            "SFTTrainer cannot pack a ShardedStream. Leave packing=True out, and call "
+            "seekloader.pack in the stream's read()."
+        )
+    check_packs(trainer, columns)
+    trainer.train_dataset = stream
+
+
+def drops_positions(trainer: Any) -> bool:
+    """Whether this is an SFTTrainer whose batches would lack the samples' `position_ids`."""
+    if not is_a(trainer, "SFTTrainer", of=("trl",)):
+        return False
+    trainer._set_signature_columns_if_needed()
+    removes = (
+        trainer.args.remove_unused_columns and "position_ids" not in trainer._signature_columns
+    )
+    return bool(removes or type(trainer.data_collator).__module__.startswith("trl."))
+
+
+def check_packs(trainer: Any, columns: Container[str]) -> None:
+    if drops_positions(trainer):
+        _refuse_packs(columns)
+
+
+def collate_unless_packs(collate: Callable[[Any], Any], samples: list[Any]) -> Any:
+    """For data whose columns show only as it is read."""
+    for sample in samples:
+        if isinstance(sample, Mapping):
+            _refuse_packs(sample)
+    return collate(samples)
+
+
+def _refuse_packs(columns: Container[str]) -> None:
+    if "position_ids" in columns and "seq_lengths" not in columns:  # TRL makes them from that.
+        raise ValueError(
+            "SFTTrainer would drop the samples' position_ids, so attention would cross from one "
+            "packed document to the next. Pass data_collator=transformers.default_data_collator, "
+            "and remove_unused_columns=False in the SFTConfig."
+        )

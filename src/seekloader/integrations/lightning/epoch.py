@@ -5,11 +5,10 @@ from contextlib import ExitStack
 from math import inf
 from typing import Any, NamedTuple
 
-from seekloader.integrations._base import of_all_ranks
-from seekloader.integrations.lightning._loaders import TrainLoaders, limited
-from seekloader.integrations.lightning._metrics import Metrics
-from seekloader.integrations.lightning._reading import is_padding, shown
-from seekloader.integrations.lightning._record import Record, Saved, Stage
+from seekloader.integrations.common import of_all_ranks
+from seekloader.integrations.lightning.loaders import TrainLoaders, limited
+from seekloader.integrations.lightning.padding import PausableMetrics, is_padding, shown
+from seekloader.integrations.lightning.record import FitRecord, FitStage, SavedFit
 from seekloader.loader import control
 
 
@@ -22,7 +21,7 @@ class _Mark(NamedTuple):
     states: list[Any]
 
 
-class _Batch(NamedTuple):
+class _BatchStart(NamedTuple):
     """The counters as they stood before the latest batch."""
 
     index: int  # type: ignore[assignment]
@@ -37,9 +36,9 @@ def set_counters(tracker: Any, count: int) -> None:
     vars(tracker).update(dict.fromkeys(vars(tracker), count))
 
 
-class Epoch:
+class FitEpoch:
     def __init__(
-        self, trainer: Any, loaders: TrainLoaders, record: Record, metrics: Metrics
+        self, trainer: Any, loaders: TrainLoaders, record: FitRecord, metrics: PausableMetrics
     ) -> None:
         self.loaders, self.number = loaders, record.epoch
         self.validated = record.validated
@@ -48,7 +47,7 @@ class Epoch:
         self._progress = self._loop.batch_progress
         self._stage, self._built = record.stage, record.built
         self._safe = _Mark(record.batch, record.total, record.logged, [])
-        self._batch: _Batch | None = None
+        self._batch: _BatchStart | None = None
         self._running = False
         self._metrics, self._step = metrics, ExitStack()
         self._read_ahead: list[tuple[Any, control.BatchInfo | None]] = []
@@ -121,7 +120,7 @@ class Epoch:
             self._read_ahead = [(each, control.latest(each)) for each in self.loaders.ours]
         counters = (self._progress.current.ready, self._progress.total.ready)
         logged = self._loop._batches_that_stepped
-        self._batch = _Batch(*counters, logged, self._trainer.global_step, after)
+        self._batch = _BatchStart(*counters, logged, self._trainer.global_step, after)
         self.validated = False
         try:
             lightnings_advance(fetcher)
@@ -155,12 +154,12 @@ class Epoch:
         kept = {safe.total: self._shared[safe.total]} if safe.total in self._shared else {}
         self._shared = {**kept, mark.total: of_all_ranks(mark.states, mark.total)}
 
-    def shared(self, saved: Saved) -> list[Any] | None:
+    def shared(self, saved: SavedFit) -> list[Any] | None:
         return self._shared.get(saved.record.total)
 
-    def saved(self) -> Saved:
+    def saved(self) -> SavedFit:
         """The place that the model's weights stand for."""
-        stage: Stage = self._stage
+        stage: FitStage = self._stage
         validated = self.validated
         if not self._running:
             mark = self._safe._replace(states=self.loaders.states())
@@ -180,7 +179,9 @@ class Epoch:
         ):
             stage = "after"
         place = (stage, self.number, mark.batch, mark.total, mark.logged)
-        return Saved(Record(*place, validated, self._built, self.loaders.first_epochs), mark.states)
+        return SavedFit(
+            FitRecord(*place, validated, self._built, self.loaders.first_epochs), mark.states
+        )
 
     def _align(self, fetcher: Any, counted: int, taken: int) -> bool:
         """Move Lightning's count to `taken`, and say whether the epoch has batches left."""
