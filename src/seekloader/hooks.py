@@ -3,17 +3,17 @@
 An event goes to the function of the same name in the adapter of each framework that the program
 has imported, if the adapter has one:
 
-    loader_built(loader)                   at the end of DataLoader.__init__
-    sampler_built(sampler)                 at the end of NativeSampler.__init__
-    unpickled(loader_or_sampler)           in a spawned process, where neither of those is heard
-    sampler_iterated(sampler) -> bool      at the first `next` of a native sampler; may raise.
-                                           True says that its wrapper reads ahead
-    epoch_set(sampler, epoch) -> bool      before a sampler's set_epoch; True ignores the call
-    loader_epoch_set(loader, epoch)        after a loader's set_epoch
-    loader_offered(loader)                 something asks if Accelerate has prepared the loader
-    loader_prepared(loader)                something marks the loader as prepared
-    dataset_read(frame) -> bool            that call reads `loader.dataset`; may raise.
-                                           True shows it an empty stream instead
+    created(loader_or_sampler)         it has been built, or unpickled as in a spawned process
+    epoch_set(sampler, epoch) -> bool  before a sampler's set_epoch; True ignores the call
+    sampler_iterated(sampler) -> bool  at the first `next` of a native sampler; may raise.
+                                       True says that its wrapper reads ahead
+
+Three more are there for Accelerate, which says nothing of what it does to a loader:
+
+    loader_epoch_set(loader, epoch)    after a loader's set_epoch
+    flag_used(loader, is_set)          something reads or sets the flag that says "prepared"
+    dataset_read(frame) -> bool        that call reads `loader.dataset`; may raise.
+                                       True shows it an empty stream instead
 """
 
 import sys
@@ -24,8 +24,8 @@ _ADAPTERS = {
     "accelerate": "seekloader.integrations.accelerate",
     "lightning.fabric": "seekloader.integrations.fabric",
     "lightning_fabric": "seekloader.integrations.fabric",
-    "lightning.pytorch": "seekloader.integrations.lightning._callback",
-    "pytorch_lightning": "seekloader.integrations.lightning._callback",
+    "lightning.pytorch": "seekloader.integrations.lightning",
+    "pytorch_lightning": "seekloader.integrations.lightning",
 }
 
 in_use = False

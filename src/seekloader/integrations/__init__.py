@@ -1,1 +1,1 @@
-"""All that seekloader knows about frameworks, one module for each."""
+"""All that seekloader knows about frameworks. Each adapter steers a loader by its `Driver`."""

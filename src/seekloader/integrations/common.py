@@ -1,20 +1,20 @@
-"""What the adapters of trainers share: side passes, the ranks' states, and checkpoint records."""
+"""What the adapters share: side passes, cutting batches anew, and the ranks' states."""
 
-from collections.abc import Iterator
-from types import UnionType
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch.distributed as dist
-from torch.utils.data import IterableDataset
+from torch.utils import data
 
+from seekloader import DataLoader, Driver
 from seekloader.errors import START_OVER, StateError
-from seekloader.loader import control
-from seekloader.loader.control import Loader
-from seekloader.samplers.native import NativeSampler
-from seekloader.state.format import is_state
-from seekloader.state.joining import merge
+from seekloader.integrations.patching import Patches
+from seekloader.loader.driver import NativeSampler, PassHook, StateInfo
+from seekloader.samplers.custom.chain import chain_of
+from seekloader.seeding.rng import Borrowed, Seeder
 
-RecordT = TypeVar("RecordT")
+Loader = DataLoader[Any]
 
 
 class SidePasses:
@@ -24,11 +24,11 @@ class SidePasses:
         self._before: dict[Loader, dict[str, Any]] = {}  # of the streams that a hook has read
 
     def open(
-        self, loader: Loader, epoch: int, hook: control.PassHook | None = None
+        self, loader: Loader, epoch: int, hook: PassHook | None = None
     ) -> Iterator[Any] | None:
         """The pass to give the hook. None for a stream, which is read in place and put back."""
-        if not isinstance(loader.dataset, IterableDataset):
-            return control.side_pass(loader, epoch, hook)
+        if not (driver := Driver(loader)).info.is_stream:
+            return driver.open_pass(hook, side_epoch=epoch)
         if loader.in_order and loader not in self._before:
             self._before[loader] = loader.state_dict()
         return None
@@ -40,7 +40,7 @@ class SidePasses:
     def epoch_of(self, loader: Loader) -> int:
         """The epoch of that state."""
         before = self._before.get(loader)
-        return int(before["epoch"]) if before else control.saved_place(loader).epoch
+        return int(before["epoch"]) if before else Driver(loader).info.place.epoch
 
     def put_back(self) -> bool:
         """Undo what hooks have read, and say whether there was any."""
@@ -50,9 +50,42 @@ class SidePasses:
         return bool(before)
 
 
-def native_samplers(sampler: Any) -> list[NativeSampler[Any]]:
-    """The native samplers at or beneath a sampler."""
-    return [each for each in control.chain_of(sampler) if isinstance(each, NativeSampler)]
+def sampler_of(loader: data.DataLoader[Any]) -> Any:
+    """The outermost of a loader's samplers."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def samplers_in(sampler: Any, kind: Any = NativeSampler) -> list[Any]:
+    """Those of that kind at or beneath a sampler."""
+    return [each for each in chain_of(sampler) if isinstance(each, kind)]
+
+
+def refuse_manual_commits(loader: Loader, framework: str) -> None:
+    if not loader.auto_commit:
+        raise ValueError(
+            f"Leave auto_commit=False out of the train loader. Under {framework}, a checkpoint "
+            "counts only the batches that its weights were trained on already."
+        )
+
+
+def leave_uncollated(loader: Loader, patches: Patches) -> Callable[[Any], Any]:
+    """Have passes give lists of rows, to be cut anew. Returns what would have collated them."""
+    collate: Callable[[Any], Any] = loader.collate_fn
+    patches.set(loader, "collate_fn", list)
+    patches.set(loader, "pin_memory", False)
+    return collate
+
+
+@contextmanager
+def seeded(loader: Loader, epoch: int, purpose: str, position: int) -> Iterator[None]:
+    """For collating those rows: its draws resume exactly, and leave the loop's own alone."""
+    with Borrowed():
+        Seeder(loader.seed, epoch, purpose).seed(position)
+        yield
+
+
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def exchange(value: Any, group: Any = None) -> list[Any]:
@@ -62,34 +95,26 @@ def exchange(value: Any, group: Any = None) -> list[Any]:
     return values
 
 
+def read_ours(state: Any, others: Sequence[Any] = ()) -> StateInfo | None:
+    """What a state says, with the parts of other ranks. None for anything but one of ours."""
+    found = Driver.read(state, *others)
+    return found if isinstance(found, StateInfo) else None
+
+
 def of_all_ranks(states: list[Any], label: Any = None, group: Any = None) -> list[Any]:
     """Collective: states that every rank can load. `label` names the batch they were taken at."""
     same_batch = [theirs for at, theirs in exchange((label, states), group) if at == label]
     return [
-        merge([state, *(theirs[index] for theirs in same_batch)]) if is_state(state) else state
-        for index, state in enumerate(states)
+        found.state if (found := read_ours(state, others)) else state
+        for state, *others in zip(states, *same_batch, strict=True)
     ]
 
 
-def cause_of(error: StateError) -> str:
-    """A refusal without the loader's own way out, which under a framework is another."""
-    return str(error).replace(START_OVER, "").strip()
-
-
-def read_record(kind: type[RecordT], fields: Any) -> RecordT | None:
-    """The named tuple that a checkpoint's entry stands for, or None if the entry is damaged."""
+@contextmanager
+def way_out(advice: str, where: object = None) -> Iterator[None]:
+    """Give a `StateError` the framework's way out in place of the loader's, and name its file."""
     try:
-        record = kind(**fields)
-    except TypeError:
-        return None
-    hints = kind.__annotations__.items()
-    return record if all(_fits(getattr(record, name), hint) for name, hint in hints) else None
-
-
-def _fits(value: Any, hint: Any) -> bool:
-    origin = get_origin(hint)
-    if origin is Literal:
-        return value in get_args(hint)
-    if origin is UnionType:
-        return any(_fits(value, each) for each in get_args(hint))
-    return isinstance(value, list | tuple if origin is tuple else origin or hint)
+        yield
+    except StateError as error:
+        cause = str(error).replace(START_OVER, "").strip()
+        raise StateError(f"{where}: {cause} {advice}" if where else f"{cause} {advice}") from error

@@ -1,4 +1,4 @@
-"""Lightning Fabric, under both `lightning.fabric` and `lightning_fabric`. See docs/fabric.md.
+"""Lightning Fabric, under both `lightning.fabric` and `lightning_fabric`. See docs/lightning.md.
 
 Fabric has no hook around its data. So once a program that has imported it builds one of our
 samplers, one of its methods is wrapped, and for one of our loaders `save` and `load` are too. They
@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from seekloader import DataLoader, Driver
+from seekloader.integrations.common import Loader, read_ours
 from seekloader.integrations.lightning.adoption import (
     FABRICS,
     SEED_STRIDE,
@@ -29,10 +31,8 @@ from seekloader.integrations.lightning.adoption import (
     verify,
 )
 from seekloader.integrations.patching import Patches, missing, wrap
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
+from seekloader.loader.driver import BatchInfo
 from seekloader.objects.recognise import calls_from
-from seekloader.state.format import decode, is_state
 
 __all__: list[str] = []
 
@@ -41,9 +41,10 @@ _COUNTING = ["_set_sampler_epoch", "_FabricDataLoader.__iter__"]
 _SEAMS = ("Fabric._setup_dataloader", "Fabric.save", "Fabric.load", "wrappers._FabricDataLoader")
 
 
-def loader_built(loader: DataLoader[Any]) -> None:
-    _wrap_fabric(loader)
-    rebuilt = type(loader.sampler).__name__ in _FABRICS_SAMPLERS  # around a sampler of Fabric's
+def created(part: Any) -> None:
+    _wrap_fabric(part)
+    # Fabric builds a loader again, around a sampler of its own.
+    rebuilt = type(vars(part).get("sampler")).__name__ in _FABRICS_SAMPLERS
     if rebuilt and "Fabric.setup_dataloaders" in _running("fabric"):
         raise _unwrapped()
 
@@ -84,9 +85,6 @@ def _wrap_fabric(part: Any) -> None:
             wrap(package.Fabric, "load", _load)
 
 
-sampler_built = unpickled = _wrap_fabric
-
-
 def _refuse(stock: Callable[..., Any], fabric: Any, *loaders: Any, **kwargs: Any) -> Any:
     if any(map(concerns_us, loaders)):
         raise _unwrapped()
@@ -110,7 +108,7 @@ def _set_up(
         verify(loader, fabric.strategy)
     _count_seed(fabric, loader)
     if isinstance(loader, DataLoader):
-        control.watch(loader, _FabricPass)
+        Driver(loader).on_pass(_FabricPass)
     wrapped = stock(fabric, loader, False, *args, **kwargs)
     require(wrapped, ("_dataloader", "_device"))
     package = type(wrapped).__module__.removesuffix(".wrappers")
@@ -123,7 +121,7 @@ def _save(
     """Only rank 0's copy is written, so it must hold what differs by rank."""
     loaders = _loaders_in(state)
     if loaders and ranks_can_talk(fabric.strategy):
-        state = {**state, **{key: loader.gather_state() for key, loader in loaders.items()}}
+        state = {**state, **{key: Driver(one).checkpoint() for key, one in loaders.items()}}
     return stock(fabric, path, state, *args, **kwargs)
 
 
@@ -137,9 +135,9 @@ def _load(
     remainder = stock(fabric, path, plain, *args, **kwargs)
     for key, loader in loaders.items():
         if (saved := plain.pop(key)) is not None:
-            if control.watcher_of(loader) is not _FabricPass:  # It has yet to be set up.
-                split = not is_state(saved) or decode(saved).split
-                control.supply(loader, None, data_ranks(fabric.strategy), split)
+            if Driver(loader).info.on_pass is not _FabricPass:  # It has yet to be set up.
+                split = (found := read_ours(saved)) is None or found.is_split
+                Driver(loader).bind(topology=data_ranks(fabric.strategy), shard=split)
             loader.load_state_dict(saved)
             _count_seed(fabric, loader)
             verify(loader, fabric.strategy)
@@ -162,7 +160,7 @@ def _count_seed(fabric: Any, loader: Any) -> None:
             used[seed] = max(used.get(seed, 0), number + 1)
 
 
-def _loaders_in(state: Any) -> dict[Any, DataLoader[Any]]:
+def _loaders_in(state: Any) -> dict[Any, Loader]:
     found = {}
     for key, value in state.items() if isinstance(state, dict) else ():
         if isinstance(loader := _unwrap(value), DataLoader):
@@ -188,13 +186,13 @@ def _holds_loader(value: Any) -> bool:
 class _FabricPass:
     """Follows a pass. Fabric does not say which of them train, but torch does."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: Loader) -> None:
         self.steps, self._loader = 0, loader
         self._hook: Any = None
         if torch.is_grad_enabled():
-            control.ask_for_padding(loader)
+            Driver(loader).bind(pad_streams=True)
 
-    def hand_over(self, batch: Any, step: control.BatchInfo) -> Any:
+    def hand_over(self, batch: Any, step: BatchInfo) -> Any:
         self.steps += 1
         if self.steps == 1:  # If the loop leaves after this batch, it must not pass for a look.
             self._hook = register_optimizer_step_post_hook(self._count_as_trained)
@@ -208,14 +206,14 @@ class _FabricPass:
             hook.remove()
 
     def _count_as_trained(self, *_: Any) -> None:
-        control.count_as_trained(self._loader)
+        Driver(self._loader).mark_trained()
 
 
-def _refusing_to_read_ahead(loader: DataLoader[Any], wrapper: Any) -> Iterator[Any]:
+def _refusing_to_read_ahead(loader: Loader, wrapper: Any) -> Iterator[Any]:
     """A pass over what a strategy has put around the loader."""
-    taken, patches = _FabricPass(loader), Patches()
-    patches.watch(loader, lambda _: taken)
-    try:
+    taken = _FabricPass(loader)
+    with Patches() as patches:
+        patches.on_pass(loader, lambda _: taken)
         for trained, batch in enumerate(wrapper, 1):
             if taken.steps > trained:
                 raise RuntimeError(
@@ -224,8 +222,6 @@ def _refusing_to_read_ahead(loader: DataLoader[Any], wrapper: Any) -> Iterator[A
                     "process_dataloader() return the seekloader.DataLoader as it is."
                 )
             yield batch
-    finally:
-        patches.undo()
 
 
 class _Forwarding:

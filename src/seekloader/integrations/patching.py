@@ -1,10 +1,12 @@
 """Checking that a framework has the private parts that an adapter needs, and getting between."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial, reduce, wraps
-from typing import Any
+from typing import Any, Self
 
-from seekloader.loader import control
+from seekloader import DataLoader, Driver
+from seekloader.loader.driver import OnPass, Resizes
 
 _ABSENT = object()
 
@@ -32,19 +34,41 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 class Patches:
-    """Attributes set on single objects, never on classes, until `undo`."""
+    """Attributes set on single objects, never on classes, until `undo` or the end of a `with`.
+
+    Unlike an `ExitStack`, it can be pickled with the trainer that holds it.
+    """
 
     def __init__(self) -> None:
-        self._undos: list[Callable[[], None]] = []
+        self._undos: list[Callable[[], Any]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.undo()
+
+    def on_undo(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self._undos.append(partial(function, *args, **kwargs))
+
+    def enter(self, context: AbstractContextManager[Any]) -> None:
+        context.__enter__()
+        self.on_undo(context.__exit__, None, None, None)
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         own = vars(owner)
-        self._undos.append(partial(_put_back, owner, name, [own[name]] if name in own else []))
+        self.on_undo(_put_back, owner, name, [own[name]] if name in own else [])
         own[name] = value
 
-    def watch(self, loader: control.Loader, watcher: control.Watcher) -> None:
-        self._undos.append(partial(control.watch, loader, control.watcher_of(loader)))
-        control.watch(loader, watcher)
+    def on_pass(self, loader: DataLoader[Any], callback: OnPass) -> None:
+        driver = Driver(loader)
+        self.on_undo(driver.on_pass, driver.info.on_pass)
+        driver.on_pass(callback)
+
+    def fix_batch_size(self, loader: DataLoader[Any], resizes: Resizes) -> None:
+        """The framework counts the loader's steps beforehand."""
+        Driver(loader).bind(resizes=resizes)
+        self.on_undo(Driver(loader).bind, resizes="always")
 
     def around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Calls of the method go to `wrapper`, with the method as its first argument."""

@@ -38,6 +38,18 @@ class _Dataset:
         loader.__dict__["dataset"] = dataset
 
 
+class _TotalBatchSize:
+    """Follows `batch_size`. Unlike a property, it lets a subclass have an attribute of the name."""
+
+    def __get__(self, loader: Any, owner: type | None = None) -> Any:
+        if loader is None:
+            return self
+        if "ranks_in_batch" not in loader.__dict__:
+            raise AttributeError("Only a loader that Accelerate has prepared has total_batch_size.")
+        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        return size and size * loader.ranks_in_batch
+
+
 class AccelerateMixin:
     end_of_dataloader = False
     """Under Accelerate: whether the latest batch was the last of its pass."""
@@ -46,20 +58,21 @@ class AccelerateMixin:
 
     if not TYPE_CHECKING:
         dataset = _Dataset()
+        total_batch_size = _TotalBatchSize()
 
     @property
     def gradient_state(self) -> Any:
         """Under Accelerate: its `GradientState`, which cannot be pickled and so is not held."""
-        if "total_batch_size" not in self.__dict__:
+        if "ranks_in_batch" not in self.__dict__:
             raise AttributeError("Only a loader that Accelerate has prepared has a gradient_state.")
         return sys.modules["accelerate.state"].GradientState()
 
     @property
     def _is_accelerate_prepared(self) -> bool:
         """True makes an Accelerator keep this object. It would otherwise shard a copy again."""
-        hooks.notify("loader_offered", self)
+        hooks.notify("flag_used", self, False)
         return True
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, value: bool) -> None:
-        hooks.notify("loader_prepared", self)
+        hooks.notify("flag_used", self, True)

@@ -185,7 +185,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         self._rank_check = RankCheck()
         self._iterators_made = 0
         self._loaded: Loaded | None = None
-        hooks.notify("loader_built", self)
+        hooks.notify("created", self)
 
     @classmethod
     def from_torch(cls, loader: data.DataLoader[T_co], **keywords: Any) -> Self:
@@ -262,7 +262,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        hooks.notify("unpickled", self)
+        hooks.notify("created", self)
 
     @property
     def batch_size(self) -> int | None:

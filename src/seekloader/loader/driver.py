@@ -1,6 +1,5 @@
 """The extension point for a framework: what an adapter may do to a loader, and a script may not."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 
 from seekloader.loader.data_loader import DataLoader
 from seekloader.loader.info import Driven, LoaderInfo, StateInfo, TorchdataInfo
-from seekloader.objects.generators import global_generators
+from seekloader.objects.copies import as_is, copy_for_look
 from seekloader.orders.edits import Exclusion
 from seekloader.orders.order import RandomOrder
 from seekloader.ranks.topology import TopologyLike, as_topology, has_process_group
@@ -35,6 +34,7 @@ __all__ = [
     "NativeSampler",
     "OnPass",
     "PassHook",
+    "Resizes",
     "StateInfo",
     "TorchdataInfo",
 ]
@@ -288,7 +288,7 @@ class Driver:
         shared += [loader.generator, loader.multiprocessing_context]
         if isinstance(loader._batch_source, TableSource):
             shared.append(loader.dataset)
-        second = copy.deepcopy(loader, global_generators() | {id(each): each for each in shared})
+        second = copy_for_look(loader, as_is(*shared))
         binding = second._batch_source.run.binding
         binding.given_seed = binding.restored_seed = binding.drawn.generator = None
         binding.always_draws, binding.supplied_seed = False, seed
@@ -343,8 +343,7 @@ class Driver:
             StateError: It is damaged.
         """
         if torchdata.is_torchdata_state(state):
-            found = torchdata.read(state)
-            return TorchdataInfo(found.batches + found.later_batches, found.batch_size)
+            return TorchdataInfo(state)
         if not is_state(state):
             return None
         state = merge([state, *others]) if others else state

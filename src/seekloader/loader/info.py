@@ -10,6 +10,7 @@ from seekloader.orders.dealing import Layout
 from seekloader.orders.edits import excluded
 from seekloader.orders.keys import Indices
 from seekloader.ranks.binding import Binding
+from seekloader.samplers.custom.torchdata import reading as torchdata
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.scope import loader_is_calling
 from seekloader.sharded.source import ShardedSource
@@ -111,13 +112,18 @@ class LoaderInfo:
         return self._source.describe()
 
     @property
+    def is_stream(self) -> bool:
+        """Whether its samples come by iteration, and not by index."""
+        return not isinstance(self._source, TableSource)
+
+    @property
     def table_layout(self) -> Layout | None:
         """How a map-style loader cuts its order into steps. None for a stream.
 
         Raises:
             ValueError: The settings cannot be met on these ranks.
         """
-        if not isinstance(self._source, TableSource):
+        if self.is_stream:
             return None
         if (found := self.source).layout is None:
             raise ValueError(found.problems[0])
@@ -228,9 +234,22 @@ class StateInfo(NamedTuple):
     has_exclusions: bool
 
 
-class TorchdataInfo(NamedTuple):
-    """What a state of torchdata's `StatefulDataLoader` says of its rank's epoch."""
+class TorchdataInfo:
+    """What a state of torchdata's `StatefulDataLoader` says of its rank's epoch.
 
-    batches: int
-    batch_size: int | None
-    """None if it does not tell."""
+    Its members raise `StateError` for a state that no loader of ours could open.
+    """
+
+    def __init__(self, state: Any) -> None:
+        self._state = state
+
+    @property
+    def batches(self) -> int:
+        """How many the rank has had."""
+        found = torchdata.read(self._state)
+        return found.batches + found.later_batches
+
+    @property
+    def batch_size(self) -> int | None:
+        """None if it does not tell."""
+        return torchdata.read(self._state).batch_size

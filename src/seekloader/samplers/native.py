@@ -44,7 +44,7 @@ class NativeSampler(DistributedSampler[T_co]):
         self._replayed = False  # A loader replays it, and keeps the place elsewhere.
         self._agreement = Agreement()
         self._pass: SamplerPass | None = None  # the latest that was not our loader's
-        hooks.notify("sampler_built", self)
+        hooks.notify("created", self)
 
     # DistributedSampler's attributes, as read-only views of the truth.
 
@@ -176,7 +176,7 @@ class NativeSampler(DistributedSampler[T_co]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        hooks.notify("unpickled", self)
+        hooks.notify("created", self)
 
     def _join_loader(self, rows: int | None, batched: bool, shard: bool | None) -> Traversal:
         """Share the cursor with a loader over `rows` rows, which expects batches if `batched`."""

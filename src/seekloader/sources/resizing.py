@@ -38,7 +38,7 @@ def resize(source: Source, batch_size: int | None) -> None:
 
 def _need_frameworks_consent(run: Run) -> None:
     progress, allowed = run.ledger.progress, run.settings.resizes
-    if allowed == "never" or (allowed != "always" and progress.open and progress.cursor.position):
+    if allowed == "never" or (allowed != "always" and progress.open and progress.place.position):
         what = "run" if allowed == "never" else "epoch"
         fix = "Save" if allowed == "never" else "Do it between epochs, or save"
         raise RuntimeError(

@@ -8,10 +8,9 @@ import torch
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from seekloader import StateError
+from seekloader import Driver, StateError
 from seekloader.integrations.lightning import adoption
 from seekloader.integrations.patching import missing
-from seekloader.loader import control
 from tests.integrations.lightning.harness import (
     PACKAGES,
     Saver,
@@ -140,7 +139,7 @@ def test_the_trainer_and_the_loader_can_be_copied_in_mid_fit():
     def check(module, name):
         if name == "training_step":
             copied = pickle.loads(pickle.dumps(module.trainer.train_dataloader))
-            assert control.watcher_of(copied) is None
+            assert Driver(copied).info.on_pass is None
         if name == "on_fit_start":
             twin = copy.deepcopy(module.trainer)
             assert twin.fit_loop.setup_data.args[0].args == (twin.fit_loop,)

@@ -4,18 +4,8 @@ Nothing here is for users to call: these are the handlers of `seekloader.hooks`.
 imported in any program that has imported Accelerate, so it must load under every version of it.
 """
 
+from seekloader.integrations.accelerate.accelerator import flag_used
 from seekloader.integrations.accelerate.guards import dataset_read, epoch_set, sampler_iterated
-from seekloader.integrations.accelerate.prepare import (
-    loader_epoch_set,
-    loader_offered,
-    loader_prepared,
-)
+from seekloader.integrations.accelerate.prepare import loader_epoch_set
 
-__all__ = [
-    "dataset_read",
-    "epoch_set",
-    "loader_epoch_set",
-    "loader_offered",
-    "loader_prepared",
-    "sampler_iterated",
-]
+__all__ = ["dataset_read", "epoch_set", "flag_used", "loader_epoch_set", "sampler_iterated"]

@@ -1,4 +1,4 @@
-"""The methods that an Accelerator gets once it has prepared one of our loaders."""
+"""What `accelerator.prepare` does to one of our loaders, and to the Accelerator's own methods."""
 
 import weakref
 from functools import partial
@@ -6,15 +6,50 @@ from typing import Any
 
 import torch
 
-from seekloader.errors import StateError
+from seekloader import DataLoader, Driver, StateError
 from seekloader.integrations.accelerate import checkpoints
-from seekloader.integrations.accelerate.prepare import note_training, prepared_of
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
-from seekloader.state.history import Place
+from seekloader.integrations.accelerate.prepare import (
+    adopt,
+    note_training,
+    prepared_of,
+    unsupported,
+)
+from seekloader.integrations.common import Loader
+from seekloader.objects.recognise import calls_from
 
 
-def attach(accelerator: Any) -> None:
+def flag_used(loader: Loader, is_set: bool) -> None:
+    """An Accelerator hands a loader nothing, not even itself. It only asks whether it is prepared.
+
+    So that is the moment to prepare it, and the running call tells by whom.
+    """
+    calls = calls_from("accelerate.accelerator")
+    method = calls[0].f_code.co_name if calls else None
+    if is_set and method == "prepare" and prepared_of(loader) is None:
+        raise unsupported("prepare() did not ask the loader whether it was prepared")
+    if not is_set and method in ("prepare_data_loader", "_prepare_one"):
+        try:
+            _prepare(loader, calls[0].f_locals["self"], calls[0].f_locals.get("device_placement"))
+        except AttributeError as error:  # The caller's getattr would take it for a "no".
+            raise RuntimeError(f"The loader could not be prepared: {error}") from error
+
+
+def _prepare(loader: Loader, accelerator: Any, device_placement: bool | None) -> None:
+    if getattr(getattr(accelerator, "parallelism_config", None), "sp_size", 1) > 1:
+        raise RuntimeError(
+            "DeepSpeed's sequence parallelism (Ulysses) makes several steps of one fetch, so a "
+            "place saved between them would lose batches. Use torch's DataLoader with it."
+        )
+    adopt(loader, accelerator, device_placement)
+    driver = Driver(loader)
+    driver.bind(pad_tables=accelerator.dataloader_config.even_batches)
+    driver.info.table_layout  # noqa: B018  (It raises if the ranks cannot divide a batch.)
+    _attach(accelerator)
+    # As with Accelerate's own loader, several ranks draw their seed here, and the first's stands.
+    driver.agree("seed")
+
+
+def _attach(accelerator: Any) -> None:
     if isinstance(getattr(accelerator.gather_for_metrics, "__self__", None), _Attachment):
         return
     ours = _Attachment(accelerator)
@@ -59,14 +94,14 @@ class _Attachment:
     def load(self, models: Any, folder: str) -> None:
         checkpoints.load(self._accelerator, folder)
         for loader in self._accelerator._dataloaders[1:]:
-            if (passes := prepared_of(loader)) and loader.position:
-                passes.check = partial(self._refuse_evaluating, control.saved_place(loader))
+            if (prepared := prepared_of(loader)) and loader.position:
+                prepared.check = partial(self._refuse_evaluating, Driver(loader).info.place)
 
-    def _refuse_evaluating(self, loaded: Place, loader: DataLoader[Any]) -> None:
-        """`backward` has not shown that this pass was over. A move or load makes a new `Place`."""
+    def _refuse_evaluating(self, loaded: object, loader: Loader) -> None:
+        """`backward` has not shown that this pass was over. A move or load makes a new place."""
         models = getattr(self._reference(), "_models", ())  # The loader may outlive it.
         evaluates = models and not any(model.training for model in models)
-        if evaluates and control.saved_place(loader) is loaded:
+        if evaluates and Driver(loader).info.place is loaded:
             raise StateError(
                 f"This pass would start at sample {loader.position}, where load_state() found the "
                 "loader, and the model is in eval mode. After load_state(), call "
@@ -75,14 +110,12 @@ class _Attachment:
             )
 
 
-# `gather_for_metrics`: each row once, in the order's order.
-#
-# Accelerate joins equal batches rank after rank and keeps the first `remainder` rows. That is right
-# for equal blocks on distinct processes. All else takes `loader.gather`.
-
-
 def gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
-    """Stands in for the method on an Accelerator that has prepared one of our loaders."""
+    """Each row once, in the order's order.
+
+    Accelerate joins equal batches rank after rank and keeps the first `remainder` rows. That is
+    right for equal blocks on distinct processes. All else takes `loader.gather`.
+    """
     from accelerate.utils import gather_object, recursively_apply
 
     stock = partial(type(accelerator).gather_for_metrics, accelerator)
@@ -121,22 +154,22 @@ def gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: boo
     return join(input_data, True) if use_gather_object else recursively_apply(join, input_data)
 
 
-def _is_regular(loader: DataLoader[Any], processes: int) -> bool:
+def _is_regular(loader: Loader, processes: int) -> bool:
     if processes == 1 or loader.last_batch is None:
         return True
-    if (dealing := control.dealing(loader)) is None:
+    info = Driver(loader).info
+    if (layout := info.table_layout) is None:
         return False
-    if not dealing.by_loader:  # Only the sampler or dataset knows what it repeats.
-        return loader.topology.world_size == processes or not dealing.replayed
-    layout = dealing.layout
+    if not (source := info.source).splits:  # Only the sampler or dataset knows what it repeats.
+        return loader.topology.world_size == processes or not source.replayed
     equal = layout.tail != "exact" or layout.drop_last
     return layout.split == "block" and equal and layout.world_size == processes
 
 
-def _survey(accelerator: Any, loader: DataLoader[Any], data: Any) -> tuple[bool, list[int]]:
+def _survey(accelerator: Any, loader: Loader, data: Any) -> tuple[bool, list[int]]:
     """Whether all pass one row for each sample, and not a loss, say; and whose are all repeats."""
     has_rows = data.ndim if isinstance(data, torch.Tensor) else isinstance(data, list | tuple)
-    rows, last = control.rows_to_gather(loader), loader.last_batch
+    rows, last = len(Driver(loader).info.batch_to_gather.indices), loader.last_batch
     own = [rows != (len(data) if has_rows else None), last is not None and last.padding == rows]
     found = accelerator.gather(torch.tensor([own], dtype=torch.int64, device=accelerator.device))
     return not found[:, 0].any(), found[:, 1].tolist()

@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-from seekloader.errors import StateError
+from seekloader import DataLoader, Driver
+from seekloader.errors import StateError, warn
 from seekloader.integrations.accelerate.prepare import prepared_of
-from seekloader.integrations.common import cause_of
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
-from seekloader.state.format import decode, is_state
-from seekloader.state.joining import merge
+from seekloader.integrations.common import Loader, read_ours, way_out
 
+_MATCHING = (
+    "Accelerate matches loaders to files in the order of prepare(). Where states differ by rank, "
+    "call save_state() on all processes. "
+)
 _NO_PLACE = (
     "To load no place, prepare the loader after load_state(), and move it with loader.seek(epoch) "
     "or skip_first_batches()."
@@ -33,8 +34,8 @@ def save(accelerator: Any, folder: str, has_trained: bool) -> None:
     for loader, common, own in _files(accelerator, folder):
         if has_trained:
             _end_evaluation(loader)
-        state = _state_of(loader)
-        differs = control.per_rank(loader) or not (control.is_split(loader) and loader.auto_commit)
+        state, info = _state_of(loader), Driver(loader).info
+        differs = info.source.per_rank or not (info.is_split and loader.auto_commit)
         differs = differs and processes > 1 and state is not None
         if accelerator.is_main_process:  # An earlier run may have saved to this folder.
             for path in _of_ranks(common):
@@ -60,39 +61,25 @@ def load(accelerator: Any, folder: str) -> None:
                 "loader has given. It was saved with torch's loader, with fewer loaders, or in "
                 f"mid-epoch with in_order=False. {_NO_PLACE}"
             )
-        state = _read(common if common.exists() else own)
-        if not is_state(state):
-            raise StateError(
-                f"{common} was saved by another loader, and does not say how the data was split. "
-                + _NO_PLACE
-            )
-        try:
-            _restore(loader, state, common, own)
-        except StateError as error:
-            raise StateError(
-                f"{common}: {cause_of(error)} Accelerate matches loaders to files in the order of "
-                "prepare(). Where states differ by rank, call save_state() on all processes. "
-                + _NO_PLACE
-            ) from error
+        with way_out(_MATCHING + _NO_PLACE, common):
+            _restore(loader, _read(common if common.exists() else own), common, own)
 
 
-def _end_evaluation(loader: DataLoader[Any]) -> None:
+def _end_evaluation(loader: Loader) -> None:
     """A run that trains on other loaders has left this one's pass for good, and not to stop."""
-    passes = prepared_of(loader)
-    is_left = control.saved_place(loader).position and not loader.position
-    if passes is not None and not passes.is_trained and is_left and loader.auto_commit:
+    prepared = prepared_of(loader)
+    is_left = Driver(loader).info.place.position and not loader.position
+    if prepared is not None and not prepared.is_trained and is_left and loader.auto_commit:
         loader.set_epoch(loader.epoch)
 
 
-def _state_of(loader: DataLoader[Any]) -> dict[str, Any] | None:
+def _state_of(loader: Loader) -> dict[str, Any] | None:
     if loader.in_order:
         return loader.state_dict()
-    if control.saved_place(loader).position:
-        control.tell(
-            loader,
-            "unordered",
+    if Driver(loader).info.place.position:
+        warn(
             "With in_order=False, a checkpoint from the middle of an epoch holds no place, and "
-            "load_state() will refuse it. Leave that argument out, or save between epochs.",
+            "load_state() will refuse it. Leave that argument out, or save between epochs."
         )
         return None
     loader.in_order = True  # Between epochs, it is all the same in what order the batches came.
@@ -102,23 +89,25 @@ def _state_of(loader: DataLoader[Any]) -> dict[str, Any] | None:
         loader.in_order = False
 
 
-def _restore(loader: DataLoader[Any], first: Any, common: Path, own: Path) -> None:
+def _restore(loader: Loader, first: Any, common: Path, own: Path) -> None:
     """`first` is the main process's state."""
+    if (saved := read_ours(first)) is None:
+        raise StateError("It was saved by another loader, and does not say how the data was split.")
     if not loader.auto_commit:  # No rank knew what the others had open.
         return loader.load_state_dict([*map(_read, _of_ranks(common))] or first)
     if own.exists() and _is_of_same_save(state := _read(own), own, first):
         return loader.load_state_dict(state)
-    saved, others = decode(first), []
-    for path in _of_ranks(common) if saved.ranks else ():
+    others = []
+    for path in _of_ranks(common) if saved.per_rank else ():
         state = _read(path)
         in_step = state["step"] == first["step"] or loader.tail == "exact"
         if in_step and _is_of_same_save(state, path, first):
             others.append(state)
     try:
-        loader.load_state_dict(merge([first, *others]))
+        loader.load_state_dict((read_ours(first, others) or saved).state)
     except StateError:
-        place, own_seed = saved.place, control.decisions(loader).has_own_seed
-        if not own_seed or saved.identity.kind != "sequential" or place.position or place.edits:
+        place, own_seed = saved.place, Driver(loader).info.has_own_seed
+        if not own_seed or saved.order != "sequential" or place.position or place.edits:
             raise
         loader.seek(place.epoch)  # Between epochs in plain order, it needs no state of its own.
 
@@ -139,7 +128,7 @@ def _saves(path: Path) -> int:
     return int(_read(path)) if path.exists() else 0
 
 
-def _files(accelerator: Any, folder: str) -> Iterator[tuple[DataLoader[Any], Path, Path]]:
+def _files(accelerator: Any, folder: str) -> Iterator[tuple[Loader, Path, Path]]:
     """Our loaders, each with the file that Accelerate would use and one for this process."""
     rank = f"rank{accelerator.process_index}of{accelerator.num_processes}"
     for number, loader in enumerate(accelerator._dataloaders):

@@ -12,12 +12,12 @@ from typing import Any
 
 from torch.utils import data
 
+from seekloader import DataLoader, Driver
 from seekloader.errors import whole_number
-from seekloader.integrations.accelerate.prepare import prepared_of, refuse_megatron
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
+from seekloader.integrations.accelerate.prepare import prepared_of
+from seekloader.integrations.common import Loader
+from seekloader.loader.driver import NativeSampler
 from seekloader.objects.recognise import calls_from, is_a, owners
-from seekloader.samplers.native import NativeSampler
 
 _MODULE = "accelerate.data_loader"
 
@@ -28,7 +28,7 @@ def dataset_read(caller: FrameType) -> bool:
     Returns whether the caller is to get an empty stream in its place.
     """
     if (module := caller.f_globals.get("__name__")) == "accelerate.utils.megatron_lm":
-        raise refuse_megatron("the seekloader.DataLoader's sampler")
+        raise _under_megatron_error("the seekloader.DataLoader's sampler")
     if module != _MODULE:
         return False
     if (function := caller.f_code.co_name) == "skip_first_batches":
@@ -47,7 +47,7 @@ def sampler_iterated(sampler: NativeSampler[Any]) -> bool:
     """A native sampler runs outside our loader. Returns whether Accelerate reads ahead of it."""
     name, callers = type(sampler).__name__, owners(calls_from(_MODULE))
     if sampler.num_replicas > 1 and callers and _under_megatron():
-        raise refuse_megatron(f"seekloader's {name}")
+        raise _under_megatron_error(f"seekloader's {name}")
     if sampler.num_replicas > 1 and any(_splits(caller) for caller in callers):
         raise RuntimeError(
             f"seekloader's {name} splits the data over {sampler.num_replicas} ranks, and "
@@ -55,7 +55,7 @@ def sampler_iterated(sampler: NativeSampler[Any]) -> bool:
             "go unread. Use seekloader.DataLoader in place of torch's, which prepare() keeps."
         )
     skips = any(is_a(caller, "SkipBatchSampler") and caller.skip_batches for caller in callers)
-    if skips and (position := control.next_position(sampler)):
+    if skips and (position := Driver(sampler).info.next_position):
         raise RuntimeError(
             f"skip_first_batches() would skip samples twice: seekloader's {name} is already at "
             f"position {position} of its epoch. Remove the call."
@@ -68,6 +68,14 @@ def epoch_set(sampler: Any, epoch: int) -> bool:
     if not isinstance(sampler, NativeSampler):
         return False
     return [call.f_code.co_name for call in calls_from(_MODULE)[:2]] == ["set_epoch", "__iter__"]
+
+
+def _under_megatron_error(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"Under Megatron-LM, Accelerate builds a loader of its own around {what}, which would "
+        "split the data over processes that must read the same rows, and keep no place. Prepare "
+        "torch's DataLoader with one of torch's samplers."
+    )
 
 
 def _under_megatron() -> bool:
@@ -113,7 +121,7 @@ class Skipping(data.DataLoader[Any]):
 
     dataset: Any = getattr_static(DataLoader, "dataset")
 
-    def __init__(self, loader: DataLoader[Any], count: int) -> None:
+    def __init__(self, loader: Loader, count: int) -> None:
         vars(self).update(loader=loader, count=count, dataset=loader.dataset)
 
     def __getattr__(self, name: str) -> Any:
@@ -122,6 +130,9 @@ class Skipping(data.DataLoader[Any]):
         if name == "_is_accelerate_prepared" and prepared_of(self.loader) is None:
             raise RuntimeError("Prepare the loader first, and then call skip_first_batches().")
         return getattr(self.loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.loader, name, value)
 
     def __len__(self) -> int:
         return int(max(len(self.loader) - self.count, 0))
@@ -138,25 +149,28 @@ class Skipping(data.DataLoader[Any]):
         yield from batches
 
 
-def _jump(loader: DataLoader[Any], count: int) -> bool:
+def _jump(loader: Loader, count: int) -> bool:
     """Move on by `count` batches without reading them, if they have one size."""
-    dealing = control.dealing(loader)
-    if dealing is None or not (dealing.layout.batch_size and loader.in_order):
+    info = Driver(loader).info
+    if (layout := info.table_layout) is None or not (layout.batch_size and loader.in_order):
         return False
     try:
         if count >= len(loader):
             return False
     except TypeError:
         return False
-    loader.seek(loader.epoch, count if dealing.counts_batches else 0)
-    if not dealing.counts_batches:
-        loader.skip(count * dealing.layout.batch_size * dealing.layout.world_size)
+    if info.source.counts_batches:
+        loader.seek(loader.epoch, count)
+    else:
+        loader.seek(loader.epoch)
+        loader.skip(count * layout.batch_size * layout.world_size)
     return True
 
 
-def _is_past(loader: DataLoader[Any], count: int) -> bool:
+def _is_past(loader: Loader, count: int) -> bool:
     """Whether the loader leaves those batches out by itself. Raises if it leaves out others."""
-    if not (control.next_position(loader) or control.is_restored(loader)):
+    info = Driver(loader).info
+    if not (info.next_position or info.is_restored):
         return not count
     if _batches_behind(loader) == count:
         return True
@@ -170,9 +184,9 @@ def _is_past(loader: DataLoader[Any], count: int) -> bool:
     )
 
 
-def _batches_behind(loader: DataLoader[Any]) -> float | None:
+def _batches_behind(loader: Loader) -> float | None:
     """How many of its epoch's batches the next pass leaves out, if that is known."""
     with suppress(TypeError):
         return len(loader) - loader.remaining
-    size = vars(loader).get("total_batch_size")
+    size = getattr(loader, "total_batch_size", None)
     return loader.position and (loader.position / size if size else None)

@@ -6,19 +6,15 @@ from typing import Any
 
 from torch.utils import data
 
-from seekloader.integrations.common import native_samplers
+from seekloader import DataLoader, Driver, Topology
+from seekloader.integrations.common import has_process_group, sampler_of, samplers_in
 from seekloader.integrations.patching import missing
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
+from seekloader.loader.driver import NativeSampler
 from seekloader.objects.recognise import is_a
-from seekloader.ranks.topology import ALONE, Topology, has_process_group
-from seekloader.samplers.native import NativeSampler
 
 PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 FABRICS = ("lightning.fabric", "lightning_fabric")
-
-
 SEED_STRIDE = 2**32
 _KWARGS = "distributed_sampler_kwargs"
 _BASE_STRATEGIES = tuple(f"{name}.strategies.parallel" for name in (*TRAINERS, *FABRICS))
@@ -26,9 +22,7 @@ _BASE_STRATEGIES = tuple(f"{name}.strategies.parallel" for name in (*TRAINERS, *
 
 def samplers_of(loader: Any) -> list[NativeSampler[Any]]:
     """The native samplers at or beneath a loader's sampler or batch sampler."""
-    if not isinstance(loader, data.DataLoader):
-        return []
-    return native_samplers(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+    return samplers_in(sampler_of(loader)) if isinstance(loader, data.DataLoader) else []
 
 
 def concerns_us(loader: Any) -> bool:
@@ -60,7 +54,7 @@ def replacement(loader: Any, strategy: Any) -> Any:
         )
     if type(loader) is data.DataLoader:
         # Torch's loader has no state, and its workers pull the sampler ahead of training.
-        return DataLoader(**control.arguments_of(loader), rng=None)
+        return DataLoader.from_torch(loader, rng=None)
     return loader
 
 
@@ -72,24 +66,25 @@ def adopt(loader: Any, strategy: Any, split: bool, seed: int | None) -> bool:
     ours, ranks = isinstance(loader, DataLoader), data_ranks(strategy)
     parts: list[Any] = [loader] if ours else samplers_of(loader)
     for part in parts:
-        control.supply(part, None, ranks, split)
+        Driver(part).bind(topology=ranks, shard=split)
     if ours:
-        is_shared = bool(control.is_split(loader)) and (split or loader.topology.world_size > 1)
+        is_split = bool(Driver(loader).info.is_split)
+        is_shared = is_split and (split or loader.topology.world_size > 1)
     else:
         is_shared = split or any(sampler.num_replicas > 1 for sampler in parts)
     if is_shared:  # Rank 0's seed holds, since `seed_everything(seed + rank)` is common.
         (seed,) = strategy.broadcast([seed]) or [seed]
     for part in parts:
-        control.supply(part, seed, ranks, split)
+        Driver(part).bind(seed=seed)
     if is_shared and ours:
-        control.settle_seed(loader)
+        Driver(loader).agree("seed")
     return is_shared
 
 
 def verify(loader: Any, strategy: Any) -> None:
     """Collective: compare the ranks' loaders, if they share one order."""
-    if isinstance(loader, DataLoader) and control.is_split(loader) and ranks_can_talk(strategy):
-        control.verify(loader)
+    if isinstance(loader, DataLoader) and Driver(loader).info.is_split and ranks_can_talk(strategy):
+        Driver(loader).agree()
 
 
 def data_ranks(strategy: Any) -> Topology | None:
@@ -102,7 +97,7 @@ def data_ranks(strategy: Any) -> Topology | None:
             return Topology(named["rank"], named["num_replicas"])
     if (world_size := getattr(strategy, "world_size", 1)) > 1:
         return Topology(strategy.global_rank, world_size)
-    return ALONE if _works_alone(strategy) else None
+    return Topology(0, 1) if _works_alone(strategy) else None
 
 
 def ranks_can_talk(strategy: Any) -> bool:

@@ -4,19 +4,17 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from seekloader.integrations.common import of_all_ranks
+from seekloader import DataLoader, Driver
+from seekloader.integrations.common import Loader, of_all_ranks, read_ours
 from seekloader.integrations.lightning import adoption, record
 from seekloader.integrations.lightning.adoption import concerns_us, ranks_can_talk, replacement
 from seekloader.integrations.lightning.evaluation import Evaluation, Prediction
 from seekloader.integrations.lightning.fit import FitCall
 from seekloader.integrations.patching import Patches, missing
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
+from seekloader.loader.driver import NativeSampler
 from seekloader.objects.recognise import calls_from, owners
-from seekloader.samplers.native import NativeSampler
-from seekloader.state.format import decode, is_state
 
-_RUN = "_seekloader_run"
+_CALL = "_seekloader_call"
 _LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
 
 
@@ -28,6 +26,8 @@ _NO_GROUP = "there is no process group to ask them through. Have the strategy st
 
 
 class FitPlace(NamedTuple):
+    """What a checkpoint is to hold of a fit."""
+
     saved: record.SavedFit
     per_rank: bool = False
     """Whether the states hold only this rank's part of something that differs by rank."""
@@ -36,7 +36,7 @@ class FitPlace(NamedTuple):
         saved = self.saved
         if self.per_rank and ranks_can_talk(trainer.strategy) and not trainer.interrupted:
             saved = saved._replace(states=of_all_ranks(saved.states, saved.record.total))
-        elif self.per_rank and any(is_state(each) and decode(each).ranks for each in saved.states):
+        elif self.per_rank and any(one and one.per_rank for one in map(read_ours, saved.states)):
             once, cause = Patches(), _INTERRUPTED if trainer.interrupted else _NO_GROUP
             once.around(trainer.strategy, "save_checkpoint", partial(_save_and_raise, once, cause))
         record.write(checkpoint, saved)
@@ -54,15 +54,6 @@ class LostPlace(NamedTuple):
         )
 
 
-def place_of(fit: FitCall, trainer: Any) -> FitPlace | None:
-    if (saved := fit.saved()) is None:
-        return None
-    if fit.pending is not None or fit.epoch is None or not fit.epoch.loaders.per_rank:
-        return FitPlace(saved)
-    shared = fit.epoch.shared(saved) if trainer.interrupted else None
-    return FitPlace(saved._replace(states=shared)) if shared else FitPlace(saved, per_rank=True)
-
-
 def _save_and_raise(
     once: Patches, cause: str, lightnings: Callable[..., None], *args: Any, **kwargs: Any
 ) -> None:
@@ -78,7 +69,7 @@ def _save_and_raise(
 class TrainerCall:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._patches = trainer, (patches := Patches())
-        patches.set(trainer, _RUN, self)
+        patches.set(trainer, _CALL, self)
         patches.around(trainer._data_connector, "_prepare_dataloader", self._prepare)
         patches.around(trainer.strategy, "process_dataloader", self._process)
         if hasattr(trainer.strategy, "_auto_select_batch_size"):
@@ -86,14 +77,19 @@ class TrainerCall:
         self.fit = FitCall(trainer, patches) if trainer.state.fn == "fit" else None
         kind = Prediction if trainer.state.fn == "predict" else Evaluation
         self._evaluation = kind(trainer, patches)
-        self._must_stay_bare: DataLoader[Any] | None = None
+        self._must_stay_bare: Loader | None = None
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         if self.fit is not None:
             self.fit.pending = record.take(checkpoint)
 
     def place(self) -> FitPlace | None:
-        return None if self.fit is None else place_of(self.fit, self._trainer)
+        if (fit := self.fit) is None or (saved := fit.saved()) is None:
+            return None
+        if fit.pending is not None or fit.epoch is None or not fit.epoch.loaders.per_rank:
+            return FitPlace(saved)
+        shared = fit.epoch.shared(saved) if self._trainer.interrupted else None
+        return FitPlace(saved._replace(states=shared)) if shared else FitPlace(saved, per_rank=True)
 
     def final_place(self) -> FitPlace | LostPlace | None:
         try:
@@ -137,16 +133,16 @@ class TrainerCall:
         return processed
 
 
-def open_run(trainer: Any) -> TrainerCall | None:
+def open_call(trainer: Any) -> TrainerCall | None:
     """None if this version of Lightning lacks a seam, which only our loaders may suffer from."""
     return None if missing(trainer, adoption.OF_TRAINER) else TrainerCall(trainer)
 
 
 def refuse_unadopted(trainer: Any, only_training: bool = False) -> None:
-    if not hasattr(trainer, _RUN):
+    if not hasattr(trainer, _CALL):
         names = _LOADERS[:1] if only_training else _LOADERS
         if any(map(concerns_us, _flatten([getattr(trainer, name, None) for name in names]))):
-            _need_run(trainer)
+            _need_call(trainer)
 
 
 def overrules_set_epoch(sampler: Any) -> bool:
@@ -158,13 +154,13 @@ def overrules_set_epoch(sampler: Any) -> bool:
     calls = calls_from(*loops, *(f"{name}.utilities.data" for name in adoption.FABRICS))[:2]
     if [call.f_code.co_name for call in calls] != ["_set_sampler_epoch", "on_advance_start"]:
         return False
-    _need_run(owners(calls)[0].trainer)
+    _need_call(owners(calls)[0].trainer)
     # A native sampler in another library's loader is left to Lightning.
-    return not isinstance(sampler, NativeSampler) or control.sampler_facts(sampler).in_loader
+    return not isinstance(sampler, NativeSampler) or Driver(sampler).info.in_loader
 
 
-def _need_run(trainer: Any) -> None:
-    if not hasattr(trainer, _RUN):
+def _need_call(trainer: Any) -> None:
+    if not hasattr(trainer, _CALL):
         adoption.require(trainer, adoption.OF_TRAINER)
         raise RuntimeError(
             "seekloader's callback is not in this Trainer, so the data cannot be split once and "

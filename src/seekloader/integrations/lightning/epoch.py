@@ -5,11 +5,12 @@ from contextlib import ExitStack
 from math import inf
 from typing import Any, NamedTuple
 
+from seekloader import Driver
 from seekloader.integrations.common import of_all_ranks
 from seekloader.integrations.lightning.loaders import TrainLoaders, limited
-from seekloader.integrations.lightning.padding import PausableMetrics, is_padding, shown
+from seekloader.integrations.lightning.padding import PausableMetrics, is_padding
 from seekloader.integrations.lightning.record import FitRecord, FitStage, SavedFit
-from seekloader.loader import control
+from seekloader.loader.driver import BatchInfo
 
 
 class _Mark(NamedTuple):
@@ -41,6 +42,7 @@ class FitEpoch:
         self, trainer: Any, loaders: TrainLoaders, record: FitRecord, metrics: PausableMetrics
     ) -> None:
         self.loaders, self.number = loaders, record.epoch
+        self._drivers = [Driver(loader) for loader in loaders.ours]
         self.validated = record.validated
         self.resumed = record.stage in ("inside", "over")
         self._trainer, self._loop = trainer, trainer.fit_loop.epoch_loop
@@ -50,8 +52,8 @@ class FitEpoch:
         self._batch: _BatchStart | None = None
         self._running = False
         self._metrics, self._step = metrics, ExitStack()
-        self._read_ahead: list[tuple[Any, control.BatchInfo | None]] = []
-        self._newest: list[tuple[Any, control.BatchInfo | None]] = []  # while those are shown
+        self._read_ahead: list[tuple[Driver, BatchInfo | None]] = []
+        self._newest: list[tuple[Driver, BatchInfo | None]] = []  # while those are shown
         self._shared: dict[int, list[Any]] = {}
         self.measure()
 
@@ -117,7 +119,7 @@ class FitEpoch:
         if getattr(fetcher, "batches", None):
             self.loaders.check_read_ahead()
             after = self.loaders.bookmark()
-            self._read_ahead = [(each, control.latest(each)) for each in self.loaders.ours]
+            self._read_ahead = [(driver, driver.info.batch) for driver in self._drivers]
         counters = (self._progress.current.ready, self._progress.total.ready)
         logged = self._loop._batches_that_stepped
         self._batch = _BatchStart(*counters, logged, self._trainer.global_step, after)
@@ -130,16 +132,16 @@ class FitEpoch:
         finally:
             self._step.close()
             self._newest = []
-            for loader in self.loaders.ours:
-                control.count_as_trained(loader)
+            for driver in self._drivers:
+                driver.mark_trained()
 
     def begin_step(self) -> None:
         """The batch has been fetched, and so may the next one have been."""
         loaders = self.loaders
-        for loader, step in self._read_ahead:
-            self._newest.append((loader, control.latest(loader)))
-            self._step.enter_context(shown(loader, step))
-        steps = map(control.latest, loaders.ours)
+        for driver, step in self._read_ahead:
+            self._newest.append((driver, driver.info.batch))
+            self._step.enter_context(driver.override(batch=step))
+        steps = (driver.info.batch for driver in self._drivers)
         if all(map(is_padding, steps)) and len(loaders.ours) == len(loaders.combined.flattened):
             self._metrics.pause()
             self._step.callback(self._metrics.resume)
@@ -225,7 +227,7 @@ class FitEpoch:
         assert batch is not None
         after = None if self._progress.is_last_batch else batch.after
         with ExitStack() as stack:
-            for loader, step in self._newest:  # Changes take effect after the batch read ahead.
-                stack.enter_context(shown(loader, step))
+            for driver, step in self._newest:  # Changes take effect after the batch read ahead.
+                stack.enter_context(driver.override(batch=step))
             states = self.loaders.states() if after is None else after()
         return _Mark(batch.index + 1, batch.total + 1, batch.logged + 1, states)

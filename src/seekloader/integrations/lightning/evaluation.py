@@ -7,9 +7,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import BatchSampler
 
-from seekloader.integrations.common import exchange
+from seekloader import DataLoader, Driver
+from seekloader.integrations.common import Loader, exchange
 from seekloader.integrations.lightning.adoption import (
     adopt,
     framework_seed,
@@ -24,14 +25,11 @@ from seekloader.integrations.lightning.padding import (
     PausableMetrics,
     ReadBatch,
     is_padding,
-    shown,
 )
 from seekloader.integrations.patching import Patches
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
 from seekloader.objects.recognise import is_a
 
-_VERIFIED: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
+_VERIFIED: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 _SHARD_THE_MODEL = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
 """Under these, a forward pass is a collective."""
 _STAGES = {
@@ -68,13 +66,16 @@ class Evaluation:
         """Lightning is setting up a loader that is ours, or has a native sampler."""
         number, self._count = self._count, self._count + 1
         ours, strategy = isinstance(loader, DataLoader), self._trainer.strategy
-        if not (ours and isinstance(control.watcher_of(loader), FitPasses)):  # Else the fit has it.
+        is_trained_on = ours and isinstance(Driver(loader).info.on_pass, FitPasses)
+        if not is_trained_on:
             # No checkpoint holds this seed, so a resumed run must come by it without a draw.
             seed = torch.initial_seed() % 2**63 if (given := framework_seed()) is None else given
             adopt(loader, strategy, split, nth_seed(seed, number))
         if not ours:
             _refuse_padding(loader)
             return
+        if not is_trained_on:
+            self._patches.fix_batch_size(loader, "between epochs")
         if self._STEP not in vars(self._loop):
             self._attach()
         # After one run, with tail="exact", ranks may have taken different numbers of steps.
@@ -109,23 +110,18 @@ class Evaluation:
         for index, loader in enumerate(loaders):
             if not isinstance(loader, DataLoader):
                 continue
-            self._parts[index] = reading = EvaluationPass(loader, epoch, can_talk, can_leave_out)
+            self._parts[index] = part = EvaluationPass(loader, epoch, can_talk, can_leave_out)
             if takes_iterator:
-                reading.on_batch = self._take
+                part.on_batch = self._take
             if any(loader is each for each in loaders[:index]):
-                reading.repeats = "after" if self._is_sequential else "beside"
-            getattr(self._loop, self._LIMITS)[index] = reading.limited(
-                getattr(trainer, self._limit)
-            )
+                part.repeats = "after" if self._is_sequential else "beside"
+            getattr(self._loop, self._LIMITS)[index] = part.limited(getattr(trainer, self._limit))
             if loader.topology.world_size > 1 and not trainer.predicting:
                 self._metrics.attach()
         # Lightning's iterator keeps the list that it finds, and the program its own loaders.
-        meanwhile = Patches()
-        meanwhile.set(combined, "_flattened", self._parts)
-        try:
+        with Patches() as meanwhile:
+            meanwhile.set(combined, "_flattened", self._parts)
             lightnings()
-        finally:
-            meanwhile.undo()
 
     def _step(
         self, lightnings: Callable[..., None], batch: Any, number: int, index: int, iterator: Any
@@ -135,7 +131,7 @@ class Evaluation:
             for part in [self._parts[index]] if self._is_sequential else self._parts:
                 if isinstance(part, EvaluationPass) and part.waiting:
                     self._take(taken := part.waiting.popleft())
-                    stack.enter_context(shown(taken.loader, taken.step))
+                    stack.enter_context(Driver(taken.loader).override(batch=taken.step))
             if self._batches and self._may_leave_out(first := self._batches[0]):
                 self._is_asked, self._metrics.before_sync = True, self._need_all_ranks
                 if is_padding(first.step) and not self._answer(False):
@@ -211,18 +207,17 @@ class Prediction(Evaluation):
         if not isinstance(loader, DataLoader):
             return
         changes: dict[str, Any] = {"drop_last": False} if loader.drop_last else {}
-        arguments = control.arguments_of(loader, DataLoader)
-        batches = arguments.get("batch_sampler")
+        driver = Driver(loader)
+        batches = driver.info.arguments.get("batch_sampler")
         if type(batches) is BatchSampler and batches.drop_last:
             changes["batch_sampler"] = BatchSampler(batches.sampler, batches.batch_size, False)
-        is_stream = isinstance(loader.dataset, IterableDataset)
-        if loader.topology.world_size > 1 and (is_stream or self._takes_iterator):
+        if loader.topology.world_size > 1 and (driver.info.is_stream or self._takes_iterator):
             changes["tail"] = "exact"
         if changes:
-            other = DataLoader(**arguments | changes)
-            adopt(other, self._trainer.strategy, split, loader.seed)
-            for name, value in control.insides(other).items():
-                self._patches.set(loader, name, value)
+            seed = loader.seed
+            self._patches.enter(driver.override(**changes))
+            adopt(loader, self._trainer.strategy, split, seed)
+            driver.bind(resizes="between epochs")
 
     def _attach(self) -> None:
         super()._attach()
@@ -250,7 +245,7 @@ class Prediction(Evaluation):
 
 def _refuse_padding(loader: Any) -> None:
     for sampler in samplers_of(loader):
-        ranks, in_batches = sampler.num_replicas, control.sampler_facts(sampler).makes_batches
+        ranks, in_batches = sampler.num_replicas, Driver(sampler).info.makes_batches
         if ranks > 1 and (in_batches or sampler.num_samples % ranks):
             raise RuntimeError(
                 f"Inside a {type(loader).__name__}, a seekloader sampler repeats rows to give all "

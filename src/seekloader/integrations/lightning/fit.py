@@ -8,8 +8,10 @@ start, or inside one.
 from collections.abc import Callable
 from typing import Any
 
-from seekloader.errors import StateError
-from seekloader.integrations.common import cause_of
+import numpy as np
+
+from seekloader import DataLoader, Driver, StateError
+from seekloader.integrations.common import Loader, refuse_manual_commits, way_out
 from seekloader.integrations.lightning import adoption
 from seekloader.integrations.lightning.adoption import (
     adopt,
@@ -26,8 +28,6 @@ from seekloader.integrations.lightning.loaders import FitPasses, TrainLoaders
 from seekloader.integrations.lightning.padding import PausableMetrics
 from seekloader.integrations.lightning.record import WAY_OUT, FitRecord, SavedFit
 from seekloader.integrations.patching import Patches
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
 from seekloader.objects.recognise import is_a
 
 
@@ -38,10 +38,10 @@ class FitCall:
         self.epoch: FitEpoch | None = None
         self._trainer, self._loop, self._patches = trainer, trainer.fit_loop, patches
         self._seen = self._attached = False
-        self._passes, self._watching = FitPasses(self._loop), Patches()
-        self._met: list[DataLoader[Any]] = []  # in this build of the loaders
+        self._passes, self._on_loaders = FitPasses(self._loop), Patches()
+        self._met: list[Loader] = []  # in this build of the loaders
         self._count = 0  # of those, and of other loaders with a native sampler
-        self._copies: list[tuple[DataLoader[Any], DataLoader[Any]]] = []
+        self._copies: list[tuple[Loader, Loader]] = []
         self._seeds: list[int] = []  # of the loaders that were last trained on
         self._metrics = PausableMetrics(trainer, self._loop.epoch_loop._results, patches)
         patches.around(self._loop, "setup_data", self._setup_data)
@@ -60,25 +60,22 @@ class FitCall:
             for sampler in samplers_of(loader):
                 sampler.set_epoch(epoch if self.pending is None else self.pending.record.next_epoch)
             return loader
-        if not loader.auto_commit:
-            raise ValueError(
-                "Leave auto_commit=False out of the train loader. Under Lightning's Trainer, a "
-                "checkpoint counts only the batches that its weights were trained on already."
-            )
+        refuse_manual_commits(loader, "Lightning's Trainer")
         if any(_share_a_place(loader, each) for each in self._met):
             first, loader = loader, _copy_of(loader, self._seed_for(number, loader.seed))
             self._copies.append((first, loader))
         else:
             adopt(loader, strategy, split, self._seed_for(number, framework_seed()))
-        control.ask_for_padding(loader)
+        Driver(loader).bind(pad_streams=True)
         self._met.append(loader)
-        self._watching.watch(loader, self._passes)
+        self._on_loaders.on_pass(loader, self._passes)
+        self._on_loaders.fix_batch_size(loader, "between epochs")
         if self.pending is not None:
             self._loop._combined_loader_states_to_load = []
         return loader
 
     def close(self) -> None:
-        self._watching.undo()
+        self._on_loaders.undo()
         self._met = []
 
     def saved(self) -> SavedFit | None:
@@ -192,8 +189,9 @@ class FitCall:
 
     def _advance(self, lightnings: Callable[[Any], None], fetcher: Any) -> None:
         for first, second in self._copies:
-            if rows := set(control.excluded_rows(first)) - set(control.excluded_rows(second)):
-                second.exclude(rows)
+            rows = np.setdiff1d(Driver(first).info.excluded, Driver(second).info.excluded)
+            if len(rows):
+                second.exclude(rows.tolist())
         return self.epoch.advance(lightnings, fetcher) if self.epoch else lightnings(fetcher)
 
     def _resume(self, lightnings: Callable[[], None], saved: SavedFit) -> None:
@@ -234,13 +232,14 @@ class FitCall:
     def _restore(self, loaders: TrainLoaders, saved: SavedFit) -> bool:
         record, every = saved.record, self._trainer.reload_dataloaders_every_n_epochs
         try:
-            loaders.restore(saved.states, record.first_epochs)
-            if record.stage == "inside":
-                loaders.keep_count(saved.states, record.batch)
-        except StateError as error:
+            with way_out(WAY_OUT):
+                loaders.restore(saved.states, record.first_epochs)
+                if record.stage == "inside":
+                    loaders.keep_count(saved.states, record.batch)
+        except StateError:
             if record.stage == "after" and 0 < every <= record.epoch + 1 - (record.built or 0):
                 return False  # These loaders were about to be replaced.
-            raise StateError(f"{cause_of(error)} {WAY_OUT}") from error
+            raise
         return True
 
     def _take_over(self, loaders: TrainLoaders, saved: SavedFit) -> bool:
@@ -285,14 +284,14 @@ class FitCall:
         loop.epoch_loop.restarting, loop._restarting = False, inside
 
 
-def _share_a_place(one: DataLoader[Any], other: DataLoader[Any]) -> bool:
+def _share_a_place(one: Loader, other: Loader) -> bool:
     return one is other or any(a is b for a in samplers_of(one) for b in samplers_of(other))
 
 
-def _copy_of(loader: DataLoader[Any], seed: Any) -> DataLoader[Any]:
+def _copy_of(loader: Loader, seed: Any) -> Loader:
     """Torch's loader can run two passes at once. Ours has one place, so it takes two loaders."""
     try:
-        return control.second_loader(loader, seed)
+        return Driver(loader).clone(seed)
     except Exception as error:
         raise RuntimeError(
             "One loader is given twice for training. The second needs a place of its own, and its "

@@ -5,15 +5,15 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from seekloader.errors import StateError
-from seekloader.integrations.common import SidePasses
+import numpy as np
+
+from seekloader import DataLoader, Driver, StateError
+from seekloader.integrations.common import Loader, SidePasses, read_ours
 from seekloader.integrations.lightning.adoption import TRAINERS, require
 from seekloader.integrations.lightning.record import FitStage
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
+from seekloader.loader.driver import TorchdataInfo
 from seekloader.objects.recognise import calls_from, owners
 from seekloader.objects.sized import length_of
-from seekloader.state.format import decode, has_exclusions
 
 _COMBINERS = [f"{name}.utilities.combined_loader" for name in TRAINERS]
 
@@ -30,9 +30,9 @@ def limited(length: float, limit: float) -> float:
     return length if length == inf else max(int(length * limit), min(length, 1))
 
 
-def _is_computed(loader: DataLoader[Any]) -> bool:
+def _is_computed(loader: Loader) -> bool:
     """Whether any of its steps can be found without running a sampler or a stream."""
-    return (dealing := control.dealing(loader)) is not None and not dealing.replayed
+    return not ((info := Driver(loader).info).is_stream or info.source.replayed)
 
 
 def _opened(kept: list[Any]) -> list[Any]:
@@ -51,7 +51,7 @@ class FitPasses(SidePasses):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the loader is no part of the fit.
 
-    def __call__(self, loader: DataLoader[Any]) -> Iterator[Any] | None:
+    def __call__(self, loader: Loader) -> Iterator[Any] | None:
         combined = self._loop._combined_loader
         if combined is None or not any(loader is each for each in combined.flattened):
             return None
@@ -79,9 +79,9 @@ class TrainLoaders:
 
     @property
     def per_rank(self) -> bool:
-        return any(map(control.per_rank, self.ours))
+        return any(Driver(loader).info.source.per_rank for loader in self.ours)
 
-    def next_epochs(self, epoch: int, loaders: list[DataLoader[Any]]) -> tuple[int, ...]:
+    def next_epochs(self, epoch: int, loaders: list[Loader]) -> tuple[int, ...]:
         """Where these loaders, or those that replace them, go on in the trainer's next epoch.
 
         One that cycles runs ahead, and its successor must not repeat the orders of those laps.
@@ -99,9 +99,9 @@ class TrainLoaders:
         self.first_epochs = in_step if before is None else before.next_epochs(epoch, self.ours)
         for loader, first in zip(self.ours, self.first_epochs, strict=True):
             loader.set_epoch(first)
-            if (start := control.next_position(loader)) != loader.position:
+            if (start := Driver(loader).info.next_position) != loader.position:
                 loader.seek(first, start)  # An earlier pass, such as the sanity check, was left.
-            control.announce_epoch(loader, first)
+            Driver(loader).announce(first)
         self._whole = {}
 
     def settle(self, stage: FitStage) -> None:
@@ -128,12 +128,12 @@ class TrainLoaders:
         """At a resume, `len` leaves out rows that were excluded after they had been trained on."""
         saved = {id(each): state for each, state in zip(self._stateful, states, strict=True)}
         for loader in self._editable():
-            dealing, state = control.dealing(loader), saved[id(loader)]
-            history = decode(state).place.history if has_exclusions(state) else ()
-            if dealing and history and history[-1].layout == dealing.layout:
+            state = read_ours(saved[id(loader)])
+            history = state.place.history if state and state.has_exclusions else ()
+            if history and history[-1].layout == Driver(loader).info.table_layout:
                 self._whole[id(loader)] = max(counted + loader.remaining, len(loader))
 
-    def _editable(self) -> list[DataLoader[Any]]:
+    def _editable(self) -> list[Loader]:
         """Those that rows can be excluded from, while they are in their first lap."""
         return [
             loader
@@ -151,14 +151,14 @@ class TrainLoaders:
         firsts, left = iter(self.first_epochs), []
         for loader, length in zip(self.combined.flattened, self.lengths, strict=True):
             first = next(firsts) if isinstance(loader, DataLoader) else None
-            if first is None or (dealing := control.dealing(loader)) is None:
+            if first is None or (layout := Driver(loader).info.table_layout) is None:
                 left.append(max(length - counted, 0))
             elif loader.epoch > first:
                 left.append(0)
-            elif not dealing.replayed or len(loader) == length:
+            elif _is_computed(loader) or len(loader) == length:
                 left.append(loader.remaining)
             else:  # Its sampler's length is what it has left, which makes `remaining` too small.
-                step = dealing.layout.batch_size * dealing.layout.world_size
+                step = layout.batch_size * layout.world_size
                 left.append(max(length - (loader.position // step if step else counted), 1))
         return int(max(self.join(self.lengths) - self.join(left), 0))
 
@@ -176,7 +176,7 @@ class TrainLoaders:
         if not all(loader.in_order for loader in self.ours):
             return list
         kept = [
-            control.bookmark(each) if isinstance(each, DataLoader) else each.state_dict()
+            Driver(each).bookmark() if isinstance(each, DataLoader) else each.state_dict()
             for each in self._stateful
         ]
         return partial(_opened, kept)
@@ -184,7 +184,10 @@ class TrainLoaders:
     def check_read_ahead(self) -> None:
         """Lightning is about to train on a batch that it read before the latest hooks ran."""
         for loader in self.ours:
-            if rows := control.excluded_late(loader):
+            info = Driver(loader).info
+            if info.batch is None or not len(excluded := info.excluded):
+                continue
+            if rows := np.intersect1d(info.batch.indices, excluded).tolist():
                 raise RuntimeError(
                     "Beside a loader with no length, Lightning reads one batch ahead. It had read "
                     f"rows {rows} before exclude() was called, and would train on them. Give every "
@@ -194,7 +197,7 @@ class TrainLoaders:
     def check_bookmarked(self) -> None:
         """A checkpoint is being made of a bookmark."""
         for loader in self.ours:
-            if not _is_computed(loader) and control.has_jumped(loader):
+            if not _is_computed(loader) and Driver(loader).info.has_jumped:
                 raise RuntimeError(
                     "With a loader that has no length, Lightning reads one batch ahead, so a "
                     "checkpoint of this step would lack its skip() or seek(). Save one step later, "
@@ -211,15 +214,17 @@ class TrainLoaders:
             )
         epochs = iter(first_epochs)
         for loader, state in zip(stateful, states, strict=True):
-            epoch = next(epochs) if isinstance(loader, DataLoader) else None
-            if epoch is not None and control.announce_epoch(loader, epoch):
+            if not isinstance(loader, DataLoader):
+                loader.load_state_dict(state)
+                continue
+            driver, epoch = Driver(loader), next(epochs)
+            if driver.announce(epoch):
                 self._whole[id(loader)] = batches_of(loader)
-            if epoch is not None and control.torchdata.is_torchdata_state(state):
+            if isinstance(Driver.read(state), TorchdataInfo):
                 loader.load_state_dict(state, epoch=epoch)
             else:
                 loader.load_state_dict(state)
-            if epoch is not None:  # The first release told every sampler early, whatever it did.
-                control.announce_as_saved(loader)
+            driver.announce(None)  # The first release told every sampler early, whatever it did.
         self.first_epochs = first_epochs
 
     def go_on(self) -> None:

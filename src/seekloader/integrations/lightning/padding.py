@@ -6,45 +6,32 @@ still take the same steps with batches of one size, which a collective in the st
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from itertools import islice, pairwise
 from math import inf
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from seekloader.integrations.common import exchange
+from seekloader import Driver
+from seekloader.integrations.common import Loader, exchange, leave_uncollated, seeded
 from seekloader.integrations.lightning.loaders import FitPasses, batches_of, limited
 from seekloader.integrations.patching import Patches
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
-from seekloader.seeding.rng import Borrowed, Seeder
+from seekloader.loader.driver import BatchInfo
 
 
-def is_padding(step: control.BatchInfo | None) -> bool:
+def is_padding(step: BatchInfo | None) -> bool:
     """Whether every row of a batch is a repeat."""
     return step is not None and 0 < len(step.indices) <= step.padding
-
-
-@contextmanager
-def shown(loader: DataLoader[Any], step: control.BatchInfo | None) -> Iterator[None]:
-    """Have `last_batch` and `gather` mean the batch in hand, though the loader has read on."""
-    latest = control.latest(loader)
-    control.set_latest(loader, step)
-    try:
-        yield
-    finally:
-        control.set_latest(loader, latest)
 
 
 class ReadBatch(NamedTuple):
     """What is known of a batch that Lightning has read."""
 
-    loader: DataLoader[Any]
-    step: control.BatchInfo
+    loader: Loader
+    step: BatchInfo
     is_uneven: bool
     """Whether this rank's batch is padding, or another's is known to be."""
     is_first: bool
@@ -53,7 +40,7 @@ class ReadBatch(NamedTuple):
 class EvaluationPass:
     """What Lightning iterates in place of the loader. It is the hook of its own pass."""
 
-    def __init__(self, loader: DataLoader[Any], epoch: int, can_talk: bool, pads: bool) -> None:
+    def __init__(self, loader: Loader, epoch: int, can_talk: bool, pads: bool) -> None:
         """Without `pads`, a loader with tail="exact" keeps that."""
         self.loader, self._epoch, self._can_talk = loader, epoch, can_talk
         self.waiting: deque[ReadBatch] = deque()
@@ -63,11 +50,9 @@ class EvaluationPass:
         self._pads = pads or loader.tail != "exact"
         self._cuts = _may_mix_padding(loader)
         self._count = 0
-        self._uncut: control.BatchInfo | None = None
-        watcher = control.watcher_of(loader)
-        self._passes = (
-            watcher if isinstance(watcher, FitPasses) else None
-        )  # The fit trains on it too.
+        self._uncut: BatchInfo | None = None
+        on_pass = Driver(loader).info.on_pass  # The fit may train on it too.
+        self._passes = on_pass if isinstance(on_pass, FitPasses) else None
         if self._passes is None:  # An evaluation never depends on how many came before it.
             loader.set_epoch(epoch)
 
@@ -84,22 +69,19 @@ class EvaluationPass:
         return limited(batches_of(self), limit)
 
     def __iter__(self) -> Iterator[Any]:
-        loader, patches, collate = self.loader, Patches(), self.loader.collate_fn
+        loader = self.loader
         if self.repeats == "after" and self._passes is None:
             loader.set_epoch(self._epoch)
-        with self._dealing(), ExitStack() as stack:  # A pass reads its settings as it begins.
-            stack.callback(patches.undo)
-            patches.watch(loader, lambda _: self._open(collate))
-            if self._cuts:
-                patches.set(loader, "collate_fn", list)
-                patches.set(loader, "pin_memory", False)
+        with self._dealing(), Patches() as patches:  # A pass reads its settings as it begins.
+            collate = leave_uncollated(loader, patches) if self._cuts else loader.collate_fn
+            patches.on_pass(loader, lambda _: self._open(collate))
             batches = iter(loader)
             first = list(islice(batches, 1))
         if first:
             yield first.pop()
             yield from batches
 
-    def hand_over(self, batch: Any, step: control.BatchInfo) -> Any:
+    def hand_over(self, batch: Any, step: BatchInfo) -> Any:
         if self._cuts:
             self._uncut = step
         else:
@@ -111,20 +93,20 @@ class EvaluationPass:
         pass
 
     def _dealing(self) -> Any:
-        return control.padding_alone(self.loader) if self._pads else nullcontext()
+        return Driver(self.loader).override(pad_alone=self._pads)
 
-    def _note(self, step: control.BatchInfo, is_uneven: bool) -> None:
+    def _note(self, step: BatchInfo, is_uneven: bool) -> None:
         self._count += 1
         self.on_batch(ReadBatch(self.loader, step, is_uneven or is_padding(step), self._count == 1))
 
     def _open(self, collate: Callable[[Any], Any]) -> Iterator[Any]:
         batches = None
         if self.repeats == "beside":
-            batches = control.side_pass(self.loader, self._epoch, self)
+            batches = Driver(self.loader).open_pass(self, side_epoch=self._epoch)
         elif self._passes is not None:
             batches = self._passes.open(self.loader, self._epoch, self)
         if batches is None:
-            batches = control.own_pass(self.loader, self)
+            batches = Driver(self.loader).open_pass(self)
         return self._cut(batches, collate) if self._cuts else batches
 
     def _cut(self, batches: Iterator[Any], collate: Callable[[Any], Any]) -> Iterator[Any]:
@@ -135,24 +117,22 @@ class EvaluationPass:
             assert step is not None
             own = len(rows) - step.padding, len(rows)
             sizes = exchange(own, loader.topology.group) if self._can_talk else [own]
-            seeder = Seeder(loader.seed, step.epoch, "collate")
             for piece, padding, is_uneven in _pieces(own, sizes):
                 indices, positions = step.indices[piece], step.positions[piece]
                 part = step._replace(indices=indices, positions=positions, padding=0)
-                with Borrowed() if loader.rng else nullcontext():
-                    if loader.rng:
-                        seeder.seed(int(positions[0]))
+                seeding = seeded(loader, step.epoch, "collate", int(positions[0]))
+                with seeding if loader.rng else nullcontext():
                     batch = collate(rows[piece])
                 self._note(part._replace(padding=len(indices)) if padding else part, is_uneven)
                 yield batch
 
 
-def _may_mix_padding(loader: DataLoader[Any]) -> bool:
+def _may_mix_padding(loader: Loader) -> bool:
     """Whether it is a stream whose batches may hold both real rows and repeats."""
-    if not isinstance(loader.dataset, IterableDataset) or loader.topology.world_size == 1:
+    if not Driver(loader).info.is_stream or loader.topology.world_size == 1:
         return False
     padded = loader.tail != "exact" and (loader.batch_size or 1) > 1
-    return padded and bool(control.diagnose(loader).splits)
+    return padded and bool(Driver(loader).info.loader_splits)
 
 
 def _pieces(own: tuple[int, int], sizes: list[Any]) -> Iterator[tuple[slice, bool, bool]]:

@@ -4,10 +4,10 @@ Lightning's counters cannot tell it: they count an epoch that `max_steps` cut sh
 and batches whose gradients no optimizer step has used as trained.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
-from seekloader.errors import StateError
-from seekloader.integrations.common import read_record
+from seekloader import StateError
+from seekloader.validate import read_as, read_choice, read_ints, reading
 
 KEY, VERSION = "seekloader", 1
 WAY_OUT = (
@@ -86,12 +86,18 @@ def _read(fields: Any) -> FitRecord:
             f"This checkpoint's {KEY!r} entry has version {version}, but this seekloader reads "
             f"versions up to {VERSION}. Upgrade seekloader."
         )
-    known = {name: fields.get(name) for name in FitRecord._fields} if type(version) is int else None
-    if (record := read_record(FitRecord, known)) is not None:
-        counts = (version, *record[1:5], record.built or 0, *record.first_epochs)
-        if all(type(count) is int and count >= 0 for count in counts):
-            return record._replace(first_epochs=tuple(record.first_epochs))
-    raise StateError(f"This checkpoint's {KEY!r} entry is damaged. Load another one. {WAY_OUT}")
+    try:
+        with reading("the record"):
+            record = FitRecord(**{name: fields.get(name) for name in FitRecord._fields})
+        counts = [version, record.epoch, record.batch, record.total, record.logged]
+        read_ints("its counts", [*counts, 0 if record.built is None else record.built])
+        read_choice("stage", record.stage, get_args(FitStage))
+        read_as("validated", record.validated, bool)
+        return record._replace(first_epochs=tuple(read_ints("first_epochs", record.first_epochs)))
+    except StateError as error:
+        raise StateError(
+            f"This checkpoint's {KEY!r} entry is damaged. Load another one. {WAY_OUT}"
+        ) from error
 
 
 def _from_counters(loop: dict[str, Any]) -> FitRecord:

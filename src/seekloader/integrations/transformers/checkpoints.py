@@ -2,21 +2,15 @@
 
 import json
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import ceil, isclose
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
-from seekloader.errors import StateError
-from seekloader.integrations.common import read_record
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
-from seekloader.orders.order import RandomOrder
-from seekloader.samplers.basic import RandomSampler, SequentialSampler
-from seekloader.state.format import decode, encode
+from seekloader import Driver, RandomSampler, SequentialSampler, StateError
+from seekloader.integrations.common import Loader
+from seekloader.validate import expect, read_choice, read_int, read_ints, reading
 
 KEY = "seekloader"
 """The record's name in `stateful_callbacks`, the one part of the file that takes new keys."""
@@ -70,26 +64,17 @@ class TrainerCheckpoint(NamedTuple):
     """Whether only stock Trainer has had a hand in it."""
 
 
-@contextmanager
-def naming_the_way_out(saved: TrainerCheckpoint | None = None) -> Iterator[None]:
-    """Add what a user of Trainer can do to a `StateError`, and the checkpoint that it is about."""
-    try:
-        yield
-    except StateError as error:
-        where = f"{saved.path}: " if saved else ""
-        raise StateError(f"{where}{error} {RESTART_EPOCH}") from error
-
-
 def read_checkpoint(folder: str) -> TrainerCheckpoint:
     path = Path(folder, "trainer_state.json")
     state = json.loads(path.read_text(encoding="utf-8"))
     found = (state.get("stateful_callbacks") or {}).get(KEY)
-    record = None if found is None else read_record(RunRecord, found)
-    if found is not None and record is None:
+    try:
+        record = None if found is None else _read_record(found)
+    except StateError as error:
         raise StateError(
             f"The {KEY!r} entry of {path} is damaged, or comes from a newer seekloader. Load an "
             "earlier checkpoint, or upgrade seekloader."
-        )
+        ) from error
     step = state["global_step"]
     # Stock Trainer, resumed from one of our checkpoints, copies the old record into its own.
     if record is None or record.global_step != step:
@@ -99,6 +84,17 @@ def read_checkpoint(folder: str) -> TrainerCheckpoint:
         else:
             record = RunRecord(None, step, int(epoch), step, "batches", [])
     return TrainerCheckpoint(path, state["max_steps"], record, found is None)
+
+
+@reading("the record")
+def _read_record(fields: Any) -> RunRecord:
+    record = RunRecord(**fields)
+    read_int("global_step", record.global_step, -1)
+    read_ints("its counts", [record.epoch, record.updates, record.repeats or 0, *record.plan])
+    read_ints("grouping", record.grouping or [])
+    read_choice("stage", record.stage, get_args(EpochStage))
+    expect(isinstance(record.loader, dict | None), "the loader's state is no dict")
+    return record
 
 
 # The rest of an epoch that stock Trainer began, in stock's order.
@@ -111,7 +107,7 @@ def read_checkpoint(folder: str) -> TrainerCheckpoint:
 _SAMPLERS = {"random": RandomSampler, "sequential": SequentialSampler}
 
 
-def finish_stock_epoch(loader: DataLoader[Any], path: Path) -> None:
+def finish_stock_epoch(loader: Loader, path: Path) -> None:
     """Move the loader to the place of a trainer_state.json, or raise with the reason why not."""
     try:
         state = json.loads(path.read_text(encoding="utf-8"))
@@ -122,16 +118,11 @@ def finish_stock_epoch(loader: DataLoader[Any], path: Path) -> None:
         seed = _seed(args, path.parent) if strategy == "random" else None
     except (OSError, LookupError, AttributeError, TypeError, pickle.UnpicklingError) as error:
         raise StateError(f"the settings of that run cannot be read ({error!r})") from error
-    loader.seek(epoch, position)
-    placed = decode(loader.state_dict())
-    if seed is not None:
-        generator = torch.Generator().manual_seed(seed + epoch).get_state()
-        order = control.InheritedOrder(RandomOrder(rows, rows, False), epoch, generator)
-        placed = placed._replace(borrowed=order.record)
-    loader.load_state_dict(encode(placed))
+    generator = None if seed is None else torch.Generator().manual_seed(seed + epoch)
+    Driver(loader).take_over(epoch, position, generator)
 
 
-def _strategy(args: Any, loader: DataLoader[Any]) -> str:
+def _strategy(args: Any, loader: Loader) -> str:
     older = "group_by_length" if getattr(args, "group_by_length", False) else "random"
     strategy: str = getattr(args, "train_sampling_strategy", older)
     sampler = loader.sampler
@@ -172,9 +163,14 @@ def _position(state: dict[str, Any], args: Any, rows: int) -> int:
     return taken * size
 
 
+def data_seed(args: Any) -> int:
+    seed: int = args.seed if args.data_seed is None else args.data_seed
+    return seed
+
+
 def _seed(args: Any, folder: Path) -> int:
     """Without `data_seed`, Accelerate takes the seed of torch's global generator."""
-    seed: int = args.seed if args.data_seed is None else args.data_seed
+    seed = data_seed(args)
     if args.data_seed is None:
         paths = sorted(folder.glob("rng_state*.pth"))
         found = {

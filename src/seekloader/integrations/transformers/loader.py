@@ -8,21 +8,18 @@ from torch.utils import data
 from transformers import trainer_pt_utils
 from transformers.trainer_utils import seed_worker
 
+from seekloader import DataLoader, Driver, LengthGroupedSampler, RandomSampler, SequentialSampler
 from seekloader.integrations.accelerate.prepare import adopt, data_ranks
-from seekloader.integrations.common import native_samplers
+from seekloader.integrations.common import Loader, sampler_of, samplers_in
 from seekloader.integrations.patching import Patches
-from seekloader.integrations.transformers.trainer import balances_ranks, worker_options
+from seekloader.integrations.transformers.checkpoints import data_seed
 from seekloader.integrations.transformers.trl import (
     check_packs,
     collate_unless_packs,
     drops_positions,
 )
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
+from seekloader.loader.driver import NativeSampler
 from seekloader.objects.recognise import is_a
-from seekloader.samplers.basic import RandomSampler, SequentialSampler
-from seekloader.samplers.lengths import LengthGroupedSampler
-from seekloader.samplers.native import NativeSampler
 
 OPTIONS = (
     *("shard", "rng", "max_errors", "timeout", "topology", "split", "seed_fn", "appended"),
@@ -39,7 +36,7 @@ def build_loader(
     description: str,
     batch_size: int,
     sampler_fn: Callable[[Any], Any] | None,
-) -> DataLoader[Any]:
+) -> Loader:
     args, collator = trainer.args, trainer.data_collator
     if is_table := is_a(dataset, "Dataset", of=("datasets",)):
         check_packs(trainer, dataset.column_names)
@@ -56,21 +53,23 @@ def build_loader(
         "persistent_workers": args.dataloader_persistent_workers,
         "prefetch_factor": args.dataloader_prefetch_factor,
         "worker_init_fn": partial(seed_worker, num_workers=workers, rank=args.process_index),
-        **worker_options(args),
+        # Older TrainingArguments have no word for these two.
+        "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
+        "in_order": getattr(args, "dataloader_in_order", True) or not workers,
     }
     sampler = None
     if sampler_fn is not None and not isinstance(dataset, data.IterableDataset):
         sampler = sampler_fn(dataset)
     options |= data_options(trainer, dataset, sampler)
-    if balances_ranks(sampler):
+    if is_a(sampler, "BatchRebalanceSampler", of=("transformers",)):  # It splits the data itself.
         options.update(batch_sampler=sampler, shard=False)
     elif isinstance(sampler, data.BatchSampler) or (
-        isinstance(sampler, NativeSampler) and control.sampler_facts(sampler).makes_batches
+        isinstance(sampler, NativeSampler) and Driver(sampler).info.makes_batches
     ):
         options.update(batch_sampler=sampler)
     else:
         options.update(sampler=sampler, batch_size=batch_size, drop_last=args.dataloader_drop_last)
-    loader: DataLoader[Any] = DataLoader(dataset, **{**options, **trainer.loader_options})
+    loader: Loader = DataLoader(dataset, **{**options, **trainer.loader_options})
     adopt(loader, trainer.accelerator)
     return loader
 
@@ -85,14 +84,9 @@ def data_options(trainer: Any, dataset: Any, sampler: Any) -> dict[str, Any]:
             options["split"] = "block"
     else:
         options["rng"] = "batch" if _reads_batches(dataset) else "sample"
-    if not any(control.sampler_facts(each).has_seed for each in native_samplers(sampler)):
+    if not any(Driver(each).info.has_given_seed for each in samplers_in(sampler)):
         options["seed"] = data_seed(trainer.args)
     return options
-
-
-def data_seed(args: Any) -> int:
-    seed: int = args.seed if args.data_seed is None else args.data_seed
-    return seed
 
 
 def native_sampler(stock: Any, trainer: Any, grouping: list[int] | None) -> Any:
@@ -110,7 +104,7 @@ def native_sampler(stock: Any, trainer: Any, grouping: list[int] | None) -> Any:
     return stock
 
 
-def grouping_of(loader: DataLoader[Any]) -> list[int] | None:
+def grouping_of(loader: Loader) -> list[int] | None:
     """The order depends on these two, so a run keeps them when its batch size changes."""
     sampler = loader.sampler
     if isinstance(sampler, LengthGroupedSampler):
@@ -138,9 +132,6 @@ def _reads_batches(dataset: Any) -> bool:
     return callable(getattr(dataset, "__getitems__", None))
 
 
-# Taking over the torch loader that a subclass builds in its own `get_train_dataloader`.
-
-
 def take_over(build: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Call `build`, which is a subclass's method, and return our loader in place of torch's."""
 
@@ -150,28 +141,22 @@ def take_over(build: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any
             return stock(loader, *args, **kwargs)
         return _ours(loader, trainer, prepared=True)
 
-    patches = Patches()
-    patches.around(trainer.accelerator, "prepare_data_loader", prepare)
-    try:
+    with Patches() as patches:
+        patches.around(trainer.accelerator, "prepare_data_loader", prepare)
         loader = build(trainer, *args, **kwargs)
-    finally:
-        patches.undo()
     if isinstance(loader, data.DataLoader) and not isinstance(loader, DataLoader):
         return _ours(loader, trainer, prepared=False)
     return loader
 
 
-def _ours(loader: Any, trainer: Any, prepared: bool) -> DataLoader[Any]:
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+def _ours(loader: Any, trainer: Any, prepared: bool) -> Loader:
+    sampler = sampler_of(loader)
     options = data_options(trainer, loader.dataset, sampler)
     if not prepared:
         # Trainer does not split such a loader, so each rank reads what the subclass gave it.
-        torch_splits = any(
-            isinstance(s, data.DistributedSampler) for s in control.chain_of(sampler)
-        )
-        options["shard"] = None if torch_splits else False
+        options["shard"] = None if samplers_in(sampler, data.DistributedSampler) else False
     try:
-        ours: DataLoader[Any] = DataLoader.from_torch(loader, **options | trainer.loader_options)
+        ours: Loader = DataLoader.from_torch(loader, **options | trainer.loader_options)
     except TypeError as error:
         raise TypeError(
             f"The loader of {type(trainer).__name__}.get_train_dataloader() cannot keep its "

@@ -7,13 +7,19 @@ from itertools import chain, islice
 from math import ceil
 from typing import Any, NamedTuple
 
-from accelerate.utils import gather_object
-from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
-from seekloader.errors import StateError
-from seekloader.integrations.common import SidePasses, of_all_ranks
+from seekloader import Driver
+from seekloader.errors import StateError, warn
+from seekloader.integrations.common import (
+    Loader,
+    SidePasses,
+    exchange,
+    has_process_group,
+    of_all_ranks,
+    way_out,
+)
 from seekloader.integrations.patching import Patches
 from seekloader.integrations.transformers.checkpoints import (
     RESTART_EPOCH,
@@ -21,13 +27,10 @@ from seekloader.integrations.transformers.checkpoints import (
     RunRecord,
     TrainerCheckpoint,
     finish_stock_epoch,
-    naming_the_way_out,
 )
 from seekloader.integrations.transformers.loader import grouping_of
 from seekloader.integrations.transformers.streams import Rebatcher
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
-from seekloader.ranks.topology import has_process_group
+from seekloader.loader.driver import PassHook
 
 
 class StepsLeft(NamedTuple):
@@ -64,13 +67,14 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
 
     def __init__(
         self,
-        loader: DataLoader[Any],
+        loader: Loader,
         args: Any,
         saved: TrainerCheckpoint | None,
         global_batch: int,
         repeats: int | None,
     ) -> None:
         self.loader, self._args, self._saved = loader, args, saved
+        self.driver = Driver(loader)
         self._global_batch, self._repeats = global_batch, repeats
         self.rebatcher: Rebatcher | None = None
         """Set while a stream's epoch is finished in batches of another size than today's."""
@@ -88,23 +92,22 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
         if saved is not None:
             self._restore(saved)
         if not loader.in_order and args.save_strategy == "steps":
-            control.tell(
-                loader,
-                "unordered",
+            warn(
                 "With dataloader_in_order=False, a checkpoint from the middle of an epoch cannot "
-                'be resumed exactly. Leave that argument out, or pass save_strategy="epoch".',
+                'be resumed exactly. Leave that argument out, or pass save_strategy="epoch".'
             )
         self.expected = False
         """Whether Trainer is opening an epoch's pass. No callback runs meanwhile."""
         self._side_passes = SidePasses()
-        self._accelerates: Any = control.watcher_of(loader)
+        self._accelerates: Any = Driver(loader).info.on_pass
         self.patches = Patches()
         """Undone when the run ends."""
         self.step_patches = Patches()
         """Undone when the epoch ends, at the latest."""
-        control.watch(loader, self._open_pass)
+        self.driver.on_pass(self._open_pass)
+        self.patches.fix_batch_size(loader, "never")
 
-    def _open_pass(self, loader: DataLoader[Any]) -> control.PassHook | Iterator[Any]:
+    def _open_pass(self, loader: Loader) -> PassHook | Iterator[Any]:
         """Tell Trainer's own passes over the loader from those that a callback makes."""
         side = None if self.expected else self._side_passes.open(loader, loader.epoch)
         return self._accelerates(loader) if side is None else map(self._accelerates.to_device, side)
@@ -114,8 +117,8 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
         self._end_rebatching()
         self.step_patches.undo()
         self.patches.undo()
-        if control.watcher_of(self.loader) == self._open_pass:
-            control.watch(self.loader, self._accelerates)
+        if self.driver.info.on_pass == self._open_pass:
+            self.driver.on_pass(self._accelerates)
 
     def _end_rebatching(self) -> None:
         if self.rebatcher is not None:
@@ -127,11 +130,11 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
         if self._args.world_size == 1 or not has_process_group():
             return
         with (
-            naming_the_way_out(),
+            way_out(RESTART_EPOCH),
             self.rebatcher or nullcontext(),
         ):  # It runs a replay, and checks it.
-            control.verify(self.loader)
-        lengths = gather_object([len(self.loader) if has_length(self.loader) else None])
+            self.driver.agree()
+        lengths = exchange(len(self.loader) if has_length(self.loader) else None)
         if len(set(lengths)) > 1:
             raise ValueError(
                 f"The ranks have {lengths} batches an epoch, so Trainer would hang. Let the loader "
@@ -148,9 +151,8 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
         if epochs != sys.maxsize:  # That stands for a loader with no length.
             schedule = self._schedule(self.first_epoch)
             # Release 0.1 saved an epoch's last step without the batches beyond len(loader).
-            is_stream = isinstance(self.loader.dataset, IterableDataset)
             self._owes_a_step = (
-                is_stream
+                self.driver.info.is_stream
                 and self._stage == "batches"
                 and self._plan == saved.record.plan
                 and self._updates * args.gradient_accumulation_steps >= len(self.loader)
@@ -184,7 +186,7 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
         if not has_length(self.loader):
             return batches, updates, self._updates * accumulation
         as_saved = resumed and self._saved is not None and self._plan == self._saved.record.plan
-        if as_saved and isinstance(self.loader.dataset, IterableDataset):
+        if as_saved and self.driver.info.is_stream:
             past = self._updates * accumulation  # Its batches may be short.
             return (
                 (past + 1, self._updates + 1, past)
@@ -215,7 +217,7 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
         return self._updates + 1 == self.last_update
 
     def rest_of(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """What is left of the epoch, in today's batches. Collective if they are recut."""
+        """What is left of the epoch, in today's batches. Collective if they are cut anew."""
         assert self.epoch is not None
         if self.loader.epoch > self.epoch:
             return iter(())
@@ -228,16 +230,16 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
     def on_all_ranks(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Collective at a stream's first step. Ranks with a batch would wait for one without."""
         fresh, self._fresh = self._fresh, False
-        if not (fresh and isinstance(self.loader.dataset, IterableDataset) and has_process_group()):
+        if not (fresh and self.driver.info.is_stream and has_process_group()):
             return batches
         first: list[Any] = []
         failure = None
         try:
             first += islice(batches, 1)
-            control.confirm(self.loader)  # A rank without a batch waits for this in its `next`.
+            self.driver.agree("pass")  # A rank without a batch waits for this in its `next`.
         except RuntimeError as error:
             failure = error
-        if any(found := gather_object([bool(first)])) and not all(found):
+        if any(found := exchange(bool(first))) and not all(found):
             raise RuntimeError(
                 f"Rank {found.index(False)} has got no batch, while rank {found.index(True)} has. "
                 "Each rank reads its own data, whatever dispatch_batches is. Give the stream to "
@@ -256,14 +258,14 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
         record = self._before_step or self._record()
         if flow.should_epoch_stop and record.stage == "batches":
             record = record._replace(stage="end")
-        if record.loader is not None and control.per_rank(self.loader):
+        if record.loader is not None and self.driver.info.source.per_rank:
             (merged,) = of_all_ranks([record.loader], group=self.loader.topology.group)
             record = record._replace(loader=merged)
         return record._replace(global_step=global_step).as_saved()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._updates, self._before_step = self._updates + 1, None
-        control.count_as_trained(self.loader)
+        self.driver.mark_trained()
 
     def on_epoch_end(self, args: Any, state: Any, flow: Any, **kwargs: Any) -> None:
         self.expected = False
@@ -296,7 +298,7 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
             loader.seek(self.first_epoch)
             return
         if record.loader is not None:
-            with naming_the_way_out(saved):
+            with way_out(RESTART_EPOCH, saved.path):
                 if record.plan[1:] == [self._global_batch] and self._repeats is None:
                     accumulation = self._args.gradient_accumulation_steps
                     self.rebatcher = Rebatcher.of(loader, record.loader, accumulation)
@@ -332,9 +334,9 @@ def _no_place(saved: TrainerCheckpoint, cause: str) -> StateError:
     )
 
 
-def _check_batches_left(loader: DataLoader[Any]) -> None:
+def _check_batches_left(loader: Loader) -> None:
     """A replay is checked at its first batch, which Trainer would never ask for in this case."""
-    counts_batches = (dealing := control.dealing(loader)) and dealing.counts_batches
+    counts_batches = Driver(loader).info.source.counts_batches
     if counts_batches and loader.position and has_length(loader) and not loader.remaining:
         raise StateError(
             f"The saved run had taken {loader.position} batches of its epoch, and here an epoch "

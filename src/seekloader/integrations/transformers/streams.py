@@ -9,28 +9,33 @@ from typing import Any
 
 import torch
 from accelerate.utils import pad_across_processes, recursively_apply
-from torch.utils.data import IterableDataset
 
-from seekloader.integrations.common import exchange
+from seekloader import Driver
+from seekloader.integrations.common import Loader, exchange, leave_uncollated, seeded
 from seekloader.integrations.patching import Patches
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
-from seekloader.seeding.rng import Borrowed, Seeder
 
 
 class Rebatcher:
-    def __init__(self, loader: DataLoader[Any], ratio: Fraction, accumulation: int) -> None:
+    """For a stream that is resumed on another split of the global batch into size and accumulation.
+
+    A stream's order, random draws and fingerprints depend on the batches that it is read in. So the
+    saved epoch is read to its end in the saved batches, uncollated, and each optimizer step's rows
+    are cut into today's. The next epoch is read in today's batches.
+    """
+
+    def __init__(self, loader: Loader, ratio: Fraction, accumulation: int) -> None:
         """One saved batch holds the rows of `ratio` of today's."""
         self._loader, self._ratio, self._taken = loader, ratio, int(accumulation / ratio)
-        self._collate, self._accelerates = loader.collate_fn, control.watcher_of(loader)
+        self._driver, self._collate = Driver(loader), loader.collate_fn
+        self._prepared = self._driver.info.on_pass
         self._size: int = loader.batch_size or 1
-        self._rank_size: int = vars(loader)["total_batch_size"] // loader.topology.world_size
+        self._rank_size = self._size * vars(loader)["ranks_in_batch"] // loader.topology.world_size
         self._patches = Patches()
 
     @classmethod
-    def of(cls, loader: DataLoader[Any], state: Any, accumulation: int) -> "Rebatcher | None":
+    def of(cls, loader: Loader, state: Any, accumulation: int) -> "Rebatcher | None":
         """None if the state needs none, or if its batches do not add up to today's steps."""
-        ratio = control.saved_batch_ratio(loader, state)
+        ratio = Driver(loader).info.batch_ratio(state)
         if ratio is None or ratio == 1 or (accumulation / ratio).denominator > 1:
             return None
         return cls(loader, ratio, accumulation)
@@ -43,13 +48,11 @@ class Rebatcher:
 
     def begin(self) -> None:
         """Have the loader give lists of rows, as many as in the saved run."""
-        control.resize_stream(self._loader, int(self._size * self._ratio))
-        self._patches.set(self._loader, "collate_fn", list)
-        self._patches.set(self._loader, "pin_memory", False)
-        self._patches.set(self._accelerates, "device", None)  # Trainer moves the batches as well.
+        self._patches.enter(self._driver.override(batch_size=int(self._size * self._ratio)))
+        leave_uncollated(self._loader, self._patches)
+        self._patches.set(self._prepared, "device", None)  # Trainer moves the batches as well.
 
     def end(self) -> None:
-        control.resize_stream(self._loader, self._size)
         self._patches.undo()
 
     def step(self, batches: Iterator[list[Any]]) -> list[Any]:
@@ -64,17 +67,17 @@ class Rebatcher:
             if not (more := next(batches, [])):
                 count = fewest
             rows += more
-        if loader.epoch > epoch and not control.per_rank(loader):
+        if loader.epoch > epoch and not self._driver.info.source.per_rank:
             # Trainer ends an epoch by `len(loader)`, so a batch more would be a step of its own.
             count = min(count, ceil(len(rows) / self._rank_size))
         cuts = [len(rows) * index // count for index in range(count + 1)] if count else []
-        with Borrowed():
-            Seeder(loader.seed, epoch, f"recut {loader.topology.rank}").seed(position)
+        with seeded(loader, epoch, f"recut {loader.topology.rank}", position):
             return [self._collate(rows[start:stop]) for start, stop in pairwise(cuts)]
 
     def _fewest(self, rows: list[Any]) -> int:
         """Collective: how many rows the rank with the fewest has."""
-        sizes: list[int] = exchange(len(rows)) if control.per_rank(self._loader) else [len(rows)]
+        per_rank = self._driver.info.source.per_rank
+        sizes: list[int] = exchange(len(rows)) if per_rank else [len(rows)]
         return min(sizes)
 
 
@@ -87,7 +90,7 @@ class Rebatcher:
 _MOST = 16  # batches, besides one for each worker
 
 
-def beyond_length(loader: DataLoader[Any], batches: Iterator[Any]) -> list[Any]:
+def beyond_length(loader: Loader, batches: Iterator[Any]) -> list[Any]:
     """What is left of a pass once its last step has been taken."""
     most = _MOST + loader.num_workers
     if len(extra := list(islice(batches, most + 1))) > most:
@@ -127,7 +130,7 @@ def train_on_too(trainer: Any, planned: int, extra: list[Any], patches: Patches)
 # rely on that: TRL's DPOTrainer gathers a reward for each sample, and would crash or hang.
 
 
-def allow_uneven_gathers(trainer: Any, loader: DataLoader[Any], patches: Patches) -> None:
+def allow_uneven_gathers(trainer: Any, loader: Loader, patches: Patches) -> None:
     """Have `accelerator.gather` take tensors of unequal length while the model trains."""
 
     def gather(stock: Callable[[Any], Any], tensor: Any) -> Any:
@@ -135,7 +138,7 @@ def allow_uneven_gathers(trainer: Any, loader: DataLoader[Any], patches: Patches
             return stock(tensor)
         return recursively_apply(partial(_joined, stock), tensor, error_on_other_type=True)
 
-    if isinstance(loader.dataset, IterableDataset) and control.per_rank(loader):
+    if (info := Driver(loader).info).is_stream and info.source.per_rank:
         patches.around(trainer.accelerator, "gather", gather)
 
 

@@ -12,19 +12,21 @@ import transformers
 from transformers import trainer as trainer_module
 from transformers.trainer_utils import has_length
 
+from seekloader import DataLoader, Driver, ShardedStream
 from seekloader.integrations.accelerate.prepare import adopt
+from seekloader.integrations.common import read_ours, refuse_manual_commits, way_out
 from seekloader.integrations.patching import Patches, wrap
 from seekloader.integrations.transformers.checkpoints import (
     KEY,
     NO_PLACE,
+    RESTART_EPOCH,
     TrainerCheckpoint,
-    naming_the_way_out,
+    data_seed,
     read_checkpoint,
 )
 from seekloader.integrations.transformers.loader import (
     OPTIONS,
     build_loader,
-    data_seed,
     native_sampler,
     take_over,
 )
@@ -41,11 +43,7 @@ from seekloader.integrations.transformers.trl import (
     swap_in,
     with_todays_repeats,
 )
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
 from seekloader.objects.recognise import is_a
-from seekloader.sharded.stream import ShardedStream
-from seekloader.state.format import has_exclusions
 
 if TYPE_CHECKING:
     _Base = Any
@@ -54,15 +52,25 @@ else:
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
-    """Gives a subclass of transformers.Trainer a seekloader.DataLoader, and an exact resume.
+    """Gives a subclass of `transformers.Trainer` a `seekloader.DataLoader`, and an exact resume.
 
-        class MyTrainer(TrainerMixin, SFTTrainer):
-            pass
+    Name it before the Trainer. Evaluation and prediction keep Trainer's own loaders.
 
     Args:
         loader_options: Any of the DataLoader's `shard`, `rng`, `max_errors`, `timeout`,
             `topology`, `split`, `seed_fn`, `appended`, `checks` and `tail`. All other arguments go
             to the Trainer.
+
+    Raises:
+        ValueError: `loader_options` has another key, or `tail="exact"`.
+        RuntimeError: This version of transformers lacks a method that the mixin overrides.
+
+    Example::
+
+        >>> from transformers import Seq2SeqTrainer
+        >>> from seekloader.integrations.transformers import TrainerMixin
+        >>> class MyTrainer(TrainerMixin, Seq2SeqTrainer):
+        ...     pass
     """
 
     loader_options: Mapping[str, Any] = MappingProxyType({})
@@ -170,17 +178,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 "DeepSpeed's sequence parallelism reads batches ahead of training, so the "
                 "loader's place would be wrong. Use transformers.Trainer for it."
             )
-        if not dataloader.auto_commit:
-            raise ValueError(
-                "Leave auto_commit=False out of the train loader. Under Trainer, a checkpoint "
-                "counts only the batches that its weights were trained on already."
-            )
+        refuse_manual_commits(dataloader, "Trainer")
         adopt(dataloader, self.accelerator)
-        control.supply(dataloader, data_seed(args), None)
+        Driver(dataloader).bind(seed=data_seed(args))
         saved = self.__saved and with_todays_repeats(self.__saved, self, dataloader)
         global_batch = self.get_total_train_batch_size(args)
         # Rows that the saved run excluded make the loader shorter, but never changed its plan.
-        edited = saved is not None and has_exclusions(saved.record.loader)
+        edited = saved and (state := read_ours(saved.record.loader)) and state.has_exclusions
         unedited = super().set_initial_training_values(args, dataloader)[-1] if edited else None
         run = self.__run = TrainingRun(dataloader, args, saved, global_batch, repeats_of(self))
         run.verify()
@@ -254,7 +258,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             if self.is_in_train:
                 raise self.__bypassed("_run_epoch")
             return super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
-        with naming_the_way_out():  # A replay is checked when it is run.
+        with way_out(RESTART_EPOCH):  # A replay is checked when it is run.
             run.begin_step()
             epoch_iterator = run.on_all_ranks(epoch_iterator)
             batches = run.rebatcher.step(epoch_iterator) if run.rebatcher is not None else None
@@ -286,7 +290,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def save_state(self) -> None:
         # The main process may be alone here, so states that differ by rank cannot be gathered.
-        if self.__run is not None and not control.per_rank(self.__run.loader):
+        if self.__run is not None and not self.__run.driver.info.source.per_rank:
             self.__note_place()
         super().save_state()
 
@@ -305,7 +309,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
-    """transformers.Trainer with a seekloader.DataLoader. See `TrainerMixin`."""
+    """`transformers.Trainer` with a `seekloader.DataLoader`. It takes `TrainerMixin`'s arguments.
+
+    Example::
+
+        >>> trainer = Trainer(model, arguments, train_dataset=rows)  # doctest: +SKIP
+        >>> trainer.train(resume_from_checkpoint=True)  # doctest: +SKIP
+    """
 
 
 # The parts of transformers.Trainer that the mixin uses, and how its versions differ in them.
@@ -349,34 +359,17 @@ def by_name(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
     return {**dict(zip(names[: len(args)], args, strict=True)), **kwargs}
 
 
-def worker_options(args: Any) -> dict[str, Any]:
-    """The loader's arguments that older TrainingArguments have no word for."""
-    return {
-        "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
-        "in_order": getattr(args, "dataloader_in_order", True) or not args.dataloader_num_workers,
-    }
-
-
-def balances_ranks(sampler: Any) -> bool:
-    """Whether this is the batch sampler of newer versions that gives each rank its own batches."""
-    return is_a(sampler, "BatchRebalanceSampler", of=("transformers",))
-
-
 @contextmanager
 def never_skipping(loader: Any) -> Iterator[None]:
     """Up to 5.17, Trainer resumes through a function of its module, which no subclass replaces."""
-    patches = Patches()
-    if not _has_resume_method():
-        stock = trainer_module.skip_first_batches
 
-        def skip(dataloader: Any, num_batches: int = 0) -> Any:
-            return loader if dataloader is loader else stock(dataloader, num_batches)
+    def skip(stock: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+        return loader if dataloader is loader else stock(dataloader, num_batches)
 
-        patches.set(trainer_module, "skip_first_batches", skip)
-    try:
+    with Patches() as patches:
+        if not _has_resume_method():
+            patches.around(trainer_module, "skip_first_batches", skip)
         yield
-    finally:
-        patches.undo()
 
 
 class EpochLength(int):

@@ -3,19 +3,13 @@
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from seekloader.errors import StateError
+from seekloader import DataLoader, Driver, ShardedStream
+from seekloader.errors import StateError, warn
 from seekloader.integrations.accelerate.prepare import adopt
+from seekloader.integrations.common import Loader, read_ours, way_out
 from seekloader.integrations.patching import Patches
-from seekloader.integrations.transformers.checkpoints import (
-    RESTART_EPOCH,
-    TrainerCheckpoint,
-    naming_the_way_out,
-)
-from seekloader.loader import control
-from seekloader.loader.data_loader import DataLoader
+from seekloader.integrations.transformers.checkpoints import RESTART_EPOCH, TrainerCheckpoint
 from seekloader.objects.recognise import is_a
-from seekloader.sharded.stream import ShardedStream
-from seekloader.state.format import decode
 
 
 def repeats_of(trainer: Any) -> int | None:
@@ -26,7 +20,7 @@ def repeats_of(trainer: Any) -> int | None:
 
 
 def with_todays_repeats(
-    saved: TrainerCheckpoint, trainer: Any, loader: DataLoader[Any]
+    saved: TrainerCheckpoint, trainer: Any, loader: Loader
 ) -> TrainerCheckpoint:
     """The checkpoint as today's trainer would have saved it, at the same generation."""
     record, now = saved.record, repeats_of(trainer)
@@ -37,7 +31,7 @@ def with_todays_repeats(
         _check_groups_were_whole(saved, loader)
         return saved
     earlier = _loader_with(then, trainer, loader)
-    with naming_the_way_out(saved):
+    with way_out(RESTART_EPOCH, saved.path):
         earlier.load_state_dict(record.loader)
         epoch, position = earlier.epoch, earlier.position
         if position % (then * trainer.args.generation_batch_size):
@@ -47,16 +41,14 @@ def with_todays_repeats(
                 "num_iterations, or from the end of a generation."
             )
         next(iter(earlier), None)  # The order is compared with the saved one as it is read.
-        control.count_as_trained(earlier)
+        Driver(earlier).mark_trained()
     # A state from inside the epoch holds the sampler's generator as that epoch found it.
     loader.load_state_dict(record.loader if position else earlier.state_dict())
     loader.seek(epoch, position // then * now)
     return saved._replace(record=record._replace(loader=loader.state_dict(), repeats=now))
 
 
-def align(
-    trainer: Any, loader: DataLoader[Any], saved: TrainerCheckpoint | None, patches: Patches
-) -> None:
+def align(trainer: Any, loader: Loader, saved: TrainerCheckpoint | None, patches: Patches) -> None:
     """As a run starts or resumes: have the trainer generate where the loader's prompts change."""
     if (repeats := repeats_of(trainer)) is None:
         sampler: Any = loader.sampler
@@ -65,7 +57,7 @@ def align(
             # As in distillation. With more repeats than saved, the order begins as it did then.
             _check_whole(loader, sampler.batch_size * sampler.mini_repeat_count * each_step)
         return
-    if control.dealing(loader) is None and control.per_rank(loader):
+    if (info := Driver(loader).info).is_stream and info.source.per_rank:
         raise ValueError(
             "The trainer repeats each prompt for all ranks together, so they need the same stream "
             "of prompts. Here each rank has its own, so prompts would be lost and groups mixed. "
@@ -80,13 +72,11 @@ def align(
     trainer._step, trainer._buffered_inputs = batches - batches % repeats, []
     if not (behind := loader.position // size % repeats):
         return
-    control.tell(
-        loader,
-        "inside a generation",
+    warn(
         f"This checkpoint was saved inside a generation, which lasts {repeats} batches. Its "
         "completions were not saved, so its prompts are generated from again, and the run "
         "differs from an unbroken one. Make save_steps x gradient_accumulation_steps a "
-        f"multiple of {repeats}.",
+        f"multiple of {repeats}."
     )
 
     def catch_up(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -98,9 +88,8 @@ def align(
     patches.around(trainer, "training_step", catch_up)
 
 
-def _check_whole(loader: DataLoader[Any], rows: int) -> None:
-    counts_batches = (dealing := control.dealing(loader)) and dealing.counts_batches
-    if loader.position % rows and not counts_batches:
+def _check_whole(loader: Loader, rows: int) -> None:
+    if loader.position % rows and not Driver(loader).info.source.counts_batches:
         raise StateError(
             f"The saved run had taken {loader.position} rows of its epoch, and here they come "
             f"{rows} at a time. Resume with the saved generation_batch_size and accumulation. "
@@ -108,11 +97,11 @@ def _check_whole(loader: DataLoader[Any], rows: int) -> None:
         )
 
 
-def _check_groups_were_whole(saved: TrainerCheckpoint, loader: DataLoader[Any]) -> None:
+def _check_groups_were_whole(saved: TrainerCheckpoint, loader: Loader) -> None:
     """The first release, which saved no `repeats`, split a stream as for any other trainer."""
-    if control.dealing(loader) is not None or control.per_rank(loader):
+    if not (info := Driver(loader).info).is_stream or info.source.per_rank:
         return
-    if (state := decode(saved.record.loader)).ranks and state.place.position:
+    if (state := read_ours(saved.record.loader)) and state.per_rank and state.place.position:
         raise StateError(
             f"{saved.path} was saved in mid-epoch by an earlier seekloader, which gave each rank "
             "its own part of the stream and so mixed the groups of completions. That epoch cannot "
@@ -120,19 +109,16 @@ def _check_groups_were_whole(saved: TrainerCheckpoint, loader: DataLoader[Any]) 
         )
 
 
-def _loader_with(repeats: int, trainer: Any, today: DataLoader[Any]) -> DataLoader[Any]:
+def _loader_with(repeats: int, trainer: Any, today: Loader) -> Loader:
     """The loader of the saved run, on today's ranks."""
-    patches = Patches()
-    patches.set(trainer, "num_iterations", 1)
-    patches.set(trainer.args, "steps_per_generation", repeats)
-    try:
-        arguments = control.arguments_of(trainer.get_train_dataloader(), DataLoader)
-    finally:
-        patches.undo()
+    with Patches() as patches:
+        patches.set(trainer, "num_iterations", 1)
+        patches.set(trainer.args, "steps_per_generation", repeats)
+        arguments = Driver(trainer.get_train_dataloader()).info.arguments
     arguments["batch_size"] = today.batch_size  # TRL has multiplied it by the changed setting.
-    loader: DataLoader[Any] = DataLoader(**arguments)
+    loader: Loader = DataLoader(**arguments)
     adopt(loader, trainer.accelerator)
-    control.watch(loader, None)
+    Driver(loader).on_pass(None)
     return loader
 
 

@@ -12,14 +12,22 @@ import torch
 from torch.utils.data import Dataset, DistributedSampler
 
 import seekloader
-from seekloader.errors import StateError
-from seekloader.integrations.common import cause_of
-from seekloader.loader import control
-from seekloader.loader.control import torchdata
+from seekloader import Driver, RandomSampler, StateError, Topology
+from seekloader.integrations.common import way_out
+from seekloader.loader.driver import TorchdataInfo
 from seekloader.objects.recognise import calls_from, owners
-from seekloader.ranks.topology import ALONE
-from seekloader.samplers.basic import RandomSampler
-from seekloader.state.format import decode
+
+_RESTART = "restart_epoch"
+_START_OVER = (
+    f"To keep the model and start the epoch over, create an empty file named {_RESTART} in that "
+    "folder."
+)
+_SFT_MODULES = ("verl.trainer.sft_trainer", "verl.trainer.sft_trainer_ray")
+_BY_HAND = (
+    "Or convert the file: load it into a seekloader.DataLoader built as verl builds it, with "
+    "load_state_dict(state, epoch=..., world_size=...), and save state_dict() in its place."
+)
+
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -29,7 +37,13 @@ class DataLoader(seekloader.DataLoader[T_co]):
 
     Torchdata's RandomSampler is replaced by ours, with its generator's seed. Only a
     `DistributedSampler` splits the data: without one, verl has a single controller that reads it
-    all, whatever process group that controller is in.
+    all, whatever process group that controller is in. Any thread may save it.
+
+    Example::
+
+        >>> from seekloader.integrations.verl import DataLoader
+        >>> len(DataLoader(range(8), batch_size=2, drop_last=True))
+        4
     """
 
     _held: list[Any] | None = None
@@ -37,8 +51,9 @@ class DataLoader(seekloader.DataLoader[T_co]):
     def __init__(self, dataset: Dataset[T_co], *args: Any, **kwargs: Any) -> None:
         sampler: Any = kwargs.get("sampler")
         if not isinstance(sampler, DistributedSampler):
-            kwargs.setdefault("topology", ALONE)
-        if control.torchdata.is_torchdata_shuffle(sampler):
+            kwargs.setdefault("topology", Topology(0, 1))
+        kind = type(sampler)  # A subclass from elsewhere has an order of its own.
+        if kind.__name__ == "RandomSampler" and kind.__module__.startswith("torchdata."):
             kwargs["sampler"] = RandomSampler(
                 sampler.data_source,
                 sampler.replacement,
@@ -46,9 +61,11 @@ class DataLoader(seekloader.DataLoader[T_co]):
                 seed=sampler.generator.initial_seed(),
             )
         super().__init__(dataset, *args, **kwargs)
-        if isinstance(sampler, DistributedSampler):
-            control.supply(self, sampler.seed, None)
-        control.let_any_thread_save(self)  # Prompts that are in flight are verl's to save.
+        Driver(self).bind(
+            seed=sampler.seed if isinstance(sampler, DistributedSampler) else None,
+            any_thread=True,  # Prompts that are in flight are verl's to save.
+            resizes="never",
+        )
 
     def load_state_dict(self, state: Any, **lacking: Any) -> None:
         if self._held is None:
@@ -66,22 +83,11 @@ class DataLoader(seekloader.DataLoader[T_co]):
             self._held = None
 
 
-# Loading verl's data files: ours on any layout, and those that torchdata wrote.
-
-
-_RESTART = "restart_epoch"
-_SFT_MODULES = ("verl.trainer.sft_trainer", "verl.trainer.sft_trainer_ray")
-_BY_HAND = (
-    "Or convert the file: load it into a seekloader.DataLoader built as verl builds it, with "
-    "load_state_dict(state, epoch=..., world_size=...), and save state_dict() in its place."
-)
-
-
 def load_ppo_checkpoint(original: Callable[..., Any], trainer: Any, *args: Any, **kw: Any) -> Any:
     loader = _our_loader(trainer)
     for each in (loader, getattr(trainer, "val_dataloader", None)):
         if isinstance(each, DataLoader):
-            control.supply(each, trainer.config.data.get("seed"), None)
+            Driver(each).bind(seed=trainer.config.data.get("seed"))
     with loader._holding_states() as states:
         result = original(trainer, *args, **kw)
     step, settings = getattr(trainer, "global_steps", 0), trainer.config.trainer
@@ -94,17 +100,17 @@ def load_ppo_checkpoint(original: Callable[..., Any], trainer: Any, *args: Any, 
     if (folder / _RESTART).exists():
         loader.seek(step // (per_epoch or len(loader)))
         return result
-    with _naming(file):
+    with way_out(_START_OVER, f"Cannot resume from {file}"):
         # RayPPOTrainer skips the file at an epoch's end, and so goes back to the first shuffle.
         state, lacking = states[-1] if states else _read(file), {}
-        if torchdata.is_torchdata_state(state):
+        if isinstance(found := Driver.read(state), TorchdataInfo):
             # PPO's shuffle is in the state, so the epoch only numbers the later ones.
-            size = torchdata.read(state).batch_size or _batch_size(loader)
+            size = found.batch_size or _batch_size(loader)
             steps = per_epoch or len(loader.dataset) // size  # type: ignore[arg-type]
             lacking = {"epoch": max(step - 1, 0) // max(steps, 1), "world_size": 1}
         loader.load_state_dict(state, step=step, **lacking)
     if _has_other_batches(loader, state, lacking):
-        check_step_count(trainer, loader, step, counts_passes=per_epoch is None)
+        _check_step_count(trainer, loader, step, counts_passes=per_epoch is None)
     return result
 
 
@@ -112,7 +118,7 @@ def load_sft_checkpoint(original: Callable[..., Any], handler: Any, *args: Any, 
     loader = _our_loader(handler)
     step = original(handler, *args, **kw)
     if handler.mode.name == "SPMD":  # All ranks are here, resuming or not.
-        control.verify(loader)
+        Driver(loader).agree()
     return step
 
 
@@ -124,15 +130,14 @@ def load_sft_state(original: Callable[..., Any], handler: Any, checkpoint_path: 
     ranks = sorted(int(name[1]) for name in names if name)
     # All ranks save the same place. A higher rank's file may be left from an earlier, wider run.
     file = folder / f"data_{min(ranks, default=0)}.pt"
-    with _naming(file):
-        state = _read(file)
-        foreign = torchdata.is_torchdata_state(state)
-        lacking = _sft_facts(loader, state, step, ranks) if foreign else {}
+    with way_out(_START_OVER, f"Cannot resume from {file}"):
+        found = Driver.read(state := _read(file))
+        lacking = _sft_facts(loader, found, step, ranks) if isinstance(found, TorchdataInfo) else {}
         loader.load_state_dict(state, step=step, **lacking)
     if _has_other_batches(loader, state, lacking) and (trainer := _sft_trainer()) is not None:
-        check_step_count(trainer, loader, step, counts_passes=True)
+        _check_step_count(trainer, loader, step, counts_passes=True)
     if shift := loader.epoch - step // len(loader):
-        _shift_epochs(loader.sampler, shift)
+        _shift_epochs(loader, shift)
 
 
 def sft_modules() -> tuple[str, ...]:
@@ -148,10 +153,11 @@ def _sft_trainer() -> Any:
     return next(iter(owners(calls_from(*sft_modules()))), None)
 
 
-def _sft_facts(loader: DataLoader[Any], state: Any, step: int, ranks: list[int]) -> dict[str, int]:
+def _sft_facts(
+    loader: DataLoader[Any], found: TorchdataInfo, step: int, ranks: list[int]
+) -> dict[str, int]:
     """What torchdata's state lacks, read from the checkpoint and checked against this run."""
-    found, world_size = torchdata.read(state), len(ranks)
-    size, total = found.batch_size or 0, _global_batch(loader)
+    world_size, size, total = len(ranks), found.batch_size or 0, _global_batch(loader)
     # verl rounds data.train_batch_size down to a multiple of the ranks, then as now.
     configured = range(total, total + loader.topology.world_size)
     if ranks[-1] != world_size - 1 or all(n // world_size != size for n in configured):
@@ -162,7 +168,7 @@ def _sft_facts(loader: DataLoader[Any], state: Any, step: int, ranks: list[int])
             f"saved run's train_batch_size until the next checkpoint. {_BY_HAND}"
         )
     per_epoch = len(loader.dataset) // world_size // size  # type: ignore[arg-type]
-    done = found.batches + found.later_batches
+    done = found.batches
     if not per_epoch or done > step or (step - done) % per_epoch:
         raise StateError(
             f"torchdata did not save the epoch, and step {step} does not tell it: this state is "
@@ -174,22 +180,22 @@ def _sft_facts(loader: DataLoader[Any], state: Any, step: int, ranks: list[int])
 
 def _has_other_batches(loader: DataLoader[Any], state: Any, lacking: dict[str, int]) -> bool:
     """Whether any of the saved run's steps had another global batch than today's."""
-    if lacking:
-        sizes = {(torchdata.read(state).batch_size or 0) * lacking["world_size"]}
+    if isinstance(found := Driver.read(state), TorchdataInfo):
+        sizes = {(found.batch_size or 0) * lacking["world_size"]}
     else:
-        layouts = (record.layout for record in decode(state).place.history)
+        layouts = (record.layout for record in found.place.history) if found else ()
         sizes = {layout.batch_size * layout.world_size for layout in layouts}
     return bool(sizes - {0, _global_batch(loader)})
 
 
-def _shift_epochs(sampler: Any, shift: int) -> None:
+def _shift_epochs(loader: Any, shift: int) -> None:
     """verl works its epoch out from the step, which is wrong once the batch size has changed."""
-    set_epoch = sampler.set_epoch
+    set_epoch, info = loader.sampler.set_epoch, Driver(loader).info
 
     def shifted(epoch: int) -> None:
-        set_epoch(epoch if control.loader_is_calling() else epoch + shift)
+        set_epoch(epoch if info.is_running_sampler else epoch + shift)
 
-    sampler.set_epoch = shifted
+    loader.sampler.set_epoch = shifted
 
 
 def _our_loader(owner: Any) -> DataLoader[Any]:
@@ -221,24 +227,13 @@ def _read(file: Path) -> Any:
     return torch.load(file, map_location="cpu", weights_only=False)
 
 
-@contextmanager
-def _naming(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except StateError as error:
-        raise StateError(
-            f"Cannot resume from {file}: {cause_of(error)} To keep the model and start the epoch "
-            f"over, create an empty file named {_RESTART} in that folder."
-        ) from error
-
-
-# verl counts its steps and epochs as if all of a run's batches had had today's size.
-
-
-def check_step_count(trainer: Any, loader: DataLoader[Any], step: int, counts_passes: bool) -> None:
+def _check_step_count(
+    trainer: Any, loader: DataLoader[Any], step: int, counts_passes: bool
+) -> None:
     """The batch size has changed. Raise unless the run still ends where its settings say.
 
-    The learning rate's schedule has been built from those by now, so they cannot be put right.
+    verl counts its steps and epochs as if all of a run's batches had had today's size. The learning
+    rate's schedule has been built from those by now, so they cannot be put right.
 
     Args:
         counts_passes: Whether the trainer ends an epoch with the loader, and not by its steps.
