@@ -15,30 +15,41 @@ from tests.support.data import Rows
 from tests.support.ranks import run_apart
 
 STOCK_SCRIPT = """
-import sys, torch, lightning
+import sys, torch, lightning.pytorch, pytorch_lightning
 
-class Module(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(()))
+def attributes(trainer):
+    fit, fabric = trainer.fit_loop, lightning.fabric.Fabric
+    loops = fit, fit.epoch_loop, fit.epoch_loop.val_loop, trainer.test_loop, trainer.predict_loop
+    parts = trainer, trainer._data_connector, trainer.strategy, *loops
+    own = {n for part in parts for n in vars(part) if hasattr(type(part), n) or "seek" in n}
+    return own, [dict(vars(kind)) for kind in (fabric, *map(type, parts))]
 
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
+for package in (lightning.pytorch, pytorch_lightning):
+    class Module(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
 
-    def training_step(self, batch):
-        assert not set(names()) - before, names()
-        return self.weight.square()
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
 
-def names():
-    loop = trainer.fit_loop
-    parts = trainer, trainer._data_connector, trainer.strategy, loop, loop.epoch_loop
-    return [n for part in parts for n in vars(part) if hasattr(type(part), n) or "seek" in n]
+        def training_step(self, batch):
+            assert attributes(self.trainer) == before
+            return self.weight.square()
 
-for path in (None, "a.ckpt"):
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=2 if path else 1, logger=False)
-    before = set(names())
-    trainer.fit(Module(), torch.utils.data.DataLoader(range(4)), ckpt_path=path)
-    trainer.save_checkpoint("a.ckpt")
+        validation_step = test_step = predict_step = training_step
+
+    loader = torch.utils.data.DataLoader(range(2))
+    for path in (None, "a.ckpt"):
+        trainer = package.Trainer(accelerator="cpu", max_epochs=2 if path else 1, logger=False)
+        assert "SeekloaderCallback" in [type(each).__name__ for each in trainer.callbacks]
+        before = attributes(trainer)
+        trainer.fit(model := Module(), loader, loader, ckpt_path=path)
+        trainer.save_checkpoint("a.ckpt")
+        saved = torch.load("a.ckpt")
+        assert not [key for key in (*saved, *saved["callbacks"]) if "seekloader" in key.lower()]
+    trainer.test(model, loader)
+    trainer.predict(model, loader)
 print("\\n", *sorted(name for name in sys.modules if name.startswith("seekloader")))
 """
 
@@ -51,8 +62,6 @@ def test_a_script_that_never_uses_us_is_not_patched_and_imports_next_to_nothing(
         "seekloader.hooks",
         "seekloader.integrations",
         "seekloader.integrations.lightning",
-        "seekloader.integrations.lightning._callback",
-        "seekloader.integrations.lightning._for_lightning",
     ]
 
 
