@@ -11,7 +11,7 @@ from seekloader import DataLoader, Driver
 from seekloader.errors import START_OVER, StateError
 from seekloader.integrations.patching import Patches
 from seekloader.loader.driver import NativeSampler, PassHook, StateInfo
-from seekloader.samplers.custom.chain import chain_of
+from seekloader.samplers.custom.sampler import chain_of
 from seekloader.seeding.rng import Borrowed, Seeder
 
 Loader = DataLoader[Any]
