@@ -13,7 +13,7 @@ from seekloader.objects.copies import as_is, copy_for_look
 from seekloader.orders.edits import Exclusion
 from seekloader.orders.order import RandomOrder
 from seekloader.ranks.topology import TopologyLike, as_topology, has_process_group
-from seekloader.samplers.custom.torchdata import reading as torchdata
+from seekloader.samplers.custom import torchdata_state as torchdata
 from seekloader.samplers.inherited import InheritedOrder
 from seekloader.samplers.native import NativeSampler
 from seekloader.sources import preview, resizing

@@ -10,7 +10,7 @@ from seekloader.orders.dealing import Layout
 from seekloader.orders.edits import excluded
 from seekloader.orders.keys import Indices
 from seekloader.ranks.binding import Binding
-from seekloader.samplers.custom.torchdata import reading as torchdata
+from seekloader.samplers.custom import torchdata_state as torchdata
 from seekloader.samplers.native import NativeSampler
 from seekloader.samplers.scope import loader_is_calling
 from seekloader.sharded.source import ShardedSource

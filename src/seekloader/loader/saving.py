@@ -6,7 +6,7 @@ from typing import Any
 
 from seekloader.errors import StateError
 from seekloader.ranks import collectives
-from seekloader.samplers.custom.torchdata.reading import is_torchdata_state
+from seekloader.samplers.custom.torchdata_state import is_torchdata_state
 from seekloader.sharded.source import ShardedSource
 from seekloader.sources.committing import committed_state
 from seekloader.sources.source import Source

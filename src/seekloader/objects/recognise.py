@@ -1,4 +1,4 @@
-"""Recognising another library's objects and calls, without importing it."""
+"""Telling what other people's objects and calls are, without importing their libraries."""
 
 import sys
 from itertools import islice
@@ -33,3 +33,14 @@ def calls_from(*modules: str) -> list[FrameType]:
 def owners(frames: list[FrameType]) -> list[Any]:
     """The objects whose methods these calls are."""
     return [each.f_locals["self"] for each in frames if each.f_code.co_varnames[:1] == ("self",)]
+
+
+def length_of(value: Any) -> int | None:
+    """None if it has none. A loader or a wrapper has a `__len__` even then, which raises.
+
+    So may a dataset's, with any error, until it has been set up.
+    """
+    try:
+        return len(value)
+    except Exception:
+        return None

@@ -20,7 +20,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from seekloader.objects.paths import without_shared_folder
 from seekloader.objects.recognise import is_a
 
 Column = list[Any]
@@ -227,3 +226,11 @@ def _thinned(array: Any, skip: int) -> Any:
         kept[kept.index(max(kept))] = (max(kept) + 1) // 2
     steps = [-(-size // count) for size, count in zip(shape, kept, strict=True)]
     return array[(slice(None),) * skip + tuple(slice(None, None, n) for n in steps)]
+
+
+def without_shared_folder(names: list[str]) -> list[str]:
+    """Each name from the last slash of the text that all of them begin with."""
+    first, last = min(names, default=""), max(names, default="")
+    shared = next((at for at, char in enumerate(first) if char != last[at]), len(first))
+    start = first.rfind("/", 0, shared) + 1
+    return [name[start:] for name in names]

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from seekloader.errors import whole_number
-from seekloader.objects.sized import length_of
+from seekloader.objects.recognise import length_of
 from seekloader.orders.keys import Floats
 from seekloader.orders.order import (
     BlockOrder,

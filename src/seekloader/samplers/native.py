@@ -12,7 +12,7 @@ from seekloader.orders.dealing import Layout
 from seekloader.ranks.binding import Binding
 from seekloader.ranks.handshake import Agreement
 from seekloader.ranks.topology import Topology, TopologyLike
-from seekloader.samplers.custom.torchdata.reading import state_of_native_sampler
+from seekloader.samplers.custom.torchdata_state import state_of_native_sampler
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.scope import SCOPE
 from seekloader.samplers.standalone import SamplerPass, identify_puller, stretches

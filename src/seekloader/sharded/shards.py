@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from seekloader.errors import START_OVER, StateError
-from seekloader.objects.paths import without_shared_folder
+from seekloader.objects.tables import without_shared_folder
 
 _ITEMS, _DEPTH, _TEXT = 8, 3, 1024
 _PARTS, _FOLDERS = 24, 12

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils import data
 
-from seekloader.objects.sized import length_of
+from seekloader.objects.recognise import length_of
 from seekloader.ranks.binding import Binding
 from seekloader.ranks.topology import Topology
 from seekloader.samplers.basic import SequentialSampler

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from seekloader.objects.sized import length_of
+from seekloader.objects.recognise import length_of
 from seekloader.orders.dealing import Epoch, Layout, SampleQueue, Step
 from seekloader.ranks.handshake import INDICES, ROWS
 from seekloader.sources.committing import record

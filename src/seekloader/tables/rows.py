@@ -19,7 +19,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from seekloader.errors import StateError
-from seekloader.objects.sized import length_of
+from seekloader.objects.recognise import length_of
 from seekloader.objects.tables import (
     Column,
     columns_of,

@@ -8,17 +8,17 @@ from torch.utils import data
 
 from seekloader.errors import MAX_COUNT, StateError
 from seekloader.objects.copies import StandIns, as_is, with_own_tables
-from seekloader.objects.sized import length_of
+from seekloader.objects.recognise import length_of
 from seekloader.orders.dealing import Layout, Split, Tail
 from seekloader.orders.keys import Indices
 from seekloader.ranks.handshake import ROWS
 from seekloader.ranks.topology import Topology
 from seekloader.samplers.custom.distributed import DistributedSampling
 from seekloader.samplers.custom.epochs import tell_epoch
+from seekloader.samplers.custom.migration import translate
 from seekloader.samplers.custom.replay import ReplaySampling
 from seekloader.samplers.custom.sampler import chain_of, rank_attribute
-from seekloader.samplers.custom.torchdata.reading import state_of_native_sampler
-from seekloader.samplers.custom.torchdata.translate import translate
+from seekloader.samplers.custom.torchdata_state import state_of_native_sampler
 from seekloader.samplers.editing import new_exclusions
 from seekloader.samplers.scope import EpochScope
 from seekloader.sources.committing import need_commits

@@ -12,8 +12,7 @@ from seekloader.integrations.common import Loader, SidePasses, read_ours
 from seekloader.integrations.lightning.adoption import TRAINERS, require
 from seekloader.integrations.lightning.record import FitStage
 from seekloader.loader.driver import TorchdataInfo
-from seekloader.objects.recognise import calls_from, owners
-from seekloader.objects.sized import length_of
+from seekloader.objects.recognise import calls_from, length_of, owners
 
 _COMBINERS = [f"{name}.utilities.combined_loader" for name in TRAINERS]
 

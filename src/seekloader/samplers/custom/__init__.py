@@ -13,5 +13,7 @@ module builds on those before it:
     calls         makes the program's calls of `set_epoch`, and can take them back
     seeker        knows where the sampler stands, and begins each pass
     replay        all of that as a `Sampling`
-    torchdata     opens the states of torchdata's StatefulDataLoader
+
+`torchdata_state` reads the states of torchdata's StatefulDataLoader, and `migration` makes ours of
+them.
 """

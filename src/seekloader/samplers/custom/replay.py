@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from seekloader.errors import MAX_COUNT, START_OVER, Notices, StateError, damaged
 from seekloader.objects.copies import StandIns, copy_for_look
-from seekloader.objects.sized import length_of
+from seekloader.objects.recognise import length_of
 from seekloader.orders.dealing import Layout, Step, count_steps, next_step
 from seekloader.samplers.custom import resume
 from seekloader.samplers.custom.calls import ProgramCall
@@ -25,7 +25,7 @@ _PROBE = 4096  # samples that two copies must agree on
 _KEPT_STEPS = 64  # of an iterator, so that a look at the data loses none
 
 
-class _Look(NamedTuple):
+class _LookedUp(NamedTuple):
     """The latest epoch that was looked up, on a copy of the sampler."""
 
     seed: int
@@ -59,7 +59,7 @@ class ReplaySampling(Sampling):
         self.resume = "exact" if sampler.trusted else by_state
         self.notices = Notices()
         self._seeker = Seeker(sampler)
-        self._looked: _Look | None = None
+        self._looked: _LookedUp | None = None
         self._may_tell_twice: bool | None = None
         self._withheld: int | None = None  # a coming epoch that the sampler could not be told of
         self._end_checked: _EndCheck | None = None
@@ -264,7 +264,7 @@ class ReplaySampling(Sampling):
 
     def look(self, seed: int, epoch: int) -> IndexFeed:
         if (looked := self._looked) is None or (looked.seed, looked.epoch) != (seed, epoch):
-            looked = self._looked = _Look(seed, epoch, self._look_at_copy(seed, epoch))
+            looked = self._looked = _LookedUp(seed, epoch, self._look_at_copy(seed, epoch))
         return looked.feed
 
     def save(self, place: Place) -> Any:

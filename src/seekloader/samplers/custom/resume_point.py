@@ -179,7 +179,7 @@ def latest_in(passes: Passes, epoch: int) -> PastPass | None:
     return next((one._replace(epoch=epoch, repeats=1) for one in found), None)
 
 
-class Extent(NamedTuple):
+class PassEnd(NamedTuple):
     """How far a pass came. Of two, the greater came further."""
 
     position: int
@@ -217,7 +217,7 @@ class ResumePoint(NamedTuple):
     """For the cursor's epoch."""
     passes: Passes = ()
     """Those before the cursor's. The history of steps stands in for any before the first."""
-    furthest: Extent | None = None
+    furthest: PassEnd | None = None
     """Among the earlier passes over the cursor's epoch."""
 
     @property
@@ -267,7 +267,7 @@ class ResumePoint(NamedTuple):
             updates = saved.get("updates", ())
             log = tuple(Update(read_int("an update's position", at), it) for at, it in updates)
             reached = saved.get("reached")
-            extent = [] if reached is None else read_ints("a pass's extent", reached, length=2)
+            end = [] if reached is None else read_ints("the end of a pass", reached, length=2)
             return cls(
                 epoch=read_int("the sampler's epoch", saved["epoch"]),
                 generators=list(saved["generators"]),
@@ -281,7 +281,7 @@ class ResumePoint(NamedTuple):
                 updates=UpdateLog(log, len(str(log)), bool(saved.get("folded"))),
                 setup=EpochSetup.decode(saved.get("told", {}), samplers),
                 passes=tuple(_read_pass(one, samplers) for one in saved.get("passes", ())),
-                furthest=Extent(*reversed(extent)) if extent else None,
+                furthest=PassEnd(*reversed(end)) if end else None,
                 **{name: dict(from_plain(saved.get(name, {}))) for name in _OWNED},
             )
 

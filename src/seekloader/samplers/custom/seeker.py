@@ -17,7 +17,7 @@ from seekloader.samplers.custom.feed import IndexFeed
 from seekloader.samplers.custom.relay import has_set_epoch
 from seekloader.samplers.custom.resume import PassStart
 from seekloader.samplers.custom.resume_point import (
-    Extent,
+    PassEnd,
     Passes,
     PastPass,
     Prefix,
@@ -342,7 +342,7 @@ class Seeker:
         self.now = now._replace(feed=feed)
         return feed
 
-    def _furthest(self, epoch: int) -> Extent | None:
+    def _furthest(self, epoch: int) -> PassEnd | None:
         """For a pass that starts the epoch over."""
         now = self.now
         if now is None or now.epoch != epoch or self._is_sought or self.calls.goes_on_in(epoch):
@@ -350,7 +350,7 @@ class Seeker:
         feed, earlier = now.feed, now.point.furthest
         if feed is None or self._sampler.trusted or self._sampler.is_table:
             return earlier
-        latest = Extent(self.handed.stop, MAX_COUNT if feed.exhausted else feed.given)
+        latest = PassEnd(self.handed.stop, MAX_COUNT if feed.exhausted else feed.given)
         return max(earlier or latest, latest)
 
     def _remember_epochs(self, epoch: int, point: ResumePoint) -> None:

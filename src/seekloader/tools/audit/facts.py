@@ -6,8 +6,7 @@ from torch.utils import data
 
 from seekloader.loader.driver import Driver
 from seekloader.objects.plain import has_state
-from seekloader.objects.recognise import is_a
-from seekloader.objects.sized import length_of
+from seekloader.objects.recognise import is_a, length_of
 from seekloader.samplers.native import NativeSampler
 from seekloader.sharded.stream import ShardedStream
 from seekloader.tools.audit.describe import describe, unseeded_generators

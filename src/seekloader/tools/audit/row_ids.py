@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Subset
 
-from seekloader.objects.sized import length_of
+from seekloader.objects.recognise import length_of
 from seekloader.tools.audit.parts import LoaderParts, plain_index
 
 RowId = int | str

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from seekloader.objects.sized import length_of
+from seekloader.objects.recognise import length_of
 from seekloader.samplers.native import NativeSampler
 from seekloader.sources.epochs import tell_dataset
 from seekloader.tools.audit.facts import LoaderFacts, facts_of

@@ -9,7 +9,7 @@ from seekloader.orders.order import RandomOrder, SequentialOrder
 from seekloader.samplers.custom.distributed import DistributedSampling
 from seekloader.samplers.custom.replay import ReplaySampling
 from seekloader.samplers.custom.resume_point import Prefix, ResumePoint
-from seekloader.samplers.custom.torchdata.reading import Reading, is_torchdata_shuffle, read
+from seekloader.samplers.custom.torchdata_state import TorchdataState, is_torchdata_shuffle, read
 from seekloader.samplers.inherited import InheritedOrder, draw_epoch
 from seekloader.samplers.sampling import OrderSampling, Sampling
 from seekloader.samplers.traversal import Traversal
@@ -72,7 +72,9 @@ def translate(
     return state._replace(split=state.split or was_split)
 
 
-def _state_at(traversal: Traversal, found: Reading, place: Place, ended: bool, ranks: int) -> State:
+def _state_at(
+    traversal: Traversal, found: TorchdataState, place: Place, ended: bool, ranks: int
+) -> State:
     sampling = traversal.sampling
     if found.generator is not None and (state := _of_shuffle(traversal, found, place, ended)):
         return state
@@ -95,7 +97,7 @@ def _ask(**lacking: bool) -> None:
         )
 
 
-def _check_split(traversal: Traversal, found: Reading, ranks: int) -> None:
+def _check_split(traversal: Traversal, found: TorchdataState, ranks: int) -> None:
     """One rank's count times `ranks` is a position only in an order that all ranks shared."""
     if found.generator is not None:
         raise StateError(
@@ -112,7 +114,7 @@ def _check_split(traversal: Traversal, found: Reading, ranks: int) -> None:
         )
 
 
-def _may_have_been_split(traversal: Traversal, found: Reading) -> bool:
+def _may_have_been_split(traversal: Traversal, found: TorchdataState) -> bool:
     return (
         isinstance(traversal.sampling, DistributedSampling)
         or (
@@ -129,36 +131,38 @@ def _is_distributed_samplers(sampler_state: Any) -> bool:
     return isinstance(sampler_state, Mapping) and set(sampler_state) == {"yielded"}
 
 
-def _has_own_state(found: Reading) -> bool:
+def _has_own_state(found: TorchdataState) -> bool:
     plain = found.sampler_state is None or _is_distributed_samplers(found.sampler_state)
     return not plain or found.iterator_state is not None
 
 
-def _foreign_sampler(sampling: Sampling) -> Any:
+def _custom_sampler(sampling: Sampling) -> Any:
     return sampling.sampler.top if isinstance(sampling, ReplaySampling) else None
 
 
-def _length(sampling: Sampling, found: Reading) -> int | None:
-    sampler = _foreign_sampler(sampling)
+def _length(sampling: Sampling, found: TorchdataState) -> int | None:
+    sampler = _custom_sampler(sampling)
     if isinstance(sampler, Sized) and found.samples is not None and not sampling.batched:
         return len(sampler)
     return sampling.length()
 
 
-def _repeats_order(sampling: Sampling, found: Reading) -> bool:
+def _repeats_order(sampling: Sampling, found: TorchdataState) -> bool:
     """Whether the loader's own order is the one that a state with no order in it was saved in."""
     in_order = isinstance(sampling, OrderSampling) and isinstance(sampling.order, SequentialOrder)
-    listed = isinstance(_foreign_sampler(sampling), list | tuple | range) and bool(found.samples)
+    listed = isinstance(_custom_sampler(sampling), list | tuple | range) and bool(found.samples)
     fixed = (
         in_order or (listed and not sampling.batched) or isinstance(sampling, DistributedSampling)
     )
     return fixed and found.generator is None
 
 
-def _of_shuffle(traversal: Traversal, found: Reading, place: Place, ended: bool) -> State | None:
+def _of_shuffle(
+    traversal: Traversal, found: TorchdataState, place: Place, ended: bool
+) -> State | None:
     sampling, generator = traversal.sampling, found.generator
     assert generator is not None
-    if is_torchdata_shuffle(sampler := _foreign_sampler(sampling)):
+    if is_torchdata_shuffle(sampler := _custom_sampler(sampling)):
         shape = RandomOrder(len(sampler.data_source), sampler.num_samples, sampler.replacement)
         generator = draw_epoch(shape, generator)[1] if ended else generator
         return traversal.describe(place, ResumePoint(place.epoch, to_plain([generator])).encode())
@@ -170,7 +174,7 @@ def _of_shuffle(traversal: Traversal, found: Reading, place: Place, ended: bool)
     return traversal.describe(place, sampling.save(place))._replace(borrowed=inherited.record)
 
 
-def _of_stateful_sampler(traversal: Traversal, found: Reading, place: Place) -> State | None:
+def _of_stateful_sampler(traversal: Traversal, found: TorchdataState, place: Place) -> State | None:
     """The user's sampler takes its own state back, as it would from torchdata."""
     sampling = traversal.sampling
     if sampling.resume != "sampler-state" or sampling.batched or found.sampler_state is None:
@@ -187,7 +191,7 @@ def _of_stateful_sampler(traversal: Traversal, found: Reading, place: Place) -> 
     return traversal.describe(place, point.encode())
 
 
-def _refusal(found: Reading, place: Place) -> StateError:
+def _refusal(found: TorchdataState, place: Place) -> StateError:
     if _has_own_state(found):
         cause = (
             "holds the state of a sampler that this loader does not have, or cannot resume from "

@@ -1,18 +1,22 @@
-"""What a state of torchdata's StatefulDataLoader holds, in its two shapes."""
+"""What a state of torchdata's StatefulDataLoader holds, in its two shapes.
+
+Torchdata is never imported.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from seekloader.errors import MAX_COUNT, StateError, damaged
+from seekloader.errors import StateError
 from seekloader.samplers.inherited import checked_generator
 from seekloader.state.format import State, decode, is_state
+from seekloader.validate import expect, read_as, read_int, reading
 
 _FINISHED, _SNAPSHOT = "_iterator_finished", "_snapshot"
 
 
-class Reading(NamedTuple):
+class TorchdataState(NamedTuple):
     """One rank's progress through an epoch. With workers, it is a snapshot and the steps since."""
 
     batches: int
@@ -46,13 +50,6 @@ def is_torchdata_shuffle(sampler: object) -> bool:
     return kind.__name__ == "RandomSampler" and kind.__module__.startswith("torchdata.")
 
 
-def read(saved: Mapping[str, Any]) -> Reading:
-    try:
-        return _read(saved)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise damaged(f"it is not laid out as torchdata's states are ({error!r})") from error
-
-
 def state_of_native_sampler(saved: Any) -> State | None:
     """The state of one of our samplers, if `saved` is torchdata's and holds one."""
     if not is_torchdata_state(saved) or not is_state((found := read(saved)).sampler_state):
@@ -69,14 +66,14 @@ def state_of_native_sampler(saved: Any) -> State | None:
     return state
 
 
-def _read(saved: Mapping[str, Any]) -> Reading:
+@reading("the layout of this torchdata state")
+def read(saved: Mapping[str, Any]) -> TorchdataState:
     main, fetchers, later = saved, [saved], 0
     if _SNAPSHOT in saved:
         main, later = saved[_SNAPSHOT]["_main_snapshot"], _count(saved, "_steps_since_snapshot")
         fetchers = list(saved[_SNAPSHOT]["_worker_snapshots"].values())
     _check_dataset(fetchers)
-    if type(saved[_FINISHED]) is not bool:
-        raise damaged(f"{_FINISHED} is neither True nor False")
+    finished = read_as(_FINISHED, saved[_FINISHED], bool)
 
     batches, samples = _count(main, "_sampler_iter_yielded"), None
     sampler, iterator = main["_index_sampler_state"], main["_sampler_iter_state"]
@@ -85,11 +82,11 @@ def _read(saved: Mapping[str, Any]) -> Reading:
         sampler, iterator = iterator.get("sampler_state"), iterator.get("sampler_iter_state")
     generator = None
     if isinstance(iterator, Mapping) and set(iterator) == {"yielded", "generator"}:
-        if samples not in (None, iterator["yielded"]):
-            raise damaged("its sampler and its batch sampler disagree on the number of samples")
+        agree = samples in (None, iterator["yielded"])
+        expect(agree, "its sampler and its batch sampler disagree on the number of samples")
         samples, generator = _count(iterator, "yielded"), checked_generator(iterator["generator"])
         iterator = None
-    return Reading(batches, samples, later, saved[_FINISHED], generator, sampler, iterator)
+    return TorchdataState(batches, samples, later, finished, generator, sampler, iterator)
 
 
 def _check_dataset(fetchers: list[Mapping[str, Any]]) -> None:
@@ -109,7 +106,4 @@ def _check_dataset(fetchers: list[Mapping[str, Any]]) -> None:
 
 
 def _count(holder: Mapping[str, Any], key: str) -> int:
-    value = holder[key]
-    if type(value) is not int or not 0 <= value <= MAX_COUNT:
-        raise damaged(f"{key} is not a count")
-    return value
+    return read_int(key, holder[key])

@@ -1,1 +1,0 @@
-"""Going on from a state of torchdata's StatefulDataLoader, without importing torchdata."""
