@@ -21,7 +21,12 @@ from seekloader.state.lookup import contradicts_history, locate
 
 
 class Traversal:
-    """A native sampler and the loader around it share one traversal, and so one state."""
+    """One run's way through a sampling's epochs.
+
+    It needs no dataset and no batch size, so a native sampler keeps its place with one. A loader
+    around that sampler shares it, and so they have one state. A mixture and a custom sampler have
+    subclasses, since a move of the cursor changes what they give.
+    """
 
     def __init__(
         self, sampling: Sampling, binding: Binding, deals: bool = True, doubt: str | None = None
