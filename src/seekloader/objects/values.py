@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from seekloader.objects.walk import SCALAR_TYPES
+
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _DEPTH = 32
 
@@ -18,6 +20,8 @@ def copy_of(value: Any, shared: Any = None) -> Any:
     if kind is dict:
         return {key: copy_of(item, shared) for key, item in value.items()}
     if kind in (list, tuple):
+        if SCALAR_TYPES.issuperset(map(type, value)):  # such as a row of tokens
+            return kind(value)
         return kind([copy_of(item, shared) for item in value])
     if kind is torch.Tensor and not vars(value):
         return value.clone()  # deepcopy would copy all of the table that a row is a view of.
