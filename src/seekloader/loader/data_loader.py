@@ -10,7 +10,7 @@ from torch.utils import data
 
 from seekloader import hooks
 from seekloader.errors import whole_number
-from seekloader.loader import dcp, gathering, saving, subclassing
+from seekloader.loader import gathering, saving, subclassing
 from seekloader.loader.accelerate_mixin import AccelerateMixin
 from seekloader.loader.choice import make_source
 from seekloader.loader.epoch_loop import Epochs, Loaded, RepeatedPass
@@ -354,7 +354,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             >>> [loader.state_dict()["position"] for batch in loader]
             [2, 4, 6, 0]
         """
-        return dcp.for_any_rank(saving.own_state(self._batch_source), self._batch_source)
+        return saving.state_dict(self._batch_source)
 
     def commit(self, step: int | None = None, rows: Iterable[int] | None = None) -> None:
         """With `auto_commit=False`: let states count a batch as trained on. Any thread may call it.

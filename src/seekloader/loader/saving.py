@@ -1,18 +1,28 @@
-"""A loader's state: what its source saves, and what only the loader knows of the loop around it."""
+"""A loader's state: what its source saves, what the loop around it adds, and that of all ranks."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
+
 from seekloader.errors import StateError
+from seekloader.objects.recognise import calls_from
 from seekloader.ranks import collectives
+from seekloader.ranks.topology import Topology, has_process_group
 from seekloader.samplers.custom.torchdata_state import is_torchdata_state
+from seekloader.sharded.saving import check_in_step
 from seekloader.sharded.source import ShardedSource
+from seekloader.sources import resizing
 from seekloader.sources.committing import committed_state
 from seekloader.sources.source import Source
-from seekloader.state.format import State, decode, encode
-from seekloader.state.joining import of_one_rank
+from seekloader.state.format import SHARDED, State, decode, encode
+from seekloader.state.joining import fit_side_by_side, join, of_one_rank
+from seekloader.tables.joining import JoinedTable
 from seekloader.tables.source import TableSource
+
+_DCP_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 
 
 def own_state(source: Source) -> dict[str, Any]:
@@ -24,16 +34,44 @@ def own_state(source: Source) -> dict[str, Any]:
         run.binding.need_decision("which a saved place depends on")
     run.ledger.before_saving()
     state = committed_state(source)
-    named = progress.overtaken if state.place.step == progress.place.step else None
-    passes = progress.earlier if state.place.position else 0
-    return encode(state._replace(named=named, passes=passes, datasets=run.dataset_epochs.save()))
+    state = state._replace(
+        named=progress.overtaken if state.place.step == progress.place.step else None,
+        passes=progress.earlier if state.place.position else 0,
+        datasets=run.dataset_epochs.save(),
+        batch_sizes=resizing.saved_sizes(run),
+    )
+    return encode(state)
 
 
 def gathered_state(source: Source) -> dict[str, Any]:
     """Collective: one state that holds every rank's part."""
-    merges = source.run.settings.auto_commit and not isinstance(source, ShardedSource)
-    join = None if merges else partial(source.join, loading=False)
-    return collectives.gather_state(own_state(source), source.run.topology, join)
+    is_checked = not source.run.settings.auto_commit or isinstance(source, ShardedSource)
+    joiner = partial(_join_all, source, loading=False) if is_checked else join
+    return collectives.gather_state(own_state(source), source.run.topology, joiner)
+
+
+def state_dict(source: Source) -> dict[str, Any]:
+    """This rank's state, or one for all ranks if it is torch.distributed.checkpoint that asks.
+
+    That keeps only one rank's value of each key, which cannot tell what another has committed, or
+    where its own stream stands. But its save is a collective over equal keys, so all ranks are
+    asked at once, and can join their states.
+    """
+    run, state = source.run, own_state(source)
+    by_hand = run.ledger.commits is not None
+    if run.topology.world_size == 1 or not (by_hand or source.describe().per_rank):
+        return state
+    if (ranks := _ranks_in_dcp_save(run.topology)) is None:
+        return state
+
+    def join_if_whole(states: Sequence[State]) -> State | None:
+        if len(states) < ranks.world_size:
+            return None
+        if by_hand and run.binding.is_split:
+            return _join_all(source, states, loading=False)
+        return join(states) if fit_side_by_side(states) else None
+
+    return collectives.gather_state(state, ranks, join_if_whole)
 
 
 def load(source: Source, given: Any, appended: bool, lacking: Mapping[str, int]) -> None:
@@ -43,25 +81,46 @@ def load(source: Source, given: Any, appended: bool, lacking: Mapping[str, int])
     call serves before and after the move.
     """
     run, saved = source.run, None
-    several: Sequence[Any] = given if isinstance(given, list | tuple) else ()
     with run.dataset_epochs:
         if is_torchdata_state(given):
             _table(source).restore_torchdata(given, lacking)
         else:
-            saved = decode(several[0] if several else given)
+            several = [*map(decode, given)] if isinstance(given, list | tuple) else []
+            saved = several[0] if several else decode(given)
             with run.binding.restoring(saved):
-                if several:
-                    saved = decode(source.join(several, loading=True))
+                saved = _join_all(source, several, loading=True) if several else saved
                 saved = of_one_rank(saved, run.topology.rank, run.topology.world_size)
-                source.restore(saved, appended)
-    _restore_loop(source, saved)
-
-
-def _restore_loop(source: Source, saved: State | None) -> None:
-    run = source.run
+                with resizing.restoring_size(source, saved.batch_sizes):
+                    source.restore(saved, appended)
     if saved is not None:
         run.ledger.restore_loop(saved.named, saved.passes)
     run.dataset_epochs.restore(saved and saved.datasets, run.ledger.progress.cursor)
+
+
+def _join_all(source: Source, states: Sequence[State], loading: bool) -> State:
+    """`states` are to be those of all ranks, in their order."""
+    table = JoinedTable(source.traversal, loading) if isinstance(source, TableSource) else None
+    joined = join(states, all_ranks=True, uneven=source.run.tail == "exact", table=table)
+    if joined.identity.kind == SHARDED:
+        check_in_step(joined)
+    return joined
+
+
+def _ranks_in_dcp_save(ranks: Topology) -> Topology | None:
+    """The data ranks in a group of which every process is now saving this loader, if one is."""
+    calls = (one for one in calls_from(_DCP_SAVER) if one.f_code.co_name in ("save", "async_save"))
+    if (call := next(calls, None)) is None or call.f_locals.get("no_dist"):
+        return None
+    if not has_process_group():
+        return None
+    if (group := call.f_locals.get("process_group")) is not None:
+        if dist.get_world_size(group) < ranks.world_size:
+            return None
+        # `save` may be running beside the training, which is why it was given a group of its own.
+        if call.f_code.co_name == "save":
+            ranks = replace(ranks, group=group)
+    # In a larger group, some processes may hold no data, as in the middle of a pipeline.
+    return ranks if dist.get_world_size(ranks.group) == ranks.world_size else None
 
 
 def _table(source: Source) -> TableSource:

@@ -4,6 +4,7 @@ The samplers, the loader, the adapters and all look-ups call these functions; no
 an order.
 """
 
+import copy
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -13,7 +14,15 @@ import numpy as np
 
 from seekloader.orders.edits import ThinnedOrder
 from seekloader.orders.keys import Indices
-from seekloader.orders.order import PureEpoch, among
+from seekloader.orders.order import PureEpoch, SequentialOrder, among
+
+MAX_RANKS = 2**24
+MAX_BATCH_ROWS = 2**26
+"""The most rows that one rank's batch may really have."""
+
+Tail = Literal["pad", "exact", "trim", "alone"]
+Split = Literal["stride", "block", "whole"]
+_PADDED = ("pad", "alone")
 
 
 class Epoch(Protocol):
@@ -31,11 +40,6 @@ class Epoch(Protocol):
 
     def take(self, positions: range) -> list[Any]:
         """The samples at `positions`, all of which have been reached."""
-
-
-Tail = Literal["pad", "exact", "trim", "alone"]
-Split = Literal["stride", "block", "whole"]
-_PADDED = ("pad", "alone")
 
 
 class Layout(NamedTuple):
@@ -65,13 +69,13 @@ class Step(NamedTuple):
     """Where each batch ends, if batches are dealt whole."""
     backlog: int = 0
     """How many rows of the backlog come before those positions."""
-    holes: int = 0
+    excluded: int = 0
     """How many of those positions hold an excluded row."""
 
     @property
     def size(self) -> int:
         """Its samples, without padding."""
-        return self.backlog + self.stop - self.start - self.holes
+        return self.backlog + self.stop - self.start - self.excluded
 
 
 class RankSlice(NamedTuple):
@@ -133,7 +137,8 @@ def _whole_batches(epoch: Epoch, position: int, layout: Layout) -> Sequence[int]
     stop = epoch.reach(position + size * ranks)
     if stop <= position or (layout.drop_last and stop < position + size * ranks):
         return ()
-    return [*range(position + size, stop, size), stop]
+    ends = range(position + size, stop + 1, size)  # A list would cost by the number of ranks.
+    return [*ends, stop] if (stop - position) % size else ends
 
 
 def deal(epoch: Epoch, step: Step, layout: Layout, rank: int) -> RankSlice | None:
@@ -232,10 +237,15 @@ class Backlog(NamedTuple):
 
 
 NO_BACKLOG = Backlog()
+_NO_EPOCH = PureEpoch(SequentialOrder(0), 0, 0)
 
 
 class SampleQueue:
-    """It is an `Epoch` itself, for the steps that have a part of the backlog."""
+    """The samples from a cursor to its epoch's end: first the backlog, then the rows that are left.
+
+    Dealing sees one plain sequence: it is an `Epoch` itself. The backlog stands just before the
+    cursor, at positions that may be negative, and the gaps of excluded rows are closed up.
+    """
 
     length = None
 
@@ -281,17 +291,22 @@ class SampleQueue:
             at = ends[-1] if ends else at
         return next_step(self.epoch_at(at), at, layout)
 
-    def rank_slices(self, step: Step, layout: Layout) -> list[list[Any]]:
-        """Every rank's rows of one of `step`'s steps, without padding."""
+    def real_rows(self, step: Step, layout: Layout, rank: int) -> list[Any]:
+        """A rank's rows of one of `step`'s steps, without padding."""
+        own = deal(self, step, layout, rank)
+        return own.indices[: len(own.indices) - own.padding] if own else []
+
+    def holding(self, step: Step) -> tuple["SampleQueue", Step]:
+        """A queue that holds the rows of `step` itself, and the step in that queue's positions."""
         rows = self.take(range(step.start, step.stop))
-        # As a backlog, the rows are looked up once for all ranks.
-        listed = SampleQueue(self.epoch, 0, Backlog(tuple(rows)))
-        within = Step(listed.start, 0, True, [end - step.stop for end in step.ends])
-        rank_slices = (deal(listed, within, layout, rank) for rank in range(layout.world_size))
-        return [
-            rank_slice.indices[: len(rank_slice.indices) - rank_slice.padding] if rank_slice else []
-            for rank_slice in rank_slices
-        ]
+        queue = SampleQueue(_NO_EPOCH, 0, Backlog(tuple(rows)))
+        return queue, Step(queue.start, 0, True, [end - step.stop for end in step.ends])
+
+    def aside(self) -> "SampleQueue":
+        """The same queue, for a look that leaves alone what the epoch has computed ahead."""
+        queue = copy.copy(self)
+        queue.epoch = copy.copy(self.epoch)
+        return queue
 
     def count(self, layout: Layout, rank: int = 0) -> int:
         """The steps that `rank` takes. The epoch must be a pure one."""

@@ -1,9 +1,13 @@
 """Whose turn it is: an endless interleaving of sources in given shares, with random access.
 
-The sources are the leaves of a binary tree (see forks.py). Each fork splits the turns that reach it
-between its sides, so that after any number of them each is less than one turn off its share. Where
-the lighter side's turns fall within that limit is random, and every turn is equally likely to be
-one. A fixed pattern would not do: ranks take every n-th turn, and would each see their own mixture.
+The sources are the leaves of a binary tree. Each branch divides the turns that reach it between
+its sides, so that after any number of them each is less than one turn off its share. Where the
+lighter side's turns fall within that limit is random, and every turn is equally likely to be one.
+A fixed pattern would not do: ranks take every n-th turn, and would each see their own mixture.
+
+A source is off its share by the sum, over the branches above it, of the branch's error times the
+source's part in that side. No branch's error exceeds 1. The tree is shaped to keep the sum low, and
+where it could still reach 2, the branches get less leeway. The shape is part of the state format.
 
 Floating point is limited to single operations that IEEE 754 makes equal everywhere.
 """
@@ -25,9 +29,12 @@ from seekloader.orders.order import ResultCache, grouped
 _MAX_ERROR = 1.999
 _SHORT = 8  # Up to this many sources, every cut is tried.
 _MAX_PERIOD = 64
+_ONE = 2**64  # Shares are fixed-point numbers of 64 bits.
+_CHUNK = 8192  # The working arrays of one chunk stay in the processor's cache.
+_HALF, _LOW = np.uint64(32), np.uint64(2**32 - 1)
 
 
-class Fork(NamedTuple):
+class _Branch(NamedTuple):
     light: range
     heavy: range
     """The sources on each side, as places in the list of weights."""
@@ -39,11 +46,11 @@ class Fork(NamedTuple):
     """How far either side may be off, from 0.5 to 1."""
 
 
-def plan_forks(weights: Sequence[float]) -> dict[range, Fork]:
-    """The fork of each run of sources that has one. `weights` are positive and never rise."""
+def _plan_branches(weights: Sequence[float]) -> dict[range, _Branch]:
+    """The branch of each run of sources that has one. `weights` are positive and never rise."""
     tree = _Tree(weights)
     tree.grow(0, len(weights), [])
-    return tree.forks
+    return tree.branches
 
 
 class _Tree:
@@ -51,12 +58,12 @@ class _Tree:
         unit = Fraction(weights[0]) / 2**96
         self._units = [math.ceil(Fraction(weight) / unit) for weight in weights]
         self._sums = [0, *accumulate(self._units)]
-        self.forks: dict[range, Fork] = {}
+        self.branches: dict[range, _Branch] = {}
 
     def grow(self, start: int, stop: int, above: list[tuple[float, int]]) -> float:
-        """Add the forks of a run of sources, and return the leeway that these can bear.
+        """Add the branches of a run of sources, and return the leeway that these can bear.
 
-        `above` has each higher fork's largest error, and the weight of the side that was taken.
+        `above` has each higher branch's largest error, and the weight of the side that was taken.
         """
         if stop - start == 1:
             return _bearable([(error, self._units[start] / weight) for error, weight in above])
@@ -72,7 +79,7 @@ class _Tree:
             self.grow(side.start, side.stop, [*above, (error, self._weight(side))])
             for side in (light, heavy)
         )
-        self.forks[range(start, stop)] = Fork(
+        self.branches[range(start, stop)] = _Branch(
             light, heavy, share, period, leeway if leeway < error else 1.0
         )
         return leeway
@@ -106,7 +113,7 @@ class _Tree:
     ) -> float:
         """The largest error of any source, if all later cuts are even.
 
-        `exposure` is the error, per unit of weight, that the forks above can cause. The search
+        `exposure` is the error, per unit of weight, that the branches above can cause. The search
         ends at the first error over `enough`.
         """
         worst = 0.0
@@ -123,27 +130,22 @@ class _Tree:
         return worst
 
 
-def _bearable(forks: list[tuple[float, float]]) -> float:
+def _bearable(branches: list[tuple[float, float]]) -> float:
     """The highest cap on errors at which their sum, each times its part, is within the limit."""
-    forks.sort()
+    branches.sort()
     best, left = 0.0, _MAX_ERROR
-    for number, (error, part) in enumerate(forks):
-        best = max(best, left / math.fsum(part for _, part in forks[number:]))
+    for number, (error, part) in enumerate(branches):
+        best = max(best, left / math.fsum(part for _, part in branches[number:]))
         left -= error * part
     return 1.0 if left >= 0 else best
 
 
-_ONE = 2**64  # Shares are fixed-point numbers of 64 bits.
-_CHUNK = 8192  # The working arrays of one chunk stay in the processor's cache.
-_HALF, _LOW = np.uint64(32), np.uint64(2**32 - 1)
-
-
-class _Splits(NamedTuple):
-    """Forks in columns, so that all those at one depth of the tree are passed at once."""
+class _Branches(NamedTuple):
+    """Branches in columns, so that all those at one depth of the tree are passed at once."""
 
     light: Indices
     heavy: Indices
-    """The fork that each side leads to, or `~source`."""
+    """The branch that each side leads to, or `~source`."""
     share: Words
     """The light side's, in fixed point."""
     whole_start: Indices
@@ -156,14 +158,14 @@ class _Splits(NamedTuple):
         """How many of the first `turns` go to the light side."""
         # Its n-th turn comes when its due, which grows by `share` a turn, passes n + a random lot.
         whole, part = _multiply_add(turns.astype(np.uint64), self.share, self.part_start)
-        laps = whole.astype(np.int64) + self.whole_start
+        dues = whole.astype(np.int64) + self.whole_start
         lot, last_lot = (
-            (1 - self.leeway) + (2 * self.leeway - 1) * draw_fractions(lap, key)
-            for lap in (laps, laps - 1)
+            (1 - self.leeway) + (2 * self.leeway - 1) * draw_fractions(number, key)
+            for number in (dues, dues - 1)
         )
 
-        # The turn during which the due passes n can serve lap n or the one before, but not both.
-        # So lap n does without it if it is taken, and makes up for that when it is free.
+        # The turn during which the due passes n can serve lot n or the one before, but not both.
+        # So lot n does without it if it is taken, and makes up for that when it is free.
         step = self.share
         first = part % step
         final = first + ~first // step * step
@@ -178,7 +180,7 @@ class _Splits(NamedTuple):
         chance = np.where(part == final, final_due, chance)
 
         taken = ((lot < chance) | (due > self.leeway)) & (due >= 1 - self.leeway)
-        counts: Indices = np.clip(laps + taken, 0, turns)
+        counts: Indices = np.clip(dues + taken, 0, turns)
         return counts
 
     def turns_of(self, counts: Indices, light: NDArray[np.bool_], key: Words) -> Indices:
@@ -194,7 +196,9 @@ class _Splits(NamedTuple):
         )
         while (left := np.flatnonzero(low < high)).size:
             middle = low[left] + (high[left] - low[left]) // 2
-            had = _Splits._make(column[left] for column in self).light_turns(middle + 1, key[left])
+            had = _Branches._make(column[left] for column in self).light_turns(
+                middle + 1, key[left]
+            )
             reached = np.where(light[left], had, middle + 1 - had) > counts[left]
             high[left[reached]], low[left[~reached]] = middle[reached], middle[~reached] + 1
         turns: Indices = low
@@ -208,32 +212,32 @@ class Interleaving:
         self._count = len(weights)
         active = (source for source, weight in enumerate(weights) if weight)
         sources = sorted(active, key=lambda source: -weights[source])
-        forks = plan_forks([weights[source] for source in sources])
+        branches = _plan_branches([weights[source] for source in sources])
         debts = [0, *accumulate(round(owed[source] * _ONE) for source in sources)]
         nodes = {range(place, place + 1): ~source for place, source in enumerate(sources)}
-        nodes |= {side: number for number, side in enumerate(forks)}
+        nodes |= {side: number for number, side in enumerate(branches)}
         rows = [
             (
-                nodes[fork.light],
-                nodes[fork.heavy],
-                *_share_and_start(side, fork, debts),
-                fork.leeway,
+                nodes[branch.light],
+                nodes[branch.heavy],
+                *_share_and_start(side, branch, debts),
+                branch.leeway,
             )
-            for side, fork in forks.items()
+            for side, branch in branches.items()
         ]
         self._table = np.array(rows, dtype="i8,i8,u8,i8,u8,f8")
-        self._root, self._sides = nodes[range(len(sources))], list(forks)
+        self._root, self._sides = nodes[range(len(sources))], list(branches)
         self._keys: ResultCache[Words] = ResultCache()
 
     def turns(self, turns: Indices, key: int) -> Iterator[tuple[int, Indices, Indices]]:
         """For each source: which of `turns` are its own, and how many it had before each."""
         nodes, before = np.full(len(turns), self._root), turns.copy()
         while (members := np.flatnonzero(nodes >= 0)).size:
-            splits, keys = self._forks(nodes[members], key)
+            branches, keys = self._columns_of(nodes[members], key)
             reached = before[members]
-            counts = splits.light_turns(np.stack([reached, reached + 1]), keys)
+            counts = branches.light_turns(np.stack([reached, reached + 1]), keys)
             light = counts[1] > counts[0]
-            nodes[members] = np.where(light, splits.light, splits.heavy)
+            nodes[members] = np.where(light, branches.light, branches.heavy)
             before[members] = np.where(light, counts[0], reached - counts[0])
         return ((source, members, before[members]) for source, members in grouped(~nodes))
 
@@ -245,8 +249,8 @@ class Interleaving:
         nodes, turns = ~sources, before.copy()
         while (members := np.flatnonzero(nodes != self._root)).size:
             for part in np.array_split(members, -(-len(members) // _CHUNK)):
-                splits, keys = self._forks(parents[nodes[part]], key)
-                turns[part] = splits.turns_of(turns[part], splits.light == nodes[part], keys)
+                branches, keys = self._columns_of(parents[nodes[part]], key)
+                turns[part] = branches.turns_of(turns[part], branches.light == nodes[part], keys)
             nodes[members] = parents[nodes[members]]
         return turns
 
@@ -257,27 +261,27 @@ class Interleaving:
         while nodes.size:
             leaf = nodes < 0
             counts[~nodes[leaf]] = reached[leaf]
-            splits, keys = self._forks(nodes[~leaf], key)
-            light = splits.light_turns(reached[~leaf], keys)
-            nodes = np.concatenate([splits.light, splits.heavy])
+            branches, keys = self._columns_of(nodes[~leaf], key)
+            light = branches.light_turns(reached[~leaf], keys)
+            nodes = np.concatenate([branches.light, branches.heavy])
             reached = np.concatenate([light, reached[~leaf] - light])
         return [int(count) for count in counts]
 
-    def _forks(self, numbers: Indices, key: int) -> tuple[_Splits, Words]:
-        columns = (self._table[f"f{column}"][numbers] for column in range(len(_Splits._fields)))
-        return _Splits._make(columns), self._keys.get(self._derive_keys, key)[numbers]
+    def _columns_of(self, numbers: Indices, key: int) -> tuple[_Branches, Words]:
+        columns = (self._table[f"f{column}"][numbers] for column in range(len(_Branches._fields)))
+        return _Branches._make(columns), self._keys.get(self._derive_keys, key)[numbers]
 
     def _derive_keys(self, key: int) -> Words:
         return np.array([derive_key(key, side.start, side.stop) for side in self._sides], np.uint64)
 
 
-def _share_and_start(side: range, fork: Fork, debts: list[int]) -> tuple[int, int, int]:
+def _share_and_start(side: range, branch: _Branch, debts: list[int]) -> tuple[int, int, int]:
     """`debts` are the running sums of what the sources are owed."""
-    share = max(int(fork.share * _ONE), 1)
-    light_debt, debt = (debts[part.stop] - debts[part.start] for part in (fork.light, side))
+    share = max(int(branch.share * _ONE), 1)
+    light_debt, debt = (debts[part.stop] - debts[part.start] for part in (branch.light, side))
     head_start = light_debt - debt * share // _ONE
-    if fork.period:  # The error must stay a multiple of 1 / period.
-        head_start = (head_start * fork.period + _ONE // 2) // _ONE * _ONE // fork.period
+    if branch.period:  # The error must stay a multiple of 1 / period.
+        head_start = (head_start * branch.period + _ONE // 2) // _ONE * _ONE // branch.period
     return share, *divmod(head_start, _ONE)
 
 

@@ -1,4 +1,4 @@
-"""Keys and hashes: the only source of randomness in any order.
+"""Keys, hashes and a keyed permutation with random access: all the randomness of any order.
 
 These functions are part of the state format. They use no NumPy or torch random stream, since those
 may change between releases.
@@ -18,8 +18,12 @@ Floats = NDArray[np.float64]
 MIN_SEED, MAX_SEED = -(2**63), 2**64 - 1  # what torch.Generator accepts
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-MIX_1 = np.uint64(0xBF58476D1CE4E5B9)
-MIX_2 = np.uint64(0x94D049BB133111EB)
+_MIX_1 = np.uint64(0xBF58476D1CE4E5B9)
+_MIX_2 = np.uint64(0x94D049BB133111EB)
+_SORT_UP_TO = 4096  # A Feistel network has too few distinct keys to be uniform on small sizes.
+_ROUNDS = 8
+_CHUNK = 8192  # The working arrays of one chunk stay in the processor's cache.
+_HALF = np.uint64(32)
 
 
 def derive_key(*parts: int | str) -> int:
@@ -35,9 +39,9 @@ def hash_counters(counters: NDArray[np.integer[Any]], key: int | Words) -> Words
     """Give each counter 64 random bits (SplitMix64). Distinct counters get distinct words."""
     words: Words = counters.astype(np.uint64) * _GOLDEN + np.asarray(key, np.uint64)
     words ^= words >> np.uint64(30)
-    words *= MIX_1
+    words *= _MIX_1
     words ^= words >> np.uint64(27)
-    words *= MIX_2
+    words *= _MIX_2
     words ^= words >> np.uint64(31)
     return words
 
@@ -63,12 +67,6 @@ def digest(values: NDArray[Any]) -> str:
     """A short fingerprint of an array's values, the same on any byte order."""
     little = np.ascontiguousarray(values, dtype=values.dtype.newbyteorder("<"))
     return hashlib.sha256(little.data).hexdigest()[:16]
-
-
-_SORT_UP_TO = 4096  # A Feistel network has too few distinct keys to be uniform on small sizes.
-_ROUNDS = 8
-_CHUNK = 8192  # The working arrays of one chunk stay in the processor's cache.
-_HALF = np.uint64(32)
 
 
 def permute(positions: Indices, size: int, key: int) -> Indices:
@@ -146,6 +144,6 @@ def _feistel_backwards(values: Words, size: int, round_keys: Words) -> Words:
 def _scramble(half: Words, key: np.uint64, out: Words, spare: Words) -> None:
     """The non-linear round function. Its top bits are the good ones."""
     np.add(half, key, out=out)
-    out *= MIX_1
+    out *= _MIX_1
     out ^= np.right_shift(out, _HALF, out=spare)
-    out *= MIX_2
+    out *= _MIX_2

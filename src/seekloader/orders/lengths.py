@@ -132,8 +132,8 @@ def _buckets(rising: Indices, max_tokens: int) -> list[range]:
             total - start - int(np.searchsorted(rising, shortest))
             for shortest in (longest - longest // _SPREAD, longest - longest // 2)
         )
-        # It takes two batches for the company to change. An incomplete batch is still better than
-        # to scatter rows that would be mostly padding over the bucket.
+        # It takes two batches for a row's neighbours to change. An incomplete batch is still
+        # better than to scatter rows that would be mostly padding over the bucket.
         rows = max(size, min(max(-(-similar // size), 2) * size, tolerable))
         buckets.append(range(start, min(start + rows, total), size))
         start += rows

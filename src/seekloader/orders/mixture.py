@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seekloader.errors import MAX_COUNT, damaged, whole_number
+from seekloader.errors import MAX_COUNT
 from seekloader.orders.interleave import Interleaving
 from seekloader.orders.keys import Indices, derive_key
-from seekloader.orders.order import MAX_FOUND, MAX_LAPS, NativeOrder, ResultCache, grouped
-from seekloader.orders.shuffle_chain import NO_PAST, Laps, Past, read_past
+from seekloader.orders.order import MAX_FOUND, MAX_SHUFFLES, NativeOrder, ResultCache, grouped
+from seekloader.orders.shuffle_chain import NO_GROWTH, MixtureGrowth, ShuffleChain, read_growth
+from seekloader.validate import expect, read_int, read_ints, reading
 
 MAX_CHANGES = 32
 _KEPT_OPENINGS = 64
@@ -55,7 +56,7 @@ class MixtureOrder(NativeOrder):
         length: int,
         built: Shares,
         changes: Sequence[Change] = (),
-        past: Past = NO_PAST,
+        growth: MixtureGrowth = NO_GROWTH,
         openings: Openings = (),
     ) -> None:
         super().__init__(sum(sizes), length)
@@ -64,7 +65,7 @@ class MixtureOrder(NativeOrder):
         """The shares that the sampler was built with."""
         self.changes = tuple(changes) or (_opening(built, 0),)
         """The first is at turn 0. After it, only the latest are kept."""
-        self.growth = past
+        self.growth = growth
         self.openings = openings
         """Those of the epochs that follow one that was left, or that was run more than once."""
         self.starts = [0, *accumulate(sizes)]
@@ -73,12 +74,12 @@ class MixtureOrder(NativeOrder):
     def indices(self, seed: int, epoch: int, positions: Indices) -> Indices:
         indices = np.empty_like(positions)
         for source, own, before in self.sources_of(seed, self.turn_at(epoch, 0) + positions):
-            indices[own] = self.starts[source] + self._laps[source].rows(seed, before)
+            indices[own] = self.starts[source] + self._chains[source].rows(seed, before)
         return indices
 
     @cached_property
-    def _laps(self) -> list[Laps]:
-        return self.growth.laps(self.sizes)
+    def _chains(self) -> list[ShuffleChain]:
+        return self.growth.chains(self.sizes)
 
     @property
     def repeats(self) -> bool:
@@ -90,16 +91,24 @@ class MixtureOrder(NativeOrder):
     def steady_from(self, epoch: int) -> bool:
         return all(end <= epoch for end, _ in self.growth.lengths)
 
-    def _visits(self, seed: int, epoch: int, rows: Indices) -> dict[int, Indices] | None:
-        """By source: how many samples it has given each time that it gives one of `rows`."""
+    def places_to_try(self, seed: int, epoch: int, rows: Indices) -> int:
+        parts = self._by_source(seed, epoch, rows)
+        return sum(self._chains[n].count_shuffles(span) * len(own) for n, own, span in parts)
+
+    def _by_source(self, seed: int, epoch: int, rows: Indices) -> list[tuple[int, Indices, range]]:
+        """Each source that has some of `rows`, those, and which of its samples the epoch has."""
         first, end = self.turn_at(epoch, 0), self.turn_at(epoch, self.length_of(epoch))
         spans = list(map(range, self.counts_at(seed, first), self.counts_at(seed, end)))
         parts = np.split(rows, np.searchsorted(rows, self.starts[1:-1]))
-        own = {n: part - self.starts[n] for n, part in enumerate(parts) if part.size}
-        laps = {n: self._laps[n].count_laps(spans[n]) for n in own}
-        if max(laps.values()) > MAX_LAPS or sum(laps[n] * len(own[n]) for n in own) > MAX_FOUND:
+        return [(n, part - self.starts[n], spans[n]) for n, part in enumerate(parts) if part.size]
+
+    def _visits(self, seed: int, epoch: int, rows: Indices) -> dict[int, Indices] | None:
+        """By source: how many samples it has given each time that it gives one of `rows`."""
+        parts = self._by_source(seed, epoch, rows)
+        counts = [(self._chains[n].count_shuffles(span), len(own)) for n, own, span in parts]
+        if max(counts)[0] > MAX_SHUFFLES or sum(map(math.prod, counts)) > MAX_FOUND:
             return None
-        return {n: self._laps[n].counts_of(seed, own[n], spans[n]) for n in own}
+        return {n: self._chains[n].counts_of(seed, own, span) for n, own, span in parts}
 
     def windows_of(self, seed: int, epoch: int, rows: Indices) -> tuple[Indices, Indices] | None:
         visits = self._visits(seed, epoch, rows) if len(rows) > _FEW_ROWS else None
@@ -108,7 +117,7 @@ class MixtureOrder(NativeOrder):
         starts = np.arange(_WINDOWS) * (self.length_of(epoch) // _WINDOWS)
         given = np.array([self.counts_at(seed, self.turn_at(epoch, at)) for at in starts.tolist()])
         windows = [np.searchsorted(given[:, n], visits[n], side="right") - 1 for n in visits]
-        found = [self.starts[n] + self._laps[n].rows(seed, visits[n]) for n in visits]
+        found = [self.starts[n] + self._chains[n].rows(seed, visits[n]) for n in visits]
         return starts[np.concatenate(windows)], np.concatenate(found)
 
     def positions_of(self, seed: int, epoch: int, rows: Indices) -> Indices | None:
@@ -132,14 +141,14 @@ class MixtureOrder(NativeOrder):
         counts = self.counts_at(seed, self.next_turn(epoch, position))
         # An epoch that has only open rows left keeps its length, or its last step would change.
         first = epoch + (position == self.length_of(epoch))
-        past = self.growth.grown(self.sizes, sizes, counts).lengthened(self.length, length, first)
+        growth = self.growth.grown(self.sizes, sizes, counts).lengthened(self.length, length, first)
         more = len(sizes) - len(self.sizes)
         none, no_share = (0,) * more, (0.0,) * more
         changes = [
             Change(turn, step, shares + no_share, given + none, owed + no_share)
             for turn, step, shares, given, owed in self.changes
         ]
-        return MixtureOrder(sizes, length, self.built + no_share, changes, past, self.openings)
+        return MixtureOrder(sizes, length, self.built + no_share, changes, growth, self.openings)
 
     def sources_of(self, seed: int, turns: Indices) -> Iterator[tuple[int, Indices, Indices]]:
         """For each source: which of `turns` are its own, and how many it had before each."""
@@ -229,7 +238,9 @@ class MixtureOrder(NativeOrder):
         if len(self.changes) <= MAX_CHANGES or turn >= (oldest := self.changes[1]).turn:
             return False
         first = self.but(changes=self.changes[:1])
-        return first._follow(first.changes[0], seed, *oldest[:3]) != oldest
+        return (
+            first._follow(first.changes[0], seed, oldest.turn, oldest.step, oldest.shares) != oldest
+        )
 
     def drops(self, wish: Shares, built: Shares, turn: int) -> bool:
         """Whether a mixture with the weights `built` loses `wish` by resuming this one at `turn`.
@@ -253,11 +264,11 @@ class MixtureOrder(NativeOrder):
 
     def extra(self) -> Any:
         untouched = self.changes == (_opening(self.built, 0),)
-        past: dict[str, Any] = {} if self.growth == NO_PAST else {"past": self.growth}
-        past |= {"openings": self.openings} if self.openings else {}
+        rare: dict[str, Any] = {} if self.growth == NO_GROWTH else {"past": self.growth}
+        rare |= {"openings": self.openings} if self.openings else {}
         if untouched or len(self.sizes) <= _FEW_SOURCES:
-            return {"built": self.built, "changes": [] if untouched else self.changes, **past}
-        return {"built": _as_text(self.built), "changes": self._short_changes, **past}
+            return {"built": self.built, "changes": [] if untouched else self.changes, **rare}
+        return {"built": _as_text(self.built), "changes": self._short_changes, **rare}
 
     @cached_property
     def _short_changes(self) -> list[list[Any]]:
@@ -271,31 +282,23 @@ class MixtureOrder(NativeOrder):
             last = change
         return rows
 
+    @reading("its record of the mixture's weights and place")
     def restored(self, extra: Any, epoch: int, position: int) -> "MixtureOrder":
         """The saved run's mixture. Its `built` may differ from this one's."""
-        try:
-            if (
-                set(extra) - {"past", "openings", "built", "changes"}
-                or extra["changes"][1 + MAX_CHANGES :]
-            ):
-                raise ValueError
-            built = self._read_shares(extra["built"])
-            rows = accumulate(extra["changes"], self._read_change, initial=_opening(built, 0))
-            changes = list(rows)[1:]
-            turns = [change.turn for change in changes]
-            if turns != sorted(set(turns)) or any(turns[:1]):
-                raise ValueError
-            self.turn_at(epoch, position)
-            past = read_past(extra.get("past", NO_PAST), self.sizes, self.length)
-            openings = tuple(
-                (whole_number("epoch", first, 1), whole_number("turn", turn))
-                for first, turn in extra.get("openings", ())
-            )
-            if openings != tuple(sorted(dict(openings).items())):
-                raise ValueError
-            return MixtureOrder(self.sizes, self.length, built, changes, past, openings)
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise damaged("its weights or its place do not fit this mixture") from error
+        known = extra.keys() <= {"past", "openings", "built", "changes"}
+        expect(known and len(extra["changes"]) <= 1 + MAX_CHANGES, "its mixture holds too much")
+        built = self._read_shares(extra["built"])
+        _, *changes = accumulate(extra["changes"], self._read_change, initial=_opening(built, 0))
+        turns = [change.turn for change in changes]
+        expect(turns == sorted(set(turns)) and not any(turns[:1]), "its weights are out of order")
+        self.turn_at(epoch, position)
+        growth = read_growth(extra.get("past", NO_GROWTH), self.sizes, self.length)
+        openings = tuple(
+            (read_int("an epoch", first, 1), read_int("its first turn", turn))
+            for first, turn in extra.get("openings", ())
+        )
+        expect(openings == tuple(sorted(dict(openings).items())), "its epochs are out of order")
+        return MixtureOrder(self.sizes, self.length, built, changes, growth, openings)
 
     def _change_at(self, turn: int) -> int:
         return sum(change.turn <= turn for change in self.changes) - 1
@@ -318,27 +321,25 @@ class MixtureOrder(NativeOrder):
 
     def _read_change(self, last: Change, row: Any) -> Change:
         turn, step, shares, counts, owed = row
-        turn, counts = whole_number("turn", turn), tuple(whole_number("count", n) for n in counts)
-        if len(counts) != len(self.sizes) or sum(counts) != turn:
-            raise ValueError
+        turn = read_int("the turn of a change of weights", turn)
+        counts = tuple(read_ints("the sources' counts", counts, length=len(self.sizes)))
+        expect(sum(counts) == turn, "the sources' counts do not add up")
         shares = last.shares if shares is None else self._read_shares(shares)
         owed = _owed_at(last, turn, counts) if owed is None else owed
         owed = self._read_floats(owed, -(2.0**20), 2.0**20)
-        return Change(turn, whole_number("step", step, -1), shares, counts, owed)
+        return Change(turn, read_int("its step", step, -1), shares, counts, owed)
 
     def _read_shares(self, values: Any) -> Shares:
         shares = self._read_floats(values, 0.0, 1.0)
         empty = any(share and not size for share, size in zip(shares, self.sizes, strict=True))
-        if empty or not math.isclose(math.fsum(shares), 1):
-            raise ValueError
+        expect(not empty and math.isclose(math.fsum(shares), 1), "its weights are no mixture's")
         return shares
 
     def _read_floats(self, values: Any, low: float, high: float) -> tuple[float, ...]:
         if isinstance(values, str):
             values = np.frombuffer(b85decode(values), "<f8").tolist()
         fit = all(type(value) in (int, float) and low <= value <= high for value in values)
-        if not fit or len(values) != len(self.sizes):
-            raise ValueError
+        expect(fit and len(values) == len(self.sizes), "its weights do not fit this mixture")
         return tuple(map(float, values))
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,20 +12,27 @@ from seekloader.orders.keys import Indices, derive_key, digest, draw_below, perm
 T = TypeVar("T")
 
 # Only an epoch that is searched loses its excluded rows' places, so these are part of the format.
-MAX_LAPS, MAX_FOUND = 1024, 2**24
+MAX_SHUFFLES, MAX_FOUND = 1024, 2**24
 _MAX_SEARCHED, _SEARCH_CHUNK = 2**20, 2**16
+_LARGEST_CHUNK = 16384
+_LONGEST_SPAN = 2**17  # of a chunk's positions, where the cost goes by that and not by their number
+_NEAR = 1024  # Computing this many indices in vain costs about as much as one more call.
 
 
 class NativeOrder(ABC):
-    """An immutable sequence of dataset indices for each epoch. It knows nothing of ranks."""
+    """An immutable sequence of dataset indices for each epoch. It knows nothing of ranks.
 
-    kind: ClassVar[str]
+    Beyond `indices`, it has the hooks that make exclusions and appended rows cheap. Those who add
+    an order from outside subclass `Order`, in extension.py, which has none of them.
+    """
+
+    kind: str
     """The order's name in a state."""
 
     batched: bool = False
     """Whether the order also decides where batches end. See `batch_ends`."""
 
-    describes_rows: ClassVar[str | None] = None
+    describes_rows: str | None = None
     """The argument, if any, that says something of every row and so must fit the dataset."""
 
     windowed: bool = False
@@ -34,7 +41,7 @@ class NativeOrder(ABC):
     replacement: bool = False
     """Whether each sample is drawn by itself, whatever came before."""
 
-    mixes: ClassVar[bool] = False
+    mixes: bool = False
     """Whether it is a plain shuffle, so that appended rows may be mixed with the unread ones."""
 
     def __init__(self, size: int, length: int | None = None) -> None:
@@ -74,14 +81,20 @@ class NativeOrder(ABC):
 
         This searches the whole epoch, which suits orders that keep a table of their rows.
         """
-        length = self.length_of(epoch)
-        if length > _MAX_SEARCHED and self.repeats:
+        if self.length_of(epoch) > _MAX_SEARCHED and self.repeats:
             return None
-        found = [np.empty(0, np.int64)]
+        return self.search(seed, epoch, rows)
+
+    def search(self, seed: int, epoch: int, rows: Indices) -> Indices:
+        length, found = self.length_of(epoch), [np.empty(0, np.int64)]
         for start in range(0, length, _SEARCH_CHUNK):
             positions = np.arange(start, min(start + _SEARCH_CHUNK, length), dtype=np.int64)
             found.append(positions[among(self.indices(seed, epoch, positions), rows)])
         return np.concatenate(found)
+
+    def places_to_try(self, seed: int, epoch: int, rows: Indices) -> int:
+        """If `positions_of` gives up where `rows` are many: their part of the `MAX_FOUND`."""
+        return 0
 
     def windows_of(self, seed: int, epoch: int, rows: Indices) -> tuple[Indices, Indices] | None:
         """For each time that one of `rows` comes: where its part of the epoch starts, and the row.
@@ -135,20 +148,28 @@ class RandomOrder(NativeOrder):
             return draw_below(positions, self.size, derive_key(seed, epoch, "draw"))
         if self.length <= self.size:
             return permute(positions, self.size, derive_key(seed, epoch, "shuffle", 0))
-        return chained_shuffles(positions, self.size, seed, epoch, "shuffle")
+        numbers, offsets = np.divmod(positions, self.size)
+        indices = np.empty_like(positions)
+        for number, members in grouped(numbers):
+            key = derive_key(seed, epoch, "shuffle", number)
+            indices[members] = permute(offsets[members], self.size, key)
+        return indices
 
     def positions_of(self, seed: int, epoch: int, rows: Indices) -> Indices | None:
-        laps = -(-self.length // self.size)
-        if self.replacement or laps > MAX_LAPS or laps * len(rows) > MAX_FOUND:
+        shuffles = -(-self.length // self.size)
+        if self.replacement or shuffles > MAX_SHUFFLES or shuffles * len(rows) > MAX_FOUND:
             return super().positions_of(seed, epoch, rows)
         found = np.concatenate(
             [
-                lap * self.size
-                + unpermute(rows, self.size, derive_key(seed, epoch, "shuffle", lap))
-                for lap in range(laps)
+                number * self.size
+                + unpermute(rows, self.size, derive_key(seed, epoch, "shuffle", number))
+                for number in range(shuffles)
             ]
         )
         return found[found < self.length]
+
+    def places_to_try(self, seed: int, epoch: int, rows: Indices) -> int:
+        return 0 if self.replacement else -(-self.length // self.size) * len(rows)
 
     def part(self, start: int, stop: int) -> NativeOrder | None:
         return RandomOrder(stop - start) if self.each_once else None
@@ -172,48 +193,6 @@ class SubsetOrder(NativeOrder):
 
     def params(self) -> dict[str, Any]:
         return {"indices": self._digest}
-
-
-def chained_shuffles(positions: Indices, size: int, *key_parts: int | str) -> Indices:
-    """Look up `positions` in an endless chain of shuffles of `range(size)`, each a new one."""
-    laps, offsets = np.divmod(positions, size)
-    values = np.empty_like(positions)
-    for lap, members in grouped(laps):
-        values[members] = permute(offsets[members], size, derive_key(*key_parts, lap))
-    return values
-
-
-def among(values: Indices, rising: Indices) -> NDArray[np.bool_]:
-    """Which of `values` are in `rising`, which is not empty."""
-    found: NDArray[np.bool_] = rising.take(np.searchsorted(rising, values), mode="clip") == values
-    return found
-
-
-def grouped(labels: Indices) -> Iterator[tuple[int, Indices]]:
-    """Each distinct label, with the places where it stands."""
-    by_label = np.argsort(labels, kind="stable")
-    for members in np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1):
-        if members.size:
-            yield int(labels[members[0]]), members
-
-
-class ResultCache(Generic[T]):
-    """Remembers a costly function's last two results: fetching runs ahead into the next epoch.
-
-    Unlike `functools.lru_cache`, it is freed with its owner, and copies of it start empty.
-    """
-
-    def __init__(self) -> None:
-        self._held: dict[tuple[int, ...], T] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ResultCache, ()
-
-    def get(self, compute: Callable[..., T], *arguments: int) -> T:
-        if arguments not in self._held:
-            self._held = dict(list(self._held.items())[-1:])
-            self._held[arguments] = compute(*arguments)
-        return self._held[arguments]
 
 
 class _Line(NamedTuple):
@@ -309,11 +288,6 @@ class BlockOrder(NativeOrder):
         return mixed
 
 
-_LARGEST_CHUNK = 16384
-_LONGEST_SPAN = 2**17  # of a chunk's positions, where the cost goes by that and not by their number
-_NEAR = 1024  # Computing this many indices in vain costs about as much as one more call.
-
-
 class PureEpoch:
     """An epoch of an `NativeOrder`. It computes indices a chunk at a time, for this rank alone."""
 
@@ -352,3 +326,37 @@ class PureEpoch:
         array = positions.start + positions.step * np.arange(len(positions), dtype=np.int64)
         indices: list[int] = self.order.indices(self.seed, self.epoch, array).tolist()
         return indices
+
+
+def among(values: Indices, rising: Indices) -> NDArray[np.bool_]:
+    """Which of `values` are in `rising`, which is not empty."""
+    found: NDArray[np.bool_] = rising.take(np.searchsorted(rising, values), mode="clip") == values
+    return found
+
+
+def grouped(labels: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each distinct label, with the places where it stands."""
+    by_label = np.argsort(labels, kind="stable")
+    for members in np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1):
+        if members.size:
+            yield int(labels[members[0]]), members
+
+
+class ResultCache(Generic[T]):
+    """Remembers a costly function's last two results: fetching runs ahead into the next epoch.
+
+    Unlike `functools.lru_cache`, it is freed with its owner, and copies of it start empty.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[tuple[int, ...], T] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ResultCache, ()
+
+    def get(self, compute: Callable[..., T], *arguments: int) -> T:
+        held = self._held  # Another thread, which saves, may replace it.
+        if arguments not in held:
+            held = self._held = dict(list(held.items())[-1:])
+            held[arguments] = compute(*arguments)
+        return held[arguments]

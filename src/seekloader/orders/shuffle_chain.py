@@ -1,93 +1,142 @@
-"""The sources of a mixture: a shuffled lap after another, over rows that may grow in number."""
+"""One shuffle of some rows after another, while the rows may grow in number.
+
+That is how a mixture goes through each source, and how an epoch takes in appended rows.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from seekloader.errors import whole_number
-from seekloader.orders.edits import Cut, mixed_back, mixed_forth
 from seekloader.orders.keys import Indices, derive_key, permute, unpermute
 from seekloader.orders.order import grouped
+from seekloader.validate import expect, read_ints
 
 
-class _Era(NamedTuple):
-    """Laps of one size. The first of them may have begun smaller."""
+class Cut(NamedTuple):
+    """With the cursor at `position`, the data grew from `before` rows to `after`."""
+
+    position: int
+    before: int
+    after: int
+
+
+def mixed_back(positions: Indices, cuts: Sequence[Cut], key: int) -> Indices:
+    """Where `positions` stood before the cuts, each of which shuffled all that lay ahead of it.
+
+    An appended row counts as standing at its own index.
+    """
+    positions = positions.copy()
+    for cut in reversed(cuts):
+        ahead = np.flatnonzero((positions >= cut.position) & (positions < cut.after))
+        if ahead.size:
+            moved = permute(positions[ahead] - cut.position, *_size_and_key(cut, key))
+            positions[ahead] = cut.position + moved
+    return positions
+
+
+def mixed_forth(positions: Indices, cuts: Sequence[Cut], key: int) -> Indices:
+    """Undo `mixed_back`."""
+    positions = positions.copy()
+    for cut in cuts:
+        ahead = np.flatnonzero((positions >= cut.position) & (positions < cut.after))
+        if ahead.size:
+            moved = unpermute(positions[ahead] - cut.position, *_size_and_key(cut, key))
+            positions[ahead] = cut.position + moved
+    return positions
+
+
+def _size_and_key(cut: Cut, key: int) -> tuple[int, int]:
+    return cut.after - cut.position, derive_key(key, *cut)
+
+
+class _Stage(NamedTuple):
+    """Shuffles of one size. The first of them may have begun smaller."""
 
     start: int
     """Samples that the source had given before."""
-    lap: int
+    first: int
+    """The number of its first shuffle."""
     size: int
     cuts: tuple[Cut, ...] = ()
 
 
-class Laps:
-    """Each of `growths` is how many samples the source had given, and its size until then."""
+class ShuffleChain:
+    """One source of a mixture.
+
+    Each of `growths` is how many samples the source had given, and its size until then.
+    """
 
     def __init__(self, source: int, size: int, growths: Sequence[tuple[int, int]] = ()) -> None:
         self._source = source
         sizes = [*(before for _, before in growths), size]
-        self._eras = [_Era(0, 0, sizes[0])]
+        self._stages = [_Stage(0, 0, sizes[0])]
         for (count, before), after in zip(growths, sizes[1:], strict=True):
-            era = self._eras[-1]
-            laps, offset = divmod(count - era.start, before)
+            stage = self._stages[-1]
+            shuffles, offset = divmod(count - stage.start, before)
             cuts: tuple[Cut, ...] = (Cut(offset, before, after),) if offset else ()
-            if not laps:
-                cuts = self._eras.pop().cuts + cuts
-            self._eras.append(_Era(count - offset, era.lap + laps, after, cuts))
-        self._starts = [era.start for era in self._eras]
+            if not shuffles:
+                cuts = self._stages.pop().cuts + cuts
+            self._stages.append(_Stage(count - offset, stage.first + shuffles, after, cuts))
+        self._starts = [stage.start for stage in self._stages]
 
     def rows(self, seed: int, counts: Indices) -> Indices:
         """The rows that the source gives after having given `counts` samples."""
         rows = np.empty_like(counts)
-        for era, members in self._by_era(counts):
-            laps, offsets = np.divmod(counts[members] - era.start, era.size)
-            for lap, own in grouped(laps):
-                key, found = derive_key(seed, "source", self._source, era.lap + lap), offsets[own]
-                if lap or not era.cuts:
-                    found = permute(found, era.size, key)
+        for stage, members in self._by_stage(counts):
+            shuffles, offsets = np.divmod(counts[members] - stage.start, stage.size)
+            for shuffle, own in grouped(shuffles):
+                key, found = (
+                    derive_key(seed, "source", self._source, stage.first + shuffle),
+                    offsets[own],
+                )
+                if shuffle or not stage.cuts:
+                    found = permute(found, stage.size, key)
                 else:
-                    found = mixed_back(found, era.cuts, key)
-                    old = found < era.cuts[0].before
-                    found[old] = permute(found[old], era.cuts[0].before, key)
+                    found = mixed_back(found, stage.cuts, key)
+                    old = found < stage.cuts[0].before
+                    found[old] = permute(found[old], stage.cuts[0].before, key)
                 rows[members[own]] = found
         return rows
 
-    def count_laps(self, counts: range) -> int:
-        return sum(len(laps) for _, laps in self._laps(counts))
+    def count_shuffles(self, counts: range) -> int:
+        return sum(len(shuffles) for _, shuffles in self._shuffles(counts))
 
     def counts_of(self, seed: int, rows: Indices, counts: range) -> Indices:
         """Undo `rows`: all of `counts` after which the source gives one of these."""
         found = [rows[:0]]
-        for era, laps in self._laps(counts):
-            present = rows[rows < era.size]
-            for lap in laps:
-                key, offsets = derive_key(seed, "source", self._source, era.lap + lap), present
-                if lap or not era.cuts:
-                    offsets = unpermute(present, era.size, key)
+        for stage, shuffles in self._shuffles(counts):
+            present = rows[rows < stage.size]
+            for shuffle in shuffles:
+                key, offsets = (
+                    derive_key(seed, "source", self._source, stage.first + shuffle),
+                    present,
+                )
+                if shuffle or not stage.cuts:
+                    offsets = unpermute(present, stage.size, key)
                 else:
-                    offsets, old = present.copy(), present < era.cuts[0].before
-                    offsets[old] = unpermute(present[old], era.cuts[0].before, key)
-                    offsets = mixed_forth(offsets, era.cuts, key)
-                found.append(era.start + lap * era.size + offsets)
+                    offsets, old = present.copy(), present < stage.cuts[0].before
+                    offsets[old] = unpermute(present[old], stage.cuts[0].before, key)
+                    offsets = mixed_forth(offsets, stage.cuts, key)
+                found.append(stage.start + shuffle * stage.size + offsets)
         joined = np.concatenate(found)
         return joined[(joined >= counts.start) & (joined < counts.stop)]
 
-    def _by_era(self, counts: Indices) -> Iterator[tuple[_Era, Indices]]:
-        if len(self._eras) == 1:
-            yield self._eras[0], np.arange(len(counts))
+    def _by_stage(self, counts: Indices) -> Iterator[tuple[_Stage, Indices]]:
+        if len(self._stages) == 1:
+            yield self._stages[0], np.arange(len(counts))
             return
         for number, members in grouped(np.searchsorted(self._starts, counts, side="right") - 1):
-            yield self._eras[number], members
+            yield self._stages[number], members
 
-    def _laps(self, counts: range) -> Iterator[tuple[_Era, range]]:
-        for era, end in zip(self._eras, [*self._starts[1:], counts.stop], strict=True):
-            first, stop = max(counts.start - era.start, 0), min(end, counts.stop) - era.start
+    def _shuffles(self, counts: range) -> Iterator[tuple[_Stage, range]]:
+        for stage, end in zip(self._stages, [*self._starts[1:], counts.stop], strict=True):
+            first, stop = max(counts.start - stage.start, 0), min(end, counts.stop) - stage.start
             if first < stop:
-                yield era, range(first // era.size, (stop - 1) // era.size + 1)
+                yield stage, range(first // stage.size, (stop - 1) // stage.size + 1)
 
 
-class Past(NamedTuple):
+class MixtureGrowth(NamedTuple):
     """How a mixture has grown."""
 
     sizes: tuple[tuple[int, int, int], ...] = ()
@@ -95,11 +144,11 @@ class Past(NamedTuple):
     lengths: tuple[tuple[int, int], ...] = ()
     """An epoch, and the length of those before it."""
 
-    def laps(self, sizes: Sequence[int]) -> list[Laps]:
+    def chains(self, sizes: Sequence[int]) -> list[ShuffleChain]:
         growths: list[list[tuple[int, int]]] = [[] for _ in sizes]
         for source, count, size in self.sizes:
             growths[source].append((count, size))
-        return list(map(Laps, range(len(sizes)), sizes, growths))
+        return list(map(ShuffleChain, range(len(sizes)), sizes, growths))
 
     def turns_before(self, epoch: int, length: int) -> int:
         turns = start = 0
@@ -107,7 +156,9 @@ class Past(NamedTuple):
             turns, start = turns + (min(end, epoch) - start) * then, min(end, epoch)
         return turns + (epoch - start) * length
 
-    def grown(self, before: Sequence[int], after: Sequence[int], counts: Sequence[int]) -> "Past":
+    def grown(
+        self, before: Sequence[int], after: Sequence[int], counts: Sequence[int]
+    ) -> "MixtureGrowth":
         """After a move back, a source's growth may lie ahead. It is then part of this one."""
         sizes = list(self.sizes)
         for source, (size, count) in enumerate(zip(before, counts, strict=True)):
@@ -117,7 +168,7 @@ class Past(NamedTuple):
                 sizes.append((source, count, ahead[0][2] if ahead else size))
         return self._replace(sizes=tuple(one for one in sizes if one[1]))
 
-    def lengthened(self, before: int, after: int, epoch: int) -> "Past":
+    def lengthened(self, before: int, after: int, epoch: int) -> "MixtureGrowth":
         """Epochs are `after` samples long from `epoch` on."""
         if before == after:
             return self
@@ -126,21 +177,22 @@ class Past(NamedTuple):
         return self._replace(lengths=(*earlier, (epoch, then)) if epoch else ())
 
 
-NO_PAST = Past()
+NO_GROWTH = MixtureGrowth()
 
 
-def read_past(saved: Any, sizes: Sequence[int], length: int) -> Past:
-    """Raises TypeError or ValueError if `saved` is not the past of such a mixture."""
-    growths, lengths = (
-        tuple(tuple(whole_number("", n, 0) for n in one) for one in part) for part in saved
-    )
+def read_growth(saved: Any, sizes: Sequence[int], length: int) -> MixtureGrowth:
+    """That of a mixture which now has sources of `sizes`, and epochs of `length`."""
+    growths = [read_ints("a source's growth", one, length=3) for one in saved[0]]
+    lengths = [read_ints("an earlier epoch's length", one, 1, length=2) for one in saved[1]]
     latest: dict[int, tuple[int, int]] = {}
     for source, count, size in growths:
-        then = latest.get(source, (0, 0))
-        if source >= len(sizes) or count <= then[0] or not then[1] < size < sizes[source]:
-            raise ValueError
+        last_count, last_size = latest.get(source, (0, 0))
+        grows = source < len(sizes) and count > last_count and last_size < size < sizes[source]
+        expect(grows, f"source {source} has not grown as it says")
         latest[source] = count, size
-    ends = [end for end, then in lengths if end and 0 < then < length]
-    if len(set(ends)) != len(lengths) or ends != sorted(ends):
-        raise ValueError
-    return Past(growths, lengths)  # type: ignore[arg-type]
+    ends = [end for end, then in lengths if then < length]
+    expect(len(lengths) == len(ends) and ends == sorted(set(ends)), "its epochs have not grown")
+    return MixtureGrowth(
+        tuple((source, count, size) for source, count, size in growths),
+        tuple((end, then) for end, then in lengths),
+    )

@@ -1,16 +1,22 @@
 """The collectives of a loader. It calls one only when told to."""
 
 import zlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from seekloader.errors import StateError
+from seekloader.orders.keys import derive_key
 from seekloader.ranks.handshake import ROWS
 from seekloader.ranks.topology import Topology, has_process_group
-from seekloader.state.joining import merge
+from seekloader.state.format import RECORD, State, decode, encode
 from seekloader.state.ledger import BatchInfo
+
+T = TypeVar("T")
+Joiner = Callable[[Sequence[State]], State | None]
+"""Gets the states of the data ranks that the group has, in their order."""
 
 
 def gather(tensor: torch.Tensor, batch: BatchInfo, topology: Topology) -> torch.Tensor:
@@ -88,28 +94,59 @@ def verify(topology: Topology, get_facts: Callable[[], dict[str, Any]]) -> None:
     _check_ranks({rank for rank, _, _ in reports}, topology)
 
 
-def gather_state(
-    state: dict[str, Any], topology: Topology, join: Callable[[list[Any]], dict[str, Any]] | None
-) -> dict[str, Any]:
-    """One state that every rank can load. `join` is for ranks that commit by hand."""
+def gather_state(state: dict[str, Any], topology: Topology, join: Joiner) -> dict[str, Any]:
+    """One state that every rank can load, or each rank's own if `join` returns None.
+
+    One process gets the states and joins them, so the others are sent only the result.
+    """
     if topology.world_size == 1:
         return state
     _need_group(topology, "gather_state")
-    ranks, states = zip(*exchange((topology.rank, state), topology), strict=True)
-    if join is None or all(one == state for one in states):
-        return merge(states)
+    own = (topology.rank, state["step"], derive_key(state[RECORD]))
+    ranks, steps, checksums = zip(*exchange(own, topology), strict=True)
+    if len(set(checksums)) == 1:
+        return state
+    # Processes that share a replica have the same state: the first of them speaks for all.
+    speakers = dict(sorted(zip(ranks, range(len(ranks)), strict=True), reverse=True))
+    in_order = [speakers[rank] for rank in sorted(speakers)]
+
+    def joined(states: list[Any]) -> dict[str, Any] | None:
+        found = join([decode(states[process]) for process in in_order])
+        return found and encode(found)
+
     # A custom sampler can be looked up ahead of its place, but not always behind it.
-    slowest = min(range(len(states)), key=lambda process: states[process]["step"])
-    found: Any = None
-    if slowest == dist.get_rank(topology.group):
-        try:
-            found = join([states[ranks.index(rank)] for rank in range(topology.world_size)])
-        except ValueError as error:
-            found = error
-    found = exchange(found, topology)[slowest]
-    if isinstance(found, ValueError):
-        raise found
-    return dict(found)
+    slowest = min(in_order, key=lambda process: steps[process])
+    speaks = speakers[topology.rank] == dist.get_rank(topology.group)
+    return combine(state if speaks else None, joined, topology.group, slowest) or state
+
+
+def combine(
+    value: Any,
+    function: Callable[[list[Any]], T],
+    group: "dist.ProcessGroup | None" = None,
+    root: int = 0,
+) -> T:
+    """What `function` makes of every process's `value`. It runs in the group's process `root`.
+
+    If it raises, all processes do.
+    """
+    is_root = dist.get_rank(group) == root
+    root = root if group is None else dist.get_global_rank(group, root)
+    values = [None] * dist.get_world_size(group) if is_root else None
+    dist.gather_object(value, values, root, group)
+    outcome: list[Any] = [None, None]
+    failure = None
+    try:
+        outcome[0] = None if values is None else function(values)
+    except Exception as error:  # The other processes must not be left waiting.
+        failure = error
+        is_ours = type(error) is StateError
+        outcome[1] = error if is_ours else RuntimeError(f"Rank {root} has raised {error!r}.")
+    dist.broadcast_object_list(outcome, root, group)
+    if outcome[1] is not None:
+        raise failure or outcome[1]
+    result: T = outcome[0]
+    return result
 
 
 def exchange(value: Any, topology: Topology) -> list[Any]:

@@ -140,7 +140,7 @@ class OrderSampling(Sampling):
             if known == key:
                 return held
         # Two are kept, because fetching runs ahead into the next epoch.
-        held = edited(self.order, seed, epoch, edits, revision)
+        held = edited(self.order, seed, epoch, edits, revision, [one for _, one in self._epochs])
         self._epochs = [*self._epochs[-1:], (key, held)]
         return held
 

@@ -1,7 +1,6 @@
 """The source for a `ShardedStream`."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 from seekloader.errors import whole_number
@@ -29,9 +28,8 @@ from seekloader.sources.source import (
     SourceInfo,
     no_indices,
 )
-from seekloader.state.format import SHARDED, State, decode
+from seekloader.state.format import State
 from seekloader.state.history import Place
-from seekloader.state.joining import check_one_run, merge
 from seekloader.state.ledger import Entry, Ledger
 from seekloader.workers.options import Options
 
@@ -225,16 +223,6 @@ class ShardedSource(Source):
         cursor.rewinds += 1
         ledger.restore(place, LanesAndWeights(lanes, weights))
         self._claim_stream()
-
-    def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
-        found = [decode(state) for state in states]
-        check_one_run(found)
-        # What counts is the tail that they were saved with, which may not be this loader's.
-        apart = all((state.extra or {}).get("apart") for state in found)
-        joined = merge(states) if apart else super().join(states, loading)
-        if found[0].identity.kind == SHARDED:
-            saving.check_in_step(decode(joined))
-        return joined
 
     # The members of a mixture.
 

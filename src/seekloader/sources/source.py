@@ -1,16 +1,14 @@
 """All that the loader and the iterator know of a kind of data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from seekloader.errors import StateError
 from seekloader.orders.dealing import Layout
 from seekloader.ranks.topology import Topology
 from seekloader.sources.run import Run
-from seekloader.state.format import State, decode
+from seekloader.state.format import State
 from seekloader.state.history import Place
-from seekloader.state.joining import check_one_run, merge
 from seekloader.state.ledger import BatchInfo
 from seekloader.workers.options import Options
 
@@ -182,18 +180,6 @@ class Source(ABC):
     @abstractmethod
     def shared_with_copy(self, options: Options) -> dict[int, Any]:
         """By their ids, what a side pass is to have in place of deep copies of these parts."""
-
-    def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
-        """One state from those of all ranks, in their order. It is about to be loaded, or saved."""
-        found = [decode(state) for state in states]
-        check_one_run(found)
-        steps = [state.place.step for state in found]
-        if len(set(steps)) > 1 and self.run.tail != "exact":
-            raise StateError(
-                f"The ranks' states are from different steps ({steps}), and the rows in between "
-                "cannot be read again by index. Save when all ranks have committed the same steps."
-            )
-        return merge(states)
 
 
 def no_indices() -> TypeError:

@@ -1,20 +1,31 @@
-"""The steps that have been handed over and not yet committed, for `auto_commit=False`."""
+"""`auto_commit=False`: the steps that are handed over and not yet committed, and the place to save.
+
+Whole steps committed in order need only an earlier place. Otherwise the cursor stands after the
+last step of which anything is committed, and the open rows before it become the backlog.
+"""
 
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from itertools import zip_longest
+from functools import cached_property
+from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 from seekloader.errors import Notices, whole_number
 from seekloader.orders.dealing import Backlog, Layout, SampleQueue, Step
 from seekloader.orders.edits import excluded
-from seekloader.state.history import Place
+from seekloader.orders.order import PureEpoch
+from seekloader.state.history import MAX_RECORDS, Place, Record
 
 MAX_OPEN_STEPS, MAX_OPEN_ROWS = 8192, 2**21
 _PATIENCE, _LEAST_PATIENCE = 2500, 64  # steps without a commit
 _PADDED_STEPS = 64
+_OLD_ROWS = 4096  # of earlier backlogs, which only serve to look their steps up
+_FEW_ROWS = 1024  # A custom sampler is not run again to find a step of up to this many.
 _REMEDY = "Call loader.commit() for every batch once it is trained on, or leave auto_commit out."
+
+EndOf = Callable[[int], int | None]
+"""Gives an epoch's length, if the cursor can be put back there."""
 
 
 class SavePoint(NamedTuple):
@@ -25,13 +36,62 @@ class SavePoint(NamedTuple):
 
 
 class StepRows(NamedTuple):
-    """A step's rows on all ranks, without padding. A committed row is None."""
+    """A step's rows as a state lists them, without padding. A committed row is None."""
 
     rank_slices: list[list[Any]]
+    """Those of all ranks, or only of the one that saves them."""
     strided: bool
     """The ranks took rows in turn, and not one run each."""
     whole: bool
-    """Each hand is one of the sampler's own batches."""
+    """Each rank's slice is one of the sampler's own batches."""
+    world_size: int
+
+    @property
+    def has_all_ranks(self) -> bool:
+        return len(self.rank_slices) == self.world_size
+
+    def of_rank(self, rank: int) -> list[Any]:
+        return self.rank_slices[rank if self.has_all_ranks else 0]
+
+
+class OpenRows(NamedTuple):
+    """Whose rows a backlog holds, so that the states of several ranks can be joined."""
+
+    frontier: int
+    """The first step that lies ahead of the cursor. Earlier ones are listed, or committed."""
+    carried: int
+    """Rows at the backlog's end that are from none of these steps."""
+    rank: int | None
+    """Who saved it, if single rows were committed: nothing is known of the other ranks' then."""
+    steps: dict[int, StepRows]
+
+
+class DealtStep:
+    """A table's step. Its rows are looked up only when a state needs them, and only those."""
+
+    def __init__(self, queue: SampleQueue, step: Step, layout: Layout) -> None:
+        """`step` is in the queue's positions."""
+        is_pure = isinstance(queue.epoch, PureEpoch)
+        self._queue, self._step = (queue, step) if is_pure else queue.holding(step)
+        self._slices: dict[int, list[Any]] = {}
+        self.layout, self.is_last = layout, step.last
+        self.is_found_again = is_pure or step.size > _FEW_ROWS
+        """Whether a state may leave it to a look-up to find the other ranks' rows."""
+
+    def own_rows(self, rank: int) -> StepRows:
+        if rank not in self._slices:
+            self._slices[rank] = self._queue.aside().real_rows(self._step, self.layout, rank)
+        return self._listed([self._slices[rank]])
+
+    @cached_property
+    def all_rows(self) -> StepRows:
+        queue, step = self._queue.aside().holding(self._step)
+        ranks = range(self.layout.world_size)
+        return self._listed([queue.real_rows(step, self.layout, rank) for rank in ranks])
+
+    def _listed(self, slices: list[list[Any]]) -> StepRows:
+        layout = self.layout
+        return StepRows(slices, layout.split == "stride", not layout.batch_size, layout.world_size)
 
 
 class OpenStep(NamedTuple):
@@ -39,12 +99,13 @@ class OpenStep(NamedTuple):
     before: SavePoint
     size: int
     """The places in this rank's batch, padding included."""
-    dealt: StepRows | None
+    dealt: DealtStep | None
     """None if rows cannot be read again by index, so that steps must be committed in order."""
     rows: int
     """What it costs to keep: the rows of all ranks, or as many as would take the same memory."""
     rank: int = 0
-    done: frozenset[int] = frozenset()
+    done: bytes = b""
+    """For each place in the batch, whether it is committed. Empty if none is."""
     epoch_end: SavePoint | None = None
     """If it begins an epoch: the end of the one before, as a place inside that one."""
 
@@ -72,8 +133,10 @@ class CommitLog(NamedTuple):
     rows: int = 0
     lost: int | None = None
     """The first step that there was no room for."""
-    padding: tuple[tuple[int, frozenset[int]], ...] = ()
-    """Recent steps that are closed but for these places, which hold padding."""
+    padding: tuple[tuple[int, bytes], ...] = ()
+    """Recent steps that are closed but for places that hold padding, each with its `done`."""
+    largest: int = 0
+    """The most places that a batch has had."""
     waited: int = 0
     """Steps since the last commit."""
     by_rows: bool = False
@@ -127,11 +190,12 @@ class Commits:
                 rows=rows,
                 lost=None,
                 waited=log.waited + 1,
+                largest=max(log.largest, step.size),
             )
             landing = log.landing(number)
             if landing is not None and log.jump < number:
                 step = step._replace(epoch_end=landing.epoch_end)
-            # The step that finds the book full is still kept, as the place to go on from.
+            # The step that finds the log full is still kept, as the place to go on from.
             full = len(kept) >= MAX_OPEN_STEPS or (
                 len(kept) >= _LEAST_PATIENCE and rows > MAX_OPEN_ROWS
             )
@@ -147,7 +211,7 @@ class Commits:
     ) -> None:
         """`handed` steps have been handed over. `why` says why only in order, where that is so."""
         number = None if step is None else whole_number("step", step)
-        places = None if rows is None else _places(rows)
+        places = None if rows is None else _places(rows, self.log.largest)
         with self._lock:
             log = self.log
             steps = log.open_before(handed)
@@ -163,9 +227,9 @@ class Commits:
                 )
             at = len(log.open_before(number))
             if at < len(steps) and steps[at].number == number:
-                self.log = _committed(log, at, places, why)
+                self.log = _with_commit(log, at, places, why)
             else:
-                self.log = _padding_committed(log, number, places, handed)
+                self.log = _with_padding_committed(log, number, places, handed)
 
     def check_use(self, saving: bool = False) -> None:
         """Tell a loop that does not commit, but not one that is still filling a deep pool."""
@@ -182,51 +246,50 @@ class Commits:
             )
 
 
-def _places(rows: Any) -> list[int]:
+def _places(rows: Any, most: int) -> list[int]:
+    """Of more than `most`, one is named twice or is not in the batch, so the rest is not read."""
     values = rows.tolist() if hasattr(rows, "tolist") else rows
     if not isinstance(values, Iterable):
         raise TypeError(f"rows must be a sequence of places in the batch, but got {rows!r}.")
-    return [whole_number("a place in rows", value) for value in values]
+    return [whole_number("a place in rows", value) for value in islice(values, most + 1)]
 
 
-def _committed(
+def _with_commit(
     log: CommitLog, at: int, places: list[int] | None, why: Callable[[], str | None]
 ) -> CommitLog:
     step = log.open[at]
-    left = frozenset(range(step.size)) - step.done
+    done = bytearray(step.done or step.size)
     for place in places or ():
         if place >= step.size:
             raise ValueError(
                 f"The batch of step {step.number} has {step.size} rows, so there is no row "
                 f"{place}. rows are places in the batch, counted from 0, and not dataset indices."
             )
-        if place not in left:
+        if done[place]:
             raise ValueError(f"Row {place} of step {step.number} is committed twice.")
-        left -= {place}
+        done[place] = True
     if places == []:
         return log
-    if places is None:
-        left = frozenset()
-    if step.dealt is None and (at or left):
+    first_open = -1 if places is None else done.find(0)
+    if step.dealt is None and (at or first_open >= 0):
         raise ValueError(
             f"Only whole steps can be committed here, oldest first, which is step "
             f"{log.open[0].number}: {why()}"
         )
     log = log._replace(newest=max(log.newest, step.number), waited=0)
-    if left and step.dealt and min(left) < len(step.dealt.rank_slices[step.rank]):
-        step = step._replace(done=frozenset(range(step.size)) - left)
-        return log._replace(open=(*log.open[:at], step, *log.open[at + 1 :]), by_rows=True)
-    padding = (*log.padding[1 - _PADDED_STEPS :], (step.number, left)) if left else log.padding
-    still_open = log.open[:at] + log.open[at + 1 :]
-    return log._replace(open=still_open, rows=log.rows - step.rows, padding=padding)
+    if first_open >= 0 and step.dealt is not None:
+        # Only an epoch's last step can have padding.
+        if not step.dealt.is_last or first_open < len(step.dealt.own_rows(step.rank).of_rank(0)):
+            step = step._replace(done=bytes(done))
+            return log._replace(open=(*log.open[:at], step, *log.open[at + 1 :]), by_rows=True)
+        log = log._replace(padding=(*log.padding[1 - _PADDED_STEPS :], (step.number, bytes(done))))
+    return log._replace(open=log.open[:at] + log.open[at + 1 :], rows=log.rows - step.rows)
 
 
-def _padding_committed(
+def _with_padding_committed(
     log: CommitLog, number: int, places: list[int] | None, handed: int
 ) -> CommitLog:
     """A loop need not commit padding, but it may, even after the step's last real row."""
-    padding = dict(log.padding)
-    left = padding.pop(number, frozenset())
     if number >= handed:
         raise ValueError(
             f"Step {number} has not been handed over; the next batch is step {handed}. Pass the "
@@ -237,48 +300,17 @@ def _padding_committed(
             f"Step {number} is from before the state was loaded. Its open rows come again under "
             "new step numbers; commit those."
         )
-    named = left if places is None else frozenset(places)
+    padding = dict(log.padding)
+    done = padding.pop(number, b"")
+    left = {place for place, is_done in enumerate(done) if not is_done}
+    named = left if places is None else set(places)
     if not left or not named <= left or len(named) < len(places or ()):
         raise ValueError(f"Step {number} is committed already.")
-    return log._replace(padding=(*padding.items(), (number, left - named)))
+    done = bytes(is_done or place in named for place, is_done in enumerate(done))
+    return log._replace(padding=(*padding.items(), (number, done)))
 
 
-class OpenRows(NamedTuple):
-    """Whose rows a backlog holds, so that the states of several ranks can be joined."""
-
-    frontier: int
-    """The first step that lies ahead of the cursor. Earlier ones are listed, or committed."""
-    carried: int
-    """Rows at the backlog's end that are from none of these steps."""
-    rank: int | None
-    """Who saved it, if single rows were committed: nothing is known of the other ranks' then."""
-    steps: dict[int, StepRows]
-
-
-def with_rows(
-    place: Place, listing: OpenRows | None, convert: Callable[[Any], Any]
-) -> tuple[Place, OpenRows | None]:
-    """The same, with `convert` applied to each list of indices."""
-
-    def converted(backlog: Backlog) -> Backlog:
-        return (
-            backlog._replace(rows=tuple(convert(list(backlog.rows)))) if backlog.rows else backlog
-        )
-
-    history = tuple(one._replace(backlog=converted(one.backlog)) for one in place.history)
-    if listing is not None:
-        steps = {
-            n: step._replace(rank_slices=convert(step.rank_slices))
-            for n, step in listing.steps.items()
-        }
-        listing = listing._replace(steps=steps)
-    return place._replace(history=history, backlog=converted(place.backlog)), listing
-
-
-_OLD_ROWS = 4096  # of earlier backlogs, which only serve to look their steps up
-
-EndOf = Callable[[int], int | None]
-"""Gives an epoch's length, if the cursor can be put back there."""
+# The place to save.
 
 
 class Committed(NamedTuple):
@@ -286,12 +318,6 @@ class Committed(NamedTuple):
     kept: Any = None
     """What the source kept of that place."""
     open_rows: OpenRows | None = None
-
-
-def dealt_in(queue: SampleQueue, step: Step, layout: Layout) -> StepRows:
-    return StepRows(
-        queue.rank_slices(step, layout), layout.split == "stride", not layout.batch_size
-    )
 
 
 def committed(log: CommitLog, now: SavePoint, end_of: EndOf) -> Committed:
@@ -308,30 +334,38 @@ def committed(log: CommitLog, now: SavePoint, end_of: EndOf) -> Committed:
     following = steps[len(listed)] if len(listed) < len(steps) else None
     then = following.before if following else now
     frontier, gone = then.place.step, excluded(live.edits)
-    still_open = {step.number: _still_open(step) for step in listed}
+    # After single rows, only all ranks' states together can be loaded. So each lists just its own
+    # rows of the steps that the join can look up.
+    records = _records_to_keep(live, number)
+    if len(records) >= MAX_RECORDS:
+        records = records[3:]  # The saved place's own record may push these out.
+    on_record = range(records[0].step, number) if log.by_rows and records else range(0)
+    still_open = {step.number: _still_open(step, step.number in on_record) for step in listed}
     carried = then.place.backlog.without(gone)
-    backlog = _backlog(still_open.values(), carried).without(gone)
+    backlog = backlog_of(still_open.values(), carried).without(gone)
     if len(backlog.rows) > len(carried.rows):
         landing = log.landing(frontier) if log.last_jump(live) < frontier else None
         epoch_end = following.epoch_end if following else landing and landing.epoch_end
-        then = epoch_end or then._replace(place=_inside_last_epoch(then.place, end_of))
-    place = _resumed(live, then.place, number, backlog, jumped=bool(listed))
-    if len(first.rank_slices) == 1 or not (listed or log.by_rows):
+        then = epoch_end or then._replace(place=inside_last_epoch(then.place, end_of))
+    place = resumed(live, then.place, number, backlog, jumped=bool(listed))
+    if first.layout.world_size == 1 or not (listed or log.by_rows):
         return Committed(place, then.kept)
     rank = steps[0].rank if log.by_rows else None
     return Committed(place, then.kept, OpenRows(frontier, len(carried.rows), rank, still_open))
 
 
-def _still_open(step: OpenStep) -> StepRows:
-    assert step.dealt is not None
-    rank_slices = list(step.dealt.rank_slices)
-    rank_slices[step.rank] = [
-        None if n in step.done else row for n, row in enumerate(rank_slices[step.rank])
-    ]
-    return step.dealt._replace(rank_slices=rank_slices)
+def _still_open(step: OpenStep, only_own: bool) -> StepRows:
+    dealt = step.dealt
+    assert dealt is not None
+    rows = dealt.own_rows(step.rank) if only_own and dealt.is_found_again else dealt.all_rows
+    if not step.done:
+        return rows
+    slices, own = list(rows.rank_slices), step.rank if rows.has_all_ranks else 0
+    slices[own] = [None if done else row for row, done in zip(slices[own], step.done, strict=False)]
+    return rows._replace(rank_slices=slices)
 
 
-def _backlog(steps: Iterable[StepRows], carried: Backlog) -> Backlog:
+def backlog_of(steps: Iterable[StepRows], carried: Backlog) -> Backlog:
     """The open rows in the order in which they were dealt, and then `carried`."""
     rows: list[Any] = []
     sizes: list[int] = []
@@ -343,22 +377,47 @@ def _backlog(steps: Iterable[StepRows], carried: Backlog) -> Backlog:
     return Backlog((*rows, *carried.rows), (*sizes, *carried.sizes))
 
 
-def _inside_last_epoch(place: Place, end_of: EndOf) -> Place:
+def inside_last_epoch(place: Place, end_of: EndOf) -> Place:
     """With open rows, an epoch is not over: `range(loader.epoch, epochs)` must still enter it."""
     end = None if place.position or not place.epoch else end_of(place.epoch - 1)
     return place._replace(epoch=place.epoch - 1, position=end) if end else place
 
 
-def _resumed(live: Place, then: Place, step: int, backlog: Backlog, jumped: bool) -> Place:
+def resumed(live: Place, then: Place, step: int, backlog: Backlog, jumped: bool) -> Place:
     """`then`'s cursor as step `step`, with the edits and the record of steps of `live`."""
-    history, room = [record for record in live.history if record.step < step], _OLD_ROWS
-    for number in reversed(range(len(history) - 1)):
-        if (room := room - len(history[number].backlog.rows)) < 0:
-            history = history[number + 1 :]
-            break
-    place = Place(then.epoch, then.position, step, tuple(history), backlog, live.edits)
+    history = _records_to_keep(live, step)
+    place = Place(then.epoch, then.position, step, history, backlog, live.edits)
     last = then.history[-1] if then.history else None
     if last is None:
         return place.recorded()
     leads_here = history and last.step < step and history[-1].revision == len(live.edits)
     return place if leads_here and not jumped else place.dealt_in(last.layout, jumped=True)
+
+
+def _records_to_keep(live: Place, step: int) -> tuple[Record, ...]:
+    history, room = live.records_before(step), _OLD_ROWS
+    for number in reversed(range(len(history) - 1)):
+        if (room := room - len(history[number].backlog.rows)) < 0:
+            return history[number + 1 :]
+    return history
+
+
+def with_rows(
+    place: Place, open_rows: OpenRows | None, convert: Callable[[Any], Any]
+) -> tuple[Place, OpenRows | None]:
+    """The same, with `convert` applied to each list of indices."""
+
+    def converted(backlog: Backlog) -> Backlog:
+        return backlog._replace(rows=tuple(convert(list(backlog.rows))) if backlog.rows else ())
+
+    history = tuple(
+        one._replace(backlog=converted(one.backlog)) if one.backlog.rows else one
+        for one in place.history
+    )
+    if open_rows is not None:
+        steps = {
+            number: step._replace(rank_slices=convert(step.rank_slices))
+            for number, step in open_rows.steps.items()
+        }
+        open_rows = open_rows._replace(steps=steps)
+    return place._replace(history=history, backlog=converted(place.backlog)), open_rows

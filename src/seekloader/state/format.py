@@ -1,26 +1,58 @@
-"""What a state holds, and the checks that it passes when it is read. See docs/state.md."""
+"""What a state holds, how it is written, and the checks that it passes when it is read.
+
+torch.distributed.checkpoint loads only the keys that a fresh state has, fails on one that the
+checkpoint lacks, and takes each key from a rank of its own choice. So the set of keys never
+changes, and one of them holds all that a load relies on: the JSON text of
+
+    [checksum, order, size, seed, epoch, position, step, params, history, {other fields}]
+
+The checksum is the CRC-32 of the text after the first comma. The other keys are for people to read.
+"""
 
 import json
 import zlib
+from base64 import b85decode, b85encode
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from seekloader.errors import MAX_COUNT, START_OVER, StateError, damaged, show, whole_number
-from seekloader.orders.dealing import NO_BACKLOG, Backlog, Layout, Split, Tail
+from seekloader.errors import MAX_COUNT, START_OVER, StateError, damaged, show
+from seekloader.orders.dealing import MAX_RANKS, NO_BACKLOG, Backlog, Layout, Split, Tail
 from seekloader.orders.edits import MAX_EXCLUDED, Exclusion, Growth
 from seekloader.orders.keys import MAX_SEED, MIN_SEED
 from seekloader.state.commits import OpenRows, StepRows
-from seekloader.state.history import MAX_EDITED_RECORDS, MAX_RECORDS, Place, Record, _write_edit
+from seekloader.state.history import MAX_RAMP_RECORDS, MAX_RECORDS, Place, Record
 from seekloader.state.upgrade import upgrade
+from seekloader.validate import (
+    expect,
+    read_as,
+    read_choice,
+    read_int,
+    read_ints,
+    read_list,
+    reading,
+)
+
+FORMAT, VERSION = "seekloader", 3
+KEYS = (
+    *("format", "version", "order", "size", "params", "seed"),
+    *("epoch", "position", "step", "history", "extra", "borrowed", "ranks"),
+)
+RECORD = "extra"
+"""The key that holds everything."""
+SHARDED = "sharded"
+"""The kind of a sharded stream's identity."""
 
 Fields = dict[str, Any]
 """JSON values by name. Those that most states lack are left out."""
 
-SHARDED = "sharded"
-"""The kind of a sharded stream's identity."""
-_MAX_WORLD, _MAX_BATCH = 2**24, 2**36
+_SHOWN = ("order", "size", "seed", "epoch", "position", "step")
+_ALWAYS = (*_SHOWN, "params", "history")
+_BLANK = dict.fromkeys(KEYS, "") | {"format": FORMAT, "version": VERSION}
+_MAX_BATCH = 2**63  # People pass sys.maxsize for one batch of all rows.
+_MAX_PACKED_BYTES = 256 * MAX_RAMP_RECORDS
 
 
 class Identity(NamedTuple):
@@ -48,7 +80,7 @@ class State(NamedTuple):
     borrowed: Any = None
     """An epoch that was begun by another library and runs in that library's order."""
     ranks: tuple[dict[str, Any], ...] = ()
-    """What differs by rank. Each entry has "rank" and "world_size"; see `merge`."""
+    """What differs by rank. Each entry has "rank" and "world_size"; see joining.py."""
     open_rows: OpenRows | None = None
     """Whose rows the place's backlog holds, if ranks may have committed differently."""
     rows: Rows | None = None
@@ -65,106 +97,14 @@ class State(NamedTuple):
     datasets: list[Any] | None = None
     """For each dataset, a dict of what the program has set in it, if anything. Or the epoch that it
     was given, and how far the loader counts ahead."""
+    batch_sizes: tuple[int, int] | None = None
+    """The size that the loader was built with and the one last set, if they differ."""
 
     def of_rank(self, rank: int) -> dict[str, Any] | None:
         return next((entry for entry in self.ranks if entry["rank"] == rank), None)
 
 
 _OPTIONAL = {name: value for name, value in State._field_defaults.items() if name != "open_rows"}
-
-
-def encode(state: State) -> dict[str, Any]:
-    (kind, size, params), place = state.identity, state.place
-    fields = {"order": kind, "size": size, "params": params, "seed": state.seed}
-    fields |= {"epoch": place.epoch, "position": place.position, "step": place.step}
-    fields["history"] = [[*record[:3], *record.layout] for record in place.history]
-    if state.rows is not None and not state.rows.fingerprint:
-        state = state._replace(rows=None)
-    optional = _unless_default({name: getattr(state, name) for name in _OPTIONAL})
-    return seal(fields | write_course(place, state.open_rows) | optional)
-
-
-def _unless_default(fields: Fields) -> Fields:
-    return {name: value for name, value in fields.items() if value != _OPTIONAL[name]}
-
-
-def is_state(value: object) -> bool:
-    """Whether `value` claims to be one of our states, sound or not."""
-    marker = value.get("format") if isinstance(value, Mapping) else None
-    return isinstance(marker, str) and marker == FORMAT
-
-
-def decode(saved: Any) -> State:
-    """Check a saved state in full, and return it."""
-    if not is_state(saved):
-        found = f"keys {show(list(saved))}" if isinstance(saved, Mapping) else show(saved)
-        raise StateError(
-            f"This is not a seekloader state: it has no format key of {FORMAT!r} (got {found}). "
-            "Pass what loader.state_dict() returned, not the checkpoint that holds it."
-        )
-    fields = _fields_of(saved)
-    take = fields.pop
-    identity = Identity(
-        _typed("order", take("order"), str),
-        _number("size", take("size")),
-        _typed("params", take("params"), dict),
-    )
-    seed = read_seed(take("seed"))
-    place, listing = _place(fields)
-    named = take("named", None)
-    state = State(
-        identity,
-        seed,
-        place,
-        extra=_typed("extra", take("extra", None), dict | None),
-        borrowed=_typed("borrowed", take("borrowed", None), dict | None),
-        ranks=_ranks(_typed("ranks", take("ranks", []), list)),
-        open_rows=listing,
-        rows=read_rows(take("rows", None)),
-        split=_typed("split", take("split", False), bool),
-        draws_by_rank=_typed("draws_by_rank", take("draws_by_rank", False), bool),
-        committers=_number("committers", take("committers", 1), 1, _MAX_WORLD),
-        named=None if named is None else _number("the named epoch", named),
-        passes=_number("passes", take("passes", 0)),
-        datasets=_datasets(take("datasets", None)),
-    )
-    if fields:
-        raise StateError(
-            f"This state holds {show(sorted(fields))}, which this seekloader does not know. "
-            "Upgrade seekloader."
-        )
-    return state
-
-
-def _fields_of(saved: Mapping[str, Any]) -> Fields:
-    version = saved.get("version")
-    if type(version) is not int or version < 1:
-        raise damaged(f"version is {show(version)}")
-    if version > VERSION:
-        raise StateError(
-            f"This state, of format version {show(version)}, is newer than this seekloader, which "
-            f"reads versions up to {VERSION}. Upgrade seekloader."
-        )
-    check_keys(saved)
-    return unseal(saved) if version == VERSION else upgrade(saved)
-
-
-def read_seed(saved: Any) -> int:
-    return _number("seed", saved, MIN_SEED, MAX_SEED)
-
-
-def read_rows(saved: Any) -> Rows | None:
-    if saved is None:
-        return None
-    if not (isinstance(saved, list) and len(saved) == 2 and isinstance(saved[1], str)):
-        raise damaged(f"the rows' fingerprint is {show(saved)}")
-    return Rows(_number("the number of rows", saved[0]), saved[1])
-
-
-def has_exclusions(saved: Any) -> bool:
-    """Whether `saved` is one of our states, of a run that has excluded rows."""
-    edits = decode(saved).place.edits if is_state(saved) else ()
-    return any(isinstance(edit, Exclusion) for edit in edits)
 
 
 def check_identity(saved: Identity, here: Identity) -> None:
@@ -191,109 +131,159 @@ def check_identity(saved: Identity, here: Identity) -> None:
     )
 
 
-def _place(fields: Fields) -> tuple[Place, OpenRows | None]:
-    """It takes what it reads out of `fields`."""
-    epoch, position, step = (_number(key, fields.pop(key)) for key in ("epoch", "position", "step"))
-    queue = {name: fields.pop(name) for name in COURSE if name in fields}
-    records = _typed("history", fields.pop("history"), list)
-    most = MAX_EDITED_RECORDS if queue else MAX_RECORDS
-    place = Place(epoch, position, step, _history(records, step, most))
-    try:
-        return read_course(place, queue) if queue else (place, None)
-    except (TypeError, ValueError) as error:
-        raise damaged("its open, appended or excluded rows cannot be read") from error
+# Writing.
 
 
-def _datasets(pairs: Any) -> list[Any] | None:
-    for pair in _typed("datasets", pairs, list | None) or ():
-        is_pair = isinstance(pair, list) and [*map(type, pair)] == [int, int]
-        if not (is_pair or isinstance(pair, dict | None)):
-            raise damaged(f"a dataset's epoch is {show(pair)}")
-    return None if pairs is None else list(pairs)
+def encode(state: State) -> dict[str, Any]:
+    return seal(fields_of(state))
 
 
-def _history(rows: list[Any], step: int, most: int) -> tuple[Record, ...]:
-    if len(rows) > most:
-        raise damaged(f"history has {len(rows)} records")
-    records: list[Record] = []
-    for row in rows:
-        if not isinstance(row, list) or len(row) != 8:
-            raise damaged(f"history holds {show(row)}")
-        tail, drop_last, split = row[5:]
-        if (
-            tail not in get_args(Tail)
-            or split not in get_args(Split)
-            or type(drop_last) is not bool
-        ):
-            raise damaged(f"history holds {show(row)}")
-        batch_size = _number("a batch size in history", row[3], int(split != "whole"), _MAX_BATCH)
-        world_size = _number("a world size in history", row[4], 1, _MAX_WORLD)
-        records.append(
-            Record(
-                _number("a step in history", row[0], records[-1].step + 1 if records else 0, step),
-                _number("an epoch in history", row[1]),
-                _number("a position in history", row[2]),
-                Layout(batch_size, world_size, tail, drop_last, split),
-            )
-        )
-    return tuple(records)
-
-
-def _ranks(entries: list[Any]) -> tuple[dict[str, Any], ...]:
-    for entry in entries:
-        if not isinstance(entry, dict):
-            raise damaged(f"ranks holds {show(entry)}")
-        world_size = _number("a world size in ranks", entry.get("world_size"), 1, _MAX_WORLD)
-        _number("a rank in ranks", entry.get("rank"), 0, world_size - 1)
-    return tuple(entries)
-
-
-def _number(name: str, value: Any, low: int = 0, high: int = MAX_COUNT) -> int:
-    if type(value) is not int or not low <= value <= high:
-        raise damaged(f"{name} is {show(value)}, not an integer from {low} to {high}")
-    return value
-
-
-def _typed(name: str, value: Any, expected: Any) -> Any:
-    if not isinstance(value, expected):
-        raise damaged(f"{name} is {show(value)}")
-    return value
-
-
-FORMAT, VERSION = "seekloader", 3
-KEYS = (
-    *("format", "version", "order", "size", "params", "seed"),
-    *("epoch", "position", "step", "history", "extra", "borrowed", "ranks"),
-)
-RECORD = "extra"
-"""The key that holds everything."""
-
-
-_SHOWN = ("order", "size", "seed", "epoch", "position", "step")
-_ALWAYS = (*_SHOWN, "params", "history")
-_BLANK = dict.fromkeys(KEYS, "") | {"format": FORMAT, "version": VERSION}
+def fields_of(state: State) -> Fields:
+    (kind, size, params), place = state.identity, state.place
+    fields = {"order": kind, "size": size, "params": params, "seed": state.seed}
+    fields |= {"epoch": place.epoch, "position": place.position, "step": place.step}
+    records = [(one.step, one.epoch, one.position, *one.layout) for one in place.history]
+    fields["history"] = [*map(list, records[-MAX_RECORDS:])]
+    backlogs = {one.step: one.backlog for one in place.history if one.backlog.rows}
+    backlogs[place.step] = place.backlog
+    rare = {
+        "earlier": _pack_records(tuple(records[:-MAX_RECORDS])),
+        "edits": [_write_edit(edit) for edit in place.edits],
+        "revisions": [record.revision for record in place.history] if place.edits else [],
+        "backlogs": [[step, *backlog] for step, backlog in backlogs.items() if backlog.rows],
+        "listing": state.open_rows and _write_open_rows(state.open_rows),
+    }
+    if state.rows is not None and not state.rows.fingerprint:
+        state = state._replace(rows=None)
+    optional = {name: getattr(state, name) for name in _OPTIONAL}
+    fields |= {name: value for name, value in rare.items() if value}
+    return fields | {name: value for name, value in optional.items() if value != _OPTIONAL[name]}
 
 
 def seal(fields: Fields) -> dict[str, Any]:
     others = {name: fields[name] for name in sorted(fields) if name not in _ALWAYS}
     text = json.dumps([*(fields[name] for name in _ALWAYS), others], separators=(",", ":"))[1:]
-    return _around(fields) | {RECORD: f"[{_checksum(text)},{text}"}
+    return _for_people(fields) | {RECORD: f"[{_checksum(text)},{text}"}
 
 
-def unseal(saved: Mapping[str, Any]) -> Fields:
+def _for_people(fields: Fields) -> dict[str, Any]:
+    return _BLANK | {name: fields[name] for name in _SHOWN}
+
+
+def _checksum(text: str) -> int:
+    return zlib.crc32(text.encode(errors="surrogatepass"))
+
+
+@lru_cache(maxsize=4)  # A loop may save at every step.
+def _pack_records(records: tuple[tuple[Any, ...], ...]) -> str:
+    """Each number as how far it is from `_expected`, which in a ramp is little and regular."""
+    rows, last = [], _NO_RECORD
+    for record in records:
+        expected = _expected(last, *record[:2])
+        rows.append([*(a - b for a, b in zip(record, expected, strict=False)), *record[5:]])
+        last = record
+    columns = json.dumps([*zip(*rows, strict=True)], separators=(",", ":"))
+    return b85encode(zlib.compress(columns.encode())).decode() if records else ""
+
+
+_NO_RECORD: tuple[Any, ...] = (0, 0, 0, 0, 0)
+
+
+def _expected(last: tuple[Any, ...], step: int, epoch: int) -> tuple[int, ...]:
+    """The numbers of the record before, with the position that it leads to at `step`."""
+    last_step, last_epoch, position, batch_size, world_size, *_ = last
+    position += (step - last_step) * batch_size * world_size
+    return last_step, last_epoch, position if epoch == last_epoch else 0, batch_size, world_size
+
+
+def _write_edit(edit: Exclusion | Growth) -> dict[str, Any]:
+    if isinstance(edit, Growth):
+        return {"appended": edit}
+    return {"excluded": np.diff(edit.rows, prepend=0).tolist()}
+
+
+def _write_open_rows(rows: OpenRows) -> list[Any]:
+    steps = [
+        [number, one.rank_slices, one.strided, one.whole]
+        + ([] if one.has_all_ranks else [one.world_size])
+        for number, one in rows.steps.items()
+    ]
+    return [rows.frontier, rows.carried, rows.rank, steps]
+
+
+# Reading.
+
+
+def is_state(value: object) -> bool:
+    """Whether `value` claims to be one of our states, sound or not."""
+    marker = value.get("format") if isinstance(value, Mapping) else None
+    return isinstance(marker, str) and marker == FORMAT
+
+
+def decode(saved: Any) -> State:
+    """Check a saved state in full, and return it."""
+    fields = unseal(saved)
+    take = fields.pop
+
+    def unless_absent(name: str, read: Any, *arguments: Any, **keywords: Any) -> Any:
+        value = take(name, None)
+        return _OPTIONAL[name] if value is None else read(name, value, *arguments, **keywords)
+
+    kind, size = read_as("order", take("order"), str), read_int("size", take("size"))
+    identity = Identity(kind, size, read_as("params", take("params"), dict))
+    seed, place = read_seed(take("seed")), _take_place(fields)
+    batch_sizes = unless_absent("batch_sizes", read_ints, 1, length=2)
+    state = State(
+        identity,
+        seed,
+        place,
+        extra=unless_absent("extra", read_as, dict),
+        borrowed=unless_absent("borrowed", read_as, dict),
+        ranks=tuple(map(_read_entry, unless_absent("ranks", read_list))),
+        open_rows=_read_open_rows(take("listing"), place) if "listing" in fields else None,
+        rows=read_rows(take("rows", None)),
+        split=unless_absent("split", read_as, bool),
+        draws_by_rank=unless_absent("draws_by_rank", read_as, bool),
+        committers=unless_absent("committers", read_int, 1, MAX_RANKS),
+        named=unless_absent("named", read_int),
+        passes=unless_absent("passes", read_int),
+        datasets=unless_absent("datasets", _read_datasets),
+        batch_sizes=batch_sizes and tuple(batch_sizes),
+    )
+    if fields:
+        raise StateError(
+            f"This state holds {show(sorted(fields))}, which this seekloader does not know. "
+            "Upgrade seekloader."
+        )
+    return state
+
+
+def unseal(saved: Any) -> Fields:
     """The fields that were sealed, if no value has changed since."""
-    check_keys(saved)
-    if not isinstance(record := saved[RECORD], str):
-        raise damaged(f"{RECORD} is {show(record)}, not JSON text")
-    checksum, _, text = record.partition(",")
+    if not is_state(saved):
+        found = f"keys {show(list(saved))}" if isinstance(saved, Mapping) else show(saved)
+        raise StateError(
+            f"This is not a seekloader state: it has no format key of {FORMAT!r} (got {found}). "
+            "Pass what loader.state_dict() returned, not the checkpoint that holds it."
+        )
+    version = saved.get("version")
+    if type(version) is int and version > VERSION:
+        raise StateError(
+            f"This state, of format version {show(version)}, is newer than this seekloader, which "
+            f"reads versions up to {VERSION}. Upgrade seekloader."
+        )
+    read_int("version", version, 1, VERSION)
+    if odd := set(saved) ^ set(KEYS):
+        raise damaged(f"the keys {show(sorted(map(str, odd)))} are missing or unknown")
+    if version < VERSION:
+        return upgrade(saved)
+    checksum, _, text = read_as(RECORD, saved[RECORD], str).partition(",")
     if checksum != f"[{_checksum(text)}":
         raise damaged("its checksum does not match, so it has been changed or cut short")
-    try:
+    with reading(RECORD):
         *values, others = json.loads(f"[{text}")
         fields = {**others, **dict(zip(_ALWAYS, values, strict=True))}
-    except (TypeError, ValueError, RecursionError):
-        raise damaged(f"{RECORD} is {show(record)}") from None
-    for key, value in _around(fields).items():
+    for key, value in _for_people(fields).items():
         if key != RECORD and (type(saved[key]) is not type(value) or saved[key] != value):
             raise StateError(
                 f"This state is damaged: {key} is {show(saved[key])}, but was saved as "
@@ -305,83 +295,118 @@ def unseal(saved: Mapping[str, Any]) -> Fields:
     return fields
 
 
-def check_keys(saved: Mapping[str, Any]) -> None:
-    if odd := set(saved) ^ set(KEYS):
-        raise damaged(f"the keys {show(sorted(map(str, odd)))} are missing or unknown")
+def read_seed(saved: Any) -> int:
+    return read_int("seed", saved, MIN_SEED, MAX_SEED)
 
 
-def _around(fields: Fields) -> dict[str, Any]:
-    return _BLANK | {name: fields[name] for name in _SHOWN}
+def read_rows(saved: Any) -> Rows | None:
+    if saved is None:
+        return None
+    size, text = read_list("the rows' fingerprint", saved, 2)
+    return Rows(read_int("the number of rows", size), read_as("the rows' fingerprint", text, str))
 
 
-def _checksum(text: str) -> int:
-    return zlib.crc32(text.encode(errors="surrogatepass"))
+def has_exclusions(saved: Any) -> bool:
+    """Whether `saved` is one of our states, of a run that has excluded rows."""
+    edits = decode(saved).place.edits if is_state(saved) else ()
+    return any(isinstance(edit, Exclusion) for edit in edits)
 
 
-COURSE = ("edits", "revisions", "backlogs", "listing")
-"""The fields that `write_course` may return."""
+def _take_place(fields: Fields) -> Place:
+    """It takes what it reads out of `fields`."""
+    take = fields.pop
+    epoch, position, step = (read_int(name, take(name)) for name in ("epoch", "position", "step"))
+    rows = _unpack_records(take("earlier", "")) + read_list("history", take("history"))
+    expect(len(rows) <= MAX_RAMP_RECORDS, f"history has {len(rows)} records")
+    with reading("its record of open, appended or excluded rows"):
+        edits = tuple(map(_read_edit, take("edits", ())))
+        backlogs = {at: _read_backlog(*rest) for at, *rest in take("backlogs", ())}
+    revisions = read_ints("revisions", take("revisions", [0] * len(rows)), length=len(rows))
+    in_order = revisions == sorted(revisions) and revisions[-1:] in ([], [len(edits)])
+    expect(in_order, "its history does not fit its appended or excluded rows")
+    history: list[Record] = []
+    for row, revision in zip(rows, revisions, strict=True):
+        record = _read_record(row, history[-1].step + 1 if history else 0, step)
+        backlog = backlogs.get(record.step, NO_BACKLOG)
+        history.append(record._replace(backlog=backlog, revision=revision))
+    return Place(epoch, position, step, tuple(history), backlogs.get(step, NO_BACKLOG), edits)
 
 
-def write_course(place: Place, listing: OpenRows | None) -> dict[str, Any]:
-    """What the cursor and the records' first fields do not tell. Empty for most runs."""
-    backlogs = {record.step: record.backlog for record in place.history}
-    backlogs[place.step] = place.backlog
-    found = {
-        "edits": [_write_edit(edit) for edit in place.edits],
-        "revisions": [record.revision for record in place.history] if place.edits else [],
-        "backlogs": [[step, *backlog] for step, backlog in backlogs.items() if backlog.rows],
-        "listing": listing and [*listing[:3], [[n, *step] for n, step in listing.steps.items()]],
-    }
-    return {name: value for name, value in found.items() if value}
+@reading("its earlier history")
+def _unpack_records(text: Any) -> list[Any]:
+    if text == "":
+        return []
+    try:
+        columns = zlib.decompressobj().decompress(b85decode(text), _MAX_PACKED_BYTES)
+    except zlib.error as error:
+        raise ValueError from error
+    records, last = [], _NO_RECORD
+    for row in zip(*json.loads(columns), strict=True):
+        numbers = read_ints("a record of history", row[:5], -_MAX_BATCH * 2, _MAX_BATCH * 2)
+        expected = _expected(last, last[0] + numbers[0], last[1] + numbers[1])
+        records.append(last := (*map(sum, zip(numbers, expected, strict=True)), *row[5:]))
+    return records
 
 
-def read_course(place: Place, saved: dict[str, Any]) -> tuple[Place, OpenRows | None]:
-    """`place` with what `write_course` returned."""
-    edits = tuple(_read_edit(edit) for edit in saved.get("edits", ()))
-    revisions = saved.get("revisions", [0] * len(place.history))
-    _expect(revisions == sorted(revisions) and revisions[-1:] in ([], [len(edits)]))
-    backlogs = {step: _read_backlog(*rest) for step, *rest in saved.get("backlogs", ())}
-    history = tuple(
-        record._replace(
-            backlog=backlogs.get(record.step, NO_BACKLOG), revision=whole_number("", revision)
-        )
-        for record, revision in zip(place.history, revisions, strict=True)
+def _read_record(row: Any, first_step: int, last_step: int) -> Record:
+    step, epoch, position, size, ranks, tail, drop_last, split = read_list("history", row, 8)
+    layout = Layout(
+        read_int("a batch size in history", size, int(split != "whole"), _MAX_BATCH),
+        read_int("a world size in history", ranks, 1, MAX_RANKS),
+        read_choice("a tail in history", tail, get_args(Tail)),
+        read_as("drop_last in history", drop_last, bool),
+        read_choice("a split in history", split, get_args(Split)),
     )
-    backlog = backlogs.get(place.step, NO_BACKLOG)
-    place = place._replace(history=history, backlog=backlog, edits=edits)
-    return place, _read_listing(backlog, *saved["listing"]) if "listing" in saved else None
+    return Record(
+        read_int("a step in history", step, first_step, last_step),
+        read_int("an epoch in history", epoch),
+        read_int("a position in history", position),
+        layout,
+    )
 
 
 def _read_edit(saved: Any) -> Exclusion | Growth:
-    ((kind, values),) = dict(saved).items()
-    if kind == "appended":
-        return Growth(*(whole_number("", value) for value in values))
-    _expect(kind == "excluded" and 0 < len(values) <= MAX_EXCLUDED)
-    _expect(set(map(type, values)) == {int} and values[0] >= 0 and sum(values) <= MAX_COUNT)
-    _expect(min(values[1:], default=1) > 0)
-    return Exclusion(np.cumsum(np.array(values, dtype=np.int64)))
+    ((kind, values),) = saved.items()
+    if read_choice("an edit", kind, ("appended", "excluded")) == "appended":
+        return Growth(*read_ints("the record of appended rows", values, length=3))
+    gaps = read_ints("the list of excluded rows", values)
+    rising = 0 < len(gaps) <= MAX_EXCLUDED and 0 not in gaps[1:] and sum(gaps) <= MAX_COUNT
+    expect(rising, "its excluded rows are not a rising list")
+    return Exclusion(np.cumsum(np.array(gaps, dtype=np.int64)))
 
 
 def _read_backlog(rows: Any, sizes: Any) -> Backlog:
-    sizes = tuple(whole_number("", size, 1) for size in sizes)
-    _expect(isinstance(rows, list) and sum(sizes) in (0, len(rows)))
-    return Backlog(tuple(rows), sizes)
+    rows, sizes = read_list("the list of open rows", rows), read_ints("their batches", sizes, 1)
+    expect(sum(sizes) in (0, len(rows)), "its open rows do not fill their batches")
+    return Backlog(tuple(rows), tuple(sizes))
 
 
-def _read_listing(backlog: Backlog, frontier: Any, carried: Any, rank: Any, steps: Any) -> OpenRows:
-    for _, rank_slices, _, _ in steps:
-        _expect(
-            isinstance(rank_slices, list)
-            and all(isinstance(rank_slice, list) for rank_slice in rank_slices)
-        )
+@reading("its record of whose rows are open")
+def _read_open_rows(saved: Any, place: Place) -> OpenRows:
+    frontier, carried, rank, listed = saved
+    steps = {}
+    for number, rank_slices, strided, whole, *ranks in listed:
+        slices = read_list("an open step", rank_slices, 1 if ranks else None)
+        slices = [read_list("a rank's open rows", rows) for rows in slices]
+        (world_size,) = read_ints("an open step's ranks", ranks, 2, MAX_RANKS) or [len(slices)]
+        steps[read_int("an open step", number)] = StepRows(slices, strided, whole, world_size)
     return OpenRows(
-        whole_number("", frontier),
-        whole_number("", carried, 0, len(backlog.rows)),
-        None if rank is None else whole_number("", rank),
-        {whole_number("", number): StepRows(*step) for number, *step in steps},
+        read_int("the step after the open ones", frontier),
+        read_int("the number of carried rows", carried, 0, len(place.backlog.rows)),
+        None if rank is None else read_int("the rank of the open rows", rank),
+        steps,
     )
 
 
-def _expect(sound: bool) -> None:
-    if not sound:
-        raise ValueError
+def _read_entry(entry: Any) -> dict[str, Any]:
+    entry = read_as("an entry in ranks", entry, dict)
+    world_size = read_int("a world size in ranks", entry.get("world_size"), 1, MAX_RANKS)
+    read_int("a rank in ranks", entry.get("rank"), 0, world_size - 1)
+    return dict(entry)
+
+
+def _read_datasets(name: str, saved: Any) -> list[Any]:
+    for one in (datasets := read_list(name, saved)):
+        if not isinstance(one, dict | None):
+            read_ints("a dataset's epoch", one, -_MAX_BATCH, _MAX_BATCH, length=2)
+    return datasets

@@ -1,21 +1,20 @@
 """A run's place, and the records that let any of its steps be found again."""
 
 import zlib
-from typing import Any, NamedTuple
+from bisect import bisect_left
+from itertools import pairwise
+from operator import attrgetter
+from typing import NamedTuple
 
-import numpy as np
-
-from seekloader.orders.dealing import (
-    NO_BACKLOG,
-    Backlog,
-    Layout,
-    Step,
-)
-from seekloader.orders.edits import Edits, Exclusion, Growth, compacted
+from seekloader.orders.dealing import NO_BACKLOG, Backlog, Layout, Step
+from seekloader.orders.edits import Edits, Exclusion, Growth, compacted, excluded, with_edit
+from seekloader.orders.keys import digest
 
 MAX_RECORDS = 64
 MAX_EDITED_RECORDS = 1024
 """Each edit adds a record, and a loop may exclude rows at every step."""
+MAX_RAMP_RECORDS = 4096
+"""Each change of layout makes room for itself and for one jump, up to this many records."""
 
 
 class Record(NamedTuple):
@@ -53,6 +52,9 @@ class Place(NamedTuple):
         """What tells two places of one run apart, if other rows come next."""
         return self.epoch, self.position, len(self.backlog.rows)
 
+    def records_before(self, step: int) -> tuple[Record, ...]:
+        return self.history[: bisect_left(self.history, step, key=attrgetter("step"))]
+
     def moved(self, epoch: int, position: int = 0, backlog: Backlog | None = None) -> "Place":
         """The place after a jump. The backlog comes along unless another is given."""
         place = self._replace(epoch=epoch, position=position, backlog=backlog or self.backlog)
@@ -78,19 +80,25 @@ class Place(NamedTuple):
         """The same place, with `layout` on record for the steps from here on."""
         if self.history and self.history[-1].layout == layout and not jumped:
             return self
-        earlier = [record for record in self.history if record.step < self.step]
         record = Record(self.step, self.epoch, self.position, layout, self.backlog, len(self.edits))
-        most = MAX_EDITED_RECORDS if self.edits else MAX_RECORDS
-        return self._replace(history=(*earlier[1 - most :], record))
+        history = (*self.records_before(self.step), record)
+        room = MAX_EDITED_RECORDS if self.edits else MAX_RECORDS
+        if len(history) > room:
+            room += 2 * sum(one.layout != other.layout for one, other in pairwise(history))
+        return self._replace(history=history[-min(room, MAX_RAMP_RECORDS) :])
 
     def edited(self, edit: Exclusion | Growth) -> "Place":
         """The same place with the data changed. Edits that no record tells apart are merged."""
         backlog = self.backlog.without(edit.rows) if isinstance(edit, Exclusion) else self.backlog
-        place = self._replace(edits=(*self.edits, edit), backlog=backlog).recorded()
+        earlier = self.records_before(self.step)
+        edits = with_edit(self.edits, edit, earlier[-1].revision if earlier else 0)
+        place = self._replace(edits=edits, backlog=backlog).recorded()
         past = place.history[0].revision if place.history else len(place.edits)
+        if past <= len(place.history) // 16:  # It would not pay to renumber all the records.
+            return place
         first_epoch = min([place.epoch, *(record.epoch for record in place.history)])
         merged = compacted(place.edits[:past], first_epoch)
-        if not (fewer := past - len(merged)):
+        if (fewer := past - len(merged)) <= 0:
             return place
         history = (record._replace(revision=record.revision - fewer) for record in place.history)
         return place._replace(history=tuple(history), edits=merged + place.edits[past:])
@@ -98,11 +106,7 @@ class Place(NamedTuple):
 
 def fingerprint(place: Place) -> int:
     """Equal on ranks that have the same edits and backlog."""
-    parts = [_write_edit(edit) for edit in place.edits]
-    return zlib.crc32(repr((parts, place.backlog)).encode()) if parts or place.backlog.rows else 0
-
-
-def _write_edit(edit: Exclusion | Growth) -> dict[str, Any]:
-    if isinstance(edit, Growth):
-        return {"appended": edit}
-    return {"excluded": np.diff(edit.rows, prepend=0).tolist()}
+    if not (place.edits or place.backlog.rows):
+        return 0
+    growths = [edit for edit in place.edits if isinstance(edit, Growth)]
+    return zlib.crc32(repr((growths, digest(excluded(place.edits)), place.backlog)).encode())

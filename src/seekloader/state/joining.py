@@ -1,59 +1,118 @@
-"""One state from those of several ranks."""
+"""One state from those of several ranks. Nothing else joins states.
+
+Mostly the ranks' entries are put side by side. Only the ranks of a table can have committed
+different rows of one order, and then all that any of them has left open becomes the backlog.
+"""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from seekloader.errors import START_OVER, StateError
+from seekloader.errors import MAX_COUNT, START_OVER, StateError
 from seekloader.orders.dealing import Backlog
-from seekloader.orders.edits import excluded
+from seekloader.orders.edits import Edits, excluded
 from seekloader.state.commits import (
-    Committed,
-    EndOf,
+    DealtStep,
     OpenRows,
     StepRows,
-    _backlog,
-    _inside_last_epoch,
-    _resumed,
+    backlog_of,
+    inside_last_epoch,
+    resumed,
+    with_rows,
 )
 from seekloader.state.format import (
     SHARDED,
+    Fields,
     Identity,
     State,
+    check_identity,
     decode,
     encode,
+    fields_of,
 )
 from seekloader.state.history import Place
+from seekloader.state.lookup import EpochLookup, locate
+from seekloader.validate import reading
+
+_SAME_STEPS = "Save when all ranks have committed the same steps."
 
 
-def merge(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The first state with the `ranks` entries of all, so that each rank can load it.
+class Table(Protocol):
+    """What only a table's sampler knows."""
 
-    A rank that reads by itself, and stands elsewhere than the first, has its state in its entry.
+    def has_place_of_its_own(self, entry: dict[str, Any]) -> bool:
+        """Whether a rank's entry only holds at the step at which it was saved."""
+
+    def check_in_step(self, states: Sequence[State]) -> None:
+        """Raise if more than an epoch's uneven end sets these states apart."""
+
+    def epochs(
+        self, slowest: State, furthest: State
+    ) -> AbstractContextManager[Callable[[Edits], EpochLookup]]:
+        """A context in which the saved run's steps between these two can be looked up."""
+
+    def extra_at(self, place: Place, states: Sequence[State]) -> Any:
+        """In that context: the `extra` for `place`, from the first of `states` that has it."""
+
+    def from_plain(self, rows: Any) -> Any: ...
+
+    def to_plain(self, rows: Any) -> Any: ...
+
+
+def join(
+    states: Sequence[State],
+    *,
+    all_ranks: bool = False,
+    uneven: bool = False,
+    table: Table | None = None,
+) -> State:
+    """One state that each of these ranks can load. It is the first, with the entries of all.
+
+    Args:
+        all_ranks: They are meant to be those of a run's ranks, in order, and are checked for that.
+        uneven: Ranks may stand at different steps, as `tail="exact"` allows.
+        table: With it, ranks may have committed differently.
     """
-    found = [decode(state) for state in states]
-    first, entries = _common(found[0]), dict[int, dict[str, Any]]()
-    for state in found:
-        alone = not (state.split or _has_own_places(state)) and _common(state) != first
-        own = {"state": encode(state._replace(ranks=()))} if alone else {}
-        entries |= {entry["rank"]: own | entry for entry in state.ranks}
-    return encode(found[0]._replace(ranks=tuple(entries[rank] for rank in sorted(entries))))
+    if not all_ranks:
+        return _side_by_side(states)
+    _check_one_run(states)
+    entries = {entry["rank"]: entry for state in states for entry in state.ranks}
+    if table is not None and not any(map(table.has_place_of_its_own, entries.values())):
+        bare = [state._replace(ranks=()) for state in states]
+        first = fields_of(bare[0])
+        if any(fields_of(state) != first for state in bare):
+            return _with_all_open_rows(bare, table)._replace(ranks=tuple(entries.values()))
+    steps = [state.place.step for state in states]
+    # What counts for a sharded stream is the tail that it was saved with.
+    if len(set(steps)) > 1 and not (uneven or all(map(_ends_apart, states))):
+        raise StateError(
+            f"The ranks' states are from different steps ({steps}), and the rows in between "
+            f"cannot be read again by index. {_SAME_STEPS}"
+        )
+    if table is not None:
+        table.check_in_step(states)
+    return _side_by_side(states)
 
 
-def merges_whole(states: Sequence[dict[str, Any]]) -> bool:
-    """Whether `merge` keeps all that each state says."""
-    found = [decode(state) for state in states]
-    first = _common(found[0])
+def merge(saved: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """`join`, for states as `state_dict` returns them."""
+    return encode(join([decode(state) for state in saved]))
+
+
+def fit_side_by_side(states: Sequence[State]) -> bool:
+    """Whether `join`, unchecked, keeps all that each state says."""
+    first = _shared(states[0])
     return all(
-        (state.ranks and (not state.split or _has_own_places(state))) or _common(state) == first
-        for state in found
+        (state.ranks and (not state.split or _has_own_places(state))) or _shared(state) == first
+        for state in states
     )
 
 
 def of_one_rank(state: State, rank: int, world_size: int) -> State:
-    """`state`, unless `merge` has put several ranks' states in it. Then it is this rank's."""
+    """`state`, unless `join` has put several ranks' states in it. Then it is this rank's."""
     if not any("state" in entry for entry in state.ranks):
         return state
     entry = state.of_rank(rank)
@@ -63,20 +122,33 @@ def of_one_rank(state: State, rank: int, world_size: int) -> State:
             f"and stood at different places, and it holds none for rank {rank} of {world_size}. "
             f"Load it on the ranks that saved it. {START_OVER}"
         )
-    own = decode(entry.pop("state")) if "state" in entry else state
-    return own._replace(ranks=(entry,))
+    own = decode(entry["state"]) if "state" in entry else state
+    return own._replace(ranks=({name: entry[name] for name in entry if name != "state"},))
 
 
-def _common(state: State) -> dict[str, Any]:
-    return encode(state._replace(seed=0, ranks=()))
+def _side_by_side(states: Sequence[State]) -> State:
+    """A rank that reads by itself, and stands apart from the first, has its state in its entry."""
+    first, entries = _shared(states[0]), dict[int, dict[str, Any]]()
+    for state in states:
+        alone = not (state.split or _has_own_places(state)) and _shared(state) != first
+        own = {"state": encode(state._replace(ranks=()))} if alone else {}
+        entries |= {entry["rank"]: own | entry for entry in state.ranks}
+    return states[0]._replace(ranks=tuple(entries[rank] for rank in sorted(entries)))
+
+
+def _shared(state: State) -> Fields:
+    return fields_of(state._replace(seed=0, ranks=()))
 
 
 def _has_own_places(state: State) -> bool:
     return all("place" in entry for entry in state.ranks)
 
 
-def check_one_run(states: Sequence[State]) -> None:
-    """Raise if `states` cannot be those of one run's ranks, in the order of the ranks."""
+def _ends_apart(state: State) -> bool:
+    return state.identity.kind == SHARDED and bool((state.extra or {}).get("apart"))
+
+
+def _check_one_run(states: Sequence[State]) -> None:
     ranks = max(state.committers for state in states)
     if max(len(states), len({e["rank"] for state in states for e in state.ranks})) < ranks:
         raise StateError(
@@ -102,53 +174,109 @@ def _follows_seed(identity: Identity) -> bool:
     return identity.kind not in ("sequential", "torch-distributed", "replay", "stream")
 
 
-def furthest(states: Sequence[Committed]) -> int:
-    """Which of the ranks' states has the cursor that the joint one takes."""
-    return max(
-        range(len(states)), key=lambda n: (_listing(states[n]).frontier, states[n].place.step)
+# Ranks that have committed differently.
+
+
+def _with_all_open_rows(states: Sequence[State], table: Table) -> State:
+    """It has the cursor of the rank that is furthest on."""
+    for state in states:
+        check_identity(state.identity, states[0].identity)
+    slowest = min(states, key=lambda state: state.place.step)
+    far = max(states, key=lambda state: (_open_rows(state).frontier, state.place.step))
+    with table.epochs(slowest._replace(open_rows=None), far) as epochs:
+        with reading("the ranks' open rows"):
+            ranks = [_converted(state, table.from_plain) for state in states]
+            furthest = _converted(far, table.from_plain)
+            steps = _open_steps(ranks, furthest, epochs(far.place.edits), table)
+            place = _joined_place(ranks, furthest, steps, epochs(()))
+            place, _ = with_rows(place, None, table.to_plain)
+        extra = table.extra_at(place, [far, *states])
+    return far._replace(place=place, extra=extra, open_rows=None)
+
+
+def _converted(state: State, convert: Callable[[Any], Any]) -> State:
+    place, open_rows = with_rows(state.place, state.open_rows, convert)
+    return state._replace(place=place, open_rows=open_rows)
+
+
+def _open_steps(
+    states: Sequence[State], far: State, epochs: EpochLookup, table: Table
+) -> list[StepRows]:
+    """Each step before the furthest rank's cursor, with what all ranks have left open of it."""
+    ranks, steps = [_open_rows(state) for state in states], []
+    behind = range(min(one.frontier for one in ranks), _open_rows(far).frontier)
+    earlier = {number for one in ranks for number in one.steps if number < behind.start}
+    for number in chain(sorted(earlier), behind):
+        listed = {rank: one.steps[number] for rank, one in enumerate(ranks) if number in one.steps}
+        # A rank whose cursor stands before this step has all its rows open, and lists none.
+        usable = (rows for rows in listed.values() if rows.has_all_ranks or number not in behind)
+        step = next(usable, None) or _look_up(far.place, number, epochs)
+        if any(rows.world_size != len(ranks) for rows in (step, *listed.values())):
+            raise StateError(
+                f"These {len(ranks)} states differ in what they have committed, but step {number} "
+                f"was dealt to {step.world_size} rank(s). Pass one state for each data rank, in "
+                "the order of the ranks."
+            )
+        slices = []
+        for rank, one in enumerate(ranks):
+            source = step if number >= one.frontier else listed.get(rank)
+            slices.append([] if source is None else source.of_rank(rank))
+            if step.has_all_ranks and rank in listed and not listed[rank].has_all_ranks:
+                _check_same_rows(number, slices[-1], step.of_rank(rank), table)
+        steps.append(step._replace(rank_slices=slices))
+    return steps
+
+
+def _look_up(place: Place, number: int, epochs: EpochLookup) -> StepRows:
+    try:
+        if number >= place.step:
+            raise ValueError("It is not on record.")
+        found = locate(place, number, epochs)
+    except ValueError as error:
+        raise _unknown_step(number, str(error)) from error
+    return DealtStep(found.queue, found.step, found.layout).all_rows
+
+
+def _check_same_rows(number: int, still_open: list[Any], dealt: list[Any], table: Table) -> None:
+    """A custom sampler that is run again may give other rows than it gave."""
+    again = [
+        row if kept is not None else None for kept, row in zip(still_open, dealt, strict=False)
+    ]
+    if len(dealt) != len(still_open) or table.to_plain(again) != table.to_plain(still_open):
+        raise _unknown_step(number, "The sampler now gives other rows for it.")
+
+
+def _unknown_step(number: int, why: str) -> StateError:
+    return StateError(
+        f"Some ranks have committed step {number} and others have not, and its rows cannot be "
+        f"looked up. {why} {_SAME_STEPS}"
     )
 
 
-def joined(states: Sequence[Committed], look: Callable[[int], StepRows], end_of: EndOf) -> Place:
-    """One place for ranks that have committed differently. `look` finds a step of the furthest."""
-    listings = [_listing(state) for state in states]
-    far, listing = states[at := furthest(states)].place, listings[at]
-    behind = range(min(one.frontier for one in listings), listing.frontier)
-    steps = []
-    for number in sorted({*behind, *chain.from_iterable(one.steps for one in listings)}):
-        known = [one.steps[number] for one in listings if number in one.steps]
-        whole = listing.steps.get(number) or (look(number) if number in behind else known[0])
-        if len(whole.rank_slices) != len(states):
-            raise StateError(
-                f"These {len(states)} states differ in what they have committed, but step {number} "
-                f"was dealt to {len(whole.rank_slices)} rank(s). Pass one state for each data "
-                "rank, in the order of the ranks."
-            )
-        owners = (whole if number >= one.frontier else one.steps.get(number) for one in listings)
-        rank_slices = [
-            owner.rank_slices[rank] if owner else [] for rank, owner in enumerate(owners)
-        ]
-        steps.append(whole._replace(rank_slices=rank_slices))
-    carried = _carried(states[at])
-    if any(
-        _carried(one) != carried for one in states if _listing(one).frontier == listing.frontier
-    ):
+def _joined_place(
+    states: Sequence[State], far: State, steps: list[StepRows], epochs: EpochLookup
+) -> Place:
+    carried, frontier = _carried(far), _open_rows(far).frontier
+    if any(_carried(one) != carried for one in states if _open_rows(one).frontier == frontier):
         raise StateError(
             "These states are from one step and have different rows open, but the loader did not "
             "split their data. Give each rank its own state back."
         )
-    backlog = _backlog(steps, carried).without(gone := excluded(far.edits))
-    latest = max((far, *(state.place for state in states)), key=lambda place: place.step)
-    lost = any(not np.isin(excluded(one.place.edits), gone).all() for one in states)
-    if lost or len(latest.edits) != len(far.edits):
+    then, places = far.place, [state.place for state in states]
+    gone, latest = excluded(then.edits), max((then, *places), key=lambda place: place.step)
+    lost = any(one.edits and not np.isin(excluded(one.edits), gone).all() for one in places)
+    if lost or (len(latest.edits), len(excluded(latest.edits))) != (len(then.edits), len(gone)):
         raise StateError("These states differ in their excluded rows. Call exclude on all ranks.")
-    then = _inside_last_epoch(far, end_of) if len(backlog.rows) > len(carried.rows) else far
-    return _resumed(latest, then, latest.step, backlog, jumped=backlog != far.backlog)
+    backlog = backlog_of(steps, carried).without(gone)
+    if len(backlog.rows) > len(carried.rows):
+        then = inside_last_epoch(then, lambda epoch: epochs(epoch, 0).reach(MAX_COUNT))
+    return resumed(latest, then, latest.step, backlog, jumped=backlog != then.backlog)
 
 
-def _listing(state: Committed) -> OpenRows:
+def _open_rows(state: State) -> OpenRows:
     return state.open_rows or OpenRows(state.place.step, len(state.place.backlog.rows), None, {})
 
 
-def _carried(state: Committed) -> Backlog:
-    return state.place.backlog.after(len(state.place.backlog.rows) - _listing(state).carried)
+def _carried(state: State) -> Backlog:
+    backlog = state.place.backlog
+    return backlog.after(len(backlog.rows) - _open_rows(state).carried)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from seekloader.errors import StateError, damaged, whole_number
 from seekloader.orders.dealing import (
     NO_BACKLOG,
     Epoch,
@@ -16,7 +15,11 @@ from seekloader.orders.dealing import (
 from seekloader.orders.mixture import MixtureOrder
 from seekloader.orders.order import BlockOrder, NativeOrder, PureEpoch, RandomOrder, SequentialOrder
 from seekloader.state.format import State
-from seekloader.state.history import MAX_RECORDS, Place
+from seekloader.state.history import MAX_RAMP_RECORDS, MAX_RECORDS, Place
+from seekloader.validate import expect, read_int, read_ints, reading
+
+MAX_COUNTED_EPOCHS = 2**16
+_MAX_SOURCES = 2**16
 
 EpochLookup = Callable[[int, int], Epoch]
 """Gives an epoch by its number, as it was at a revision of the data."""
@@ -36,51 +39,35 @@ class LocatedStep(NamedTuple):
         return self.queue.take(range(self.step.start, self.step.stop))
 
 
-def contradicts_history(place: Place, length: int | None) -> bool:
-    """Whether the last record cannot lead to `place`, in epochs of `length` if that is known."""
-    if not place.history or place.edits or place.history[-1].backlog != NO_BACKLOG:
-        return False
-    step, epoch, position, layout = place.history[-1][:4]
-    steps, stride = place.step - step, layout.batch_size * layout.world_size
-    if length is not None and stride and not count_steps(length, layout):
-        return False  # No step fits this record, so it says nothing about the position.
-    if place.epoch != epoch:
-        if place.epoch < epoch or length is None or not stride:
-            return steps < max(place.epoch - epoch, 0) or place.epoch < epoch
-        steps -= count_steps(max(length - position, 0), layout)
-        steps, position = steps - (place.epoch - epoch - 1) * count_steps(length, layout), 0
-    moved = place.position - position
-    if not stride:
-        return not 0 <= steps <= moved or (moved > 0 and not steps)
-    # Where the length is not known, a short step may not have been known for the last.
-    return moved != steps * stride if length is not None else -(-moved // stride) != steps
-
-
-def locate(place: Place, step: int, open_epoch: EpochLookup) -> LocatedStep:
+def locate(place: Place, step: int, epochs: EpochLookup) -> LocatedStep:
     """Find a past or future step."""
-    record = next((record for record in reversed(place.history) if record.step <= step), None)
-    if record is None:
-        if not place.history:
-            raise ValueError("No step has been taken yet, so the batch size is not on record.")
+    if not place.history:
+        raise ValueError("No step has been taken yet, so the batch size is not on record.")
+    if not (earlier := place.records_before(step + 1)):
         raise ValueError(
             f"Step {step} is older than the oldest record, at step {place.history[0].step}. A "
-            f"state keeps the last {MAX_RECORDS} jumps and changes of layout or dataset length, "
-            "and a mixture's latest changes of weights; look the step up in an earlier checkpoint."
+            f"state keeps the last {MAX_RECORDS} jumps, up to {MAX_RAMP_RECORDS} changes of layout "
+            "and a mixture's latest changes of weights, but nothing from before a change of the "
+            "dataset's length; look the step up in an earlier checkpoint."
         )
-    ahead, (number, position, layout, backlog, revision) = step - record.step, record[1:]
+    first, number, position, layout, backlog, revision = earlier[-1]
+    ahead = step - first
     while True:
-        epoch = open_epoch(number, revision)
+        epoch = epochs(number, revision)
         queue = SampleQueue(epoch, position, backlog)
         if isinstance(epoch, PureEpoch):
             steps = queue.count(layout)
-            plain = not (position or backlog.rows) and epoch.order.steady_from(number)
-            if plain and steps and layout.batch_size and ahead >= steps:
-                whole_epochs, ahead = divmod(ahead, steps)  # All epochs have this many steps.
-                number += whole_epochs
-                continue
+            if not (position or backlog.rows) and ahead >= steps > 0:
+                if layout.batch_size and epoch.order.steady_from(number):
+                    whole_epochs, ahead = divmod(ahead, steps)  # All have this many steps.
+                    number += whole_epochs
+                    continue
+                if not (layout.batch_size and epoch.order.steady_from(number + MAX_COUNTED_EPOCHS)):
+                    need_few_epochs(ahead // steps, f"Step {step}")
             found = queue.step(layout, ahead) if ahead < steps else None
         else:
             found, steps = _walk(queue, layout, ahead)
+            need_few_epochs(ahead // steps if steps and not position else 0, f"Step {step}")
         if found is not None:
             return LocatedStep(number, queue, found, layout)
         if position == 0 and steps == 0:
@@ -92,6 +79,15 @@ def locate(place: Place, step: int, open_epoch: EpochLookup) -> LocatedStep:
         ahead, number, position = ahead - steps, number + 1, 0
 
 
+def need_few_epochs(epochs: int, goal: str) -> None:
+    """For the way to `goal`, through epochs whose lengths may differ."""
+    if epochs > MAX_COUNTED_EPOCHS:
+        raise ValueError(
+            f"{goal} lies about {epochs} epochs on. These may differ in length, so each has to be "
+            f"counted, and the limit is {MAX_COUNTED_EPOCHS}. To go that far, call seek(epoch)."
+        )
+
+
 def _walk(queue: SampleQueue, layout: Layout, ahead: int) -> tuple[Step | None, int]:
     steps, at = 0, queue.start
     while (found := next_step(queue, at, layout)) is not None and steps < ahead:
@@ -99,36 +95,42 @@ def _walk(queue: SampleQueue, layout: Layout, ahead: int) -> tuple[Step | None, 
     return found, steps
 
 
-_MAX_SOURCES = 2**16
+def contradicts_history(place: Place, length: int | None) -> bool:
+    """Whether the last record cannot lead to `place`, in epochs of `length` if that is known."""
+    if not place.history or place.edits or (last := place.history[-1]).backlog != NO_BACKLOG:
+        return False
+    layout, position = last.layout, last.position
+    steps, stride = place.step - last.step, layout.batch_size * layout.world_size
+    if length is not None and stride and not count_steps(length, layout):
+        return False  # No step fits this record, so it says nothing about the position.
+    if epochs := place.epoch - last.epoch:
+        if epochs < 0 or length is None or not stride:
+            return epochs < 0 or steps < epochs
+        steps -= count_steps(max(length - position, 0), layout)
+        steps, position = steps - (epochs - 1) * count_steps(length, layout), 0
+    moved = place.position - position
+    if not stride:
+        return not 0 <= steps <= moved or (moved > 0 and not steps)
+    # Where the length is not known, a short step may not have been known for the last.
+    return moved != steps * stride if length is not None else -(-moved // stride) != steps
 
 
 def rebuild_order(state: State) -> NativeOrder | None:
     """The saved run's order, or None if it takes data such as weights or a custom sampler."""
     kind, size, params = state.identity
-    try:
+    with reading(f"the parameters of its {kind!r} order"):
         if kind == SequentialOrder.kind:
             return SequentialOrder(size)
         if kind == RandomOrder.kind:
-            length = whole_number("num_samples", params["num_samples"]) if size else 0
+            length = read_int("num_samples", params["num_samples"]) if size else 0
             return RandomOrder(size, length, bool(params["replacement"]))
         if kind == BlockOrder.kind:
-            block_size = whole_number("block_size", params["block_size"], 1)
-            return BlockOrder(size, block_size, whole_number("window", params["window"], 1))
+            block_size = read_int("block_size", params["block_size"], 1)
+            return BlockOrder(size, block_size, read_int("window", params["window"], 1))
         if kind == MixtureOrder.kind:
-            return _rebuild_mixture(state)
-    except StateError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise damaged(f"its parameters do not describe a {kind!r} order") from error
+            sizes = read_ints("sizes", params["sizes"])
+            expect(0 < len(sizes) <= _MAX_SOURCES, f"it has {len(sizes)} sources")
+            expect(sum(sizes) == size, "its sources do not add up to the dataset")
+            blank = MixtureOrder(sizes, read_int("num_samples", params["num_samples"], 1), ())
+            return blank.restored(state.extra, state.place.epoch, state.place.position)
     return None
-
-
-def _rebuild_mixture(state: State) -> NativeOrder:
-    _, size, params = state.identity
-    if not 0 < len(params["sizes"]) <= _MAX_SOURCES:
-        raise ValueError("There are no sources, or too many.")
-    sizes = [whole_number("a source's size", rows) for rows in params["sizes"]]
-    if sum(sizes) != size:
-        raise ValueError("The sources do not add up to the dataset.")
-    blank = MixtureOrder(sizes, whole_number("num_samples", params["num_samples"], 1), ())
-    return blank.restored(state.extra, *state.place[:2])

@@ -10,7 +10,7 @@ from seekloader.ranks.handshake import INDICES, ROWS
 from seekloader.sources.committing import record
 from seekloader.sources.epochs import Shifts, announce, epoch_listeners, knows_epoch
 from seekloader.sources.source import Facts, Offer, Pass
-from seekloader.state.commits import OpenStep, SavePoint, dealt_in
+from seekloader.state.commits import DealtStep, OpenStep, SavePoint
 from seekloader.state.history import Place, fingerprint
 from seekloader.state.ledger import BatchInfo
 from seekloader.tables.fetch import Fetcher
@@ -213,7 +213,7 @@ class TablePass(Pass):
                 end = SavePoint(inside, sampling.save(inside))
         step = queue.step(layout)
         assert step is not None and ledger.commits is not None
-        dealt = dealt_in(queue, step, layout)
+        dealt = DealtStep(queue, step, layout)
         opened = OpenStep(place.step, before, size, dealt, span.size, self._dealing.rank)
         ledger.commits.record(opened, after, end)
 

@@ -1,6 +1,6 @@
 """The source for map-style datasets: a sampler's order, dealt to this rank and read by index."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,16 +36,14 @@ from seekloader.sources.source import (
     Source,
     SourceInfo,
 )
-from seekloader.state import format as format_
-from seekloader.state.commits import Commits, OpenStep, SavePoint, dealt_in
+from seekloader.state.commits import Commits, DealtStep, OpenStep, SavePoint
 from seekloader.state.format import Rows, State
 from seekloader.state.history import Place
 from seekloader.state.ledger import BatchInfo
 from seekloader.tables.adopt import adopt, is_native
-from seekloader.tables.budget import KEY, ErrorBudget, spent_in
+from seekloader.tables.budget import ErrorBudget, spent_in
 from seekloader.tables.fetch import Draws
 from seekloader.tables.jobs import Dealing, OwedJobs
-from seekloader.tables.joining import check_in_step, join
 from seekloader.tables.passes import TablePass, facts_of_place
 from seekloader.tables.rows import OTHER_ROWS, RowsOfRun, fingerprint
 from seekloader.workers.options import Options
@@ -266,7 +264,7 @@ class TableSource(Source):
             queue, layout = self.traversal.queue(place), latest.layout
             step = queue.step(layout)
             assert step is not None
-            dealt = dealt_in(queue, step, layout)
+            dealt = DealtStep(queue, step, layout)
             opened = OpenStep(place.step, SavePoint(place), 1, dealt, 0, rank)
             commits.record(opened, place.dealt_in(layout).after(latest.span))
         now = self.traversal.state(commits)
@@ -301,19 +299,6 @@ class TableSource(Source):
         if self._excluded:
             self._excluded = [np.concatenate(self._excluded)]
             self.traversal.exclude(self._excluded[0])
-
-    def join(self, states: Sequence[Any], loading: bool) -> dict[str, Any]:
-        found = [format_.decode(state) for state in states]
-        spent = tuple(e for state in found for e in state.ranks if len(e) == 3 and KEY in e)
-        if len(spent) == sum(len(state.ranks) for state in found):  # That is all they hold.
-            found = [state._replace(ranks=()) for state in found]
-            first, *others = map(format_.encode, found)
-            if any(other != first for other in others):
-                by_rank = tuple({entry["rank"]: entry for entry in spent}.values())
-                return format_.encode(join(found, self.traversal, loading)._replace(ranks=by_rank))
-        merged = super().join(states, loading)
-        check_in_step(found, self.traversal)
-        return merged
 
     # Questions.
 
