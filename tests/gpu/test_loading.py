@@ -130,6 +130,26 @@ def test_workers_may_return_tensors_on_the_device(device):
     assert rows == list(range(1, 9))
 
 
+class DrawnOnDevice(Rows):
+    def __init__(self, size, device):
+        super().__init__(size)
+        self.device = device
+
+    def __getitem__(self, index):
+        return torch.rand((), device=self.device).cpu()
+
+
+@apart
+def test_the_fetch_that_starts_the_device_in_a_worker_is_seeded(device):
+    def build():
+        arguments = {"num_workers": 1, "multiprocessing_context": "spawn", "seed": 0}
+        return DataLoader(DrawnOnDevice(6, device), 2, **arguments)
+
+    resumed = build()
+    resumed.skip(2)
+    assert take(resumed) == take(build())[1:]
+
+
 @apart
 def test_a_default_device(device):
     def run():

@@ -95,6 +95,23 @@ def test_other_start_methods(method):
         assert torch.equal(found[2], expected[2])
 
 
+class FirstToUseTheDevice(Rows):
+    """Each row is the seed that the fetch has left for CUDA, should it start, less the CPU's."""
+
+    def __getitem__(self, index):
+        return self.noted[-1] - torch.initial_seed()
+
+
+def note_seeds_for_cuda(worker):
+    data.get_worker_info().dataset.noted = noted = [-1]
+    torch.cuda.manual_seed_all = noted.append
+
+
+def test_an_accelerator_that_a_fetch_has_yet_to_start_is_seeded():
+    loader = DataLoader(FirstToUseTheDevice(3), num_workers=1, worker_init_fn=note_seeds_for_cuda)
+    assert flat(take(loader)) == [0, 0, 0]
+
+
 def test_persistent_workers_run_on_into_the_next_epoch():
     dataset = Counted(20)
     loader = DataLoader(dataset, 2, True, seed=0, num_workers=2, persistent_workers=True)

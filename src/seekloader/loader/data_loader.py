@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ from seekloader.ranks import collectives
 from seekloader.ranks.store import claim_place
 from seekloader.ranks.topology import Topology, TopologyLike, as_topology
 from seekloader.samplers.defaults import RandomSampler, SequentialSampler
+from seekloader.sharded.stream import ShardedStream
 from seekloader.sources import resizing
 from seekloader.sources.committing import need_commits
 from seekloader.sources.iterator import Batches, PassHook
@@ -29,7 +31,9 @@ from seekloader.sources.rank_check import RankCheck
 from seekloader.sources.run import Settings
 from seekloader.sources.source import Exclude, NameEpoch, Seek, Skip, Source
 from seekloader.tables.source import TableSource
+from seekloader.workers.concurrency import MOST_CONCURRENT
 from seekloader.workers.options import Options, Rng
+from seekloader.workers.stats import LoaderStats, Timings
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -71,6 +75,10 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         auto_commit: If False, a state counts a batch only once `commit` has been called for it.
         appended: The default for `load_state_dict`, for when a framework makes that call.
         checks: If False, ranks are not compared with each other, nor rows with a state's.
+        concurrency: How many rows are being read at a time in each worker, or in this process if
+            there is none: by threads, or as tasks if `__getitem__` is `async`. For a
+            `ShardedStream`, how many lanes. Such reads must not draw random numbers.
+        transform: Called with each row once it is read, one at a time and seeded like a fetch.
         snapshot_every_n_steps: Accepted for code written for torchdata. Every step can be saved.
 
     Raises:
@@ -117,6 +125,8 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         auto_commit: bool = True,
         appended: bool = False,
         checks: bool = True,
+        concurrency: int | None = None,
+        transform: Callable[[Any], Any] | None = None,
         snapshot_every_n_steps: int | None = 1,
     ) -> None:
         _check_choice("shard", shard, (None, True, False))
@@ -141,6 +151,9 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         # Frameworks rebuild a loader from vars(loader), and must find the arguments as given.
         self.__dict__.update(seed=seed, topology=ranks, seed_fn=seed_fn)
         self.__dict__.setdefault("split", split)  # A subclass may have its own use for the word.
+        self.__dict__.setdefault("transform", transform)
+        self.concurrency = _checked_concurrency(concurrency, dataset)
+        self._row_transform, self._timings = _checked_transform(transform), Timings()
 
         indexed = not isinstance(dataset, data.IterableDataset)
         own_sampler = indexed and sampler is None and batch_sampler is None
@@ -255,7 +268,12 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
         elif name == "batch_size":  # Torch refuses this one.
             resizing.resize(self._batch_source, value)
+        elif name == "concurrency":
+            super().__setattr__(name, _checked_concurrency(value, self.dataset))
         else:
+            # A subclass that gave us no transform has its own use for the word.
+            if name == "transform" and (type(self) is DataLoader or self._row_transform):
+                self._row_transform = _checked_transform(value)
             super().__setattr__(name, value)
             if name in ("num_workers", "in_order"):
                 setattr(self._batch_source.run.settings, name, value)
@@ -316,6 +334,13 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         """The `epoch`, `step`, `indices` and `padding` of the latest batch, if there was one."""
         latest = self._batch_source.run.ledger.entry.latest
         return latest and LastBatch(latest.epoch, latest.step, list(latest.indices), latest.padding)
+
+    @member
+    def stats(self) -> LoaderStats:
+        """Where the time has gone so far. `print(loader.stats)` also says what to change."""
+        can_overlap = not _is_plain_stream(self.dataset)
+        workers, persistent = self.num_workers, self.persistent_workers
+        return self._timings.report(workers, persistent, self.concurrency, can_overlap)
 
     def epochs(self, count: int) -> Iterable[int]:
         """The epochs from the restored one, or 0, to `count - 1`. Call it on all ranks alike.
@@ -575,6 +600,28 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             >>> seekloader.DataLoader(range(8), shuffle=True, shard=True).verify()
         """
         gathering.verify(self._source())
+
+
+def _is_plain_stream(dataset: object) -> bool:
+    return isinstance(dataset, data.IterableDataset) and not isinstance(dataset, ShardedStream)
+
+
+def _checked_concurrency(concurrency: int | None, dataset: object) -> int | None:
+    if concurrency is None:
+        return None
+    if _is_plain_stream(dataset):
+        raise ValueError(
+            f"concurrency needs rows that can be read in any order, but {type(dataset).__name__} "
+            "is a stream, which gives one after the other. Use num_workers, or read its files "
+            "with a ShardedStream."
+        )
+    return whole_number("concurrency", concurrency, 1, MOST_CONCURRENT)
+
+
+def _checked_transform(transform: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
+    if transform is not None and (not callable(transform) or iscoroutinefunction(transform)):
+        raise TypeError(f"transform must be a plain function of a row, but got {transform!r}.")
+    return transform
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

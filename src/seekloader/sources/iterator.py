@@ -3,7 +3,11 @@
 import sys
 import weakref
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any, Protocol
+
+from torch._C._autograd import _profiler_enabled
+from torch.profiler import record_function
 
 from seekloader.samplers.standalone import SUPERSEDED
 from seekloader.sources.rank_check import RankCheck
@@ -11,6 +15,12 @@ from seekloader.sources.resizing import follow_batch_sampler
 from seekloader.sources.source import Offer, Pass, Source
 from seekloader.state.ledger import BatchInfo
 from seekloader.workers.options import Options
+
+# Profilers' tools know a loader's time by these names of torch's.
+_SPANS = (
+    "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__",
+    "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__",
+)
 
 
 class PassHook(Protocol):
@@ -65,11 +75,31 @@ class _Stepper:
         self._steps: Iterator[Offer] = iter(())
         self._has_failed = self._has_ended = False
         self._last_holder: list[Any] | None = None
+        self._returned_at: float | None = None
 
     def __iter__(self) -> "_Stepper":
         return self
 
     def __next__(self) -> list[Any]:
+        timings, asked_at = self._options.timings, perf_counter()
+        try:
+            if _profiler_enabled():
+                with record_function(_SPANS[self._options.num_workers > 0]):
+                    holder = self._next()
+            else:
+                holder = self._next()
+            timings.batches += 1
+            return holder
+        finally:
+            returned_at, self._returned_at = self._returned_at, perf_counter()
+            timings.wait += self._returned_at - asked_at
+            if returned_at is None:
+                timings.passes += 1
+                timings.first_wait += self._returned_at - asked_at
+            else:
+                timings.step += asked_at - returned_at
+
+    def _next(self) -> list[Any]:
         with self._run.dataset_epochs:
             try:
                 holder = self._advance()

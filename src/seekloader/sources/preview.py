@@ -22,7 +22,7 @@ def copy_source(
     source.run.binding.seed  # noqa: B018  (A drawn seed is agreed on once, and not by the copy.)
     epochs = source.run.dataset_epochs
     try:
-        stand_ins = as_is(options.collate_fn) | source.shared_with_copy(options)
+        stand_ins = as_is(options.collate_fn, options.transform) | source.shared_with_copy(options)
         stand_ins |= replaced(epochs, epochs.for_copy())
         if shallow_dataset:
             stand_ins |= shallow(options.dataset)
@@ -45,7 +45,8 @@ def side_pass(
     copied.move(Seek(epoch, 0))
     copied.run.ledger.jump(epoch, 0, NO_BACKLOG)
     batches = Batches(copied, options, hook)
-    owned = {} if options.num_workers else find_generators((options.dataset, options.collate_fn))
+    users = options.dataset, options.collate_fn, options.transform
+    owned = {} if options.num_workers else find_generators(users)
     return _SideBatches(batches, list(owned.values())) if owned else batches
 
 

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable
 from functools import partial
-from operator import getitem
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from seekloader.objects.attributes import moved, tallies, undoer
@@ -12,8 +12,16 @@ from seekloader.objects.recognise import is_a
 from seekloader.sources.epochs import Shifts, announce, epoch_listeners, told_otherwise
 from seekloader.tables.budget import Replaced
 from seekloader.tables.jobs import Job
+from seekloader.tables.reads import (
+    ConcurrentReads,
+    DatasetMethods,
+    Reads,
+    may_be_async,
+    refuse_coroutines,
+)
 from seekloader.workers import collate
 from seekloader.workers.failures import Failure, explain, over_budget
+from seekloader.workers.guard import Stop
 from seekloader.workers.options import Options
 from seekloader.workers.reader import ReadContext, Reader, Reply
 
@@ -40,33 +48,55 @@ def is_tensordict(dataset: Any) -> bool:
 
 
 class Fetcher(Reader):
-    """A reply's note lists the rows that were replaced, or is the batch's `Failure`."""
+    """A reply's note lists the rows that were replaced, or is the batch's `Failure`.
+
+    Only the calls of the dataset run side by side with `concurrency`. All else is done in the same
+    order as without it, so the batches are the same.
+    """
 
     def __init__(self, options: Options, draws: Draws) -> None:
         self.dataset, self._collate = options.dataset, collate.quicker(options.collate_fn)
         self._options, self._batching = options, options.batching
-        self._max_errors = options.max_errors
+        self._max_errors, self._transform = options.max_errors, options.transform
         self._epoch: tuple[int, int, Shifts] | None = None
         self._place, self._listeners = draws.place, epoch_listeners(self.dataset)
         self.draws = options.may_draw
         self._rng = options.rng if self.draws else None
         if self._rng == "sample" and is_tensordict(self.dataset):
             self._rng = "batch"  # It gives a batch as one table, and draws nothing for a row.
-        self._knows_generators = self._rng is None
+        self._is_rehearsed = self._rng is None
+        self._has_state = has_state(self.dataset) and not is_tensordict(self.dataset)
+        self._concurrent: ConcurrentReads | None = None
+        if options.concurrency and self.draws:
+            stateful = self.dataset if self._has_state else None
+            self._concurrent = ConcurrentReads(bool(self._listeners), stateful)
 
     def name(self, job: Job) -> str:
         return f"dataset indices {job.indices!r} at {_when(job)}"
 
-    def read(self, job: Job, port: ReadContext) -> Reply:
-        if job.epoch_key != self._epoch:
+    def rows_in(self, job: Job) -> int:
+        return 0 if self._concurrent is None else max(len(job.indices), 1)
+
+    def read(self, job: Job, context: ReadContext) -> Reply:
+        if was_told := job.epoch_key != self._epoch:
             self.enter_epoch(*job.epoch_key)
         elif self._listeners and told_otherwise(self._listeners, job.epoch, job.shifts):
             announce(self._options, *job.epoch_key)
-        if not self._knows_generators:
-            return self._read_first(job)
-        if self._rng is not None and self._options.noise.any_idle:
-            return self._read_watched(job)
-        return self._read_or_fail(job)
+            was_told = True
+        try:
+            if self._concurrent is not None:
+                self._concurrent.begin(job, context, self._methods, was_told)
+            if not self._is_rehearsed:
+                reply = self._read_first(job)
+            elif self._rng is not None and self._options.noise.any_idle:
+                reply = self._read_watched(job)
+            else:
+                reply = self._read_or_fail(job)
+        except Stop as stop:
+            error = stop.error
+        else:
+            return reply
+        raise error
 
     def _read_watched(self, job: Job) -> Reply:
         again = True
@@ -83,22 +113,25 @@ class Fetcher(Reader):
         """
         noise, dataset = self._options.noise, self.dataset
         noise.seed_none()
-        stateful = has_state(dataset) and not is_tensordict(dataset)
-        state = pickle.dumps(dataset.state_dict()) if stateful else None
+        state = pickle.dumps(dataset.state_dict()) if self._has_state else None
+        counter = dataset  # whatever may count, unless other threads are counting there
+        if self._concurrent is not None or self._transform is not None:
+            counter = SimpleNamespace(transform=self._transform)
+            counter.dataset = dataset if self._concurrent is None else None
 
         def read_again() -> Reply:
             if state is not None:
                 dataset.load_state_dict(pickle.loads(state))
             return self._read_watched(job)
 
-        undo, before = undoer(dataset, _MOST_UNDONE), tallies(dataset)
+        undo, before = undoer(counter, _MOST_UNDONE), tallies(counter)
         reply, again = noise.read_watching(partial(self._read_or_fail, job), search_again=True)
-        counted = moved(before, before := tallies(dataset))
-        if stateful or counted:
+        counted = moved(before, before := tallies(counter))
+        if self._has_state or counted:
             noise.seed_all()
         if again:
             reply = read_again()
-            if counted := counted & moved(before, tallies(dataset)):
+            if counted := counted & moved(before, tallies(counter)):
                 undo(counted)
                 reply = read_again()
         self._knows_generators = type(reply.note) is not Failure
@@ -114,43 +147,78 @@ class Fetcher(Reader):
         if not self.draws and (batch := collate.select_rows(self.dataset, job.indices)):
             return Reply(batch)
         replaced: list[Replaced] = []
-        read_many = getattr(self.dataset, "__getitems__", None) if self._batching else None
         if self._rng == "sample":
-            samples = self._read_seeded(job, read_many, replaced)
+            samples = self._read_seeded(job, replaced)
             self._seed_batch(job)
-        elif read_many:
-            samples = self._read_together(job, read_many, replaced)
+        elif self._methods.read_many is not None:
+            samples = self._read_together(job, replaced)
         else:
             self._seed_batch(job)
-            samples = self._read_each(job, self.dataset, replaced)
+            samples = self._read_each(job, replaced)
         try:
-            return Reply(self._collate(samples if self._batching else samples[0]), None, replaced)
+            rows = samples if self._batching else samples[0]
+            return Reply(self._options.timings.timed_collate(self._collate, rows), None, replaced)
         except Exception as error:
             raise explain(error, f"while collating {self.name(job)}")  # noqa: B904
+        finally:
+            if self._may_be_async:
+                refuse_coroutines(samples if type(samples) is list else [samples])
 
-    def _read_each(self, job: Job, rows: Any, replaced: list[Replaced]) -> list[Any]:
+    def _reader(self, reads: Reads) -> Callable[[Any], Any]:
+        """What gives the transformed result of each of the arguments, when called with it."""
+        read = reads.function if self._concurrent is None else self._concurrent.results(reads)
+        if self._transform is None:
+            return read
+        return lambda argument: self._transformed(read(argument))
+
+    def _transformed(self, result: Any) -> Any:
+        assert self._transform is not None
+        if self._may_be_async:
+            refuse_coroutines([result])
+        if self._methods.read_many is None:
+            return self._transform(result)
+        if not isinstance(result, list | tuple):
+            raise Stop(
+                TypeError(
+                    f"transform= takes one row at a time, but {type(self.dataset).__name__}."
+                    "__getitems__ does not return a list of rows. Transform it in collate_fn."
+                )
+            )
+        return [self._transform(row) for row in result]
+
+    def _read_each(self, job: Job, replaced: list[Replaced]) -> list[Any]:
         samples = []
+        read = self._methods.read_one
+        if self._concurrent is not None or self._transform is not None:
+            read = self._reader(self._methods.singly(job.indices))
         for index in job.indices:
             try:
-                samples.append(rows[index])
+                samples.append(read(index))
             except Exception as error:
-                read = partial(getitem, rows)
-                samples.append(self._substitute(job, len(samples), error, read, replaced))
+                spare = self._substitute(job, len(samples), error, self._read_spare, replaced)
+                samples.append(spare)
         return samples
 
-    def _read_seeded(self, job: Job, read_many: Any, replaced: list[Replaced]) -> list[Any]:
-        def read(index: Any) -> Any:
+    def _read_spare(self, index: Any) -> Any:
+        return self._reader(self._methods.singly([index]))(index)
+
+    def _read_seeded(self, job: Job, replaced: list[Replaced]) -> list[Any]:
+        def seeded(read: Callable[[Any], Any], index: Any) -> Any:
             self._sample_seeder.seed(self._place(position, index))
-            return read_many([index]) if read_many else [self.dataset[index]]
+            return [read(index)] if self._methods.read_many is None else read(index)
 
         samples: list[Any] = []
+        read = self._reader(self._methods.singly(job.indices))
         for offset, index in enumerate(job.indices):
             position = job.positions.start + offset * job.positions.step
             try:
-                rows = read(index)
+                rows = seeded(read, index)
             except Exception as error:
-                rows = self._substitute(job, offset, error, read, replaced)
+                read_spare = partial(seeded, self._read_spare)
+                rows = self._substitute(job, offset, error, read_spare, replaced)
             if not isinstance(rows, list):
+                if self._may_be_async:
+                    refuse_coroutines([rows])
                 raise TypeError(
                     f'rng="sample" reads one row at a time, but {type(self.dataset).__name__}.'
                     '__getitems__ does not return a list of rows. Use rng="batch".'
@@ -158,23 +226,25 @@ class Fetcher(Reader):
             samples += rows
         return samples
 
-    def _read_together(self, job: Job, read_many: Any, replaced: list[Replaced]) -> Any:
-        indices = list(job.indices)
-        self._seed_batch(job)
+    def _read_together(self, job: Job, replaced: list[Replaced]) -> Any:
+        def read(indices: list[Any]) -> Any:
+            self._seed_batch(job)
+            reads = self._methods.together(indices)
+            return self._reader(reads)(reads.arguments[0])
+
         try:
-            return read_many(indices)
+            return read(job.indices)
         except Exception as error:
             failure = explain(error, f"while reading {self.name(job)}")
         self._seed_batch(job)
-        self._read_each(job, _Singly(read_many), replaced)  # to find the row
+        self._read_each(job, replaced)  # to find the row
         if not self._max_errors:
             raise failure
         indices = list(job.indices)
         for row in replaced:
             indices[row.offset] = row.substitute
-        self._seed_batch(job)
         try:
-            return read_many(indices)
+            return read(indices)
         except Exception as error:
             raise explain(error, f"while reading {self.name(job)}")  # noqa: B904
 
@@ -213,14 +283,8 @@ class Fetcher(Reader):
         self._batch_seeder = self._options.seeder(seed, epoch, "batch")
         self._sample_seeder = self._options.seeder(seed, epoch, "sample")
         self._epoch, self._knows_generators = (seed, epoch, shifts), self._rng is None
-
-
-class _Singly:
-    def __init__(self, read_many: Callable[[list[Any]], Any]) -> None:
-        self._read_many = read_many
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._read_many([index])
+        self._methods = DatasetMethods(self._options, one_by_one=self._rng == "sample")
+        self._may_be_async = self._concurrent is None and may_be_async(self.dataset)
 
 
 def _when(job: Job) -> str:

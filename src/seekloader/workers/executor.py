@@ -1,17 +1,21 @@
 """Where a source's work is done: in the loop's own process, or in workers."""
 
 import os
-from collections.abc import Iterator, Sequence
-from operator import call
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import IterableDataset
 
 from seekloader.objects.values import copy_of, same
 from seekloader.orders.keys import derive_key
 from seekloader.ranks.seed import DrawnSeed
 from seekloader.seeding.rng import borrowing
 from seekloader.workers.collate import Pinner
+from seekloader.workers.concurrency import ReadPool
 from seekloader.workers.options import Options
 from seekloader.workers.pool import Pool, Prefetch
 from seekloader.workers.reader import Plan, Reader, Result
@@ -27,6 +31,8 @@ class Executor:
         self.drawn: DrawnSeed | None = None
         """The loader's seed, until the first run. Its draw is the one that torch's loader makes."""
         self._pool: Pool | None = None
+        self._reads: ReadPool | None = None  # in this process
+        self._stop_reads: Callable[[], object] = bool
         self._pid = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -34,6 +40,7 @@ class Executor:
 
     def begin(self, options: Options) -> None:
         """A pass begins. Workers stay only if they persist and nothing has changed."""
+        self._end_reads()
         pool, forked, self._pid = self._pool, self._pid != os.getpid(), os.getpid()
         if pool and (forked or not options.persistent_workers or not options.same_as(pool.options)):
             self.stop()
@@ -55,19 +62,26 @@ class Executor:
             seeds: What the seeds of new workers are derived from.
             states: Each reader's state to start from, if the work depends on it. There are then as
                 many workers as states, except that one state needs none.
-            deepen: Whether workers may run further ahead while the loop waits for a slow batch.
+            deepen: Whether the plan may be read further ahead than torch would: for `concurrency`,
+                and while the loop waits for a slow batch.
             shallow: Whether to keep one piece of work fewer under way, as the plan reads one ahead.
         """
         self.ahead, count = None, options.num_workers if states is None else len(states)
         drawn, self.drawn = self.drawn, None
+        options.timings.reads_ahead = deepen or isinstance(options.dataset, IterableDataset)
+        # Twice the rows in flight, so that a batch's last read does not leave the others idle.
+        rows_ahead = 2 * (options.concurrency or 0) * deepen
         if count <= 1 and not options.num_workers:
-            return _run_inline(options, reader, plan, states and states[0])
+            context = _InlineContext(options.dataset, partial(self._read_pool, options))
+            if rows_ahead:
+                plan = context.read_ahead(plan, reader, rows_ahead)
+            return _run_inline(options, reader, plan, states and states[0], context)
         if self._pool is not None and len(self._pool.queues) != count:
             self.stop()
         if self._pool is None:
             self._pool = Pool(options, reader, count, _base_seed(options, seeds, drawn))
         self._pool.start(states)
-        return Prefetch(self._pool, plan, deepen and options.rng is not None, shallow)
+        return Prefetch(self._pool, plan, deepen and options.rng is not None, shallow, rows_ahead)
 
     def load(self, worker: int) -> int:
         """How much work a worker has yet to do."""
@@ -75,6 +89,7 @@ class Executor:
 
     def end(self, in_use: bool = False) -> None:
         """A pass is over, though its last batch may be `in_use`."""
+        self._end_reads()
         pool = self._pool
         # A CUDA tensor lives only as long as the worker that made it. Forked workers make none.
         if pool and not pool.options.persistent_workers and (pool.forks or not in_use):
@@ -84,6 +99,17 @@ class Executor:
         pool, self._pool, self.ahead = self._pool, None, None
         if pool is not None:
             pool.close()
+        self._end_reads()
+
+    def _read_pool(self, options: Options) -> ReadPool:
+        if self._reads is None:
+            self._reads = ReadPool(options, weakref.ref(self))
+            self._stop_reads = weakref.finalize(self, self._reads.stop)
+        return self._reads
+
+    def _end_reads(self) -> None:
+        self._reads = None
+        self._stop_reads()
 
 
 def _base_seed(options: Options, seeds: tuple[int, ...], drawn: DrawnSeed | None) -> int:
@@ -102,26 +128,65 @@ class _Kept(NamedTuple):
     copy: Any
 
 
-class _InlineContext(NamedTuple):
-    dataset: Any
+class _InlineContext:
+    """The `ReadContext` in the loop's own process."""
+
+    def __init__(self, dataset: Any, pool: Callable[[], ReadPool]) -> None:
+        self._dataset, self._pool = dataset, pool
+        self._new: deque[Any] = deque()
 
     def keep(self, batch: Any, fresh: bool) -> Any:
-        return batch if fresh else _Kept(batch, copy_of(batch, shared=self.dataset))
+        return batch if fresh else _Kept(batch, copy_of(batch, shared=self._dataset))
 
     def heartbeat(self) -> None:
         pass
 
+    def pool(self) -> ReadPool:
+        return self._pool()
 
-def _run_inline(options: Options, reader: Reader, plan: Plan, state: Any) -> Iterator[Result]:
+    def upcoming(self) -> Sequence[Any]:
+        new, self._new = self._new, deque()
+        return new
+
+    def read_ahead(self, plan: Plan, reader: Reader, rows: int) -> Plan:
+        """The same plan, with work for so many `rows` always `upcoming`."""
+        ahead: deque[tuple[int, Any]] = deque()
+        rows_ahead, error = 0, None
+        while True:
+            while error is None and (not ahead or rows_ahead - reader.rows_in(ahead[0][1]) < rows):
+                try:
+                    worker, work = next(plan)
+                except Exception as raised:  # A sampler's error comes after the batches before it.
+                    error = raised
+                    break
+                ahead.append((worker, work))
+                self._new.append(work)
+                rows_ahead += reader.rows_in(work) or rows
+            if not ahead:
+                break
+            worker, work = ahead.popleft()
+            rows_ahead -= reader.rows_in(work) or rows
+            if self._new and self._new[0] is work:
+                self._new.popleft()
+            yield worker, work
+        if error is not None and not isinstance(error, StopIteration):
+            raise error
+
+
+def _run_inline(
+    options: Options, reader: Reader, plan: Plan, state: Any, context: _InlineContext
+) -> Iterator[Result]:
     """Do each piece of work when its result is asked for."""
-    run = borrowing if options.rng is not None and reader.draws else call
-    pin, context = Pinner() if options.pin_memory else None, _InlineContext(options.dataset)
+    borrows = options.rng is not None and reader.draws
+    read = partial(borrowing, reader.read) if borrows else reader.read
+    pin, timed_read = Pinner() if options.pin_memory else None, options.timings.timed_read
+    options.timings.begin(is_threaded=options.concurrency is not None)
     reader.start(state)
 
     def results(state: Any) -> Iterator[Result]:
         """As a generator, it turns a stray StopIteration into an error."""
         for worker, work in plan:
-            batch, update, note = run(reader.read, work, context)
+            batch, update, note = timed_read(read, work, context)
             if type(batch) is _Kept:
                 # The loop gets the dataset's very objects, unless they were overwritten.
                 batch = batch.batch if same(batch.batch, batch.copy) else batch.copy

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 from seekloader.seeding.noise import NoiseGenerators
 from seekloader.seeding.rng import Seeder
 from seekloader.workers.collate import is_table
+from seekloader.workers.stats import Timings
 
 Rng = Literal["batch", "sample"] | None
 
@@ -35,18 +36,27 @@ class Options:
     rng: Rng
     max_errors: int
     seed_fn: Callable[[Any, int], object] | None
+    concurrency: int | None
+    transform: Callable[[Any], Any] | None
+    timings: Timings
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "Options":
-        names = (field.name for field in fields(cls) if field.name != "batching")
-        batching = loader.batch_sampler is not None
-        return cls(batching=batching, **{name: getattr(loader, name) for name in names})
+        own = vars(loader)  # A subclass may have another use for the names of these two.
+        found = {"transform": own["_row_transform"], "timings": own["_timings"]}
+        found["batching"] = loader.batch_sampler is not None
+        names = {field.name for field in fields(cls)} - found.keys()
+        return cls(**found, **{name: getattr(loader, name) for name in names})
 
     @cached_property
     def may_draw(self) -> bool:
         """Whether a fetch may use the global generators. Rows of plain tensors draw nothing."""
         collates = self.batching and self.collate_fn is default_collate
-        return not (collates and is_table(self.dataset))
+        return not (collates and self.transform is None and is_table(self.dataset))
+
+    def timed(self, collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """`collate_fn`, with its time counted in `loader.stats`."""
+        return partial(self.timings.timed_collate, collate_fn)
 
     def seeder(self, seed: int, epoch: int, purpose: str, owned: bool = True) -> Seeder:
         """Seeds the global generators and, if `owned`, the dataset's. Then calls `seed_fn`."""
@@ -57,7 +67,8 @@ class Options:
 
     @cached_property
     def noise(self) -> NoiseGenerators:
-        return NoiseGenerators(self.dataset, self.collate_fn)
+        others = self.collate_fn if self.transform is None else (self.collate_fn, self.transform)
+        return NoiseGenerators(self.dataset, others)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker has no use for these two, which cannot always be pickled."""

@@ -1,5 +1,7 @@
 """A set of workers that replaces its dead, and how far it runs ahead of the loop."""
 
+import logging
+import math
 import threading
 import time
 import weakref
@@ -11,6 +13,8 @@ import torch
 
 from seekloader.errors import warn
 from seekloader.workers.collate import Pinner
+from seekloader.workers.concurrency import LONG_WAIT
+from seekloader.workers.event_loop import join, start_thread
 from seekloader.workers.options import Options
 from seekloader.workers.reader import Plan, Reader, Result
 from seekloader.workers.worker import Response, Worker, WorkerIdentity, end_all, listen
@@ -19,6 +23,17 @@ ATTEMPTS = 3
 """How many workers one batch may cost."""
 _CHECK_EVERY = 1.0
 _START_UP = 120.0  # seconds; a spawned worker imports the whole program
+_PINNING = 10.0  # seconds for the batches that are being pinned as a pool closes
+MOST_AHEAD = 8
+"""Behind a slow batch, prefetch grows to at most this many times its set depth..."""
+EXTRA_BYTES = 2**27
+"""...and by at most this many bytes."""
+_FORK_HINT = (
+    "A forked worker hangs if it needs a lock or a pool of threads that the main process was "
+    'using, as with Polars, OpenMP or gRPC. If so, pass multiprocessing_context="spawn".'
+)
+
+_log = logging.getLogger("seekloader")
 
 
 class PendingWork:
@@ -27,6 +42,8 @@ class PendingWork:
     def __init__(self, worker: int, work: Any) -> None:
         self.worker, self.work = worker, work
         self.failures, self.wanted, self.done = 0, True, False
+        self.alone = False
+        """Whether its worker must begin no other work early meanwhile."""
         self.response, self.state = Response(), None
 
     def result(self) -> Result:
@@ -40,7 +57,7 @@ class Pool:
     """Workers are started and replaced only in the loop's thread, while it asks for a batch."""
 
     def __init__(self, options: Options, reader: Reader, count: int, base_seed: int) -> None:
-        self.options, self._reader = options, reader
+        self.options, self.reader = options, reader
         self._context = options.multiprocessing_context or torch.multiprocessing.get_context()
         self.forks = self._context.get_start_method() == "fork"
         self.queues: list[deque[PendingWork]] = [deque() for _ in range(count)]
@@ -51,10 +68,12 @@ class Pool:
         self._identities = [WorkerIdentity(number, count, base_seed) for number in range(count)]
         self._workers: list[Worker | None] = [None] * count
         self._checked_at = time.monotonic()
-        self.close: Callable[[], object] = weakref.finalize(self, end_all, self._workers)
+        self._has_logged = False
+        pinning: list[threading.Thread] = []
+        self.close: Callable[[], object] = weakref.finalize(self, _close, self._workers, pinning)
         for number in range(count):
             self._worker(number)
-        self._news = _pin_in_thread(self._workers) if options.pin_memory else None
+        self._news = _pin_in_thread(self._workers, pinning) if options.pin_memory else None
 
     def start(self, states: Sequence[Any] | None) -> None:
         """Give up the work that is under way, and have the readers go on from `states`."""
@@ -66,7 +85,7 @@ class Pool:
                 worker.start_from(states[number])
 
     def submit(self, pending: PendingWork) -> PendingWork:
-        self._worker(pending.worker).ask(pending.work)
+        self._worker(pending.worker).ask(pending.work, pending.alone)
         self.queues[pending.worker].append(pending)
         return pending
 
@@ -93,18 +112,28 @@ class Pool:
     def enforce_timeout(self, pending: PendingWork, waiting_since: float) -> float:
         """Replace the work's worker if it has kept the loop waiting. Returns the time left."""
         timeout, worker = self.options.timeout, self._workers[pending.worker]
-        if not timeout or worker is None:
+        if worker is None:
             return _CHECK_EVERY
-        allowed = timeout if worker.started else max(timeout, _START_UP)
-        left = max(waiting_since, worker.last_message_at) + allowed - time.monotonic()
-        if left <= 0:
+        waited = time.monotonic() - max(waiting_since, worker.last_message_at)
+        allowed = (timeout if worker.started else max(timeout, _START_UP)) if timeout else math.inf
+        if waited >= min(allowed, LONG_WAIT) and worker.started and not self._has_logged:
+            self._log_wait(worker, waited)
+        if waited >= allowed:
             self._replace(worker, f"timed out after {allowed} seconds")
-        return max(left, 0)
+        return max(allowed - waited, 0)
+
+    def _log_wait(self, worker: Worker, waited: float) -> None:
+        self._has_logged, number = True, worker.identity.id
+        _log.warning(
+            "The loop has waited %d seconds for DataLoader worker %d (pid %d) to fetch %s. %s\n%s",
+            *(waited, number, worker.process.pid, self.reader.name(self.queues[number][0].work)),
+            *(_FORK_HINT if self.forks else "", worker.stacks()),
+        )
 
     def _worker(self, number: int) -> Worker:
         worker = self._workers[number]
         if worker is None:
-            worker = Worker(self._context, self.options, self._reader, self._identities[number])
+            worker = Worker(self._context, self.options, self.reader, self._identities[number])
             self._workers[number] = worker
             if self._states is not None:
                 worker.start_from(self._states[number])
@@ -112,10 +141,12 @@ class Pool:
 
     def _settle(self, pending: PendingWork, response: Response) -> None:
         pending.response, pending.done = response, True
+        if response.timings:
+            self.options.timings.add(*response.timings)
         if pending.wanted and response.error is None:
             self.batch_bytes = max(response.size, self.batch_bytes * 15 // 16, 1)
             if (states := self._states) is not None:
-                pending.state = self._reader.follow(states[pending.worker], response.update)
+                pending.state = self.reader.follow(states[pending.worker], response.update)
                 states[pending.worker] = pending.state
 
     def _replace(self, worker: Worker, reason: str | None) -> None:
@@ -134,18 +165,28 @@ class Pool:
         loss = "no batch is lost"
         if blamed is not None:
             blamed.failures += 1
-            batch, step = self._reader.name(blamed.work), getattr(blamed.work, "number", None)
+            batch, step = self.reader.name(blamed.work), getattr(blamed.work, "number", None)
             loss = f"{batch if step is None else f'step {step}'} is fetched again"
             if blamed.failures == ATTEMPTS:
                 # Later work of this worker's is never asked for, since the error comes first.
                 self._settle(blamed, Response(error=_given_up(what, batch, worker.started)))
                 return
         for pending in unanswered:
+            if self.options.concurrency and not pending.alone:  # Any may have been under way.
+                pending.alone, pending.failures = True, 1
             self.submit(pending)
         warn(f"{what}. It is replaced, and {loss}.")
 
 
-def _pin_in_thread(workers: list[Worker | None]) -> threading.Event | None:
+def _close(workers: list[Worker | None], pinning: list[threading.Thread]) -> None:
+    """A thread that is still inside torch as Python ends aborts the program."""
+    end_all(workers)
+    join(pinning, time.monotonic() + _PINNING)
+
+
+def _pin_in_thread(
+    workers: list[Worker | None], threads: list[threading.Thread]
+) -> threading.Event | None:
     """Receive and pin batches as they arrive, while the loop trains. The event tells of each."""
     pin, news = Pinner(), threading.Event()
     if not torch.accelerator.is_available():
@@ -158,7 +199,7 @@ def _pin_in_thread(workers: list[Worker | None]) -> threading.Event | None:
         while workers:  # Closing the pool empties the list.
             listen([worker for worker in workers if worker is not None], 0.05, pin, news.set)
 
-    threading.Thread(target=receive, name="seekloader-pin_0", daemon=True).start()
+    threads.append(start_thread(receive, "pin_0"))
     return news
 
 
@@ -175,22 +216,18 @@ def _given_up(what: str, batch: str, started: bool) -> RuntimeError:
     )
 
 
-MOST_AHEAD = 8
-"""Behind a slow batch, prefetch grows to at most this many times its set depth..."""
-EXTRA_BYTES = 2**27
-"""...and by at most this many bytes."""
-
-
 class Prefetch:
     """The results of one plan. Timing decides how early work is sent, never to whom."""
 
-    def __init__(self, pool: Pool, plan: Plan, deepen: bool, shallow: bool = False) -> None:
+    def __init__(self, pool: Pool, plan: Plan, deepen: bool, shallow: bool, rows: int) -> None:
+        """`rows` is how many to keep under way in each worker, however few the set depth holds."""
         self._pool, self._deepen, self._in_order = pool, deepen, pool.options.in_order
         self._plan: Plan | None = plan
         self._planning_error: Exception | None = None
         self._each = pool.options.prefetch_factor or 2
         self._depth = self._grown = max(self._each * len(pool.queues) - shallow, 1)
         self._ahead: deque[PendingWork] = deque()
+        self._rows_wanted = self._rows_lacking = rows * len(pool.queues)
 
     def __iter__(self) -> "Prefetch":
         return self
@@ -201,12 +238,14 @@ class Prefetch:
         if not self._ahead:
             raise self._planning_error or StopIteration
         pending = self._wait()
+        self._rows_lacking += self._rows_in(pending.work)
         self._top_up()
         return pending.result()
 
     def send(self, worker: int, work: Any) -> None:
         """Add to the work under way. Its result comes after that of the rest."""
         self._ahead.append(self._pool.submit(PendingWork(worker, work)))
+        self._rows_lacking -= self._rows_in(work)
 
     def room(self) -> int:
         """How many results as large as the recent ones may be held."""
@@ -226,7 +265,7 @@ class Prefetch:
     def _top_up(self, waiting: bool = False) -> None:
         """Keep the set depth ahead. While the loop is kept waiting, leave no worker idle."""
         ahead, pool = self._ahead, self._pool
-        while len(ahead) < self._depth and self._submit():
+        while (len(ahead) < self._depth or self._rows_lacking > 0) and self._submit():
             pass
         if not (self._deepen and pool.batch_bytes):
             return
@@ -234,6 +273,9 @@ class Prefetch:
         limit = min(limit, self._depth + EXTRA_BYTES // pool.batch_bytes)
         while len(ahead) < limit and min(map(len, pool.queues)) < self._each and self._submit():
             self._grown = max(self._grown, len(ahead))
+
+    def _rows_in(self, work: Any) -> int:
+        return self._rows_wanted and (self._pool.reader.rows_in(work) or self._rows_wanted)
 
     def _submit(self) -> bool:
         try:

@@ -1,8 +1,10 @@
 """What a source gives an executor to run, and what it gets back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
+
+from seekloader.workers.concurrency import ReadPool
 
 
 class Reply(NamedTuple):
@@ -43,6 +45,15 @@ class ReadContext(Protocol):
     def heartbeat(self) -> None:
         """Show that long work is getting on, so that it is not taken for a hang."""
 
+    def pool(self) -> ReadPool:
+        """Where to run reads side by side, with `concurrency`. A pass that ends stops it."""
+
+    def upcoming(self) -> Sequence[Any]:
+        """Work that will be asked for after this one, in order, and may be begun early.
+
+        Each piece is given once at most, and may arrive while the reader waits.
+        """
+
 
 class Reader(ABC):
     """Turns work into batches. Each worker has a copy, and with it a copy of the dataset.
@@ -58,6 +69,10 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, work: Any, context: ReadContext) -> Reply: ...
+
+    def rows_in(self, work: Any) -> int:
+        """The rows that `concurrency` can read early for it. With 0, no more work is sent early."""
+        return 0
 
     def follow(self, state: Any, update: Any) -> Any:
         """The state after a reply. It runs in the main process, and must change nothing."""

@@ -1,5 +1,6 @@
 """A worker process: what it does, and how the main process starts, asks and ends it."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -8,6 +9,7 @@ import signal
 import socket
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -18,8 +20,10 @@ import numpy as np
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
-from seekloader.workers import collate
+from seekloader.seeding.rng import seed_every_device
+from seekloader.workers import collate, open_files
 from seekloader.workers.channel import Channel, readable
+from seekloader.workers.concurrency import ReadPool
 from seekloader.workers.failures import Portable, explain
 from seekloader.workers.options import Options
 from seekloader.workers.pickling import dumps
@@ -30,6 +34,8 @@ HEARTBEAT = b""
 """The message that says only that the worker is alive."""
 _HEARTBEAT_EVERY = 0.05
 _HEAP_HINT = 31 * 2**20
+_GRACE = 2.0  # seconds for a worker to finish its batch and leave
+_SHOW_STACKS = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else None
 
 
 class WorkerIdentity(NamedTuple):
@@ -41,41 +47,84 @@ class WorkerIdentity(NamedTuple):
     restarts: int = 0
 
 
+class _Request(NamedTuple):
+    work: Any
+    alone: bool
+    """Whether no other work may be under way with it, so that a crash can be put down to it."""
+    start: tuple[Any, ...]
+    """The state for the reader to go on from first, if it has an item."""
+
+
 def _run_worker(
     reader: Reader,
-    dataset: Any,
-    init: Callable[[int], None] | None,
+    options: Options,
     identity: WorkerIdentity,
     end: socket.socket,
+    stacks: socket.socket,
+    offsets: dict[int, int],
 ) -> None:
     """The whole life of a worker."""
-    _act_as_torchs_worker(dataset, identity)
-    channel = Channel(end, blocking=True)
-    context, failure = _WorkerContext(reader, channel), None
-    context.heartbeat()
-    try:
-        if init is not None:
-            init(identity.id)
-    except Exception as error:
-        failure = pickle.dumps(((), None, None, Portable(explain(error, "in worker_init_fn"))))
-    with suppress(EOFError), closing(reader):
-        while True:
-            while reader.idle() and not readable([end], 0):
-                pass
-            for message in channel.receive():
-                channel.send(failure or context.answer(*pickle.loads(message)))
-                if channel.broken:
-                    return
+    open_files.reopen(offsets)
+    _act_as_torchs_worker(options.dataset, identity)
+    if _SHOW_STACKS is not None:  # It answers even if the thread that hangs holds the GIL.
+        stacks.setblocking(False)
+        faulthandler.register(_SHOW_STACKS, stacks.fileno(), options.concurrency is not None)
+    context = _WorkerContext(reader, options, Channel(end, blocking=True))
+    with suppress(EOFError), closing(reader), closing(context):
+        context.run(identity.id)
 
 
 class _WorkerContext:
     """Runs the reader in a worker, and is its `ReadContext`."""
 
-    def __init__(self, reader: Reader, channel: Channel) -> None:
-        self._reader, self._channel, self._heartbeat_at = reader, channel, -_HEARTBEAT_EVERY
+    def __init__(self, reader: Reader, options: Options, channel: Channel) -> None:
+        self._reader, self._options, self._channel = reader, options, channel
         self._sender = Sender(channel.attach if hasattr(socket, "send_fds") else None)
         self._unsent: deque[EncodedBatch] = deque()
+        self._heartbeat_at = -_HEARTBEAT_EVERY
+        self._early: deque[_Request] = deque()  # given by `upcoming`
+        self._later: deque[_Request] = deque()
+        self._is_alone = False
+        self._pool: ReadPool | None = None
         collate.install(self._sender)
+
+    def run(self, worker: int) -> None:
+        reader, channel, timings, failure = self._reader, self._channel, self._options.timings, None
+        self.heartbeat()
+        try:
+            if self._options.worker_init_fn is not None:
+                self._options.worker_init_fn(worker)
+        except Exception as error:
+            failure = _error_message(explain(error, "in worker_init_fn"))
+        timings.take()  # Those are the main process's.
+        timings.begin(is_threaded=True)
+        idles = type(reader).idle is not Reader.idle
+        while not channel.broken:
+            while not (self._early or self._later):
+                while idles and timings.timed_read(reader.idle) and not self._has_news():
+                    pass
+                self._receive()
+            request = (self._early or self._later).popleft()
+            channel.send(failure or self._answer(request))
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.stop()
+
+    def pool(self) -> ReadPool:
+        if self._pool is None:
+            self._pool = ReadPool(self._options, weakref.ref(self))
+        return self._pool
+
+    def upcoming(self) -> list[Any]:
+        if self._has_news():
+            with suppress(EOFError):  # The next reply finds the channel broken.
+                self._receive()
+        later, new = self._later, []
+        while later and not (self._is_alone or later[0].alone or later[0].start):
+            new.append(later[0].work)
+            self._early.append(later.popleft())
+        return new
 
     def keep(self, batch: Any, fresh: bool) -> EncodedBatch:
         self._unsent.append(self._sender.encode(batch))
@@ -86,22 +135,33 @@ class _WorkerContext:
             self._heartbeat_at = now
             self._channel.send(HEARTBEAT)
 
-    def answer(self, work: Any, *start: Any) -> bytes:
+    def _has_news(self) -> bool:
+        return bool(readable([self._channel.socket], 0))
+
+    def _receive(self) -> None:
+        self._later += (_Request._make(pickle.loads(each)) for each in self._channel.receive())
+
+    def _answer(self, request: _Request) -> bytes:
+        work, self._is_alone, timings = request.work, request.alone, self._options.timings
         try:
-            if start:
-                self._reader.start(*start)
-            batch, update, note = self._reader.read(work, self)
+            if request.start:
+                self._reader.start(*request.start)
+            batch, update, note = timings.timed_read(self._reader.read, work, self)
             try:
                 encoded = batch if type(batch) is EncodedBatch else self.keep(batch, True)
             except Exception as error:
                 raise explain(error, f"while sending {self._reader.name(work)}")  # noqa: B904
         except Exception as error:
-            return pickle.dumps(((), None, None, Portable(error)))
+            return _error_message(error)
         # The receiver must get every batch, in order, to free the memory of those given up.
         batches = [self._unsent.popleft()]
         while batches[-1] is not encoded:
             batches.append(self._unsent.popleft())
-        return pickle.dumps(([*map(tuple, batches)], update, note, None))
+        return pickle.dumps(([*map(tuple, batches)], update, note, timings.take(), None))
+
+
+def _error_message(error: Exception) -> bytes:
+    return pickle.dumps(((), None, None, (), Portable(error)))
 
 
 def _act_as_torchs_worker(dataset: Any, identity: WorkerIdentity) -> None:
@@ -117,6 +177,7 @@ def _act_as_torchs_worker(dataset: Any, identity: WorkerIdentity) -> None:
     seed = base_seed + number
     random.seed(seed)
     torch.manual_seed(seed)
+    seed_every_device()
     entropy = [number, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
     np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
     # Torch has no public way to set what get_worker_info() returns.
@@ -137,9 +198,6 @@ def _follow_parent(pid: int) -> None:
     os._exit(0)
 
 
-_GRACE = 2.0  # seconds for a worker to finish its batch and leave
-
-
 class Response(NamedTuple):
     """A worker's reply, or its error."""
 
@@ -148,6 +206,7 @@ class Response(NamedTuple):
     size: int = 0
     update: Any = None
     note: Any = None
+    timings: tuple[float, ...] = ()
     error: BaseException | None = None
 
     def holder(self) -> list[Any]:
@@ -168,8 +227,11 @@ class Worker:
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         self._receiver = Receiver(self.channel.detach)
-        with theirs, _ctrl_c_held_back():
-            arguments = (reader, options.dataset, options.worker_init_fn, identity, theirs)
+        self._stacks, their_stacks = socket.socketpair()
+        forks = context.get_start_method() == "fork"
+        offsets = open_files.offsets_for_reading(options.dataset) if forks else {}
+        with theirs, their_stacks, _ctrl_c_held_back():
+            arguments = (reader, options, identity, theirs, their_stacks, offsets)
             self.process = context.Process(target=_run_worker, args=arguments, daemon=True)
             self.process.start()
 
@@ -180,8 +242,8 @@ class Worker:
         """The reader is told with its next work."""
         self._start = (state,)
 
-    def ask(self, work: Any) -> None:
-        self.channel.send(dumps((work, *self._start)))
+    def ask(self, work: Any, alone: bool) -> None:
+        self.channel.send(dumps((work, alone, self._start)))
         self._start = ()
 
     def receive(self, pin: Callable[[Any], Any] | None) -> None:
@@ -198,14 +260,27 @@ class Worker:
 
     def _response(self, message: bytearray, pin: Callable[[Any], Any] | None) -> Response:
         try:
-            batches, update, note, error = pickle.loads(message)
+            batches, update, note, timings, error = pickle.loads(message)
             received = [self._receiver.accept(EncodedBatch(*encoded)) for encoded in batches]
             if error is not None:
                 return Response(error=error)
             own = received[-1]  # Any before it were made ahead, and then given up.
-            return Response(own if pin is None else [pin(own.open())], own.size, update, note)
+            batch = own if pin is None else [pin(own.open())]
+            return Response(batch, own.size, update, note, timings)
         except Exception as error:
             return Response(error=error)
+
+    def stacks(self) -> str:
+        """Where it is, as Python prints a stack: once for each place at which threads are."""
+        dumped = b""
+        if _SHOW_STACKS is not None and self.started and self.process.is_alive():
+            os.kill(self.process.pid, _SHOW_STACKS)
+            while readable([self._stacks], 0.1 if dumped else 1.0):
+                if not (part := self._stacks.recv(2**16)):
+                    break
+                dumped += part
+        threads = dumped.decode(errors="replace").split("\n\n")
+        return "\n\n".join({text.partition("\n")[2]: text for text in threads}.values()).strip()
 
     def is_dead(self) -> bool:
         """A dead worker's channel stays open if a process that it started has inherited it."""
@@ -215,6 +290,7 @@ class Worker:
         """Make sure that the process is gone, and say what became of it."""
         self.gone, code = True, None
         self.channel.close()
+        self._stacks.close()
         if self._parent == os.getpid():
             self.process.join(grace)
             if (code := self.process.exitcode) is None:

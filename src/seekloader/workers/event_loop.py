@@ -1,0 +1,133 @@
+"""The one event loop on which a process's `async` reads run.
+
+A client session belongs to the loop on which it was made, and a dataset keeps it from one pass, and
+one loader, to the next. So the loop stays. Its thread runs only while some pass needs it.
+"""
+
+import asyncio
+import atexit
+import contextvars
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from seekloader.workers.guard import release_files, watch_this_thread
+
+GRACE = 2.0
+"""Seconds for the reads that are under way to end. After that they are left behind."""
+
+
+def start_thread(target: Callable[[], None], name: str) -> threading.Thread:
+    """As a daemon, since a read that hangs must not keep the program from ending."""
+    thread = threading.Thread(target=target, name=f"seekloader-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def join(threads: list[threading.Thread], deadline: float) -> None:
+    for thread in threads:
+        if thread is not threading.current_thread():  # Garbage is collected in any thread.
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+class EventLoop:
+    """It runs between each `acquire` and its `release`."""
+
+    def __init__(self) -> None:
+        self.loop, self.is_stuck = asyncio.new_event_loop(), False
+        self._helpers = _Helpers()
+        self.loop.set_default_executor(self._helpers)
+        self._lock, self._users, self._pid = threading.RLock(), 0, os.getpid()
+        self._thread: threading.Thread | None = None
+        self._owners: set[int] = set()
+        atexit.register(self._close)
+
+    @staticmethod
+    def of_process() -> "EventLoop":
+        with _CHOOSING:
+            if not _LOOPS or _LOOPS[-1].is_stuck or _LOOPS[-1]._pid != os.getpid():
+                _LOOPS.append(EventLoop())
+            return _LOOPS[-1]
+
+    def acquire(self, owner: object = None) -> None:
+        """Tasks that reads start on the side are cancelled once no `owner` is left."""
+        with self._lock:
+            if owner is not None and id(owner) not in self._owners:
+                self._owners.add(id(owner))
+                weakref.finalize(owner, self._disown, id(owner))
+            if not self._users:
+                self._thread = start_thread(self.loop.run_forever, "tasks")
+            self._users += 1
+
+    def release(self, deadline: float) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users and self._thread is not None:
+                self.loop.call_soon_threadsafe(self.loop.stop)
+                join([self._thread], max(deadline, time.monotonic() + GRACE / 2))
+                self.is_stuck = self._thread.is_alive()
+                join(list(self._helpers.threads), deadline)
+
+    def cancel(self, tasks: "Callable[[], set[asyncio.Task[Any]]]", deadline: float) -> None:
+        """Cancel some tasks, and wait for them to tidy up. `tasks` is called on the loop."""
+
+        async def cancel_all() -> None:
+            if others := tasks() - {asyncio.current_task()}:
+                for task in others:
+                    task.cancel()
+                await asyncio.wait(others)
+
+        cancelling = asyncio.run_coroutine_threadsafe(cancel_all(), self.loop)
+        if self._thread is not threading.current_thread():
+            with suppress(TimeoutError):
+                cancelling.result(max(deadline - time.monotonic(), 0))
+
+    def _disown(self, owner: int) -> None:
+        self._owners.discard(owner)
+        if self._owners or self.is_stuck or self._pid != os.getpid():
+            return
+        with suppress(RuntimeError):  # A Python that is ending may refuse to start a thread.
+            if asyncio.all_tasks(self.loop):
+                deadline = time.monotonic() + GRACE
+                self.acquire()
+                self.cancel(asyncio.all_tasks, deadline)
+                self.release(deadline)
+
+    def _close(self) -> None:
+        if self._pid == os.getpid() and not (self._owners or self.loop.is_running()):
+            self.loop.close()
+
+
+_LOOPS: list[EventLoop] = []
+"""The last is in use. A forked process keeps its parent's, since closing that would break it."""
+_CHOOSING = threading.Lock()
+
+
+class _Helpers(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. The default has a few threads only, which are joined at exit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        context = contextvars.copy_context()
+
+        def run() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
+            try:
+                context.run(watch_this_thread)
+                future.set_result(context.run(function, *args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+            release_files()
+
+        self.threads.add(start_thread(run, "helper"))
+        return future

@@ -1,0 +1,184 @@
+"""Concurrent reads are refused if they draw shared random numbers or share a file's position."""
+
+import asyncio
+import contextlib
+import io
+import os
+import random
+import threading
+import time
+from random import random as imported_random
+
+import numpy as np
+import pytest
+import torch
+
+from seekloader import DataLoader
+from tests.support.data import Rows, flat, take
+from tests.workers.test_concurrency import Augment
+
+
+class Drawing(Rows):
+    """Only row 37 draws."""
+
+    def __init__(self, draw):
+        super().__init__(60)
+        self.draw, self.python, self.torch = draw, random.Random(), torch.Generator()
+        self.numpy, self.legacy = np.random.default_rng(), np.random.RandomState()
+
+    def __getitem__(self, index):
+        if index == 37:
+            self.draw(self)
+        return index
+
+
+class AsyncDrawing(Drawing):
+    async def __getitem__(self, index):
+        await asyncio.sleep(0)
+        return super().__getitem__(index)
+
+
+class ThreadedDrawing(Drawing):
+    async def __getitem__(self, index):
+        return await asyncio.to_thread(super().__getitem__, index)
+
+
+def caught(_):
+    with contextlib.suppress(BaseException):
+        random.random()
+
+
+DRAWS = {
+    "random": lambda _: random.randint(0, 9),
+    "imported": lambda _: imported_random(),
+    "shuffle": lambda _: random.shuffle([1, 2, 3]),
+    "numpy": lambda _: np.random.normal(),
+    "torch": lambda _: torch.rand(2),
+    "dropout": lambda _: torch.nn.functional.dropout(torch.ones(4)),
+    "in place": lambda _: torch.nn.init.uniform_(torch.ones(4)),
+    "random.seed": lambda _: random.seed(1),
+    "np.random.seed": lambda _: np.random.seed(1),
+    "manual_seed": lambda _: torch.manual_seed(1),
+    "own Random": lambda own: own.python.gauss(0, 1),
+    "own Generator": lambda own: own.numpy.integers(9),
+    "own RandomState": lambda own: own.legacy.rand(),
+    "own torch": lambda own: torch.poisson(torch.ones(1), own.torch),
+    "spawned": lambda own: own.numpy.spawn(1),
+    "caught": caught,
+}
+
+
+def loop_draws():
+    return random.random(), np.random.random(), torch.rand(()).item()
+
+
+def seed_loop():
+    random.seed(0), np.random.seed(0), torch.manual_seed(0)
+
+
+def train(loader, rows, draws):
+    for batch in loader:
+        rows += batch[:, 0].tolist()
+        draws.append(loop_draws())
+
+
+@pytest.mark.parametrize("kind", [Drawing, AsyncDrawing, ThreadedDrawing])
+def test_one_draw_is_refused_and_the_loops_numbers_are_untouched(kind):
+    for name, draw in DRAWS.items():
+        rows, draws = [], []
+        loader = DataLoader(kind(draw), 4, seed=0, concurrency=8, transform=Augment(), max_errors=5)
+        seed_loop()
+        with pytest.raises(RuntimeError, match=r"draws from.*transform=.*rng=None"):
+            train(loader, rows, draws)
+        draws.append(loop_draws())
+        seed_loop()
+        assert draws == [loop_draws() for _ in draws], name
+        assert rows == list(range(loader.position)), name
+        assert loader.position <= 36, name
+
+
+@pytest.mark.parametrize("name", ["random", "numpy", "torch", "own Generator"])
+def test_so_it_is_in_a_worker(name):
+    with pytest.raises(RuntimeError, match=r"read of 37 draws from.*transform=.*rng=None"):
+        take(DataLoader(Drawing(DRAWS[name]), 4, concurrency=8, num_workers=1))
+
+
+def test_a_generator_that_the_first_read_makes_is_watched_too():
+    class Lazy(Rows):
+        generator = None
+
+        def __getitem__(self, index):
+            self.generator = self.generator or np.random.default_rng()
+            return self.generator.random()
+
+    with pytest.raises(RuntimeError, match="the dataset's generator generator"):
+        next(iter(DataLoader(Lazy(8), 2, concurrency=2)))
+
+
+def test_with_rng_none_nothing_is_refused():
+    loader = DataLoader(Drawing(DRAWS["torch"]), 4, concurrency=8, rng=None)
+    assert flat(take(loader)) == list(range(60))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_no_false_alarm_while_all_others_draw(workers):
+    class Private(Rows):
+        """Reads draw from generators of their own, and the transform from the dataset's."""
+
+        def __init__(self, size):
+            super().__init__(size)
+            self.generator = np.random.default_rng()
+
+        def __getitem__(self, index):
+            time.sleep(0.001)
+            values = torch.rand(1, 1, 2, 2, generator=torch.Generator().manual_seed(index))
+            values = torch.nn.functional.scaled_dot_product_attention(values, values, values)
+            value = torch.nn.functional.dropout(values, training=False).sum().item()
+            return value + random.Random(index).random() + np.random.default_rng(index).random()
+
+        def augment(self, row):
+            return torch.tensor([row + sum(loop_draws()) + self.generator.spawn(1)[0].random()])
+
+    def run(**more):
+        dataset, rows, draws = Private(80), [], []
+        seed_loop()
+        train(DataLoader(dataset, 2, seed=0, transform=dataset.augment, **more), rows, draws)
+        return rows, draws
+
+    assert run(concurrency=16, num_workers=workers) == run()
+
+
+def test_a_file_is_shared_only_in_ways_that_are_safe(tmp_path):
+    (path := tmp_path / "rows").write_bytes(bytes(range(40)))
+    lock = threading.Lock()
+
+    def seeking(file, index):
+        file.seek(index)
+        time.sleep(0.002)
+        return file.read(1)[0]
+
+    def locked(file, index):
+        with lock:
+            return seeking(file, index)
+
+    def run(read):
+        class Stored(Rows):
+            def __getitem__(self, index):
+                return read(file, index)
+
+        with path.open("rb") as file:
+            for batch in DataLoader(Stored(40), 4, concurrency=8):
+                found.extend(batch.tolist())
+
+    for read in (
+        locked,
+        lambda file, index: os.pread(file.fileno(), 1, index)[0],
+        lambda _, index: seeking(io.BytesIO(bytes(range(40))), index),
+    ):
+        found = []
+        run(read)
+        assert found == list(range(40))
+    found = []
+    with pytest.raises(RuntimeError, match=r"seeks in .*rows.*os\.pread"):
+        run(seeking)
+    assert found == list(range(len(found)))
