@@ -16,7 +16,6 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from inspect import iscoroutinefunction
 from queue import SimpleQueue
 from types import CoroutineType
@@ -45,8 +44,15 @@ class _Raised(NamedTuple):
 class Calls(Iterator[Any]):
     """One function's calls. Once they are done, it iterates as `map(function, arguments)` does."""
 
-    def __init__(self, function: Callable[[Any], Any], arguments: Sequence[Any], rows: int) -> None:
-        self.function, self.arguments, self.rows = function, arguments, rows
+    def __init__(
+        self, function: Callable[[Any], Any], arguments: Sequence[Any], rows: int, is_async: bool
+    ) -> None:
+        self.function, self.arguments, self.rows, self.is_async = (
+            function,
+            arguments,
+            rows,
+            is_async,
+        )
         self.done = threading.Event()
         self.outcomes: dict[int, Any] = {}  # by offset
         self.threads: dict[int, int] = {}  # that have begun them
@@ -69,6 +75,7 @@ class Calls(Iterator[Any]):
 
 
 _Call = tuple[Calls, int]
+"""With the offset of its argument."""
 
 
 class ReadPool:
@@ -84,7 +91,7 @@ class ReadPool:
         self._in_worker = get_worker_info() is not None  # The main process keeps time for one.
         self._timeout, self._has_logged = options.timeout, False
         self._lock = threading.RLock()  # A collection of garbage inside it may call `stop`.
-        self._waiting: deque[tuple[Calls, int, bool]] = deque()
+        self._waiting: deque[_Call] = deque()
         self._rows = 0  # being read
         self._for_threads: SimpleQueue[_Call | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -92,7 +99,7 @@ class ReadPool:
         self._events: EventLoop | None = None
         self._for_tasks: deque[tuple[Calls, int, Any]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._is_stopped = False
+        self._is_stopped, self._has_one_core_each = False, self._in_worker
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         torch.get_num_threads()  # Until it is first asked, another thread's setting would count.
 
@@ -111,11 +118,8 @@ class ReadPool:
             is_async: Whether it is known to return a coroutine at once, and so needs no thread.
             urgent: Whether these calls go before those that are waiting.
         """
-        calls, is_async = (
-            Calls(function, arguments, rows),
-            is_async or iscoroutinefunction(function),
-        )
-        new = [(calls, offset, is_async) for offset in range(len(arguments))]
+        calls = Calls(function, arguments, rows, is_async or iscoroutinefunction(function))
+        new = [(calls, offset) for offset in range(len(arguments))]
         with self._lock:
             if urgent:
                 self._waiting.extendleft(reversed(new))
@@ -146,7 +150,7 @@ class ReadPool:
         """Drop the calls that have not begun. They raise if their results are asked for."""
         with self._lock:
             dropped, self._waiting = self._waiting, deque()
-        for calls, offset, _ in dropped:
+        for calls, offset in dropped:
             calls.finish(offset, _Raised(RuntimeError("This read was cancelled.")))
 
     def stop(self) -> None:
@@ -183,6 +187,18 @@ class ReadPool:
         self._has_logged = True
         _log.warning("The loop has waited %d seconds for %s.%s", waited, what, where)
 
+    def _next_like(self, calls: Calls) -> _Call | None:
+        """The next waiting call, if the thread or task that has made one of `calls` can take it.
+
+        Handed to another, it would begin only after all the others that have just finished.
+        """
+        with self._lock:
+            if self._waiting:
+                following = self._waiting[0][0]
+                if following.rows == calls.rows and following.is_async == calls.is_async:
+                    return self._waiting.popleft()
+        return None
+
     def _admit(self, rows_done: int = 0, threads_freed: int = 0) -> None:
         """Begin the waiting calls that there is room for."""
         with self._lock:
@@ -190,9 +206,9 @@ class ReadPool:
             self._calls_in_threads -= threads_freed
             waiting = self._waiting
             while waiting and (not self._rows or self._rows + waiting[0][0].rows <= self._size):
-                calls, offset, is_async = waiting.popleft()
+                calls, offset = waiting.popleft()
                 self._rows += calls.rows
-                if is_async:
+                if calls.is_async:
                     self._send_to_loop(calls, offset, None)
                 else:
                     self._calls_in_threads += 1
@@ -208,17 +224,20 @@ class ReadPool:
                 break
 
     def _run_thread(self) -> None:
-        if not self._in_worker:
-            torch.set_num_threads(1)  # or each of these threads would start one for every core
+        if not self._has_one_core_each:
+            # Else each thread would start one for every core. Threads that torch has yet to meet
+            # take the setting over, so it need not be made in each, which takes half a millisecond.
+            torch.set_num_threads(1)
+            self._has_one_core_each = True
         if self._device is not None:
             torch.cuda.set_device(self._device)
         while (call := self._for_threads.get()) is not None:
-            if not self._is_stopped:
-                self._call(*call)
-            del call  # An idle thread must not keep a batch of rows alive.
+            while call is not None and not self._is_stopped:
+                call = self._call(*call)
         self._for_threads.put(None)
 
-    def _call(self, calls: Calls, offset: int) -> None:
+    def _call(self, calls: Calls, offset: int) -> _Call | None:
+        """Make one call, and return the one to make next."""
         argument, calls.threads[offset] = calls.arguments[offset], threading.get_ident()
         try:
             if self.guard is not None:
@@ -231,9 +250,11 @@ class ReadPool:
             del calls.threads[offset]
             self._send_to_loop(calls, offset, outcome)
             self._admit(0, 1)
-        else:
-            calls.finish(offset, outcome)
+            return None
+        calls.finish(offset, outcome)
+        if (following := self._next_like(calls)) is None:
             self._admit(calls.rows, 1)
+        return following
 
     def _send_to_loop(self, calls: Calls, offset: int, coroutine: Any) -> None:
         with self._lock:
@@ -259,16 +280,19 @@ class ReadPool:
             task.add_done_callback(self._tasks.discard)
 
     async def _run_task(self, calls: Calls, offset: int, coroutine: Any) -> None:
-        try:
-            if self.guard is not None:
-                self.guard.enter(calls.arguments[offset])
-            outcome = await (coroutine or calls.function(calls.arguments[offset]))
-        except asyncio.CancelledError as error:  # In the loop's thread it would be no `Exception`.
-            outcome = _Raised(RuntimeError("The read's task was cancelled"))
-            outcome.error.__cause__ = error
-        except BaseException as error:
-            outcome = _Raised(error)
-        release_files()
-        calls.finish(offset, outcome)
-        with suppress(RuntimeError):
-            self._admit(calls.rows)
+        while True:
+            try:
+                if self.guard is not None:
+                    self.guard.enter(calls.arguments[offset])
+                outcome = await (coroutine or calls.function(calls.arguments[offset]))
+            except asyncio.CancelledError as error:  # It is no `Exception`, so no row's error.
+                outcome = _Raised(RuntimeError("The read's task was cancelled"))
+                outcome.error.__cause__ = error
+            except BaseException as error:
+                outcome = _Raised(error)
+            release_files()
+            calls.finish(offset, outcome)
+            if coroutine is not None or (following := self._next_like(calls)) is None:
+                break
+            calls, offset = following
+        self._admit(calls.rows)

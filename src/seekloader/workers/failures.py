@@ -35,6 +35,14 @@ class WorkerTraceback(Exception):
     """The cause of an error from a worker. Its message is the traceback there."""
 
 
+class WorkerLost(RuntimeError):
+    """One piece of work has cost so many workers that it is given up."""
+
+    def __init__(self, message: str, worker: int = 0) -> None:
+        super().__init__(message)
+        self.worker = worker
+
+
 class Portable:
     """Pickles as `error`, with its type and traceback, even if `error` cannot be pickled."""
 

@@ -15,6 +15,7 @@ from seekloader.errors import warn
 from seekloader.workers.collate import Pinner
 from seekloader.workers.concurrency import LONG_WAIT
 from seekloader.workers.event_loop import join, start_thread
+from seekloader.workers.failures import WorkerLost
 from seekloader.workers.options import Options
 from seekloader.workers.reader import Plan, Reader, Result
 from seekloader.workers.worker import Response, Worker, WorkerIdentity, end_all, listen
@@ -169,7 +170,7 @@ class Pool:
             loss = f"{batch if step is None else f'step {step}'} is fetched again"
             if blamed.failures == ATTEMPTS:
                 # Later work of this worker's is never asked for, since the error comes first.
-                self._settle(blamed, Response(error=_given_up(what, batch, worker.started)))
+                self._settle(blamed, Response(error=_given_up(what, batch, worker)))
                 return
         for pending in unanswered:
             if self.options.concurrency and not pending.alone:  # Any may have been under way.
@@ -203,17 +204,18 @@ def _pin_in_thread(
     return news
 
 
-def _given_up(what: str, batch: str, started: bool) -> RuntimeError:
+def _given_up(what: str, batch: str, worker: Worker) -> RuntimeError:
     advice = (
         "Read those rows with num_workers=0 to find the cause, or pass over them with "
         "loader.skip()."
-        if started
+        if worker.started
         else "The worker ended while it was starting: see its output above."
     )
-    return RuntimeError(
+    message = (
         f"{what}. That makes {ATTEMPTS} failed attempts to fetch {batch}. The loader stays before "
         f"that batch. {advice}"
     )
+    return WorkerLost(message, worker.identity.id) if worker.started else RuntimeError(message)
 
 
 class Prefetch:
