@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from seekloader.errors import DataWarning, StateError
     from seekloader.loader.data_loader import DataLoader
     from seekloader.loader.driver import Driver
+    from seekloader.orders.extension import Order
     from seekloader.packing.packs import PackedDataset, pack
     from seekloader.ranks.topology import Topology
     from seekloader.samplers.basic import (
@@ -29,6 +30,7 @@ __all__ = [
     "Driver",
     "LengthGroupedSampler",
     "MixtureSampler",
+    "Order",
     "PackedDataset",
     "RandomSampler",
     "SequentialSampler",
@@ -51,6 +53,7 @@ _HOMES = {
     "Driver": "loader.driver",
     "LengthGroupedSampler": "samplers.lengths",
     "MixtureSampler": "samplers.mixture",
+    "Order": "orders.extension",
     "PackedDataset": "packing.packs",
     "RandomSampler": "samplers.basic",
     "SequentialSampler": "samplers.basic",

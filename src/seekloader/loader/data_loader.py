@@ -17,11 +17,13 @@ from seekloader.loader.choice import make_source
 from seekloader.loader.epoch_loop import Epochs, Loaded, RepeatedPass
 from seekloader.loader.from_torch import taken_over
 from seekloader.loader.subclassing import member
+from seekloader.orders.extension import Order
 from seekloader.orders.keys import MAX_SEED, MIN_SEED
 from seekloader.ranks import collectives
 from seekloader.ranks.store import claim_place
 from seekloader.ranks.topology import Topology, TopologyLike, as_topology
 from seekloader.samplers.defaults import RandomSampler, SequentialSampler
+from seekloader.samplers.of_order import OrderSampler
 from seekloader.sharded.stream import ShardedStream
 from seekloader.sources import resizing
 from seekloader.sources.committing import need_commits
@@ -99,7 +101,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         dataset: data.Dataset[T_co],
         batch_size: int | None = 1,
         shuffle: bool | None = None,
-        sampler: data.Sampler[Any] | Iterable[Any] | None = None,
+        sampler: data.Sampler[Any] | Iterable[Any] | Order | None = None,
         batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
         num_workers: int = 0,
         collate_fn: Callable[[Any], Any] | None = None,
@@ -160,6 +162,10 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         if own_sampler:
             sampler = (RandomSampler if shuffle else SequentialSampler)(dataset)  # type: ignore[arg-type]
             shuffle = None
+        if isinstance(batch_sampler, Order):
+            raise ValueError(f"Pass a {type(batch_sampler).__name__} as sampler=.")
+        if isinstance(sampler, Order):
+            sampler = OrderSampler(sampler)
         super().__init__(
             *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
             *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),

@@ -284,7 +284,7 @@ class Baseline:
                 "that an epoch leaves out are not counted as missing."
             )
             return "distinct"
-        return "all"
+        return "subset" if self.facts.is_order else "all"
 
     def _expected(self) -> Counter[RowId] | None:
         facts, alone = self.facts, self.alone
@@ -297,7 +297,7 @@ class Baseline:
         if alone is not None and alone.subset is not None:
             ids = {} if self.by_index else alone.ids
             return Counter(ids.get(row, row) for row in alone.subset)
-        if alone is not None and alone.ids and not self.by_index:
+        if alone is not None and alone.ids and not (self.by_index or facts.is_order):
             return Counter(alone.ids.values())
         if alone is not None and alone.epochs and alone.epochs[0].whole:
             rows = Counter(rows_of(alone.epochs[0]))

@@ -26,6 +26,8 @@ class LoaderFacts(NamedTuple):
 
     ordered_by: str
     """The name of the sampler, or of the stream."""
+    is_order: bool
+    """Whether that is somebody's `Order`, which says itself how long an epoch is."""
     is_ours: bool
     stream: bool
     is_dataloader: bool
@@ -63,7 +65,9 @@ class LoaderFacts(NamedTuple):
 def facts_of(parts: LoaderParts) -> LoaderFacts:
     loader, stream = parts.layers[0], parts.is_stream
     found = describe(loader) if parts.is_dataloader else None
+    is_order = is_a(parts.ordered_by, "OrderSampler")
     ordered_by = parts.ordered_by
+    named = ordered_by.order if is_order else ordered_by
     rows = None if stream else length_of(parts.dataset)
     sharded = parts.is_ours and isinstance(parts.dataset, ShardedStream)
     endless = sharded and parts.dataset.endless
@@ -74,7 +78,8 @@ def facts_of(parts: LoaderParts) -> LoaderFacts:
         and not (parts.is_ours and parts.innermost.batch_size is None)
     )
     return LoaderFacts(
-        ordered_by=type(parts.innermost if ordered_by is None else ordered_by).__name__,
+        ordered_by=type(parts.innermost if named is None else named).__name__,
+        is_order=is_order,
         is_ours=parts.is_ours,
         stream=stream,
         is_dataloader=parts.is_dataloader,
@@ -108,7 +113,7 @@ def _coverage(parts: LoaderParts, rows: int | None) -> Coverage | None:
     for part in parts.samplers:
         if getattr(part, "replacement", False) is True or is_a(part, "MixtureSampler"):
             return "repeats"
-    if rows is None or not iterates_as_stock(sampler):
+    if rows is None or not iterates_as_stock(sampler) or is_a(sampler, "OrderSampler"):
         return None
     if is_a(sampler, "SubsetRandomSampler"):
         return "subset"
@@ -124,6 +129,8 @@ def _shuffled(parts: LoaderParts) -> bool | None:
     if parts.reshuffled_by or stream_shuffles(parts.dataset):
         return True
     ordered_by = parts.ordered_by
+    if is_a(ordered_by, "OrderSampler"):
+        return None
     declared = getattr(ordered_by, "shuffle", None)
     if isinstance(declared, bool) and (declared or not isinstance(ordered_by, NativeSampler)):
         return declared
