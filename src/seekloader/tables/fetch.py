@@ -64,7 +64,7 @@ class Fetcher(Reader):
         self._rng = options.rng if self.draws else None
         if self._rng == "sample" and is_tensordict(self.dataset):
             self._rng = "batch"  # It gives a batch as one table, and draws nothing for a row.
-        self._is_rehearsed = self._rng is None
+        self._knows_generators = self._rng is None
         self._has_state = has_state(self.dataset) and not is_tensordict(self.dataset)
         self._concurrent: ConcurrentReads | None = None
         if options.concurrency and self.draws:
@@ -86,7 +86,7 @@ class Fetcher(Reader):
         try:
             if self._concurrent is not None:
                 self._concurrent.begin(job, context, self._methods, was_told)
-            if not self._is_rehearsed:
+            if not self._knows_generators:
                 reply = self._read_first(job)
             elif self._rng is not None and self._options.noise.any_idle:
                 reply = self._read_watched(job)
