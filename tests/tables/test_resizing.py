@@ -71,7 +71,7 @@ def test_the_order_stays_and_every_step_resumes(name):
 
     assert ramp(loader, size_after) == expected
     for step, state in enumerate(states):
-        (resumed := make(sizes(step))).load_state_dict(state)
+        (resumed := make()).load_state_dict(state)
         assert flat(ramp(resumed, sizes)) == flat(expected)[step + 1 :]
 
 
@@ -116,7 +116,6 @@ def test_a_dataset_with_a_state_has_read_only_what_was_handed_over(workers):
     first = take(batches, 2)
     loader.batch_size = 5
     resumed.load_state_dict(through_json(loader.state_dict()))
-    resumed.batch_size = 5
     rest = take(batches)
     assert [*map(len, rest)] == [5, 5, 4] and take(resumed) == rest
     assert [row % 1000 for row in flat(first + rest)] == [*range(SIZE)]
