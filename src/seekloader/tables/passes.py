@@ -1,28 +1,53 @@
 """One pass over a table: plan jobs from the cursor, have them fetched, and offer the batches."""
 
 import copy
+from abc import abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from seekloader.objects.recognise import length_of
 from seekloader.orders.dealing import Epoch, Layout, SampleQueue, Step
 from seekloader.ranks.handshake import INDICES, ROWS
+from seekloader.samplers.traversal import Traversal
 from seekloader.sources.committing import record
 from seekloader.sources.epochs import Shifts, announce, epoch_listeners, knows_epoch
-from seekloader.sources.source import Facts, Offer, Pass
+from seekloader.sources.source import Facts, Offer, Pass, Source
 from seekloader.state.commits import DealtStep, OpenStep, SavePoint
 from seekloader.state.history import Place, fingerprint
 from seekloader.state.ledger import BatchInfo
-from seekloader.tables.fetch import Fetcher
-from seekloader.tables.jobs import Job, in_runs, in_turns, plan_jobs, to_the_idle
+from seekloader.tables.budget import ErrorBudget
+from seekloader.tables.fetch import Draws, Fetcher
+from seekloader.tables.jobs import Dealing, Job, OwedJobs, in_runs, in_turns, plan_jobs, to_the_idle
+from seekloader.tables.rows import RowsOfRun
 from seekloader.workers.failures import Failure
 from seekloader.workers.options import Options
 from seekloader.workers.reader import Result
 
-if TYPE_CHECKING:
-    from seekloader.tables.source import TableSource
-
 _PROBE = 64  # indices of a native order that the ranks compare
+
+
+class TableBase(Source):
+    """What a pass needs of its source: all that lasts from one pass to the next."""
+
+    dataset: Any
+    traversal: Traversal
+    counts_batches: bool
+    budget: ErrorBudget
+    rows: RowsOfRun
+    owed: OwedJobs
+
+    @property
+    @abstractmethod
+    def in_order_because(self) -> str | None: ...
+
+    @abstractmethod
+    def dealing(self, pads_alone: bool | None = None) -> Dealing: ...
+
+    @abstractmethod
+    def draws(self) -> Draws: ...
+
+    @abstractmethod
+    def tell_samplers(self, epoch: int) -> None: ...
 
 
 class FailedBatch(NamedTuple):
@@ -51,7 +76,7 @@ class TablePass(Pass):
     epoch: a loader that is deleted must stop its workers without the garbage collector.
     """
 
-    def __init__(self, source: "TableSource", options: Options) -> None:
+    def __init__(self, source: TableBase, options: Options) -> None:
         self._source, self._options, self._run = source, options, source.run
         self._traversal, self._ledger = source.traversal, source.run.ledger
         self._pads_alone = source.run.settings.pads_alone  # as it was when the pass began

@@ -33,7 +33,6 @@ from seekloader.sources.source import (
     Resize,
     Seek,
     Skip,
-    Source,
     SourceInfo,
 )
 from seekloader.state.commits import Commits, DealtStep, OpenStep, SavePoint
@@ -44,12 +43,12 @@ from seekloader.tables.adopt import adopt, is_native
 from seekloader.tables.budget import ErrorBudget, spent_in
 from seekloader.tables.fetch import Draws
 from seekloader.tables.jobs import Dealing, OwedJobs
-from seekloader.tables.passes import TablePass, facts_of_place
+from seekloader.tables.passes import TableBase, TablePass, facts_of_place
 from seekloader.tables.rows import OTHER_ROWS, RowsOfRun, fingerprint
 from seekloader.workers.options import Options
 
 
-class TableSource(Source):
+class TableSource(TableBase):
     """Its place is in a `Traversal`, which it shares with its sampler if that is a native one."""
 
     def __init__(self, dataset: Any, sampler: Any, batch_sampler: Any, settings: Settings) -> None:
