@@ -1,4 +1,4 @@
-"""Measure each framework with its stock loader and with ours, and rewrite the docs' table.
+"""Measure each framework with its stock loader and with ours, and put what differs in the docs.
 
 python benchmarks/frameworks/table.py
 """
@@ -32,19 +32,26 @@ def measure(package, tiny):
     return json.loads(output[re.search(r"^\[\s*\{", output, re.MULTILINE).start() :])
 
 
+def table_of(rows):
+    lines, named = ["| Framework | Case | Stock | seekloader |", "| --- | --- | --- | --- |"], set()
+    for row in rows:
+        title = "" if row["framework"] in named else row["framework"]
+        named.add(title)
+        lines.append(f"| {title} | {row['case']} | {row['stock']} | {row['seekloader']} |")
+    return "\n".join(lines)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tiny", action="store_true", help="only show that it runs")
     tiny = parser.parse_args().tiny
-    lines, named = ["| Framework | Case | Stock | seekloader |", "| --- | --- | --- | --- |"], set()
+    rows = []
     for package in chosen(PACKAGES):
+        suffix = f" {version(package)}"
         for row in measure(package, tiny):
-            name = row["framework"].removesuffix(f" {version(package)}")
-            title = "" if name in named else f"{name} {version(package)}"
-            named.add(name)
-            lines.append(f"| {title} | {row['case']} | {row['stock']} | {row['seekloader']} |")
-    table = "\n".join(lines)
-    print(table)
+            rows.append({**row, "framework": row["framework"].removesuffix(suffix) + suffix})
+    print(table_of(rows))
+    table = table_of([row for row in rows if row["stock"] != row["seekloader"]])
     pattern = re.compile(r"(?<=<!-- frameworks -->\n).*?(?=<!-- /frameworks -->)", re.DOTALL)
     if not tiny:
         PAGE.write_text(pattern.sub(lambda _: table + "\n", PAGE.read_text()))

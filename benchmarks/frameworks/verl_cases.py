@@ -3,7 +3,7 @@
     PYTHONPATH=.venv/overlays/verl python benchmarks/frameworks/verl_cases.py
 
 Each run has two epochs of 96 rows at a global batch of 8. It is resumed for the second, and
-compared with an unbroken run of its own kind. docs/verl.md says how much of verl this runs.
+compared with an unbroken run of its own kind. tests/integrations/verl_runs.py has the stand-ins.
 """
 
 import contextlib

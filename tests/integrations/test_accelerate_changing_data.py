@@ -75,3 +75,15 @@ def test_ranks_that_commit_different_rows_resume_on_any_number(tmp_path):
     done = launch(2, first)
     for world_size in (1, 2):
         assert sorted(done + launch(world_size, rest)[0]) == list(range(12))
+
+
+@on_two
+def test_the_batch_size_may_change_in_mid_epoch():
+    accelerator, loader = prepared(DataLoader(Rows(21), 4))
+    skipping = accelerator.skip_first_batches(loader, 1)
+    seen = steps(accelerator, batches := iter(skipping), 1)
+    skipping.batch_size = 1
+    assert loader.total_batch_size == 2
+    seen += steps(accelerator, batches)
+    assert seen == [list(range(8, 16)), [16, 17], [18, 19], [20]]
+    assert (loader.end_of_dataloader, loader.remainder) == (True, 1)

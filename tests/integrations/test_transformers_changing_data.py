@@ -67,3 +67,13 @@ def test_a_callback_may_exclude_rows(tmp_path, goal):
         assert max(whole.steps) == 17
     else:
         assert len(whole.rows) == first + 2 * 14
+
+
+@alone
+def test_the_batch_size_cannot_change_once_the_steps_are_planned(tmp_path):
+    class Resizing(TrainerCallback):
+        def on_epoch_end(self, args, state, control, train_dataloader, **_):
+            train_dataloader.batch_size = 2
+
+    with pytest.raises(RuntimeError, match="counted this run's steps"):
+        train(tmp_path, callbacks=[Resizing()])

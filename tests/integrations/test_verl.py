@@ -445,3 +445,12 @@ def test_the_example(tmp_path):
     done = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("the same prompts as the unbroken run") == 2
+
+
+def test_the_batch_size_cannot_be_assigned():
+    def check():
+        loader = importlib.import_module(MODULE).DataLoader(range(8), batch_size=2)
+        with pytest.raises(RuntimeError, match="counted this run's steps"):
+            loader.batch_size = 4
+
+    run_apart(check)

@@ -132,9 +132,8 @@ class Driver:
         if blocks is not None:
             run.settings.split = run.settings.split or "block"
             run.settings.divides_batch = blocks == "global"
-        is_unknown = isinstance(source, StreamSource) and source.is_plain
-        if deal_streams and is_unknown and run.binding.given_split is None:
-            run.binding.given_split = True
+        if deal_streams and isinstance(source, StreamSource) and source.is_plain:
+            run.binding.ask_to_split()
         if isinstance(source, TableSource):
             if not pad_tables:
                 vars(loader)["tail"] = run.settings.tail = "exact"
@@ -289,9 +288,7 @@ class Driver:
         if isinstance(loader._batch_source, TableSource):
             shared.append(loader.dataset)
         second = copy_for_look(loader, as_is(*shared))
-        binding = second._batch_source.run.binding
-        binding.given_seed = binding.restored_seed = binding.drawn.generator = None
-        binding.always_draws, binding.supplied_seed = False, seed
+        second._batch_source.run.binding.reseed(seed)
         if isinstance(source := second._batch_source, TableSource):
             source.note_binding()
         return second

@@ -149,3 +149,34 @@ def test_a_sampler_that_draws_its_order_in_set_epoch_resumes(tmp_path):
 
     names = [*STEP_ENDS, "on_train_epoch_start", "on_train_epoch_end"]
     assert_resumes_everywhere(tmp_path, make, names=names)
+
+
+def resizing_in(hook):
+    def resize(module, name):
+        if name == hook and module.current_epoch == 1:
+            module.trainer.train_dataloader.batch_size = 2
+
+    return resize
+
+
+@pytest.mark.parametrize("limit", [1.0, 3])
+def test_the_batch_size_may_change_between_epochs(tmp_path, limit):
+    flags = {"hook": resizing_in("on_train_epoch_start"), "limit_train_batches": limit}
+    whole = assert_resumes_everywhere(tmp_path, lambda: plain(16), names=STEP_ENDS, **flags)
+    sizes = [len(batch) for batch in whole.trained()]
+    assert sizes == ([4] * 3 + [2] * 3 if limit == 3 else [4] * 4 + [2] * 8)
+
+
+def test_the_batch_size_cannot_change_in_mid_epoch():
+    loader = plain(16)
+    with pytest.raises(RuntimeError, match="counted this epoch's steps"):
+        fit(loader, hook=resizing_in("on_train_batch_end"))
+    loader.batch_size = 2  # The fit is over.
+
+
+def test_under_fabric_the_batch_size_may_change_in_mid_epoch():
+    loader, seen = launched(1).setup_dataloaders(plain(8)), []
+    for batch in loader:
+        seen.append(batch.tolist())
+        loader.batch_size = 2
+    assert seen == [[0, 1, 2, 3], [4, 5], [6, 7]]
