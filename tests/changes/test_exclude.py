@@ -4,9 +4,8 @@ import torch
 from torch.utils import data
 
 import seekloader
-from seekloader import DataLoader, StateError, Topology
+from seekloader import DataLoader, Driver, StateError, Topology
 from seekloader.orders.keys import permute, unpermute
-from seekloader.state.format import has_exclusions
 from tests.samplers.natives import NATIVES, is_batched, loader_around, ranks_of, sources_of
 from tests.support.data import Countdown, Rows, flat, global_steps, take, through_json
 from tests.support.ranks import run_ranks
@@ -112,7 +111,7 @@ def test_excluding_the_same_rows_again_changes_nothing():
     once = loader.state_dict()
     loader.exclude([3])
     assert loader.state_dict() == once
-    assert [has_exclusions(state) for state in (None, plain, once)] == [False, False, True]
+    assert [Driver.read(state).has_exclusions for state in (plain, once)] == [False, True]
 
 
 def test_all_rows_may_go():
@@ -190,7 +189,7 @@ def test_bad_indices_change_nothing(indices, error, message):
     loader = loader_around(NATIVES["random"](8), 8)
     with pytest.raises(error, match=message):
         loader.exclude(indices)
-    assert not has_exclusions(loader.state_dict())
+    assert not Driver.read(loader.state_dict()).has_exclusions
 
 
 def test_what_cannot_be_exact_is_refused():

@@ -11,6 +11,7 @@ from seekloader import DataLoader, Driver
 from seekloader.errors import START_OVER, StateError
 from seekloader.integrations.patching import Patches
 from seekloader.loader.driver import NativeSampler, PassHook, StateInfo
+from seekloader.ranks.collectives import combine
 from seekloader.samplers.custom.sampler import chain_of
 from seekloader.seeding.rng import Borrowed, Seeder
 
@@ -103,11 +104,18 @@ def read_ours(state: Any, others: Sequence[Any] = ()) -> StateInfo | None:
 
 def of_all_ranks(states: list[Any], label: Any = None, group: Any = None) -> list[Any]:
     """Collective: states that every rank can load. `label` names the batch they were taken at."""
-    same_batch = [theirs for at, theirs in exchange((label, states), group) if at == label]
-    return [
-        found.state if (found := read_ours(state, others)) else state
-        for state, *others in zip(states, *same_batch, strict=True)
-    ]
+    joined = combine((label, states), _join_by_label, group)[label]
+    return [own if whole is None else whole for own, whole in zip(states, joined, strict=True)]
+
+
+def _join_by_label(parts: list[tuple[Any, list[Any]]]) -> dict[Any, list[Any]]:
+    """None stands for a state that is not ours."""
+    joined = {}
+    for label in {label for label, _ in parts}:
+        by_loader = zip(*(states for at, states in parts if at == label), strict=True)
+        found = [read_ours(first, others) for first, *others in by_loader]
+        joined[label] = [one and one.state for one in found]
+    return joined
 
 
 @contextmanager

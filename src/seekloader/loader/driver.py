@@ -21,7 +21,7 @@ from seekloader.sources.iterator import Batches, PassHook
 from seekloader.sources.run import Resizes
 from seekloader.sources.source import Draft, Source
 from seekloader.state.format import decode, encode, is_state
-from seekloader.state.joining import merge
+from seekloader.state.joining import join
 from seekloader.state.ledger import BatchInfo
 from seekloader.state.progress import Progress
 from seekloader.streams.source import StreamSource
@@ -284,7 +284,7 @@ class Driver:
         """
         loader = self.info._loader
         shared = [loader.collate_fn, loader.worker_init_fn, vars(loader)["seed_fn"]]
-        shared += [loader.generator, loader.multiprocessing_context]
+        shared += [loader.generator, loader.multiprocessing_context, loader._row_transform]
         if isinstance(loader._batch_source, TableSource):
             shared.append(loader.dataset)
         second = copy_for_look(loader, as_is(*shared))
@@ -305,8 +305,9 @@ class Driver:
         loader, source = self.info._loader, self.info._source
         if not loader.auto_commit:
             return partial(dict, loader.state_dict())
-        datasets = source.run.dataset_epochs.save()
-        return partial(_bookmarked, source, source.save(), source.run.ledger.progress, datasets)
+        run = source.run
+        beside = {"datasets": run.dataset_epochs.save(), "batch_sizes": resizing.saved_sizes(run)}
+        return partial(_bookmarked, source, source.save(), run.ledger.progress, beside)
 
     def take_over(self, epoch: int, position: int, generator: torch.Generator | None) -> None:
         """Go on in an epoch that torch's loader began, and in our own order after it.
@@ -343,11 +344,16 @@ class Driver:
             return TorchdataInfo(state)
         if not is_state(state):
             return None
-        state = merge([state, *others]) if others else state
-        saved = decode(state)
-        excludes = any(isinstance(edit, Exclusion) for edit in saved.place.edits)
-        kind = saved.identity.kind
-        return StateInfo(state, saved.place, kind, saved.split, bool(saved.ranks), excludes)
+        saved = join([*map(decode, (state, *others))]) if others else decode(state)
+        return StateInfo(
+            encode(saved) if others else state,
+            saved.place,
+            saved.identity.kind,
+            saved.split,
+            per_rank=bool(saved.ranks),
+            has_exclusions=any(isinstance(edit, Exclusion) for edit in saved.place.edits),
+            batch_sizes=saved.batch_sizes,
+        )
 
 
 def _swap(stack: ExitStack, owner: object, values: dict[str, Any]) -> None:
@@ -356,8 +362,8 @@ def _swap(stack: ExitStack, owner: object, values: dict[str, Any]) -> None:
     vars(owner).update(values)
 
 
-def _bookmarked(source: Source, draft: Draft, then: Progress, datasets: Any) -> dict[str, Any]:
+def _bookmarked(source: Source, draft: Draft, then: Progress, beside: Any) -> dict[str, Any]:
     state, changed = draft.state(source), source.run.ledger.progress.version != then.version
     if changed and isinstance(source, TableSource):
         state = source.with_later_changes(state, then.cursor)
-    return encode(state._replace(datasets=datasets))
+    return encode(state._replace(**beside))

@@ -232,6 +232,8 @@ class StateInfo(NamedTuple):
     per_rank: bool
     """Whether it holds something that differs by rank."""
     has_exclusions: bool
+    batch_sizes: tuple[int, int] | None
+    """The size that its loader was built with and the one assigned since, if they differ."""
 
 
 class TorchdataInfo:

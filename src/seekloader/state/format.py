@@ -306,12 +306,6 @@ def read_rows(saved: Any) -> Rows | None:
     return Rows(read_int("the number of rows", size), read_as("the rows' fingerprint", text, str))
 
 
-def has_exclusions(saved: Any) -> bool:
-    """Whether `saved` is one of our states, of a run that has excluded rows."""
-    edits = decode(saved).place.edits if is_state(saved) else ()
-    return any(isinstance(edit, Exclusion) for edit in edits)
-
-
 def _take_place(fields: Fields) -> Place:
     """It takes what it reads out of `fields`."""
     take = fields.pop

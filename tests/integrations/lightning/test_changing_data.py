@@ -15,7 +15,7 @@ from tests.integrations.lightning.harness import (
     validation,
 )
 from tests.integrations.lightning.test_fabric import launched, train
-from tests.support.data import flat
+from tests.support.data import Countdown, flat
 from tests.support.ranks import run_ranks
 from tests.support.shards import samples_of, stream_of
 
@@ -151,6 +151,11 @@ def test_a_sampler_that_draws_its_order_in_set_epoch_resumes(tmp_path):
     assert_resumes_everywhere(tmp_path, make, names=names)
 
 
+class Unsized:
+    def __iter__(self):
+        return iter(range(16))
+
+
 def resizing_in(hook):
     def resize(module, name):
         if name == hook and module.current_epoch == 1:
@@ -159,10 +164,19 @@ def resizing_in(hook):
     return resize
 
 
-@pytest.mark.parametrize("limit", [1.0, 3])
-def test_the_batch_size_may_change_between_epochs(tmp_path, limit):
+@pytest.mark.parametrize(
+    ("make", "limit"),
+    [
+        (lambda: plain(16), 1.0),
+        (lambda: plain(16), 3),
+        (lambda: plain(16, sampler=Countdown(16)), 1.0),
+        (lambda: plain(16, sampler=Unsized()), 1.0),
+    ],
+    ids=["table", "limited", "custom sampler", "read ahead"],
+)
+def test_the_batch_size_may_change_between_epochs(tmp_path, make, limit):
     flags = {"hook": resizing_in("on_train_epoch_start"), "limit_train_batches": limit}
-    whole = assert_resumes_everywhere(tmp_path, lambda: plain(16), names=STEP_ENDS, **flags)
+    whole = assert_resumes_everywhere(tmp_path, make, names=STEP_ENDS, **flags)
     sizes = [len(batch) for batch in whole.trained()]
     assert sizes == ([4] * 3 + [2] * 3 if limit == 3 else [4] * 4 + [2] * 8)
 

@@ -11,7 +11,7 @@ from seekloader import DataLoader, Driver, StateError
 from seekloader.integrations.common import Loader, SidePasses, read_ours
 from seekloader.integrations.lightning.adoption import TRAINERS, require
 from seekloader.integrations.lightning.record import FitStage
-from seekloader.loader.driver import TorchdataInfo
+from seekloader.loader.driver import StateInfo, TorchdataInfo
 from seekloader.objects.recognise import calls_from, length_of, owners
 
 _COMBINERS = [f"{name}.utilities.combined_loader" for name in TRAINERS]
@@ -216,10 +216,13 @@ class TrainLoaders:
             if not isinstance(loader, DataLoader):
                 loader.load_state_dict(state)
                 continue
-            driver, epoch = Driver(loader), next(epochs)
+            driver, epoch, found = Driver(loader), next(epochs), Driver.read(state)
+            sizes = found.batch_sizes if isinstance(found, StateInfo) else None
+            if sizes and sizes[0] == loader.batch_size:  # The load would, after it is measured.
+                loader.batch_size = sizes[1]
             if driver.announce(epoch):
                 self._whole[id(loader)] = batches_of(loader)
-            if isinstance(Driver.read(state), TorchdataInfo):
+            if isinstance(found, TorchdataInfo):
                 loader.load_state_dict(state, epoch=epoch)
             else:
                 loader.load_state_dict(state)

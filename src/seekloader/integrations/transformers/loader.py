@@ -23,7 +23,7 @@ from seekloader.objects.recognise import is_a
 
 OPTIONS = (
     *("shard", "rng", "max_errors", "timeout", "topology", "split", "seed_fn", "appended"),
-    *("checks", "tail"),
+    *("checks", "tail", "concurrency", "transform"),
 )
 """The loader's arguments that TrainingArguments has no word for."""
 

@@ -58,8 +58,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     Args:
         loader_options: Any of the DataLoader's `shard`, `rng`, `max_errors`, `timeout`,
-            `topology`, `split`, `seed_fn`, `appended`, `checks` and `tail`. All other arguments go
-            to the Trainer.
+            `topology`, `split`, `seed_fn`, `appended`, `checks`, `tail`, `concurrency` and
+            `transform`. All other arguments go to the Trainer.
 
     Raises:
         ValueError: `loader_options` has another key, or `tail="exact"`.
