@@ -187,8 +187,8 @@ def test_processes_that_share_a_replica_get_the_same_batches(tmp_path):
         trainer.accelerator.state.device_mesh = mesh
         return [(b["row"].tolist(), b["noise"].tolist()) for b in trainer.get_train_dataloader()]
 
-    first, twin, second, _ = launch(4, run)
-    assert first == twin
+    first, peer, second, _ = launch(4, run)
+    assert first == peer
     assert sorted(flat(rows for rows, _ in first + second)) == list(range(24))
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch.distributed as dist
+from lightning.pytorch import Callback
 
 from seekloader import DataLoader, ShardedStream, StateError
 from tests.integrations.hf_support import Reshuffling
@@ -179,6 +180,17 @@ def test_the_batch_size_may_change_between_epochs(tmp_path, make, limit):
     whole = assert_resumes_everywhere(tmp_path, make, names=STEP_ENDS, **flags)
     sizes = [len(batch) for batch in whole.trained()]
     assert sizes == ([4] * 3 + [2] * 3 if limit == 3 else [4] * 4 + [2] * 8)
+
+
+def test_the_batch_size_may_change_as_a_resumed_fit_starts():
+    class Resizing(Callback):
+        def on_train_start(self, trainer, module):
+            trainer.train_dataloader.batch_size = 2
+
+    fit(plain(16, sampler=Countdown(16)), max_steps=2).trainer.save_checkpoint("a.ckpt")
+    flags = {"path": "a.ckpt", "max_epochs": 1, "callbacks": [Resizing()]}
+    rest = fit(plain(16, sampler=Countdown(16)), **flags)
+    assert rest.trained() == [[7, 6], [5, 4], [3, 2], [1, 0]]
 
 
 def test_the_batch_size_cannot_change_in_mid_epoch():

@@ -141,8 +141,8 @@ def test_the_trainer_and_the_loader_can_be_copied_in_mid_fit():
             copied = pickle.loads(pickle.dumps(module.trainer.train_dataloader))
             assert Driver(copied).info.on_pass is None
         if name == "on_fit_start":
-            twin = copy.deepcopy(module.trainer)
-            assert twin.fit_loop.setup_data.args[0].args == (twin.fit_loop,)
+            copied = copy.deepcopy(module.trainer)
+            assert copied.fit_loop.setup_data.args[0].args == (copied.fit_loop,)
 
     assert fit(shuffled(), hook=check).trained()
 

@@ -34,6 +34,11 @@ def _is_computed(loader: Loader) -> bool:
     return not ((info := Driver(loader).info).is_stream or info.source.replayed)
 
 
+def _at_size(loader: Any) -> tuple[int, Any]:
+    """The key to a length that was measured, which a new batch size makes stale."""
+    return id(loader), getattr(loader, "batch_size", None)
+
+
 def _opened(kept: list[Any]) -> list[Any]:
     return [each() if isinstance(each, partial) else each for each in kept]
 
@@ -67,7 +72,7 @@ class TrainLoaders:
         self.first_epochs: tuple[int, ...] = ()
         self.join = min if combined._mode == "min_size" else max
         self.lengths: list[float] = []
-        self._whole: dict[int, float] = {}  # of a resumed epoch, by the loader's id
+        self._whole: dict[tuple[int, Any], float] = {}  # the lengths of a resumed epoch
         self._measured: dict[int, float] = {}  # what `len` said last
         self._stateful = [
             each
@@ -113,14 +118,14 @@ class TrainLoaders:
     def measure(self) -> None:
         """A length may change from epoch to epoch, as with a token budget."""
         loaders = self.combined.flattened
-        self.lengths = [self._whole.get(id(loader)) or batches_of(loader) for loader in loaders]
+        self.lengths = [self._whole.get(_at_size(each)) or batches_of(each) for each in loaders]
         self._measured = {id(loader): len(loader) for loader in self._editable()}
 
     def follow_exclusions(self, counted: int) -> bool:
         """Say whether `exclude` has shortened an epoch. The batches behind us still count."""
         shorter = [each for each in self._editable() if len(each) != self._measured.get(id(each))]
         for loader in shorter:
-            self._whole[id(loader)] = counted + loader.remaining
+            self._whole[_at_size(loader)] = counted + loader.remaining
         return bool(shorter)
 
     def keep_count(self, states: list[Any], counted: int) -> None:
@@ -130,7 +135,7 @@ class TrainLoaders:
             state = read_ours(saved[id(loader)])
             history = state.place.history if state and state.has_exclusions else ()
             if history and history[-1].layout == Driver(loader).info.table_layout:
-                self._whole[id(loader)] = max(counted + loader.remaining, len(loader))
+                self._whole[_at_size(loader)] = max(counted + loader.remaining, len(loader))
 
     def _editable(self) -> list[Loader]:
         """Those that rows can be excluded from, while they are in their first lap."""
@@ -221,7 +226,7 @@ class TrainLoaders:
             if sizes and sizes[0] == loader.batch_size:  # The load would, after it is measured.
                 loader.batch_size = sizes[1]
             if driver.announce(epoch):
-                self._whole[id(loader)] = batches_of(loader)
+                self._whole[_at_size(loader)] = batches_of(loader)
             if isinstance(found, TorchdataInfo):
                 loader.load_state_dict(state, epoch=epoch)
             else:
