@@ -18,15 +18,15 @@ def test_a_step_is_a_range_of_turns_and_each_rank_stays_in_its_lanes(lanes, rank
     assert sorted(t for step in steps for t in step.turns) == [*range(start, start + size * ranks)]
     for dealer, step in zip(dealers, steps, strict=True):
         assert len(step.turns) == size
-        assert {turn % lanes for turn in step.turns} <= set(dealer.own_lanes())
-    assert all(lane in dealers[dealers[0].reporter(lane)].own_lanes() for lane in range(lanes))
+        assert {turn % lanes for turn in step.turns} <= set(dealer.own_lanes)
+    assert all(lane in dealers[dealers[0].reporter(lane)].own_lanes for lane in range(lanes))
     if lanes % ranks == 0:
-        assert sorted(lane for dealer in dealers for lane in dealer.own_lanes()) == [*range(lanes)]
+        assert sorted(lane for dealer in dealers for lane in dealer.own_lanes) == [*range(lanes)]
 
 
 def test_three_ranks_share_two_of_eight_lanes():
-    own = [LaneDealer(8, Layout(8, 3), rank).own_lanes() for rank in range(3)]
-    assert own == [[0, 1, 2], [2, 3, 4, 5], [5, 6, 7]]
+    own = [LaneDealer(8, Layout(8, 3), rank).own_lanes for rank in range(3)]
+    assert own == [(0, 1, 2), (2, 3, 4, 5), (5, 6, 7)]
 
 
 @given(
@@ -60,7 +60,7 @@ def test_every_turn_is_dealt_once_whatever_the_layout_of_each_step(
 
 @given(st.integers(1, 30), lanes_, st.booleans())
 def test_each_lap_has_every_shard_once_and_each_lane_meets_them_all(shards, lanes, shuffle):
-    order = ShardOrder(shards, lanes, shuffle, True, key=5)
+    order = ShardOrder(shards, lanes, shuffle, True, key=5, has_parts=False)
     lap = order.lap(1000)
     slots = [slot for slot in lap if order.next_slot(slot) == slot]
     assert sorted(order.visit(slot).shard for slot in slots) == [*range(shards)]
@@ -69,6 +69,38 @@ def test_each_lap_has_every_shard_once_and_each_lane_meets_them_all(shards, lane
         assert Counter(order.visit(slot).shard for slot in own) == Counter(range(shards))
 
 
-def test_by_default_each_reading_process_has_a_lane_and_each_lane_a_shard():
-    layouts = [(100, 4, 2), (100, 4, 0), (6, 4, 2), (3, 4, 2)]
-    assert [default_lanes(*layout) for layout in layouts] == [8, 4, 4, 3]
+@given(st.integers(1, 50), st.integers(1, 24), st.integers(0, 60), st.booleans())
+def test_parts_give_each_row_of_a_lap_once_and_each_lane_as_many(shards, lanes, rows, endless):
+    order = ShardOrder(shards, lanes, True, endless, key=5)
+    slots = [slot for slot in order.lap(500 * endless) if order.next_slot(slot) == slot]
+    for way in ("windows", "sequence"):
+        found, by_lane = [], Counter(dict.fromkeys(range(lanes), 0))
+        for slot in slots:
+            visit = order.visit(slot)
+            places = visit.part.within(rows) if visit.part else range(rows)
+            own = visit.window(0, rows) if way == "windows" else visit.rows(places, rows)
+            found += [(visit.shard, row) for row in own]
+            by_lane[slot % lanes] += len(own)
+        assert sorted(found) == [(shard, row) for shard in range(shards) for row in range(rows)]
+        assert not order.is_cut or max(by_lane.values()) - min(by_lane.values()) <= 1
+    assert order.is_cut or shards % lanes <= (shards / 20 if endless else shards - 1)
+
+
+@given(st.integers(1, 60), ranks_, sizes_, st.integers(0, 200))
+def test_a_block_found_by_arithmetic_is_the_one_found_by_sorting(lanes, ranks, size, start):
+    for rank in range(ranks):
+        dealer, even = LaneDealer(lanes, Layout(size, ranks), rank), Front(lanes, start)
+        listed = even._replace(uneven=tuple(map(even.taken, range(lanes))))
+        assert list(dealer.step(even, {}).turns) == list(dealer.step(listed, {}).turns)
+
+
+@given(st.integers(1, 300), st.integers(1, 20), st.integers(0, 9), st.booleans(), st.booleans())
+def test_default_lanes_mix_ten_shards_and_divide_among_the_ranks(
+    shards, ranks, workers, endless, transforms
+):
+    options = {"endless": endless, "transforms": transforms}
+    lanes = default_lanes(shards, ranks, workers, shuffle=True, **options)
+    readers = ranks * max(workers, 1)
+    assert lanes % ranks == 0 and min(shards, 10) <= lanes <= max(readers, 20 + ranks)
+    assert not transforms or lanes >= readers
+    assert default_lanes(shards, ranks, workers, shuffle=False, **options) <= readers

@@ -94,7 +94,7 @@ def test_a_resume_in_a_short_extra_pass_knows_how_far_the_epoch_had_come():
 
 def test_an_extra_pass_does_not_replay_the_run(tmp_path):
     read = Logged(count_up, tmp_path / "read")
-    loader = loader_of(stream_of([4] * 100, read, endless=True), BATCH)
+    loader = loader_of(stream_of([4] * 100, read, lanes=1, endless=True), BATCH)
     for _ in loader.epochs(10):
         real_rows(loader, 5), read.calls()
         real_rows(loader, 2)

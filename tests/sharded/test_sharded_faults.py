@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from seekloader import DataLoader, ShardedStream, StateError
-from seekloader.sharded import lane
+from seekloader.sharded import windows
 from seekloader.workers import pool
 from tests.support.shards import (
     Logged,
@@ -103,7 +103,7 @@ def test_an_idle_worker_reads_one_window_ahead(tmp_path):
 
 @pytest.mark.parametrize("endless", [False, True])
 def test_slow_windows_send_steps_in_groups_and_change_nothing(monkeypatch, tmp_path, endless):
-    monkeypatch.setattr(lane, "_SLOW", 0)
+    monkeypatch.setattr(windows, "_SLOW", 0)
     transform = Logged(fails, tmp_path / "transform")
     make = partial(stream_of, [90, 0, 200, 150, 30], transform=transform, lanes=3, endless=endless)
     loader, seen = loader_of(make(), 3, num_workers=2, max_errors=9), []
@@ -118,7 +118,7 @@ def test_slow_windows_send_steps_in_groups_and_change_nothing(monkeypatch, tmp_p
 
 
 def test_large_samples_are_not_fetched_far_ahead(monkeypatch, tmp_path):
-    monkeypatch.setattr(lane, "_SLOW", 0)
+    monkeypatch.setattr(windows, "_SLOW", 0)
     monkeypatch.setattr(pool, "EXTRA_BYTES", 2**20)
     transform = Logged(lambda _: bytes(2**18), tmp_path / "transform")
     real_rows(loader_of(stream_of([900], transform=transform), 2, num_workers=1), 20)

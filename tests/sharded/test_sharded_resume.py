@@ -151,10 +151,10 @@ def test_one_ranks_state_is_refused_where_a_replay_could_meet_other_errors():
 
 
 def test_a_peek_leaves_the_lanes_open_to_choice():
-    loader = loader_of(stream_of(SIZES))
+    loader = loader_of(stream_of(SIZES, shuffle=False))
     next(iter(loader))
     loader.num_workers = 2
-    assert list(loader) == list(loader_of(stream_of(SIZES, lanes=2)))
+    assert list(loader) == list(loader_of(stream_of(SIZES, shuffle=False, lanes=2)))
 
 
 def test_with_an_exact_tail_one_ranks_state_serves_only_that_rank():

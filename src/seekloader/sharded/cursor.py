@@ -1,28 +1,24 @@
 """What a loader knows of its sharded stream from one pass to the next."""
 
-import logging
-from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
-from zlib import crc32
 
 from seekloader.orders.dealing import Layout, Tail
 from seekloader.orders.keys import derive_key
 from seekloader.ranks.store import board_of
-from seekloader.sharded.lane import Fault
-from seekloader.sharded.lane_state import LaneState
-from seekloader.sharded.lanes import LaneDealer, default_lanes
-from seekloader.sharded.lengths import PassStore
+from seekloader.sharded.faults import FaultLog
+from seekloader.sharded.lane_state import JoinedLanes, LaneState
+from seekloader.sharded.lanes import LaneDealer
 from seekloader.sharded.mixture import LaneMixture, WeightSchedule
+from seekloader.sharded.pass_store import PassStore
 from seekloader.sharded.reader import LaneReader
 from seekloader.sharded.saving import identity_of
 from seekloader.sharded.stream import MixedStream, ShardedStream
 from seekloader.sources.run import Run
 from seekloader.state.history import Place
-from seekloader.validate import read_ints
-from seekloader.workers.failures import over_budget
 
-logger = logging.getLogger("seekloader")
+_dealer = lru_cache(maxsize=8)(LaneDealer)  # It takes time in the lanes to find a rank's own.
 
 
 class LanesAndWeights(NamedTuple):
@@ -32,39 +28,6 @@ class LanesAndWeights(NamedTuple):
     """None until a first batch or a loaded state fixes them: a framework may yet name the ranks."""
     weights: WeightSchedule | None
     """None unless it is a mixture."""
-
-
-class FaultLog:
-    """`max_errors`: the samples and rests of shards that one rank has passed over in an epoch.
-
-    Each thing counts once, however often a look, an error or a resume has it read.
-    """
-
-    def __init__(self, epoch: int | None = None, entries: Sequence[dict[str, Any]] = ()) -> None:
-        passed = (read_ints("passed", entry.get("passed", ())) for entry in entries)
-        self._epoch, self._passed = epoch, frozenset[int]().union(*passed)
-
-    def count(self, epoch: int) -> int:
-        return len(self._passed) if epoch == self._epoch else 0
-
-    def add(self, faults: list[Fault], place: Place, limit: int, max_errors: int) -> None:
-        """Raise at the first fault beyond `limit`."""
-        if place.epoch != self._epoch:
-            self._epoch, self._passed = place.epoch, frozenset()
-        for what, error, _ in faults:
-            if (digest := crc32(what.encode(errors="backslashreplace"))) in self._passed:
-                continue
-            if len(self._passed) >= limit:
-                raise over_budget(error, max_errors) if max_errors else error
-            self._passed |= {digest}
-            logger.warning(
-                "Passed over %s at step %d (%d of max_errors=%d): %s: %s",
-                *(what, place.step, len(self._passed), max_errors, type(error).__name__, error),
-            )
-
-    def saved(self, epoch: int) -> dict[str, Any]:
-        """For this rank's entry of a state."""
-        return {"passed": sorted(self._passed)} if self.count(epoch) else {}
 
 
 class LaneCursor:
@@ -80,10 +43,12 @@ class LaneCursor:
         self.broken_in: int | None = None
         """The `origin` in which a rank is known to have cut a shard short."""
         self.interrupted_at: tuple[int, int, int] | None = None
+        self.joined: JoinedLanes | None = None
+        """Those of the state that was last loaded or gathered."""
         self._store: tuple[object, PassStore] | None = None  # with the order that it is of
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "reader": LaneReader(self.stream), "_store": None}
+        return {**vars(self), "reader": LaneReader(self.stream), "_store": None, "joined": None}
 
     def readers_at(self, place: Place) -> LanesAndWeights:
         return self.or_blank(self.run.ledger.entry.readers_at(place))
@@ -97,12 +62,14 @@ class LaneCursor:
         """Those of `readers`, or else of the ledger, moved toward `place`."""
         stream, (lanes, weights) = self.stream, readers or self.readers_at(place)
         if lanes is None:
-            shards = max(len(source.shards) for source in stream._sources)
-            layout = self.run.topology.world_size, self.run.settings.num_workers
-            count = stream.lanes or default_lanes(shards, *layout)
-            lanes = LaneState.blank(place.epoch, count, len(stream._sources), weights is not None)
-        mixture = None if weights is None else weights.mixture
-        return lanes.toward(place, stream.endless, mixture, self.run.binding.seed)
+            arrangement = stream._arrange(
+                self.run.topology.world_size, self.run.settings.num_workers
+            )
+            lanes = LaneState.blank(arrangement, place.epoch, mixed=weights is not None)
+        mixture, seed = None if weights is None else weights.mixture, self.run.binding.seed
+        if (own := self.dealer(lanes).own_lanes) != lanes.own:
+            lanes = lanes.taken_over(own, stream.endless, mixture, seed, self.joined)
+        return lanes.toward(place, stream.endless, mixture, seed)
 
     def settled(self, weights: WeightSchedule, turn: int, step: int) -> WeightSchedule:
         """A mixture's weights if its next batch begins at `turn`."""
@@ -131,8 +98,8 @@ class LaneCursor:
         return Layout(size, ranks, tail, settings.drop_last, "block")
 
     def dealer(self, lanes: LaneState) -> LaneDealer:
-        shards = len(self.stream._sources[0].shards) if lanes.pads_apart else 0
-        return LaneDealer(lanes.front.lanes, self.layout(), self.run.topology.rank, shards)
+        shards = len(self.stream._sources[0].shards) if lanes.arrangement.pads_apart else 0
+        return _dealer(lanes.front.lanes, self.layout(), self.run.topology.rank, shards)
 
     # The other ranks.
 
@@ -150,10 +117,13 @@ class LaneCursor:
         )
 
     def store_for(self, dealer: LaneDealer, lanes: LaneState) -> PassStore | None:
-        """That of this pass, if ranks may read each other's lanes and can talk."""
-        keeps_to_own = not dealer.shares_lanes and (self.stream.endless or dealer.apart)
+        """That of this pass, if ranks may read the same shards and can talk."""
+        sources = enumerate(lanes.appends)
+        orders = (self.stream._order(n, 0, 0, lanes.arrangement, appends) for n, appends in sources)
+        shares = dealer.shares_lanes or any(order.is_cut for order in orders)
+        keeps_to_own = not shares and (self.stream.endless or dealer.apart)
         alone = keeps_to_own or self.run.is_copy or self.run.topology.world_size == 1
-        order = self._name(lanes.origin), dealer.lanes, str(lanes.appends)
+        order = self._name(lanes), dealer.lanes, str(lanes.appends)
         self.interrupted_at = None
         if self._store is None or self._store[0] != order:
             self.leave_store()
@@ -169,12 +139,12 @@ class LaneCursor:
             self._store[1].leave()
             self._store = None
 
-    def note_break(self, origin: int) -> None:
+    def note_break(self, lanes: LaneState) -> None:
         """This rank has passed over the rest of a shard, so a replay may find other samples."""
-        if self.broken_in != origin:
-            self.broken_in = origin
+        if self.broken_in != lanes.origin:
+            self.broken_in = lanes.origin
             if not self.run.is_copy:
-                self._count_breaks(origin, 1)
+                self._count_breaks(lanes, 1)
 
     def may_have_breaks(self, lanes: LaneState) -> bool:
         """Whether any rank may have passed over the rest of a shard on the way to `lanes`."""
@@ -183,16 +153,17 @@ class LaneCursor:
         options, ranks = self.reader.options, self.run.topology.world_size
         if not (options and options.max_errors and lanes.front.total and ranks > 1):
             return False
-        return self._count_breaks(lanes.origin) != 0
+        return self._count_breaks(lanes) != 0
 
-    def _count_breaks(self, origin: int, more: int = 0) -> int | None:
+    def _count_breaks(self, lanes: LaneState, more: int = 0) -> int | None:
         """The ranks that have cut a shard short. None if they cannot be asked."""
         ranks = self.run.topology
         with suppress(RuntimeError):  # The process that served the store has ended.
             if ranks.world_size > 1 and (board := board_of(ranks)) is not None:
-                return board.add(f"breaks/{self._name(origin):x}", more)
+                return board.add(f"breaks/{self._name(lanes):x}", more)
         return None
 
-    def _name(self, origin: int) -> int:
+    def _name(self, lanes: LaneState) -> int:
         traits = [source.traits.portable for source in self.stream._sources]
-        return derive_key(self.run.binding.seed, origin, str(identity_of(self.stream)), *traits)
+        identity = str(identity_of(self.stream, lanes.arrangement))
+        return derive_key(self.run.binding.seed, lanes.origin, identity, *traits)

@@ -1,22 +1,22 @@
 """How far a sharded stream has been read: the value that the ledger keeps for it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from seekloader.errors import MAX_COUNT, StateError
-from seekloader.orders.keys import Indices
-from seekloader.sharded.lane import Anchor
-from seekloader.sharded.lanes import Appends, Front
-from seekloader.sharded.mixture import LaneMixture
+from seekloader.sharded.lanes import Appends, Arrangement, Front
+from seekloader.sharded.mixture import LaneMixture, SourceCounts
+from seekloader.sharded.windows import Anchor
 from seekloader.state.history import Place
 
 Anchors = Mapping[tuple[int, int], Anchor]
-"""By source and lane."""
+"""By source, and by that source's own lane."""
 
 _NO_ANCHORS: Anchors = {}
 _KEPT_EPOCHS = 64
+_FEW_LANES = 32  # Each rank keeps track of all, so that its state always resumes on other ranks.
 _PAST_ALL_SHARDS = MAX_COUNT // 4  # a slot
 _EARLIER = "Load a checkpoint from before that place."
 
@@ -30,8 +30,9 @@ class PastStep(NamedTuple):
 
 
 class LaneState(NamedTuple):
-    """All ranks have the same, but for the anchors and the lead."""
+    """All ranks have the same, but for the anchors, the counts and the lead."""
 
+    arrangement: Arrangement
     epoch: int
     front: Front
     origin: int
@@ -39,8 +40,8 @@ class LaneState(NamedTuple):
     offset: int
     """The turn at which `epoch` began."""
     appends: tuple[Appends, ...]
-    counts: Indices | None
-    """In a mixture, the samples taken, by source and lane."""
+    counts: SourceCounts | None
+    """None unless it is a mixture."""
     anchors: Anchors
     offsets: tuple[tuple[int, int], ...] = ()
     """Other epochs of an endless stream, each with its `offset`."""
@@ -54,49 +55,100 @@ class LaneState(NamedTuple):
     """Turns beyond the front that a rank with a lead was handed before the resume."""
     reached: int = 0
     """The turn that an earlier pass over this epoch came to. The next epoch begins no sooner."""
-    pads_apart: bool = False
-    """See `LaneDealer`. It holds for the whole run."""
+    spent: tuple[int, ...] = ()
+    """The lanes that are read to their end, though nothing says how many samples they had."""
+    own: Sequence[int] = ()
+    """The lanes of the rank that it has been `taken_over` for."""
     opening: Anchors = _NO_ANCHORS
     """The anchors when an endless stream's epoch began, for another pass over it."""
 
     @classmethod
-    def blank(cls, epoch: int, lanes: int, sources: int, mixed: bool) -> "LaneState":
-        counts = np.zeros((sources, lanes), np.int64) if mixed else None
-        return cls(epoch, Front(lanes), epoch, 0, ((),) * sources, counts, {})
+    def blank(cls, arrangement: Arrangement, epoch: int, mixed: bool) -> "LaneState":
+        lanes, sources = arrangement.lanes, len(arrangement.widths)
+        counts = SourceCounts.zeros(lanes, range(lanes), sources) if mixed else None
+        return cls(arrangement, epoch, Front(lanes), epoch, 0, ((),) * sources, counts, {})
 
     @property
     def position(self) -> int:
         return self.front.total - self.offset
 
-    @property
-    def consumed(self) -> list[int]:
-        """The samples taken of each source of a mixture."""
-        assert self.counts is not None
-        return [int(count) for count in self.counts.sum(axis=1)]
+    def knows(self, lane: int) -> bool:
+        """Whether `taken` can be asked of it."""
+        return self.counts is None or self.counts.has(lane % self.front.lanes)
 
     def taken(self, source: int, lane: int) -> int:
-        return self.front.taken(lane) if self.counts is None else int(self.counts[source, lane])
+        if self.counts is None:
+            return self.front.taken(lane)
+        n, lane = divmod(lane, self.front.lanes)
+        return Front(self.arrangement.widths[source], int(self.counts.of(lane)[source])).taken(n)
 
     def anchor(self, source: int, lane: int) -> Anchor:
         return self.anchors.get((source, lane)) or Anchor(0, lane)
 
-    @property
-    def spent(self) -> list[int]:
-        """The lanes that are read to their end, though nothing says how many samples they had."""
-        return sorted(key[1] for key, at in self.anchors.items() if at.slot >= _PAST_ALL_SHARDS)
+    def with_anchors(self, found: Iterable[tuple[tuple[int, int], Anchor]]) -> "LaneState":
+        """With the latest of `found` for each lane, of those that it has come to."""
+        anchors: dict[tuple[int, int], Anchor] = {}
+        for (source, lane), anchor in found:
+            if self.knows(lane) and anchor.first <= self.taken(source, lane):
+                anchors[source, lane] = max(anchor, anchors.get((source, lane), anchor))
+        return self._replace(anchors=anchors)
 
     def with_spent(self, lanes: Iterable[int]) -> "LaneState":
+        spent = tuple(sorted(lanes))
         past_all = -(-_PAST_ALL_SHARDS // self.front.lanes) * self.front.lanes
-        ends = {(0, lane): Anchor(self.taken(0, lane), past_all + lane) for lane in lanes}
-        return self._replace(anchors={**self.anchors, **ends})
+        ends = {(0, lane): Anchor(self.taken(0, lane), past_all + lane) for lane in spent}
+        return self._replace(anchors={**self.anchors, **ends}, spent=spent)
+
+    def taken_over(
+        self,
+        own: Sequence[int],
+        endless: bool,
+        mixture: LaneMixture | None,
+        seed: int,
+        joined: "JoinedLanes | None",
+    ) -> "LaneState":
+        """For a rank that reads the lanes `own`. It takes what it lacks from `joined`.
+
+        Of many endless lanes it keeps only those, so that a step costs the same on any ranks.
+        """
+        state, lanes = self, self.front.lanes
+        kept = own if endless and lanes > _FEW_LANES else range(lanes)
+        joined = joined if joined is not None and joined.is_of(self, seed) else None
+        if mixture is not None:
+            state = self._replace(counts=self._counts_in(kept, mixture, seed, joined))
+        known = [self.anchors, *([joined.lanes.anchors] if joined else [])]
+        keys = self.arrangement.within(kept)
+        found = ((key, anchors[key]) for anchors in known for key in keys if key in anchors)
+        return state.with_anchors(found)._replace(own=own)
+
+    def _counts_in(
+        self, lanes: Sequence[int], mixture: LaneMixture, seed: int, joined: "JoinedLanes | None"
+    ) -> SourceCounts:
+        assert self.counts is not None
+        if all(map(self.counts.has, lanes)):
+            return self.counts.only(lanes)
+        if joined and joined.mixture and (earlier := joined.lanes.counts) is not None:
+            turn = joined.lanes.front.total
+            is_known = mixture.has_past_of(joined.mixture, turn) and turn <= self.front.total
+            if is_known and all(map(earlier.has, lanes)):
+                return mixture.moved(seed, earlier.only(lanes), turn, self.front.total)
+        if mixture.known_from:
+            raise StateError(
+                "This rank is to read lanes of the mixture that others have read so far, and "
+                "cannot work out their places: the weights have changed too often for all to be on "
+                "record. Load a state from loader.gather_state()."
+            )
+        zeros = SourceCounts.zeros(self.front.lanes, lanes, len(self.appends))
+        return mixture.moved(seed, zeros, 0, self.front.total)
 
     def at_start(self) -> "LaneState":
         """That of the same epoch, with nothing taken. For a stream that ends."""
         return self._blank(self.epoch)._replace(appends=self.appends)
 
     def _blank(self, epoch: int) -> "LaneState":
-        blank = self.blank(epoch, self.front.lanes, len(self.appends), self.counts is not None)
-        return blank._replace(pads_apart=self.pads_apart)
+        counts = self.counts and self.counts._replace(table=np.zeros_like(self.counts.table))
+        blank = self.blank(self.arrangement, epoch, mixed=False)
+        return blank._replace(counts=counts, own=self.own)
 
     def toward(
         self, place: Place, endless: bool, mixture: LaneMixture | None, seed: int
@@ -123,8 +175,7 @@ class LaneState(NamedTuple):
                 )
             counts = mixture.moved(seed, counts, self.front.total, turn) if turn else blank.counts
         moved = moved._replace(front=Front(self.front.lanes, turn), counts=counts)
-        known = (*moved.opening.items(), *moved.anchors.items())
-        return moved._replace(anchors={key: a for key, a in known if a.first <= moved.taken(*key)})
+        return moved.with_anchors((*moved.opening.items(), *moved.anchors.items()))
 
     def unchecked(self) -> "LaneState":
         """Without what was seen of the open shards, which may then have changed."""
@@ -154,3 +205,17 @@ class LaneState(NamedTuple):
         """With the step from `since` as the latest of the `lead`, which `gains` one or none."""
         lead = (*since.lead, PastStep(since.position, turns, since.anchors))
         return self._replace(lead=lead if gains else lead[1:])
+
+
+class JoinedLanes(NamedTuple):
+    """The lanes of a state that was loaded or gathered. A rank that takes over starts there."""
+
+    lanes: LaneState
+    mixture: LaneMixture | None
+    seed: int
+
+    def is_of(self, state: LaneState, seed: int) -> bool:
+        """Whether its lanes have the same samples."""
+        ours = self.lanes
+        same = (ours.arrangement, ours.origin, ours.appends, self.seed)
+        return same == (state.arrangement, state.origin, state.appends, seed) and not ours.spent

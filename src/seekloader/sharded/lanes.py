@@ -1,7 +1,8 @@
 """Lanes: which shards each reads, which samples make the next step, and which rank gets which.
 
 A *lap* is one shuffled pass over all shards. Laps lie end to end in numbered *slots*, and lane `n`
-reads every slot that leaves the remainder `n`. A stream that ends has one lap in each epoch.
+reads every slot that leaves the remainder `n`. A stream that ends has one lap in each epoch. Where
+shards are too few to go round, a slot holds a *part* of one.
 
 Sample `index` of lane `lane` has the *turn* `index * lanes + lane`, and a step takes the lowest
 turns that have not been taken. So, until a lane ends, a step is a range of turns, whatever the
@@ -15,6 +16,7 @@ import heapq
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import count, islice
 from typing import NamedTuple
 
@@ -22,11 +24,90 @@ import numpy as np
 
 from seekloader.errors import MAX_COUNT
 from seekloader.orders.dealing import Layout
-from seekloader.orders.keys import derive_key, permute
+from seekloader.orders.keys import Indices, derive_key, permute
 
 MAX_LANES = 2**20
+MAX_LANES_A_SHARD, MAX_LANES_A_RANK = 2**14, 2**12
+_MIXED = 10  # shards that a step draws on by default
+_HELD, _LEAST_WINDOW = 1024, 8  # samples in the default windows of one process, and in each
+_NEARLY_ALL = 20  # An endless stream may begin to repeat with one in so many shards left.
 _SHARDS_A_RANK, _SHARDS_A_LANE = 32, 4
 _LONG_PADDING = 16  # steps
+
+
+class Arrangement(NamedTuple):
+    """How a run reads its sources. It is fixed with the run's first batch."""
+
+    lanes: int
+    widths: tuple[int, ...]
+    """How many lanes each source has for each of `lanes`, which takes from them in turn.
+
+    It lets each source of a mixture have as many lanes as it would have alone.
+    """
+    windows: tuple[int, ...]
+    has_parts: bool = True
+    """If not, lanes never share a shard, and sequences are read like any iterable."""
+    pads_apart: bool = False
+    """See `LaneDealer`."""
+
+    def lanes_of(self, source: int) -> int:
+        return self.lanes * self.widths[source]
+
+    def within(self, lanes: Iterable[int]) -> list[tuple[int, int]]:
+        """Each source with each of its own lanes that `lanes` take from."""
+        return sorted(
+            (source, lane + n * self.lanes)
+            for lane in lanes
+            for source, width in enumerate(self.widths)
+            for n in range(width)
+        )
+
+
+def default_lanes(
+    shards: int, ranks: int, workers: int, *, shuffle: bool, endless: bool, transforms: bool
+) -> int:
+    """A multiple of the ranks that mixes enough shards, and has few of them read twice."""
+    readers = ranks * max(workers, 1)
+    if shards <= readers:
+        # Unless the lanes are a multiple of the shards, some read two. A transform repays that.
+        return readers if transforms else readers - readers % math.lcm(shards, ranks) or readers
+    if readers >= _MIXED or not shuffle:
+        return readers
+    if shards < 2 * _MIXED:
+        fewer = shards - shards % ranks
+        return fewer if fewer >= _MIXED else shards + -shards % ranks
+
+    def left_over(lanes: int) -> int:
+        """The shards of a lap's last round, if they are cut or make an epoch end poorly mixed."""
+        left = shards % lanes
+        matters = left * _NEARLY_ALL > shards if endless else left < _MIXED and left * 100 > shards
+        return left if matters else 0
+
+    return min(range(_MIXED + -_MIXED % readers, 2 * _MIXED + 1, readers), key=left_over)
+
+
+def default_window(lanes: int, readers: int) -> int:
+    """One that shrinks as a process's lanes grow, so that its memory does not."""
+    return max(_HELD // -(-lanes // readers), _LEAST_WINDOW)
+
+
+class Part(NamedTuple):
+    """One lane's part of a shard: from `start` to `stop` of its `period` equal shares."""
+
+    start: int
+    stop: int
+    period: int
+    stride: int
+    """The shares that a lane has in all. To step by it gives each lane evenly spaced rows."""
+
+    def has(self, row: int) -> bool:
+        return self.start <= row * self.stride % self.period < self.stop
+
+    def within(self, size: int) -> range:
+        """For a shard whose size is known. Without shuffling, lanes in turn keep its order."""
+        if self.stride == 1:
+            return range(self.start, size, self.period)
+        return range(size * self.start // self.period, size * self.stop // self.period)
 
 
 class ShardVisit(NamedTuple):
@@ -34,57 +115,120 @@ class ShardVisit(NamedTuple):
 
     shard: int
     key: int
-    """Decides all that is random about it."""
+    """Decides all that is random about it, and is the same for all its parts."""
+    shuffle: bool
+    part: Part | None
+    in_first_lap: bool
+
+    def window(self, start: int, size: int) -> list[int]:
+        """This lane's rows among the `size` from `start` on, in the order to give them."""
+        rows = np.arange(size)
+        if self.shuffle and size > 1:
+            rows = permute(rows, size, derive_key(self.key, start))
+        order: list[int] = (rows + start).tolist()
+        return order if self.part is None else list(filter(self.part.has, order))
+
+    def rows(self, places: range, size: int) -> list[int]:
+        """The rows at some places of a sequence of `size`, which is shuffled whole."""
+        rows: Indices = np.arange(places.start, places.stop, places.step)
+        order: list[int] = (permute(rows, size, self.key) if self.shuffle else rows).tolist()
+        return order
 
 
 Appends = tuple[tuple[int, int], ...]
 """For each time that shards were appended: the first slot with them, and how many came before."""
 
 
+class _Lap(NamedTuple):
+    """How the shards of a lap lie in its slots.
+
+    After the `whole` ones, the rest lie in a line that is cut into one equal stretch for each lane.
+    A stretch takes up to three slots. If it is longer than a shard, lanes are in different ones.
+    """
+
+    shards: int
+    whole: int
+    slots: int
+
+    @classmethod
+    def of(cls, shards: int, lanes: int, endless: bool, has_parts: bool) -> "_Lap":
+        # In an endless stream, lanes without one of the last shards would begin to repeat.
+        leaves_many = endless and shards % lanes * _NEARLY_ALL > shards
+        if not (has_parts and (shards < lanes or leaves_many)):
+            return cls(shards, shards, shards)
+        whole = max(shards // lanes - 1, 0) * lanes
+        return cls(shards, whole, whole + lanes * (2 + (shards > lanes)))
+
+    def at(self, slot: int, lanes: int) -> tuple[int, Part | None] | None:
+        """The place in the lap's shuffle that a slot holds, and which part. None if vacant."""
+        if slot < self.whole:
+            return slot, None
+        if slot >= self.slots:
+            return None
+        common = math.gcd(self.shards - self.whole, lanes)
+        period, stride = lanes // common, (self.shards - self.whole) // common
+        piece, stretch = divmod(slot - self.whole, lanes)
+        shard = stretch * stride // period + piece
+        first = stretch * stride - shard * period
+        start, stop = max(first, 0), min(first + stride, period)
+        part = None if stop - start == period else Part(start, stop, period, stride)
+        return (self.whole + shard, part) if start < stop else None
+
+
 class ShardOrder:
     """The slots of one source. `key` stands for the seed, the epoch and the source."""
 
     def __init__(
-        self, shards: int, lanes: int, shuffle: bool, endless: bool, key: int, appends: Appends = ()
+        self,
+        shards: int,
+        lanes: int,
+        shuffle: bool,
+        endless: bool,
+        key: int,
+        appends: Appends = (),
+        has_parts: bool = True,
     ) -> None:
-        self.lanes, self._key, self._shuffle, self._endless = lanes, key, shuffle, endless
+        self.lanes, self.endless, self._key, self._shuffle = lanes, endless, key, shuffle
         self._starts = [0, *(slot for slot, _ in appends)]
-        self._sizes = [*(size for _, size in appends), shards]
+        sizes = [*(size for _, size in appends), shards]
+        self._laps = [_Lap.of(size, lanes, endless, has_parts) for size in sizes]
+        self.is_cut = any(lap.whole < lap.shards for lap in self._laps)
+        """Whether lanes share any shard."""
         # Vacant slots after each lap move the lanes on. Without them, and without shuffling, a
         # lane would keep the same shards for ever, and short lanes would repeat theirs more often.
-        self._spans = [next(n for n in count(s) if math.gcd(n, lanes) == 1) for s in self._sizes]
+        self._spans = [
+            next(n for n in count(lap.slots) if math.gcd(n, lanes) == 1) for lap in self._laps
+        ]
 
     def next_slot(self, slot: int) -> int | None:
         """The first slot of a lane, from `slot` on, that holds a shard. None if it has no more."""
-        if not self._endless:
-            return slot if slot < self._sizes[0] else None
-        while slot >= (lap := self.lap(slot)).start + self._size(lap):
+        while self.endless or slot < self._laps[0].slots:
+            start = self.lap(slot).start
+            if self._laps[self._era(slot)].at(slot - start, self.lanes) is not None:
+                return slot
             slot += self.lanes
-        return slot
+        return None
 
     def lap(self, slot: int) -> range:
         """The slots of the lap that `slot` is in, vacant ones included."""
-        era = bisect_right(self._starts, slot) - 1
+        era = self._era(slot)
         start = slot - (slot - self._starts[era]) % self._spans[era]
         return range(start, start + self._spans[era])
 
     def visit(self, slot: int) -> ShardVisit:
-        lap = self.lap(slot)
-        shard = slot - lap.start
+        start, lap = self.lap(slot).start, self._laps[self._era(slot)]
+        found = lap.at(slot - start, self.lanes)
+        assert found is not None
+        shard, part = found
         if self._shuffle:
-            key = derive_key(self._key, lap.start, "shards")
-            shard = int(permute(np.array([shard]), self._size(lap), key)[0])
-        return ShardVisit(shard, derive_key(self._key, lap.start, shard))
+            key = derive_key(self._key, start, "shards")
+            shard = int(permute(np.array([shard]), lap.shards, key)[0])
+        key = derive_key(self._key, start, shard)
+        return ShardVisit(shard, key, self._shuffle, part, in_first_lap=not start)
 
-    def window(self, visit: ShardVisit, start: int, size: int) -> list[int]:
-        """The order in which to give the `size` samples of a shard from its `start`-th on."""
-        if not self._shuffle or size == 1:
-            return list(range(size))
-        order: list[int] = permute(np.arange(size), size, derive_key(visit.key, start)).tolist()
-        return order
-
-    def _size(self, lap: range) -> int:
-        return self._sizes[bisect_right(self._starts, lap.start) - 1]
+    def _era(self, slot: int) -> int:
+        """How many times shards had been appended by then."""
+        return bisect_right(self._starts, slot) - 1
 
 
 class Front(NamedTuple):
@@ -141,6 +285,8 @@ class LaneDealer:
         """Whether each partition ends by itself. It takes the others' lanes for endless."""
         self.counted_lanes = self.partition_lanes if self.apart else range(lanes)
         """The lanes of which this rank knows how many samples have been taken."""
+        self.reporters = self._partitions * min(self._members, len(self.partition_lanes))
+        """How many ranks are the `reporter` of some lane."""
         self.shares_lanes = self._members > 1
         self.drifts = layout.tail == "exact" and self.shares_lanes
         """Whether ranks share lanes, with no padding to keep them at the same step."""
@@ -156,8 +302,7 @@ class LaneDealer:
         first_gap = min((n * self.lanes + lane for lane, n in lengths.items()), default=stop)
         if front.uneven is None and stop <= first_gap:
             turns = range(front.total + (partition - front.total) % partitions, stop, partitions)
-            own = self._block(turns, self.rank // partitions, self._members)
-            return LaneStep(Front(self.lanes, stop), own, size)
+            return LaneStep(Front(self.lanes, stop), self._even_block(turns), size)
 
         full = size * self._members
         parts = [
@@ -198,23 +343,50 @@ class LaneDealer:
         turns = _lowest(front, range(self.lanes), lengths, most)
         return front.after(turns) if turns else None
 
-    def own_lanes(self) -> list[int]:
+    @cached_property
+    def own_lanes(self) -> tuple[int, ...]:
         """The lanes that this rank may be dealt samples of, until a lane ends."""
         size, count = self.layout.batch_size, len(self.partition_lanes)
         each, more = divmod(size * self._members, count)
         start = self.rank // self._partitions * size
         # In any step, `more` of the partition's lanes give one sample more than the others.
-        return [
+        return tuple(
             lane
             for n, lane in enumerate(self.partition_lanes)
             if each * n + max(0, more - (count - n)) < start + size
             and each * (n + 1) + min(more, n + 1) > start
-        ]
+        )
 
     def reporter(self, lane: int) -> int:
         """The one rank that tells the others how long `lane` is. It is among its own."""
         n, partition = divmod(lane, self._partitions)
         return n * self._members // len(self.partition_lanes) * self._partitions + partition
+
+    def worker(self, source: int, lane: int, workers: int) -> int:
+        """The one that reads a lane of a source. This rank's lanes go to them in turn."""
+        place, partition = divmod(lane, self._partitions)
+        return (place + partition - self.rank % self._partitions + source) % workers
+
+    def _even_block(self, turns: range) -> Sequence[int]:
+        """`_block` for a range of a partition's turns, in a time that does not grow with it."""
+        if self._members == 1:
+            return turns
+        count, first = len(self.partition_lanes), turns.start % self.lanes // self._partitions
+        each, more = divmod(len(turns), count)
+
+        def before(n: int) -> int:
+            """The turns in the partition's first `n` lanes. `more` from `first` on are longer."""
+            wrapped = min(n, max(first + more - count, 0))
+            return each * n + max(min(n, first + more) - first, 0) + wrapped
+
+        own, size = list[int](), self.layout.batch_size
+        start = self.rank // self._partitions * size
+        while len(own) < size:
+            n = bisect_right(range(count), start + len(own), key=before) - 1
+            own += turns[(n - first) % count :: count][start + len(own) - before(n) :][
+                : size - len(own)
+            ]
+        return sorted(own)
 
     def _block(self, turns: Sequence[int], member: int, members: int) -> Sequence[int]:
         """With the turns laid out lane after lane, a rank shares few lanes with its neighbours."""
@@ -233,10 +405,3 @@ def _lowest(front: Front, among: range, lengths: Mapping[int, int], count: int) 
         for lane in among
     )
     return list(islice(heapq.merge(*left), count))
-
-
-def default_lanes(shards: int, world_size: int, num_workers: int) -> int:
-    """One for each process that reads, or fewer so that every lane has a shard."""
-    if shards < world_size:
-        return shards
-    return world_size * min(max(num_workers, 1), shards // world_size)

@@ -1,25 +1,31 @@
 """How far the lanes of a stream that ends are known to go, and how the ranks tell each other.
 
 A rank plans a step only when it knows that every lane has the samples for it. So all ranks plan the
-same steps, and end together. What a rank is not told, it finds out by reading the lane itself:
-the timers here choose between those two ways to the same answer.
+same steps, and end together. There are three ways to know, each dearer than the one before:
+
+1. Every half window there is a *milestone*, with a counter in the store. Each rank adds itself once
+   its lanes reach that far, so that one request tells of all lanes, however many ranks there are.
+2. Each rank also posts the lengths of its lanes. These are read once a lane has ended, or if a
+   counter is long in filling.
+3. What a rank is not told, it finds out by reading the lane itself.
+
+The timers here only choose among these ways to the same answer.
 """
 
 import json
 import time
-import weakref
+import uuid
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import count
 from typing import Literal
 
 from seekloader.errors import MAX_COUNT
-from seekloader.ranks.store import Board, board_of
-from seekloader.ranks.topology import Topology
-from seekloader.sharded.lane import Anchor, Extent
+from seekloader.ranks.store import Board
 from seekloader.sharded.lane_state import LaneState
 from seekloader.sharded.lanes import Front, LaneDealer
+from seekloader.sharded.pass_store import LOOK, PassStore, other_samples
+from seekloader.sharded.windows import Anchor
 
 Doing = Literal["reading", "training", "gone"]
 
@@ -30,118 +36,99 @@ One that is reading will have news when it is done. One that has gone back to it
 waiting there for this rank. One that is silent may never come, if this pass is a look at the data:
 to stand in for it is cheap at an epoch's start, but elsewhere may replay a lane.
 """
-_KEPT = 64  # anchors of each lane, for when this rank takes it over
-LOOK = 3
-"""Batches that one rank may take by itself."""
+_KEPT, _POSTED = 64, 4  # anchors of each lane, for a rank that takes it over and may be behind
+_ENDS_BEFORE = 2**32  # what a rank adds to a counter if one of its lanes does not reach so far
 
 
-def other_samples(lane: int) -> RuntimeError:
-    return RuntimeError(
-        f"read() has given the ranks different numbers of samples in the shards of lane {lane}, "
-        "which they share, so samples would be lost and repeated. It must give the same samples of "
-        "a shard on every rank, and a shard that is passed over must fail on all of them. Retry a "
-        "read that may fail by chance inside read(), and resume from the last checkpoint."
-    )
+class _Milestones:
+    """The counters. Milestone 0 is the `opening`, and milestone n is at n times `stride` turns."""
 
+    def __init__(self, rank: int, start: int, opening: int, stride: int) -> None:
+        self._rank, self._opening, self._stride = rank, opening, stride
+        self._next = start // stride + 1  # the first that this rank has yet to add itself to
+        self._wanted = 0
+        self._claim, self._token = "", uuid.uuid4().hex[:8]
+        self._at_opening: bool | None = None  # whether it has said that its lanes reach it
 
-class _Passes:
-    """One process's passes of one name."""
+    def turn_after(self, turn: int) -> int:
+        """That of the first milestone that `turn` is not beyond."""
+        return self._opening if turn <= self._opening else turn + -turn % self._stride
 
-    def __init__(self) -> None:
-        self.kept = 0
-        self.open: weakref.WeakValueDictionary[int, PassStore] = weakref.WeakValueDictionary()
-        """Those that may yet turn out to be looks."""
+    def want(self, turn: int) -> None:
+        self._wanted = max(self._wanted, self.turn_after(turn))
 
+    def count(self, board: Board, turn: int) -> int:
+        return board.count(self._key(self.turn_after(turn)))
 
-_passes: "weakref.WeakKeyDictionary[Board, dict[int, _Passes]]" = weakref.WeakKeyDictionary()
+    def has_news(self, reached: int, end: int, is_look: bool) -> bool:
+        """This rank's lanes that go on have the turns below `reached`. One lacks turn `end`."""
+        if self._at_opening is None and (reached >= self._opening or end < self._opening):
+            return True
+        return not is_look and self._last(reached, end) >= self._next
 
+    def add(self, board: Board, reached: int, end: int, is_look: bool) -> None:
+        if self._at_opening is None and end < self._opening:
+            self._at_opening = False
+            board.add(self._key(self._opening), _ENDS_BEFORE)
+        elif self._at_opening is None and reached >= self._opening:
+            self._at_opening = True
+            board.attend(self._key(self._opening))
+        while not is_look and (last := self._last(reached, end)) >= self._next:
+            # Processes that share a data rank, and a pass that is planned anew, must count once.
+            own = f"{last} {self._token}"
+            key = f"{self._stride}/rank {self._rank}"
+            self._claim, before = (
+                board.store.compare_set(key, self._claim, own).decode(),
+                self._claim,
+            )
+            if self._claim == own:
+                for turn in range(self._next * self._stride, last * self._stride + 1, self._stride):
+                    if turn > self._opening:
+                        board.add(self._key(turn), 1 if turn <= end else _ENDS_BEFORE)
+            elif self._claim == before:  # The store lacks the key: it is that of a new start.
+                self._claim = ""
+                continue
+            self._next = max(self._next, int(self._claim.split()[0]) + 1)
 
-class PassStore:
-    """The keys under which the ranks of one pass over one stream talk.
+    def withdraw(self, board: Board) -> None:
+        """The pass was a look, and the next with its keys may be over another stream."""
+        if self._at_opening:
+            self._at_opening = False
+            board.attend(self._key(self._opening), here=False)
 
-    `name` stands for the stream, its seed and the place at which the pass begins. Nothing tells two
-    streams with the same shard names apart, so passes are paired by their order: the n-th of a name
-    meets the other ranks' n-th. A look at the data, which one rank may take by itself, gives its
-    number back. So what is posted during a pass's first steps may be of another stream.
-    """
+    def _last(self, reached: int, end: int) -> int:
+        """The last milestone to answer for now. Lanes may be known to go on for very long."""
+        wanted = self._wanted // self._stride + 1
+        is_up_to_end = reached // self._stride >= end // self._stride
+        return wanted if is_up_to_end else min(reached // self._stride, wanted)
 
-    def __init__(self, ranks: Topology, board: Board, name: int) -> None:
-        self._ranks = ranks
-        self._passes = passes = _passes.setdefault(board, defaultdict(_Passes))[name]
-        self._seat = next(number for number in count() if number not in passes.open)
-        self._name = f"lanes/{name:x}/{passes.kept}.{self._seat}"
-        passes.open[self._seat] = self
-        self._steps, self._is_kept = 0, False
-        self._extents: dict[tuple[int, int], Extent] = {}
-        self._unchecked: set[tuple[int, int]] = set()
-        self._standing: dict[tuple[int, int], Extent] = {}
-
-    def board(self) -> Board | None:
-        """It is looked up anew, since the first may have been that of an earlier start."""
-        board = board_of(self._ranks)
-        return board and board.under(self._name)
-
-    def leave(self) -> None:
-        if self._passes.open.get(self._seat) is self:
-            del self._passes.open[self._seat]
-
-    def note(self, source: int, lane: int, extent: Extent) -> None:
-        """This rank has read so far in a lane that others may read too."""
-        if self._extents.get((source, lane)) != extent:
-            self._extents[source, lane] = extent
-            self._unchecked.add((source, lane))
-
-    def step(self, last: bool) -> None:
-        """Before a batch is handed over. Raise if another rank has read other samples."""
-        self._steps += 1
-        if not self._is_kept and self._steps > (1 if last else LOOK):
-            self.leave()
-            self._passes.kept += 1
-            self._is_kept = True
-        if self._is_kept and self._unchecked:
-            for key in sorted(self._unchecked):
-                if not self._agrees(key):
-                    raise other_samples(key[1])
-                self._unchecked.discard(key)
-
-    def _agrees(self, key: tuple[int, int]) -> bool:
-        """The furthest extent stands, and each rank holds its own against that."""
-        own, name = self._extents[key], f"read/{key[0]}/{key[1]}"
-        with suppress(RuntimeError):  # The process that served the store has ended.
-            while (board := self.board()) is not None:
-                seen = self._standing.get(key)
-                if seen is not None and not own.fits(seen):
-                    return False
-                furthest, expected = max(own, seen or own), json.dumps(seen) if seen else ""
-                found = board.store.compare_set(name, expected, json.dumps(furthest))
-                self._standing[key] = Extent(*json.loads(found))
-                # A store that lacks the key answers with what was expected.
-                if self._standing[key] in (furthest, seen):
-                    break
-        return True
+    def _key(self, turn: int) -> str:
+        return f"{self._stride}/{'opening ' * (turn == self._opening)}{turn}"
 
 
 class LaneLengths:
-    """What one rank knows of the lanes' lengths. `store` is None if the ranks cannot talk."""
+    """What one rank knows of the lanes' lengths.
 
-    def __init__(self, dealer: LaneDealer, front: Front, store: PassStore | None) -> None:
+    Args:
+        store: None if the ranks cannot talk.
+        held: The samples in one window of every lane.
+    """
+
+    def __init__(
+        self, dealer: LaneDealer, front: Front, store: PassStore | None, held: int
+    ) -> None:
         self._dealer, self._store, self._start = dealer, store, front
-        lanes = dealer.counted_lanes
-        self._known = {lane: front.taken(lane) for lane in lanes}  # of those not known to end
-        self._sure = 0  # No lane ends below this turn.
-        self._planned = front  # the furthest that the lanes have been said to reach
         self.ended: dict[int, int] = {}
         """The length of each lane that is known to end."""
-        self._anchors: dict[int, deque[Anchor]] = defaultdict(lambda: deque(maxlen=_KEPT))
-        self._reported = [
-            lane for lane in dealer.partition_lanes if dealer.reporter(lane) == dealer.rank
-        ]
-        own = dealer.partition_lanes if len(dealer.partition_lanes) == 1 else self._reported
-        self.followed = set(lanes if store is None else own)
+        self._known: dict[int, int] = {}  # of the others, if it is more than at the start
+        self._sure = 0  # No lane ends below this turn.
+        self._planned = front  # the furthest that the lanes have been said to reach
+        partition = dealer.partition_lanes
+        self._reported = [lane for lane in dealer.own_lanes if dealer.reporter(lane) == dealer.rank]
+        own = partition if len(partition) == 1 else self._reported
+        self.followed = set(dealer.counted_lanes if store is None else own)
         """The lanes that this rank reads whether or not it is dealt samples of them."""
-        self._posted = ""
-        self._doing: dict[int, str | None] = {}
-        self._given_up: set[int] = set()
+
         step = dealer.layout.batch_size * dealer.layout.world_size
         self._look = LOOK * step
         # What may be a look at another stream is believed for one step more than a look takes, and
@@ -151,99 +138,210 @@ class LaneLengths:
         self._said: dict[int, int] = {}
         self._said_to_end: set[int] = set()
 
-    def learn(self, lane: int, known: int, ended: bool) -> None:
-        if lane not in self._known:
-            return
-        if not ended:
-            self._known[lane] = max(known, self._known[lane])
-            return
-        length = max(known, self._start.taken(lane))  # `seek` goes on in a shard that has shrunk.
-        if length < self._planned.taken(lane):
-            raise other_samples(lane)
-        del self._known[lane]
-        self.ended[lane], self._sure = length, 0
+        self._milestones = _Milestones(
+            dealer.rank, front.total, self._opening, max(held // 2, step)
+        )
+        self._counts = store is not None and not dealer.apart and front.uneven is None
+        self._counted = 0  # the turn of the latest milestone that all ranks have reached
+        self._reads_posts = not self._counts
 
-    def unsure(self, front: Front) -> list[int]:
-        """The lanes that may not reach `front`. If there are none, a step will rely on that."""
-        lanes = []
-        if front.uneven is not None or front.total > self._sure:
-            turns = (count * front.lanes + lane for lane, count in self._known.items())
-            self._sure = min(turns, default=MAX_COUNT)
-            lanes = [lane for lane, count in self._known.items() if count < front.taken(lane)]
-            if front.total <= self._opening:
-                lanes = [lane for lane in lanes if self._said.get(lane, 0) < front.taken(lane)]
-        if not lanes:
-            self._planned = front
-        return lanes
+        self._anchors: dict[int, deque[Anchor]] = defaultdict(lambda: deque(maxlen=_KEPT))
+        self._taken_over: set[int] = set()
+        self._has_news = True
+        self._posted: tuple[Doing, bool] = "training", True
+        self._doing: dict[int, str | None] = {}
+        self._given_up: set[int] = set()
+
+    def learn(self, lane: int, known: int, ended: bool) -> None:
+        if lane in self.ended or lane not in self._dealer.counted_lanes:
+            return
+        if ended:
+            length = max(
+                known, self._start.taken(lane)
+            )  # `seek` goes on in a shard that has shrunk.
+            if length < self._planned.taken(lane):
+                raise other_samples(lane)
+            self.ended[lane], self._sure = length, 0
+        elif known > self._count(lane):
+            self._known[lane] = known
+        else:
+            return
+        self._has_news |= lane in self.followed
+
+    def reach(self, front: Front) -> bool:
+        """Whether all lanes are known to reach `front`. If so, a step will rely on that."""
+        self._milestones.want(front.total)
+        is_even = front.uneven is None
+        if not (is_even and front.total <= max(self._counted, self._sure)) and (
+            (is_even and not self._reads_posts) or self._unsure(front)
+        ):
+            return False
+        self._planned = front
+        return True
+
+    def rounded(self, lane: int, count: int) -> int:
+        """How far to read a lane so that the others learn that it has `count` samples."""
+        if not self._counts:
+            return count
+        turn = self._milestones.turn_after(count * self._dealer.lanes)
+        return Front(self._dealer.lanes, turn).taken(lane)
 
     def must_read(self, reach: Mapping[int, int]) -> bool:
         """Whether to `reach` so far in some lanes will bring news of one that this rank reports."""
-        return any(reach.get(lane, 0) > self._known.get(lane, MAX_COUNT) for lane in self._reported)
+        going_on = (lane for lane in self._reported if lane not in self.ended)
+        return any(reach.get(lane, 0) > self._count(lane) for lane in going_on)
 
-    def post(self, state: LaneState, doing: Doing = "training") -> None:
-        """Post what is known of the lanes that this rank reports, if there is any news."""
-        if self._store is None or not self._reported:
-            return
-        past_look, anchors = state.front.total > self._look, state.anchors
-        lanes = [
-            [lane, self._known.get(lane), self.ended.get(lane), anchors.get((0, lane))]
-            for lane in (self._reported if past_look or doing != "gone" else ())
-        ]
-        if (news := json.dumps([doing, past_look, lanes])) != self._posted:
-            with suppress(RuntimeError):  # The process that served the store may have ended.
-                if (board := self._store.board()) is not None:
-                    board.store.set(str(self._dealer.rank), news)
-                    self._posted = news
-
-    def read_posts(self, lanes: list[int]) -> None:
-        """Read what the reporters of `lanes` have posted."""
-        reporters = {self._dealer.reporter(lane) for lane in lanes if lane not in self.followed}
-        try:
-            board = self._store.board() if self._store is not None and reporters else None
-            posts = {rank: board and board.read(str(rank)) for rank in reporters}
-        except RuntimeError:
-            self._doing |= dict.fromkeys(reporters, "gone")
-            return
-        for rank, post in posts.items():
-            doing, past_look, rows = json.loads(post) if isinstance(post, str) else (None, 0, ())
-            if self._doing.get(rank) is None and doing is not None:
-                self._given_up.discard(rank)
-            self._doing[rank] = doing
-            for lane, known, length, anchor in rows:
-                count = length if known is None else known
-                self._said_to_end.discard(lane)
-                if past_look:
-                    self.learn(lane, count, known is None)
-                    self._remember(lane, anchor)
-                    continue
-                self._said[lane] = count
-                if known is None and count < self._opening:
-                    self._said_to_end.add(lane)
-
-    def _remember(self, lane: int, anchor: list[int] | None) -> None:
-        posted = self._anchors[lane]
-        if anchor is not None and not (posted and posted[-1].first > anchor[0]):
-            if posted and posted[-1].first == anchor[0]:
-                posted.pop()
-            posted.append(Anchor(*anchor))
+    def to_read(self, front: Front, waited: float) -> dict[int, int]:
+        """The lanes to read now, and how far. If there are none, it pauses for a moment."""
+        if self._reads_posts:
+            lanes = self._stand_in_for(self._unsure(front), waited)
+        else:
+            front = Front(front.lanes, self._milestones.turn_after(front.total))
+            lanes = self._short(self._reported, front)
+        if not lanes:
+            time.sleep(min(1e-4 + waited / 20, 0.05))
+        return {lane: front.taken(lane) for lane in lanes}
 
     def anchor(self, lane: int, floor: int) -> Anchor | None:
         """The latest before `floor` that the lane's reporter, who may be ahead, has posted."""
+        if floor and lane not in self.followed and lane not in self._taken_over:
+            self._taken_over.add(lane)
+            self._read_posts([lane], anchors_only=True)
         return next((a for a in reversed(self._anchors.get(lane, ())) if a.first <= floor), None)
 
-    def to_read(self, lanes: list[int], waited: float) -> list[int]:
-        """Those of the unsure `lanes` to read now. If there are none, it pauses for a moment."""
+    # Telling.
+
+    def post(self, state: LaneState, doing: Doing = "training") -> None:
+        """Tell what is known of the lanes that this rank reports, if there is any news."""
+        if self._store is None or not self._reported:
+            return
+        is_look, lanes = state.front.total <= self._look, self._dealer.lanes
+        for lane in self._reported:
+            self._has_news |= self._remember(lane, state.anchors.get((0, lane)))
+        going_on = (lane for lane in self._reported if lane not in self.ended)
+        ending = (lane for lane in self._reported if lane in self.ended)
+        reached = min((self._count(lane) * lanes + lane for lane in going_on), default=MAX_COUNT)
+        end = min((self.ended[lane] * lanes + lane for lane in ending), default=MAX_COUNT)
+        counts = state.front.uneven is None and not self._dealer.apart
+        adds = counts and self._milestones.has_news(reached, end, is_look)
+        before, self._posted = self._posted, (doing, is_look)
+        if not (adds or self._has_news or self._posted != before):
+            return
+        rows = [
+            [lane, self._count(lane), lane in self.ended, list(self._anchors[lane])[-_POSTED:]]
+            for lane in (() if is_look and doing == "gone" else self._reported)
+        ]
+        self._has_news = False
+        with suppress(RuntimeError):  # The process that served the store may have ended.
+            if (board := self._store.board()) is not None:
+                board.store.set(str(self._dealer.rank), json.dumps([doing, is_look, rows]))
+                if adds:
+                    self._milestones.add(board, reached, end, is_look)
+                if is_look and doing == "gone":
+                    self._milestones.withdraw(board)
+                if change := (doing == "reading") - (before[0] == "reading"):
+                    board.add("reading", change)
+
+    # Asking.
+
+    def enquire(self, front: Front, waited: float) -> None:
+        """Ask the store whether the lanes reach `front`, for which this rank has `waited`."""
+        self._counts &= front.uneven is None
+        if self._counts:
+            self._ask_counter(front.total, waited)
+        self._reads_posts |= not self._counts
+        if self._reads_posts:
+            self._read_posts(self._unsure(front))
+
+    def _ask_counter(self, turn: int, waited: float) -> None:
+        assert self._store is not None
+        patience = 0 if self._given_up else PATIENCE["training" if self._counted else self._silent]
+        try:
+            board = self._store.board()
+            count = _ENDS_BEFORE if board is None else self._milestones.count(board, turn)
+            if count == self._dealer.reporters:
+                self._counted, self._reads_posts = self._milestones.turn_after(turn), False
+            elif count >= _ENDS_BEFORE:  # In the opening, that may have been a look's word.
+                self._counts, self._reads_posts = turn <= self._opening, True
+            elif board is not None and waited >= patience and not self._reads_posts:
+                self._reads_posts = waited >= PATIENCE["reading"] or not board.count("reading")
+        except RuntimeError:
+            self._counts = False
+
+    def _read_posts(self, lanes: Iterable[int], anchors_only: bool = False) -> None:
+        ranks = sorted({self._dealer.reporter(lane) for lane in lanes if lane not in self.followed})
+        try:
+            board = self._store.board() if self._store is not None and ranks else None
+            posts = [None] * len(ranks) if board is None else _read_all(board, [*map(str, ranks)])
+        except RuntimeError:
+            self._doing |= dict.fromkeys(ranks, "gone")
+            return
+        for rank, post in zip(ranks, posts, strict=True):
+            doing, is_look, rows = (None, True, ()) if post is None else json.loads(post)
+            for lane, _, _, anchors in () if is_look else rows:
+                for anchor in anchors:
+                    self._remember(lane, Anchor(*anchor))
+            if anchors_only:
+                continue
+            if self._doing.get(rank) is None and doing is not None:
+                self._given_up.discard(rank)
+            self._doing[rank] = doing
+            for lane, count, ends, _ in rows:
+                self._said_to_end.discard(lane)
+                if not is_look:
+                    self.learn(lane, count, ends)
+                    continue
+                self._said[lane] = count
+                if ends and count < self._opening:
+                    self._said_to_end.add(lane)
+
+    def _stand_in_for(self, lanes: list[int], waited: float) -> list[int]:
+        """Those of the unsure `lanes` that this rank is to read itself."""
         if own := [lane for lane in lanes if lane in self.followed or lane in self._said_to_end]:
             return own
-        silent = "resuming" if self._start.total else "starting"
         for lane in lanes:  # One at a time, in case that the others turn up meanwhile.
             rank = self._dealer.reporter(lane)
             doing = self._doing.get(rank)
-            if waited >= PATIENCE[doing or silent] or (
-                rank in self._given_up and doing != "reading"
-            ):
+            is_given_up = rank in self._given_up and doing != "reading"
+            if is_given_up or waited >= PATIENCE[doing or self._silent]:
                 if doing != "gone":
                     self._given_up.add(rank)
                 return [lane]
-        time.sleep(min(1e-4 + waited / 20, 0.05))
         return []
+
+    @property
+    def _silent(self) -> str:
+        return "resuming" if self._start.total else "starting"
+
+    def _count(self, lane: int) -> int:
+        """How many samples it is known to have."""
+        return self.ended.get(lane, self._known.get(lane) or self._start.taken(lane))
+
+    def _short(self, lanes: Iterable[int], front: Front) -> list[int]:
+        return [n for n in lanes if n not in self.ended and self._count(n) < front.taken(n)]
+
+    def _unsure(self, front: Front) -> list[int]:
+        """The lanes that may not reach `front`. It goes through all of them."""
+        going_on = [lane for lane in self._dealer.counted_lanes if lane not in self.ended]
+        self._sure = min((self._count(n) * front.lanes + n for n in going_on), default=MAX_COUNT)
+        lanes = self._short(going_on, front)
+        if front.total <= self._opening:
+            return [lane for lane in lanes if self._said.get(lane, 0) < front.taken(lane)]
+        return lanes
+
+    def _remember(self, lane: int, anchor: Anchor | None) -> bool:
+        """Returns whether it is news."""
+        kept = self._anchors[lane]
+        if anchor is None or (kept and kept[-1] >= anchor):
+            return False
+        if kept and kept[-1].first == anchor.first:
+            kept.pop()
+        kept.append(anchor)
+        return True
+
+
+def _read_all(board: Board, keys: list[str]) -> list[str | None]:
+    """In two requests, unless some are missing."""
+    if board.store.check(keys):
+        return [value.decode() for value in board.store.multi_get(keys)]
+    return [board.read(key) for key in keys]

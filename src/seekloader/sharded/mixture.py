@@ -1,10 +1,13 @@
 """A mixture of sharded streams: which source has each turn, and how far each of its lanes is.
 
 The sources are interleaved over the turns of all lanes together, so the shares are exact in the
-global order. A turn takes the next sample of its source in its lane.
+global order. A turn takes the next sample of its source in its lane. Any turn's source can be
+looked up, so a rank need count only in its own lanes.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +25,35 @@ _FIRST_WEIGHTS = (
     "changed them since. To go on with the state's weights, leave the call out when resuming. To "
     "go back to these, call it after load_state_dict()."
 )
+
+
+class SourceCounts(NamedTuple):
+    """The samples that some of `all_lanes` lanes have taken from each source."""
+
+    all_lanes: int
+    lanes: Sequence[int]
+    """Rising."""
+    table: Indices
+    """By source, and by place in `lanes`."""
+
+    @classmethod
+    def zeros(cls, all_lanes: int, lanes: Sequence[int], sources: int) -> "SourceCounts":
+        return cls(all_lanes, lanes, np.zeros((sources, len(lanes)), np.int64))
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.lanes) == self.all_lanes
+
+    def has(self, lane: int) -> bool:
+        place = bisect_left(self.lanes, lane)
+        return place < len(self.lanes) and self.lanes[place] == lane
+
+    def of(self, lane: int) -> Indices:
+        return self.table[:, bisect_left(self.lanes, lane)]
+
+    def only(self, lanes: Sequence[int]) -> "SourceCounts":
+        places = [bisect_left(self.lanes, lane) for lane in lanes]
+        return SourceCounts(self.all_lanes, tuple(lanes), self.table[:, places])
 
 
 class LaneMixture:
@@ -50,22 +82,46 @@ class LaneMixture:
     def drops(self, wish: Shares, built: Shares, turn: int) -> bool:
         return self._order.drops(wish, built, turn)
 
-    def sources(self, seed: int, turns: range) -> Indices:
-        """The source of each of `turns`, which must not be empty."""
-        first, last = turns.start // _CHUNK, (turns.stop - 1) // _CHUNK
-        chunks = [self._chunks.get(self._chunk, seed, n) for n in range(first, last + 1)]
-        joined = chunks[0] if first == last else np.concatenate(chunks)
-        return joined[turns.start - first * _CHUNK : turns.stop - first * _CHUNK]
+    def consumed(self, seed: int, turn: int) -> list[int]:
+        """The samples of each source before `turn`, in all lanes."""
+        return list(self._order.counts_at(seed, turn))
 
-    def moved(self, seed: int, counts: Indices, start: int, stop: int) -> Indices:
-        """`counts` are the samples taken by source and lane at turn `start`. Those at `stop`."""
-        lanes, low, high = counts.shape[1], min(start, stop), max(start, stop)
-        between = np.zeros(counts.size, np.int64)
-        for first in range(low, high, _CHUNK):
-            turns = range(first, min(first + _CHUNK, high))
-            cells = self.sources(seed, turns) * lanes + np.arange(first, turns.stop) % lanes
-            between += np.bincount(cells, minlength=counts.size)
-        return counts + (1 if start <= stop else -1) * between.reshape(counts.shape)
+    def has_past_of(self, other: "LaneMixture", turn: int) -> bool:
+        """Whether both have mixed alike up to `turn`, and this one knows how it went on."""
+        ours, theirs = (
+            [change for change in one._order.changes if change.turn < turn][-1:]
+            for one in (self, other)
+        )
+        return ours == theirs and self.known_from <= turn
+
+    def sources(
+        self, seed: int, counts: SourceCounts, start: int, stop: int
+    ) -> tuple[Indices, Indices, Indices]:
+        """The turns from `start` to `stop` in the lanes of `counts`.
+
+        Returns them with their sources, and with the places of their lanes in `counts`.
+        """
+        lanes, width = counts.lanes, len(counts.lanes)
+        first, last = (
+            turn // counts.all_lanes * width + bisect_left(lanes, turn % counts.all_lanes)
+            for turn in (start, stop)
+        )
+        look_up, key = partial(self._chunk, counts), hash((counts.all_lanes, lanes))
+        numbers = range(first // _CHUNK, max(first, last - 1) // _CHUNK + 1)
+        chunks = [self._chunks.get(look_up, seed, key, number) for number in numbers]
+        found = chunks[0] if len(chunks) == 1 else np.concatenate(chunks, axis=1)
+        turns, sources, places = found[:, first % _CHUNK :][:, : last - first]
+        return turns, sources, places
+
+    def moved(self, seed: int, counts: SourceCounts, start: int, stop: int) -> SourceCounts:
+        """`counts` are those at turn `start`. Those at `stop`."""
+        low, high, width = min(start, stop), max(start, stop), len(counts.lanes)
+        between, stride = np.zeros(counts.table.size, np.int64), _CHUNK * counts.all_lanes // width
+        for first in range(low, high, stride):
+            _, sources, places = self.sources(seed, counts, first, min(first + stride, high))
+            between += np.bincount(sources * width + places, minlength=between.size)
+        change = (1 if start <= stop else -1) * between.reshape(counts.table.shape)
+        return counts._replace(table=counts.table + change)
 
     def saved(self, offset: int, turn: int) -> Any:
         """JSON values for a run at `turn`, whose epoch began at `offset`.
@@ -101,11 +157,13 @@ class LaneMixture:
         ]
         return LaneMixture(built, changes, self.known_from)
 
-    def _chunk(self, seed: int, number: int) -> Indices:
+    def _chunk(self, counts: SourceCounts, seed: int, _key: int, number: int) -> Indices:
+        rounds, places = np.divmod(np.arange(_CHUNK) + number * _CHUNK, len(counts.lanes))
+        turns = rounds * counts.all_lanes + np.array(counts.lanes)[places]
         sources = np.empty(_CHUNK, np.int64)
-        for source, own, _ in self._order.sources_of(seed, np.arange(_CHUNK) + number * _CHUNK):
+        for source, own, _ in self._order.sources_of(seed, turns):
             sources[own] = source
-        return sources
+        return np.stack([turns, sources, places])
 
 
 class WeightCalls(NamedTuple):

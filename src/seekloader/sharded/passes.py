@@ -13,7 +13,7 @@ from torch.utils.data import default_collate, default_convert
 from seekloader.orders.dealing import Layout, Step
 from seekloader.seeding.rng import Borrowed, Seeder
 from seekloader.sharded.cursor import LaneCursor, LanesAndWeights
-from seekloader.sharded.lane import Fault
+from seekloader.sharded.faults import CrashSearch, Fault
 from seekloader.sharded.lane_state import LaneState
 from seekloader.sharded.lanes import LaneDealer
 from seekloader.sharded.lengths import LaneLengths
@@ -25,7 +25,7 @@ from seekloader.sources.committing import recorded
 from seekloader.sources.source import Facts, Offer, Pass, Source
 from seekloader.state.ledger import BatchInfo
 from seekloader.workers import collate
-from seekloader.workers.failures import explain
+from seekloader.workers.failures import WorkerLost, explain
 from seekloader.workers.options import Options
 
 
@@ -38,6 +38,7 @@ class ShardedPass(Pass):
         # Workers give parts of batches, which are put together in order and pinned afterwards.
         self._reader_options = replace(options, pin_memory=False, in_order=True)
         self._weights: WeightSchedule | None = None
+        self._search = CrashSearch()
         self._planner: weakref.ref[StepPlanner] | None = None
         # These three are forgotten once the loop has its next batch.
         self._allowed = 0  # faults in the epoch, since the loop has caught an error and goes on
@@ -54,26 +55,7 @@ class ShardedPass(Pass):
         return self.shared_facts
 
     def steps(self) -> Iterator[Offer]:
-        cursor, options, seed = self._cursor, self._options, self._run.binding.seed
-        lanes, progress = self._start_lanes(), self._run.ledger.progress
-        dealer, epoch = cursor.dealer(lanes), progress.cursor.epoch
-        settings = LaneSettings(
-            *(seed, lanes.origin, dealer.lanes, lanes.appends, self._fault_limit()),
-            seeds_samples=options.rng is not None,
-            serial=(progress.passes, cursor.rewinds),
-        )
-        cursor.reader.options = options
-        cursor.reader.start(settings)  # This copy names a dead worker's shards.
-        seeds = (seed, 0 if options.persistent_workers else epoch, dealer.rank)
-        executor, store = self._run.executor, cursor.store_for(dealer, lanes)
-        queue = RequestQueue(executor, self._reader_options, cursor.reader, seeds, settings)
-        lengths = None if cursor.stream.endless else LaneLengths(dealer, lanes.front, store)
-        spend = partial(self._spend, lanes.origin)
-        planner = StepPlanner(lanes, dealer, queue, lengths, store, self._mixture_from, spend, seed)
-        self._planner = weakref.ref(planner)
-        seeder = options.seeder(seed, lanes.origin, f"collate {dealer.rank}")
-        batcher = _Batcher(cursor.stream, options, dealer.layout, seeder)
-        return recorded(self._source, self._offers(planner, batcher, dealer))
+        return recorded(self._source, self._past_crashes())
 
     def interrupt(self) -> None:
         self._cursor.rewinds += 1
@@ -94,6 +76,43 @@ class ShardedPass(Pass):
         self._cursor.leave_store()
         self._cursor.reader.close()
         self._run.executor.end()
+
+    def _past_crashes(self) -> Iterator[Offer]:
+        """Once it is known where a worker dies, the lane raises there, as for any other error."""
+        while True:
+            try:
+                yield from self._plan()
+                return
+            except WorkerLost as error:
+                if not self._search.go_on(error.worker, self._options.num_workers):
+                    raise
+            self._run.executor.stop()
+
+    def _plan(self) -> Iterator[Offer]:
+        cursor, run, options, seed = self._cursor, self._run, self._options, self._run.binding.seed
+        lanes, progress = self._start_lanes(), run.ledger.progress
+        dealer, epoch = cursor.dealer(lanes), progress.cursor.epoch
+        settings = LaneSettings(
+            *(seed, lanes.origin, lanes.arrangement, lanes.appends, self._fault_limit()),
+            seeds_samples=options.rng is not None,
+            serial=(progress.passes, cursor.rewinds),
+            crashes=self._search.crashes,
+        )
+        seeds = (seed, 0 if options.persistent_workers else epoch, dealer.rank)
+        queue = RequestQueue(run.executor, self._reader_options, cursor.reader, seeds, settings)
+        store, lengths = cursor.store_for(dealer, lanes), None
+        if not cursor.stream.endless:
+            shards, window = len(cursor.stream._sources[0].shards), lanes.arrangement.windows[0]
+            lengths = LaneLengths(dealer, lanes.front, store, window * min(shards, dealer.lanes))
+        planner = StepPlanner(
+            *(lanes, dealer, queue, lengths, store),
+            *(self._mixture_from, partial(self._spend, lanes), seed, run.settings.checks),
+        )
+        self._planner = weakref.ref(planner)
+        seeder = options.seeder(seed, lanes.origin, f"collate {dealer.rank}")
+        return self._offers(
+            planner, _Batcher(cursor.stream, options, dealer.layout, seeder), dealer
+        )
 
     def _start_lanes(self) -> LaneState:
         ledger, place = self._run.ledger, self._run.ledger.progress.cursor
@@ -173,11 +192,11 @@ class ShardedPass(Pass):
         passed = self._cursor.faults.count(self._run.ledger.progress.cursor.epoch)
         return max(self._options.max_errors, self._allowed, passed)
 
-    def _spend(self, origin: int, faults: list[Fault]) -> None:
+    def _spend(self, lanes: LaneState, faults: list[Fault]) -> None:
         place = self._run.ledger.progress.cursor
         self._cursor.faults.add(faults, place, self._fault_limit(), self._options.max_errors)
         if any(fault.shortens for fault in faults):
-            self._cursor.note_break(origin)
+            self._cursor.note_break(lanes)
 
 
 class _Batcher:
@@ -226,7 +245,7 @@ class _Batcher:
             for source in self._stream._sources:
                 for shard in reversed(source.shards):
                     try:
-                        for sample in source.samples(shard):
+                        for sample in source.open(shard):
                             return sample if source.transform is None else source.transform(sample)
                     except Exception as error:  # The rank that reads the shard will report it.
                         failure = error

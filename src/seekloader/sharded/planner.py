@@ -5,11 +5,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from seekloader.sharded.lane import Fault
+from seekloader.orders.keys import Indices
+from seekloader.sharded.faults import Fault
 from seekloader.sharded.lane_state import LaneState
 from seekloader.sharded.lanes import Front, LaneDealer, LaneStep
-from seekloader.sharded.lengths import LaneLengths, PassStore
+from seekloader.sharded.lengths import LaneLengths
 from seekloader.sharded.mixture import LaneMixture
+from seekloader.sharded.pass_store import PassStore, check_same_start
 from seekloader.sharded.reader import LaneRequest, RequestQueue
 
 
@@ -42,7 +44,8 @@ class StepPlanner:
 
     Args:
         lengths: None for an endless stream.
-        store: None unless other ranks may read this rank's lanes, and can be talked to.
+        store: None unless other ranks may read this rank's shards, and can be talked to.
+        checks: Whether to raise if lanes that share a shard find other samples in it.
         mixture: Gives the weights from a state on.
         spend: Raises unless the faults may be passed over.
     """
@@ -57,6 +60,7 @@ class StepPlanner:
         mixture: Callable[[LaneState], LaneMixture | None],
         spend: Callable[[list[Fault]], None],
         seed: int,
+        checks: bool,
     ) -> None:
         self.state = state
         """As of the latest step that was given."""
@@ -65,7 +69,7 @@ class StepPlanner:
         self._store, self._spend = store, spend
         self._dealer, self._requests, self._lengths = dealer, requests, lengths
         self._mixture_from, self._mixture, self._seed = mixture, mixture(state), seed
-        self._places = {lane: place for place, lane in enumerate(dealer.own_lanes())}
+        self._digests: dict[int, int] | None = {} if checks else None
         self._sent: deque[_Sent] = deque()
         self._next: LaneStep | None = None  # the step after those sent, if it is known
 
@@ -119,43 +123,31 @@ class StepPlanner:
 
     def _is_sure(self, front: Front, wait: bool) -> bool:
         """Whether the lanes reach `front`. If not, one has been found to end: plan again."""
-        if (lengths := self._lengths) is None or not lengths.unsure(front):
+        if (lengths := self._lengths) is None or lengths.reach(front):
             return True
         ended, since = len(lengths.ended), time.monotonic()
         while True:
             lengths.post(self.state)
-            lengths.read_posts(lengths.unsure(front))
+            lengths.enquire(front, time.monotonic() - since)
             if len(lengths.ended) > ended:
                 return False
-            if not (lanes := lengths.unsure(front)):
+            if lengths.reach(front):
                 return True
             if not wait:
                 raise _NotYet
-            asks = []
-            for lane in lengths.to_read(lanes, time.monotonic() - since):
-                asks.append(self._ask(0, lane, self.state.taken(0, lane), (), front.taken(lane)))
-            if asks:
+            if to_read := lengths.to_read(front, time.monotonic() - since).items():
+                asks = [self._ask(0, lane, self.state.taken(0, lane), (), n) for lane, n in to_read]
                 self._collect(self._submit(asks), self.state)
-                lengths.post(self.state)
 
     def _send(self, before: LaneState, step: LaneStep, last: bool) -> _Sent:
-        lanes, start = self._dealer.lanes, before.front.total
-        after = before._replace(front=step.after)
+        lanes, after = self._dealer.lanes, before._replace(front=step.after)
         if self._mixture is None or before.counts is None:
             turns = {(0, t % lanes, t // lanes): t for t in step.turns if t not in before.given}
         else:
-            stop, own, turns = step.after.total, set(step.turns), {}
-            sources = self._mixture.sources(self._seed, range(start, stop)).tolist()
-            for lane in {turn % lanes for turn in own}:
-                counts = before.counts[:, lane].tolist()
-                for turn in range(start + (lane - start) % lanes, stop, lanes):
-                    source = sources[turn - start]
-                    if turn in own:
-                        turns[source, lane, counts[source]] = turn
-                    counts[source] += 1
-            after = after._replace(
-                counts=self._mixture.moved(self._seed, before.counts, start, stop)
-            )
+            span = self._seed, before.counts, before.front.total, step.after.total
+            every, sources, _ = self._mixture.sources(*span)
+            turns = _mixed(step.turns, before, every, sources)
+            after = after._replace(counts=self._mixture.moved(*span))
         wanted: dict[tuple[int, int], list[int]] = defaultdict(list)
         for source, lane, index in turns:
             wanted[source, lane].append(index)
@@ -165,10 +157,12 @@ class StepPlanner:
                 wanted.setdefault((0, lane), [])
         asks = []
         for (source, lane), indices in wanted.items():
-            stop = after.taken(source, lane)
-            # Far enough for the reply to let the steps that will be in flight by then be planned.
-            ahead = (stop - before.taken(source, lane)) * (self._requests.depth + 1)
-            asks.append(self._ask(source, lane, stop, indices, stop + ahead * (lane in followed)))
+            reach = stop = after.taken(source, lane)
+            if self._lengths is not None and lane in followed:
+                # Far enough for the reply to let the steps in flight by then be planned.
+                ahead = (stop - before.taken(source, lane)) * (self._requests.depth + 1)
+                reach = self._lengths.rounded(lane, stop + ahead)
+            asks.append(self._ask(source, lane, stop, indices, reach))
         return _Sent(step, after, last, turns, self._submit(asks))
 
     def _ask(
@@ -183,8 +177,9 @@ class StepPlanner:
     def _submit(self, asks: list[LaneRequest]) -> list[LaneRequest]:
         """Send each ask to its lane's worker."""
         layout, workers = self._dealer.layout, self._requests.workers
-        work = [((self._places.get(a.lane, a.lane) + a.source) % workers, a) for a in asks]
-        self._requests.send(work, layout.batch_size * layout.world_size / self._dealer.lanes)
+        work = [(self._dealer.worker(ask.source, ask.lane, workers), ask) for ask in asks]
+        lanes = self._dealer.lanes * max(self.state.arrangement.widths)
+        self._requests.send(work, layout.batch_size * layout.world_size / lanes)
         return asks
 
     def _collect(
@@ -206,10 +201,22 @@ class StepPlanner:
                 anchors = {**anchors, key: answer.anchor}
             if lengths is not None:
                 lengths.learn(ask.lane, answer.extent.known, answer.ended)
-            if self._store is not None and answer.is_final:
+            if (
+                self._store is not None
+                and answer.is_final
+                and (lengths or self._dealer.shares_lanes)
+            ):
                 self._store.note(*key, answer.extent)
+            for visit, digest in answer.digests.items() if self._digests is not None else ():
+                self._compare(visit, digest)
         self.state = after._replace(anchors=anchors)
         return samples
+
+    def _compare(self, visit: int, digest: int) -> None:
+        assert self._digests is not None
+        check_same_start(self._digests.setdefault(visit, digest), digest)
+        if self._store is not None:
+            self._store.note_start(visit, digest)
 
     def _receive(self, sent: _Sent) -> StepSamples:
         samples = self._collect(sent.asks, sent.after)
@@ -220,3 +227,19 @@ class StepPlanner:
         keys = sorted(samples, key=sent.turns.__getitem__)
         turns, rows = [sent.turns[key] for key in keys], [samples[key] for key in keys]
         return StepSamples(turns, rows, sent.step.size, self.state, sent.last)
+
+
+def _mixed(
+    own: Sequence[int], before: LaneState, turns: Indices, sources: Indices
+) -> dict[tuple[int, int, int], int]:
+    """This rank's turns by source, lane and index. `turns` has all those in their lanes."""
+    assert before.counts is not None
+    lanes, widths, wanted, found = before.front.lanes, before.arrangement.widths, set(own), {}
+    counts = {lane: before.counts.of(lane).tolist() for lane in {turn % lanes for turn in own}}
+    for turn, source in zip(turns.tolist(), sources.tolist(), strict=True):
+        if (taken := counts.get(turn % lanes)) is not None:
+            if turn in wanted:
+                index, n = divmod(taken[source], widths[source])
+                found[source, turn % lanes + n * lanes, index] = turn
+            taken[source] += 1
+    return found

@@ -13,15 +13,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from seekloader.sharded.lane import Anchor, Extent, Fault, Lane
-from seekloader.sharded.lanes import Appends
+from seekloader.sharded.faults import Crashes, CrashTrace, Fault
+from seekloader.sharded.lane import Lane
+from seekloader.sharded.lanes import Appends, Arrangement
 from seekloader.sharded.stream import ShardedStream
+from seekloader.sharded.windows import Anchor, Extent, LaneSource
 from seekloader.workers.executor import Executor
 from seekloader.workers.options import Options
 from seekloader.workers.pool import Prefetch
 from seekloader.workers.reader import ReadContext, Reader, Reply
 
 _IDLE_SLICE = 0.001  # seconds of reading ahead between two looks for work
+_MOST_AHEAD = 3  # windows
 _SMALL = 2**16  # bytes of a tensor
 
 
@@ -30,12 +33,19 @@ class LaneSettings(NamedTuple):
 
     seed: int
     epoch: int
-    lanes: int
+    arrangement: Arrangement
     appends: tuple[Appends, ...]
     max_errors: int
     seeds_samples: bool
     serial: tuple[int, int]
     """It changes whenever samples that the loop has had may be asked for again."""
+    crashes: Crashes
+
+
+class _Start(NamedTuple):
+    settings: LaneSettings
+    is_successor: bool = False
+    """Whether another worker has replied from these settings, and then died."""
 
 
 class LaneRequest(NamedTuple):
@@ -65,7 +75,9 @@ class LaneReply(NamedTuple):
     failed: list[int]
     """The indices whose transform raised. Their samples are left out."""
     slow_window: int
-    """The size of a window that has been slow to read since the last answer, or 0."""
+    """The size of a window that has been slow to read since the last reply, or 0."""
+    digests: dict[int, int]
+    """See `Lane.digests`."""
 
 
 class LaneReader(Reader):
@@ -75,59 +87,64 @@ class LaneReader(Reader):
         self._stream = stream
         self.options: Options | None = None
         self._settings: LaneSettings | None = None
+        self._sources: list[LaneSource] = []
         self._lanes: dict[tuple[int, int], Lane] = {}
-        self._asked: dict[tuple[int, int], int] = {}  # the latest `stop`
 
-    def start(self, state: LaneSettings) -> None:
-        if state != self._settings:
+    def start(self, state: _Start) -> None:
+        settings, self._is_successor = state
+        for lane in self._lanes.values():
+            lane.report_again()
+        if settings != self._settings:
             self.close()
             assert self.options is not None
-            self._settings = state
-            self._seeder = self.options.seeder(state.seed, state.epoch, "transform")
+            self._settings = settings
+            self._seeder = self.options.seeder(settings.seed, settings.epoch, "transform")
+            self._sources = [self._source(n, settings) for n in range(len(settings.appends))]
 
     def read(self, work: list[LaneRequest], context: ReadContext) -> Reply:
         assert self._settings is not None
         seed = self._seeder.seed if self._settings.seeds_samples else None
         samples: list[Any] = []
-        answers = []
+        replies = []
         for ask in work:
-            lane = self._lane(ask, self._settings)
-            reach = max(ask.stop, ask.reach)
+            lane, reach = self._lane(ask), max(ask.stop, ask.reach)
             lane.reach(reach, context.heartbeat)
-            if ask.indices and lane.known < ask.stop:
+            if ask.indices and lane.extent.known < ask.stop:
                 raise RuntimeError(
-                    f"Lane {ask.lane} ends after {lane.known} samples here, but has more on "
+                    f"Lane {ask.lane} ends after {lane.extent.known} samples here, but has more on "
                     "another rank. read() must give the same samples of a shard on every rank."
                 )
-            taken = []
+            faults, failed = lane.report_faults(reach), []
             for index in ask.indices:
-                taken.append(lane.take(index, seed))
+                if type(sample := lane.take(index, seed)) is Fault:
+                    faults.append(sample)
+                    failed.append(index)
+                else:
+                    samples.append(sample)
                 context.heartbeat()
-            faults = [fault for index, fault in lane.faults if index <= reach]
-            del lane.faults[: len(faults)]
-            failed = [i for i, s in zip(ask.indices, taken, strict=True) if type(s) is Fault]
-            faults += [sample for sample in taken if type(sample) is Fault]
-            samples += [sample for sample in taken if type(sample) is not Fault]
-            is_final, slow, lane.slow_window = not lane.faults, lane.slow_window, 0
-            found = lane.extent, is_final, lane.ended and is_final, lane.draws
-            answers.append(LaneReply(lane.anchor(ask.stop), *found, faults, failed, slow))
-        return Reply(samples if get_worker_info() is None else _stacked(samples), None, answers)
+            found = lane.anchor(ask.stop), lane.extent, lane.is_final, lane.ended and lane.is_final
+            replies.append(
+                LaneReply(*found, lane.draws, faults, failed, lane.slow_window, lane.digests)
+            )
+            lane.slow_window, lane.digests = 0, {}
+        if (trace := self._sources[0].trace) is not None:
+            trace.leave()
+        return Reply(samples if get_worker_info() is None else _stacked(samples), None, replies)
+
+    def follow(self, state: _Start, update: None) -> _Start:
+        return state if state.is_successor else _Start(state.settings, True)
 
     def idle(self) -> bool:
         """Read on in the lane that will need it first.
 
         Without this, one worker would wait while another reads a window, and then read its own.
         """
-        left = {
-            key: lane.known - self._asked[key]
-            for key, lane in self._lanes.items()
-            if lane.has_room(self._asked[key])
-        }
-        if not left:
+        if not (lanes := [lane for lane in self._lanes.values() if lane.has_room()]):
             return False
-        lane, until = self._lanes[min(left, key=left.__getitem__)], time.monotonic() + _IDLE_SLICE
+        lane = min(lanes, key=lambda lane: lane.extent.known - lane.asked)
+        until = time.monotonic() + _IDLE_SLICE
         with suppress(Exception):  # The lane raises it again when its samples are needed.
-            lane.reach(lane.known + 1, lambda: time.monotonic() < until)
+            lane.reach(lane.extent.known + 1, lambda: time.monotonic() < until)
         return True
 
     def close(self) -> None:
@@ -137,30 +154,37 @@ class LaneReader(Reader):
 
     def name(self, work: list[LaneRequest]) -> str:
         oldest = {(ask.source, ask.lane): ask for ask in reversed(work)}
-        shards = (self._shard_at(ask) for ask in oldest.values())
-        return f"the samples of the shards from {', '.join(map(repr, filter(None, shards)))} on"
+        shards = (Lane(self._sources[ask.source], ask.anchor).shard_name for ask in oldest.values())
+        names = ", ".join(map(repr, dict.fromkeys(filter(None, shards))))
+        return f"the samples of the shards from {names} on"
 
-    def _shard_at(self, ask: LaneRequest) -> str | None:
-        assert self._settings is not None
-        return self._new_lane(ask, self._settings).shard_name
+    def _source(self, number: int, settings: LaneSettings) -> LaneSource:
+        arrangement, appends, crashes = (
+            settings.arrangement,
+            settings.appends[number],
+            settings.crashes,
+        )
+        return LaneSource(
+            self._stream._sources[number],
+            self._stream._order(number, settings.seed, settings.epoch, arrangement, appends),
+            arrangement.windows[number],
+            has_sequences=arrangement.has_parts,
+            max_errors=settings.max_errors,
+            trace=CrashTrace(crashes, number) if any(crashes) else None,
+        )
 
-    def _lane(self, ask: LaneRequest, settings: LaneSettings) -> Lane:
-        key = ask.source, ask.lane
+    def _lane(self, ask: LaneRequest) -> Lane:
+        key, source = (ask.source, ask.lane), self._sources[ask.source]
         lane = self._lanes.get(key)
-        if lane is None or lane.floor > ask.floor or lane.known < ask.anchor.first:
+        if lane is None or lane.floor > ask.floor or lane.extent.known < ask.anchor.first:
             if lane is not None:
                 lane.close()
-            lane = self._lanes[key] = self._new_lane(ask, settings)
-        self._asked[key] = ask.stop
+            lane = self._lanes[key] = Lane(source, ask.anchor)
+            if self._is_successor:  # What killed the last worker would do so again at every step.
+                lane.waits_until = ask.stop + _MOST_AHEAD * source.window
+        lane.asked = ask.stop
         lane.release(ask.floor)
         return lane
-
-    def _new_lane(self, ask: LaneRequest, settings: LaneSettings) -> Lane:
-        stream = self._stream
-        order = stream._order(
-            ask.source, settings.seed, settings.epoch, settings.lanes, settings.appends[ask.source]
-        )
-        return Lane(stream._sources[ask.source], order, ask.anchor, settings.max_errors)
 
 
 Answered = tuple[LaneRequest, LaneReply, dict[int, Any]]
@@ -179,7 +203,7 @@ class RequestQueue:
         self,
         executor: Executor,
         options: Options,
-        reader: Reader,
+        reader: LaneReader,
         seeds: tuple[int, ...],
         settings: LaneSettings,
     ) -> None:
@@ -187,7 +211,9 @@ class RequestQueue:
         self._messages = (options.prefetch_factor or 2) * options.num_workers
         self._unread: deque[tuple[int, Any]] = deque()
         plan = iter(()) if options.num_workers else iter(self._unread.popleft, None)
-        self._results = executor.run(options, reader, plan, seeds, [settings] * self.workers)
+        reader.options = options
+        reader.start(start := _Start(settings))  # This copy names a dead worker's shards.
+        self._results = executor.run(options, reader, plan, seeds, [start] * self.workers)
         self._order: deque[int] = deque()  # the worker of each ask
         self._held: dict[int, list[LaneRequest]] = defaultdict(list)
         self._away = Counter[int]()  # messages, by worker

@@ -14,14 +14,22 @@ from zlib import crc32
 import numpy as np
 
 from seekloader.errors import START_OVER, StateError
-from seekloader.sharded.lane import Anchor
 from seekloader.sharded.lane_state import Anchors, LaneState, PastStep
-from seekloader.sharded.lanes import MAX_LANES, Front, LaneDealer, ShardOrder
+from seekloader.sharded.lanes import (
+    MAX_LANES,
+    Arrangement,
+    Front,
+    LaneDealer,
+    ShardOrder,
+    default_window,
+)
+from seekloader.sharded.mixture import SourceCounts
 from seekloader.sharded.shards import Traits, check_order
 from seekloader.sharded.stream import MixedStream, ShardedStream
+from seekloader.sharded.windows import Anchor
 from seekloader.state.format import SHARDED, Identity, State, check_identity
 from seekloader.state.history import Place
-from seekloader.validate import expect, read_int, read_ints, reading
+from seekloader.validate import expect, read_as, read_int, read_ints, reading
 
 Saved = dict[str, Any]
 
@@ -32,16 +40,21 @@ _BETWEEN_EPOCHS = "If all ranks stood between the same two epochs, pass checks=F
 # Writing.
 
 
-def identity_of(stream: ShardedStream) -> Identity:
+def identity_of(stream: ShardedStream, arrangement: Arrangement) -> Identity:
+    """What decides the order is all here, where a release that does not know it refuses it."""
     sources = stream._sources
-    params = {
+    params: Saved = {
         "endless": stream.endless,
         "mixed": isinstance(stream, MixedStream),
         "shuffle": [source.shuffle for source in sources],
-        "window": [source.window for source in sources],
+        "window": list(arrangement.windows),
         "shards": [len(source.shards) for source in sources],
         "names": [source.summary for source in sources],
     }
+    if arrangement.has_parts:
+        params["parts"] = True
+    if max(arrangement.widths) > 1:
+        params["widths"] = list(arrangement.widths)
     return Identity(SHARDED, sum(len(source.shards) for source in sources), params)
 
 
@@ -54,10 +67,10 @@ def shared_part(lanes: LaneState, apart: bool, weights: Any, stream: ShardedStre
         "offsets": lanes.offsets,
         "reached": lanes.reached > front.total and lanes.reached,
         "spent": None if apart else lanes.spent,
-        "pads_apart": lanes.pads_apart and not stream.endless,
+        "pads_apart": lanes.arrangement.pads_apart and not stream.endless,
         "details": any(details := [source.details for source in stream._sources]) and details,
         "growth": any(lanes.appends) and lanes.appends,
-        "counts": None if counts is None else counts.tolist(),
+        "counts": counts and counts.is_whole and counts.table.tolist(),
         "weights": weights,
         "traits": weights and [source.traits for source in stream._sources],
     }
@@ -65,12 +78,15 @@ def shared_part(lanes: LaneState, apart: bool, weights: Any, stream: ShardedStre
     return fixed | {key: value for key, value in optional.items() if value}
 
 
-def own_part(lanes: LaneState, place: Place, dealer: LaneDealer) -> Saved:
+def own_part(lanes: LaneState, place: Place, dealer: LaneDealer, consumed: list[int]) -> Saved:
+    """`consumed` is a mixture's, if `lanes` does not count it all."""
     own: Saved = {"rank": dealer.rank, "world_size": dealer.layout.world_size}
     own["origin"] = lanes.origin
-    own |= {"at": lanes.offset + place.position, "anchors": _listed(lanes.anchors, dealer)}
-    if lanes.counts is not None:  # The ranks' counts differ if their weights have.
-        own["counted"] = crc32(str(lanes.counts.tolist()).encode())
+    own |= {"at": lanes.offset + place.position, "anchors": _listed(lanes, lanes.anchors, dealer)}
+    if (counts := lanes.counts) is not None:  # The ranks' counts differ if their weights have.
+        own["counted"] = crc32(str(consumed or counts.table.tolist()).encode())
+        if not counts.is_whole:
+            own["counts"] = [[lane, *counts.of(lane).tolist()] for lane in counts.lanes]
     given = sorted(turn for turn in lanes.given if _is_ahead(turn, lanes.front, dealer))
     return own | {"given": given} if given else own
 
@@ -88,7 +104,7 @@ def own_place(
         lanes = latest
     if lanes.lead:
         steps = [[step.position, *step.turns] for step in lanes.lead]
-        anchors = _listed(lanes.lead[0].anchors, dealer)
+        anchors = _listed(lanes, lanes.lead[0].anchors, dealer)
         part["lead"] = {"origin": lanes.origin, "steps": steps, "anchors": anchors}
     return part
 
@@ -98,19 +114,19 @@ def _is_ahead(turn: int, front: Front, dealer: LaneDealer) -> bool:
     return lane in dealer.counted_lanes and index >= front.taken(lane)
 
 
-def _listed(anchors: Anchors, dealer: LaneDealer) -> list[list[int]]:
-    own = set(dealer.own_lanes())
-    return [[*key, *anchor] for key, anchor in sorted(anchors.items()) if key[1] in own]
+def _listed(lanes: LaneState, anchors: Anchors, dealer: LaneDealer) -> list[list[int]]:
+    keys = lanes.arrangement.within(dealer.own_lanes)
+    return [[*key, *anchors[key]] for key in keys if key in anchors]
 
 
 # Reading.
 
 
-def saved_sizes(state: State, stream: ShardedStream, appended: bool) -> list[int]:
-    """How many shards each source had. Raises unless they are this stream's, or its first."""
-    saved, here, sources = state.identity, identity_of(stream), stream._sources
+def check_stream(state: State, stream: ShardedStream, appended: bool) -> None:
+    """Raise unless the state's shards and settings are this stream's, or its first."""
+    saved, sources = state.identity, stream._sources
     if saved.kind != SHARDED:
-        check_identity(saved, here)
+        check_identity(saved, Identity(SHARDED, 0, {}))
     with reading("its list of shards"):
         sizes = read_ints("shards", saved.params["shards"], 1)
         names = [str(name) for name, _ in zip(saved.params["names"], sizes, strict=True)]
@@ -127,15 +143,28 @@ def saved_sizes(state: State, stream: ShardedStream, appended: bool) -> list[int
         source.check_names(size, summary, appended, which)
     for source, size, digest in zip(sources, sizes, details, strict=False):
         source.check_details(size, digest)
+    then = arrangement_of(state)
+    windows = (
+        source.window or window for source, window in zip(sources, then.windows, strict=False)
+    )
+    here = identity_of(stream, then._replace(windows=tuple(windows)))
     params = {k: v[:count] if isinstance(v, list) else v for k, v in here.params.items()}
     check_identity(saved, Identity(SHARDED, sum(sizes), params | {"shards": sizes, "names": names}))
     check_order(sources, traits[:count], sizes, names)
-    return sizes
 
 
 @reading("its lanes")
-def lanes_of(state: State) -> int:
-    return read_int("lanes", state.extra["lanes"], 1, MAX_LANES)
+def arrangement_of(state: State) -> Arrangement:
+    params, lanes = state.identity.params, read_int("lanes", state.extra["lanes"], 1, MAX_LANES)
+    sources = len(params["shards"])
+    most = MAX_LANES // lanes if params["mixed"] else 1
+    return Arrangement(
+        lanes,
+        tuple(read_ints("widths", params.get("widths", [1] * sources), 1, most, length=sources)),
+        tuple(read_ints("window", params["window"], 1, length=sources)),
+        has_parts=read_as("parts", params.get("parts", False), bool),
+        pads_apart=bool(state.extra.get("pads_apart")),
+    )
 
 
 @reading("its lanes")
@@ -149,7 +178,8 @@ def read_lanes(state: State, dealer: LaneDealer, checks: bool) -> tuple[Place, L
 
 
 def _read_shared_part(state: State) -> LaneState:
-    extra, place, params, lanes = state.extra, state.place, state.identity.params, lanes_of(state)
+    extra, place, params = state.extra, state.place, state.identity.params
+    lanes = (arrangement := arrangement_of(state)).lanes
     turn, origin = read_int("turn", extra["turn"]), read_int("origin", extra["origin"])
     offset = read_int("offset", extra.get("offset", 0), 0, turn)
     is_there = turn - offset == place.position if params["endless"] else turn <= place.position
@@ -167,35 +197,45 @@ def _read_shared_part(state: State) -> LaneState:
         for source in extra.get("growth", [()] * sources)
     )
     expect(len(appends) == sources, "its appended shards are those of other sources")
-    counts = None
-    if params["mixed"]:
-        counts = np.array([read_ints("counts", row, length=lanes) for row in extra["counts"]])
-        each = [front.taken(lane) for lane in range(lanes)]
-        is_sound = len(counts) == sources and counts.sum(axis=0).tolist() == each
-        expect(is_sound, "its counts do not add up")
+    counts = _read_counts(state, front, sources) if params["mixed"] else None
     offsets = (read_ints("offsets", pair) for pair in extra.get("offsets", ()))
     return LaneState(
-        *(place.epoch, front, origin, offset, appends, counts, {}),
+        *(arrangement, place.epoch, front, origin, offset, appends, counts, {}),
         offsets=tuple((epoch, at) for epoch, at in offsets),
         reached=read_int("reached", extra.get("reached", 0)),
-        pads_apart=bool(extra.get("pads_apart")),
     )
+
+
+def _read_counts(state: State, front: Front, sources: int) -> SourceCounts:
+    """They are in `extra` if each rank counts in all lanes, and else in the ranks' entries."""
+    if "counts" in state.extra:
+        lanes = tuple(range(front.lanes))
+        rows = [read_ints("counts", row, length=front.lanes) for row in state.extra["counts"]]
+    else:
+        listed = (read_ints("counts", row) for entry in state.ranks for row in entry["counts"])
+        by_lane = {lane: counts for lane, *counts in listed}
+        lanes = tuple(sorted(by_lane))
+        rows = list(map(list, zip(*map(by_lane.get, lanes), strict=True)))
+    table, each = np.array(rows, np.int64), [front.taken(lane) for lane in lanes]
+    is_sound = len(rows) == sources and lanes[-1] < front.lanes
+    expect(is_sound and table.sum(axis=0).tolist() == each, "its counts do not add up")
+    return SourceCounts(front.lanes, lanes, table)
 
 
 def _with_own_parts(lanes: LaneState, entries: Sequence[Saved]) -> LaneState:
     """With the latest of all ranks' anchors for each lane, and the turns that any has had."""
-    anchors: dict[tuple[int, int], Anchor] = {}
+    found = []
     # With tail="exact", a rank may still be in the epoch before, whose shards lay otherwise.
     entries = [entry for entry in entries if read_int("origin", entry["origin"]) == lanes.origin]
     for row in (row for entry in entries for row in entry["anchors"]):
         source, lane, *numbers = read_ints("an anchor", row, -1)
         anchor = Anchor(*numbers)
         is_sound = min(source, anchor.first, anchor.slot, anchor.seen, anchor.fingerprint) >= 0
-        expect(is_sound and anchor.slot % lanes.front.lanes == lane, "an anchor is not in its lane")
-        if anchor.first <= lanes.taken(source, lane):
-            anchors[source, lane] = max(anchor, anchors.get((source, lane), anchor))
+        is_in_lane = anchor.slot % lanes.arrangement.lanes_of(source) == lane
+        expect(is_sound and is_in_lane and anchor.broken >= 0, "an anchor is not in its lane")
+        found.append(((source, lane), anchor))
     given = (turn for entry in entries for turn in read_ints("given", entry.get("given", ())))
-    return lanes._replace(anchors=anchors, given=frozenset(given))
+    return lanes.with_anchors(found)._replace(given=frozenset(given))
 
 
 def _read_apart(state: State, dealer: LaneDealer, checks: bool) -> tuple[Place, LaneState]:
@@ -268,7 +308,7 @@ def _is_own(entries: Sequence[Saved], dealer: LaneDealer) -> bool:
 
 def is_partial(state: State) -> bool:
     """Whether it leaves open where some ranks stood."""
-    return bool(state.extra.get("apart")) and len(state.ranks) < state.ranks[0]["world_size"]
+    return bool(state.extra.get("apart")) and not is_whole(state)
 
 
 @reading("its lanes")
@@ -293,19 +333,28 @@ def check_in_step(state: State) -> None:
         )
 
 
-def replay_notice(state: State, lanes: LaneState, dealer: LaneDealer, checks: bool) -> str | None:
-    """The warning for a rank that must read lanes again because other ranks' states are missing."""
-    if state.of_rank(dealer.rank) is not None and state.place.history:
+def is_whole(state: State) -> bool:
+    """Whether it has the entries of all ranks."""
+    return bool(state.ranks) and len(state.ranks) == state.ranks[0]["world_size"]
+
+
+def replay_notice(
+    state: State, lanes: LaneState, dealer: LaneDealer, checks: bool, is_current: bool
+) -> str | None:
+    """The warning for a rank that must read lanes again because other ranks' states are missing.
+
+    `is_current` says that the anchors which `lanes` has from elsewhere are of the same step.
+    """
+    if is_whole(state) or is_current:
+        return None
+    if (own := state.of_rank(dealer.rank)) is not None and state.place.history:
         then, now = state.place.history[-1].layout, dealer.layout
-        if (then.batch_size, then.world_size) == (now.batch_size, now.world_size):
+        is_same = (then.batch_size, then.world_size) == (now.batch_size, now.world_size)
+        if is_same and own["world_size"] == now.world_size:
             return None  # It has the place of every lane that it has read so far.
-    lacking = {
-        lane
-        for source in range(len(lanes.appends))
-        for lane in dealer.own_lanes()
-        if lanes.taken(source, lane) and (source, lane) not in lanes.anchors
-    }
-    if not lacking or (state.ranks and len(state.ranks) == state.ranks[0]["world_size"]):
+    saved = {(source, lane) for entry in state.ranks for source, lane, *_ in entry["anchors"]}
+    begun = (key for key in lanes.arrangement.within(dealer.own_lanes) if lanes.taken(*key))
+    if not (lacking := set(begun) - saved):
         return None
     lack = (
         f"This state lacks the places of {len(lacking)} of the lanes that this rank reads, as one "
@@ -317,6 +366,8 @@ def replay_notice(state: State, lanes: LaneState, dealer: LaneDealer, checks: bo
             "every shard that max_errors has passed over fails again at the same sample. "
             f"{_GATHER} If those shards are broken for good, pass checks=False."
         )
+    if lacking <= lanes.anchors.keys():
+        return None
     return (
         f"{lack} The resume is exact, but replays those lanes from their start, which takes "
         f"longer the further the run has come. {_GATHER}"
@@ -324,10 +375,10 @@ def replay_notice(state: State, lanes: LaneState, dealer: LaneDealer, checks: bo
 
 
 def grown(state: State, lanes: LaneState, stream: ShardedStream, checks: bool) -> LaneState:
-    """The state's lanes, for a stream that may have more shards or sources than it had."""
-    sizes, count, appends = state.identity.params["shards"], lanes.front.lanes, list(lanes.appends)
-    begun = {*lanes.spent, *(turn % count for turn in lanes.given)}
-    for number, size in enumerate(sizes):
+    """The state's lanes, for a stream that may have more shards than it had."""
+    arrangement, appends = lanes.arrangement, list(lanes.appends)
+    begun = {*lanes.spent, *(turn % arrangement.lanes for turn in lanes.given)}
+    for number, size in enumerate(state.identity.params["shards"]):
         if size == len(stream._sources[number].shards):
             continue
         if checks and is_partial(state) and not lanes.front.total:
@@ -335,23 +386,38 @@ def grown(state: State, lanes: LaneState, stream: ShardedStream, checks: bool) -
                 "appended=True needs to know whether any rank has begun this epoch. With "
                 f'tail="exact", one rank\'s state does not tell. {_GATHER} {_BETWEEN_EPOCHS}'
             )
-        used = [lane for lane in range(count) if lanes.taken(number, lane) or lane in begun]
+        count = arrangement.lanes_of(number)
+        known = [lane for lane in range(count) if lanes.knows(lane)]
+        used = [lane for lane in known if lanes.taken(number, lane) or lane in begun]
         anchors = [lanes.anchor(number, lane) for lane in used]
-        if stream.endless and any(
-            lanes.taken(number, lane) > anchor.first + anchor.seen
-            for lane, anchor in zip(used, anchors, strict=True)
-        ):
+        pairs = zip(used, anchors, strict=True)
+        is_stale = any(lanes.taken(number, lane) > at.first + at.seen for lane, at in pairs)
+        if stream.endless and lanes.front.total and (is_stale or len(known) < count):
             raise StateError(
                 "appended=True needs to know which shard every lane is in, and this state is "
                 f"one rank's, or was saved just after a seek or skip. {_GATHER}"
             )
         if used:  # The new shards join in with the first lap that no lane has begun.
             before = appends[number]
-            order = ShardOrder(size, count, False, stream.endless, 0, before)
+            order = ShardOrder(size, count, False, stream.endless, 0, before, arrangement.has_parts)
             slot = max(anchor.slot - (0 if anchor.seen else count) for anchor in anchors)
             if not before or slot >= before[-1][0]:
                 appends[number] = (*before, (order.lap(max(slot, 0)).stop, size))
-    more, counts = len(stream._sources) - len(sizes), lanes.counts
-    if counts is not None:
-        counts = np.concatenate([counts, np.zeros((more, count), np.int64)])
-    return lanes._replace(appends=(*appends, *[()] * more), counts=counts)
+    return lanes._replace(appends=tuple(appends))
+
+
+def with_new_sources(
+    lanes: LaneState, stream: ShardedStream, ranks: int, workers: int
+) -> LaneState:
+    """For a mixture that may have more sources. They get about the lanes of a new run's."""
+    arrangement, counts = lanes.arrangement, lanes.counts
+    for source in stream._sources[len(lanes.appends) :]:
+        assert counts is not None
+        wanted = 1 if stream.lanes else stream._default_lanes(source, 1, 0)
+        width = -(-wanted // arrangement.lanes)
+        window = source.window or default_window(arrangement.lanes * width, ranks * max(workers, 1))
+        widths, windows = (*arrangement.widths, width), (*arrangement.windows, window)
+        arrangement = arrangement._replace(widths=widths, windows=windows)
+        counts = counts._replace(table=np.pad(counts.table, ((0, 1), (0, 0))))
+        lanes = lanes._replace(arrangement=arrangement, counts=counts, appends=(*lanes.appends, ()))
+    return lanes

@@ -6,7 +6,7 @@ States hold digests of these names, so the name of a shard must never change.
 import dataclasses
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import cached_property, partial
 from itertools import combinations, islice
 from numbers import Number
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 
 from seekloader.errors import START_OVER, StateError
 from seekloader.objects.tables import without_shared_folder
@@ -29,10 +30,11 @@ class ShardList:
     """One source of a stream: the arguments of `ShardedStream` that decide its samples."""
 
     shards: Sequence[Any]
-    read: Callable[[Any], Iterable[Any]]
+    read: Callable[[Any], Any]
     transform: Callable[[Any], Any] | None
     shuffle: bool
-    window: int
+    window: int | None
+    """None if it is to be chosen with the lanes."""
 
     @cached_property
     def summary(self) -> str:
@@ -46,11 +48,12 @@ class ShardList:
     def traits(self) -> "Traits":
         return Traits.of(self.shards[0], self.read)
 
-    def samples(self, shard: Any) -> Iterator[Any]:
+    def open(self, shard: Any) -> Any:
+        """What `read` gives for it."""
         samples = self.read(shard)
         if isinstance(samples, str | bytes | Mapping) or samples is None:
             raise TypeError(f"read must yield samples, but returned a {type(samples).__name__}")
-        return iter(samples)
+        return samples
 
     def all_empty(self) -> ValueError:
         return ValueError(
@@ -82,6 +85,20 @@ class ShardList:
                 f"{name_of(self.shards[0])!r}, but some go on with other items. Pass the shards "
                 f"of the saved run, with their items in the same order. {START_OVER}"
             )
+
+
+def is_sequence(samples: Any) -> bool:
+    """Whether its samples can be had by their numbers. One with `keys` is indexed by those."""
+    kind = type(samples)
+    if issubclass(kind, IterableDataset | Iterator) or hasattr(kind, "keys"):
+        return False
+    return hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+
+
+def row_of(samples: Any, row: int) -> Any:
+    """A mapped file's row is copied, so that it is read here and now, and may be written to."""
+    sample = samples[row]
+    return np.array(sample) if isinstance(sample, np.memmap) else sample
 
 
 def name_of(shard: Any, depth: int = _DEPTH, whole: bool = False) -> str:

@@ -8,7 +8,9 @@ from seekloader.objects.copies import StandIns, replaced, shallow
 from seekloader.orders.mixture import MAX_CHANGES, Shares
 from seekloader.ranks.binding import Binding
 from seekloader.sharded import saving
-from seekloader.sharded.cursor import FaultLog, LaneCursor, LanesAndWeights
+from seekloader.sharded.cursor import LaneCursor, LanesAndWeights
+from seekloader.sharded.faults import FaultLog
+from seekloader.sharded.lane_state import JoinedLanes
 from seekloader.sharded.lanes import LaneDealer
 from seekloader.sharded.mixture import LaneMixture
 from seekloader.sharded.passes import ShardedPass
@@ -33,6 +35,8 @@ from seekloader.state.history import Place
 from seekloader.state.ledger import Entry, Ledger
 from seekloader.workers.options import Options
 
+# One rank's part of a move. It has to read them, and in a mixture to look up each one's source.
+_MAX_SKIPPED, _MAX_SKIPPED_IN_MIXTURE = 10**12, 10**8
 _LATE_PREVIEW = (
     "preview() begins at the next batch, because the weights that this epoch began with are no "
     "longer on record. To see it from its start, load a checkpoint from there."
@@ -85,19 +89,21 @@ class ShardedSource(Source):
     def identity(self) -> Facts:
         place = self.run.ledger.progress.place_without_peek
         lanes, layout = self._cursor.lanes_at(place), self._cursor.layout()
-        params = saving.identity_of(self.stream).params
+        params = saving.identity_of(self.stream, lanes.arrangement).params
         names = params.pop("names"), [source.details for source in self.stream._sources]
-        facts: Facts = {"list of shards": [params.pop("shards"), *names], "stream": params}
-        facts |= {"number of lanes": lanes.front.lanes, "seed": self.run.binding.seed}
-        facts |= {"batch size": layout.batch_size, "tail": (layout.tail, layout.drop_last)}
+        facts: Facts = {"list of shards": [params.pop("shards"), *names]}
         if layout.tail != "exact":
             facts |= {"cursor (epoch, position)": (place.epoch, place.position), "step": place.step}
         else:
             facts["place (whether a state was loaded)"] = self.run.binding.restored_seed is not None
+        # A loaded state's lanes and windows win, so its place is compared first.
+        facts |= {"number of lanes": lanes.front.lanes, "stream": params}
+        facts |= {"seed": self.run.binding.seed, "batch size": layout.batch_size}
+        facts |= {"tail": (layout.tail, layout.drop_last)}
         if self.stream.endless:  # Its epochs begin wherever the ones before were left.
             facts["place in the stream (first epoch, turn)"] = lanes.origin, lanes.front.total
         if isinstance(self.stream, MixedStream):
-            facts |= {"weights": self.shares(), "samples of each source": lanes.consumed}
+            facts |= {"weights": self.shares(), "samples of each source": self._consumed(place)}
         return facts
 
     def begin(self, options: Options) -> Pass:
@@ -145,7 +151,9 @@ class ShardedSource(Source):
         self.run.ledger.name_epoch(epoch)
 
     def _seek(self, place: Place) -> None:
-        before, weights = self._cursor.readers_at(self.run.ledger.progress.place_to_move_from)
+        origin = self.run.ledger.progress.place_to_move_from
+        self._limit_move(place.position - (origin.position if origin.epoch == place.epoch else 0))
+        before, weights = self._cursor.readers_at(origin)
         if self.stream.endless and before is not None and place.epoch > before.epoch:
             before = before.in_epoch(place.epoch, as_before=True)
         lanes = self._cursor.lanes_at(place, LanesAndWeights(before, weights))
@@ -153,12 +161,13 @@ class ShardedSource(Source):
             lanes = lanes.at_start()
         self._cursor.rewinds += 1
         # This is the way past a shard that has changed, so what was seen of it is forgotten.
-        readers = LanesAndWeights(before and lanes.unchecked(), weights)
+        readers, self._cursor.joined = LanesAndWeights(before and lanes.unchecked(), weights), None
         self.run.ledger.jump(place.epoch, place.position, readers=readers)
 
     def _skip(self, samples: int) -> None:
         if not samples:
             return
+        self._limit_move(samples)
         cursor, origin = self._cursor, self.run.ledger.progress.place_to_move_from
         place = Place(origin.epoch, whole_number("position", origin.position + samples))
         before, weights = cursor.readers_at(origin)
@@ -172,6 +181,16 @@ class ShardedSource(Source):
         readers = LanesAndWeights(before and lanes, weights)
         self.run.ledger.jump(place.epoch, place.position, readers=readers)
 
+    def _limit_move(self, samples: int) -> None:
+        """A stream that ends needs no limit: a move stops at the end of its epoch."""
+        most = _MAX_SKIPPED_IN_MIXTURE if isinstance(self.stream, MixedStream) else _MAX_SKIPPED
+        if self.stream.endless and samples > most * self.run.topology.world_size:
+            raise ValueError(
+                f"This stream can move on by at most {most} samples for each rank at a time, since "
+                f"it goes through all of them, and {samples} were asked for. To go on from a far "
+                "place, load a state that was saved there."
+            )
+
     # The state.
 
     def save(self) -> Draft:
@@ -181,48 +200,74 @@ class ShardedSource(Source):
         """The state at `entry`, which may be an earlier one, with all weights set since."""
         cursor, place = self._cursor, entry.progress.place
         lanes, weights = cursor.lanes_at(place, cursor.or_blank(entry.readers_at(place))), None
+        consumed = []
         if isinstance(self.stream, MixedStream):
             mixture, _ = self._next_mixture(self.run.ledger.progress.place)
             if lanes.front.total < mixture.known_from:
                 raise RuntimeError(_LOST_WEIGHTS)
             weights = mixture.saved(lanes.offset, lanes.front.total)
+            if lanes.counts is not None and not lanes.counts.is_whole:
+                consumed = mixture.consumed(self.run.binding.seed, lanes.front.total)
         dealer = cursor.dealer(lanes)
-        own = saving.own_part(lanes, place, dealer) | cursor.faults.saved(place.epoch)
+        own = saving.own_part(lanes, place, dealer, consumed) | cursor.faults.saved(place.epoch)
         if cursor.may_have_breaks(lanes):
             own["breaks"] = True
         if apart := dealer.apart or dealer.drifts:
             own |= saving.own_place(lanes, place, dealer, cursor.or_blank(entry.readers).lanes)
         extra = saving.shared_part(lanes, apart, weights, self.stream)
-        identity, binding = saving.identity_of(self.stream), self.run.binding
+        extra |= {"consumed": consumed} if consumed else {}
+        identity, binding = saving.identity_of(self.stream, lanes.arrangement), self.run.binding
         return binding.stamp(State(identity, binding.seed, place, extra, None, (own,)))
 
     def restore(self, saved: State, appended: bool) -> None:
         stream, cursor, checks = self.stream, self._cursor, self.run.settings.checks
         ledger, ranks = self.run.ledger, self.run.topology
-        sources = len(saving.saved_sizes(saved, stream, appended))
-        dealer = LaneDealer(saving.lanes_of(saved), cursor.layout(), ranks.rank)
-        place, lanes = saving.read_lanes(saved, dealer, checks)
-        lanes = saving.grown(saved, lanes, stream, checks)
+        saving.check_stream(saved, stream, appended)
         saving.check_in_step(saved)
+        place, found = self._read(saved)
+        lanes, dealer, turn = found.lanes, cursor.dealer(found.lanes), found.lanes.front.total
         entries = [entry for entry in saved.ranks if entry["origin"] == lanes.origin]
         # On fewer ranks, each takes over the errors of several.
         own = [entry for entry in entries if entry["rank"] % ranks.world_size == ranks.rank]
         faults = FaultLog(place.epoch, own)
-        if notice := saving.replay_notice(saved, lanes, dealer, checks):
-            ledger.notices.warn_once("replay", notice)
+
+        # One rank's state may be helped out by one that was loaded or gathered earlier in its run.
+        joined = cursor.joined
+        if joined is None or saving.is_whole(saved) or not joined.is_of(lanes, saved.seed):
+            joined = found
+        is_current = joined is not found and joined.lanes.front == lanes.front
         weights = cursor.or_blank(ledger.entry.readers).weights
-        if weights is not None and isinstance(stream, MixedStream):
-            before = LaneMixture.restored(saved.extra.get("weights"), sources)
-            turn, has_run = lanes.front.total, ledger.progress.place_without_peek.step > 0
-            weights = weights.restored(before, stream._calls, stream._answered, turn, has_run)
-            if weights.calls:
-                cursor.answer(weights)
+        if weights is not None and found.mixture and isinstance(stream, MixedStream):
+            has_run = ledger.progress.place_without_peek.step > 0
+            weights = weights.restored(
+                found.mixture, stream._calls, stream._answered, turn, has_run
+            )
+        mixture = None if weights is None else weights.mixture
+        lanes = lanes.taken_over(dealer.own_lanes, stream.endless, mixture, saved.seed, joined)
+        if notice := saving.replay_notice(saved, lanes, dealer, checks, is_current):
+            ledger.notices.warn_once("replay", notice)
+
+        if weights is not None and weights.calls:
+            cursor.answer(weights)
+        cursor.joined = joined
         self.run.binding.restore_seed(saved.seed)
         cursor.faults, self._resumes_apart = faults, saving.is_partial(saved)
         cursor.broken_in = lanes.origin if any(e.get("breaks") for e in entries) else None
         cursor.rewinds += 1
         ledger.restore(place, LanesAndWeights(lanes, weights))
         self._claim_stream()
+
+    def _read(self, saved: State) -> tuple[Place, JoinedLanes]:
+        """The place and the lanes of a state that fits this stream."""
+        stream, ranks, settings = self.stream, self.run.topology, self.run.settings
+        dealer = LaneDealer(saving.arrangement_of(saved).lanes, self._cursor.layout(), ranks.rank)
+        place, lanes = saving.read_lanes(saved, dealer, settings.checks)
+        mixture = None
+        if isinstance(stream, MixedStream):
+            mixture = LaneMixture.restored(saved.extra.get("weights"), len(lanes.appends))
+        lanes = saving.grown(saved, lanes, stream, settings.checks)
+        lanes = saving.with_new_sources(lanes, stream, ranks.world_size, settings.num_workers)
+        return place, JoinedLanes(lanes, mixture, saved.seed)
 
     # The members of a mixture.
 
@@ -231,7 +276,11 @@ class ShardedSource(Source):
         return mixture.shares_at(turn)
 
     def consumed(self) -> list[int]:
-        return self._cursor.lanes_at(self.run.ledger.progress.place_to_move_from).consumed
+        return self._consumed(self.run.ledger.progress.place_to_move_from)
+
+    def _consumed(self, place: Place) -> list[int]:
+        mixture, turn = self._next_mixture(place)
+        return mixture.consumed(self.run.binding.seed, turn)
 
     def _next_mixture(self, place: Place) -> tuple[LaneMixture, int]:
         """The mixture if the next batch came from `place`, and that batch's first turn."""

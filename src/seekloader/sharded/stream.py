@@ -1,8 +1,11 @@
 """Streams that are read shard by shard, and so resume at once on any layout."""
 
+import math
+import operator
 import reprlib
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from importlib import import_module
 from itertools import count, islice
@@ -15,9 +18,21 @@ from seekloader.orders.keys import derive_key
 from seekloader.orders.mixture import Shares, as_shares
 from seekloader.ranks.seed import DrawnSeed
 from seekloader.samplers.columns import Column, read_weights
-from seekloader.sharded.lanes import MAX_LANES, Appends, ShardOrder
-from seekloader.sharded.mixture import LaneMixture, WeightCalls
-from seekloader.sharded.shards import ShardList
+from seekloader.sharded.lanes import (
+    MAX_LANES,
+    MAX_LANES_A_RANK,
+    MAX_LANES_A_SHARD,
+    Appends,
+    Arrangement,
+    ShardOrder,
+    ShardVisit,
+    default_lanes,
+    default_window,
+)
+from seekloader.sharded.mixture import LaneMixture, SourceCounts, WeightCalls
+from seekloader.sharded.shards import ShardList, is_sequence, row_of
+
+_MAX_SHARDS, _MAX_UNCOUNTED_SHARDS = 2**24, 2**20
 
 
 class ShardedStream(IterableDataset[Any]):
@@ -31,19 +46,23 @@ class ShardedStream(IterableDataset[Any]):
         shards: A sequence of anything that can be pickled, such as paths or row groups, in the
             same order on every rank. Or a Hugging Face `IterableDataset`, whose shards are taken
             as finely as it offers them.
-        read: `read(shard)` yields any number of samples, the same ones each time. For a Hugging
-            Face stream it is optional, and gets an iterator over the shard's rows.
+        read: `read(shard)` yields any number of samples, the same ones each time. Or it returns a
+            sequence, such as a `numpy.memmap` of rows, which is shuffled whole and is not read
+            again at a resume. For a Hugging Face stream it is optional, and gets an iterator over
+            the shard's rows.
         transform: Applied to each sample that this rank is about to get, with the global
             generators seeded. Decoding and augmentation belong here.
         shuffle: Whether to shuffle the shards each epoch, and the samples in each window.
-        window: How many samples of a shard are read, held and shuffled together.
-        lanes: How many shards are open at a time, on all ranks together. It is fixed for the run:
-            a loaded state's number wins. By default, ranks times workers.
+        window: How many samples of a shard are read, held and shuffled together. By default, 1,024
+            divided among the lanes of a process.
+        lanes: How many shards are open at a time, on all ranks together. By default one for each
+            worker of each rank, and at least 10 if it is shuffled and has that many shards. Where
+            shards are fewer, lanes share them. A loaded state's number wins.
         endless: Whether each lane goes on into the next shuffle of the shards, for ever.
 
     Raises:
         TypeError: If `shards` has no fixed order, or `read` is missing.
-        ValueError: If there are no shards.
+        ValueError: If there are no shards or more than 2**24, or over 2**14 lanes for each.
 
     Example::
 
@@ -58,24 +77,30 @@ class ShardedStream(IterableDataset[Any]):
     def __init__(
         self,
         shards: Any,
-        read: Callable[[Any], Iterable[Any]] | None = None,
+        read: Callable[[Any], Any] | None = None,
         *,
         transform: Callable[[Any], Any] | None = None,
         shuffle: bool = True,
-        window: int = 1024,
+        window: int | None = None,
         lanes: int | None = None,
         endless: bool = False,
     ) -> None:
         for name, function in (("read", read), ("transform", transform)):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, but got {reprlib.repr(function)}.")
-        window = whole_number("window", window, 1)
+        window = None if window is None else whole_number("window", window, 1)
         self.lanes = None if lanes is None else whole_number("lanes", lanes, 1, MAX_LANES)
         self.endless = bool(endless)
         # Only a program that has imported `datasets` can hold one of its streams.
         if isinstance(shards, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
             shards, read = import_module("seekloader.sharded.hugging_face").split(shards, read)
         shards = _as_sequence(shards)
+        if self.lanes is not None and self.lanes > MAX_LANES_A_SHARD * len(shards):
+            raise ValueError(
+                f"lanes={self.lanes} is too many for {len(shards)} shard(s): at most "
+                f"{MAX_LANES_A_SHARD} lanes may share one, since each reads all of it. Leave lanes "
+                "out, or pass more and smaller shards."
+            )
         if read is None:
             raise TypeError("ShardedStream needs read, a function that yields a shard's samples.")
         self._sources: tuple[ShardList, ...] = (
@@ -126,31 +151,63 @@ class ShardedStream(IterableDataset[Any]):
         """
         yield from self._samples(0, DrawnSeed().own() if self.shuffle else 0)
 
+    def _arrange(self, ranks: int, workers: int) -> Arrangement:
+        """For a run that begins on this layout."""
+        each = [self.lanes or self._default_lanes(one, ranks, workers) for one in self._sources]
+        if max(each) > min(MAX_LANES_A_RANK * ranks, MAX_LANES):
+            raise ValueError(
+                f"{max(each)} lanes are too many for {ranks} rank(s): a stream may have at most "
+                f"{MAX_LANES_A_RANK} for each rank, and {MAX_LANES} in all. Pass fewer as lanes=."
+            )
+        lanes, readers = math.gcd(*each), ranks * max(workers, 1)
+        pairs = zip(self._sources, each, strict=True)
+        windows = tuple(source.window or default_window(own, readers) for source, own in pairs)
+        return Arrangement(lanes, tuple(own // lanes for own in each), windows)
+
+    def _default_lanes(self, source: ShardList, ranks: int, workers: int) -> int:
+        return default_lanes(
+            *(len(source.shards), ranks, workers),
+            shuffle=source.shuffle,
+            endless=self.endless,
+            transforms=source.transform is not None,
+        )
+
     def _order(
-        self, source: int, seed: int, epoch: int, lanes: int, appends: Appends = ()
+        self, source: int, seed: int, epoch: int, arrangement: Arrangement, appends: Appends = ()
     ) -> ShardOrder:
         shards, key = self._sources[source], derive_key(seed, epoch, "lanes", source)
-        return ShardOrder(len(shards.shards), lanes, shards.shuffle, self.endless, key, appends)
+        size, lanes = len(shards.shards), arrangement.lanes_of(source)
+        return ShardOrder(
+            size, lanes, shards.shuffle, self.endless, key, appends, arrangement.has_parts
+        )
 
     def _samples(self, source: int, seed: int) -> Iterator[Any]:
-        """What one lane gives, or the part of it that falls to this one of torch's workers."""
+        """Those of one source that fall to this one of torch's workers, from several shards."""
         info, shards = get_worker_info(), self._sources[source]
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
-        order, empty, size = self._order(source, seed, 0, 1), set[int](), len(shards.shards)
-        for slot in count() if self.endless else range(size):
-            if len(empty) == size:
-                raise shards.all_empty()
-            visit, start = order.visit(slot), 0
-            # The workers have drawn different seeds, so those have no say in who reads a shard.
-            if (visit.shard + slot // size) % workers != worker:
-                continue
-            samples = shards.samples(shards.shards[visit.shard])
-            empty.add(visit.shard)
-            while window := list(islice(samples, shards.window)):
-                empty.clear()
-                for row in order.window(visit, start, len(window)):
-                    yield window[row] if shards.transform is None else shards.transform(window[row])
-                start += len(window)
+        size, lanes = len(shards.shards), max(self._default_lanes(shards, 1, 0) // workers, 1)
+        key, empty = derive_key(seed, 0, "lanes", source), set[int]()
+        order = ShardOrder(size, 1, shards.shuffle, self.endless, key)
+        slots = iter(count() if self.endless else range(size))
+
+        def lane() -> Iterator[Any]:
+            for slot in slots:
+                visit = order.visit(slot)
+                # The workers have drawn different seeds, so those have no say in who reads a shard.
+                if (visit.shard + slot // size) % workers != worker:
+                    continue
+                empty.add(visit.shard)
+                for sample in _shuffled(shards, visit, shards.window or default_window(lanes, 1)):
+                    empty.clear()
+                    yield sample if shards.transform is None else shards.transform(sample)
+                if self.endless and len(empty) == size:
+                    raise shards.all_empty()
+
+        in_turn = deque(lane() for _ in range(lanes))
+        while in_turn:
+            for sample in islice(samples := in_turn.popleft(), 1):
+                in_turn.append(samples)
+                yield sample
 
 
 class MixtureReader(Protocol):
@@ -226,9 +283,11 @@ class MixedStream(ShardedStream):
     def __iter__(self) -> Iterator[Any]:
         mixture, seed = LaneMixture(self._calls.built), DrawnSeed().own()
         sources = [self._samples(source, seed) for source in range(len(self._sources))]
+        one_lane = SourceCounts.zeros(1, range(1), len(sources))
         for turn in count():
             mixture = mixture.changed(seed, turn, turn, self._calls.latest)
-            yield next(sources[mixture.sources(seed, range(turn, turn + 1))[0]])
+            _, (source,), _ = mixture.sources(seed, one_lane, turn, turn + 1)
+            yield next(sources[source])
 
     def _read_shares(self, weights: Column) -> Shares:
         values = read_weights(weights).tolist()
@@ -240,6 +299,20 @@ class MixedStream(ShardedStream):
         return as_shares(values)
 
 
+def _shuffled(source: ShardList, visit: ShardVisit, size: int) -> Iterator[Any]:
+    """A shard's samples, in the order that a lane with windows of this size gives them."""
+    samples, start = source.open(source.shards[visit.shard]), 0
+    if is_sequence(samples):
+        for start in range(0, total := len(samples), size):
+            rows = visit.rows(range(start, min(start + size, total)), total)
+            yield from (row_of(samples, row) for row in rows)
+        return
+    samples = iter(samples)
+    while window := list(islice(samples, size)):
+        yield from (window[row - start] for row in visit.window(start, len(window)))
+        start += len(window)
+
+
 def _as_sequence(shards: Any) -> Sequence[Any]:
     if isinstance(shards, str | bytes | Mapping | Set | IterableDataset) or not isinstance(
         shards, Iterable
@@ -248,8 +321,20 @@ def _as_sequence(shards: Any) -> Sequence[Any]:
             "shards must be a sequence with a fixed order, such as sorted(glob(...)), or one split "
             f"of a Hugging Face stream, but got {reprlib.repr(shards)}."
         )
+    try:
+        known = operator.length_hint(shards)
+    except OverflowError:
+        known = sys.maxsize
+    most = _MAX_SHARDS if known else _MAX_UNCOUNTED_SHARDS
     # A copy, since shuffling or growing the list later would move the samples of a running epoch.
-    copy = shards if isinstance(shards, range | tuple) else tuple(shards)
+    as_is = isinstance(shards, range | tuple) or known > most
+    copy: Sequence[Any] = shards if as_is else tuple(islice(shards, most + 1))  # type: ignore[assignment]
+    if known > most or len(copy) > most:
+        raise ValueError(
+            f"There are too many shards: a list may have at most {_MAX_SHARDS}, and an iterator at "
+            f"most {_MAX_UNCOUNTED_SHARDS}. Make each shard a group of files. For a stream that "
+            "goes on for ever, pass the shards once, with endless=True."
+        )
     if not copy:
         raise ValueError("shards is empty. If it comes from a pattern, no file matches that.")
     if isinstance(copy[0], Iterator):
