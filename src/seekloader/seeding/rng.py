@@ -267,7 +267,9 @@ def borrowing(function: Callable[..., T], *args: Any) -> T:
         _LENT.loans = loans
         result = function(*args)
         set_streams(saved)
-        _return_loans(loans, outer)
+        _LENT.loans = outer
+        if loans:
+            _return_loans(loans, outer)
     except BaseException:
         set_streams(saved)
         _return_loans(loans, outer)

@@ -138,28 +138,25 @@ class Fetcher(Reader):
         return reply
 
     def _read_or_fail(self, job: Job) -> Reply:
-        try:
-            return self._read(job)
-        except Exception as error:
-            return Reply(None, None, Failure(error))
-
-    def _read(self, job: Job) -> Reply:
         if not self.draws and (batch := collate.select_rows(self.dataset, job.indices)):
             return Reply(batch)
         replaced: list[Replaced] = []
-        if self._rng == "sample":
-            samples = self._read_seeded(job, replaced)
-            self._seed_batch(job)
-        elif self._methods.read_many is not None:
-            samples = self._read_together(job, replaced)
-        else:
-            self._seed_batch(job)
-            samples = self._read_each(job, replaced)
+        try:
+            if self._rng == "sample":
+                samples = self._read_seeded(job, replaced)
+                self._seed_batch(job)
+            elif self._methods.read_many is not None:
+                samples = self._read_together(job, replaced)
+            else:
+                self._seed_batch(job)
+                samples = self._read_each(job, replaced)
+        except Exception as error:
+            return Reply(None, None, Failure(error))
         try:
             rows = samples if self._batching else samples[0]
             return Reply(self._options.timings.timed_collate(self._collate, rows), None, replaced)
         except Exception as error:
-            raise explain(error, f"while collating {self.name(job)}")  # noqa: B904
+            return Reply(None, None, Failure(explain(error, f"while collating {self.name(job)}")))
         finally:
             if self._may_be_async:
                 refuse_coroutines(samples if type(samples) is list else [samples])

@@ -3,21 +3,13 @@
 import struct
 from collections.abc import Callable, Iterator
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
-from torch.utils.data import (
-    DataLoader,
-    IterableDataset,
-    Subset,
-    TensorDataset,
-    default_collate,
-    get_worker_info,
-)
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 from torch.utils.data._utils.collate import (  # Torch documents the map for extending.
     collate_int_fn,
     collate_tensor_fn,
@@ -28,6 +20,7 @@ from seekloader.workers.pickling import as_storage, is_plain
 from seekloader.workers.transport import ALIGNMENT, LARGE, Sender
 
 _HUGE = 4 << 20  # From this size on, NumPy asks for huge pages.
+_STACKING_MODULES = (collate_tensor_fn.__module__, "seekloader.packing.batches")
 
 
 def install(sender: Sender) -> None:
@@ -63,15 +56,14 @@ def quicker(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _collate(rows: Any) -> Any:
     first = rows[0]
     if (kind := type(first)) is dict:
-        return {key: _collate(list(map(itemgetter(key), rows))) for key in first}
+        return {key: _collate([row[key] for row in rows]) for key in first}
     function = default_collate_fn_map.get(kind)
     if function is None:
         return default_collate(rows)
     if function is collate_tensor_fn and first.layout is torch.strided and not first.is_nested:
-        if get_worker_info() is None:
-            return torch.stack(rows) if len(rows) * first.nbytes < _HUGE else _stack_huge(rows)
+        return torch.stack(rows) if len(rows) * first.nbytes < _HUGE else _stack_huge(rows)
     # A mode of torch's, such as a default device, has a say in the tensor that torch would make.
-    elif function is collate_int_fn and not has_torch_function((first,)):
+    if function is collate_int_fn and not has_torch_function((first,)):
         try:
             if set(map(type, rows)) == {int}:
                 return _view_of(rows).clone()
@@ -105,7 +97,7 @@ def _is_like(first: Tensor, row: Any) -> bool:
 def makes_copies(collate_fn: Callable[[Any], Any]) -> bool:
     """Whether its batches share no memory with anything: torch's stacks rows, or refuses them."""
     return collate_fn is default_collate and all(
-        getattr(function, "__module__", None) == collate_tensor_fn.__module__
+        getattr(function, "__module__", None) in _STACKING_MODULES
         for function in default_collate_fn_map.values()
     )
 

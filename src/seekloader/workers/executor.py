@@ -190,7 +190,9 @@ def _run_inline(
             if type(batch) is _Kept:
                 # The loop gets the dataset's very objects, unless they were overwritten.
                 batch = batch.batch if same(batch.batch, batch.copy) else batch.copy
-            holder, state = [batch if pin is None else pin(batch)], reader.follow(state, update)
+            holder = [batch if pin is None else pin(batch)]
+            if update is not None:
+                state = reader.follow(state, update)
             del batch
             yield Result(work, worker, holder, state, note)
 

@@ -147,8 +147,11 @@ class Pool:
         if pending.wanted and response.error is None:
             self.batch_bytes = max(response.size, self.batch_bytes * 15 // 16, 1)
             if (states := self._states) is not None:
-                pending.state = self.reader.follow(states[pending.worker], response.update)
-                states[pending.worker] = pending.state
+                if response.update is not None:
+                    states[pending.worker] = self.reader.follow(
+                        states[pending.worker], response.update
+                    )
+                pending.state = states[pending.worker]
 
     def _replace(self, worker: Worker, reason: str | None) -> None:
         """End a worker and ask again for its batches. Its successor starts when it is needed."""

@@ -75,8 +75,8 @@ class Reader(ABC):
         return 0
 
     def follow(self, state: Any, update: Any) -> Any:
-        """The state after a reply. It runs in the main process, and must change nothing."""
-        return state if update is None else update
+        """The state after an update. It runs in the main process, and must change nothing."""
+        return update
 
     def idle(self) -> bool:
         """In a worker that has no work: read ahead for a moment, and say whether there was any."""
