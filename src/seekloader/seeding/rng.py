@@ -111,6 +111,7 @@ def _normal_place() -> tuple[int, int]:
 
 
 _PYTHON: Any = getattr(random.getstate, "__self__", None)
+_seed_python = super(random.Random, _PYTHON).seed  # what `random.seed` calls for an integer
 _PYTHON_WORDS = _python_memory(_PYTHON)
 _WAITING_NORMAL = _normal_memory(getattr(np.random.standard_normal, "__self__", None))
 
@@ -179,7 +180,8 @@ class Seeder:
     def seed(self, place: int) -> None:
         python, numpy, torch_, own, owned = self._keys
         offset = place * _SPREAD
-        random.seed(python + offset)
+        _seed_python(python + offset)
+        _PYTHON.gauss_next = None
         np.random.seed((numpy + offset) & _MASK)
         _seed_torch((torch_ + offset) & _MASK)
         for generator, key in self._owned():
