@@ -168,13 +168,13 @@ def deal(epoch: Epoch, step: Step, layout: Layout, rank: int) -> RankSlice | Non
 
 
 def _deal_whole(epoch: Epoch, step: Step, layout: Layout, rank: int) -> RankSlice | None:
-    lap, batch = divmod(rank, len(step.ends))
-    if lap and layout.tail not in _PADDED:
+    repeat, batch = divmod(rank, len(step.ends))
+    if repeat and layout.tail not in _PADDED:
         return None
     first, end = step.ends[batch - 1] if batch else step.start, step.ends[batch]
-    shift = lap * (step.stop - step.start)
+    shift = repeat * (step.stop - step.start)
     indices = epoch.take(range(first, end))
-    return RankSlice(indices, range(first + shift, end + shift), len(indices) if lap else 0)
+    return RankSlice(indices, range(first + shift, end + shift), len(indices) if repeat else 0)
 
 
 def count_steps(left: int, layout: Layout, rank: int = 0) -> int:
@@ -262,10 +262,10 @@ class SampleQueue:
 
     def batch_ends(self, position: int, count: int) -> Sequence[int]:
         first = bisect_right(self._ends, position)
-        ends = self._ends[first : first + count]
-        if len(ends) < count:
-            ends += self.epoch.batch_ends(max(position, self._joint), count - len(ends))
-        return ends
+        if len(ends := self._ends[first : first + count]) == count:
+            return ends
+        more = self.epoch.batch_ends(max(position, self._joint), count - len(ends))
+        return [*ends, *more] if ends else more
 
     def take(self, positions: range) -> list[Any]:
         count = len(range(positions.start, min(positions.stop, self._joint), positions.step))

@@ -1,6 +1,7 @@
 """Orders: pure functions from (seed, epoch, position) to a dataset index."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -302,8 +303,8 @@ class PureEpoch:
 
     def batch_ends(self, position: int, count: int) -> Sequence[int]:
         first = int(np.searchsorted(self.ends, position, side="right"))
-        ends: list[int] = self.ends[first : first + count].tolist()
-        return ends
+        # There is one for each rank, and a list would make an object of each at every step.
+        return array("q", self.ends[first : first + count].astype(np.int64).tobytes())
 
     def take(self, positions: range) -> list[int]:
         count, (held, indices) = len(positions), self._chunk
@@ -323,8 +324,8 @@ class PureEpoch:
         if not positions:
             return []
         # np.arange(start, stop, step) works its length out in floating point.
-        array = positions.start + positions.step * np.arange(len(positions), dtype=np.int64)
-        indices: list[int] = self.order.indices(self.seed, self.epoch, array).tolist()
+        asked = positions.start + positions.step * np.arange(len(positions), dtype=np.int64)
+        indices: list[int] = self.order.indices(self.seed, self.epoch, asked).tolist()
         return indices
 
 

@@ -1,28 +1,53 @@
 """Changes to the data under a run: reading rows to exclude, and fitting a state to longer data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from seekloader.errors import START_OVER, StateError, damaged
-from seekloader.orders.edits import MAX_EXCLUDED, Edits, Growth, excluded
+from seekloader.orders.edits import MAX_EXCLUDED, Edits, Growth, excluded_rows
 from seekloader.orders.keys import Indices
-from seekloader.orders.order import NativeOrder, SubsetOrder, among
+from seekloader.orders.order import NativeOrder, SubsetOrder
 from seekloader.state.format import Identity, State, check_identity
 from seekloader.state.history import Place
+
+_TOO_MANY = (
+    f"A run can exclude at most {MAX_EXCLUDED} rows, since its state lists them. To leave out "
+    "more, give a new run a Subset of the dataset."
+)
+_AT_A_TIME = 2**16
 
 
 def new_exclusions(indices: Any, size: int, edits: Edits) -> Indices:
     """Those of `indices` that are not excluded yet, rising. The dataset has `size` rows."""
-    too_many = ValueError(
-        f"A run can exclude at most {MAX_EXCLUDED} rows, since its state lists them. To leave out "
-        "more, give a new run a Subset of the dataset."
-    )
-    if isinstance(indices, Iterable) and not (isinstance(indices, np.ndarray) and indices.ndim):
-        if isinstance(indices, range) and len(indices) > MAX_EXCLUDED:
-            raise too_many
-        indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+    parts = [_as_rows(part, size) for part in _in_parts(indices)]
+    rows, before = np.unique(np.concatenate(parts)), excluded_rows(edits)
+    rows = rows[~before.hold(rows)]
+    if len(rows) + len(before) > MAX_EXCLUDED:
+        raise ValueError(_TOO_MANY)
+    return rows
+
+
+def _in_parts(indices: Any) -> Iterator[Any]:
+    """An iterator may have no end, so it is read only up to the limit."""
+    if hasattr(indices, "tolist") and not isinstance(indices, np.ndarray):
+        indices = indices.tolist()
+    if isinstance(indices, np.ndarray | list | tuple) or not isinstance(indices, Iterable):
+        yield indices
+        return
+    if isinstance(indices, range) and indices[MAX_EXCLUDED:]:
+        raise ValueError(_TOO_MANY)
+    values = iter(indices)
+    for _ in range(MAX_EXCLUDED // _AT_A_TIME + 1):
+        yield (part := list(islice(values, _AT_A_TIME)))
+        if len(part) < _AT_A_TIME:
+            return
+    raise ValueError(_TOO_MANY)
+
+
+def _as_rows(indices: Any, size: int) -> Indices:
     rows = np.asarray(indices)
     if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
         raise TypeError(
@@ -31,11 +56,7 @@ def new_exclusions(indices: Any, size: int, edits: Edits) -> Indices:
         )
     if (outside := rows[(rows < 0) | (rows >= size)]).size:
         raise ValueError(f"Cannot exclude index {outside[0]}: the dataset has {size} rows.")
-    rows, before = np.unique(rows.astype(np.int64)), excluded(edits)
-    rows = rows[~among(rows, before)] if before.size else rows
-    if len(rows) + len(before) > MAX_EXCLUDED:
-        raise too_many
-    return rows
+    return rows.astype(np.int64)
 
 
 def over_appended(state: State, order: NativeOrder) -> State:

@@ -17,7 +17,7 @@ from seekloader.state.commits import Commits, SavePoint, committed, with_rows
 from seekloader.state.format import Rows, State
 from seekloader.state.history import Place
 from seekloader.state.ledger import Ledger
-from seekloader.state.lookup import contradicts_history, locate
+from seekloader.state.lookup import MAX_COUNTED_EPOCHS, contradicts_history, locate, need_few_epochs
 
 
 class Traversal:
@@ -163,12 +163,13 @@ class Traversal:
             if end == queue.start and not place.position:
                 raise ValueError(f"Cannot skip {samples} samples: epoch {place.epoch} has none.")
             epochs, left, epoch = 0, queue.start + left - end, queue.epoch
-            if (
-                isinstance(epoch, PureEpoch)
-                and epoch.length
-                and epoch.order.steady_from(place.epoch)
-            ):
-                epochs, left = divmod(left, epoch.length)
+            if isinstance(epoch, PureEpoch) and epoch.length:
+                if epoch.order.steady_from(place.epoch):
+                    epochs, left = divmod(left, epoch.length)
+                elif not epoch.order.steady_from(place.epoch + MAX_COUNTED_EPOCHS):
+                    need_few_epochs(left // epoch.length, "The end of this skip")
+            elif not place.position:
+                need_few_epochs(left // (end - queue.start), "The end of this skip")
             number = whole_number("the epoch after the skip", place.epoch + 1 + epochs)
             queue = self.queue(place := Place(number, edits=place.edits))
         self.ledger.jump(place.epoch, queue.cursor(queue.start + left), place.backlog.after(left))

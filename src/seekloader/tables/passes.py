@@ -1,12 +1,11 @@
 """One pass over a table: plan jobs from the cursor, have them fetched, and offer the batches."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from seekloader.objects.recognise import length_of
-from seekloader.orders.dealing import Epoch, Layout, SampleQueue, Step
+from seekloader.orders.dealing import Layout, Step
 from seekloader.ranks.handshake import INDICES, ROWS
 from seekloader.samplers.traversal import Traversal
 from seekloader.sources.committing import record
@@ -86,7 +85,6 @@ class TablePass(Pass):
         self._facts: Facts = {}
         self._first_step: int | None = None  # a fingerprint of a custom sampler's
         self._failed: FailedBatch | None = None
-        self._epoch_copy: tuple[Epoch, Epoch] | None = None  # an epoch, and its copy
 
         progress = self._ledger.progress
         if progress.place_of_next_pass.step == progress.cursor.step:  # The last pass was no peek.
@@ -225,12 +223,7 @@ class TablePass(Pass):
         place = ledger.progress.cursor
         after, queue = place.dealt_in(layout).after(span), self._traversal.queue(place)
         before, end = SavePoint(place), None
-        if sampling.pure:
-            # An epoch computes ahead for one rank's positions, so all ranks' need a copy of it.
-            if self._epoch_copy is None or self._epoch_copy[0] is not queue.epoch:
-                self._epoch_copy = queue.epoch, copy.copy(queue.epoch)
-            queue = SampleQueue(self._epoch_copy[1], place.position, place.backlog)
-        else:
+        if not sampling.pure:
             # A custom sampler cannot say later what a state needed here.
             before = SavePoint(place, sampling.save(place))
             if span.last and span.stop:

@@ -9,7 +9,7 @@ from torch.utils import data
 from seekloader.errors import MAX_COUNT, StateError
 from seekloader.objects.copies import StandIns, as_is, with_own_tables
 from seekloader.objects.recognise import length_of
-from seekloader.orders.dealing import Layout, Split, Tail
+from seekloader.orders.dealing import MAX_BATCH_ROWS, Layout, Split, Tail
 from seekloader.orders.keys import Indices
 from seekloader.ranks.handshake import ROWS
 from seekloader.ranks.topology import Topology
@@ -138,6 +138,7 @@ class TableSource(TableBase):
         ranks, settings = self.traversal.dealt_to(), self.run.settings
         size = 0 if self.traversal.sampling.batched else settings.batch_size or 1
         size = self.run.rank_batch_size(0 if self.counts_batches else size) or size
+        self._check_batch_size(size)
         split = self._split
         # One rank has the same rows either way.
         if split == "block" and (ranks.world_size == 1 or self._goes_on_strided):
@@ -146,6 +147,16 @@ class TableSource(TableBase):
             split = settings.split or split
         tail = self._tail(settings.pads_alone if pads_alone is None else pads_alone)
         return Dealing(Layout(size, ranks.world_size, tail, settings.drop_last, split), ranks.rank)
+
+    def _check_batch_size(self, size: int) -> None:
+        """Any size will do for one batch of all rows, if those are few enough."""
+        if size > MAX_BATCH_ROWS:
+            length = self.traversal.sampling.length()
+            if length is None or length > MAX_BATCH_ROWS:
+                raise ValueError(
+                    f"batch_size is {size}, but the limit is {MAX_BATCH_ROWS} rows, unless an "
+                    "epoch is known to have fewer. Pass a smaller one."
+                )
 
     def _tail(self, pads_alone: bool) -> Tail:
         tail = self.run.tail
@@ -216,6 +227,7 @@ class TableSource(TableBase):
 
     def _resize(self, batch_size: int) -> None:
         """The cursor counts samples, so the next plan can begin there at any size."""
+        self._check_batch_size(batch_size)
         progress = self.run.ledger.progress
         place = progress.place_of_next_batch
         if place.position and not self.run.settings.in_order:
