@@ -419,6 +419,8 @@ def test_arguments_are_checked_and_may_change_between_passes():
     for wrong in (0, 10**9, 1.5, True):
         with pytest.raises((ValueError, TypeError), match="concurrency must be"):
             DataLoader(Rows(2), concurrency=wrong)
+    with pytest.raises(ValueError, match=r"seed_fn.*transform="):
+        DataLoader(Rows(2), concurrency=2, seed_fn=print)
     with pytest.raises(TypeError, match="transform must be"):
         DataLoader(Rows(2), transform=asyncio.sleep)
     loader = DataLoader(Gate(8, 4), 8)
@@ -430,7 +432,7 @@ def test_a_subclasss_own_transform_is_not_ours():
     class Own(DataLoader):
         def __init__(self, dataset):
             super().__init__(dataset)
-            self.transform, self.stats = torch.neg, {}
+            self.transform, self.concurrency, self.stats = torch.neg, "high", {}
 
         def __iter__(self):
             return map(self.transform, super().__iter__())

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import io
+import multiprocessing
 import os
 import random
 import threading
 import time
+from functools import partial
 from random import random as imported_random
 
 import numpy as np
@@ -150,14 +152,13 @@ def test_no_false_alarm_while_all_others_draw(workers):
 
 def test_a_file_is_shared_only_in_ways_that_are_safe(tmp_path):
     (path := tmp_path / "rows").write_bytes(bytes(range(40)))
-    lock = threading.Lock()
 
     def seeking(file, index):
         file.seek(index)
         time.sleep(0.002)
         return file.read(1)[0]
 
-    def locked(file, index):
+    def locked(lock, file, index):
         with lock:
             return seeking(file, index)
 
@@ -171,7 +172,8 @@ def test_a_file_is_shared_only_in_ways_that_are_safe(tmp_path):
                 found.extend(batch.tolist())
 
     for read in (
-        locked,
+        partial(locked, threading.Lock()),
+        partial(locked, multiprocessing.Lock()),
         lambda file, index: os.pread(file.fileno(), 1, index)[0],
         lambda _, index: seeking(io.BytesIO(bytes(range(40))), index),
     ):

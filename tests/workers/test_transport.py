@@ -18,7 +18,7 @@ from torch.utils.data import default_collate
 
 from seekloader import DataLoader
 from seekloader.workers import transport
-from seekloader.workers.transport import LARGE, MAX_LENT, Receiver, Sender
+from seekloader.workers.transport import IDLE, LARGE, MAX_LENT, Receiver, Sender
 from tests.support.data import Rows
 from tests.support.ranks import run_apart
 
@@ -173,7 +173,7 @@ def test_slabs_are_reused_and_bounded_however_many_batches_are_kept():
     assert all((batch == value).all() for value, batch in enumerate(kept))
     assert {batch.data_ptr() % 64 for batch in kept} == {0}
     del kept
-    for value in range(70):
+    for value in range(IDLE + 32):
         line.carry(filled(value)).open()
     assert len(line.slabs) == 1
 

@@ -154,7 +154,8 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         self.__dict__.update(seed=seed, topology=ranks, seed_fn=seed_fn)
         self.__dict__.setdefault("split", split)  # A subclass may have its own use for the word.
         self.__dict__.setdefault("transform", transform)
-        self.concurrency = _checked_concurrency(concurrency, dataset)
+        self.__dict__.setdefault("concurrency", concurrency)
+        self._concurrency = _checked_concurrency(concurrency, dataset, seed_fn)
         self._row_transform, self._timings = _checked_transform(transform), Timings()
 
         indexed = not isinstance(dataset, data.IterableDataset)
@@ -274,12 +275,13 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
         elif name == "batch_size":  # Torch refuses this one.
             resizing.resize(self._batch_source, value)
-        elif name == "concurrency":
-            super().__setattr__(name, _checked_concurrency(value, self.dataset))
         else:
-            # A subclass that gave us no transform has its own use for the word.
-            if name == "transform" and (type(self) is DataLoader or self._row_transform):
+            # A subclass that did not give us one of these has its own use for the word.
+            is_plain = type(self) is DataLoader
+            if name == "transform" and (is_plain or self._row_transform is not None):
                 self._row_transform = _checked_transform(value)
+            if name == "concurrency" and (is_plain or self._concurrency is not None):
+                self._concurrency = _checked_concurrency(value, self.dataset, vars(self)["seed_fn"])
             super().__setattr__(name, value)
             if name in ("num_workers", "in_order"):
                 setattr(self._batch_source.run.settings, name, value)
@@ -346,7 +348,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         """Where the time has gone so far. `print(loader.stats)` also says what to change."""
         can_overlap = not _is_plain_stream(self.dataset)
         workers, persistent = self.num_workers, self.persistent_workers
-        return self._timings.report(workers, persistent, self.concurrency, can_overlap)
+        return self._timings.report(workers, persistent, self._concurrency, can_overlap)
 
     def epochs(self, count: int) -> Iterable[int]:
         """The epochs from the restored one, or 0, to `count - 1`. Call it on all ranks alike.
@@ -612,7 +614,7 @@ def _is_plain_stream(dataset: object) -> bool:
     return isinstance(dataset, data.IterableDataset) and not isinstance(dataset, ShardedStream)
 
 
-def _checked_concurrency(concurrency: int | None, dataset: object) -> int | None:
+def _checked_concurrency(concurrency: int | None, dataset: object, seed_fn: object) -> int | None:
     if concurrency is None:
         return None
     if _is_plain_stream(dataset):
@@ -620,6 +622,12 @@ def _checked_concurrency(concurrency: int | None, dataset: object) -> int | None
             f"concurrency needs rows that can be read in any order, but {type(dataset).__name__} "
             "is a stream, which gives one after the other. Use num_workers, or read its files "
             "with a ShardedStream."
+        )
+    if seed_fn is not None and not isinstance(dataset, ShardedStream):
+        raise ValueError(
+            "seed_fn seeds a generator for the reads of one batch, but with concurrency the reads "
+            "of several overlap. Move the random part into transform=, and seed that generator "
+            "there, as from random.getrandbits(31)."
         )
     return whole_number("concurrency", concurrency, 1, MOST_CONCURRENT)
 

@@ -18,8 +18,9 @@ def arguments_of(loader: data.DataLoader[Any], kind: type = data.DataLoader) -> 
     found = {name: value for name, value in vars(loader).items() if name in names}
     # A subclass's own attribute may be called `shuffle`. The sampler says what it meant.
     found.pop("shuffle", None)
-    if "transform" in found:  # So may this one.
-        found["transform"] = vars(loader).get("_row_transform")
+    for name, ours in (("transform", "_row_transform"), ("concurrency", "_concurrency")):
+        if name in found:  # So may these be a subclass's own.
+            found[name] = vars(loader).get(ours)
     for name in inspect.signature(data.DataLoader).parameters.keys() - {"shuffle"}:
         found[name] = getattr(loader, name)  # It may be a property.
     # Torch goes by the batch sampler alone, which may have been changed since it was built.

@@ -33,7 +33,6 @@ from seekloader.workers.options import Options
 _MOVES_A_GENERATOR = {"random", "getrandbits", "seed", "setstate", "manual_seed", "set_state"}
 _HANDS_OVER = {"__exit__", "release", "put"}
 _WATCHED_CALLS = frozenset({"seek", *_MOVES_A_GENERATOR, *_HANDS_OVER})
-_HAND_OVER_TYPES = (type(threading.Lock()), type(threading.RLock()), SimpleQueue)
 _TURNS_DRAWS_OFF = ("train", "training", "dropout", "dropout_p")  # an operator's, when it is zero
 
 _READ: "ContextVar[tuple[ReadGuard, Any] | None]" = ContextVar("seekloader_read", default=None)
@@ -170,7 +169,7 @@ def _on_call(frame: Any, event: str, function: Any) -> None:
             _on_draw(id(owner))
         elif name == "seek":
             _on_seek(owner)
-        elif type(owner) in _HAND_OVER_TYPES:
+        elif hasattr(type(owner), "acquire") or type(owner) is SimpleQueue:
             release_files()
 
 

@@ -43,8 +43,8 @@ class Options:
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "Options":
         own = vars(loader)  # A subclass may have another use for the names of these two.
-        found = {"transform": own["_row_transform"], "timings": own["_timings"]}
-        found["batching"] = loader.batch_sampler is not None
+        found = {"transform": own["_row_transform"], "concurrency": own["_concurrency"]}
+        found |= {"timings": own["_timings"], "batching": loader.batch_sampler is not None}
         names = {field.name for field in fields(cls)} - found.keys()
         return cls(**found, **{name: getattr(loader, name) for name in names})
 

@@ -38,7 +38,8 @@ LARGE = 2**19
 MAX_LENT = 4
 """How many of a worker's slabs the loop may hold. Further batches are copied out."""
 _TINY = 2**14
-_IDLE = 64  # A slab is given up when this many batches have not needed it.
+IDLE = 1024
+"""A slab is given up when this many batches have not needed it. A new one costs about ten."""
 
 
 class Slab:
@@ -236,7 +237,7 @@ class Sender:
             slab
             for slab in self._slabs
             if slab.memory[0] == RETIRED
-            or slab.last_used < self._count - _IDLE
+            or slab.last_used < self._count - IDLE
             or (slab in stale and slab.capacity < self._wanted + ALIGNMENT)
         ]
         for slab in gone:
