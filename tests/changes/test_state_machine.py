@@ -1,4 +1,4 @@
-"""Commits, growth, exclusion, new batch sizes and all other moves and layouts, against lists."""
+"""Commits, growth, exclusion, new batch sizes and ranks, and all other moves, against lists."""
 
 import random
 from collections import Counter
@@ -139,28 +139,29 @@ class Machine:
         self.build()
 
     def build(self):
-        chance, sizes = self.chance, self.model.sizes
+        chance = self.chance
         # A foreign sampler's epoch is left where its last step ends, which lists cannot foresee.
         drop_last = chance.random() < 0.3 and self.kind != "foreign"
-        self.layout = batch, ranks, _ = chance.randint(1, 3), chance.randint(1, 3), drop_last
-        self.loaders = [
-            DataLoader(
-                Rows(sum(sizes)),
-                batch,
-                sampler=SAMPLERS[self.kind](sizes),
-                collate_fn=list,
-                drop_last=drop_last,
-                topology=Topology(rank, ranks),
-                rng=None,
-                seed=0,
-                split="stride",
-                auto_commit=False,
-            )
-            for rank in range(ranks)
-        ]
+        self.layout = _, ranks, _ = chance.randint(1, 3), chance.randint(1, 3), drop_last
+        self.loaders = [self.loader_of(rank) for rank in range(ranks)]
         self.passes, self.open = None, [{} for _ in range(ranks)]
         # A foreign sampler's ranks commit alike here. See test_commits.py for the other way.
         self.style = chance.choice(["in order", "steps", "rows"][: 2 + (self.kind != "foreign")])
+
+    def loader_of(self, rank):
+        (batch, ranks, drop_last), sizes = self.layout, self.model.sizes
+        return DataLoader(
+            Rows(sum(sizes)),
+            batch,
+            sampler=SAMPLERS[self.kind](sizes),
+            collate_fn=list,
+            drop_last=drop_last,
+            topology=Topology(rank, ranks),
+            rng=None,
+            seed=0,
+            split="stride",
+            auto_commit=False,
+        )
 
     def everywhere(self, method, *arguments):
         for loader in self.loaders:
@@ -257,6 +258,29 @@ class Machine:
         for loader in self.loaders:
             loader.batch_size = self.layout[0]
 
+    def regroup(self):
+        """Some ranks go on in their running passes, and others join from the first one's state."""
+        batch, before, drop_last = self.layout
+        if self.style == "rows":
+            return
+        ranks = self.chance.randint(1, 3)
+        alive = self.chance.sample(range(before), self.chance.randint(1, min(before, ranks)))
+        self.loaders, self.layout = [self.loaders[n] for n in alive], (batch, ranks, drop_last)
+        self.passes = self.passes and [self.passes[n] for n in alive]
+        self.open = [{} for _ in range(ranks)]
+        self.model.resume()
+        for rank, loader in enumerate(self.loaders):
+            loader.topology = Topology(rank, ranks)
+        state = through_json(self.loaders[0].state_dict())
+        if self.passes and self.model.epoch + (not self.steps_left()) > self.running:
+            self.end_pass()
+        for rank in range(len(alive), ranks):
+            self.loaders.append(loader := self.loader_of(rank))
+            loader.load_state_dict(state)
+            loader.batch_size = batch
+            self.passes = self.passes and [*self.passes, iter(loader)]
+        self.settle()
+
     def set_weights(self):
         if self.kind == "mixture":
             weights = [self.chance.randint(1, 4) for _ in self.model.sizes]
@@ -345,7 +369,7 @@ class Machine:
             self.resume: 2,
             self.append: 1,
             **dict.fromkeys([self.skip, self.seek, self.set_epoch], 0.7),
-            **dict.fromkeys([self.set_weights, self.exclude, self.resize], 1),
+            **dict.fromkeys([self.set_weights, self.exclude, self.resize, self.regroup], 1),
         }
         self.settle()
         for move in self.chance.choices(list(weights), list(weights.values()), k=moves):

@@ -21,11 +21,11 @@ from seekloader.orders.extension import Order
 from seekloader.orders.keys import MAX_SEED, MIN_SEED
 from seekloader.ranks import collectives
 from seekloader.ranks.store import claim_place
-from seekloader.ranks.topology import Topology, TopologyLike, as_topology
+from seekloader.ranks.topology import Topology, TopologyLike, as_topology, is_topology
 from seekloader.samplers.defaults import RandomSampler, SequentialSampler
 from seekloader.samplers.of_order import OrderSampler
 from seekloader.sharded.stream import ShardedStream
-from seekloader.sources import resizing
+from seekloader.sources import regrouping, resizing
 from seekloader.sources.committing import need_commits
 from seekloader.sources.iterator import Batches, PassHook
 from seekloader.sources.preview import side_pass
@@ -275,6 +275,10 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
         elif name == "batch_size":  # Torch refuses this one.
             resizing.resize(self._batch_source, value)
+        elif name == "concurrency":
+            super().__setattr__(name, _checked_concurrency(value, self.dataset))
+        elif name == "topology" and (type(self) is DataLoader or is_topology(value)):
+            self._regroup(as_topology(value))
         else:
             # A subclass that did not give us one of these has its own use for the word.
             is_plain = type(self) is DataLoader
@@ -285,6 +289,15 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             super().__setattr__(name, value)
             if name in ("num_workers", "in_order"):
                 setattr(self._batch_source.run.settings, name, value)
+
+    def _regroup(self, topology: Topology | None) -> None:
+        if topology is None:
+            raise TypeError("loader.topology must be set to the new data ranks, and not to None.")
+        regrouping.regroup(source := self._batch_source, topology)
+        if isinstance(source, TableSource):
+            source.note_binding()
+        self.__dict__["topology"] = topology
+        self._rank_check.reset()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -319,7 +332,21 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
 
     @member
     def topology(self) -> Topology:
-        """The data-parallel ranks in effect."""
+        """The data-parallel ranks in effect. An assignment holds from the next batch.
+
+        Assign on every rank that goes on, after the same step. It talks to nobody, so the other
+        ranks may be dead. With `auto_commit=False`, the steps that are open come again. A rank that
+        joins loads one of these ranks' states. Where that would not be exact, it raises.
+
+        Example::
+
+            >>> loader = seekloader.DataLoader(range(6), 2, topology=seekloader.Topology(0, 2))
+            >>> for batch in loader:
+            ...     print(batch)
+            ...     loader.topology = seekloader.Topology(0, 1)
+            tensor([0, 2])
+            tensor([4, 5])
+        """
         return self._batch_source.run.topology
 
     @member
@@ -471,6 +498,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         _check_choice("appended", appended, (True, False))
         lacking = {name: value for name, value in given.items() if value is not None}
         saving.load(self._batch_source, state, appended, lacking)
+        self._batch_source.run.note_ranks()
         place = self._batch_source.run.ledger.progress.cursor
         kept = [*map(copy.copy, state)] if isinstance(state, list | tuple) else copy.copy(state)
         self._loaded = Loaded(place, kept, appended, lacking)

@@ -179,9 +179,8 @@ class Driver:
     def close(self) -> None:
         """Stop the workers, persistent ones too. The place stays, and reading on starts others."""
         run = self.info._source.run
-        if run.ledger.progress.open and run.latest_pass and (running := run.latest_pass()):
-            run.ledger.replan()
-            running.interrupt()
+        if run.ledger.progress.open and (iterator := run.iterator()) is not None:
+            iterator.interrupt()
         run.executor.stop()
 
     # Following the passes.

@@ -1,5 +1,6 @@
 """`loader.epochs(n)`: a loop that names each epoch, from where the run stands."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -61,6 +62,7 @@ class Epochs:
         before, epoch = ledger.progress, source.place().epoch
         epoch = before.first_in_loop or epoch
         source.run.binding.settle_seed()
+        at_exit = sys.is_finalizing
         try:
             while epoch < self._count:
                 ledger.leave_body()
@@ -72,7 +74,8 @@ class Epochs:
                 ledger.leave_body()
                 source.move(NameEpoch(epoch))
         finally:
-            ledger.end_loop(before)
+            if not at_exit():  # By then, modules have lost their names.
+                ledger.end_loop(before)
 
     def __next__(self) -> int:
         self._by_hand = self._by_hand or iter(self)

@@ -28,7 +28,7 @@ class member(Generic[T]):
         if type(loader) is self._owner:
             raise AttributeError(
                 f"loader.{self._name} cannot be assigned. Move a loader with set_epoch(), seek() "
-                "or load_state_dict(), and give its seed and topology when you build it."
+                "or load_state_dict(), and give its seed when you build it."
             )
         vars(loader)[self._key] = value
 

@@ -9,8 +9,9 @@ import os
 import time
 import uuid
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -25,12 +26,31 @@ T = TypeVar("T")
 _COMPLAINT = 60.0  # seconds of waiting, after which the log says what for
 
 
+_IS_UNREACHABLE = ContextVar("is_unreachable", default=False)
+
+
+@contextmanager
+def unreachable() -> Iterator[None]:
+    """Meanwhile, take the store's host for dead without waiting to find out."""
+    token = _IS_UNREACHABLE.set(True)
+    try:
+        yield
+    finally:
+        _IS_UNREACHABLE.reset(token)
+
+
 class Board:
     """The keys under one name. A request raises RuntimeError if the store's host has ended."""
 
     def __init__(self, store: Any, name: str, ranks: Topology, timeout: float) -> None:
-        self.store = dist.PrefixStore(name, store)  # type: ignore[attr-defined]
+        self._store = dist.PrefixStore(name, store)  # type: ignore[attr-defined]
         self.name, self.ranks, self._outer, self._timeout = name, ranks, store, timeout
+
+    @property
+    def store(self) -> Any:
+        if _IS_UNREACHABLE.get():
+            raise RuntimeError("The store of the old ranks is no longer asked.")
+        return self._store
 
     def under(self, name: str) -> "Board":
         return Board(self._outer, f"{self.name}/{name}", self.ranks, self._timeout)
@@ -136,7 +156,7 @@ def _store_of(group: Any) -> Any:
 
 
 def _start() -> _Start | None:
-    if not has_process_group() or get_worker_info() is not None:
+    if not has_process_group() or get_worker_info() is not None or _IS_UNREACHABLE.get():
         return None
     if (world := dist.group.WORLD) not in _starts:
         _starts[world] = None if (store := _store_of(world)) is None else _Start(store)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from seekloader.errors import whole_number
+from seekloader.orders.dealing import MAX_RANKS
 
 # The innermost launcher comes first: torchrun under srun sets both pairs.
 _LAUNCHERS = (
@@ -44,7 +45,7 @@ class Topology:
     group: "dist.ProcessGroup | None" = field(default=None, compare=False, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        world_size = whole_number("world_size", self.world_size, 1)
+        world_size = whole_number("world_size", self.world_size, 1, MAX_RANKS)
         object.__setattr__(self, "world_size", world_size)
         object.__setattr__(self, "rank", whole_number("rank", self.rank, 0, world_size - 1))
 
@@ -142,12 +143,17 @@ TopologyLike: TypeAlias = "Topology | dist.ProcessGroup | DeviceMesh"
 ALONE = Topology(0, 1)
 
 
+def is_topology(value: object) -> bool:
+    is_group = dist.is_available() and isinstance(value, dist.ProcessGroup)
+    return is_group or isinstance(value, Topology | DeviceMesh)
+
+
 def as_topology(value: "TopologyLike | None") -> Topology | None:
     if value is None or isinstance(value, Topology):
         return value
     if isinstance(value, DeviceMesh):
         return Topology.from_mesh(value)
-    if dist.is_available() and isinstance(value, dist.ProcessGroup):
+    if is_topology(value):
         return Topology.from_group(value)
     raise TypeError(
         "topology must be a seekloader.Topology, a process group that this process is in, or a "

@@ -1,7 +1,6 @@
 """The only iterator: it begins a pass, asks for each step, and hands the batch over."""
 
 import sys
-import weakref
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, Protocol
@@ -105,7 +104,7 @@ class _Stepper:
                 holder = self._advance()
             except BaseException as error:
                 if self._is_latest():
-                    self._interrupt()
+                    self.interrupt()
                     self._has_failed = isinstance(error, Exception)
                 raise
         if holder is None:
@@ -122,8 +121,8 @@ class _Stepper:
 
     def _advance(self) -> list[Any] | None:
         run, ledger = self._run, self._ledger
-        if ledger.untaken:
-            self._interrupt()
+        if ledger.untaken:  # It may be an earlier iterator that has offered that batch.
+            (run.iterator() or self).interrupt()
         follow_batch_sampler(self._source)
         running = self._begin() if self._number is None else self._pass
         if self._has_ended or self._last_holder == []:
@@ -160,7 +159,8 @@ class _Stepper:
         if self._ranks is not None:
             self._ranks.before(self._run)
         self._pass = self._source.begin(self._options)
-        self._run.latest_pass, progress = weakref.ref(self._pass), self._ledger.progress
+        self._run.note_iterator(self)
+        progress = self._ledger.progress
         self._number, self._has_ended = progress.passes, not progress.open
         if self._ranks is not None and not self._has_ended:
             self._ranks.begin(self._run)
@@ -176,13 +176,26 @@ class _Stepper:
             self._steps = running.steps()
             self._epoch, self._version = epoch, self._ledger.progress.version
 
-    def _interrupt(self) -> None:
+    def restart(self) -> None:
+        """A place has been restored on other ranks. If it is in this epoch, go on in a new pass."""
+        self._check, progress = None, self._ledger.progress
+        if self._pass is None or not (progress.open and self._is_latest()):
+            return
+        self._steps = iter(())
+        self._pass.close(finished=False)
+        self._ledger.end(finished=False)
+        self._pass = self._version = self._last_holder = None
+        self._has_failed = False
+        self._has_ended = self._epoch is not None and progress.cursor.epoch > self._epoch
+        if not self._has_ended:
+            self._number = None
+
+    def interrupt(self) -> None:
+        """Drop what was planned and read ahead. The next step is planned anew."""
         self._ledger.interrupt()
         self._steps = iter(())
-        # A batch that is still on offer may be that of an earlier iterator.
-        held = self._run.latest_pass
-        if held is not None and (latest := held()) is not None:
-            latest.interrupt()
+        if self._pass is not None:
+            self._pass.interrupt()
         if self._check is not None:
             self._check.interrupt(self._run)
 
@@ -191,7 +204,7 @@ class _Stepper:
             self._steps = iter(())
             if self._pass is not None and self._is_latest():
                 if self._ledger.untaken:
-                    self._interrupt()
+                    self.interrupt()
                 self._ledger.count_committed_peek()
                 self._pass.close(finished)
                 self._run.dataset_epochs.end_pass()

@@ -15,8 +15,12 @@ class RankCheck:
     """One for each loader. It follows the latest pass."""
 
     def __init__(self) -> None:
+        self.reset(regrouped=False)
+
+    def reset(self, regrouped: bool = True) -> None:
+        """Forget all that was said to other ranks, as when they are others now."""
         self._agreement = Agreement()
-        self._compares = False
+        self._compares, self._is_regrouped = False, regrouped
         self._steps = self._checked_at = 0
         self._has_ended = self._may_be_alone = False
         self._follows_whole_pass = self._is_confirmed = False
@@ -62,7 +66,7 @@ class RankCheck:
         if is_last or steps > _LOOK or self._unchecked(run) >= _MOST_UNCHECKED:
             self.confirm(run)
             self.is_done = steps > 1
-        self._steps = steps
+        self._steps, self._is_regrouped = steps, False
 
     def _unchecked(self, run: Run) -> int:
         start, step = run.ledger.progress.start, run.ledger.progress.cursor.step
@@ -70,7 +74,8 @@ class RankCheck:
 
     def finish(self, run: Run, running: Pass) -> None:
         """This rank has had its part of the epoch."""
-        if not self.is_done:
+        # If no step is left for new ranks, one that joins them starts in the next epoch.
+        if not (self.is_done or self._is_regrouped):
             if not self._steps:
                 self._sign(run, running, at_end=True)
             self._agreement.go_on(run.binding)

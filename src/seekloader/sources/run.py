@@ -2,7 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from torch.utils.data import BatchSampler
 
@@ -44,6 +44,14 @@ class Settings:
     """When the framework lets the program change the batch size."""
 
 
+class RunningIterator(Protocol):
+    """What may be done to the loop's iterator between two batches."""
+
+    def interrupt(self) -> None: ...
+
+    def restart(self) -> None: ...
+
+
 class Run:
     """One loader's ledger, seed and ranks, settings and workers."""
 
@@ -62,12 +70,26 @@ class Run:
         self.built_batch_size = settings.batch_size
         self.resized_at: int | None = None
         """The step at which the program last set the batch size."""
-        self.latest_pass: weakref.ref[Any] | None = None
+        self.ranks_in_use: Topology | None = None
+        """Those that the place is of, once a pass has begun or a state has been loaded."""
+        self._iterator: weakref.ref[RunningIterator] | None = None
         check_saver = self.threads.before_saving if settings.checks else None
         ledger.configure(settings.auto_commit, check_saver)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "latest_pass": None}
+        return {**vars(self), "_iterator": None}
+
+    def note_ranks(self) -> None:
+        ranks = self.topology
+        self.ranks_in_use = Topology(ranks.rank, ranks.world_size)  # The group must be free to end.
+
+    def note_iterator(self, iterator: RunningIterator) -> None:
+        self._iterator = weakref.ref(iterator)
+        self.note_ranks()
+
+    def iterator(self) -> RunningIterator | None:
+        """That of the latest pass, if it is still alive."""
+        return None if self._iterator is None else self._iterator()
 
     @property
     def topology(self) -> Topology:

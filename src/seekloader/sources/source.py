@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from seekloader.orders.dealing import Layout
-from seekloader.ranks.topology import Topology
 from seekloader.sources.run import Run
 from seekloader.state.format import State
 from seekloader.state.history import Place
@@ -71,16 +70,7 @@ class Resize(NamedTuple):
     batch_size: int
 
 
-class Regroup(NamedTuple):
-    """The source replans from what is committed. `run.topology` is changed once it has agreed.
-
-    The old ranks may be dead, so it must not talk to them.
-    """
-
-    topology: Topology
-
-
-Move = NameEpoch | Seek | Skip | Exclude | Resize | Regroup
+Move = NameEpoch | Seek | Skip | Exclude | Resize
 """What a program may do to a run between two batches."""
 
 

@@ -1,0 +1,235 @@
+"""`loader.topology = ranks` holds from the next batch, with no sample repeated or lost."""
+
+import os
+import random
+import runpy
+import signal
+import warnings
+from collections import Counter
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from torch.utils import data
+
+import seekloader
+from seekloader import DataLoader, DataWarning, Driver, StateError, Topology
+from tests.support.data import Countdown, Noisy, Rows, through_json
+from tests.support.ranks import run_apart, run_ranks
+from tests.support.shards import samples_of, stream_of
+
+SIZES = [9, 14, 3, 11, 8, 15]
+KINDS = {
+    "shuffled": lambda: {"dataset": Rows(60), "shuffle": True},
+    "custom sampler": lambda: {"dataset": Rows(60), "sampler": Countdown(60)},
+    "workers": lambda: {"dataset": Rows(60), "num_workers": 1, "persistent_workers": True},
+    "sharded": lambda: {"dataset": stream_of(SIZES, window=4)},
+    "sharded, workers": lambda: {"dataset": stream_of(SIZES, window=4), "num_workers": 1},
+}
+
+
+def rows_of(kind):
+    return samples_of(SIZES) if "sharded" in kind else list(range(60))
+
+
+def build(kind, topology, batch_size=2, **options):
+    options = {"collate_fn": list, "seed": 0, "auto_commit": False} | options
+    return DataLoader(**KINDS[kind](), batch_size=batch_size, topology=topology, **options)
+
+
+def steps_of(loader, epochs):
+    """Each batch's epoch and real rows, as a training loop gets them."""
+    for _ in loader.epochs(epochs):
+        for batch in loader:
+            yield loader.last_batch.epoch, batch[: len(batch) - loader.last_batch.padding]
+
+
+@pytest.mark.filterwarnings("ignore::seekloader.DataWarning")  # These ranks cannot talk.
+@pytest.mark.parametrize("auto_commit", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_ranks_come_and_go_at_any_step(kind, auto_commit):
+    for seed in range(2 if "workers" in kind else 12):
+        chance, trained = random.Random(seed), Counter()
+        loaders = [build(kind, Topology(rank, 2), auto_commit=auto_commit) for rank in range(2)]
+        loops = [steps_of(loader, 2) for loader in loaders]
+        while any(step := [next(loop, None) for loop in loops]):
+            fails = not auto_commit and chance.random() < 0.2
+            if not fails:
+                trained.update((epoch, row) for epoch, rows in step for row in rows)
+                for loader in () if auto_commit else loaders:
+                    loader.commit()
+            if not fails and chance.random() < 0.8:
+                continue
+            ranks, size = chance.randint(1, 4), chance.randint(1, 3)
+            alive = chance.sample(range(len(loaders)), chance.randint(1, min(ranks, len(loaders))))
+            loaders, loops = [loaders[n] for n in alive], [loops[n] for n in alive]
+            for rank, loader in enumerate(loaders):
+                changes = [("topology", Topology(rank, ranks)), ("batch_size", size)]
+                for name, value in changes[:: 1 if seed % 2 else -1]:
+                    setattr(loader, name, value)
+            for rank in range(len(loaders), ranks):
+                loaders.append(build(kind, Topology(rank, ranks), auto_commit=auto_commit))
+                loaders[-1].load_state_dict(through_json(loaders[0].state_dict()))
+                assert loaders[-1].batch_size == size
+                loops.append(steps_of(loaders[-1], 2))
+        assert trained == Counter((e, row) for e in range(2) for row in rows_of(kind)), seed
+
+
+def test_what_the_loader_says_stays_true():
+    loader = DataLoader(Rows(24), 2, topology=Topology(1, 2))
+    batches = iter(loader)
+    assert next(batches).tolist() == [1, 3]
+    loader.topology = Topology(0, 3)
+    assert (loader.topology, loader.sampler.num_replicas) == (Topology(0, 3), 3)
+    assert (loader.last_batch.step, len(loader), loader.remaining) == (0, 4, 4)
+    assert next(batches).tolist() == [4, 7]
+    assert [loader.indices_at(step) for step in (0, 1)] == [[0, 1, 2, 3], [4, 5, 6, 7, 8, 9]]
+
+
+def test_the_noise_is_that_of_a_resume_on_the_new_ranks():
+    loader, resumed = (DataLoader(Noisy(24), 2, topology=Topology(1, n)) for n in (2, 3))
+    next(batches := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    loader.topology = Topology(1, 3)
+    assert [batch.tolist() for batch in batches] == [batch.tolist() for batch in resumed]
+
+
+def test_a_subclass_is_regrouped_too_and_may_keep_another_value_under_the_name():
+    class Mine(DataLoader):
+        pass
+
+    loader = Mine(Rows(8), 2)
+    loader.topology = Topology(1, 2)
+    assert next(iter(loader)).tolist() == [1, 3]
+    loader.topology = "ring"
+    assert loader.topology == "ring"
+
+
+class Counting(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(24))
+
+
+def bound():
+    Driver(loader := DataLoader(Rows(24), 2)).bind(topology=Topology(0, 2))
+    return loader
+
+
+def with_open_rows():
+    loader = DataLoader(Rows(24), 2, topology=Topology(0, 2), auto_commit=False)
+    loader.after_two = lambda: loader.commit(1, [0])
+    return loader
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "words"),
+    [
+        (bound, RuntimeError, "framework"),
+        (
+            lambda: DataLoader(Rows(24), 2, sampler=data.DistributedSampler(Rows(24), 2, 0)),
+            RuntimeError,
+            "names its own ranks",
+        ),
+        (with_open_rows, StateError, "other ranks"),
+        (lambda: DataLoader(Counting(), 2, topology=Topology(0, 2), shard=False), StateError, None),
+        (
+            lambda: DataLoader(Rows(24), 2, topology=Topology(0, 2), in_order=False),
+            RuntimeError,
+            "in_order",
+        ),
+    ],
+)
+def test_a_change_that_cannot_be_exact_raises_and_changes_nothing(make, error, words):
+    expected, loader = [batch.tolist() for batch in make()], make()
+    batches = iter(loader)
+    found = [next(batches).tolist(), next(batches).tolist()]
+    getattr(loader, "after_two", tuple)()
+    with pytest.raises(error, match=words):
+        loader.topology = Topology(0, 3)
+    assert loader.topology == Topology(0, 2)
+    assert found + [batch.tolist() for batch in batches] == expected
+
+
+def test_open_steps_of_an_epoch_that_the_loop_has_left_behind_are_refused():
+    loader = DataLoader(Rows(8), 2, topology=Topology(0, 2), auto_commit=False)
+    list(loader)
+    loader.set_epoch(1)
+    next(batches := iter(loader)), next(batches)
+    with pytest.raises(RuntimeError, match="still open"):
+        loader.topology = Topology(0, 1)
+
+
+@pytest.mark.parametrize("value", [None, 2])
+def test_it_takes_only_ranks(value):
+    with pytest.raises(TypeError, match="topology"):
+        seekloader.DataLoader(Rows(8)).topology = value
+
+
+def form_group(folder, name, members):
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    store = dist.FileStore(str(folder / members), len(members))
+    ranks = {"rank": members.index(name), "world_size": len(members)}
+    dist.init_process_group("gloo", store=store, timeout=timedelta(seconds=60), **ranks)
+
+
+def elastic_member(name, kind, drop_last, folder):
+    """The first group's store lives in the rank that is killed."""
+    trained, seen = [], 0
+    if name == "d":
+        form_group(folder, name, "bcd")
+    else:
+        dist.init_process_group("gloo", "env://", timedelta(seconds=60), 3, "abc".index(name))
+    loader = build(kind, None, shard=True, seed=None, drop_last=drop_last)
+    if name == "d":
+        dist.broadcast_object_list(state := [None])
+        loader.load_state_dict(state[0])
+    for epoch, rows in steps_of(loader, 2):
+        seen += 1
+        if (name, seen) == ("a", 6):
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            dist.all_gather_object(step := [None] * dist.get_world_size(), rows)
+        except RuntimeError:
+            step = None
+        if step is None:
+            form_group(folder, name, "bc")
+            loader.topology = Topology.from_group()
+            continue
+        trained += [(epoch, row) for rows in step for row in rows]
+        loader.commit()
+        if name != "d" and len(trained) == (54 if drop_last else 42):
+            form_group(folder, name, "bcd")
+            loader.topology, loader.batch_size = Topology.from_group(), 3
+            dist.broadcast_object_list([loader.state_dict()])
+    dist.barrier()
+    return trained
+
+
+@pytest.mark.parametrize(
+    ("kind", "drop_last"), [("shuffled", False), ("shuffled", True), ("sharded", False)]
+)
+def test_real_ranks_lose_the_host_of_their_store_and_take_a_new_rank(kind, drop_last, tmp_path):
+    def member(rank):
+        warnings.simplefilter("ignore" if kind == "sharded" else "error", DataWarning)
+        if rank == 0:
+            if not (child := os.fork()):
+                elastic_member("a", kind, drop_last, tmp_path)
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        return elastic_member("abcd"[rank], kind, drop_last, tmp_path)
+
+    code, first, second, joined = run_ranks(4, member, group=False, timeout=100)
+    assert code == -signal.SIGKILL and first == second and joined == first[-len(joined) :]
+    if drop_last:  # The new rank came when the rest of the epoch made no step.
+        assert len(set(first)) == len(first) == 54 + 54
+    else:
+        assert Counter(first) == Counter((e, row) for e in range(2) for row in rows_of(kind))
+
+
+def test_the_example_ends_with_an_unbroken_runs_weights(tmp_path):
+    def run():
+        example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "elastic.py"))
+        return example["main"](tmp_path, "fork")
+
+    assert run_apart(run) < 1e-12
