@@ -1,6 +1,7 @@
 """Kill workers and whole jobs at random, change the layout in between, and check the result.
 
 Three runs take turns: a plain one, one that commits single rows, and one over a sharded stream.
+Within a job too, the batch size changes, and ranks leave and join again from another's state.
 What each trained on, up to each checkpoint, must be what an unbroken run gives, with intact
 batches. Nothing may grow while a job runs, or be left when it has been killed. Linux only.
 """
@@ -16,8 +17,8 @@ import tempfile
 import time
 import warnings
 from collections import Counter, deque
-from contextlib import suppress
-from itertools import chain, cycle, islice, repeat, zip_longest
+from contextlib import contextmanager, suppress
+from itertools import chain, count, cycle, islice, repeat, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ import torch.distributed as dist
 
 from seekloader import DataLoader, RandomSampler, ShardedStream
 
-ROWS, SAVE_EVERY, EPOCHS = 509, 7, 10**9
+ROWS, SAVE_EVERY, CHANGE_EVERY, EPOCHS = 509, 7, 11, 10**9
 PATIENCE = 120  # seconds
 ALLOWED_GROWTH = {"descriptors": 0, "processes": 0, "private MB": 16, "slabs of dead workers": 0}
 MOST_SLABS = 32  # for each worker
@@ -51,6 +52,8 @@ class Blocks(torch.utils.data.Dataset):
 class Plain:
     """Each batch is trained on as it comes."""
 
+    regroups = True
+
     def __init__(self, seed):
         self.seed = seed
 
@@ -61,6 +64,9 @@ class Plain:
         """Take a batch's rows, and return those that are trained on now."""
         return rows
 
+    def forget_open_steps(self):
+        pass
+
     def check(self, trained, state):
         assert len(trained) == ROWS * state["epoch"] + state["position"]
         unbroken = chain.from_iterable(repeat(RandomSampler(range(ROWS), seed=self.seed)))
@@ -69,6 +75,8 @@ class Plain:
 
 class Rollouts(Plain):
     """Single rows are committed in any order, and differently on each rank."""
+
+    regroups = False  # No rank knows what another has open.
 
     def loader(self, batch_size, **arguments):
         self.flying, self.chance = [], random.Random(os.getpid())
@@ -107,6 +115,9 @@ class Shards(Plain):
         loader.commit()
         return self.waiting.popleft()
 
+    def forget_open_steps(self):
+        self.waiting.clear()
+
     def check(self, trained, state):
         assert len(trained) == state["position"]
         # The ranks get a step's samples lane by lane, so the order within a step may differ.
@@ -124,30 +135,64 @@ class Layout(NamedTuple):
 def train(rank, layout, run, folder, checkpoint):
     os.setpgid(0, 0)
     torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", "This DataLoader will create|DataLoader worker")
+    warnings.filterwarnings(
+        "ignore", "This DataLoader will create|DataLoader worker|This state lacks"
+    )
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=layout.ranks)
     arguments = {"num_workers": layout.workers, "persistent_workers": layout.persistent}
     loader = run.loader(layout.batch_size, shard=True, **arguments)
     if checkpoint.exists():
         loader.load_state_dict(json.loads(checkpoint.read_text())["loader"])
-    held, batches = [], (batch for _ in loader.epochs(EPOCHS) for batch in loader)
+    sizes = range(1, layout.ranks + 1)
+    groups, ranks = {size: dist.new_group(range(size)) for size in sizes}, layout.ranks
+    held, batches, chance = [], batches_of(loader), random.Random(str(folder))
     with (folder / f"{rank}.log").open("a", buffering=1) as log:
-        for line, batch in enumerate(batches, 1):
-            held = [*held[-5:], (batch, batch[:, :1].clone())]
-            assert all((rows[:, ::512] == first).all() for rows, first in held), "a damaged batch"
-            rows, last = batch[:, 0].tolist(), loader.last_batch
-            assert isinstance(run, Shards) or rows == last.indices, "other rows than were named"
-            rows = run.train(loader, rows[: len(rows) - last.padding])
-            print(json.dumps([rows, resources() if line % 4 == 1 else None]), file=log)
-            try:
+        for line in count(1):
+            rows = []
+            if rank < ranks:
+                held = [*held[-5:], (batch := next(batches), batch[:, :1].clone())]
+                assert all((one[:, ::512] == first).all() for one, first in held), "a damaged batch"
+                rows, last = batch[:, 0].tolist(), loader.last_batch
+                assert isinstance(run, Shards) or rows == last.indices, "other rows than were named"
+                rows = run.train(loader, rows[: len(rows) - last.padding])
+            measures = rank < ranks and line % 4 == 1
+            print(json.dumps([rows, resources() if measures else None]), file=log)
+            with until_killed():
                 dist.barrier()
-                state = None if line % SAVE_EVERY else loader.gather_state()
-            except RuntimeError:  # The other ranks have been killed first.
-                signal.pause()
+                state = None if line % SAVE_EVERY or rank >= ranks else loader.gather_state()
             if rank == 0 and state is not None:
                 (folder / "next").write_text(json.dumps({"loader": state, "lines": line}))
                 (folder / "next").replace(checkpoint)
+            if line % CHANGE_EVERY:
+                continue
+            before, size = ranks, chance.randint(1, 8)
+            if run.regroups and chance.random() < 0.5:
+                ranks = chance.choice(sizes)
+                run.forget_open_steps()
+                if rank < ranks:
+                    loader.topology = groups[ranks]
+                state = [loader.state_dict() if rank == 0 else None]
+                with until_killed():
+                    dist.broadcast_object_list(state)
+                if before <= rank < ranks:
+                    batches.close()
+                    loader.load_state_dict(state[0])
+                    batches = batches_of(loader)
+            if rank < ranks:
+                loader.batch_size = size
+
+
+def batches_of(loader):
+    return (batch for _ in loader.epochs(EPOCHS) for batch in loader)
+
+
+@contextmanager
+def until_killed():
+    try:
+        yield
+    except RuntimeError:  # The other ranks have been killed first.
+        signal.pause()
 
 
 def resources():

@@ -143,16 +143,17 @@ class Machine:
         # A foreign sampler's epoch is left where its last step ends, which lists cannot foresee.
         drop_last = chance.random() < 0.3 and self.kind != "foreign"
         self.layout = _, ranks, _ = chance.randint(1, 3), chance.randint(1, 3), drop_last
+        self.built_with = self.layout[0]
         self.loaders = [self.loader_of(rank) for rank in range(ranks)]
         self.passes, self.open = None, [{} for _ in range(ranks)]
         # A foreign sampler's ranks commit alike here. See test_commits.py for the other way.
         self.style = chance.choice(["in order", "steps", "rows"][: 2 + (self.kind != "foreign")])
 
     def loader_of(self, rank):
-        (batch, ranks, drop_last), sizes = self.layout, self.model.sizes
+        (_, ranks, drop_last), sizes = self.layout, self.model.sizes
         return DataLoader(
             Rows(sum(sizes)),
-            batch,
+            self.built_with,
             sampler=SAMPLERS[self.kind](sizes),
             collate_fn=list,
             drop_last=drop_last,
@@ -277,7 +278,6 @@ class Machine:
         for rank in range(len(alive), ranks):
             self.loaders.append(loader := self.loader_of(rank))
             loader.load_state_dict(state)
-            loader.batch_size = batch
             self.passes = self.passes and [*self.passes, iter(loader)]
         self.settle()
 
