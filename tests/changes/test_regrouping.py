@@ -16,7 +16,7 @@ from torch.utils import data
 import seekloader
 from seekloader import DataLoader, DataWarning, Driver, StateError, Topology
 from tests.support.data import Countdown, Noisy, Rows, through_json
-from tests.support.ranks import run_apart, run_ranks
+from tests.support.ranks import outcome, run_apart, run_ranks
 from tests.support.shards import samples_of, stream_of
 
 SIZES = [9, 14, 3, 11, 8, 15]
@@ -233,3 +233,30 @@ def test_the_example_ends_with_an_unbroken_runs_weights(tmp_path):
         return example["main"](tmp_path, "fork")
 
     assert run_apart(run) < 1e-12
+
+
+def test_ranks_that_assign_different_batch_sizes_raise_before_the_next_batch():
+    def ramp(rank, size):
+        loader, seen = DataLoader(Rows(96), 2, shard=True), []
+        for batch in loader:
+            seen.append(len(batch))
+            if len(seen) in (2, 6):
+                loader.batch_size = size if len(seen) == 6 else 3
+        return seen
+
+    def member(rank):
+        return [outcome(ramp, rank, size) for size in (4, 4 + rank)]
+
+    for alike, apart in run_ranks(2, member):
+        assert alike == [2] * 2 + [3] * 4 + [4] * 8
+        assert "disagree on the loader's batch size" in str(apart)
+
+
+def test_the_states_of_ranks_that_were_built_with_different_batch_sizes_join():
+    first, joined = (DataLoader(Rows(24), 2 + n, topology=Topology(n, 2)) for n in (0, 1))
+    first.batch_size = 3
+    passes = [iter(first), iter(joined)]
+    assert [next(one).tolist() for one in passes] == [[0, 2, 4], [1, 3, 5]]
+    resumed = DataLoader(Rows(24), 2)
+    resumed.load_state_dict([first.state_dict(), joined.state_dict()])
+    assert next(iter(resumed)).tolist() == [6, 7, 8]

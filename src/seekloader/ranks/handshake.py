@@ -53,8 +53,9 @@ _OWN_ORDER = (
 _FIXES = {"dataset length": _OWN_ROWS, ROWS: _OWN_ROWS, INDICES: _OWN_ORDER, "order": _OWN_ORDER}
 _WAITING = (
     "for the other ranks to begin the same pass of a loader that is split over them. Every rank "
-    "must run the same split loaders in the same order. For a loader that only some ranks run, "
-    "pass shard=False; to look at the data on one rank, use loader.preview()."
+    "must run the same split loaders in the same order, and change their batch size at the same "
+    "step. For a loader that only some ranks run, pass shard=False; to look at the data on one "
+    "rank, use loader.preview()."
 )
 
 

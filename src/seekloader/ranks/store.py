@@ -47,7 +47,7 @@ class Board:
         self.name, self.ranks, self._outer, self._timeout = name, ranks, store, timeout
 
     @property
-    def store(self) -> Any:
+    def store(self) -> "dist.Store":
         if _IS_UNREACHABLE.get():
             raise RuntimeError("The store of the old ranks is no longer asked.")
         return self._store

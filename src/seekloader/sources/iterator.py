@@ -171,6 +171,8 @@ class _Stepper:
         """Plan from the cursor on, unless it has moved past this pass's epoch."""
         self._steps = iter(())
         running.align()
+        if self._check is not None:
+            self._check.replanned()
         epoch = self._ledger.progress.cursor.epoch
         if self._epoch is None or epoch <= self._epoch:
             self._steps = running.steps()

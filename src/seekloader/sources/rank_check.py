@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from seekloader.ranks.handshake import Agreement
+from seekloader.ranks.handshake import Agreement, Handshake
 from seekloader.sources.run import Run
 from seekloader.sources.source import Pass, Source
 from seekloader.state.ledger import BatchInfo
@@ -21,7 +21,7 @@ class RankCheck:
         """Forget all that was said to other ranks, as when they are others now."""
         self._agreement = Agreement()
         self._compares, self._is_regrouped = False, regrouped
-        self._steps = self._checked_at = 0
+        self._steps = self._checked_at = self._batch_size = 0
         self._has_ended = self._may_be_alone = False
         self._follows_whole_pass = self._is_confirmed = False
         self._interrupted_at: tuple[int, ...] | None = None
@@ -52,6 +52,9 @@ class RankCheck:
     def step(self, source: Source, running: Pass, step: BatchInfo) -> None:
         """Before a batch is handed over. If it raises, it does so again for the same batch."""
         steps, run, binding = self._steps + 1, source.run, source.run.binding
+        if steps > 1 and self._compares and step.layout.batch_size != self._batch_size:
+            self._compare_sizes(run, step)
+        self._batch_size = step.layout.batch_size
         if steps == 1:
             if binding.may_draw_apart and source.describe().follows_seed:
                 binding.need_one_seed()
@@ -67,6 +70,20 @@ class RankCheck:
             self.confirm(run)
             self.is_done = steps > 1
         self._steps, self._is_regrouped = steps, False
+
+    def replanned(self) -> None:
+        """The next step may have another batch size."""
+        self.is_done = False
+
+    def _compare_sizes(self, run: Run, step: BatchInfo) -> None:
+        """Ranks that cut one order in different sizes would lose rows until the next pass."""
+        if run.tail == "exact" or step.layout.world_size == 1:  # Some need not come this far.
+            return
+        self.confirm(run)
+        facts = {"step at which the batch size changes": step.step}
+        facts["batch size"] = step.layout.batch_size
+        required = run.binding.sampler_topology is None
+        Handshake(run.topology, facts, run.binding.seed, required).confirm()
 
     def _unchecked(self, run: Run) -> int:
         start, step = run.ledger.progress.start, run.ledger.progress.cursor.step

@@ -76,6 +76,7 @@ def join(
         uneven: Ranks may stand at different steps, as `tail="exact"` allows.
         table: With it, ranks may have committed differently.
     """
+    states = _built_alike(states)
     if not all_ranks:
         return _side_by_side(states)
     _check_one_run(states)
@@ -104,6 +105,7 @@ def merge(saved: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def fit_side_by_side(states: Sequence[State]) -> bool:
     """Whether `join`, unchecked, keeps all that each state says."""
+    states = _built_alike(states)
     first = _shared(states[0])
     return all(
         (state.ranks and (not state.split or _has_own_places(state))) or _shared(state) == first
@@ -124,6 +126,12 @@ def of_one_rank(state: State, rank: int, world_size: int) -> State:
         )
     own = decode(entry["state"]) if "state" in entry else state
     return own._replace(ranks=({name: entry[name] for name in entry if name != "state"},))
+
+
+def _built_alike(states: Sequence[State]) -> list[State]:
+    """A rank that has joined a running job may have been built with another batch size."""
+    sizes = states[0].batch_sizes
+    return [state._replace(batch_sizes=sizes) if state.split else state for state in states]
 
 
 def _side_by_side(states: Sequence[State]) -> State:
