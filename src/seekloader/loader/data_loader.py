@@ -275,8 +275,6 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             raise ValueError(f"{name} cannot be changed after the loader is built. Build another.")
         elif name == "batch_size":  # Torch refuses this one.
             resizing.resize(self._batch_source, value)
-        elif name == "concurrency":
-            super().__setattr__(name, _checked_concurrency(value, self.dataset))
         elif name == "topology" and (type(self) is DataLoader or is_topology(value)):
             self._regroup(as_topology(value))
         else:
