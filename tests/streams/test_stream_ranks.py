@@ -154,7 +154,6 @@ def test_each_rank_resumes_its_own_stream_and_seed(tmp_path):
         ({"topology": Topology(0, 3)}, "in 2 part"),
         ({"topology": Topology(0, 1)}, "in 2 part"),
         ({"topology": Topology(1, 2)}, "not of rank 1"),
-        ({"batch_size": 2}, "batch_size=4"),
         ({"shard": True}, "`shard`"),
     ],
 )

@@ -55,13 +55,20 @@ def fingerprint(rows: Sequence[Any], whole: bool = False) -> Fingerprint:
     return Fingerprint(count, crc32(b",".join(parts.discrete)), floats)
 
 
+def bytes_in(row: Any) -> int:
+    """Roughly how much memory a row takes."""
+    parts = _Parts(whole=True)
+    parts.read([row], _DEPTH)
+    return parts.summed + sum(map(len, parts.discrete + parts.floats))
+
+
 class _Parts:
-    __slots__ = ("discrete", "floats", "whole", "widened")
+    __slots__ = ("discrete", "floats", "summed", "whole", "widened")
 
     def __init__(self, whole: bool) -> None:
         self.discrete: list[bytes] = []
         self.floats: list[bytes] = []
-        self.whole, self.widened = whole, 0
+        self.whole, self.widened, self.summed = whole, 0, 0
 
     def read(self, values: Iterable[Any], depth: int) -> None:
         for value in values:
@@ -132,7 +139,7 @@ class _Parts:
             body = len(raw) - len(raw) % (8 * _BLOCK * _BLOCK)
             words = raw[:body].view("<u8").reshape(-1, _BLOCK * _BLOCK)
             parts += words.sum(0).tobytes(), words.sum(1).tobytes()
-            values = raw[body:]
+            values, self.summed = raw[body:], self.summed + body
         parts.append(values.tobytes())
 
     def _of_tensor(self, tensor: torch.Tensor) -> Any:

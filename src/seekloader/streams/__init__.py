@@ -12,7 +12,8 @@ In the loop's process:
 
 In each reader's:
 
-- `reader` replies with batches, which `chunks` reads ahead and collates.
+- `reader` replies with batches, which `chunks` reads ahead and collates. After a change of batch
+  size, `recutting` makes them from the chunks' rows.
 - `opener` brings the dataset to the start of a pass, and `resuming` to a place in one.
 - `attributes` undoes what was read ahead of a dataset that has no state.
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from seekloader.errors import StateError
+from seekloader.errors import MAX_COUNT, StateError
 from seekloader.objects.generators import (
     get_state,
     is_generator,
@@ -177,7 +177,9 @@ class AttributeLog:
         self._at_start = set(self._iterators)
         self._others = _others(dataset)
         self._first = self._now()
-        self._seen: deque[tuple[int, _Moment]] = deque(maxlen=_MOST_AHEAD)
+        self._seen: deque[tuple[int, _Moment]] = deque([(0, self._first)])
+        self.needed = MAX_COUNT
+        """The moments from this chunk on are kept, however many they are."""
 
     def _wrap_iterators(self) -> None:
         for held in () if self._in_worker else self._held:
@@ -212,7 +214,8 @@ class AttributeLog:
         if self._iterators and any(each.asked for each in self._iterators):
             self._wrap_iterators()  # One that has run out may have been replaced.
         self._seen.append((chunks, self._now()))
-        while (self._iterators or self._shrunk) and len(self._seen) > _MOST_AHEAD_IF_COSTLY:
+        most = _MOST_AHEAD_IF_COSTLY if self._iterators or self._shrunk else _MOST_AHEAD
+        while len(self._seen) > most and self._seen[0][0] < self.needed:
             self._seen.popleft()
         for each in list(self._iterators):
             oldest = self._seen[0][1]
@@ -225,12 +228,21 @@ class AttributeLog:
         for each in self._iterators:
             each.recording = False
 
+    def moved_after(self, chunks: int) -> bool:
+        """Whether the read that followed these chunks has changed anything."""
+        moments = [found for count, found in self._seen if count in (chunks, chunks + 1)]
+        if len(moments) < 2:
+            return False
+        then, later = moments[0], moments[-1]
+        used = any(then.differs(later, key) for key in then.contents)
+        return used or then.taken != later.taken or not then.same_attributes(later)
+
     def go_back(self, chunks: int) -> None:
         """What cannot be put back into an iterator makes it raise, if it is read again."""
         then = next((found for count, found in self._seen if count == chunks), None)
         if then is None:
             for each in self._iterators:
-                each.lost |= bool(self._seen) and chunks < self._seen[0][0]
+                each.lost |= chunks < self._seen[0][0]
             return
         latest, now = self._seen[-1][1], self._now()
         ahead = [each for each, taken in latest.taken.items() if taken > then.taken.get(each, 0)]

@@ -11,13 +11,15 @@ from operator import attrgetter
 from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple, TypeVar, cast
 
+from torch.utils.data import default_collate
+
 from seekloader.objects.plain import has_state
 from seekloader.objects.values import copy_of
-from seekloader.orders.dealing import Layout, Step, deal
+from seekloader.orders.dealing import Layout, RankSlice, Step, deal
 from seekloader.ranks.topology import Topology
 from seekloader.seeding.rng import get_streams, set_streams, where_generators_stand
 from seekloader.sources.epochs import Shifts, announce
-from seekloader.sources.fingerprints import Fingerprint, fingerprint
+from seekloader.sources.fingerprints import Fingerprint, bytes_in, fingerprint
 from seekloader.streams.attributes import AttributeLog
 from seekloader.streams.hugging_face import NestedStates
 from seekloader.streams.state import DatasetState, SkippedError
@@ -30,6 +32,7 @@ _ROWS_AHEAD = 4  # Fewer could match by chance, when a resume checks a dataset's
 _STATE_BYTES_PER_BATCH = 8192
 _LONGEST_GAP = 64
 _LOOKS = 3
+_MOST_KEPT = 2**24  # bytes of a chunk whose rows a worker keeps, in case the batch size changes
 _ANOTHER_TRY = 1_000_000_007  # added to a seed's place, so that draws that failed do not come again
 _CENSUS = range(4, 100_000)  # rows
 _FINGERPRINT = attrgetter("fingerprint")
@@ -41,10 +44,12 @@ class ChunkSpec(NamedTuple):
 
     seed: int
     epoch: int
-    layout: Layout
-    """Its world size is 1 unless the loader deals the rows."""
+    size: int
+    """The rows of a chunk."""
+    layout: Layout | None
+    """How a chunk is made a batch. None if the batches are recut from the rows of chunks."""
     rank: int
-    """This rank's place in `layout`."""
+    """This rank's place among those that the loader deals the rows to."""
     ranks: Topology
     """The ranks for `StreamTraits.view` to split the data over."""
     draws: int
@@ -74,6 +79,15 @@ class Chunk(NamedTuple):
     collated: bool
 
 
+class RawChunk(NamedTuple):
+    """A chunk with its rows, before any rank's part is taken and collated."""
+
+    number: int
+    fingerprint: Fingerprint
+    saved: DatasetState | None
+    rows: list[Any]
+
+
 class _Dealable(NamedTuple):
     """A chunk as an epoch of one step, to be dealt like any other."""
 
@@ -90,6 +104,14 @@ class _Dealable(NamedTuple):
         return self.rows[positions.start : positions.stop : positions.step]
 
 
+def deal_rows(rows: list[Any], layout: Layout, rank: int) -> RankSlice | None:
+    """A rank's part of one step's rows. None if it has none."""
+    is_short = len(rows) < layout.batch_size * layout.world_size
+    if is_short and layout.drop_last:
+        return None
+    return deal(_Dealable(rows), Step(0, len(rows), is_short), layout, rank)
+
+
 class ChunkIterator:
     """It reads a few chunks ahead: to know which is the last, and for a resume to check."""
 
@@ -99,6 +121,7 @@ class ChunkIterator:
         options: Options,
         spec: ChunkSpec,
         context: ReadContext,
+        in_worker: bool,
         left: DatasetState | None = None,
     ) -> None:
         """The dataset is first put where an earlier pass has `left` it."""
@@ -122,15 +145,24 @@ class ChunkIterator:
         """Where that read left the global generators, if it drew from them."""
         self.drew = False
         """Whether making the iterator, or its first read, drew from the seeded generators."""
-        self.next_rows: list[Fingerprint] | None = None
-        """If it is set to a list, the next two rows are noted there."""
+        self.head: list[Fingerprint] = []
+        """Each of the first few rows that were read ahead."""
         self.rows: list[Fingerprint] | None = None
         """If it is set to a list, all rows of a stream that `drew` are noted there."""
         self.log: AttributeLog | None = None
         """If it is set, it is told of each read."""
         self._errors, self._offset = deque(spec.errors), 0
-        self._size = spec.layout.batch_size * spec.layout.world_size
-        self._depth = -(-_ROWS_AHEAD // self._size)
+        self._size, self._in_worker = spec.size, in_worker
+        self.depth = -(-_ROWS_AHEAD // self._size)
+        """How many chunks it reads ahead."""
+        is_bounded = spec.layout is not None and not in_worker
+        self.recent: deque[RawChunk] = deque(maxlen=self.depth if is_bounded else None)
+        """The chunks that the loop may not have had yet, to be recut if the batch size changes."""
+        self.keep_rows: Callable[[list[Any]], list[Any]] | None = _shallow_copies
+        """What makes the rows in `recent` safe from `collate_fn`. None if that costs too much."""
+        self._has_probed = False
+        self.first_saved: DatasetState | None = None
+        """From before the first chunk, if that is where it has begun."""
         name = f"stream {spec.draws} {spec.reader}"
         seeder = partial(options.seeder, spec.seed, spec.epoch, owned=spec.owned)
         self._batch_seeder, self._sample_seeder = seeder(name), seeder(f"{name} sample")
@@ -183,7 +215,7 @@ class ChunkIterator:
             self.count = snapshot.at if snapshot else 0
             self.latest = snapshot
             if snapshot is None:
-                self.snapshot()
+                self.first_saved = self.snapshot()
             # A generator has not run yet, so what its state_dict() needs may be missing so far.
             self._due, self.trouble = self.count + 1, None
         return self
@@ -201,6 +233,12 @@ class ChunkIterator:
             self.log.stop()
         self._iterator, self._holders = None, (None, None)
         self.ahead.clear()
+        self.recent.clear()
+
+    def read_into(self, chunks: int, rows: int) -> None:
+        """Read some `rows` with the draws that they have after so many `chunks`, and stop."""
+        self.count, self._size = chunks, rows
+        self._read()
 
     def pass_over(self, rows: int) -> None:
         deque(islice(self._iterator, rows), maxlen=0)
@@ -224,6 +262,8 @@ class ChunkIterator:
         """Go on after `error`, without the rows that were read for its batch."""
         self.count, self.error = self.error_place.after, None
         self._offset += _ANOTHER_TRY
+        if self.recent and self.recent[-1].number > self.count:
+            self.recent.pop()
 
     def read(self) -> list[Any]:
         """The next chunk's rows, or none. It passes over what the saved run has moved on from."""
@@ -246,7 +286,7 @@ class ChunkIterator:
         if rng == "sample":
             rows: list[Any] = []
             while len(rows) < size:
-                self._sample_seeder.seed(self._offset + self.count * size + len(rows))
+                self._sample_seeder.seed(self._offset + self.count * self.spec.size + len(rows))
                 if not (row := self._take(1)):
                     break
                 rows += row
@@ -284,7 +324,7 @@ class ChunkIterator:
         """Read a few rows ahead. The chunks up to number `unwanted` are not collated."""
         count = self.count
         try:
-            while len(self.ahead) < self._depth and self.error is None and (rows := self.read()):
+            while len(self.ahead) < self.depth and self.error is None and (rows := self.read()):
                 if chunk := self._chunk(rows, self.count > unwanted):
                     self.ahead.append(chunk)
                 count = self.count
@@ -298,52 +338,116 @@ class ChunkIterator:
         self.fill(unwanted)
         return chunk
 
+    # Collating.
+
+    def _chunk(self, rows: list[Any], wanted: bool) -> Chunk | None:
+        layout, count, snapshot = self.spec.layout, self.count, None
+        if len(self.head) < _ROWS_AHEAD:
+            self.head += _each(rows[: _ROWS_AHEAD - len(self.head)])
+        found = fingerprint(rows, self.spec.whole)  # before collate_fn, which may change the rows
+        if wanted and self._due is not None and count >= self._due and not self.ended:
+            snapshot = self.snapshot()
+        if wanted and (keep := self._copy if layout is None else self.keep_rows):
+            kept = keep(rows)
+            self.recent.append(RawChunk(count, found, snapshot, kept))
+        if layout is None:
+            return Chunk(count, found, None, range(0), 0, None, False)
+        own, positions, padding, shared = rows, range(len(rows)), 0, layout.world_size > 1
+        if shared or self.ended:
+            if (rank_slice := deal_rows(rows, layout, self.spec.rank)) is None:
+                return None
+            own, positions, padding = rank_slice
+        if not wanted:
+            return Chunk(count, found, None, positions, padding, own, False)
+        collate = self.collate if self._has_probed else partial(self._collate_and_probe, rows)
+        batch = collate(own, count, shared or self.options.rng == "sample")
+        return Chunk(count, found, snapshot, positions, padding, batch, True)
+
     def collate(self, rows: list[Any], number: int, reseed: bool = True) -> Any:
+        return self._collate(rows, self._offset + number, reseed)
+
+    def _collate(self, rows: list[Any], place: int, reseed: bool) -> Any:
         if reseed and self.options.rng is not None:
-            self._collate_seeder.seed(self._offset + number)
+            self._collate_seeder.seed(place)
         given = rows if self.options.batching else rows[0]
         try:
             if self._may_make_generator:
-                batch = self._collate_first(given, number, reseed)
+                batch = self._collate_first(given, place, reseed)
             else:
                 batch = self._collate_fn(given)
         except StopIteration as error:
             raise RuntimeError("collate_fn raised StopIteration") from error
         return self._context.keep(batch, self._fresh)
 
-    def _collate_first(self, given: Any, number: int, reseeded: bool) -> Any:
+    def _collate_first(self, given: Any, place: int, reseeded: bool) -> Any:
         """Some collators make their generator at their first call. That call is made again."""
         noise, streams = self.options.noise, get_streams()
-        known, spare = len(noise.found()), copy_of(given, shared=self.options.dataset)
+        known, spare = len(noise.found()), self._copy(given)
         batch, self._may_make_generator = self._collate_fn(given), False
         noise.forget()
         if len(noise.found()) <= known:
             return batch
-        (self._collate_seeder if reseeded else self._batch_seeder).seed(self._offset + number)
+        (self._collate_seeder if reseeded else self._batch_seeder).seed(place)
         set_streams(streams)
         return self._collate_fn(spare)
 
-    def _chunk(self, rows: list[Any], wanted: bool) -> Chunk | None:
-        layout = self.spec.layout
-        if layout.drop_last and self.ended:
-            return None
-        own, positions, padding, shared = rows, range(len(rows)), 0, layout.world_size > 1
-        if shared:
-            rank_slice = deal(
-                _Dealable(rows), Step(0, len(rows), self.ended), layout, self.spec.rank
-            )
-            if rank_slice is None:
-                return None
-            own, positions, padding = rank_slice
-        if self.next_rows is not None and len(self.next_rows) < 2:
-            self.next_rows += [fingerprint([row], True) for row in rows[: 2 - len(self.next_rows)]]
-        found = fingerprint(rows, self.spec.whole)  # before collate_fn, which may change the rows
-        if not wanted:
-            return Chunk(self.count, found, None, positions, padding, own, False)
-        due = self._due is not None and self.count >= self._due and not self.ended
-        snapshot = self.snapshot() if due else None
-        batch = self.collate(own, self.count, shared or self.options.rng == "sample")
-        return Chunk(self.count, found, snapshot, positions, padding, batch, True)
+    def _collate_and_probe(self, rows: list[Any], own: list[Any], number: int, reseed: bool) -> Any:
+        """The first batch shows how `collate_fn` treats its rows, and how large they are."""
+        fits = not self._in_worker or bytes_in(rows[0]) * self._size <= _MOST_KEPT
+        watched = rows.copy() if fits and self.options.collate_fn is not default_collate else []
+        before, batch = _each(watched), self.collate(own, number, reseed)
+        if fits and _each(watched) == before:
+            self.keep_rows = list.copy
+        elif not fits or _each(self.recent[-1].rows) != before:
+            self.keep_rows = None
+            self.recent.clear()
+        self._has_probed = True
+        return batch
+
+    # Once the batch size has changed.
+
+    def stop_collating(self, chunks: int) -> bool:
+        """Go on by `read_raw`. False if the rows after these `chunks` are not at hand as read."""
+        self.forget(chunks)
+        if (self.recent[0].number if self.recent else self.count + 1) != chunks + 1:
+            return False
+        if self.spec.layout is not None:
+            whole = self.spec.whole
+            if any(fingerprint(each.rows, whole) != each.fingerprint for each in self.recent):
+                return False  # The dataset has written later rows into the same memory.
+            self.recent = deque(each._replace(rows=self._copy(each.rows)) for each in self.recent)
+            self.spec = self.spec._replace(layout=None)
+            if self.error_place.collating:
+                self.error = None
+        self.ahead.clear()
+        return True
+
+    def read_raw(self) -> RawChunk | None:
+        """The next chunk, unless the stream has ended or raised."""
+        try:
+            if self.error is None and (rows := self.read()):
+                self._chunk(rows, True)
+                return self.recent[-1]
+        except Exception as error:
+            self.error, self.error_place = error, SkippedError(self.count, False)
+        return None
+
+    def collate_recut(self, rows: list[Any], turn: int) -> Any:
+        """A worker's rows may have to be collated again, and must stay as they are."""
+        is_safe = not self._in_worker or self.options.collate_fn is default_collate
+        return self._collate(rows if is_safe else self._copy(rows), turn, reseed=True)
+
+    def forget(self, chunks: int) -> None:
+        """The loop has had all the rows of so many."""
+        while self.recent and self.recent[0].number <= chunks:
+            self.recent.popleft()
+        if self.log is not None:
+            self.log.needed = chunks
+
+    def _copy(self, rows: Any) -> Any:
+        return copy_of(rows, shared=self.options.dataset)
+
+    # The dataset's own state.
 
     def snapshot(self) -> DatasetState | None:
         dataset, iterator = self._holders
@@ -362,3 +466,12 @@ class ChunkIterator:
         self._due = self.count + min(1 + len(states) // _STATE_BYTES_PER_BATCH, _LONGEST_GAP)
         self.latest = DatasetState(self.count, states)
         return self.latest
+
+
+def _each(rows: list[Any]) -> list[Fingerprint]:
+    return [fingerprint([row], True) for row in rows]
+
+
+def _shallow_copies(rows: list[Any]) -> list[Any]:
+    """Enough for a `collate_fn` that takes a label out of each row."""
+    return [row.copy() if type(row) in (dict, list) else row for row in rows]

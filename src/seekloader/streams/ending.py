@@ -84,17 +84,27 @@ class EndAgreement:
         self._heights: dict[str, str] = {}
         self._step, self._deadline = base, math.inf
         self._refusal: str | None = None
+        self._size_voted = self._revotes = 0
         self._has_round = self._has_met = self._is_over = self._has_promised = False
 
-    def agree(self, step: int, has: bool, more: bool, can_step: bool) -> tuple[bool, bool]:
+    def agree(
+        self, step: int, size: int, has: bool, more: bool, can_step: bool
+    ) -> tuple[bool, bool]:
         """Whether the ranks take `step`, and whether it is their last.
 
-        This rank `has` a batch of its own for it, and `more` after that. It `can_step` if it has
-        one, or something to pad with.
+        This rank `has` a batch of its own for it, at this batch `size`, and `more` after that. It
+        `can_step` if it has one, or something to pad with.
         """
         try:
+            before, self._size_voted = self._size_voted, size
+            if self.rule == "shortest" and before not in (0, size) and not self._is_over:
+                # The step was agreed on at another size. That vote stands for a step of its own.
+                is_off = self._agree(step + self._revotes, True, has, True)[1]
+                self._revotes += 1
+                if is_off:
+                    return False, True
             if not self._is_over:
-                return self._agree(step, has, more, can_step)
+                return self._agree(step + self._revotes, has, more, can_step)
         except _Apart:
             self.leave()
         except _Refusal as refusal:

@@ -2,18 +2,34 @@
 
 import pickle
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from seekloader.errors import MAX_COUNT, StateError
 from seekloader.ranks.topology import ALONE
 from seekloader.sources.fingerprints import Fingerprint
 from seekloader.streams.attributes import AttributeLog, PeekUndo, iterators_of, memory_of
 from seekloader.streams.chunks import ChunkIterator, ChunkSpec
-from seekloader.streams.resuming import ReplayLog, Warnings, by_replay, by_state, drain
-from seekloader.streams.state import Carryover, DatasetState, ReaderState
+from seekloader.streams.resuming import ReplayLog, Warnings, by_replay, by_state, drain, may_lag
+from seekloader.streams.state import Carryover, DatasetState, ReaderState, Stop
 from seekloader.streams.traits import StreamTraits
 from seekloader.workers.options import Options
 from seekloader.workers.reader import ReadContext
+
+
+class _Front(NamedTuple):
+    """The rows that an iterator began with, to be known again in chunks of any size."""
+
+    size: int
+    chunks: Fingerprint
+    rows: list[Fingerprint]
+
+    @classmethod
+    def of(cls, chunks: ChunkIterator) -> "_Front":
+        return cls(chunks.spec.size, chunks.front(), chunks.head)
+
+    def begins(self, chunks: ChunkIterator) -> bool:
+        is_same_size = chunks.spec.size == self.size
+        return chunks.front() == self.chunks if is_same_size else chunks.head == self.rows
 
 
 class StreamOpener:
@@ -31,7 +47,8 @@ class StreamOpener:
         self._fresh: bytes | None = None  # the dataset's own state before it was ever read
         self._holds: Carryover | None = Carryover()  # None in mid-pass
         self._passes = 0
-        self._resumed_with: Fingerprint | None = None
+        self._resumed_with: _Front | None = None
+        self._size = 0  # of the latest iterator's chunks
         self._state_before: bytes | None = None  # the dataset's own, before the latest iterator
         self._memory: list[Any] = []  # its attributes, likewise
         self._iterators: list[Any] = []  # among them
@@ -85,7 +102,7 @@ class StreamOpener:
             if state.carryover.saved is not None:
                 self._state_before = None  # The state that this pass began in is not at hand.
             if chunks.front() != state.opening:
-                self._resumed_with = chunks.front()
+                self._resumed_with = _Front.of(chunks)
         self._passes = state.carryover.passes + 1
         return chunks
 
@@ -94,7 +111,10 @@ class StreamOpener:
     ) -> ChunkIterator:
         """An iterator at the start of a pass. Chunks up to number `unwanted` are not collated."""
         if carryover.stop:
-            chunks, self._passes = self._after_break(spec, carryover), carryover.passes + 1
+            chunks, self._passes = (
+                self._after_break(spec, carryover.saved, carryover.stop),
+                carryover.passes + 1,
+            )
             return chunks
         # A pass that is resumed may have begun in a dataset that outlived earlier ones.
         if not (self._carries or (resumed and carryover != Carryover())):
@@ -104,10 +124,12 @@ class StreamOpener:
         resumed_with, self._resumed_with = self._resumed_with, None
         if self.peek_undo is not None and self._passes == carryover.passes + 1:  # The same again.
             self.close()
+            if self._attributes is not None and self._size != spec.size:
+                self._attributes.go_back(0)  # The batch that was looked at will not do again.
             self.peek_undo.restore()
             self._passes = carryover.passes
         elif self._passes == carryover.passes:
-            self._take_back(carryover.left_after(carryover.passes - 1))
+            self._take_back(spec, carryover.left_at(carryover.passes - 1))
         if self._holds is None or self._holds.saved != carryover.saved:
             resumed_with = self._finish_earlier_pass(spec, carryover) or resumed_with
         # A resume finds its pass by trying, unless the earlier ones were left in the middle.
@@ -121,11 +143,11 @@ class StreamOpener:
             return chunks
         # Some datasets never go back to their start, and some start every pass where the last
         # state that they loaded says.
-        if chunks.front() in (Fingerprint(), resumed_with):
+        if not chunks.ahead or (resumed_with and resumed_with.begins(chunks)):
             self._passes -= 1
             self._load_fresh()
             chunks = self._open(spec)
-            if self._fresh is None and chunks.fill(unwanted).front() == resumed_with:
+            if self._fresh is None and resumed_with and resumed_with.begins(chunks.fill(unwanted)):
                 raise self._sticks(spec)
         return chunks
 
@@ -140,6 +162,8 @@ class StreamOpener:
         """The iterator has run out. Returns what its pass leaves for the next."""
         if not self._carries:
             return Carryover()
+        if self._holds is not None:  # It had run out before its last rows were recut.
+            return self._holds
         assert self.chunks is not None
         saved, state = carryover.saved, _state_of(self.chunks)
         if carryover.stop:
@@ -147,7 +171,7 @@ class StreamOpener:
         elif state != self._state_before:
             saved = self.chunks.latest
         remembers, self._passes = carryover.remembers or self._has_changed(), carryover.passes + 1
-        self._holds = Carryover(saved, self._passes, True, remembers, opening, 0, carryover.left)
+        self._holds = Carryover(saved, self._passes, True, remembers, opening, None, carryover.left)
         return self._holds
 
     def _has_changed(self) -> bool:
@@ -158,17 +182,22 @@ class StreamOpener:
         reads_on = {*map(id, iterators_of(dataset))} & {*map(id, self._iterators)}
         return bool(reads_on) or memory_of(dataset) != self._memory
 
-    def _after_break(self, spec: ChunkSpec, carryover: Carryover) -> ChunkIterator:
+    def _after_break(self, spec: ChunkSpec, left: DatasetState | None, stop: Stop) -> ChunkIterator:
         """What `iter` gives once a pass has been left, as if nothing had been read ahead.
 
         Only a loaded state can bring the dataset back there. Some datasets go on from a loaded
         state but otherwise start over, so one row later, the two ways are held against each other.
         """
-        left, self._resumed_with = carryover.saved, None
-        chunks = self._new(_epoch_before(spec)).start(left)
-        while chunks.count < carryover.stop and chunks.read():
+        self._resumed_with, before = None, _epoch_before(spec, stop)
+        lags = bool(stop.extra and left and left.at and may_lag(self._new(before), left))
+        chunks = self._new(before).start(left)
+        chunks.pass_over(lags)
+        while chunks.count < stop.chunks and chunks.read():
             self.log(chunks.count)
-            left = (chunks.snapshot() or left) if chunks.count == carryover.stop else left
+            left = (chunks.snapshot() or left) if chunks.count == stop.chunks else left
+        if stop.extra:
+            chunks.read_into(stop.chunks, stop.extra)
+            left = chunks.snapshot() or left
 
         def leave_later() -> DatasetState | None:
             chunks = self._new(_epoch_before(spec)).start(left)
@@ -190,45 +219,51 @@ class StreamOpener:
             self._load_fresh()
         return self._new(spec).start()
 
-    def _finish_earlier_pass(self, spec: ChunkSpec, carryover: Carryover) -> Fingerprint | None:
+    def _finish_earlier_pass(self, spec: ChunkSpec, carryover: Carryover) -> _Front | None:
         """Returns the rows that the loaded state has led to, unless they open a pass."""
         if self._holds != Carryover():
             self._load_fresh()
         if carryover.saved is None:
             return None
         chunks = self._new(_epoch_before(spec)).start(carryover.saved)
-        first = chunks.fill(MAX_COUNT).front()
+        first = _Front.of(chunks.fill(MAX_COUNT))
         drain(chunks, self.log)
-        return first if first != carryover.opening else None
+        return first if first.chunks != carryover.opening else None
 
     def _repeat_earlier_passes(self, spec: ChunkSpec, carryover: Carryover) -> None:
         """For a dataset that may count them, or have its own generator."""
-        first, before, spec = self._passes == 0 and not carryover.left, None, _epoch_before(spec)
+        first, before = self._passes == 0 and not carryover.left, None
         while self._passes < carryover.passes:
-            left_after, chunks = carryover.left_after(self._passes), self._open(spec)
+            stop = carryover.left_at(self._passes)
+            chunks = self._open(earlier := _epoch_before(spec, stop))
             opens_alike = chunks.fill(MAX_COUNT).front() == carryover.opening
             if opens_alike and first and carryover.passes > 1:
                 # Its first pass is like a later one. But it may go on from where this look ended.
-                chunks = self._open(spec)
+                chunks = self._open(earlier)
                 if chunks.fill(MAX_COUNT).front() != carryover.opening and carryover.drained:
                     drain(chunks, self.log)
                 return
             first, past = False, Fingerprint()
-            while chunks.ahead and chunks.ahead[0].number <= left_after:
+            while stop and chunks.ahead and chunks.ahead[0].number <= stop.chunks:
                 past = past.then(chunks.pop(MAX_COUNT).fingerprint)
                 self.log(chunks.count)
-            self._take_back(left_after)
+            self._take_back(spec, stop)
             if past == before and not carryover.drained:
                 return  # To leave a pass has no say in the next.
             before = past
-            if carryover.drained and not left_after:
+            if carryover.drained and not stop:
                 drain(chunks, self.log)
 
-    def _take_back(self, chunks: int) -> None:
-        """If the latest pass was left after `chunks`, undo what it has read beyond them."""
-        if chunks and self._attributes is not None:
+    def _take_back(self, spec: ChunkSpec, stop: Stop | None) -> None:
+        """If the latest pass was left at `stop`, undo what it has read beyond that."""
+        if stop is None or (attributes := self._attributes) is None:
+            return
+        self.close()
+        attributes.go_back(stop.chunks)
+        if stop.extra and attributes.moved_after(stop.chunks):
+            # Nothing is on record from inside a chunk. A new iterator reads on to there.
+            self._new(_epoch_before(spec, stop)).start().read_into(stop.chunks, stop.extra)
             self.close()
-            self._attributes.go_back(chunks)
 
     def _open(self, spec: ChunkSpec, undoable: bool = False) -> ChunkIterator:
         """An iterator that counts as a pass."""
@@ -242,7 +277,7 @@ class StreamOpener:
 
     def _new(self, spec: ChunkSpec, left: DatasetState | None = None) -> ChunkIterator:
         self.close()
-        chunks = ChunkIterator(self.traits, self.options, spec, self._context, left)
+        chunks = ChunkIterator(self.traits, self.options, spec, self._context, self.in_worker, left)
         self.chunks, self.peek_undo, self._attributes = chunks, None, None
         if self.traits.carries:
             self._state_before = _state_of(chunks)
@@ -250,7 +285,7 @@ class StreamOpener:
             self._iterators = iterators_of(self.options.dataset)
             if self._holds == Carryover() and self._fresh is None:
                 self._fresh = self._state_before
-        self._holds = None
+        self._holds, self._size = None, spec.size
         return chunks
 
     def _load_fresh(self) -> None:
@@ -267,8 +302,10 @@ class StreamOpener:
         )
 
 
-def _epoch_before(spec: ChunkSpec) -> ChunkSpec:
-    return spec._replace(epoch=max(spec.epoch - 1, 0), errors=())
+def _epoch_before(spec: ChunkSpec, stop: Stop | None = None) -> ChunkSpec:
+    """For an earlier pass, which may have been left at `stop`."""
+    spec = spec._replace(epoch=max(spec.epoch - 1, 0), errors=())
+    return spec._replace(size=stop.size, layout=None) if stop and stop.size else spec
 
 
 def _state_of(chunks: ChunkIterator) -> bytes | None:

@@ -1,17 +1,19 @@
 """A stream's reader: it answers each request with its next batch, and its state after that."""
 
-from collections.abc import Generator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
 from seekloader.objects.values import copy_of
+from seekloader.orders.dealing import Layout
 from seekloader.sources.fingerprints import Fingerprint
 from seekloader.streams.attributes import holds_iterator, values_of
 from seekloader.streams.chunks import Chunk, ChunkIterator, ChunkSpec
 from seekloader.streams.opener import StreamOpener
+from seekloader.streams.recutting import Recutter
 from seekloader.streams.resuming import Warnings
-from seekloader.streams.state import ReaderState, SkippedError
+from seekloader.streams.state import ReaderState, RowCursor, SkippedError
 from seekloader.workers.reader import ReadContext, Reader, Reply
 
 
@@ -19,9 +21,13 @@ class ReaderTask(NamedTuple):
     """What a reader is to do in a pass, and how far it has come."""
 
     spec: ChunkSpec
-    state: ReaderState
+    layout: Layout
+    """That of its batches. They are recut unless it is the spec's."""
+    start: tuple[int, int]
+    """Tasks with the same numbers here differ only in batch size, and share one iterator."""
     unwanted: int
     """The batches up to this number are passed over. Only the last of them is sent."""
+    state: ReaderState
 
 
 class BatchReport(NamedTuple):
@@ -34,11 +40,13 @@ class BatchReport(NamedTuple):
     """Causes and messages, for the loop's process to give."""
     drew: bool = False
     """Whether the stream began by drawing from the global generators, which the loader seeds."""
+    drops_rows: bool = False
+    """Whether the reader would have to be resumed if the batch size were changed."""
     sample: Fingerprint | None = None
     """The epoch's first rows before they are split, from the first reader."""
     census: int | None = None
     """With a reader's last batch. See `ChunkIterator.census`."""
-    error_place: SkippedError | None = None
+    error_place: SkippedError | RowCursor | None = None
     """Instead of a batch: the reader's next answer is an error, which came here."""
 
 
@@ -54,23 +62,40 @@ class _Paused(NamedTuple):
     """Those of the dataset. If the program assigns one, it means the next pass to see that."""
 
 
+class _Running(NamedTuple):
+    """An iterator that has been brought to its place, and what its reader knew then."""
+
+    chunks: ChunkIterator
+    state: ReaderState
+    sample: Fingerprint | None
+    warnings: Warnings
+
+
 class StreamReader(Reader):
+    """A request says how many of its chunks the loop has had. A reply's update is its state."""
+
     def __init__(self, opener: StreamOpener) -> None:
         self.opener = opener
-        self._replies: Generator[Reply, None, None] | None = None
+        self._task: ReaderTask | None = None
+        self._replies: Iterator[Reply] | None = None
+        self._running: _Running | None = None
         self._paused: _Paused | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_replies": None, "_paused": None}
+        return {**vars(self), **dict.fromkeys(("_task", "_replies", "_running", "_paused"))}
 
     def start(self, state: ReaderTask) -> None:
-        self.close()
-        self._task = state
+        if self._task is None or self._task.start != state.start:
+            self.close()
+        self._task, self._replies = state, None
 
-    def read(self, work: None, context: ReadContext) -> Reply:
+    def read(self, work: int, context: ReadContext) -> Reply:
         if self._replies is None:
+            assert self._task is not None
             self.opener.attach(context)
-            self._replies = self._run(*self._task)
+            self._replies = self._reply_to(self._task)
+        elif work and self._running is not None:
+            self._running.chunks.forget(work)
         return next(self._replies, None) or Reply(None, None, BatchReport())
 
     def follow(self, state: ReaderTask, update: ReaderState | None) -> ReaderTask:
@@ -78,59 +103,63 @@ class StreamReader(Reader):
             return state
         if update.saved is None and state.state.saved is not None and not update.has_ended:
             update = update._replace(saved=state.state.saved)  # It is sent only once.
-        return ReaderTask(state.spec, update, state.unwanted)
+        return ReaderTask(state.spec, state.layout, state.start, state.unwanted, update)
 
     def close(self) -> None:
-        replies, self._replies = self._replies, None
-        if replies is not None:
-            replies.close()
+        opener, self._replies, self._running = self.opener, None, None
+        if opener.in_worker and opener.peek_undo is not None and opener.chunks is not None:
+            opener.peek_undo.compare()
+        if self._paused is None:
+            opener.close()
 
-    def _run(
-        self, spec: ChunkSpec, state: ReaderState, unwanted: int
-    ) -> Generator[Reply, None, None]:
-        if state.has_ended:
-            return
-        spec = spec._replace(whole=not state.sampled, owned=not state.unseeded, errors=state.errors)
-        opener, info = self.opener, get_worker_info()
+    def _reply_to(self, task: ReaderTask) -> Iterator[Reply]:
+        if task.state.has_ended:
+            return iter(())
+        if task.spec.layout is not None:
+            self._running = self._open(task)
+            return self._chunk_replies(self._running, task.state, task.unwanted)
+        running, self._running = self._running, None
+        running = running or self._open(task)
+        if not running.chunks.stop_collating(task.state.chunks):
+            self.close()
+            running = self._open(task)  # Once is enough: from here on, it keeps copies of its rows.
+            running.chunks.stop_collating(task.state.chunks)
+        self._running, self._paused, self.opener.peek_undo = running, None, None
+        return self._recut_replies(running, task)
+
+    def _open(self, task: ReaderTask) -> _Running:
+        state, unwanted, opener, info = task.state, task.unwanted, self.opener, get_worker_info()
+        spec = task.spec._replace(
+            whole=not state.sampled, owned=not state.unseeded, errors=state.errors
+        )
         warnings: Warnings = []
-        try:
-            chunks, sample = self._unpause(spec, state, unwanted), None
-            if chunks is None and state.chunks:
-                chunks = opener.resume(spec, state, warnings)
-            elif chunks is None:
-                sample = opener.unsplit_sample(spec) if spec.compares and not spec.reader else None
-                chunks = opener.begin(spec, state.carryover, unwanted - 1)
-                if spec.compares and info and info.num_workers > 1:
-                    chunks.rows = None if spec.epoch or chunks.count else []
-            yield from self._batches(chunks, state, unwanted, warnings, sample)
-        finally:
-            if opener.in_worker and opener.peek_undo is not None:
-                opener.peek_undo.compare()
-            if self._paused is None:
-                opener.close()
-
-    def _batches(
-        self,
-        chunks: ChunkIterator,
-        start: ReaderState,
-        unwanted: int,
-        warnings: Warnings,
-        sample: Fingerprint | None,
-    ) -> Generator[Reply, None, None]:
-        opener, state = self.opener, start
-        carryover, count, opening, past = start.carryover, start.chunks, start.opening, start.past
-        kept = start.sampled, start.unseeded, start.errors
+        chunks, sample = self._unpause(spec, state, unwanted), None
+        is_start = not (state.chunks or state.ahead)
+        if chunks is None and not is_start:
+            chunks = opener.resume(spec, state, warnings)
+        elif chunks is None:
+            sample = opener.unsplit_sample(spec) if spec.compares and not spec.reader else None
+            chunks = opener.begin(spec, state.carryover, unwanted - 1)
+            if spec.compares and info and info.num_workers > 1:
+                chunks.rows = None if spec.epoch or chunks.count else []
         chunks.fill(unwanted - 1)
-        if not count:
-            carryover, opening, layout = (
-                opener.as_begun(carryover),
-                chunks.front(),
-                chunks.spec.layout,
-            )
+        if is_start:
+            carryover, layout = opener.as_begun(state.carryover), task.layout
+            state = state._replace(carryover=carryover, opening=chunks.front())
             # Not every rank sees the last rows of a stream that is dealt without padding.
             if layout.world_size > 1 and not (chunks.ended and layout.tail == "exact"):
-                sample = None if chunks.spec.reader else opening
-        ahead, chunk = chunks.ahead, None
+                sample = None if spec.reader else state.opening
+        return _Running(chunks, state, sample, warnings)
+
+    def _chunk_replies(
+        self, running: _Running, start: ReaderState, unwanted: int
+    ) -> Iterator[Reply]:
+        """Each chunk is a batch."""
+        opener, (chunks, state, sample, _), last = self.opener, running, start
+        carryover, count, opening, past = state.carryover, state.chunks, state.opening, state.past
+        kept = state.sampled, state.unseeded, state.errors
+        ahead, chunk, warnings = chunks.ahead, None, tuple(running.warnings)
+        drops_rows = chunks.keep_rows is None
         while ahead:
             chunk = chunks.pop(unwanted - 1)
             count, past = chunk.number, past.then(chunk.fingerprint)
@@ -142,28 +171,74 @@ class StreamReader(Reader):
                 opener.log(count, unwanted)
                 continue
             if chunks.trouble is not None:
-                text = f"{opener.traits.name} will be resumed by replay. {chunks.trouble}."
-                warnings.append(("replay", text))
-                chunks.trouble = None
+                warnings = self._warn_of_trouble(running)
             prints = chunks.fingerprints_ahead()
-            state = ReaderState(carryover, count, opening, past, prints, chunk.saved, None, *kept)
-            report = BatchReport(chunk.positions, chunk.padding, (*warnings,), chunks.drew, sample)
-            yield Reply(chunk.batch, state, report)
-            warnings.clear()
+            last = ReaderState(carryover, count, opening, past, prints, chunk.saved, None, *kept)
+            report = BatchReport(
+                chunk.positions, chunk.padding, warnings, chunks.drew, drops_rows, sample
+            )
+            yield Reply(chunk.batch, last, report)
+            warnings = ()
         if chunks.error is not None:
-            if not opener.in_worker:
-                moved_on = state._replace(errors=(*state.errors, chunks.error_place))
-                self._paused = _Paused(chunks, moved_on, None, [])
-            yield Reply(None, None, BatchReport(error_place=chunks.error_place))
-            raise chunks.error
+            yield from self._fail(chunks, last, chunks.error, chunks.error_place)
         following = opener.end(carryover, opening)
-        state = ReaderState(carryover, count, opening, past, (), None, following, *kept)
-        report = BatchReport(range(0), 0, (*warnings,), chunks.drew, sample, chunks.census())
+        last = ReaderState(carryover, count, opening, past, (), None, following, *kept)
+        report = BatchReport(
+            range(0), 0, warnings, chunks.drew, drops_rows, sample, chunks.census()
+        )
         if chunk is None:
-            yield Reply(None, state, report)
+            yield Reply(None, last, report)
             return
         batch = chunk.batch if chunk.collated else chunks.collate(chunk.batch, count)
-        yield Reply(batch, state, report._replace(positions=chunk.positions, padding=chunk.padding))
+        yield Reply(batch, last, report._replace(positions=chunk.positions, padding=chunk.padding))
+
+    def _recut_replies(self, running: _Running, task: ReaderTask) -> Iterator[Reply]:
+        chunks, opener, warnings = running.chunks, self.opener, tuple(running.warnings)
+        carryover, opening = running.state.carryover, running.state.opening
+        last = task.state._replace(carryover=carryover, opening=opening)
+        rows, batch, report = Recutter(chunks, last, task.layout, opener.log), None, BatchReport()
+        own = rows.next_slice()
+        while own is not None and not rows.is_stuck:
+            turn = last._replace(cursor=rows.cursor).turns + 1
+            try:
+                batch = chunks.collate_recut(own.indices, turn)
+            except Exception as error:
+                yield from self._fail(chunks, last, error, rows.after_failure())
+            rows.advance()
+            warnings = warnings if chunks.trouble is None else self._warn_of_trouble(running)
+            report = BatchReport(own.positions, own.padding, warnings, chunks.drew)
+            if (own := rows.next_slice()) is None and chunks.error is None:
+                break
+            last, warnings = rows.state(), ()
+            if not opener.in_worker:
+                chunks.forget(last.chunks)
+            yield Reply(batch, last, report)
+        if chunks.error is not None:
+            yield from self._fail(chunks, last, chunks.error, chunks.error_place)
+        following = opener.end(carryover, opening)
+        last = rows.state()._replace(ahead=(), saved=None, next_carryover=following)
+        yield Reply(batch, last, report._replace(warnings=warnings, census=chunks.census()))
+
+    def _fail(
+        self,
+        chunks: ChunkIterator,
+        state: ReaderState,
+        error: Exception,
+        place: SkippedError | RowCursor,
+    ) -> Iterator[Reply]:
+        """Say where the error came, and then raise it."""
+        if not self.opener.in_worker:
+            if error is chunks.error:
+                chunks.move_on()
+            self._paused = _Paused(chunks, state.moved_on(place), None, [])
+        yield Reply(None, None, BatchReport(error_place=place))
+        raise error
+
+    def _warn_of_trouble(self, running: _Running) -> tuple[tuple[str, str], ...]:
+        text = f"{self.opener.traits.name} will be resumed by replay. {running.chunks.trouble}."
+        running.warnings.append(("replay", text))
+        running.chunks.trouble = None
+        return tuple(running.warnings)
 
     def _allow_for_peek(self, chunks: ChunkIterator, start: ReaderState, chunk: Chunk) -> None:
         """A pass that ends with its first batch has to be undone. One with a second does not."""
@@ -181,15 +256,17 @@ class StreamReader(Reader):
         if paused is None or paused.chunks is not self.opener.chunks or unwanted > state.chunks:
             return None
         chunks, then = paused.chunks, paused.state
-        if not options.same_as(chunks.options) or chunks.spec._replace(errors=spec.errors) != spec:
+        # An iterator that has made batches of its chunks can go on to have them recut.
+        compared = spec._replace(
+            errors=chunks.spec.errors, layout=spec.layout or chunks.spec.layout
+        )
+        if not options.same_as(chunks.options) or compared != chunks.spec:
             return None
-        place = state.carryover.passes, state.chunks, state.errors
-        if (then.carryover.passes, then.chunks, then.errors) != place:
+        place = state.carryover.passes, state.chunks, state.errors, state.cursor
+        if (then.carryover.passes, then.chunks, then.errors, then.cursor) != place:
             return None
-        if paused.first is None:
-            chunks.move_on()
-        elif [*map(id, paused.attributes)] == [*map(id, values_of(options.dataset))]:
+        if paused.first is not None:
+            if [*map(id, paused.attributes)] != [*map(id, values_of(options.dataset))]:
+                return None
             chunks.ahead.appendleft(paused.first)
-        else:
-            return None
         return chunks

@@ -60,7 +60,7 @@ def by_state(
     warnings: Warnings,
 ) -> ChunkIterator | None:
     """An iterator at `state`, if the dataset's own state leads to the batches that came next."""
-    if state.saved is None or all(found.blind for found in state.ahead):
+    if state.saved is None or not state.chunks or all(found.blind for found in state.ahead):
         return None
     name = traits.name
 
@@ -73,7 +73,6 @@ def by_state(
                 chunks.read()
         except Exception as error:
             chunks.error = error
-        chunks.next_rows = []
         chunks.fill()
         return chunks, chunks.fingerprints_ahead()[: len(state.ahead)]
 
@@ -98,10 +97,10 @@ def by_state(
     for lag in (0, 1, 0):
         chunks, found = attempt(lag)
         if found == state.ahead:
-            rows = chunks.next_rows or []
-            if not (lag or traits.repeatable) and len(rows) == 2 and rows[0] == rows[1]:
+            rows = chunks.head
+            if not (lag or traits.repeatable) and len(rows) > 1 and rows[0] == rows[1]:
                 # In a run of equal rows, one row earlier looks the same. A replay counts them.
-                if _may_lag(new_chunks(), state.saved) and attempt(1)[1] == state.ahead:
+                if may_lag(new_chunks(), state.saved) and attempt(1)[1] == state.ahead:
                     return None
                 chunks = attempt(0)[0]
             if chunks.drawn is None:
@@ -146,7 +145,7 @@ def by_state(
     return attempt(lag)[0]
 
 
-def _may_lag(chunks: ChunkIterator, saved: DatasetState) -> bool:
+def may_lag(chunks: ChunkIterator, saved: DatasetState) -> bool:
     """Whether giving one sample leaves the state as it was loaded."""
     chunks.start(saved).pass_over(1)
     after = chunks.snapshot()

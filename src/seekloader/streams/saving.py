@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from seekloader.errors import START_OVER, Notices, StateError
@@ -17,7 +18,10 @@ from seekloader.streams.state import (
     DatasetState,
     LeftPasses,
     ReaderState,
+    RowCursor,
+    SizeChange,
     SkippedError,
+    Stop,
     StreamShape,
     StreamState,
 )
@@ -56,6 +60,8 @@ def as_state(saved: SavedStream, sharing: Sharing, name: str, notices: Notices) 
         notices.warn_once("unsaved", f"{name} will be resumed by replay. {error}")
         marks = [_plain_reader(reader.without_states()) for reader in readers]
     record: dict[str, Any] = {"shape": saved.stream.shape, "marks": marks}
+    if saved.stream.changes:
+        record["changes"] = saved.stream.changes
     if saved.unread is not None:
         record["unread"] = saved.unread
     if not sharing.per_rank:
@@ -75,7 +81,7 @@ def midway_shape(given: Any) -> StreamShape | None:
     """The shape of the readers that saved this state, if it is a stream's and from mid-epoch."""
     if not format_.is_state(given) or (state := format_.decode(given)).identity != _IDENTITY:
         return None
-    return _read_first(state).stream.shape if state.place.position else None
+    return _read_first(state).stream.step_shape if state.place.position else None
 
 
 def splitter_of(state: State) -> str | None:
@@ -88,9 +94,9 @@ def splitter_of(state: State) -> str | None:
 
 
 class StateFitter(NamedTuple):
-    """Takes what was saved to readers of `shape`, or raises StateError if that cannot be exact."""
+    """Takes what was saved to this sharing, or raises StateError if that cannot be exact."""
 
-    shape: StreamShape
+    sharing: Sharing
     traits: StreamTraits
     notices: Notices
     checks: bool
@@ -117,8 +123,8 @@ class StateFitter(NamedTuple):
             for each in entries.values():
                 stream = self._without_inheritance(each.stream)
         else:
-            self.fit(saved.stream, saved.place)
-            stream = StreamState.blank(saved.place.epoch, self.shape)
+            stream = self.fit(saved.stream, saved.place)
+            stream = stream._replace(readers=(ReaderState(),) * len(stream.readers))
         # Of a stream whose rows are dealt, the first rank takes every step.
         speaks_for_all = saved.stream.shape.streams == 1 and 0 in entries and not midway
         if has_begun and not (first.get("in_step") or len(entries) == then or speaks_for_all):
@@ -132,27 +138,27 @@ class StateFitter(NamedTuple):
 
     def fit(self, stream: StreamState, place: Place) -> StreamState:
         """`stream` for readers of this shape. Those that are in mid-epoch keep their number."""
-        then, shape = stream.shape, self.shape
+        then, shape = stream.step_shape, self.sharing.shape
         if place.position:
             shape = shape._replace(readers=then.readers)
         if then == shape:
             return stream
-        if not place.position:
-            if then._replace(rows=shape.rows) == shape:
-                return stream._replace(shape=shape)
+        if then._replace(rows=shape.rows) != shape and not place.position:
             return self._without_inheritance(stream)
         if then.streams != shape.streams:
             raise _other_world(then.streams, shape.streams)
         if then.splitter != shape.splitter:
-            difference = "another `shard` argument, or a dataset that was split in another way"
-        elif then.streams == 1:
-            difference = f"batch_size x world_size = {then.rows}, which here is {shape.rows}"
-        else:
-            difference = f"batch_size={then.rows}, which here is {shape.rows}"
-        raise StateError(
-            f"This place in the middle of a stream was reached with {difference}. Finish the epoch "
-            f"with the same setting. {_ANY_LAYOUT}"
-        )
+            raise StateError(
+                "This place in the middle of a stream was reached with another `shard` argument, "
+                "or a dataset that was split in another way. Finish the epoch with the same "
+                f"setting. {_ANY_LAYOUT}"
+            )
+        if place.position and (why := self.sharing.why_size_is_fixed(then.readers)):
+            raise StateError(
+                f"This place in the middle of a stream was reached with batch_size x world_size = "
+                f"{then.rows}, which here is {shape.rows}. {why} {_ANY_LAYOUT}"
+            )
+        return stream.resized(place.position, shape.rows)
 
     def _without_inheritance(self, stream: StreamState) -> StreamState:
         if stream.inherits and self.checks:
@@ -162,7 +168,7 @@ class StateFitter(NamedTuple):
                 "world size and num_workers of that pass. If each epoch may start from the dataset "
                 "as it was built, pass checks=False."
             )
-        return StreamState.blank(stream.epoch, self.shape)
+        return StreamState.blank(stream.epoch, self.sharing.shape)
 
     def _check_other_rank(self, saved: SavedStream, theirs: int, rank: int, is_alike: bool) -> None:
         """Whether another rank's entry will do: this rank can then replay as many steps.
@@ -179,6 +185,8 @@ class StateFitter(NamedTuple):
             raise _other_rank(theirs, rank, "This rank has another seed than that one had")
         if any(reader.errors for reader in stream.readers):
             raise _other_rank(theirs, rank, "The loop had moved on from errors in this epoch")
+        if stream.changes:
+            raise _other_rank(theirs, rank, "The batch size had been changed in this epoch")
         if midway:
             self.notices.warn_once(
                 "replay",
@@ -209,7 +217,7 @@ def _other_world(then: int, now: int) -> StateError:
 
 
 def _plain_reader(reader: ReaderState) -> dict[str, Any]:
-    return {
+    plain = {
         "origin": _plain_carryover(reader.carryover),
         "batches": reader.chunks,
         "opening": reader.opening,
@@ -221,11 +229,17 @@ def _plain_reader(reader: ReaderState) -> dict[str, Any]:
         "unseeded": reader.unseeded,
         "failures": reader.errors,
     }
+    return plain if reader.cursor is None else plain | {"cursor": reader.cursor}
 
 
 def _plain_carryover(carryover: Carryover) -> list[Any]:
-    saved, *others = carryover
-    return [_plain_dataset_state(saved), *others]
+    saved, *others, stop, left = carryover
+    runs = [(first, passes, _plain_stop(each)) for first, passes, each in left]
+    return [_plain_dataset_state(saved), *others, _plain_stop(stop), runs]
+
+
+def _plain_stop(stop: Stop | None) -> Any:
+    return 0 if stop is None else stop if stop.extra or stop.size else stop.chunks
 
 
 def _plain_dataset_state(state: DatasetState | None) -> Any:
@@ -252,7 +266,12 @@ def _read_stream(record: Any, place: Place) -> StreamState:
     *counts, splitter = record["shape"]
     count, rows, streams = read_ints("the stream's shape", counts, 1)
     readers = tuple(map(_read_reader, read_list("the stream's readers", record["marks"], count)))
-    stream = StreamState(place.epoch, StreamShape(count, rows, streams, splitter), readers)
+    changes = tuple(SizeChange(*map(_count, each)) for each in record.get("changes", ()))
+    positions = [0, *(change.position for change in changes), place.position + 1]
+    is_ordered = all(one < other for one, other in pairwise(positions))
+    expect(is_ordered and all(c.rows for c in changes), "its batch sizes are out of order")
+    expect(changes or not any(each.cursor for each in readers), "it lacks its batch size")
+    stream = StreamState(place.epoch, StreamShape(count, rows, streams, splitter), readers, changes)
     expect(
         stream.position <= place.position,
         f"position {place.position} is before its record of the stream",
@@ -276,9 +295,12 @@ def _read_reader(plain: Any) -> ReaderState:
         bool(plain["sampled"]),
         bool(plain["unseeded"]),
         tuple(SkippedError(_count(after), bool(kind)) for after, kind in plain["failures"]),
+        RowCursor(*map(_count, plain["cursor"])) if "cursor" in plain else None,
     )
     saved_at = reader.saved.at if reader.saved else 0
-    expect(saved_at <= reader.chunks <= reader.past.rows, "a reader's counts do not add up")
+    cursor = reader.row_cursor
+    is_sound = saved_at <= reader.chunks <= reader.past.rows <= cursor.used
+    expect(is_sound and cursor.batches <= cursor.rows <= cursor.used, "its counts do not add up")
     return reader
 
 
@@ -291,9 +313,13 @@ def _read_carryover(plain: Any) -> Carryover:
         bool(drained),
         bool(remembers),
         _read_fingerprint(opening),
-        _count(stop),
-        tuple(LeftPasses(*map(_count, run)) for run in left),
+        None if stop == 0 else _read_stop(stop),
+        tuple(LeftPasses(_count(first), _count(n), _read_stop(each)) for first, n, each in left),
     )
+
+
+def _read_stop(plain: Any) -> Stop:
+    return Stop(*map(_count, plain if isinstance(plain, list | tuple) else [plain]))
 
 
 def _read_dataset_state(plain: Any) -> DatasetState | None:

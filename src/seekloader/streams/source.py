@@ -25,6 +25,8 @@ from seekloader.sources.source import (
     Move,
     NameEpoch,
     Pass,
+    Regroup,
+    Resize,
     Seek,
     Skip,
     Source,
@@ -103,6 +105,12 @@ class StreamSource(Source):
         if streams > 1 and run.tail != "exact" and not run.binding.is_undecided:
             rule = "shortest" if settings.drop_last else "longest" if self._pads else "equal"
         return Sharing(run.topology, splitter, layout, shape, rule)
+
+    def resized(self, sharing: Sharing) -> Sharing:
+        """A running pass's sharing, at the batch size that holds now."""
+        size = self.run.rank_batch_size(self.run.settings.batch_size or 1)
+        shape = sharing.shape._replace(rows=size * sharing.layout.world_size)
+        return sharing._replace(layout=sharing.layout._replace(batch_size=size), shape=shape)
 
     @property
     def _pads(self) -> bool:
@@ -260,7 +268,7 @@ class StreamSource(Source):
 
     def _fitter(self, sharing: Sharing) -> saving.StateFitter:
         notices, checks = self.run.ledger.notices, self.run.settings.checks
-        return saving.StateFitter(sharing.shape, self.traits, notices, checks)
+        return saving.StateFitter(sharing, self.traits, notices, checks)
 
     # Side passes.
 
@@ -309,20 +317,62 @@ class StreamSource(Source):
                 self._skip(whole_number("samples", samples))
             case Exclude():
                 raise no_indices()
-            case _:
-                raise ValueError("A stream's batch size and ranks cannot change in a live run.")
+            case Resize():
+                self._prepare_resize()
+            case Regroup():
+                raise ValueError(
+                    f"The ranks of a loader over {self.traits.name} cannot change in a live run. "
+                    "Build a loader for the new ranks and call its load_state_dict(), or read the "
+                    "data through a seekloader.ShardedStream."
+                )
+
+    def _prepare_resize(self) -> None:
+        """The next plan finds that the size differs from the readers', and notes the change."""
+        if not (place := self.place()).position:
+            return
+        entry, sharing = self.run.ledger.entry, self._sharing()
+        stream = self.stream_at(entry, place, sharing)
+        if why := sharing.why_size_is_fixed(len(stream.readers)):
+            raise ValueError(f"The batch size cannot change in mid-epoch. {why}")
+        if self.traits.unrepeatable:
+            raise ValueError(
+                "The batch size cannot change in mid-epoch, as the rows that were read ahead may "
+                f"have to be read again. {self._unrepeatable()}"
+            )
+        if entry.readers is None:  # A seek has led here, in steps of the old size.
+            self.run.ledger.note(stream)
 
     def _seek(self, epoch: int, position: int) -> None:
         entry = self.run.ledger.entry
         origin = entry.progress.place_to_move_from
+        stream: StreamState | None = entry.readers_at(origin)
+        if position and stream is not None and origin.epoch == epoch == stream.epoch:
+            known = self.stream_at(entry, origin, self._sharing()) if origin.position else stream
+            if known.changes:
+                return self._seek_in_resized(known, origin, position)
         if position and (epoch, position) != (origin.epoch, origin.position):
             self._need_whole_steps("seek()", "position", position)
-        stream: StreamState | None = entry.readers_at(origin)
         if stream is not None and stream.epoch == epoch:
             stream = stream.rewound()
         elif stream is not None:
             stream = self._after(stream, epoch) if epoch else None
-        self._jump(epoch, position, stream)
+        if (
+            stream is not None
+            and position
+            and (rows := self._sharing().shape.rows) != stream.shape.rows
+        ):
+            stream = stream.resized(0, rows)
+        return self._jump(epoch, position, stream)
+
+    def _seek_in_resized(self, stream: StreamState, origin: Place, position: int) -> None:
+        """Its past steps cannot be counted again, as their sizes are not kept."""
+        if position < origin.position:
+            raise ValueError(
+                f"The batch size has changed in epoch {origin.epoch}, so seek() cannot find an "
+                f"earlier step of it. Load a state from there, or call loader.seek({origin.epoch})."
+            )
+        self._need_whole_steps("seek()", "the distance", position - origin.position)
+        self._jump(origin.epoch, position, stream.unchecked())
 
     def _skip(self, samples: int) -> None:
         self._need_whole_steps("skip()", "samples", samples)
@@ -352,7 +402,7 @@ class StreamSource(Source):
         entry, sharing = run.ledger.entry, self._sharing()
         place = entry.progress.place
         if (known := entry.readers_at(place)) and known.position:
-            sharing = sharing._replace(shape=known.shape)
+            sharing = sharing._replace(shape=known.step_shape)
         stream = self.stream_at(entry, place, sharing)
         saved = saving.SavedStream(run.binding.seed, place, stream, pads=self._pads)
         if not place.step:

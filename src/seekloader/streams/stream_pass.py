@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import reduce
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from seekloader.orders.dealing import Step
 from seekloader.ranks.handshake import ROWS
 from seekloader.ranks.topology import ALONE, Topology
 from seekloader.sources.committing import recorded
-from seekloader.sources.epochs import announce
+from seekloader.sources.epochs import Shifts, announce
 from seekloader.sources.fingerprints import Fingerprint, without_floats
 from seekloader.sources.source import Facts, Offer, Pass
 from seekloader.state.history import Place
@@ -19,7 +20,7 @@ from seekloader.state.ledger import BatchInfo
 from seekloader.streams.chunks import ChunkSpec
 from seekloader.streams.ending import EndAgreement
 from seekloader.streams.reader import ReaderTask
-from seekloader.streams.state import ReaderState, SkippedError, StreamState
+from seekloader.streams.state import ReaderState, RowCursor, SkippedError, StreamState
 from seekloader.streams.traits import Sharing
 from seekloader.workers.options import Options
 from seekloader.workers.reader import Plan, Result
@@ -37,20 +38,32 @@ class RoundRobin:
         self.states = list(stream.readers)
         """Each reader's, after the results that have been taken."""
         self.results: Iterator[Result] = iter(())
-        self.drew = False
+        self.recut_at: int | None = None
+        """The rows of a step, if the readers have been told to recut their chunks."""
+        self.drew = self.drops_rows = False
         self.sample: Fingerprint | None = None
-        self.failed: tuple[int, SkippedError] | None = None
+        self.failed: tuple[int, SkippedError | RowCursor] | None = None
         """The reader whose error has been raised, and where."""
         self._running = [number for number, each in enumerate(self.states) if not each.has_ended]
         self._waiting: list[deque[Result]] = [deque() for _ in self.states]
         self._in_order = in_order
         self._error: Exception | None = None
 
-    def plan(self, load: Callable[[int], int]) -> Plan:
+    def plan(self, load: Callable[[int], int], in_workers: bool) -> Plan:
         """Asks for batches while any reader runs. Out of order, the one with the least `load`."""
-        running = self._running  # The plan must not hold this object, which holds the workers.
-        turn = running.copy if self._in_order else lambda: [min(running, key=load)]
-        return ((reader, None) for _ in iter(running.__len__, 0) for reader in turn())
+        running, states = self._running, self.states  # The plan must not hold what holds it.
+        in_order = self._in_order
+
+        def requests() -> Plan:
+            while running:
+                for reader in running.copy() if in_order else [min(running, key=load)]:
+                    yield reader, states[reader].chunks if in_workers else 0
+
+        return requests()
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running)
 
     def take(self) -> Result | None:
         while self._running:
@@ -70,9 +83,11 @@ class RoundRobin:
         """Whether `take` has another batch, or an error to raise."""
         try:
             while self._running:
-                # A reader says when it has ended, so only one that has not begun is in doubt.
+                # A reader says when it has ended. One is in doubt only before its first batch at
+                # this size.
                 for reader in self._running:
-                    if self.states[reader].chunks:
+                    state, size = self.states[reader], self.recut_at
+                    if state.chunks if size is None else state.row_cursor.size == size:
                         return True
                 while not self._waiting[reader := self._running[0]]:
                     self._receive()
@@ -95,7 +110,7 @@ class RoundRobin:
             return running[0]
         if not self._in_order:
             return max(running, key=lambda reader: len(self._waiting[reader]))
-        return min(running, key=lambda reader: states[reader].chunks + len(states[reader].errors))
+        return min(running, key=lambda reader: states[reader].turns)
 
     def _receive(self) -> None:
         if self._error is not None:
@@ -106,7 +121,8 @@ class RoundRobin:
     def _pop(self, reader: int) -> Result:
         result = self._waiting[reader].popleft()
         self.states[reader] = state = result.state.state
-        if result.note.drew or state.chunks <= 1:
+        if result.note.drew or result.note.drops_rows or state.chunks <= 1:
+            self.drops_rows |= result.note.drops_rows
             self.drew |= result.note.drew
             self.sample = self.sample or result.note.sample
         if state.next_carryover is not None:
@@ -123,7 +139,10 @@ class StreamPass(Pass):
         self._source, self._run, self._ledger = source, source.run, source.run.ledger
         self._options, self._sharing, self._facts = options, sharing, facts
         self._epoch = self._ledger.progress.cursor.epoch
-        self._shape = sharing.shape
+        self._stream = StreamState.blank(self._epoch, sharing.shape)  # as planned or last offered
+        self._next_step: int | None = None  # while the readers that have made the last offer run
+        self._task_start = (0, 0)
+        self._shifts: Shifts = ()
         self._turns: RoundRobin | None = None
         self._agreement: EndAgreement | None = None
         self._censuses: set[int] = set()
@@ -132,14 +151,22 @@ class StreamPass(Pass):
         self._retried: int | None = None  # the step of an error that no row was to blame for
 
     def steps(self) -> Iterator[Offer]:
-        place = self._ledger.progress.cursor
-        stream = self._source.stream_at(self._ledger.entry, place, self._sharing)
-        self._ledger.start_readers(stream)
-        self._drop_batches()
-        self._epoch, self._shape, self._censuses = place.epoch, stream.shape, set()
+        entry, before, turns = self._ledger.entry, self._stream, self._turns
+        place, self._sharing = entry.progress.cursor, self._source.resized(self._sharing)
+        self._stream = stream = self._source.stream_at(entry, place, self._sharing)
+        (self._ledger.note if entry.before_peek else self._ledger.start_readers)(stream)
+        self._padding = None
+        # After a new batch size or a skip, the readers go on. Others would have to be resumed.
+        if turns is None or stream.readers is not before.readers or place.step != self._next_step:
+            self._drop_batches()
+            self._epoch, self._censuses = place.epoch, set()
+            self._task_start = entry.progress.passes, entry.progress.version
+            self._turns = turns = RoundRobin(stream, self._options.in_order)
+            self._run.executor.end()
+            self._shifts = self._run.dataset_epochs.shifts(place.epoch)
+            self._start_readers(turns, is_first=True)
         self._agreement = self._join_ranks(place)
-        self._turns = self._start_readers(stream, place)
-        return recorded(self._source, self._offers(self._turns))
+        return recorded(self._source, self._offers(turns))
 
     def facts(self) -> Facts | None:
         if self._facts is None:
@@ -162,7 +189,9 @@ class StreamPass(Pass):
         stream: StreamState | None = ledger.entry.readers
         if turns is not None and turns.failed is not None and stream is not None:
             readers, (number, error) = list(stream.readers), turns.failed
-            readers[number] = readers[number]._replace(errors=(*readers[number].errors, error))
+            if stream.changes:  # The ledger's may be from before a skip, at another size.
+                readers = turns.states
+            readers[number] = readers[number].moved_on(error)
             ledger.start_readers(stream._replace(readers=tuple(readers)))
             self._retried = None
             return False
@@ -180,7 +209,7 @@ class StreamPass(Pass):
         self._source.end_pass(finished)
 
     def _drop_batches(self) -> None:
-        self._filler = self._padding = None
+        self._filler = self._padding = self._next_step = None
         if self._turns is not None:
             self._turns.close()
 
@@ -197,56 +226,73 @@ class StreamPass(Pass):
         name, base = f"{self._source.traits.name}/{which.get(rule)}", self._step_in_epoch()
         return agreements.join(sharing.topology, name, place.epoch, base, rule)
 
-    def _start_readers(self, stream: StreamState, place: Place) -> RoundRobin:
-        """As many finish an epoch as began it, whatever `num_workers`."""
-        run, options, sharing, count = self._run, self._options, self._sharing, len(stream.readers)
-        rank, world_size = sharing.topology.rank, sharing.topology.world_size
+    def _start_readers(self, turns: RoundRobin, is_first: bool = False) -> None:
+        """At the size that is due. As many finish an epoch as began it, whatever `num_workers`."""
+        run, options, sharing = self._run, self._options, self._sharing
+        stream, (rank, world_size) = (
+            self._readers(turns),
+            (sharing.topology.rank, sharing.topology.world_size),
+        )
+        count, change = len(stream.readers), stream.reached
+        rows = stream.shape.rows if change is None else change.rows
+        layout = sharing.layout._replace(batch_size=rows // sharing.layout.world_size)
+        if (
+            rows % layout.world_size
+        ):  # Other ranks were to pass over these steps. None is handed on.
+            layout = layout._replace(batch_size=rows, world_size=1, split="stride")
         reads_all = self._source.traits.reads_all(sharing.splitter, world_size)
-        shifts = run.dataset_epochs.shifts(place.epoch)
         spec = ChunkSpec(
             run.binding.seed,
-            place.epoch,
-            sharing.layout,
-            sharing.dealt_rank,
+            self._epoch,
+            stream.shape.rows,
+            layout if change is None else None,
+            sharing.dealt_rank % layout.world_size,
             ranks=Topology(rank, world_size) if sharing.splitter == "kind" else ALONE,
             draws=0 if reads_all else run.binding.noise_rank,
-            shifts=shifts,
+            shifts=self._shifts,
             compares=run.settings.checks,
         )
         # However the readers end, each has had its share of the steps before the cursor, or all.
-        steps = 0 if stream.position else self._step_in_epoch()
+        steps = stream.changes[0].step if stream.changes else self._step_in_epoch()
+        shares = [0 if stream.position else (steps - n + count - 1) // count for n in range(count)]
         tasks = [
-            ReaderTask(spec._replace(reader=number), state, (steps - number + count - 1) // count)
-            for number, state in enumerate(stream.readers)
+            ReaderTask(spec._replace(reader=n), layout, self._task_start, shares[n], state)
+            for n, state in enumerate(stream.readers)
         ]
-        run.executor.end()
         in_workers = options.num_workers > 0 or count > 1
         reader = self._source.reader(options, in_workers)
-        if in_workers:  # This copy is told first. If workers share its epoch, they must not race.
-            announce(options, spec.seed, spec.epoch, shifts)
-        turns = RoundRobin(stream, options.in_order)
+        if in_workers and is_first:  # This copy first. If workers share its epoch, none may race.
+            announce(options, spec.seed, spec.epoch, spec.shifts)
+        turns.close()
+        if turns.drops_rows:  # A resume is surest in new workers, whose datasets are as built.
+            turns.drops_rows = False
+            run.executor.stop()
+        turns.recut_at = change and change.rows
         seeds = (spec.seed, 0 if options.persistent_workers else spec.epoch, spec.draws)
-        turns.results = run.executor.run(
-            options, reader, turns.plan(run.executor.load), seeds, tasks
-        )
-        return turns
+        plan = turns.plan(run.executor.load, in_workers)
+        turns.results = run.executor.run(options, reader, plan, seeds, tasks)
 
     def _reach_cursor(self, turns: RoundRobin) -> int:
-        """Take what the readers send of the batches before the cursor, and say how far."""
+        """Pass over the batches before the cursor, each at its own size, and say how far."""
         position, passed = self._ledger.progress.cursor.position, None
-        while self._stream(turns).position < position and (result := turns.take()):
+        while True:
+            stream = self._readers(turns)
+            if (change := stream.reached) and change.rows != turns.recut_at and turns.is_running:
+                self._start_readers(turns)
+            if stream.position >= position or not (result := turns.take()):
+                break
             self._inspect(result, [])
-            if passed is None or result.state.state.chunks >= passed.state.state.chunks:
+            if passed is None or result.state.state.batches >= passed.state.state.batches:
                 passed = result
         if self._pads and passed is not None and not turns.has_more():
             self._filler = passed.holder[0], passed.note.positions
-        return self._stream(turns).position
+        return stream.position
 
     # The steps.
 
     def _offers(self, turns: RoundRobin) -> Iterator[Offer]:
         ledger, agreement, pads = self._ledger, self._agreement, self._pads
-        layout, shape = self._sharing.layout, self._shape
+        layout, shape = self._sharing.layout, self._stream.step_shape
         start = self._reach_cursor(turns)
         while True:
             cursor, result = ledger.progress.cursor, turns.take()
@@ -254,12 +300,13 @@ class StreamPass(Pass):
             self._source.has_drawn = turns.drew
             if result is not None:
                 report = result.note
-                if report.warnings or result.state.state.chunks == 1 or report.census:
+                if report.warnings or result.state.state.batches == 1 or report.census:
                     self._inspect(result, turns.states)
             happens, last = result is not None, not more
             if agreement is not None:
-                can_step = happens or (pads and any(state.chunks for state in turns.states))
-                happens, last = agreement.agree(self._step_in_epoch(), happens, more, can_step)
+                can_step = happens or (pads and any(state.batches for state in turns.states))
+                step = self._step_in_epoch()
+                happens, last = agreement.agree(step, shape.rows, happens, more, can_step)
             if not happens:
                 ledger.roll_over(self._next_epoch(turns))
                 return
@@ -270,15 +317,18 @@ class StreamPass(Pass):
                 holder, positions, padding = result.holder, report.positions, report.padding
                 if pads and not (more or last):
                     self._filler = copy_of(holder[0]), positions
-            stream = self._stream(turns)
+            stream = self._readers(turns)
             if shape.streams > 1:
                 start, stop = cursor.position, cursor.position + shape.stride
             else:
                 stop = stream.position
-            if last:
-                stream = self._next_epoch(turns)
-            elif not more:  # The readers stay before their last batch, for a resume to pad with it.
-                stream = ledger.entry.readers
+            # Before padding, the readers stay before their last batch, for a resume to pad with it.
+            if more:
+                self._stream = stream.without_old_changes() if len(stream.changes) > 1 else stream
+            stream, self._next_step = (
+                self._next_epoch(turns) if last else self._stream,
+                cursor.step + 1,
+            )
             positions, span = self._in_epoch(positions, start), Step(start, stop, last)
             info = BatchInfo(
                 self._epoch, cursor.step, positions, padding, positions, span, layout, last
@@ -286,19 +336,20 @@ class StreamPass(Pass):
             yield Offer(holder, info, stream)
             start = stop
 
-    def _stream(self, turns: RoundRobin) -> StreamState:
-        return StreamState(self._epoch, self._shape, tuple(turns.states))
+    def _readers(self, turns: RoundRobin) -> StreamState:
+        epoch, shape, _, changes = self._stream
+        return StreamState(epoch, shape, tuple(turns.states), changes)
 
     def _step_in_epoch(self) -> int:
-        return self._ledger.progress.cursor.position // self._shape.stride
+        return self._stream.step_at(self._ledger.progress.cursor.position)
 
     def _in_epoch(self, positions: range, start: int) -> range:
         """Where a batch's rows stand in the epoch, as if all streams had been dealt from one."""
         first, stride, layout = positions.start, positions.step, self._sharing.layout
-        if self._shape.streams > 1:
+        if self._stream.shape.streams > 1:
             blocks = layout.split == "block"
             first = self._sharing.topology.rank * (layout.batch_size if blocks else 1)
-            stride = 1 if blocks else self._shape.streams
+            stride = 1 if blocks else self._stream.shape.streams
         return range(start + first, start + first + len(positions) * stride, stride)
 
     def _next_epoch(self, turns: RoundRobin) -> StreamState:
@@ -312,7 +363,7 @@ class StreamPass(Pass):
                 for _ in range(_LONGEST_RUN_OUT):
                     if turns.take() is None:
                         break
-        return self._stream(turns).followed_by(self._epoch + 1)
+        return self._readers(turns).followed_by(self._epoch + 1)
 
     @property
     def _pads(self) -> bool:
@@ -320,11 +371,18 @@ class StreamPass(Pass):
 
     def _pad(self, turns: RoundRobin) -> tuple[Any, range] | None:
         """After one step with the last batch, padding goes through the rank's rows in turn."""
-        earlier = self._step_in_epoch() - sum(state.chunks for state in turns.states)
-        if self._filler is not None and not earlier:
+        own, changes = sum(state.batches for state in turns.states), self._stream.changes
+        # An error may have ended the stream, which then has no last batch at hand.
+        size = len(self._filler[1]) if self._filler else self._sharing.layout.batch_size
+        first = own + 1  # the step at which those rows begin
+        if changes and changes[-1].step >= own:  # They begin anew at each new size.
+            size, first = changes[-1].rows, changes[-1].step
+            kept = (change for change in changes[:-1] if change.step < own)
+            self._stream = self._stream._replace(changes=(*kept, changes[-1]))
+        elif self._filler is not None and self._step_in_epoch() == own:
             return None
         if self._padding is None:
-            if self._run.settings.tail is None:
+            if self._run.settings.tail is None and self._step_in_epoch() > own:
                 self._ledger.notices.warn_once(
                     "padding",
                     f"The stream of rank {self._run.topology.rank} ran out more than a step before "
@@ -332,10 +390,8 @@ class StreamPass(Pass):
                     "last_batch.padding counts. Give the ranks equal parts, pass drop_last=True to "
                     'end with the shortest, or pass tail="pad" to accept this.',
                 )
-            # An error may have ended the stream, which then has no last batch at hand.
-            size = len(self._filler[1]) if self._filler else self._sharing.layout.batch_size
             again = self._source.rows_again(self._options, self._epoch, size)
-            self._padding = islice(again, max(earlier - 1, 0), None)
+            self._padding = islice(again, max(self._step_in_epoch() - first, 0), None)
         return next(self._padding, None)
 
     # Checks.
@@ -347,8 +403,8 @@ class StreamPass(Pass):
             self._ledger.notices.warn_once(cause, message)
         if not self._run.settings.checks:
             return
-        others = [s for reader, s in enumerate(states) if reader != result.worker and s.chunks]
-        repeats = state.chunks == 1 and any(
+        others = [s for reader, s in enumerate(states) if reader != result.worker and s.batches]
+        repeats = state.batches == 1 and any(
             self._begin_alike(state, s, report.drew) for s in others
         )
         if repeats or report.census in self._censuses:
@@ -362,7 +418,14 @@ class StreamPass(Pass):
             self._censuses.add(report.census)
 
     def _begin_alike(self, state: ReaderState, other: ReaderState, drew: bool) -> bool:
-        if state.opening.blind or (state.ahead and {state.past} == set(state.ahead)):
+        if state.cursor or other.cursor:
+            later = (
+                reduce(Fingerprint.then, s.ahead) for s in (state, other) if s.chunks and s.ahead
+            )
+            are_equal = all(found == state.opening for found in later)
+        else:
+            are_equal = {state.past} == set(state.ahead)
+        if state.opening.blind or are_equal:
             return False  # Rows that cannot be told from each other show nothing.
         if other.opening == state.opening:
             return True

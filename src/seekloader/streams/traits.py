@@ -43,6 +43,15 @@ class Sharing(NamedTuple):
         """Whether all ranks take the same steps."""
         return self.layout.tail != "exact" or (self.shape.streams == 1 and self.layout.drop_last)
 
+    def why_size_is_fixed(self, readers: int) -> str | None:
+        """Why the batch size cannot change in an epoch that so many readers have begun."""
+        if self.in_step or self.layout.world_size == 1 or readers == 1:
+            return None
+        return (
+            'With tail="exact" and several workers, the ranks need not stand at the same row of '
+            'the stream. Change the batch size between epochs, or use tail="pad".'
+        )
+
 
 class StreamTraits:
     """A stream that nothing is known about. It holds no dataset, and travels to the workers."""
