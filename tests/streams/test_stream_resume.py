@@ -98,6 +98,28 @@ def test_noise_in_collate_is_resumed_and_the_loops_generators_are_left_alone():
     assert len({row[1] for step in seen for row in step[0]}) == 20
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stream", [streams.Plain, streams.Continues])
+def test_a_transform_is_seeded_like_the_stream(stream, workers):
+    def make():
+        return DataLoader(stream(14), 3, num_workers=workers, transform=streams.noisy)
+
+    seen = check_resumes(make, 2, lambda steps: [1, 7])
+    assert sorted(rows_of(seen, 1)) == list(range(14))
+    assert len({row[1] for step in seen for row in step[0]}) == 28
+
+
+def test_a_transform_sees_each_row_as_it_is_read_and_cannot_end_the_stream():
+    class Reuses(data.IterableDataset):
+        def __iter__(self):
+            return map(torch.zeros(()).fill_, range(4))
+
+    assert take(DataLoader(Reuses(), 2, transform=torch.clone)) == [[0, 1], [2, 3]]
+    with pytest.raises(RuntimeError, match="transform raised StopIteration"):
+        take(DataLoader(Reuses(), 2, transform=lambda row: next(iter(()))))
+
+
 class MakesItsGenerator:
     generator = None
 

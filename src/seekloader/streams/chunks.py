@@ -174,7 +174,8 @@ class ChunkIterator:
         self._looks = 0
         self._iterator: Any = None
         self._context = context
-        self._collate_fn = quicker(options.collate_fn) if options.batching else options.collate_fn
+        collate_fn = quicker(options.collate_fn) if options.batching else options.collate_fn
+        self._collate_fn = options.timed(collate_fn)
         self._fresh = makes_copies(options.collate_fn) and options.batching
 
         if left is not None:
@@ -204,6 +205,8 @@ class ChunkIterator:
         # islice would call iter() on it again, which starts some datasets over.
         plain = isinstance(iterator, GeneratorType)
         self._iterator = iterator if plain else map(next, repeat(iterator))
+        if self.options.transform is not None:
+            self._iterator = map(partial(_transformed, self.options.transform), self._iterator)
         if iterator_state is not None:
             iterator.load_state_dict(iterator_state)
         if not self.traits.inexact:
@@ -466,6 +469,13 @@ class ChunkIterator:
         self._due = self.count + min(1 + len(states) // _STATE_BYTES_PER_BATCH, _LONGEST_GAP)
         self.latest = DatasetState(self.count, states)
         return self.latest
+
+
+def _transformed(transform: Callable[[Any], Any], row: Any) -> Any:
+    try:
+        return transform(row)
+    except StopIteration as error:  # It would be taken for the stream's end.
+        raise RuntimeError("transform raised StopIteration") from error
 
 
 def _each(rows: list[Any]) -> list[Fingerprint]:
