@@ -37,6 +37,8 @@ _ANOTHER_TRY = 1_000_000_007  # added to a seed's place, so that draws that fail
 _CENSUS = range(4, 100_000)  # rows
 _FINGERPRINT = attrgetter("fingerprint")
 T = TypeVar("T")
+make = tuple.__new__
+"""Makes a named tuple of all its fields in half the time, for what is made for every batch."""
 
 
 class ChunkSpec(NamedTuple):
@@ -297,12 +299,13 @@ class ChunkIterator:
             if rng is not None:
                 self._batch_seeder.seed(self._offset + self.count + 1)
             before = where_generators_stand() if self.watching else None
-            rows = self._take(size)
+            rows = list(islice(self._iterator, size)) if self.count else self._take(size)
             if self.watching:
                 self.drawn = None if (after := where_generators_stand()) == before else after
                 self.watching = False
         self.ended = len(rows) < size
-        self.count += bool(rows)
+        if rows:
+            self.count += 1
         if self.log is not None:
             self.log.note(self.count)
         if self.rows is not None:
@@ -327,7 +330,9 @@ class ChunkIterator:
         """Read a few rows ahead. The chunks up to number `unwanted` are not collated."""
         count = self.count
         try:
-            while len(self.ahead) < self.depth and self.error is None and (rows := self.read()):
+            while len(self.ahead) < self.depth and self.error is None:
+                if not (rows := self.read() if self._errors else self._read()):
+                    break
                 if chunk := self._chunk(rows, self.count > unwanted):
                     self.ahead.append(chunk)
                 count = self.count
@@ -352,7 +357,7 @@ class ChunkIterator:
             snapshot = self.snapshot()
         if wanted and (keep := self._copy if layout is None else self.keep_rows):
             kept = keep(rows)
-            self.recent.append(RawChunk(count, found, snapshot, kept))
+            self.recent.append(make(RawChunk, (count, found, snapshot, kept)))
         if layout is None:
             return Chunk(count, found, None, range(0), 0, None, False)
         own, positions, padding, shared = rows, range(len(rows)), 0, layout.world_size > 1
@@ -362,9 +367,12 @@ class ChunkIterator:
             own, positions, padding = rank_slice
         if not wanted:
             return Chunk(count, found, None, positions, padding, own, False)
-        collate = self.collate if self._has_probed else partial(self._collate_and_probe, rows)
-        batch = collate(own, count, shared or self.options.rng == "sample")
-        return Chunk(count, found, snapshot, positions, padding, batch, True)
+        reseed = shared or self.options.rng == "sample"
+        if self._has_probed:
+            batch = self._collate(own, self._offset + count, reseed)
+        else:
+            batch = self._collate_and_probe(rows, own, count, reseed)
+        return make(Chunk, (count, found, snapshot, positions, padding, batch, True))
 
     def collate(self, rows: list[Any], number: int, reseed: bool = True) -> Any:
         return self._collate(rows, self._offset + number, reseed)
@@ -466,8 +474,9 @@ class ChunkIterator:
             self.trouble = f"Its state_dict() could not be copied ({error!r})"
             return None
         # Copying a large state for every batch would cost more than reading a few again on resume.
-        self._due = self.count + min(1 + len(states) // _STATE_BYTES_PER_BATCH, _LONGEST_GAP)
-        self.latest = DatasetState(self.count, states)
+        gap = 1 + len(states) // _STATE_BYTES_PER_BATCH
+        self._due = self.count + (gap if gap < _LONGEST_GAP else _LONGEST_GAP)
+        self.latest = make(DatasetState, (self.count, states))
         return self.latest
 
 

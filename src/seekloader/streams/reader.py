@@ -9,7 +9,7 @@ from seekloader.objects.values import copy_of
 from seekloader.orders.dealing import Layout
 from seekloader.sources.fingerprints import Fingerprint
 from seekloader.streams.attributes import holds_iterator, values_of
-from seekloader.streams.chunks import Chunk, ChunkIterator, ChunkSpec
+from seekloader.streams.chunks import Chunk, ChunkIterator, ChunkSpec, make
 from seekloader.streams.opener import StreamOpener
 from seekloader.streams.recutting import Recutter
 from seekloader.streams.resuming import Warnings
@@ -103,7 +103,7 @@ class StreamReader(Reader):
             return state
         if update.saved is None and state.state.saved is not None and not update.has_ended:
             update = update._replace(saved=state.state.saved)  # It is sent only once.
-        return ReaderTask(state.spec, state.layout, state.start, state.unwanted, update)
+        return make(ReaderTask, (state.spec, state.layout, state.start, state.unwanted, update))
 
     def close(self) -> None:
         opener, self._replies, self._running = self.opener, None, None
@@ -157,40 +157,36 @@ class StreamReader(Reader):
         """Each chunk is a batch."""
         opener, (chunks, state, sample, _), last = self.opener, running, start
         carryover, count, opening, past = state.carryover, state.chunks, state.opening, state.past
-        kept = state.sampled, state.unseeded, state.errors
-        ahead, chunk, warnings = chunks.ahead, None, tuple(running.warnings)
-        drops_rows = chunks.keep_rows is None
+        kept = state.sampled, state.unseeded, state.errors, None
+        ahead, number, drops_rows = chunks.ahead, 0, chunks.keep_rows is None
+        report = BatchReport(range(0), 0, tuple(running.warnings), chunks.drew, drops_rows, sample)
         while ahead:
-            chunk = chunks.pop(unwanted - 1)
-            count, past = chunk.number, past.then(chunk.fingerprint)
+            number, found, saved, positions, padding, batch, collated = chunk = ahead.popleft()
+            chunks.fill(unwanted - 1)
+            count, past = number, past.then(found)
             if count <= 2 and not opener.in_worker:
                 self._allow_for_peek(chunks, start, chunk)
+            if positions != report.positions or padding != report.padding:
+                report = report._replace(positions=positions, padding=padding)
             if not ahead and chunks.error is None:
                 break
-            if not chunk.collated:
+            if not collated:
                 opener.log(count, unwanted)
                 continue
             if chunks.trouble is not None:
-                warnings = self._warn_of_trouble(running)
-            prints = chunks.fingerprints_ahead()
-            last = ReaderState(carryover, count, opening, past, prints, chunk.saved, None, *kept)
-            report = BatchReport(
-                chunk.positions, chunk.padding, warnings, chunks.drew, drops_rows, sample
-            )
-            yield Reply(chunk.batch, last, report)
-            warnings = ()
+                report = report._replace(warnings=self._warn_of_trouble(running))
+            prints = (ahead[0].fingerprint,) if len(ahead) == 1 else chunks.fingerprints_ahead()
+            last = make(ReaderState, (carryover, count, opening, past, prints, saved, None, *kept))
+            yield make(Reply, (batch, last, report))
+            if report.warnings:
+                report = report._replace(warnings=())
         if chunks.error is not None:
             yield from self._fail(chunks, last, chunks.error, chunks.error_place)
         following = opener.end(carryover, opening)
         last = ReaderState(carryover, count, opening, past, (), None, following, *kept)
-        report = BatchReport(
-            range(0), 0, warnings, chunks.drew, drops_rows, sample, chunks.census()
-        )
-        if chunk is None:
-            yield Reply(None, last, report)
-            return
-        batch = chunk.batch if chunk.collated else chunks.collate(chunk.batch, count)
-        yield Reply(batch, last, report._replace(positions=chunk.positions, padding=chunk.padding))
+        if number and not collated:
+            batch = chunks.collate(batch, count)
+        yield Reply(batch if number else None, last, report._replace(census=chunks.census()))
 
     def _recut_replies(self, running: _Running, task: ReaderTask) -> Iterator[Reply]:
         chunks, opener, warnings = running.chunks, self.opener, tuple(running.warnings)

@@ -220,7 +220,10 @@ class StreamState(NamedTuple):
     @property
     def position(self) -> int:
         if self.shape.streams == 1:
-            return sum([(each.cursor or each.past).rows for each in self.readers])
+            rows = 0
+            for each in self.readers:  # It runs for every batch, and `sum` takes twice as long.
+                rows += (each.cursor or each.past).rows
+            return rows
         # Other ranks' short batches are not known here, and all ranks must count alike.
         steps = sum([reader.batches for reader in self.readers])
         since = next((c for c in reversed(self.changes) if c.step <= steps), self._start)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import reduce
-from itertools import islice
+from itertools import islice, repeat
 from typing import TYPE_CHECKING, Any
 
 from seekloader.objects.values import copy_of
@@ -17,7 +17,7 @@ from seekloader.sources.fingerprints import Fingerprint, without_floats
 from seekloader.sources.source import Facts, Offer, Pass
 from seekloader.state.history import Place
 from seekloader.state.ledger import BatchInfo
-from seekloader.streams.chunks import ChunkSpec
+from seekloader.streams.chunks import ChunkSpec, make
 from seekloader.streams.ending import EndAgreement
 from seekloader.streams.reader import ReaderTask
 from seekloader.streams.state import ReaderState, RowCursor, SkippedError, StreamState
@@ -57,9 +57,9 @@ class RoundRobin:
         def requests() -> Plan:
             while running:
                 for reader in running.copy() if in_order else [min(running, key=load)]:
-                    yield reader, states[reader].chunks if in_workers else 0
+                    yield reader, states[reader].chunks
 
-        return requests()
+        return requests() if in_workers else repeat((0, 0))
 
     @property
     def is_running(self) -> bool:
@@ -67,11 +67,15 @@ class RoundRobin:
 
     def take(self) -> Result | None:
         while self._running:
-            reader = self._whose_turn()
-            while not self._waiting[reader]:
-                self._receive()
-                reader = reader if self._in_order else self._whose_turn()
-            result = self._pop(reader)
+            if len(self.states) == 1 and not self._waiting[0] and self._error is None:
+                reader, result = 0, next(self.results)
+            else:
+                reader = self._whose_turn()
+                while not self._waiting[reader]:
+                    self._receive()
+                    reader = reader if self._in_order else self._whose_turn()
+                result = self._waiting[reader].popleft()
+            self._count(result)
             if result.note.positions:
                 return result
             while result.note.error_place is not None:  # The error is that reader's next answer.
@@ -93,7 +97,7 @@ class RoundRobin:
                     self._receive()
                 if (report := self._waiting[reader][0].note).positions or report.error_place:
                     return True
-                self._pop(reader)
+                self._count(self._waiting[reader].popleft())
         except Exception as error:
             self._error = error
             return True
@@ -118,16 +122,14 @@ class RoundRobin:
         result = next(self.results)
         self._waiting[result.worker].append(result)
 
-    def _pop(self, reader: int) -> Result:
-        result = self._waiting[reader].popleft()
-        self.states[reader] = state = result.state.state
-        if result.note.drew or result.note.drops_rows or state.chunks <= 1:
-            self.drops_rows |= result.note.drops_rows
-            self.drew |= result.note.drew
-            self.sample = self.sample or result.note.sample
+    def _count(self, result: Result) -> None:
+        self.states[result.worker] = state = result.state.state
+        if (report := result.note).drew or report.drops_rows or state.chunks <= 1:
+            self.drops_rows |= report.drops_rows
+            self.drew |= report.drew
+            self.sample = self.sample or report.sample
         if state.next_carryover is not None:
-            self._running.remove(reader)
-        return result
+            self._running.remove(result.worker)
 
 
 class StreamPass(Pass):
@@ -293,20 +295,20 @@ class StreamPass(Pass):
     def _offers(self, turns: RoundRobin) -> Iterator[Offer]:
         ledger, agreement, pads = self._ledger, self._agreement, self._pads
         layout, shape = self._sharing.layout, self._stream.step_shape
-        start = self._reach_cursor(turns)
+        epoch, start, streams = self._epoch, self._reach_cursor(turns), shape.streams
+        cursor, states = ledger.progress.cursor, turns.states
+        step, position = cursor.step, cursor.position
         while True:
-            cursor, result = ledger.progress.cursor, turns.take()
-            more = result is not None and turns.has_more()
-            self._source.has_drawn = turns.drew
+            result, happens, more = turns.take(), False, False
             if result is not None:
-                report = result.note
-                if report.warnings or result.state.state.batches == 1 or report.census:
-                    self._inspect(result, turns.states)
-            happens, last = result is not None, not more
+                report, happens, more = result.note, True, turns.has_more()
+                if report.warnings or report.census or result.state.state.batches == 1:
+                    self._inspect(result, states)
+            self._source.has_drawn, last = turns.drew, not more
             if agreement is not None:
-                can_step = happens or (pads and any(state.batches for state in turns.states))
-                step = self._step_in_epoch()
-                happens, last = agreement.agree(step, shape.rows, happens, more, can_step)
+                can_step = happens or (pads and any(state.batches for state in states))
+                in_epoch = self._step_in_epoch()
+                happens, last = agreement.agree(in_epoch, shape.rows, happens, more, can_step)
             if not happens:
                 ledger.roll_over(self._next_epoch(turns))
                 return
@@ -318,39 +320,34 @@ class StreamPass(Pass):
                 if pads and not (more or last):
                     self._filler = copy_of(holder[0]), positions
             stream = self._readers(turns)
-            if shape.streams > 1:
-                start, stop = cursor.position, cursor.position + shape.stride
+            if streams > 1:
+                start, position = position, position + shape.stride
+                positions = self._as_if_dealt(len(positions))
             else:
-                stop = stream.position
+                position = stream.position
             # Before padding, the readers stay before their last batch, for a resume to pad with it.
             if more:
                 self._stream = stream.without_old_changes() if len(stream.changes) > 1 else stream
-            stream, self._next_step = (
-                self._next_epoch(turns) if last else self._stream,
-                cursor.step + 1,
-            )
-            positions, span = self._in_epoch(positions, start), Step(start, stop, last)
-            info = BatchInfo(
-                self._epoch, cursor.step, positions, padding, positions, span, layout, last
-            )
-            yield Offer(holder, info, stream)
-            start = stop
+            positions = range(start + positions.start, start + positions.stop, positions.step)
+            span = make(Step, (start, position, last, (), 0, 0))
+            info = make(BatchInfo, (epoch, step, positions, padding, positions, span, layout, last))
+            step = self._next_step = step + 1
+            yield make(Offer, (holder, info, self._next_epoch(turns) if last else self._stream))
+            start = position
 
     def _readers(self, turns: RoundRobin) -> StreamState:
         epoch, shape, _, changes = self._stream
-        return StreamState(epoch, shape, tuple(turns.states), changes)
+        return make(StreamState, (epoch, shape, tuple(turns.states), changes))
 
     def _step_in_epoch(self) -> int:
         return self._stream.step_at(self._ledger.progress.cursor.position)
 
-    def _in_epoch(self, positions: range, start: int) -> range:
-        """Where a batch's rows stand in the epoch, as if all streams had been dealt from one."""
-        first, stride, layout = positions.start, positions.step, self._sharing.layout
-        if self._stream.shape.streams > 1:
-            blocks = layout.split == "block"
-            first = self._sharing.topology.rank * (layout.batch_size if blocks else 1)
-            stride = 1 if blocks else self._stream.shape.streams
-        return range(start + first, start + first + len(positions) * stride, stride)
+    def _as_if_dealt(self, rows: int) -> range:
+        """Where a batch's rows stand in their step, as if all streams had been dealt from one."""
+        layout, rank, streams = self._sharing.layout, self._sharing.topology.rank, self._stream.shape.streams
+        if layout.split == "block":
+            return range(rank * layout.batch_size, rank * layout.batch_size + rows)
+        return range(rank, rank + rows * streams, streams)
 
     def _next_epoch(self, turns: RoundRobin) -> StreamState:
         stateful = self._source.traits.stateful
