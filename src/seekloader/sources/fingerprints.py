@@ -5,22 +5,20 @@ They are saved in states, so the fingerprint of a sample must never change.
 
 import struct
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from ctypes import c_char
 from itertools import islice
-from operator import itemgetter
 from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
 import torch
-from torch import Tensor
 
 _ITEMS, _ELEMENTS, _FIELDS, _DEPTH = 8, 256, 32, 5
 _LOW, _WHOLE = 2**32 - 1, 2**32
 _MOST_PARTS, _MOST_BYTES, _BLOCK = 4096, 2**16, 64
-_FLOATS = frozenset((torch.float16, torch.float32, torch.float64))
+_THIN_BYTES = 4096
 _pack_float = struct.Struct("<d").pack
 
 
@@ -51,46 +49,44 @@ def without_floats(prints: Iterable[Fingerprint]) -> list[tuple[int, int]]:
 
 def fingerprint(rows: Sequence[Any], whole: bool = False) -> Fingerprint:
     """From the first, middle and last rows: the `whole` of each, or a bounded part."""
-    count = len(rows)
-    some = rows if count <= 3 else (rows[0], rows[count // 2], rows[-1])
-    if (found := _of_flat_rows(some, count)) is not None:
-        return found
-    parts = _Parts(whole)
-    parts.read(some, _DEPTH)
+    count, parts = len(rows), _Parts(whole)
+    parts.read(rows if count <= 3 else (rows[0], rows[count // 2], rows[-1]), _DEPTH)
     floats = crc32(b"".join(parts.floats)) | parts.widened
     return Fingerprint(count, crc32(b",".join(parts.discrete)), floats)
 
 
-def _of_flat_rows(rows: Sequence[Any], count: int) -> Fingerprint | None:
-    """A quicker way to the same, for the rows that are quickest to make: small ones of one level."""
-    discrete, floats = [], 0
-    try:
-        for row in rows:
-            if type(row) is dict:
-                values = _by_name(*row)(row)
-            else:
-                values = row if type(row) is tuple and len(row) <= _ITEMS else (row,)
-            for value in values:
-                if type(value) is int:
-                    discrete.append(b"%x" % value)
-                elif type(value) is not Tensor or value.numel() > _ELEMENTS:
-                    return None
-                elif value.dtype in _FLOATS:
-                    floats = crc32(value.numpy(), floats)
-                elif not value.is_complex():
-                    discrete.append(value.numpy().tobytes())
-                else:
-                    return None
-    except (TypeError, ValueError, RuntimeError):  # such as a tensor with gaps, or on a device
-        return None
-    return tuple.__new__(Fingerprint, (count, crc32(b",".join(discrete)), floats))
+def thin_fingerprint(rows: Sequence[Any]) -> Fingerprint | None:
+    """From the last row alone, if that is made of integers and short tensors. Else None.
 
-
-@lru_cache(maxsize=64, typed=True)
-def _by_name(*keys: Any) -> Callable[[Any], Any]:
-    if not 1 < len(keys) <= _FIELDS:
-        return lambda row: [*row.values()] if len(row) == 1 else [None]
-    return itemgetter(*sorted(keys, key=str))
+    Such rows are so quick to make that `fingerprint` would take a fifth of a batch's time. Most of
+    that goes to NumPy's view of a tensor, so this reads the bytes in place.
+    """
+    row, discrete, floats, has_tensor = rows[-1], 0, 0, False
+    kind = type(row)
+    # Sums do not depend on the order of keys, which may differ between processes.
+    for value in row.values() if kind is dict else row if kind is tuple else (row,):
+        if type(value) is int:
+            discrete += value
+            continue
+        if type(value) is not torch.Tensor or not value.is_cpu:
+            return None
+        try:
+            size, address = value.nbytes, value.data_ptr()
+            if not (address and size <= _THIN_BYTES and value.is_contiguous()):
+                return None
+        except RuntimeError:  # It has no plain memory, as when it is sparse.
+            return None
+        found = crc32((c_char * size).from_address(address))
+        if value.is_floating_point():
+            floats += found
+        else:
+            discrete += found
+        has_tensor = has_tensor or size >= _BLOCK
+    return (
+        tuple.__new__(Fingerprint, (len(rows), discrete & _LOW, floats & _LOW))
+        if has_tensor
+        else None
+    )
 
 
 def bytes_in(row: Any) -> int:
@@ -112,7 +108,7 @@ class _Parts:
         for value in values:
             if isinstance(value, int):  # The commonest values go first.
                 self.discrete.append(b"%x" % value)
-            elif type(value) is Tensor and depth:
+            elif type(value) is torch.Tensor and depth:
                 self._array(self._of_tensor(value))
             elif type(value) is dict and depth:
                 self.read(self._fields(value), depth - 1)
@@ -180,7 +176,7 @@ class _Parts:
             values, self.summed = raw[body:], self.summed + body
         parts.append(values.tobytes())
 
-    def _of_tensor(self, tensor: Tensor) -> Any:
+    def _of_tensor(self, tensor: torch.Tensor) -> Any:
         try:
             return tensor.numpy()
         except (TypeError, RuntimeError):
@@ -192,7 +188,7 @@ class _Parts:
             return (few.float() if few.is_floating_point() else few).numpy(force=True)
 
     def _as_array(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
+        if isinstance(value, torch.Tensor):
             return self._of_tensor(value)
         if hasattr(type(value), "__array_interface__") or hasattr(type(value), "__array__"):
             with suppress(TypeError, ValueError):

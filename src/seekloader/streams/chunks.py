@@ -19,10 +19,10 @@ from seekloader.orders.dealing import Layout, RankSlice, Step, deal
 from seekloader.ranks.topology import Topology
 from seekloader.seeding.rng import get_streams, set_streams, where_generators_stand
 from seekloader.sources.epochs import Shifts, announce
-from seekloader.sources.fingerprints import Fingerprint, bytes_in, fingerprint
+from seekloader.sources.fingerprints import Fingerprint, bytes_in, fingerprint, thin_fingerprint
 from seekloader.streams.attributes import AttributeLog
 from seekloader.streams.hugging_face import NestedStates
-from seekloader.streams.state import DatasetState, SkippedError
+from seekloader.streams.state import DatasetState, FullPrint, SkippedError
 from seekloader.streams.traits import StreamTraits
 from seekloader.workers.collate import makes_copies, quicker
 from seekloader.workers.options import Options
@@ -32,6 +32,9 @@ _ROWS_AHEAD = 4  # Fewer could match by chance, when a resume checks a dataset's
 _STATE_BYTES_PER_BATCH = 8192
 _LONGEST_GAP = 64
 _LOOKS = 3
+FULL_PRINTS = 64
+"""After so many chunks, fingerprints may be thin. Saved states depend on it."""
+_LEAST_THINNED = 16  # rows of a chunk
 _MOST_KEPT = 2**24  # bytes of a chunk whose rows a worker keeps, in case the batch size changes
 _ANOTHER_TRY = 1_000_000_007  # added to a seed's place, so that draws that failed do not come again
 _CENSUS = range(4, 100_000)  # rows
@@ -65,6 +68,8 @@ class ChunkSpec(NamedTuple):
     owned: bool = True
     """Whether the generators of transforms and of `collate_fn` are seeded too."""
     errors: tuple[SkippedError, ...] = ()
+    thins: bool = False
+    """Whether fingerprints after the first `FULL_PRINTS` are thin, if the rows allow it."""
 
 
 class Chunk(NamedTuple):
@@ -163,6 +168,8 @@ class ChunkIterator:
         self.keep_rows: Callable[[list[Any]], list[Any]] | None = _shallow_copies
         """What makes the rows in `recent` safe from `collate_fn`. None if that costs too much."""
         self._has_probed = False
+        self.full_print: FullPrint | None = None
+        self._thins = spec.thins
         self.first_saved: DatasetState | None = None
         """From before the first chunk, if that is where it has begun."""
         name = f"stream {spec.draws} {spec.reader}"
@@ -352,7 +359,11 @@ class ChunkIterator:
         layout, count, snapshot = self.spec.layout, self.count, None
         if len(self.head) < _ROWS_AHEAD:
             self.head += _each(rows[: _ROWS_AHEAD - len(self.head)])
-        found = fingerprint(rows, self.spec.whole)  # before collate_fn, which may change the rows
+        found = self._fingerprint(rows, count)  # before collate_fn, which may change the rows
+        if count == FULL_PRINTS:
+            is_worth_it = len(rows) >= _LEAST_THINNED and thin_fingerprint(rows) is not None
+            self._thins = self.spec.thins and is_worth_it
+            self.full_print = FullPrint(count, found) if self._thins else None
         if wanted and self._due is not None and count >= self._due and not self.ended:
             snapshot = self.snapshot()
         if wanted and (keep := self._copy if layout is None else self.keep_rows):
@@ -373,6 +384,15 @@ class ChunkIterator:
         else:
             batch = self._collate_and_probe(rows, own, count, reseed)
         return make(Chunk, (count, found, snapshot, positions, padding, batch, True))
+
+    def _fingerprint(self, rows: list[Any], number: int) -> Fingerprint:
+        thin = thin_fingerprint(rows) if self._thins and number > FULL_PRINTS else None
+        return thin or fingerprint(rows, self.spec.whole)
+
+    def full_print_of(self, number: int) -> FullPrint | None:
+        """That of a chunk which has been read ahead, if its rows are at hand. Any thread may ask."""
+        rows = next((each.rows for each in self.recent.copy() if each.number == number), None)
+        return None if rows is None else FullPrint(number, fingerprint(rows, self.spec.whole))
 
     def collate(self, rows: list[Any], number: int, reseed: bool = True) -> Any:
         return self._collate(rows, self._offset + number, reseed)
@@ -423,8 +443,7 @@ class ChunkIterator:
         if (self.recent[0].number if self.recent else self.count + 1) != chunks + 1:
             return False
         if self.spec.layout is not None:
-            whole = self.spec.whole
-            if any(fingerprint(each.rows, whole) != each.fingerprint for each in self.recent):
+            if any(self._fingerprint(c.rows, c.number) != c.fingerprint for c in self.recent):
                 return False  # The dataset has written later rows into the same memory.
             self.recent = deque(each._replace(rows=self._copy(each.rows)) for each in self.recent)
             self.spec = self.spec._replace(layout=None)

@@ -9,7 +9,7 @@ from seekloader.objects.values import copy_of
 from seekloader.orders.dealing import Layout
 from seekloader.sources.fingerprints import Fingerprint
 from seekloader.streams.attributes import holds_iterator, values_of
-from seekloader.streams.chunks import Chunk, ChunkIterator, ChunkSpec, make
+from seekloader.streams.chunks import FULL_PRINTS, Chunk, ChunkIterator, ChunkSpec, make
 from seekloader.streams.opener import StreamOpener
 from seekloader.streams.recutting import Recutter
 from seekloader.streams.resuming import Warnings
@@ -112,6 +112,13 @@ class StreamReader(Reader):
         if self._paused is None:
             opener.close()
 
+    def with_full_print(self, state: ReaderState) -> ReaderState:
+        """For a state that is being saved: a resume by the dataset's state rests on the next chunk."""
+        if state.full_print is None or (running := self._running) is None:
+            return state
+        found = running.chunks.full_print_of(state.chunks + 1)
+        return state if found is None else state._replace(full_print=found)
+
     def _reply_to(self, task: ReaderTask) -> Iterator[Reply]:
         if task.state.has_ended:
             return iter(())
@@ -129,8 +136,12 @@ class StreamReader(Reader):
 
     def _open(self, task: ReaderTask) -> _Running:
         state, unwanted, opener, info = task.state, task.unwanted, self.opener, get_worker_info()
+        # Only in the loop's process do fingerprints cost the loop any time.
+        thins = state.full_print is not None or (
+            state.chunks < FULL_PRINTS and not opener.in_worker
+        )
         spec = task.spec._replace(
-            whole=not state.sampled, owned=not state.unseeded, errors=state.errors
+            whole=not state.sampled, owned=not state.unseeded, errors=state.errors, thins=thins
         )
         warnings: Warnings = []
         chunks, sample = self._unpause(spec, state, unwanted), None
@@ -143,6 +154,7 @@ class StreamReader(Reader):
             if spec.compares and info and info.num_workers > 1:
                 chunks.rows = None if spec.epoch or chunks.count else []
         chunks.fill(unwanted - 1)
+        chunks.full_print = chunks.full_print or state.full_print
         if is_start:
             carryover, layout = opener.as_begun(state.carryover), task.layout
             state = state._replace(carryover=carryover, opening=chunks.front())
@@ -157,7 +169,7 @@ class StreamReader(Reader):
         """Each chunk is a batch."""
         opener, (chunks, state, sample, _), last = self.opener, running, start
         carryover, count, opening, past = state.carryover, state.chunks, state.opening, state.past
-        kept = state.sampled, state.unseeded, state.errors, None
+        sampled, unseeded, errors = state.sampled, state.unseeded, state.errors
         ahead, number, drops_rows = chunks.ahead, 0, chunks.keep_rows is None
         report = BatchReport(range(0), 0, tuple(running.warnings), chunks.drew, drops_rows, sample)
         while ahead:
@@ -176,14 +188,32 @@ class StreamReader(Reader):
             if chunks.trouble is not None:
                 report = report._replace(warnings=self._warn_of_trouble(running))
             prints = (ahead[0].fingerprint,) if len(ahead) == 1 else chunks.fingerprints_ahead()
-            last = make(ReaderState, (carryover, count, opening, past, prints, saved, None, *kept))
+            last = make(
+                ReaderState,
+                (
+                    carryover,
+                    count,
+                    opening,
+                    past,
+                    prints,
+                    saved,
+                    None,
+                    sampled,
+                    unseeded,
+                    errors,
+                    None,
+                    chunks.full_print,
+                ),
+            )
             yield make(Reply, (batch, last, report))
             if report.warnings:
                 report = report._replace(warnings=())
         if chunks.error is not None:
             yield from self._fail(chunks, last, chunks.error, chunks.error_place)
         following = opener.end(carryover, opening)
-        last = ReaderState(carryover, count, opening, past, (), None, following, *kept)
+        last = ReaderState(
+            carryover, count, opening, past, (), None, following, sampled, unseeded, errors
+        )
         if number and not collated:
             batch = chunks.collate(batch, count)
         yield Reply(batch if number else None, last, report._replace(census=chunks.census()))
@@ -254,7 +284,9 @@ class StreamReader(Reader):
         chunks, then = paused.chunks, paused.state
         # An iterator that has made batches of its chunks can go on to have them recut.
         compared = spec._replace(
-            errors=chunks.spec.errors, layout=spec.layout or chunks.spec.layout
+            errors=chunks.spec.errors,
+            thins=chunks.spec.thins,
+            layout=spec.layout or chunks.spec.layout,
         )
         if not options.same_as(chunks.options) or compared != chunks.spec:
             return None

@@ -71,7 +71,7 @@ class Recutter:
         """At the cursor. The dataset's own state is in it only if that is a new one."""
         ahead = tuple(chunk.fingerprint for chunk in islice(self._pending, self._chunks.depth))
         state, self._state = self._state, self._state._replace(saved=None)
-        return state._replace(ahead=ahead, cursor=self.cursor)
+        return state._replace(ahead=ahead, cursor=self.cursor, full_print=self._chunks.full_print)
 
     def _fill(self) -> None:
         depth = self._chunks.depth

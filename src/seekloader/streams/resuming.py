@@ -62,7 +62,8 @@ def by_state(
     """An iterator at `state`, if the dataset's own state leads to the batches that came next."""
     if state.saved is None or not state.chunks or all(found.blind for found in state.ahead):
         return None
-    name = traits.name
+    name, full = traits.name, state.full_print
+    full = full if full is not None and full.number == state.chunks + 1 else None
 
     def attempt(lag: int) -> tuple[ChunkIterator, tuple[Fingerprint, ...]]:
         chunks = new_chunks()
@@ -96,9 +97,10 @@ def by_state(
     tried = []
     for lag in (0, 1, 0):
         chunks, found = attempt(lag)
-        if found == state.ahead:
+        if found == state.ahead and (full is None or chunks.full_print_of(full.number) == full):
             rows = chunks.head
-            if not (lag or traits.repeatable) and len(rows) > 1 and rows[0] == rows[1]:
+            is_in_run = state.full_print is not None or (len(rows) > 1 and rows[0] == rows[1])
+            if is_in_run and not (lag or traits.repeatable):
                 # In a run of equal rows, one row earlier looks the same. A replay counts them.
                 if may_lag(new_chunks(), state.saved) and attempt(1)[1] == state.ahead:
                     return None

@@ -16,6 +16,7 @@ from seekloader.state.history import Place
 from seekloader.streams.state import (
     Carryover,
     DatasetState,
+    FullPrint,
     LeftPasses,
     ReaderState,
     RowCursor,
@@ -229,7 +230,8 @@ def _plain_reader(reader: ReaderState) -> dict[str, Any]:
         "unseeded": reader.unseeded,
         "failures": reader.errors,
     }
-    return plain if reader.cursor is None else plain | {"cursor": reader.cursor}
+    optional = {"cursor": reader.cursor, "full": reader.full_print}
+    return plain | {name: value for name, value in optional.items() if value is not None}
 
 
 def _plain_carryover(carryover: Carryover) -> list[Any]:
@@ -296,6 +298,7 @@ def _read_reader(plain: Any) -> ReaderState:
         bool(plain["unseeded"]),
         tuple(SkippedError(_count(after), bool(kind)) for after, kind in plain["failures"]),
         RowCursor(*map(_count, plain["cursor"])) if "cursor" in plain else None,
+        _read_full_print(plain["full"]) if "full" in plain else None,
     )
     saved_at = reader.saved.at if reader.saved else 0
     cursor = reader.row_cursor
@@ -327,6 +330,11 @@ def _read_dataset_state(plain: Any) -> DatasetState | None:
         return None
     at, dataset, iterator = plain
     return DatasetState(_count(at), pickle.dumps((from_plain(dataset), from_plain(iterator))))
+
+
+def _read_full_print(plain: Any) -> FullPrint:
+    number, found = plain
+    return FullPrint(_count(number), _read_fingerprint(found))
 
 
 def _read_fingerprint(plain: Any) -> Fingerprint:

@@ -404,6 +404,9 @@ class StreamSource(Source):
         if (known := entry.readers_at(place)) and known.position:
             sharing = sharing._replace(shape=known.step_shape)
         stream = self.stream_at(entry, place, sharing)
+        reader = self._own_reader
+        if reader is not None and entry.latest is not None and len(stream.readers) == 1:
+            stream = stream._replace(readers=(reader.with_full_print(stream.readers[0]),))
         saved = saving.SavedStream(run.binding.seed, place, stream, pads=self._pads)
         if not place.step:
             unread = None if entry.progress.passes else self._own_state()

@@ -106,6 +106,13 @@ class RowCursor(NamedTuple):
     """A number of rows to a step at which the reader is known to have another batch, or 0."""
 
 
+class FullPrint(NamedTuple):
+    """One chunk's fingerprint of three rows, in a pass that has gone over to thin ones."""
+
+    number: int
+    fingerprint: Fingerprint
+
+
 class ReaderState(NamedTuple):
     """One reader's place in a pass, with the fingerprints that a resume is held against."""
 
@@ -127,6 +134,8 @@ class ReaderState(NamedTuple):
     errors: tuple[SkippedError, ...] = ()
     cursor: RowCursor | None = None
     """None while each batch is a chunk. Otherwise `chunks` counts those that are used up."""
+    full_print: FullPrint | None = None
+    """None unless the fingerprints of later chunks are thin."""
 
     @property
     def row_cursor(self) -> RowCursor:
@@ -148,7 +157,8 @@ class ReaderState(NamedTuple):
     @property
     def has_identifiers(self) -> bool:
         """Whether integers and text vary from chunk to chunk, and so say which rows these are."""
-        alike = [found for found in self.ahead if found.rows == self.ahead[0].rows]
+        later = self.ahead if self.full_print is None else (self.full_print.fingerprint,)
+        alike = [found for found in later if found.rows == later[0].rows]
         if alike and self.opening.rows == alike[0].rows:
             alike.append(self.opening)
         return len({found.discrete for found in alike}) > 1

@@ -344,7 +344,11 @@ class StreamPass(Pass):
 
     def _as_if_dealt(self, rows: int) -> range:
         """Where a batch's rows stand in their step, as if all streams had been dealt from one."""
-        layout, rank, streams = self._sharing.layout, self._sharing.topology.rank, self._stream.shape.streams
+        layout, rank, streams = (
+            self._sharing.layout,
+            self._sharing.topology.rank,
+            self._stream.shape.streams,
+        )
         if layout.split == "block":
             return range(rank * layout.batch_size, rank * layout.batch_size + rows)
         return range(rank, rank + rows * streams, streams)
