@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils import data
 
 from seekloader import DataLoader, DataWarning, StateError, Topology
-from seekloader.streams import chunks, ending
+from seekloader.streams import collating, ending
 from tests.support import streams
 from tests.support.data import flat, global_steps, loaders_of, take, through_json
 from tests.support.ranks import run_ranks
@@ -184,7 +184,7 @@ def doubles(rows):
 
 @pytest.mark.parametrize("cause", ["large rows", "rows that are changed"])
 def test_workers_that_have_not_kept_their_rows_are_resumed_once(cause, monkeypatch):
-    monkeypatch.setattr(chunks, "_MOST_KEPT", 0 if cause == "large rows" else 2**24)
+    monkeypatch.setattr(collating, "_MOST_KEPT", 0 if cause == "large rows" else 2**24)
     stream, sizes = Counted(lambda row: torch.tensor([row])), [4] * 6 + schedule(2)
     loader = DataLoader(stream, 4, num_workers=2, collate_fn=doubles)
     batches = [batch for _, batch, *_ in ramp(loader, sizes, limit=300)]
@@ -387,6 +387,17 @@ def test_dealt_rows_resume_on_any_ranks_and_batch_size(stream):
             loader.load_state_dict(state)
         rows += flat(global_steps(loaders, steps))
     assert rows == flat(global_steps(make(2, 2)))
+
+
+def test_a_skip_that_other_ranks_have_asked_for_is_made_at_their_size():
+    saved = DataLoader(streams.Plain(19), 3)
+    saved.skip(3)
+    saved.batch_size = 5
+    saved.skip(5)
+    loaders = loaders_of(2, streams.Plain(19), batch_size=2)
+    for loader in loaders:
+        loader.load_state_dict(through_json(saved.state_dict()))
+    assert global_steps(loaders) == in_turn([range(8, 19)], [4] * 3)
 
 
 def _own_streams(rank):

@@ -55,10 +55,14 @@ def fingerprint(rows: Sequence[Any], whole: bool = False) -> Fingerprint:
     return Fingerprint(count, crc32(b",".join(parts.discrete)), floats)
 
 
+def row_fingerprints(rows: Iterable[Any]) -> list[Fingerprint]:
+    return [fingerprint([row], whole=True) for row in rows]
+
+
 def thin_fingerprint(rows: Sequence[Any]) -> Fingerprint | None:
     """From the last row alone, if that is made of integers and short tensors. Else None.
 
-    Such rows are so quick to make that `fingerprint` would take a fifth of a batch's time. Most of
+    Such rows are so quick to make that `fingerprint` would take a sixth of a batch's time. Most of
     that goes to NumPy's view of a tensor, so this reads the bytes in place.
     """
     row, discrete, floats, has_tensor = rows[-1], 0, 0, False

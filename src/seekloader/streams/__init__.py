@@ -6,14 +6,14 @@ check that it got there. The loader's state holds those of the batches last hand
 
 In the loop's process:
 
-- `source` answers the loader, and `stream_pass` takes the readers' batches in turn.
+- `source` answers the loader, and `stream_pass` makes steps of the batches from `scheduling`.
 - `state` has the values that the ledger holds, and `saving` their saved form.
 - `ending` is how ranks with streams of their own agree on an epoch's last step.
 
 In each reader's:
 
-- `reader` replies with batches, which `chunks` reads ahead and collates. After a change of batch
-  size, `recutting` makes them from the chunks' rows.
+- `reader` replies with batches, which `chunks` reads ahead and `collating` makes. After a change of
+  batch size, `recutting` chooses their rows.
 - `opener` brings the dataset to the start of a pass, and `resuming` to a place in one.
 - `attributes` undoes what was read ahead of a dataset that has no state.
 

@@ -3,28 +3,30 @@
 import copy
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial, reduce
 from itertools import islice, repeat
 from operator import attrgetter
-from types import FunctionType, GeneratorType
+from types import GeneratorType
 from typing import Any, NamedTuple, TypeVar, cast
 
-from torch.utils.data import default_collate
-
 from seekloader.objects.plain import has_state
-from seekloader.objects.values import copy_of
-from seekloader.orders.dealing import Layout, RankSlice, Step, deal
+from seekloader.orders.dealing import Layout
 from seekloader.ranks.topology import Topology
-from seekloader.seeding.rng import get_streams, set_streams, where_generators_stand
+from seekloader.seeding.rng import where_generators_stand
 from seekloader.sources.epochs import Shifts, announce
-from seekloader.sources.fingerprints import Fingerprint, bytes_in, fingerprint, thin_fingerprint
+from seekloader.sources.fingerprints import (
+    Fingerprint,
+    fingerprint,
+    row_fingerprints,
+    thin_fingerprint,
+)
 from seekloader.streams.attributes import AttributeLog
+from seekloader.streams.collating import Collator, deal_rows
 from seekloader.streams.hugging_face import NestedStates
 from seekloader.streams.state import DatasetState, FullPrint, SkippedError
 from seekloader.streams.traits import StreamTraits
-from seekloader.workers.collate import makes_copies, quicker
 from seekloader.workers.options import Options
 from seekloader.workers.reader import ReadContext
 
@@ -35,7 +37,6 @@ _LOOKS = 3
 FULL_PRINTS = 64
 """After so many chunks, fingerprints may be thin. Saved states depend on it."""
 _LEAST_THINNED = 16  # rows of a chunk
-_MOST_KEPT = 2**24  # bytes of a chunk whose rows a worker keeps, in case the batch size changes
 _ANOTHER_TRY = 1_000_000_007  # added to a seed's place, so that draws that failed do not come again
 _CENSUS = range(4, 100_000)  # rows
 _FINGERPRINT = attrgetter("fingerprint")
@@ -95,30 +96,6 @@ class RawChunk(NamedTuple):
     rows: list[Any]
 
 
-class _Dealable(NamedTuple):
-    """A chunk as an epoch of one step, to be dealt like any other."""
-
-    rows: list[Any]
-    length: None = None
-
-    def reach(self, position: int) -> int:
-        return min(position, len(self.rows))
-
-    def batch_ends(self, position: int, count: int) -> Sequence[int]:
-        return ()
-
-    def take(self, positions: range) -> list[Any]:
-        return self.rows[positions.start : positions.stop : positions.step]
-
-
-def deal_rows(rows: list[Any], layout: Layout, rank: int) -> RankSlice | None:
-    """A rank's part of one step's rows. None if it has none."""
-    is_short = len(rows) < layout.batch_size * layout.world_size
-    if is_short and layout.drop_last:
-        return None
-    return deal(_Dealable(rows), Step(0, len(rows), is_short), layout, rank)
-
-
 class ChunkIterator:
     """It reads a few chunks ahead: to know which is the last, and for a resume to check."""
 
@@ -159,15 +136,12 @@ class ChunkIterator:
         self.log: AttributeLog | None = None
         """If it is set, it is told of each read."""
         self._errors, self._offset = deque(spec.errors), 0
-        self._size, self._in_worker = spec.size, in_worker
+        self._size = spec.size
         self.depth = -(-_ROWS_AHEAD // self._size)
         """How many chunks it reads ahead."""
         is_bounded = spec.layout is not None and not in_worker
         self.recent: deque[RawChunk] = deque(maxlen=self.depth if is_bounded else None)
         """The chunks that the loop may not have had yet, to be recut if the batch size changes."""
-        self.keep_rows: Callable[[list[Any]], list[Any]] | None = _shallow_copies
-        """What makes the rows in `recent` safe from `collate_fn`. None if that costs too much."""
-        self._has_probed = False
         self.full_print: FullPrint | None = None
         self._thins = spec.thins
         self.first_saved: DatasetState | None = None
@@ -175,17 +149,14 @@ class ChunkIterator:
         name = f"stream {spec.draws} {spec.reader}"
         seeder = partial(options.seeder, spec.seed, spec.epoch, owned=spec.owned)
         self._batch_seeder, self._sample_seeder = seeder(name), seeder(f"{name} sample")
-        self._collate_seeder = seeder(f"{name} collate {spec.rank}")
-        is_object = not isinstance(options.collate_fn, FunctionType)
-        self._may_make_generator = is_object and spec.owned and options.rng is not None
+        collate_seeder = seeder(f"{name} collate {spec.rank}")
+        self.collator = Collator(
+            options, context, in_worker, collate_seeder, self._batch_seeder, spec.owned
+        )
         self._holders: tuple[Any, Any] = (None, None)
         self._due: int | None = None
         self._looks = 0
         self._iterator: Any = None
-        self._context = context
-        collate_fn = quicker(options.collate_fn) if options.batching else options.collate_fn
-        self._collate_fn = options.timed(collate_fn)
-        self._fresh = makes_copies(options.collate_fn) and options.batching
 
         if left is not None:
             own, iterator = self._states(left)
@@ -353,12 +324,10 @@ class ChunkIterator:
         self.fill(unwanted)
         return chunk
 
-    # Collating.
-
     def _chunk(self, rows: list[Any], wanted: bool) -> Chunk | None:
-        layout, count, snapshot = self.spec.layout, self.count, None
+        layout, count, collator, snapshot = self.spec.layout, self.count, self.collator, None
         if len(self.head) < _ROWS_AHEAD:
-            self.head += _each(rows[: _ROWS_AHEAD - len(self.head)])
+            self.head += row_fingerprints(rows[: _ROWS_AHEAD - len(self.head)])
         found = self._fingerprint(rows, count)  # before collate_fn, which may change the rows
         if count == FULL_PRINTS:
             is_worth_it = len(rows) >= _LEAST_THINNED and thin_fingerprint(rows) is not None
@@ -366,9 +335,8 @@ class ChunkIterator:
             self.full_print = FullPrint(count, found) if self._thins else None
         if wanted and self._due is not None and count >= self._due and not self.ended:
             snapshot = self.snapshot()
-        if wanted and (keep := self._copy if layout is None else self.keep_rows):
-            kept = keep(rows)
-            self.recent.append(make(RawChunk, (count, found, snapshot, kept)))
+        if wanted and (keep := collator.copy if layout is None else collator.keep_rows):
+            self.recent.append(make(RawChunk, (count, found, snapshot, keep(rows))))
         if layout is None:
             return Chunk(count, found, None, range(0), 0, None, False)
         own, positions, padding, shared = rows, range(len(rows)), 0, layout.world_size > 1
@@ -379,61 +347,27 @@ class ChunkIterator:
         if not wanted:
             return Chunk(count, found, None, positions, padding, own, False)
         reseed = shared or self.options.rng == "sample"
-        if self._has_probed:
-            batch = self._collate(own, self._offset + count, reseed)
+        if collator.has_probed:
+            batch = collator.collate(own, self._offset + count, reseed)
         else:
-            batch = self._collate_and_probe(rows, own, count, reseed)
+            batch = collator.probe(rows, own, self._offset + count, reseed)
+            if collator.keep_rows is None:
+                self.recent.clear()
         return make(Chunk, (count, found, snapshot, positions, padding, batch, True))
 
     def _fingerprint(self, rows: list[Any], number: int) -> Fingerprint:
         thin = thin_fingerprint(rows) if self._thins and number > FULL_PRINTS else None
         return thin or fingerprint(rows, self.spec.whole)
 
-    def full_print_of(self, number: int) -> FullPrint | None:
-        """That of a chunk which has been read ahead, if its rows are at hand. Any thread may ask."""
-        rows = next((each.rows for each in self.recent.copy() if each.number == number), None)
+    def full_print_of(self, number: int, known: Fingerprint) -> FullPrint | None:
+        """That of a chunk that was read ahead, if its rows are at hand. Any thread may ask."""
+        found = (c.rows for c in self.recent.copy() if (c.number, c.fingerprint) == (number, known))
+        rows = next(found, None)
         return None if rows is None else FullPrint(number, fingerprint(rows, self.spec.whole))
 
-    def collate(self, rows: list[Any], number: int, reseed: bool = True) -> Any:
-        return self._collate(rows, self._offset + number, reseed)
-
-    def _collate(self, rows: list[Any], place: int, reseed: bool) -> Any:
-        if reseed and self.options.rng is not None:
-            self._collate_seeder.seed(place)
-        given = rows if self.options.batching else rows[0]
-        try:
-            if self._may_make_generator:
-                batch = self._collate_first(given, place, reseed)
-            else:
-                batch = self._collate_fn(given)
-        except StopIteration as error:
-            raise RuntimeError("collate_fn raised StopIteration") from error
-        return self._context.keep(batch, self._fresh)
-
-    def _collate_first(self, given: Any, place: int, reseeded: bool) -> Any:
-        """Some collators make their generator at their first call. That call is made again."""
-        noise, streams = self.options.noise, get_streams()
-        known, spare = len(noise.found()), self._copy(given)
-        batch, self._may_make_generator = self._collate_fn(given), False
-        noise.forget()
-        if len(noise.found()) <= known:
-            return batch
-        (self._collate_seeder if reseeded else self._batch_seeder).seed(place)
-        set_streams(streams)
-        return self._collate_fn(spare)
-
-    def _collate_and_probe(self, rows: list[Any], own: list[Any], number: int, reseed: bool) -> Any:
-        """The first batch shows how `collate_fn` treats its rows, and how large they are."""
-        fits = not self._in_worker or bytes_in(rows[0]) * self._size <= _MOST_KEPT
-        watched = rows.copy() if fits and self.options.collate_fn is not default_collate else []
-        before, batch = _each(watched), self.collate(own, number, reseed)
-        if fits and _each(watched) == before:
-            self.keep_rows = list.copy
-        elif not fits or _each(self.recent[-1].rows) != before:
-            self.keep_rows = None
-            self.recent.clear()
-        self._has_probed = True
-        return batch
+    def collate(self, rows: list[Any], number: int) -> Any:
+        """For a chunk that was passed over, and has turned out to be the last."""
+        return self.collator.collate(rows, self._offset + number, reseed=True)
 
     # Once the batch size has changed.
 
@@ -445,7 +379,7 @@ class ChunkIterator:
         if self.spec.layout is not None:
             if any(self._fingerprint(c.rows, c.number) != c.fingerprint for c in self.recent):
                 return False  # The dataset has written later rows into the same memory.
-            self.recent = deque(each._replace(rows=self._copy(each.rows)) for each in self.recent)
+            self.recent = deque(c._replace(rows=self.collator.copy(c.rows)) for c in self.recent)
             self.spec = self.spec._replace(layout=None)
             if self.error_place.collating:
                 self.error = None
@@ -462,20 +396,12 @@ class ChunkIterator:
             self.error, self.error_place = error, SkippedError(self.count, False)
         return None
 
-    def collate_recut(self, rows: list[Any], turn: int) -> Any:
-        """A worker's rows may have to be collated again, and must stay as they are."""
-        is_safe = not self._in_worker or self.options.collate_fn is default_collate
-        return self._collate(rows if is_safe else self._copy(rows), turn, reseed=True)
-
     def forget(self, chunks: int) -> None:
         """The loop has had all the rows of so many."""
         while self.recent and self.recent[0].number <= chunks:
             self.recent.popleft()
         if self.log is not None:
             self.log.needed = chunks
-
-    def _copy(self, rows: Any) -> Any:
-        return copy_of(rows, shared=self.options.dataset)
 
     # The dataset's own state.
 
@@ -504,12 +430,3 @@ def _transformed(transform: Callable[[Any], Any], row: Any) -> Any:
         return transform(row)
     except StopIteration as error:  # It would be taken for the stream's end.
         raise RuntimeError("transform raised StopIteration") from error
-
-
-def _each(rows: list[Any]) -> list[Fingerprint]:
-    return [fingerprint([row], True) for row in rows]
-
-
-def _shallow_copies(rows: list[Any]) -> list[Any]:
-    """Enough for a `collate_fn` that takes a label out of each row."""
-    return [row.copy() if type(row) in (dict, list) else row for row in rows]

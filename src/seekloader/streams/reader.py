@@ -113,10 +113,10 @@ class StreamReader(Reader):
             opener.close()
 
     def with_full_print(self, state: ReaderState) -> ReaderState:
-        """For a state that is being saved: a resume by the dataset's state rests on the next chunk."""
-        if state.full_print is None or (running := self._running) is None:
+        """For a state that is saved: the dataset's own state is checked by the next chunk."""
+        if state.full_print is None or not state.ahead or (running := self._running) is None:
             return state
-        found = running.chunks.full_print_of(state.chunks + 1)
+        found = running.chunks.full_print_of(state.chunks + 1, state.ahead[0])
         return state if found is None else state._replace(full_print=found)
 
     def _reply_to(self, task: ReaderTask) -> Iterator[Reply]:
@@ -170,7 +170,7 @@ class StreamReader(Reader):
         opener, (chunks, state, sample, _), last = self.opener, running, start
         carryover, count, opening, past = state.carryover, state.chunks, state.opening, state.past
         sampled, unseeded, errors = state.sampled, state.unseeded, state.errors
-        ahead, number, drops_rows = chunks.ahead, 0, chunks.keep_rows is None
+        ahead, number, drops_rows = chunks.ahead, 0, chunks.collator.keep_rows is None
         report = BatchReport(range(0), 0, tuple(running.warnings), chunks.drew, drops_rows, sample)
         while ahead:
             number, found, saved, positions, padding, batch, collated = chunk = ahead.popleft()
@@ -227,7 +227,7 @@ class StreamReader(Reader):
         while own is not None and not rows.is_stuck:
             turn = last._replace(cursor=rows.cursor).turns + 1
             try:
-                batch = chunks.collate_recut(own.indices, turn)
+                batch = chunks.collator.collate_kept(own.indices, turn)
             except Exception as error:
                 yield from self._fail(chunks, last, error, rows.after_failure())
             rows.advance()

@@ -10,7 +10,8 @@ from itertools import islice
 from typing import Any
 
 from seekloader.orders.dealing import Layout, RankSlice
-from seekloader.streams.chunks import ChunkIterator, RawChunk, deal_rows
+from seekloader.streams.chunks import ChunkIterator, RawChunk
+from seekloader.streams.collating import deal_rows
 from seekloader.streams.resuming import ReplayLog
 from seekloader.streams.state import ReaderState, RowCursor
 

@@ -97,7 +97,9 @@ def by_state(
     tried = []
     for lag in (0, 1, 0):
         chunks, found = attempt(lag)
-        if found == state.ahead and (full is None or chunks.full_print_of(full.number) == full):
+        # A worker may not have kept the rows. The thin fingerprint then has to do.
+        seen = full and found and chunks.full_print_of(full.number, found[0])
+        if found == state.ahead and (not seen or seen == full):
             rows = chunks.head
             is_in_run = state.full_print is not None or (len(rows) > 1 and rows[0] == rows[1])
             if is_in_run and not (lag or traits.repeatable):

@@ -1,6 +1,6 @@
 """The source for iterable datasets."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Sized
 from contextlib import suppress
 from fractions import Fraction
 from functools import partial
@@ -14,9 +14,6 @@ from seekloader.objects.plain import from_plain, to_plain
 from seekloader.orders.dealing import Layout, count_steps
 from seekloader.ranks.binding import Binding
 from seekloader.ranks.store import board_of
-from seekloader.sources.iterator import Batches
-from seekloader.sources.preview import copy_source
-from seekloader.sources.resizing import rebuild_with
 from seekloader.sources.run import Run, Settings
 from seekloader.sources.source import (
     Draft,
@@ -35,12 +32,11 @@ from seekloader.sources.source import (
 )
 from seekloader.state.format import State
 from seekloader.state.history import Place
-from seekloader.state.ledger import Entry, Ledger
+from seekloader.state.ledger import Ledger
 from seekloader.streams import saving
-from seekloader.streams.ending import EndAgreements, EndRule
+from seekloader.streams.ending import EndRule
 from seekloader.streams.hugging_face import hugging_face_traits
-from seekloader.streams.opener import StreamOpener
-from seekloader.streams.reader import StreamReader
+from seekloader.streams.scheduling import StreamReaders
 from seekloader.streams.state import StreamShape, StreamState
 from seekloader.streams.stream_pass import StreamPass
 from seekloader.streams.traits import PipeTraits, Sharing, Splitter, StreamTraits
@@ -54,16 +50,11 @@ class StreamSource(Source):
         _refuse_replacing(settings.max_errors)
         self.run = Run(dataset, settings, Ledger(), Binding())
         self.traits = _traits_of(dataset)
-        self.agreements = EndAgreements()
-        self.has_drawn = False
-        """Whether the latest pass began by drawing from the global generators."""
-        self._dataset, self._persistent = dataset, settings.persistent_workers
+        self._dataset, self._readers = dataset, StreamReaders(self.run, self.traits)
         self._asks_rows = settings.split is not None
         self._saved_splitter: str | None = None  # A loaded run goes on split as it was,
         self._was_padded = False  # and padded if it was.
         self._unread: Any = None  # the dataset's own state before the first pass
-        self._own_reader: StreamReader | None = None  # of this process's copy of the dataset
-        self._integers: dict[str, int] | None = None  # among its attributes, as the open pass began
         self._is_split()
         self.run.binding.given_split = settings.shard
         self.run.binding.drawn.kind = type(dataset).__name__
@@ -106,12 +97,6 @@ class StreamSource(Source):
             rule = "shortest" if settings.drop_last else "longest" if self._pads else "equal"
         return Sharing(run.topology, splitter, layout, shape, rule)
 
-    def resized(self, sharing: Sharing) -> Sharing:
-        """A running pass's sharing, at the batch size that holds now."""
-        size = self.run.rank_batch_size(self.run.settings.batch_size or 1)
-        shape = sharing.shape._replace(rows=size * sharing.layout.world_size)
-        return sharing._replace(layout=sharing.layout._replace(batch_size=size), shape=shape)
-
     @property
     def _pads(self) -> bool:
         asked = self.run.settings.tail == "pad" or self.run.settings.pads_streams
@@ -136,7 +121,7 @@ class StreamSource(Source):
             sharing.layout,
             splits=sharing.splitter != "dataset",
             per_rank=sharing.per_rank,
-            follows_seed=bool(reads_all and (self.traits.shuffles or self.has_drawn)),
+            follows_seed=bool(reads_all and (self.traits.shuffles or self._readers.has_drawn)),
             ambiguous="a stream",
             is_uneven=not sharing.in_step,
         )
@@ -163,7 +148,7 @@ class StreamSource(Source):
         if sharing.splitter != "dataset":
             facts["seed"] = self.run.binding.seed
         if sharing.splitter == "loader" and sharing.in_step:
-            readers = self.stream_at(entry, place, sharing).readers
+            readers = self._readers.stream_at(entry, place, sharing).readers
             facts["samples so far"] = [reader.past for reader in readers]
         return facts
 
@@ -216,65 +201,25 @@ class StreamSource(Source):
         self._keep_integers()
         if not run.ledger.progress.passes:
             self._unread = self._own_state()
-        if not self.agreements.is_interrupted:
-            self.agreements.leave()
-        self.agreements.is_interrupted, self._persistent = False, options.persistent_workers
+        if not self._readers.agreements.is_interrupted:
+            self._readers.agreements.leave()
+        self._readers.agreements.is_interrupted, self._readers.persists = (
+            False,
+            options.persistent_workers,
+        )
         if problem := _lacks_group(sharing):
             run.ledger.notices.warn_once("no group", problem)
         run.executor.begin(options)
         run.ledger.begin()
         compares = run.compares_ranks and run.ledger.progress.open
-        return StreamPass(self, options, sharing, self._pass_facts(sharing) if compares else None)
-
-    def end_pass(self, finished: bool) -> None:
-        if finished:
-            self._integers = None
-        if self._own_reader is not None:
-            self._own_reader.close()
-        self.agreements.end_pass()
-        self.run.executor.end()
-
-    def reader(self, options: Options, in_workers: bool) -> StreamReader:
-        """One for workers to copy, or the one that knows what this process's dataset has done."""
-        own, new = self._own_reader, StreamReader(StreamOpener(self.traits, options, in_workers))
-        if not in_workers:
-            self._own_reader = own or new
-            self._own_reader.opener.options = options
-            return self._own_reader
-        if own is not None:
-            own.close()
-            own.opener.rewind()
-            self._own_reader = None
-        return new
-
-    def outlives_pass(self, readers: int) -> bool:
-        """Whether what a pass leaves in the dataset is there for the next."""
-        in_workers = self.run.settings.num_workers or readers > 1
-        return self.traits.carries and (self._persistent or not in_workers)
-
-    def stream_at(self, entry: Entry, place: Place, sharing: Sharing) -> StreamState:
-        """The furthest that the readers are known to have got on their way to `place`."""
-        stream: StreamState | None = entry.readers_at(place)
-        if stream is None:
-            return StreamState.blank(place.epoch, sharing.shape)
-        if stream.epoch != place.epoch or stream.position > place.position:
-            stream, place = self._after(stream, place.epoch), Place(place.epoch)
-        return self._fitter(sharing).fit(stream, place)
-
-    def _after(self, stream: StreamState, epoch: int) -> StreamState:
-        """The start of the pass that follows."""
-        has_place = self.traits.stateful or not stream.has_saved  # An iterator's is gone with it.
-        return stream.followed_by(epoch, has_place and self.outlives_pass(len(stream.readers)))
-
-    def _fitter(self, sharing: Sharing) -> saving.StateFitter:
-        notices, checks = self.run.ledger.notices, self.run.settings.checks
-        return saving.StateFitter(sharing, self.traits, notices, checks)
+        facts = self._pass_facts(sharing) if compares else None
+        return StreamPass(self, self._readers, options, sharing, facts)
 
     # Side passes.
 
     def shared_with_copy(self, options: Options) -> StandIns:
         """Without workers, a second iterator needs a dataset of its own."""
-        if options.num_workers and self._own_reader is None:
+        if options.num_workers and self._readers.own is None:
             return as_is(options.dataset)
         return shallow(self._dataset) if self.traits.repeatable else {}
 
@@ -285,25 +230,11 @@ class StreamSource(Source):
         attributes = getattr(self._dataset, "__dict__", {})
         if not self.run.is_copy:
             held = {**vars(type(self._dataset)), **attributes}.items()
-            self._integers = {n: value for n, value in held if type(value) is int and n[:2] != "__"}
-        elif self._own_reader is not None and self._integers:
-            attributes.update(self._integers)
-
-    def rows_again(self, options: Options, epoch: int, size: int) -> Iterator[tuple[Any, range]]:
-        """This rank's rows over and over, in batches of `size`."""
-        has_rows = True
-        while has_rows:
-            try:
-                other, own = copy_source(self, options)
-            except RuntimeError:  # It holds a file or a lock, which the run's pass is done with.
-                other, own = copy_source(self, options, shallow_dataset=True)
-            rebuild_with(other.run, size)
-            other.run.settings.divides_batch = has_rows = False
-            other.move(Seek(epoch, 0))
-            for batch in Batches(other, own):
-                has_rows, latest = True, other.run.ledger.entry.latest
-                assert latest is not None
-                yield batch, range(len(latest.positions))
+            self._readers.integers = {
+                n: value for n, value in held if type(value) is int and n[:2] != "__"
+            }
+        elif self._readers.own is not None and self._readers.integers:
+            attributes.update(self._readers.integers)
 
     # Moves.
 
@@ -331,7 +262,7 @@ class StreamSource(Source):
         if not (place := self.place()).position:
             return
         entry, sharing = self.run.ledger.entry, self._sharing()
-        stream = self.stream_at(entry, place, sharing)
+        stream = self._readers.stream_at(entry, place, sharing)
         if why := sharing.why_size_is_fixed(len(stream.readers)):
             raise ValueError(f"The batch size cannot change in mid-epoch. {why}")
         if self.traits.unrepeatable:
@@ -347,7 +278,11 @@ class StreamSource(Source):
         origin = entry.progress.place_to_move_from
         stream: StreamState | None = entry.readers_at(origin)
         if position and stream is not None and origin.epoch == epoch == stream.epoch:
-            known = self.stream_at(entry, origin, self._sharing()) if origin.position else stream
+            known = (
+                self._readers.stream_at(entry, origin, self._sharing())
+                if origin.position
+                else stream
+            )
             if known.changes:
                 return self._seek_in_resized(known, origin, position)
         if position and (epoch, position) != (origin.epoch, origin.position):
@@ -355,7 +290,7 @@ class StreamSource(Source):
         if stream is not None and stream.epoch == epoch:
             stream = stream.rewound()
         elif stream is not None:
-            stream = self._after(stream, epoch) if epoch else None
+            stream = self._readers.after(stream, epoch) if epoch else None
         if (
             stream is not None
             and position
@@ -380,11 +315,13 @@ class StreamSource(Source):
             entry = self.run.ledger.entry
             origin = entry.progress.place_to_move_from
             position = whole_number("position", origin.position + samples)
-            self._jump(origin.epoch, position, self.stream_at(entry, origin, self._sharing()))
+            self._jump(
+                origin.epoch, position, self._readers.stream_at(entry, origin, self._sharing())
+            )
 
     def _jump(self, epoch: int, position: int, stream: StreamState | None) -> None:
         self.run.ledger.jump(epoch, position, readers=stream)
-        self.agreements.leave()
+        self._readers.agreements.leave()
 
     def _need_whole_steps(self, what: str, name: str, samples: int) -> None:
         self.run.need_order(what)
@@ -403,10 +340,9 @@ class StreamSource(Source):
         place = entry.progress.place
         if (known := entry.readers_at(place)) and known.position:
             sharing = sharing._replace(shape=known.step_shape)
-        stream = self.stream_at(entry, place, sharing)
-        reader = self._own_reader
-        if reader is not None and entry.latest is not None and len(stream.readers) == 1:
-            stream = stream._replace(readers=(reader.with_full_print(stream.readers[0]),))
+        stream = self._readers.stream_at(entry, place, sharing)
+        if (reader := self._readers.own) is not None:
+            stream = stream._replace(readers=tuple(map(reader.with_full_print, stream.readers)))
         saved = saving.SavedStream(run.binding.seed, place, stream, pads=self._pads)
         if not place.step:
             unread = None if entry.progress.passes else self._own_state()
@@ -437,7 +373,7 @@ class StreamSource(Source):
         before, self._saved_splitter = self._saved_splitter, saving.splitter_of(state)
         was_drawn = binding.drawn.value is not None
         try:
-            fitter = self._fitter(self._sharing())
+            fitter = self._readers.fitter(self._sharing())
             saved = fitter.load(state, run.topology, partial(self._own_seed, state))
         except BaseException:
             self._saved_splitter = before
@@ -446,11 +382,11 @@ class StreamSource(Source):
             raise
         if saved.unread is not None and self._own_state() != saved.unread:
             self._dataset.load_state_dict(from_plain(saved.unread))
-            self._own_reader, self._unread = None, saved.unread
+            self._readers.own, self._unread = None, saved.unread
             run.executor.stop()
         if saved.seed is not None:
             binding.restore_seed(saved.seed, binding.has_own_seed and not state.draws_by_rank)
-        self.agreements.leave()
+        self._readers.agreements.leave()
         self._was_padded = saved.pads
         run.ledger.restore(saved.place, saved.stream)
 

@@ -1,11 +1,10 @@
 """One pass over a stream: take each batch, and learn whether it is the last on all ranks."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
-from itertools import islice, repeat
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import Any
 
 from seekloader.objects.values import copy_of
 from seekloader.orders.dealing import Step
@@ -14,132 +13,37 @@ from seekloader.ranks.topology import ALONE, Topology
 from seekloader.sources.committing import recorded
 from seekloader.sources.epochs import Shifts, announce
 from seekloader.sources.fingerprints import Fingerprint, without_floats
-from seekloader.sources.source import Facts, Offer, Pass
+from seekloader.sources.iterator import Batches
+from seekloader.sources.preview import copy_source
+from seekloader.sources.resizing import rebuild_with
+from seekloader.sources.source import Facts, Offer, Pass, Seek, Source
 from seekloader.state.history import Place
 from seekloader.state.ledger import BatchInfo
 from seekloader.streams.chunks import ChunkSpec, make
 from seekloader.streams.ending import EndAgreement
 from seekloader.streams.reader import ReaderTask
-from seekloader.streams.state import ReaderState, RowCursor, SkippedError, StreamState
+from seekloader.streams.scheduling import RoundRobin, StreamReaders
+from seekloader.streams.state import ReaderState, StreamState
 from seekloader.streams.traits import Sharing
 from seekloader.workers.options import Options
-from seekloader.workers.reader import Plan, Result
-
-if TYPE_CHECKING:
-    from seekloader.streams.source import StreamSource
+from seekloader.workers.reader import Result
 
 _LONGEST_RUN_OUT = 256  # batches
 
 
-class RoundRobin:
-    """The readers' batches in torch's order: each reader in turn, less those that have ended."""
-
-    def __init__(self, stream: StreamState, in_order: bool) -> None:
-        self.states = list(stream.readers)
-        """Each reader's, after the results that have been taken."""
-        self.results: Iterator[Result] = iter(())
-        self.recut_at: int | None = None
-        """The rows of a step, if the readers have been told to recut their chunks."""
-        self.drew = self.drops_rows = False
-        self.sample: Fingerprint | None = None
-        self.failed: tuple[int, SkippedError | RowCursor] | None = None
-        """The reader whose error has been raised, and where."""
-        self._running = [number for number, each in enumerate(self.states) if not each.has_ended]
-        self._waiting: list[deque[Result]] = [deque() for _ in self.states]
-        self._in_order = in_order
-        self._error: Exception | None = None
-
-    def plan(self, load: Callable[[int], int], in_workers: bool) -> Plan:
-        """Asks for batches while any reader runs. Out of order, the one with the least `load`."""
-        running, states = self._running, self.states  # The plan must not hold what holds it.
-        in_order = self._in_order
-
-        def requests() -> Plan:
-            while running:
-                for reader in running.copy() if in_order else [min(running, key=load)]:
-                    yield reader, states[reader].chunks
-
-        return requests() if in_workers else repeat((0, 0))
-
-    @property
-    def is_running(self) -> bool:
-        return bool(self._running)
-
-    def take(self) -> Result | None:
-        while self._running:
-            if len(self.states) == 1 and not self._waiting[0] and self._error is None:
-                reader, result = 0, next(self.results)
-            else:
-                reader = self._whose_turn()
-                while not self._waiting[reader]:
-                    self._receive()
-                    reader = reader if self._in_order else self._whose_turn()
-                result = self._waiting[reader].popleft()
-            self._count(result)
-            if result.note.positions:
-                return result
-            while result.note.error_place is not None:  # The error is that reader's next answer.
-                self.failed = reader, result.note.error_place
-                self._receive()
-        return None
-
-    def has_more(self) -> bool:
-        """Whether `take` has another batch, or an error to raise."""
-        try:
-            while self._running:
-                # A reader says when it has ended. One is in doubt only before its first batch at
-                # this size.
-                for reader in self._running:
-                    state, size = self.states[reader], self.recut_at
-                    if state.chunks if size is None else state.row_cursor.size == size:
-                        return True
-                while not self._waiting[reader := self._running[0]]:
-                    self._receive()
-                if (report := self._waiting[reader][0].note).positions or report.error_place:
-                    return True
-                self._count(self._waiting[reader].popleft())
-        except Exception as error:
-            self._error = error
-            return True
-        return False
-
-    def close(self) -> None:
-        self.results, self._error = iter(()), None
-        for waiting in self._waiting:
-            waiting.clear()
-
-    def _whose_turn(self) -> int:
-        running, states = self._running, self.states
-        if len(running) == 1:
-            return running[0]
-        if not self._in_order:
-            return max(running, key=lambda reader: len(self._waiting[reader]))
-        return min(running, key=lambda reader: states[reader].turns)
-
-    def _receive(self) -> None:
-        if self._error is not None:
-            raise self._error
-        result = next(self.results)
-        self._waiting[result.worker].append(result)
-
-    def _count(self, result: Result) -> None:
-        self.states[result.worker] = state = result.state.state
-        if (report := result.note).drew or report.drops_rows or state.chunks <= 1:
-            self.drops_rows |= report.drops_rows
-            self.drew |= report.drew
-            self.sample = self.sample or report.sample
-        if state.next_carryover is not None:
-            self._running.remove(result.worker)
-
-
 class StreamPass(Pass):
-    """The iterator alone holds it. What has to outlast a pass is kept by the source."""
+    """The iterator alone holds it. What has to outlast a pass is in `readers`."""
 
     def __init__(
-        self, source: "StreamSource", options: Options, sharing: Sharing, facts: Facts | None
+        self,
+        source: Source,
+        readers: StreamReaders,
+        options: Options,
+        sharing: Sharing,
+        facts: Facts | None,
     ) -> None:
         self._source, self._run, self._ledger = source, source.run, source.run.ledger
-        self._options, self._sharing, self._facts = options, sharing, facts
+        self._readers, self._options, self._sharing, self._facts = readers, options, sharing, facts
         self._epoch = self._ledger.progress.cursor.epoch
         self._stream = StreamState.blank(self._epoch, sharing.shape)  # as planned or last offered
         self._next_step: int | None = None  # while the readers that have made the last offer run
@@ -154,8 +58,9 @@ class StreamPass(Pass):
 
     def steps(self) -> Iterator[Offer]:
         entry, before, turns = self._ledger.entry, self._stream, self._turns
-        place, self._sharing = entry.progress.cursor, self._source.resized(self._sharing)
-        self._stream = stream = self._source.stream_at(entry, place, self._sharing)
+        size = self._run.rank_batch_size(self._run.settings.batch_size or 1)
+        place, self._sharing = entry.progress.cursor, self._sharing.with_batch_size(size)
+        self._stream = stream = self._readers.stream_at(entry, place, self._sharing)
         (self._ledger.note if entry.before_peek else self._ledger.start_readers)(stream)
         self._padding = None
         # After a new batch size or a skip, the readers go on. Others would have to be resumed.
@@ -180,14 +85,14 @@ class StreamPass(Pass):
         return self._facts
 
     def interrupt(self) -> None:
-        self._source.agreements.is_interrupted = True
+        self._readers.agreements.is_interrupted = True
         self._run.executor.stop()
         self.close(finished=False)
 
     def skip_failed(self) -> bool:
         """As with torch's iterator: the rows read for the failed batch are dropped."""
         ledger, turns, self._turns = self._ledger, self._turns, None
-        self._source.agreements.is_interrupted = False
+        self._readers.agreements.is_interrupted = False
         stream: StreamState | None = ledger.entry.readers
         if turns is not None and turns.failed is not None and stream is not None:
             readers, (number, error) = list(stream.readers), turns.failed
@@ -208,7 +113,7 @@ class StreamPass(Pass):
 
     def close(self, finished: bool) -> None:
         self._drop_batches()
-        self._source.end_pass(finished)
+        self._readers.end_pass(finished)
 
     def _drop_batches(self) -> None:
         self._filler = self._padding = self._next_step = None
@@ -218,37 +123,36 @@ class StreamPass(Pass):
     # Starting.
 
     def _join_ranks(self, place: Place) -> EndAgreement | None:
-        sharing, rule, agreements = self._sharing, self._sharing.rule, self._source.agreements
+        sharing, rule, agreements = self._sharing, self._sharing.rule, self._readers.agreements
         if self._run.is_copy or rule is None:
             agreements.leave()
             return None
         # The name keeps other loaders apart. Ranks whose data depends on it must find each other
         # though they differ in batch size, or one has run the loader alone and moved its epoch.
         which = {"equal": f"{place.epoch}/{sharing.layout.batch_size}", "longest": place.epoch}
-        name, base = f"{self._source.traits.name}/{which.get(rule)}", self._step_in_epoch()
+        name, base = f"{self._readers.traits.name}/{which.get(rule)}", self._step_in_epoch()
         return agreements.join(sharing.topology, name, place.epoch, base, rule)
 
     def _start_readers(self, turns: RoundRobin, is_first: bool = False) -> None:
         """At the size that is due. As many finish an epoch as began it, whatever `num_workers`."""
         run, options, sharing = self._run, self._options, self._sharing
-        stream, (rank, world_size) = (
-            self._readers(turns),
-            (sharing.topology.rank, sharing.topology.world_size),
+        stream, rank, world_size = (
+            self._state(turns),
+            sharing.topology.rank,
+            sharing.topology.world_size,
         )
         count, change = len(stream.readers), stream.reached
         rows = stream.shape.rows if change is None else change.rows
         layout = sharing.layout._replace(batch_size=rows // sharing.layout.world_size)
-        if (
-            rows % layout.world_size
-        ):  # Other ranks were to pass over these steps. None is handed on.
+        if rows % layout.world_size:  # These steps are passed over, at a size of other ranks'.
             layout = layout._replace(batch_size=rows, world_size=1, split="stride")
-        reads_all = self._source.traits.reads_all(sharing.splitter, world_size)
+        reads_all = self._readers.traits.reads_all(sharing.splitter, world_size)
         spec = ChunkSpec(
             run.binding.seed,
             self._epoch,
             stream.shape.rows,
             layout if change is None else None,
-            sharing.dealt_rank % layout.world_size,
+            sharing.dealt_rank,
             ranks=Topology(rank, world_size) if sharing.splitter == "kind" else ALONE,
             draws=0 if reads_all else run.binding.noise_rank,
             shifts=self._shifts,
@@ -262,7 +166,7 @@ class StreamPass(Pass):
             for n, state in enumerate(stream.readers)
         ]
         in_workers = options.num_workers > 0 or count > 1
-        reader = self._source.reader(options, in_workers)
+        reader = self._readers.reader(options, in_workers)
         if in_workers and is_first:  # This copy first. If workers share its epoch, none may race.
             announce(options, spec.seed, spec.epoch, spec.shifts)
         turns.close()
@@ -278,7 +182,7 @@ class StreamPass(Pass):
         """Pass over the batches before the cursor, each at its own size, and say how far."""
         position, passed = self._ledger.progress.cursor.position, None
         while True:
-            stream = self._readers(turns)
+            stream = self._state(turns)
             if (change := stream.reached) and change.rows != turns.recut_at and turns.is_running:
                 self._start_readers(turns)
             if stream.position >= position or not (result := turns.take()):
@@ -304,7 +208,7 @@ class StreamPass(Pass):
                 report, happens, more = result.note, True, turns.has_more()
                 if report.warnings or report.census or result.state.state.batches == 1:
                     self._inspect(result, states)
-            self._source.has_drawn, last = turns.drew, not more
+            self._readers.has_drawn, last = turns.drew, not more
             if agreement is not None:
                 can_step = happens or (pads and any(state.batches for state in states))
                 in_epoch = self._step_in_epoch()
@@ -319,7 +223,7 @@ class StreamPass(Pass):
                 holder, positions, padding = result.holder, report.positions, report.padding
                 if pads and not (more or last):
                     self._filler = copy_of(holder[0]), positions
-            stream = self._readers(turns)
+            stream = self._state(turns)
             if streams > 1:
                 start, position = position, position + shape.stride
                 positions = self._as_if_dealt(len(positions))
@@ -335,7 +239,7 @@ class StreamPass(Pass):
             yield make(Offer, (holder, info, self._next_epoch(turns) if last else self._stream))
             start = position
 
-    def _readers(self, turns: RoundRobin) -> StreamState:
+    def _state(self, turns: RoundRobin) -> StreamState:
         epoch, shape, _, changes = self._stream
         return make(StreamState, (epoch, shape, tuple(turns.states), changes))
 
@@ -354,17 +258,17 @@ class StreamPass(Pass):
         return range(rank, rank + rows * streams, streams)
 
     def _next_epoch(self, turns: RoundRobin) -> StreamState:
-        stateful = self._source.traits.stateful
+        stateful = self._readers.traits.stateful
         midway = (
             s for s in turns.states if not s.has_ended and (stateful or s.carryover.remembers)
         )
-        if self._source.outlives_pass(len(turns.states)) and any(midway):
+        if self._readers.outlives_pass(len(turns.states)) and any(midway):
             # Another rank ended first. This dataset, too, may do something at the end of a pass.
             with suppress(Exception):
                 for _ in range(_LONGEST_RUN_OUT):
                     if turns.take() is None:
                         break
-        return self._readers(turns).followed_by(self._epoch + 1)
+        return self._state(turns).followed_by(self._epoch + 1)
 
     @property
     def _pads(self) -> bool:
@@ -391,7 +295,7 @@ class StreamPass(Pass):
                     "last_batch.padding counts. Give the ranks equal parts, pass drop_last=True to "
                     'end with the shortest, or pass tail="pad" to accept this.',
                 )
-            again = self._source.rows_again(self._options, self._epoch, size)
+            again = _rows_again(self._source, self._options, self._epoch, size)
             self._padding = islice(again, max(self._step_in_epoch() - first, 0), None)
         return next(self._padding, None)
 
@@ -410,7 +314,7 @@ class StreamPass(Pass):
         )
         if repeats or report.census in self._censuses:
             raise RuntimeError(
-                f"Several workers yield the same samples of {self._source.traits.name}, so an "
+                f"Several workers yield the same samples of {self._readers.traits.name}, so an "
                 "epoch repeats them. Split the data in __iter__ by "
                 "torch.utils.data.get_worker_info(), or use num_workers=1. If that is what you "
                 "mean, pass checks=False."
@@ -434,3 +338,22 @@ class StreamPass(Pass):
         ours, theirs = (without_floats((s.opening, *s.ahead)) for s in (state, other))
         has_noise = drew or bool(self._options.noise.found())
         return state.has_identifiers and ours == theirs and has_noise
+
+
+def _rows_again(
+    source: Source, options: Options, epoch: int, size: int
+) -> Iterator[tuple[Any, range]]:
+    """This rank's rows over and over, in batches of `size`."""
+    has_rows = True
+    while has_rows:
+        try:
+            other, own = copy_source(source, options)
+        except RuntimeError:  # It holds a file or a lock, which the run's pass is done with.
+            other, own = copy_source(source, options, shallow_dataset=True)
+        rebuild_with(other.run, size)
+        other.run.settings.divides_batch = has_rows = False
+        other.move(Seek(epoch, 0))
+        for batch in Batches(other, own):
+            has_rows, latest = True, other.run.ledger.entry.latest
+            assert latest is not None
+            yield batch, range(len(latest.positions))

@@ -43,6 +43,10 @@ class Sharing(NamedTuple):
         """Whether all ranks take the same steps."""
         return self.layout.tail != "exact" or (self.shape.streams == 1 and self.layout.drop_last)
 
+    def with_batch_size(self, size: int) -> "Sharing":
+        shape = self.shape._replace(rows=size * self.layout.world_size)
+        return self._replace(layout=self.layout._replace(batch_size=size), shape=shape)
+
     def why_size_is_fixed(self, readers: int) -> str | None:
         """Why the batch size cannot change in an epoch that so many readers have begun."""
         if self.in_step or self.layout.world_size == 1 or readers == 1:
