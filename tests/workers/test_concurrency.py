@@ -16,7 +16,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from seekloader import DataLoader
+from seekloader import DataLoader, check_loader
 from seekloader.workers import concurrency, event_loop
 from tests.support.data import Countdown, Rows, flat, take, through_json
 from tests.workers.test_workers import eventually
@@ -377,6 +377,24 @@ def test_async_reads_keep_their_loop_and_their_tasks_end_with_the_loader():
 def test_an_async_dataset_asks_for_concurrency(dataset, arguments):
     with pytest.raises(TypeError, match=r"async def.*concurrency="):
         list(DataLoader(dataset, 2, **arguments))
+
+
+def test_async_parts_of_a_row_are_awaited():
+    dataset = data.StackDataset(one=AsyncLate(4), other=Late(4), third=AsyncLate(4))
+    (batch,) = DataLoader(dataset, 4, concurrency=4)
+    assert [part.tolist() for part in batch.values()] == [[0, 1, 2, 3]] * 3
+    with pytest.raises(TypeError, match="async def"):
+        list(DataLoader(dataset, 4))
+
+
+@pytest.mark.parametrize("kind", [Late, AsyncLate])
+def test_the_audit_follows_its_rows(kind):
+    def build():
+        return DataLoader(kind(24), 4, True, seed=0, shard=True, concurrency=8, transform=Augment())
+
+    report = check_loader(build)
+    assert report.ok, report
+    assert "not checked" not in str(report)
 
 
 def test_a_collate_fn_may_still_run_the_coroutines_itself():

@@ -159,7 +159,7 @@ class Fetcher(Reader):
             return Reply(None, None, Failure(explain(error, f"while collating {self.name(job)}")))
         finally:
             if self._may_be_async:
-                refuse_coroutines(samples if type(samples) is list else [samples])
+                refuse_coroutines(samples)
 
     def _reader(self, reads: Reads) -> Callable[[Any], Any]:
         """What gives the transformed result of each of the arguments, when called with it."""
@@ -171,7 +171,7 @@ class Fetcher(Reader):
     def _transformed(self, result: Any) -> Any:
         assert self._transform is not None
         if self._may_be_async:
-            refuse_coroutines([result])
+            refuse_coroutines(result)
         if self._methods.read_many is None:
             return self._transform(result)
         if not isinstance(result, list | tuple):
@@ -215,7 +215,7 @@ class Fetcher(Reader):
                 rows = self._substitute(job, offset, error, read_spare, replaced)
             if not isinstance(rows, list):
                 if self._may_be_async:
-                    refuse_coroutines([rows])
+                    refuse_coroutines(rows)
                 raise TypeError(
                     f'rng="sample" reads one row at a time, but {type(self.dataset).__name__}.'
                     '__getitems__ does not return a list of rows. Use rng="batch".'

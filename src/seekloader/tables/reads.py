@@ -1,5 +1,6 @@
 """The calls that read a map-style dataset, and with `concurrency`, starting them early."""
 
+import asyncio
 import pickle
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -52,6 +53,9 @@ class DatasetMethods:
         elif type(method := getattr_static(type(dataset), "__getitem__", None)) is FunctionType:
             self.read_one = MethodType(method, dataset)  # Python calls this with less work.
         self._is_async = _is_async(dataset, "__getitem__" if read_many is None else "__getitems__")
+        if options.concurrency is not None and not self._is_async and may_be_async(dataset):
+            self.read_one = partial(_read_parts, self.read_one)
+            self.read_many = read_many and partial(_read_parts, read_many)
 
     def singly(self, indices: list[Any]) -> Reads:
         return Reads(self.read_one, indices, 1, self._is_async)
@@ -171,13 +175,49 @@ def _is_async(dataset: Any, method: str) -> bool:
 
 
 def may_be_async(dataset: Any) -> bool:
-    methods = ("__getitem__", "__getitems__")
-    return any(_is_async(part, method) for part in datasets_in(dataset) for method in methods)
+    """Whether it, or a dataset that it wraps, is read by an `async def`."""
+    for part in datasets_in(dataset):
+        named = part.datasets if isinstance(part, StackDataset) else None
+        if isinstance(named, dict) and any(map(may_be_async, named.values())):
+            return True
+        if _is_async(part, "__getitem__") or _is_async(part, "__getitems__"):
+            return True
+    return False
 
 
-def refuse_coroutines(rows: list[Any]) -> None:
+def _read_parts(read: Callable[[Any], Any], argument: Any) -> Any:
+    """A wrapper such as `StackDataset` gives the coroutines of its parts inside its own result."""
+    result = read(argument)
+    return _awaited(result) if not iscoroutine(result) and _coroutines_in(result) else result
+
+
+def _coroutines_in(value: Any) -> list[Any]:
+    if type(value) in (list, tuple, dict):
+        parts = value.values() if type(value) is dict else value
+        return [found for part in parts for found in _coroutines_in(part)]
+    return [value] if iscoroutine(value) else []
+
+
+async def _awaited(result: Any) -> Any:
+    def filled(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: filled(part) for key, part in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(filled, value))
+        return values[value] if iscoroutine(value) else value
+
+    coroutines = _coroutines_in(result)
+    outcomes = await asyncio.gather(*coroutines, return_exceptions=True)  # None is left running.
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    values = dict(zip(coroutines, outcomes, strict=True))
+    return filled(result)
+
+
+def refuse_coroutines(rows: Any) -> None:
     """Unless `collate_fn` has run them, which is how it is done with torch's loader."""
-    unread = [row for row in rows if iscoroutine(row) and getcoroutinestate(row) == CORO_CREATED]
+    unread = [row for row in _coroutines_in(rows) if getcoroutinestate(row) == CORO_CREATED]
     for row in unread:
         row.close()
     if unread:

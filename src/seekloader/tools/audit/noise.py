@@ -32,7 +32,15 @@ from seekloader.tools.audit.describe import (
 from seekloader.tools.audit.launch import Heartbeat, Launcher
 from seekloader.tools.audit.parts import LoaderParts
 from seekloader.tools.audit.report import Finding
-from seekloader.tools.audit.row_ids import DatasetProxy, RowId, digest, read_samples, real_dataset
+from seekloader.tools.audit.row_ids import (
+    DatasetProxy,
+    RowId,
+    awaited,
+    digest,
+    read_samples,
+    real_dataset,
+    stand_in,
+)
 from seekloader.tools.audit.runs import CheckedLoader, CheckOptions, RecordedPass, rows_of
 
 _READS = 2
@@ -213,7 +221,7 @@ class NoiseProbe:
         if parts.is_stream:
             self._then, loader.collate_fn = loader.collate_fn, self.collate
         else:
-            vars(loader)["dataset"] = _Probed(loader.dataset, self)
+            stand_in(parts, _Probed(loader.dataset, self))
         parts.reread_settings()
 
     def collate(self, samples: Any) -> Any:
@@ -251,7 +259,9 @@ class NoiseProbe:
 
     def _read(self, indices: Any) -> bytes:
         dataset = self._dataset
-        samples = read_samples(dataset, list(indices)) if self._batching else dataset[indices]
+        samples = (
+            read_samples(dataset, list(indices)) if self._batching else awaited(dataset[indices])
+        )
         return digest(self._collate(samples))
 
     def _generators(self) -> dict[str, Any]:
@@ -283,7 +293,7 @@ class _Probed(DatasetProxy):
 
     def __getitem__(self, index: Any) -> Any:
         self._own.read_in_rounds([index] if self._own._batching else index)
-        return self._real[index]
+        return awaited(self._real[index])
 
     def __getitems__(self, indices: list[Any]) -> Any:
         self._own.read_in_rounds(indices)

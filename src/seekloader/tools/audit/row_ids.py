@@ -7,10 +7,14 @@ A map-style row's id is its index, unless the dataset differs by rank. Then indi
 and `choose_id_scheme` finds what does.
 """
 
+import asyncio
 import hashlib
 import json
+import os
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from inspect import iscoroutine
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -58,9 +62,17 @@ def attach_ids(parts: LoaderParts, key: KeyFunction | None) -> Callable[[Any], R
         )
         innermost.collate_fn = id_collate
         if index_log is not None:
-            vars(innermost)["dataset"] = index_log  # torch forbids assigning it
+            stand_in(parts, index_log)
         parts.reread_settings()
     return _read
+
+
+def stand_in(parts: LoaderParts, proxy: "DatasetProxy") -> None:
+    """Have the loader read `proxy`, which relies on the order of the reads."""
+    loader = parts.innermost
+    vars(loader)["dataset"] = proxy  # torch forbids assigning it
+    if parts.is_ours and loader.concurrency is not None:
+        loader.concurrency = None  # The batches are the same without it.
 
 
 def real_dataset(dataset: Any) -> Any:
@@ -132,7 +144,7 @@ class _IndexLog(DatasetProxy):
     __slots__ = ()
 
     def __getitem__(self, index: Any) -> Any:
-        sample = self._real[index]
+        sample = awaited(self._real[index])
         self._own.append(index)
         return sample
 
@@ -305,14 +317,26 @@ def _content(dataset: Any, index: int) -> RowId:
 
 def read_sample(dataset: Any, index: int) -> Any:
     try:
-        return dataset[index]
+        return awaited(dataset[index])
     except NotImplementedError:
-        return dataset.__getitems__([index])[0]
+        return read_samples(dataset, [index])[0]
 
 
 def read_samples(dataset: Any, indices: list[Any]) -> Any:
     read_many = getattr(dataset, "__getitems__", None)
-    return read_many(indices) if read_many else [dataset[index] for index in indices]
+    samples = awaited(read_many(indices)) if read_many else [dataset[index] for index in indices]
+    return [awaited(sample) for sample in samples] if type(samples) is list else samples
+
+
+def awaited(result: Any) -> Any:
+    """What a read gives, which may be that of an `async def`."""
+    return _event_loop(os.getpid()).run_until_complete(result) if iscoroutine(result) else result
+
+
+@cache
+def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """A dataset's client session belongs to one."""
+    return asyncio.new_event_loop()
 
 
 def of_all_ranks(value: Any) -> list[Any]:
