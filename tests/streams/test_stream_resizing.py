@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch.utils import data
 
 from seekloader import DataLoader, DataWarning, StateError, Topology
-from seekloader.sources.source import Regroup
 from seekloader.streams import collating, ending
 from tests.support import streams
 from tests.support.data import flat, global_steps, loaders_of, take, through_json
@@ -453,7 +452,7 @@ def test_a_change_that_cannot_be_exact_raises_and_changes_nothing():
     with pytest.raises(StateError, match='tail="exact" and several workers'):
         make(3).load_state_dict(loader.state_dict())
     with pytest.raises(ValueError, match=r"load_state_dict.*ShardedStream"):
-        loader._batch_source.move(Regroup(Topology(0, 3)))
+        loader.topology = Topology(0, 3)
     assert loader.batch_size == 2 and seen + take(batches) == take(make())
     loader.batch_size = 3
     assert take(loader) == take(make(3))

@@ -22,7 +22,6 @@ from seekloader.sources.source import (
     Move,
     NameEpoch,
     Pass,
-    Regroup,
     Resize,
     Seek,
     Skip,
@@ -250,12 +249,6 @@ class StreamSource(Source):
                 raise no_indices()
             case Resize():
                 self._prepare_resize()
-            case Regroup():
-                raise ValueError(
-                    f"The ranks of a loader over {self.traits.name} cannot change in a live run. "
-                    "Build a loader for the new ranks and call its load_state_dict(), or read the "
-                    "data through a seekloader.ShardedStream."
-                )
 
     def _prepare_resize(self) -> None:
         """The next plan finds that the size differs from the readers', and notes the change."""
