@@ -1,15 +1,16 @@
-"""Padding, planning time and memory of PackedDataset, and the speed of pack."""
+"""Padding, planning time and memory of packs, the speed of pack, and the balance of ranks."""
 
 import argparse
 import time
 import tracemalloc
 from collections import deque
 
+import numpy as np
 from samplers import log_normal_lengths
 
 import seekloader
 
-LENGTH = 4096
+LENGTH, LONG = 4096, 32768
 
 
 def measure_plan(count):
@@ -22,6 +23,33 @@ def measure_plan(count):
     packs = len(seekloader.PackedDataset(range(count), LENGTH, lengths=lengths))
     seconds, padding = time.process_time() - start, 1 - lengths.sum() / (packs * LENGTH)
     print(f"| {count:,} | {packs:,} | {padding:.3%} | {seconds:.2f} | {peak / 1e6:,.0f} MB |")
+
+
+def measure_shards(count):
+    lengths, tokens = log_normal_lengths(count), np.ones(LENGTH, np.int64)
+    print("\n| Documents in a shard | Padding | With whole=True |\n| --- | --- | --- |")
+    for size in (count // 1000, count // 100, count // 10):
+        shards = [[tokens[:length] for length in shard] for shard in lengths.reshape(-1, size)]
+        packs = (
+            sum(1 for shard in shards for _ in seekloader.pack(shard, LENGTH, whole=whole))
+            for whole in (False, True)
+        )
+        cut, kept = (1 - lengths.sum() / (each * LENGTH) for each in packs)
+        print(f"| {size:,} | {cut:.2%} | {kept:.2%} |")
+
+
+def measure_balance(count):
+    """By the cost model: the slowest rank's time over the mean, at one pack a rank."""
+    lengths = np.random.default_rng(0).lognormal(7, 1.3, count).astype(int) + 1
+    packs = seekloader.PackedDataset(range(count), LONG, lengths=lengths)
+    print(f"\n| {len(packs):,} packs, ranks | 8 | 48 | 64 | 64, resumed from 8 | 256 |")
+    print("| --- " * 6 + "|")
+    for kind in (seekloader.RandomSampler, seekloader.BalancedPackSampler):
+        costs, cells = packs.attention_costs()[list(kind(packs, seed=0))], []
+        for ranks, start in ((8, 0), (48, 0), (64, 0), (64, 24), (256, 0)):
+            steps = costs[start:][: (len(costs) - start) // ranks * ranks].reshape(-1, ranks)
+            cells.append(f"{steps.max(1).sum() / steps.mean(1).sum():.3f}")
+        print(f"| {kind.__name__} | {' | '.join(cells)} |")
 
 
 def measure_pack(count):
@@ -40,4 +68,7 @@ if __name__ == "__main__":
     print("| --- | --- | --- | --- | --- |")
     for count in (1000,) if tiny else (1000, 10**5, 10**7):
         measure_plan(count)
+    measure_shards(1000 if tiny else 10**5)
+    for count in (5000,) if tiny else (10**5, 10**6):
+        measure_balance(count)
     measure_pack(1000 if tiny else 10_000)

@@ -75,7 +75,7 @@ def train(args, checkpoint, die_at=None):
 
     for step, batch in zip(range(start + 1, args.steps + 1), loader, strict=False):
         # With a fixed divisor, a token's weight does not depend on which rank has it.
-        loss = ddp(**batch, num_items_in_batch=batch["labels"].numel(), use_cache=False).loss
+        loss = ddp(**batch, num_items_in_batch=batch["labels"].numel()).loss
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

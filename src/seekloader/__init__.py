@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from seekloader.loader.data_loader import DataLoader
     from seekloader.loader.driver import Driver
     from seekloader.orders.extension import Order
+    from seekloader.packing.balance import BalancedPackSampler
+    from seekloader.packing.batches import collate_packs
     from seekloader.packing.packs import PackedDataset, pack
     from seekloader.ranks.topology import Topology
     from seekloader.samplers.basic import (
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from seekloader.tools.audit.describe import describe
 
 __all__ = [
+    "BalancedPackSampler",
     "BlockShuffleSampler",
     "DataLoader",
     "DataWarning",
@@ -41,12 +44,14 @@ __all__ = [
     "Topology",
     "WeightedRandomSampler",
     "check_loader",
+    "collate_packs",
     "describe",
     "pack",
 ]
 
 # Names are imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "BalancedPackSampler": "packing.balance",
     "BlockShuffleSampler": "samplers.basic",
     "DataLoader": "loader.data_loader",
     "DataWarning": "errors",
@@ -64,6 +69,7 @@ _HOMES = {
     "Topology": "ranks.topology",
     "WeightedRandomSampler": "samplers.basic",
     "check_loader": "tools.audit.check",
+    "collate_packs": "packing.batches",
     "describe": "tools.audit.describe",
     "pack": "packing.packs",
 }

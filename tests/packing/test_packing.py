@@ -43,7 +43,7 @@ def pieces_of(row, length):
 
 def test_a_small_example():
     documents = [[5, 6], {"input_ids": [7, 8, 9], "labels": [-100, -100, 9]}]
-    assert as_lists(pack(documents, 4, eos=1, pad=2)) == [
+    assert as_lists(pack(documents, 4, eos=1, pad=2, overlong="cut")) == [
         {"input_ids": [5, 6, 1, 7], "position_ids": [0, 1, 2, 0], "labels": [-100, 6, 1, -100]},
         {"input_ids": [8, 9, 1, 2], "position_ids": [0, 1, 2, 0], "labels": [-100, 9, 1, -100]},
     ]
@@ -171,6 +171,8 @@ def test_every_kind_of_document_gives_the_same_packs(packer, convert):
         ({"text": "a"}, "no input_ids"),
         ({"input_ids": [1, 2], "labels": [1]}, "2 input_ids and 1 labels"),
         ({"input_ids": [1, 0], "attention_mask": torch.tensor([1, 0])}, "padding=False"),
+        ({"input_ids": [1, 2], "completion_mask": [1]}, "completion_mask"),
+        ({"input_ids": [1, 2], "assistant_masks": [0, -100]}, "assistant_masks"),
     ],
 )
 def test_a_bad_document_is_refused_by_its_number(packer, document, message):
@@ -179,10 +181,121 @@ def test_a_bad_document_is_refused_by_its_number(packer, document, message):
 
 
 @BOTH
-@pytest.mark.parametrize("bad", [{"length": 0}, {"length": 2.0}, {"eos": -1}, {"pad": None}])
+@pytest.mark.parametrize(
+    "bad", [{"length": 0}, {"length": 2.0}, {"eos": -1}, {"pad": None}, {"overlong": "keep"}]
+)
 def test_bad_arguments_are_refused_at_the_call(packer, bad):
     with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
         packer([[1]], **{"length": 4, **bad})
+
+
+@BOTH
+@pytest.mark.parametrize("length", [2**24 + 1, 2**31 - 1, 2**31])
+def test_a_huge_pack_is_refused_by_a_stated_limit(packer, length):
+    with pytest.raises(ValueError, match="at most 16777216"):
+        packer([[1]], length)
+
+
+@BOTH
+@pytest.mark.parametrize("name", ["assistant_masks", "completion_mask"])
+@pytest.mark.parametrize("convert", [list, torch.tensor, lambda mask: np.array(mask, bool)])
+def test_a_loss_mask_is_honoured(packer, name, convert):
+    ids = np.array([5, 6, 7, 8, 9], np.uint16)
+    masked = {"input_ids": ids, name: convert([0, 0, 1, 0, 1])}
+    (row,) = as_lists(packer([masked, {"input_ids": [3, 4], name: None}], 9, eos=EOS))
+    assert row["labels"] == [-100, -100, 7, -100, 9, EOS, -100, 4, EOS]
+    assert ids.tolist() == [5, 6, 7, 8, 9]
+
+
+@BOTH
+def test_a_token_is_trained_on_only_if_its_label_and_all_masks_agree(packer):
+    masks = {"assistant_masks": [1, 1, 0, 1, 1], "completion_mask": [1, 1, 1, 0, 1]}
+    (row,) = packer([{"input_ids": [5, 6, 7, 8, 9], "labels": [5, -100, 7, 8, 2], **masks}], 5)
+    assert row["labels"].tolist() == [-100, -100, -100, -100, 2]
+
+
+def example(prompt, answer, form="completion_mask"):
+    ids = list(range(100, 100 + prompt + answer))
+    marks = [-100] * prompt + ids[prompt:] if form == "labels" else [0] * prompt + [1] * answer
+    return {"input_ids": ids, form: marks}
+
+
+def pack_whole(documents, length, **arguments):
+    return pack(documents, length, whole=True, **arguments)
+
+
+ALL = pytest.mark.parametrize("packer", [pack, pack_whole, PackedDataset])
+
+
+@ALL
+@pytest.mark.parametrize("form", ["labels", "assistant_masks", "completion_mask"])
+@pytest.mark.parametrize(("prompt", "answer"), [(16, 6), (20, 1), (2, 20), (16, 1)])
+def test_an_answer_that_would_lose_its_prompt_is_refused(packer, form, prompt, answer):
+    with pytest.raises(ValueError, match=r'Document 1 has \d+ tokens.*prompt.*overlong="drop"'):
+        list(packer([[7] * 16, example(prompt, answer, form)], 16))
+
+
+def test_that_refusal_comes_as_early_as_the_example_is_read():
+    with pytest.raises(ValueError, match="Document 0 has 17 tokens"):
+        PackedDataset([example(10, 6)], 16, eos=EOS)
+    unread = PackedDataset([example(16, 6)], 16, lengths=[22])
+    for index in range(2):
+        with pytest.raises(ValueError, match="Document 0 has 22 tokens"):
+            unread[index]
+
+
+def test_pack_does_not_cut_an_example_that_would_fit():
+    documents = [example(4, 6), example(4, 6)]
+    with pytest.raises(ValueError, match=r"Document 1 .*whole=True"):
+        list(pack(documents, 16))
+    assert as_lists(pack(documents, 16, whole=True)) == as_lists(PackedDataset(documents, 16))
+
+
+@ALL
+def test_a_cut_that_parts_no_answer_from_its_prompt_is_made(packer):
+    ids = list(range(100, 122))
+    for labels in (ids, [-100, *ids[1:]], [-100] * 4 + ids[4:10] + [-100] * 12):
+        rows = list(packer([{"input_ids": ids, "labels": labels}], 16))
+        assert torch.cat([row["input_ids"] for row in rows])[:22].tolist() == ids
+
+
+@ALL
+@pytest.mark.parametrize(("overlong", "kept"), [("cut", 22), ("shorten", 16), ("drop", 0)])
+def test_the_user_may_choose_what_becomes_of_an_overlong_example(packer, overlong, kept):
+    documents = [[7] * 15, example(12, 10), [8] * 3]
+    rows = list(packer(documents, 16, eos=EOS, overlong=overlong))
+    ids, labels = (torch.cat([row[key] for row in rows]) for key in ("input_ids", "labels"))
+    assert ids[ids >= 100].tolist() == list(range(100, 100 + kept))
+    assert labels[labels >= 100].tolist() == [t for t in range(112, 100 + kept) if t != 116]
+    assert [(ids == token).sum() for token in (7, 8, EOS)] == [15, 3, 2 + (overlong == "cut")]
+
+
+@given(
+    lengths=st.lists(st.integers(0, 30), max_size=60),
+    length=st.integers(1, 40),
+    overlong=st.sampled_from([None, "cut", "shorten", "drop"]),
+    packer=st.sampled_from([pack_whole, PackedDataset]),
+)
+def test_whole_documents_come_once(lengths, length, overlong, packer):
+    documents = documents_of(lengths)
+    rows = packer(documents, length, overlong=overlong)
+    found = [piece for row in rows for piece in pieces_of(row, length)]
+    if overlong == "drop":
+        documents = [document for document in documents if len(document) <= length]
+    elif overlong == "shorten":
+        documents = [document[:length] for document in documents]
+    wanted = [d[start : start + length] for d in documents for start in range(0, len(d), length)]
+    assert sorted(found) == sorted(wanted)
+
+
+def test_whole_packs_of_a_stream_are_well_filled_and_as_released():
+    lengths = np.random.default_rng(0).lognormal(5.5, 0.9, 2000).clip(1, 4096).astype(int)
+    packs = sum(1 for _ in pack((np.ones(size, int) for size in lengths), 4096, whole=True))
+    assert 1 - lengths.sum() / (4096 * packs) < 0.03
+    # Saved states depend on these: never change them.
+    rows = pack(documents_of([7, 6, 9, 8, 6, 7, 9, 6, 8, 3, 4, 1, 2]), 10, whole=True)
+    numbers = [[piece[0] // 100 for piece in pieces_of(row, 10)] for row in rows]
+    assert numbers == [[3], [1, 10], [2, 11], [7, 12], [4, 13], [5], [6], [8], [9]]
 
 
 def test_what_does_not_fit_a_plan_is_refused():
@@ -199,9 +312,10 @@ def test_what_does_not_fit_a_plan_is_refused():
         PackedDataset([[1]], 4)[1]
 
 
-def test_pack_reads_no_further_than_it_must():
+@pytest.mark.parametrize("packer", [pack, pack_whole])
+def test_pack_reads_no_further_than_it_must(packer):
     numbers = count(2)
-    assert len(list(islice(pack(([n, n] for n in numbers), 4), 3))) == 3
+    assert len(list(islice(packer(([n, n] for n in numbers), 4), 3))) == 3
     assert next(numbers) == 8
 
 

@@ -14,6 +14,7 @@ from seekloader.loader.driver import NativeSampler, PassHook, StateInfo
 from seekloader.ranks.collectives import combine
 from seekloader.samplers.custom.sampler import chain_of
 from seekloader.seeding.rng import Borrowed, Seeder
+from seekloader.workers.collate import quicker
 
 Loader = DataLoader[Any]
 
@@ -71,7 +72,7 @@ def refuse_manual_commits(loader: Loader, framework: str) -> None:
 
 def leave_uncollated(loader: Loader, patches: Patches) -> Callable[[Any], Any]:
     """Have passes give lists of rows, to be cut anew. Returns what would have collated them."""
-    collate: Callable[[Any], Any] = loader.collate_fn
+    collate = quicker(loader.collate_fn)
     patches.set(loader, "collate_fn", list)
     patches.set(loader, "pin_memory", False)
     return collate

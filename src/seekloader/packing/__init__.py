@@ -1,1 +1,1 @@
-"""Datasets that the library offers: sharded streams and packed documents."""
+"""Documents in rows of one length: the packs, their batches, and an order that balances them."""

@@ -41,9 +41,7 @@ class PackPlan:
                 "Split them over several PackedDatasets."
             )
         self._piece_ends = np.cumsum(counts).astype(np.int32)
-        sizes = np.full(int(counts.sum()), length, np.min_scalar_type(length))
-        sizes[self._piece_ends[counts > 0] - 1] = (lengths[counts > 0] - 1) % length + 1
-        packs = _best_fit(sizes, length)
+        packs = _best_fit(self._piece_sizes(), length)
         self._pieces = np.argsort(packs, kind="stable").astype(np.int32)
         self._edges = np.concatenate([[0], np.cumsum(np.bincount(packs))])
         self._in_order = np.argsort(self._pieces[self._edges[:-1]])
@@ -51,6 +49,19 @@ class PackPlan:
     def digest(self) -> int:
         """Of all that decides the plan."""
         return crc32(self.lengths.astype("<i8").tobytes(), self.length)
+
+    def costs(self) -> Indices:
+        """Each pack's sum of squared lengths, of its pieces and of its padding."""
+        sizes, firsts = self._piece_sizes()[self._pieces].astype(np.int64), self._edges[:-1]
+        padding = self.length - np.add.reduceat(sizes, firsts)
+        costs: Indices = np.add.reduceat(sizes**2, firsts) + padding**2
+        return costs[self._in_order]
+
+    def _piece_sizes(self) -> Indices:
+        count, filled = int(self._piece_ends.max(initial=0)), self.lengths > 0
+        sizes = np.full(count, self.length, np.min_scalar_type(self.length))
+        sizes[self._piece_ends[filled] - 1] = (self.lengths[filled] - 1) % self.length + 1
+        return sizes
 
     def __len__(self) -> int:
         return len(self._in_order)

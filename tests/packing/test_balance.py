@@ -1,0 +1,123 @@
+"""BalancedPackSampler, against a model in which a rank's time is its packs' attention cost."""
+
+from functools import cache
+from itertools import islice
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset, Subset
+
+from seekloader import BalancedPackSampler, DataLoader, PackedDataset, StateError, Topology
+from seekloader.orders.keys import derive_key
+
+
+@cache
+def long_packs(documents):
+    lengths = np.random.default_rng(0).lognormal(7, 1.3, documents).astype(int) + 1
+    return PackedDataset(range(documents), 32768, lengths=lengths)
+
+
+def loader_of(packs, ranks=1, rank=0, batch=1, **arguments):
+    """It gives the packs' numbers, and reads none."""
+    sampler, topology = BalancedPackSampler(packs, **arguments), Topology(rank, ranks)
+    return DataLoader(range(len(packs)), batch, sampler=sampler, topology=topology, seed=0)
+
+
+def slowest(packs, order, ranks):
+    """The time of an epoch's whole steps, over that of ranks which never wait."""
+    steps = packs.attention_costs()[order][: len(order) // ranks * ranks].reshape(-1, ranks)
+    return steps.max(1).sum() / steps.mean(1).sum()
+
+
+@given(lengths=st.lists(st.integers(0, 30), max_size=25), length=st.integers(1, 20))
+def test_a_cost_is_the_sum_of_the_squared_pieces(lengths, length):
+    packs = PackedDataset([[5] * size for size in lengths], length)
+    # The odd numbers below 2n add up to n squared.
+    wanted = [int((2 * row["position_ids"] + 1).sum()) for row in packs]
+    assert packs.attention_costs().tolist() == wanted
+
+
+@pytest.mark.parametrize("documents", [40_000, 100_000, 105_000, 700_000])
+def test_the_slowest_of_64_ranks_is_within_5_percent(documents):
+    packs = long_packs(documents)
+    assert slowest(packs, np.random.default_rng(0).permutation(len(packs)), 64) > 1.7
+    sampler = BalancedPackSampler(packs, seed=0)
+    for order in (list(sampler), list(sampler)):
+        assert sorted(order) == list(range(len(packs)))
+        assert max(slowest(packs, order, ranks) for ranks in (2, 7, 8, 24, 32, 48, 64)) < 1.05
+
+
+def test_it_stays_balanced_on_many_ranks_and_from_any_position():
+    packs = long_packs(700_000)
+    order = list(BalancedPackSampler(packs, seed=0))
+    assert max(slowest(packs, order, ranks) for ranks in (40, 56, 96, 128, 192, 256)) < 1.05
+    assert max(slowest(packs, order[start:], 64) for start in (1, 8, 32, 48)) < 1.06
+
+
+def test_a_resume_on_other_ranks_goes_on_in_the_same_balanced_order():
+    packs = long_packs(100_000)
+    order = list(BalancedPackSampler(packs, seed=0))
+    list(islice(first := loader_of(packs, 64), 5))
+    columns = []
+    for rank in range(48):
+        (resumed := loader_of(packs, 48, rank)).load_state_dict(first.state_dict())
+        columns.append([int(batch) for batch in islice(resumed, 100)])
+    rest = np.array(columns).T.ravel()
+    assert rest.tolist() == order[320:5120]
+    assert slowest(packs, rest, 48) < 1.05
+
+
+def test_it_is_a_good_shuffle():
+    packs = long_packs(700_000)
+    costs, sampler = packs.attention_costs(), BalancedPackSampler(packs, seed=0)
+    orders = np.array([list(sampler) for _ in range(8)])
+    places = np.argsort(orders)
+
+    def likeness(one, other):
+        return abs(np.corrcoef(one.ravel(), other.ravel())[0, 1])
+
+    assert likeness(places[:-1], places[1:]) < 0.1
+    assert likeness(places, np.tile(costs, 8)) < 0.1
+    assert likeness(places, np.tile(np.arange(len(packs)), 8)) < 0.1
+    assert likeness(costs[orders[:, :-768]], costs[orders[:, 768:]]) < 0.15
+    assert (places[0, orders[1, 1:]] // 64 == places[0, orders[1, :-1]] // 64).mean() < 0.3
+    by_rank = costs[orders[:, : len(packs) // 64 * 64]].reshape(-1, 64).mean(0)
+    assert by_rank.max() / by_rank.min() < 1.01
+
+
+@given(size=st.integers(1, 80), window=st.integers(1, 50), group=st.integers(1, 20))
+def test_an_epoch_has_each_pack_once(size, window, group):
+    packs = PackedDataset(range(size), 16, lengths=[9 + row % 7 for row in range(size)])
+    assert sorted(BalancedPackSampler(packs, window, group, seed=size)) == list(range(size))
+
+
+def test_the_order_is_as_released():
+    """Saved positions depend on it: never change this value."""
+    packs = PackedDataset(range(20_000), 1024, lengths=(np.arange(20_000) * 7919 % 1009) + 1)
+    assert derive_key(list(BalancedPackSampler(packs, 4096, seed=3))) == 15271805040687602022
+
+
+def test_subsets_and_concatenations_have_their_packs_costs():
+    cheap, dear = PackedDataset([[1]] * 16, 4), PackedDataset([[1] * 4] * 4, 4)
+    packs = Subset(ConcatDataset([cheap, dear]), [0, 7, 1, 6, 5, 2, -1, 3])
+    loader = DataLoader(packs, 2, sampler=BalancedPackSampler(packs, group=2))
+    assert sorted(len(batch["cu_seq_lens_q"]) for batch in loader) == [3, 3, 9, 9]
+    with pytest.raises(TypeError, match="got a list"):
+        BalancedPackSampler(ConcatDataset([cheap, [1]]))
+    with pytest.raises(ValueError, match="no packs"):
+        BalancedPackSampler(PackedDataset([], 4))
+
+
+def test_appended_packs_come_once_and_other_packs_are_refused():
+    old, new = (PackedDataset(range(n), 16, lengths=[9 + r % 7 for r in range(n)]) for n in (30, 9))
+    loader = loader_of(old, group=4)
+    seen = [int(batch) for batch in islice(loader, 11)]
+    both = loader_of(ConcatDataset([old, new]), group=4)
+    both.load_state_dict(loader.state_dict(), appended=True)
+    assert sorted(seen + [int(batch) for batch in both]) == list(range(39))
+    with pytest.raises(StateError):
+        loader_of(PackedDataset(range(30), 16, lengths=[16] * 30), group=4).load_state_dict(
+            loader.state_dict()
+        )
