@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 from datasets.distributed import split_dataset_by_node
 from trl.trainer.utils import RepeatSampler
 
-from seekloader import DataWarning, ShardedStream, StateError, pack
+from seekloader import DataWarning, ShardedStream, StateError
 from seekloader.integrations.transformers import Trainer, TrainerMixin
 from tests.integrations.hf_support import Scenarios, launch
 from tests.integrations.old_versions import allow_replays_of_old_datasets
@@ -308,10 +308,9 @@ def test_sft_says_what_it_cannot_do_to_a_sharded_stream(tmp_path):
 
 
 @alone
-def test_sft_keeps_the_boundaries_of_packs_or_refuses(tmp_path):
-    packs = [
-        {name: part.tolist() for name, part in row.items()} for row in pack([[3, 4], [5, 6]], 4)
-    ]
+def test_sft_keeps_the_boundaries_of_foreign_packs_or_refuses(tmp_path):
+    packs = [{"input_ids": [3, 4, 5, 6], "position_ids": [0, 1, 0, 1]}]  # not in our form
+    packs[0]["labels"] = packs[0]["input_ids"]
     stream, table = ShardedStream([0], lambda shard: packs), datasets.Dataset.from_list(packs)
     for dataset in (stream, table, table.to_iterable_dataset()):
         with pytest.raises(ValueError, match="drop the samples' position_ids"):

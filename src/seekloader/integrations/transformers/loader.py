@@ -13,11 +13,7 @@ from seekloader.integrations.accelerate.prepare import adopt, data_ranks
 from seekloader.integrations.common import Loader, sampler_of, samplers_in
 from seekloader.integrations.patching import Patches
 from seekloader.integrations.transformers.checkpoints import data_seed
-from seekloader.integrations.transformers.trl import (
-    check_packs,
-    collate_unless_packs,
-    drops_positions,
-)
+from seekloader.integrations.transformers.packs import PackCollator, only_joins, with_collator
 from seekloader.loader.driver import NativeSampler
 from seekloader.objects.recognise import is_a
 
@@ -37,14 +33,8 @@ def build_loader(
     batch_size: int,
     sampler_fn: Callable[[Any], Any] | None,
 ) -> Loader:
-    args, collator = trainer.args, trainer.data_collator
-    if is_table := is_a(dataset, "Dataset", of=("datasets",)):
-        check_packs(trainer, dataset.column_names)
-        dataset = trainer._remove_unused_columns(dataset, description=description)
-    else:
-        collator = trainer._get_collator_with_removed_columns(collator, description=description)
-    if not is_table and drops_positions(trainer):
-        collator = partial(collate_unless_packs, collator)
+    args = trainer.args
+    dataset, collator = with_collator(trainer, dataset, description, whole=True)
     workers = args.dataloader_num_workers
     options: dict[str, Any] = {
         "collate_fn": collator,
@@ -152,6 +142,8 @@ def take_over(build: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any
 def _ours(loader: Any, trainer: Any, prepared: bool) -> Loader:
     sampler = sampler_of(loader)
     options = data_options(trainer, loader.dataset, sampler)
+    if only_joins(loader.collate_fn):
+        options["collate_fn"] = PackCollator(loader.collate_fn, loader.collate_fn)
     if not prepared:
         # Trainer does not split such a loader, so each rank reads what the subclass gave it.
         options["shard"] = None if samplers_in(sampler, data.DistributedSampler) else False

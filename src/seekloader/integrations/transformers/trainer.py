@@ -12,7 +12,7 @@ import transformers
 from transformers import trainer as trainer_module
 from transformers.trainer_utils import has_length
 
-from seekloader import DataLoader, Driver, ShardedStream
+from seekloader import DataLoader, Driver
 from seekloader.integrations.accelerate.prepare import adopt
 from seekloader.integrations.common import read_ours, refuse_manual_commits, way_out
 from seekloader.integrations.patching import Patches, wrap
@@ -24,12 +24,14 @@ from seekloader.integrations.transformers.checkpoints import (
     data_seed,
     read_checkpoint,
 )
+from seekloader.integrations.transformers.leaks import refuse_leaks
 from seekloader.integrations.transformers.loader import (
     OPTIONS,
     build_loader,
     native_sampler,
     take_over,
 )
+from seekloader.integrations.transformers.packs import is_packed, model_inputs, with_collator
 from seekloader.integrations.transformers.run import TrainingRun
 from seekloader.integrations.transformers.streams import (
     allow_uneven_gathers,
@@ -38,12 +40,14 @@ from seekloader.integrations.transformers.streams import (
 )
 from seekloader.integrations.transformers.trl import (
     align,
+    is_hugging_face,
+    is_prepared,
+    is_sft,
     repeats_of,
     stand_in,
     swap_in,
     with_todays_repeats,
 )
-from seekloader.objects.recognise import is_a
 
 if TYPE_CHECKING:
     _Base = Any
@@ -54,12 +58,15 @@ else:
 class TrainerMixin(_Base):  # type: ignore[misc]
     """Gives a subclass of `transformers.Trainer` a `seekloader.DataLoader`, and an exact resume.
 
-    Name it before the Trainer. Evaluation and prediction keep Trainer's own loaders.
+    Name it before the Trainer. Evaluation and prediction keep Trainer's own loaders. All
+    other arguments go to the Trainer.
 
     Args:
         loader_options: Any of the DataLoader's `shard`, `rng`, `max_errors`, `timeout`,
             `topology`, `split`, `seed_fn`, `appended`, `checks`, `tail`, `concurrency` and
-            `transform`. All other arguments go to the Trainer.
+            `transform`.
+        check_packs: Whether to try the model on two tiny packed documents before its first batch
+            of packs, and to raise a `ValueError` if one leaks into the other.
 
     Raises:
         ValueError: `loader_options` has another key, or `tail="exact"`.
@@ -74,6 +81,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     """
 
     loader_options: Mapping[str, Any] = MappingProxyType({})
+    check_packs = True
+    __tried: tuple[int, int] = (0, 0)  # the model's id, and the rows that it was tried on
     __saved: TrainerCheckpoint | None = None
     __run: TrainingRun | None = None
     control: Any
@@ -90,9 +99,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             wrap(cls, "get_train_dataloader", take_over)
 
     def __init__(
-        self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        loader_options: Mapping[str, Any] | None = None,
+        check_packs: bool = True,
+        **kwargs: Any,
     ) -> None:
         check_seams()
+        self.check_packs = self.check_packs and check_packs
         if loader_options is not None:
             self.loader_options = dict(loader_options)
         if unknown := [name for name in self.loader_options if name not in OPTIONS]:
@@ -105,11 +119,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 'With tail="exact" the ranks may take unequal steps, and Trainer would hang. Leave '
                 "it out, or pass dataloader_drop_last=True."
             )
-        stream = kwargs.get("train_dataset")
-        if isinstance(stream, ShardedStream) and is_a(self, "SFTTrainer", of=("trl",)):
-            sample = stand_in(stream)
+        dataset = kwargs.get("train_dataset")
+        if is_sft(self) and (sample := stand_in(dataset)) is not None:
             super().__init__(*args, **{**kwargs, "train_dataset": sample})
-            swap_in(self, stream, sample.column_names)
+            swap_in(self, dataset)
         else:
             super().__init__(*args, **kwargs)
 
@@ -131,9 +144,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     ) -> Any:
         if is_training:
             return build_loader(self, dataset, description, batch_size, sampler_fn)
-        return super()._get_dataloader(
-            dataset, description, batch_size, sampler_fn, is_training, *args, **kwargs
-        )
+        dataset, collator = with_collator(self, dataset, description, whole=False)
+        with Patches() as patches:
+            patches.set(self, "data_collator", collator)
+            for done in ("_remove_unused_columns", "_get_collator_with_removed_columns"):
+                patches.set(self, done, lambda given, **_: given)
+            return super()._get_dataloader(
+                dataset, description, batch_size, sampler_fn, is_training, *args, **kwargs
+            )
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         inherited = super()._get_train_sampler
@@ -150,6 +168,31 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 use_gather_object=self.args.eval_use_gather_object,
             )
         return super().evaluation_loop(dataloader, *args, **kwargs)
+
+    # Packs, in training and evaluation alike.
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        if not is_packed(inputs):
+            return super()._prepare_inputs(inputs)
+        inputs = super()._prepare_inputs(model_inputs(self, inputs))
+        # Some kernels find the documents only in a batch of one pack, and some take no other.
+        args, (model, tried) = self.args, self.__tried
+        size = args.train_batch_size if self.model.training else args.eval_batch_size
+        rows = min(size // max(args.n_gpu, 1), 2)
+        if self.check_packs and (model != id(self.model) or tried < rows):
+            refuse_leaks(self, inputs["input_ids"], rows)
+            self.__tried = id(self.model), rows
+        return inputs
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_sft(self) and is_prepared(dataset):
+            return dataset
+        return super()._prepare_dataset(dataset, *args, **kwargs)
+
+    def _reject_skip_prepare_without_labels(self, datasets: Any, *args: Any) -> Any:
+        """SFTTrainer's reads the columns of Hugging Face datasets."""
+        theirs = {name: each for name, each in datasets.items() if is_hugging_face(each)}
+        return super()._reject_skip_prepare_without_labels(theirs, *args)
 
     # The training loop, in the order of the calls.
 
@@ -326,6 +369,7 @@ NEEDED = {
     "_get_train_sampler": (),
     "_remove_unused_columns": ("dataset", "description"),
     "_get_collator_with_removed_columns": ("data_collator", "description"),
+    "_prepare_inputs": ("inputs",),
     "_inner_training_loop": ("batch_size", "resume_from_checkpoint"),
     "set_initial_training_values": ("args", "dataloader"),
     "_init_training_state": ("max_steps", "num_update_steps_per_epoch"),

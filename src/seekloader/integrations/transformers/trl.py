@@ -1,15 +1,18 @@
 """TRL's trainers: the online ones, which repeat each batch of prompts, and SFTTrainer."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from seekloader import DataLoader, Driver, ShardedStream
+from torch.utils.data import IterableDataset
+
+from seekloader import DataLoader, Driver, ShardedStream, pack
 from seekloader.errors import StateError, warn
 from seekloader.integrations.accelerate.prepare import adopt
 from seekloader.integrations.common import Loader, read_ours, way_out
 from seekloader.integrations.patching import Patches
 from seekloader.integrations.transformers.checkpoints import RESTART_EPOCH, TrainerCheckpoint
-from seekloader.objects.recognise import is_a
+from seekloader.objects.recognise import is_a, length_of
+from seekloader.packing.batches import is_pack
 
 
 def repeats_of(trainer: Any) -> int | None:
@@ -126,40 +129,73 @@ def _loader_with(repeats: int, trainer: Any, today: Loader) -> Loader:
 
 
 _RECIPE = (
-    "Do that in the stream's read(), or give SFTTrainer a Hugging Face stream and then set "
+    "Do that as the data is read, or give SFTTrainer a Hugging Face stream and then set "
     "trainer.train_dataset = ShardedStream(trainer.train_dataset)."
 )
 
 
-def stand_in(stream: ShardedStream) -> Any:
-    """A Hugging Face stream of the first sample, for the constructor to look at and prepare."""
+def is_sft(trainer: Any) -> bool:
+    return is_a(trainer, "SFTTrainer", of=("trl",))
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    return is_a(dataset, "Dataset", "IterableDataset", of=("datasets",))
+
+
+def holds_packs(dataset: Any) -> bool:
+    """By the first sample of a map-style dataset, or of a Hugging Face stream."""
+    if (columns := getattr(dataset, "column_names", None)) and "position_ids" not in columns:
+        return False
+    if isinstance(dataset, IterableDataset):
+        return is_pack(next(iter(dataset), None))
+    return not isinstance(dataset, Mapping) and bool(length_of(dataset)) and is_pack(dataset[0])
+
+
+def stand_in(dataset: Any) -> Any:
+    """For the constructor to look at, in place of a dataset that it would refuse. Or None."""
     from datasets import Dataset
 
-    sample = next(iter(stream), None)
-    if not isinstance(sample, Mapping) or "input_ids" not in sample:
-        raise ValueError(f"SFTTrainer cannot tokenise a ShardedStream's samples. {_RECIPE}")
-    if "labels" not in sample and {"completion_mask", "assistant_masks"} & set(sample):
-        raise ValueError(f"SFTTrainer cannot make labels of a ShardedStream's masks. {_RECIPE}")
+    if is_hugging_face(dataset):
+        return None
+    sample: Any = next(pack([[0]], 1))
+    if isinstance(dataset, ShardedStream):
+        check_prepared(sample := next(iter(dataset), None))
+    # Any other stream may be good for one pass only, so it is checked as it is read.
+    elif not (isinstance(dataset, IterableDataset) or holds_packs(dataset)):
+        return None
     row = {
         name: part.tolist() if hasattr(part, "tolist") else part for name, part in sample.items()
     }
-    return Dataset.from_list([row]).to_iterable_dataset()
+    table = Dataset.from_list([row])
+    return table.to_iterable_dataset() if length_of(dataset) is None else table
 
 
-def swap_in(trainer: Any, stream: ShardedStream, columns: list[str]) -> None:
-    """The constructor has run on the stand-in, which had these columns."""
+def is_prepared(dataset: Any) -> bool:
+    """Whether SFTTrainer must leave it as it is: it would refuse it, or truncate its packs."""
+    return holds_packs(dataset) if is_hugging_face(dataset) else stand_in(dataset) is not None
+
+
+def swap_in(trainer: Any, dataset: Any) -> None:
+    """The constructor has run on the stand-in."""
     if trainer.args.packing:
         raise ValueError(
-            "SFTTrainer cannot pack a ShardedStream. Leave packing=True out, and call "
-            "seekloader.pack in the stream's read()."
+            f"SFTTrainer cannot pack a {type(dataset).__name__}. Leave packing=True out, and pack "
+            "with seekloader.pack or PackedDataset."
         )
-    check_packs(trainer, columns)
-    trainer.train_dataset = stream
+    trainer.train_dataset = dataset
+
+
+def check_prepared(sample: Any) -> None:
+    """For a sample of a stream that SFTTrainer has not prepared."""
+    if not isinstance(sample, Mapping) or "input_ids" not in sample:
+        raise ValueError(f"SFTTrainer cannot tokenise this stream's samples. {_RECIPE}")
+    if "labels" not in sample and {"completion_mask", "assistant_masks"} & set(sample):
+        raise ValueError(f"SFTTrainer cannot make labels of this stream's masks. {_RECIPE}")
 
 
 def drops_positions(trainer: Any) -> bool:
     """Whether this is an SFTTrainer whose batches would lack the samples' `position_ids`."""
-    if not is_a(trainer, "SFTTrainer", of=("trl",)):
+    if not is_sft(trainer):
         return False
     trainer._set_signature_columns_if_needed()
     removes = (
@@ -168,23 +204,13 @@ def drops_positions(trainer: Any) -> bool:
     return bool(removes or type(trainer.data_collator).__module__.startswith("trl."))
 
 
-def check_packs(trainer: Any, columns: Container[str]) -> None:
-    if drops_positions(trainer):
-        _refuse_packs(columns)
-
-
-def collate_unless_packs(collate: Callable[[Any], Any], samples: list[Any]) -> Any:
-    """For data whose columns show only as it is read."""
-    for sample in samples:
-        if isinstance(sample, Mapping):
-            _refuse_packs(sample)
-    return collate(samples)
-
-
-def _refuse_packs(columns: Container[str]) -> None:
-    if "position_ids" in columns and "seq_lengths" not in columns:  # TRL makes them from that.
+def refuse_positions(columns: Any) -> None:
+    """For the columns of a table, or a sample, which are not in the form of our packs."""
+    has_positions = isinstance(columns, Mapping | list) and "position_ids" in columns
+    if has_positions and "seq_lengths" not in columns:  # TRL makes them from that.
         raise ValueError(
             "SFTTrainer would drop the samples' position_ids, so attention would cross from one "
-            "packed document to the next. Pass data_collator=transformers.default_data_collator, "
-            "and remove_unused_columns=False in the SFTConfig."
+            "packed document to the next. Pack with seekloader.pack or PackedDataset, or pass "
+            "data_collator=transformers.default_data_collator, and remove_unused_columns=False "
+            "in the SFTConfig."
         )

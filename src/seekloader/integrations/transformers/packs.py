@@ -1,0 +1,162 @@
+"""Packs under Trainer: batches that keep their labels and boundaries, whatever the collator."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from seekloader import ShardedStream, collate_packs
+from seekloader.integrations.transformers.trl import (
+    check_prepared,
+    drops_positions,
+    holds_packs,
+    is_hugging_face,
+    is_sft,
+    refuse_positions,
+)
+from seekloader.objects.recognise import is_a
+from seekloader.packing.batches import NO_LOSS, PACK_KEYS, Pack, boundaries, is_pack
+
+Collator = Callable[[Any], Any]
+
+_OF_WHOLE_BATCH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_JOINERS = (
+    *("DefaultDataCollator", "DataCollatorWithPadding", "DataCollatorForSeq2Seq"),
+    *("DataCollatorForLanguageModeling", "DataCollatorWithFlattening"),
+)
+
+
+def with_collator(trainer: Any, dataset: Any, description: str, whole: bool) -> tuple[Any, Any]:
+    """The dataset and the `collate_fn` of a loader, which remove unused columns between them.
+
+    Unless batches stay `whole`, as in our loader, Accelerate may join and slice them by rows.
+    """
+    collator = trainer.data_collator
+    if is_a(dataset, "Dataset", of=("datasets",)) and not holds_packs(dataset):
+        if drops_positions(trainer):
+            refuse_positions(dataset.column_names)
+        return trainer._remove_unused_columns(dataset, description=description), collator
+    # SFTTrainer's constructor has looked at a sample of any other dataset.
+    is_known = isinstance(dataset, ShardedStream) or is_hugging_face(dataset)
+    unseen = isinstance(dataset, IterableDataset) and not is_known
+    checks: list[Callable[[Any], None]] = [refuse_positions] if drops_positions(trainer) else []
+    if unseen and is_sft(trainer) and only_joins(collator):
+        checks.append(check_prepared)
+    trimming = trainer._get_collator_with_removed_columns(collator, description=description)
+    columns = trainer._signature_columns if trainer.args.remove_unused_columns else None
+    return dataset, PackCollator(collator, trimming, columns, checks, whole)
+
+
+@dataclass(eq=False)
+class PackCollator:
+    """A trainer's collator, except that a batch of packs keeps its labels and boundaries.
+
+    A stream's samples show only as it is read, so it looks at each batch.
+    """
+
+    data_collator: Collator
+    for_others: Collator
+    """The same, for samples that are not packs."""
+    columns: list[str] | None = None
+    """Those that a pack keeps besides its own. None for all."""
+    checks: Sequence[Callable[[Any], None]] = ()
+    """For each sample that is not a pack."""
+    whole: bool = True
+
+    def __call__(self, samples: Any) -> Any:
+        if not isinstance(samples, list):  # A dataset's `__getitems__` may give anything.
+            return self.for_others(samples)
+        if not _are_packs(samples):
+            for check in self.checks:
+                for sample in samples:
+                    check(sample)
+            return self.for_others(samples)
+        kept = {*PACK_KEYS, *(samples[0] if self.columns is None else self.columns)}
+        packs = [{key: part for key, part in pack.items() if key in kept} for pack in samples]
+        if only_joins(self.data_collator):
+            batch = collate_packs(packs)
+        else:
+            plain = collate_packs([{key: pack[key] for key in PACK_KEYS} for pack in packs])
+            batch = _restored(self.data_collator(packs), plain)
+        if not self.whole and is_packed(batch):  # `model_inputs` works the rest out again.
+            batch = {key: value for key, value in batch.items() if key not in _OF_WHOLE_BATCH}
+            batch["use_cache"] = batch["use_cache"].repeat(len(batch["input_ids"]))
+        return batch
+
+
+def _are_packs(samples: list[Any]) -> bool:
+    """A single example may have the form of a pack too, but its neighbours have other lengths."""
+    if all(map(is_pack, samples)) and len({len(each["input_ids"]) for each in samples}) == 1:
+        return True
+    if any(isinstance(sample, Pack) for sample in samples):
+        raise ValueError(
+            "This batch has packs beside samples of another form or length, so the packs would "
+            "lose their boundaries. Pack every source of the dataset, to one length."
+        )
+    return False
+
+
+def only_joins(collator: Any) -> bool:
+    """Whether it is a library's own, which pads, joins or labels samples, as packs already are."""
+    kind = type(collator)
+    stock = kind.__name__ in _JOINERS and kind.__module__.startswith(("transformers.", "trl."))
+    masks_tokens = getattr(collator, "mlm", False)
+    return collator is transformers.default_data_collator or (stock and not masks_tokens)
+
+
+def _restored(batch: Any, plain: dict[str, Tensor]) -> Any:
+    """What the user's collator made of packs, with what it has lost of them put back."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    if not isinstance(ids, Tensor) or (mask is not None and getattr(mask, "ndim", 0) != 2):
+        return batch  # It has a form of its own, or a mask for each pair of tokens.
+    batch = {key: value for key, value in batch.items() if key != "attention_mask"}
+    if ids.shape == plain["input_ids"].shape:
+        batch.setdefault("position_ids", plain["position_ids"])
+        labels = batch.get("labels")
+        like_ids = isinstance(labels, Tensor) and labels.shape == ids.shape
+        if like_ids and ((labels == plain["input_ids"]) | (labels == NO_LOSS)).all():
+            batch["labels"] = labels.masked_fill(plain["labels"] == NO_LOSS, NO_LOSS)
+    elif "position_ids" not in batch:
+        raise ValueError(
+            "The data_collator reshapes packs and drops their position_ids, so attention would "
+            "cross from one document to the next. Have it keep them, or leave data_collator out."
+        )
+    # Its `position_ids` may count from another number, or have a dimension more.
+    positions = batch["position_ids"]
+    return batch | boundaries(positions - positions.min()) if positions.dim() == 2 else batch
+
+
+def is_packed(batch: Any) -> bool:
+    """Only batches of packs have a tensor for `use_cache`."""
+    is_mapping = isinstance(batch, Mapping) and "position_ids" in batch
+    return is_mapping and isinstance(batch.get("use_cache"), Tensor)
+
+
+def model_inputs(trainer: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """A batch of packs, as this trainer's model takes it."""
+    inputs = dict(batch)
+    if "cu_seq_lens_q" not in inputs:
+        inputs |= boundaries(inputs["position_ids"] - inputs["position_ids"].min())
+    # As tensors on a GPU, these three would make every layer wait for it.
+    longest = int(inputs["max_length_q"])
+    inputs.update(use_cache=False, max_length_q=longest, max_length_k=longest)
+    unwanted = set(_OF_WHOLE_BATCH if trainer.args.n_gpu > 1 else ())  # DataParallel slices by rows
+    parameters = signature_of(trainer.model).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        unwanted |= {*_OF_WHOLE_BATCH, "use_cache", "seq_idx"} - set(parameters)
+        # One that lacks `input_ids` too is not called with the batch's keys.
+        unwanted |= {"position_ids"} - set(parameters) if "input_ids" in parameters else set()
+    return {key: value for key, value in inputs.items() if key not in unwanted}
+
+
+def signature_of(model: Any) -> inspect.Signature:
+    """Of the model inside torch.compile's, FSDP's and PEFT's wrappers, which take any keyword."""
+    model = getattr(model, "_orig_mod", model)
+    model = model.module if is_a(model, "FullyShardedDataParallel") else model
+    model = model.get_base_model() if is_a(model, "PeftModel") else model
+    return inspect.signature(model.forward)

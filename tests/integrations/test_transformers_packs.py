@@ -1,0 +1,267 @@
+"""Trainer and SFTTrainer over packs: no setting is needed, and a model that leaks is refused."""
+
+import random
+import warnings
+from unittest import mock
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers
+import trl
+from torch.utils import data
+
+from seekloader import BalancedPackSampler, DataWarning, PackedDataset, ShardedStream, pack
+from seekloader.integrations.transformers import Trainer, TrainerMixin, leaks
+from tests.integrations.hf_support import Scenarios
+from tests.integrations.packs_support import (
+    EOS,
+    LENGTH,
+    documents,
+    flash_on_the_cpu,
+    make_model,
+    mean_loss,
+)
+from tests.integrations.trainer_support import tokenizer, training_arguments
+
+alone, on_two = Scenarios(1), Scenarios(2)
+
+
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    monkeypatch.setenv("CI", "true")
+
+
+class SFTTrainer(TrainerMixin, trl.SFTTrainer):
+    pass
+
+
+def table():
+    return PackedDataset(list(documents()), LENGTH, eos=EOS)
+
+
+def packs(shard=None):
+    return pack(documents(), LENGTH, eos=EOS, whole=True)
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return packs()
+
+
+def stored():
+    return datasets.Dataset.from_list(list(packs()))
+
+
+DATASETS = {
+    "table": table,
+    "concat": lambda: data.ConcatDataset([data.Subset(table(), range(len(table())))]),
+    "stream": Stream,
+    "sharded": lambda: ShardedStream([0], packs),
+    "stored": stored,
+    "stored stream": lambda: stored().to_iterable_dataset(),
+}
+
+
+def make(folder, model, kind=Trainer, dataset=table, keywords=None, batch=8, **arguments):
+    """By default, one step on all the packs that leaves the weights as they are."""
+    settings = {"max_steps": 1, "learning_rate": 0.0, "save_strategy": "no", "bf16": False}
+    config = transformers.TrainingArguments
+    if issubclass(kind, trl.SFTTrainer):
+        config, settings = trl.SFTConfig, settings | {"max_length": 8}  # Packs are not truncated.
+    trainer = kind(
+        model,
+        args=training_arguments(folder, config, batch, **settings | arguments),
+        train_dataset=dataset(),
+        eval_dataset=dataset(),
+        **{"processing_class": tokenizer(), **(keywords or {})},
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def assert_as_singly(trainer, note=None):
+    wanted = pytest.approx(mean_loss(make_model()), 1e-5)
+    assert trainer.train().training_loss == wanted, note
+    assert trainer.evaluate()["eval_loss"] == wanted, note
+
+
+@pytest.mark.parametrize("kind", [Trainer, SFTTrainer])
+@alone
+def test_every_dataset_of_packs_gives_the_loss_of_its_documents(kind, tmp_path):
+    for name, dataset in DATASETS.items():
+        for attention in ("sdpa", "flash_attention_2"):
+            trainer = make(tmp_path, model := make_model(), kind, dataset, use_cache=True)
+            model.config._attn_implementation_internal = attention
+            with flash_on_the_cpu():
+                assert_as_singly(trainer, (name, attention))
+    skipping = {"dataset_kwargs": {"skip_prepare_dataset": True}} if kind is SFTTrainer else {}
+    trainer = make(tmp_path, make_model(), kind, dataloader_num_workers=1, **skipping)
+    assert_as_singly(trainer)
+    assert trainer.evaluate(table())["eval_loss"] == pytest.approx(mean_loss(make_model()), 1e-5)
+
+
+@pytest.mark.parametrize("kind", [Trainer, SFTTrainer])
+@alone
+def test_no_collator_loses_the_labels_or_boundaries(kind, tmp_path):
+    labelling = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+
+    def only_tokens(rows):
+        ids = torch.stack([row["input_ids"] for row in rows])
+        return {"input_ids": ids, "attention_mask": ids != 0, "labels": ids}
+
+    collators = [
+        *(labelling, lambda rows: labelling(rows), only_tokens, transformers.default_data_collator),
+        transformers.DataCollatorForSeq2Seq(tokenizer(), pad_to_multiple_of=16),
+        transformers.DataCollatorWithFlattening(),
+    ]
+    for collator in collators:
+        keywords = {"data_collator": collator}
+        assert_as_singly(make(tmp_path, make_model(), kind, keywords=keywords), collator)
+
+    def flattening(rows):
+        return {key: part.view(1, -1) for key, part in only_tokens(rows).items()}
+
+    with pytest.raises(ValueError, match="drops their position_ids"):
+        make(tmp_path, make_model(), kind, keywords={"data_collator": flattening}).train()
+
+
+@alone
+def test_a_subclass_may_bring_its_own_loader_or_sampler(tmp_path):
+    class Loading(Trainer):
+        def get_train_dataloader(self):
+            loader = data.DataLoader(self.train_dataset, 8, collate_fn=self.data_collator)
+            return self.accelerator.prepare(loader)
+
+    class Balancing(Trainer):
+        def _get_train_sampler(self, dataset=None):
+            return BalancedPackSampler(self.train_dataset)
+
+    for kind in (Loading, Balancing):
+        assert_as_singly(make(tmp_path, make_model(), kind))
+
+
+@alone
+def test_sft_refuses_a_stream_that_it_cannot_prepare(tmp_path):
+    class Unlabelled(data.IterableDataset):
+        def __iter__(self):
+            return documents()
+
+    with pytest.raises(ValueError, match="cannot make labels"):
+        make(tmp_path, make_model(), SFTTrainer, Unlabelled).train()
+    with pytest.raises(ValueError, match="cannot pack a PackedDataset"):
+        make(tmp_path, make_model(), SFTTrainer, packing=True)
+
+
+@alone
+def test_only_packs_are_treated_as_packs(tmp_path):
+    rows = [next(pack([[5] * size], size)) for size in (3, 4)]
+    examples = [{key: part.tolist() for key, part in row.items()} for row in rows]
+    keywords = {"data_collator": transformers.DataCollatorWithFlattening()}
+    trainer = make(tmp_path, make_model(), dataset=lambda: examples, keywords=keywords)
+    assert next(iter(trainer.get_train_dataloader()))["input_ids"].shape == (1, 7)
+    with pytest.raises(ValueError, match="Pack every source"):
+        make(tmp_path, make_model(), dataset=lambda: [rows[0], {"input_ids": [5] * 3}]).train()
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "qwen3-next", "mamba"])
+@alone
+def test_a_model_whose_state_flows_along_a_row_is_refused(name, tmp_path):
+    # With weights as small as a fresh model's, the leak is below the rounding of bfloat16.
+    for kind, settings in ((Trainer, {}), (Trainer, {"bf16": True}), (SFTTrainer, {})):
+        trainer = make(tmp_path, make_model(name, initializer_range=0.02), kind, **settings)
+        for call in (trainer.train, trainer.evaluate):
+            with pytest.raises(ValueError, match="leaks between"):
+                call()
+        assert trainer.state.global_step == 0
+        trainer.accelerator.state._reset_state(True)
+
+
+@alone
+def test_the_user_may_accept_a_leak(tmp_path):
+    accepting = make(tmp_path, make_model("mamba"), keywords={"check_packs": False})
+    assert accepting.train().global_step == 1
+
+
+def with_lora(model):
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.5))
+
+
+SOUND = {
+    "dropout": (lambda: make_model("gpt2", "eager"), {}),
+    "bfloat16": (lambda: make_model().bfloat16(), {}),
+    "experts": (lambda: make_model("mixtral", output_router_logits=True), {"bf16": True}),
+    "checkpoints": (
+        lambda: make_model(attention_dropout=0.5),
+        {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
+    ),
+    "lora": (lambda: with_lora(make_model()), {"gradient_checkpointing": True}),
+}
+
+
+def trained(folder, name, check):
+    """The weights, modes and random state that a run ends with."""
+    build, settings = SOUND[name]
+    settings = settings | {"batch": 1, "accumulation": 2, "max_steps": 2, "learning_rate": 0.01}
+    trainer = make(folder, model := build(), keywords={"check_packs": check}, **settings)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", DataWarning)
+        trainer.train()
+    draws = random.random(), np.random.rand(), torch.rand(()).item()
+    return [p.tolist() for p in model.parameters()], [m.training for m in model.modules()], draws
+
+
+@pytest.mark.parametrize("name", SOUND)
+@alone
+def test_a_sound_model_is_tried_once_and_trains_as_if_it_had_not_been(name, tmp_path):
+    with mock.patch.object(leaks, "_gradient_leaks", wraps=leaks._gradient_leaks) as tried:
+        assert trained(tmp_path, name, True) == trained(tmp_path, name, False)
+    assert tried.call_count == 1
+
+
+@alone
+def test_a_sharded_model_is_judged_by_its_outputs(tmp_path):
+    with mock.patch.object(leaks, "_is_sharded", return_value=True):
+        for model in (make_model("gpt2"), make_model("mixtral").bfloat16()):
+            assert make(tmp_path, model).train().global_step == 1
+        for model in (make_model("mamba"), make_model("mamba").bfloat16()):
+            with pytest.raises(ValueError, match="leaks between"):
+                make(tmp_path, model).train()
+
+
+class Summing(torch.nn.Module):
+    """It takes no other keywords, and has no `get_input_embeddings`."""
+
+    def __init__(self, leaky):
+        super().__init__()
+        self.table, self.leaky = torch.nn.Embedding(32, 32), leaky
+
+    def forward(self, input_ids, position_ids, labels):
+        scores = self.table(input_ids).cumsum(1) if self.leaky else self.table(input_ids)
+        return {"loss": torch.nn.functional.cross_entropy(scores.mT[..., :-1], labels[:, 1:])}
+
+
+@alone
+def test_a_model_of_the_users_own_gets_what_it_takes_and_is_tried_too(tmp_path):
+    assert make(tmp_path, Summing(False), keywords={"processing_class": None}).train().global_step
+    with pytest.raises(ValueError, match="Summing leaks"):
+        make(tmp_path, Summing(True), keywords={"processing_class": None}).train()
+
+
+@on_two
+def test_on_two_ranks(tmp_path):
+    assert trained(tmp_path, "checkpoints", True) == trained(tmp_path, "checkpoints", False)
+    wanted = pytest.approx(mean_loss(make_model()), 1e-5)
+    assert len(list(packs())) == len(table()) == 4
+    for dataset in (table, Stream):  # Accelerate deals a stream's batches out for evaluation.
+        trainer = make(tmp_path, model := make_model(), Trainer, dataset, batch=2)
+        model.config._attn_implementation_internal = "flash_attention_2"
+        trainer.args.per_device_eval_batch_size = 2
+        with flash_on_the_cpu():
+            own = torch.tensor(trainer.train().training_loss)
+            assert trainer.accelerator.reduce(own, "mean").item() == wanted
+            assert trainer.evaluate()["eval_loss"] == wanted
+    with pytest.raises(ValueError, match="leaks between"):
+        make(tmp_path, make_model("mamba"), batch=2).train()
