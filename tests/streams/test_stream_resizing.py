@@ -389,6 +389,19 @@ def test_dealt_rows_resume_on_any_ranks_and_batch_size(stream):
     assert rows == flat(global_steps(make(2, 2)))
 
 
+@pytest.mark.parametrize("stream", [streams.Plain, streams.Continues])
+def test_dealt_rows_go_on_with_fewer_ranks(stream):
+    loaders = loaders_of(3, stream(40), batch_size=2)
+    iterators = [*map(iter, loaders)]
+    rows = [flat(take(batches, 2)) for batches in iterators]
+    for rank in range(2):
+        loaders[rank].topology = Topology(rank, 2)
+    assert sorted(flat(rows)) == [*range(12)]
+    assert [flat(take(batches)) for batches in iterators[:2]] == [
+        [*range(12 + rank, 40, 2)] for rank in range(2)
+    ]
+
+
 def test_a_skip_that_other_ranks_have_asked_for_is_made_at_their_size():
     saved = DataLoader(streams.Plain(19), 3)
     saved.skip(3)
@@ -451,7 +464,7 @@ def test_a_change_that_cannot_be_exact_raises_and_changes_nothing():
         loader.batch_size = 3
     with pytest.raises(StateError, match='tail="exact" and several workers'):
         make(3).load_state_dict(loader.state_dict())
-    with pytest.raises(ValueError, match=r"load_state_dict.*ShardedStream"):
+    with pytest.raises(StateError, match=r"in 2 part.*ShardedStream"):
         loader.topology = Topology(0, 3)
     assert loader.batch_size == 2 and seen + take(batches) == take(make())
     loader.batch_size = 3
