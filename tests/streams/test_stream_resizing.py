@@ -391,7 +391,7 @@ def test_dealt_rows_resume_on_any_ranks_and_batch_size(stream):
 
 @pytest.mark.parametrize("stream", [streams.Plain, streams.Continues])
 def test_dealt_rows_go_on_with_fewer_ranks(stream):
-    loaders = loaders_of(3, stream(40), batch_size=2)
+    loaders = [DataLoader(stream(40), 2, topology=Topology(rank, 3)) for rank in range(3)]
     iterators = [*map(iter, loaders)]
     rows = [flat(take(batches, 2)) for batches in iterators]
     for rank in range(2):

@@ -184,6 +184,7 @@ class StreamReader(Reader):
                 break
             if not collated:
                 opener.log(count, unwanted)
+                report = report._replace(drops_rows=chunks.collator.keep_rows is None)
                 continue
             if chunks.trouble is not None:
                 report = report._replace(warnings=self._warn_of_trouble(running))
