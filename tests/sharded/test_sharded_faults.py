@@ -140,6 +140,39 @@ def test_a_killed_worker_is_replaced(tmp_path, where):
     assert batches == list(loader_of(make(), 4))
 
 
+def kills(sample):
+    if sample == 2013:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return sample
+
+
+@pytest.mark.filterwarnings("ignore:.*is replaced")
+@pytest.mark.parametrize(
+    ("options", "lost"),
+    [
+        ({"read": lambda shard: map(kills, count_up(shard))}, range(2013, 2030)),
+        ({"read": lambda shard: [*map(kills, count_up(shard))]}, range(2000, 2030)),
+        ({"transform": kills}, [2013]),
+    ],
+)
+def test_what_kills_its_worker_is_passed_over_or_named(options, lost, caplog):
+    stream = stream_of(SIZES, window=4, **options)
+    assert sorted(flat(loader_of(stream, 16, num_workers=2, max_errors=1))) == without(lost)
+    assert "shard '(2, 30)'" in caplog.text
+    with pytest.raises(RuntimeError, match=r"has died.*max_errors.*shard '\(2, 30\)'"):
+        list(loader_of(stream, 16, num_workers=1, concurrency=2))
+
+
+def test_a_shard_that_kills_does_not_cost_a_worker_at_each_step_before_it_is_due():
+    stream = stream_of([0, 90, 30], lambda shard: map(kills, count_up(shard)), shuffle=False)
+    loader, seen = loader_of(stream, 2, num_workers=1, max_errors=1), []
+    with pytest.warns(UserWarning, match="is replaced") as deaths:
+        for batch in loader:
+            seen += batch
+            time.sleep(0.005)
+    assert seen == [*range(1000, 1090), *range(2000, 2013)] and len(deaths) <= 8
+
+
 def breaks(shard):
     for sample in count_up(shard):
         if sample in (2013, 5000):

@@ -15,6 +15,23 @@ def count_up(shard):
     yield from range(1000 * number, 1000 * number + size)
 
 
+class Rows:
+    """The same samples as a sequence. It notes those that it is asked for."""
+
+    def __init__(self, shard, asked=None):
+        self.first, self.size, self.asked = 1000 * shard[0], shard[1], asked
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, row):
+        if not 0 <= row < self.size:
+            raise IndexError(row)
+        if self.asked is not None:
+            self.asked.append(self.first + row)
+        return self.first + row
+
+
 def stream_of(sizes, read=count_up, first=0, **options):
     return ShardedStream(list(enumerate(sizes, first)), read, **options)
 

@@ -1,6 +1,6 @@
 """A loader's state: what its source saves, what the loop around it adds, and that of all ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -47,7 +47,7 @@ def gathered_state(source: Source) -> dict[str, Any]:
     """Collective: one state that holds every rank's part."""
     is_checked = not source.run.settings.auto_commit or isinstance(source, ShardedSource)
     joiner = partial(_join_all, source, loading=False) if is_checked else join
-    return collectives.gather_state(own_state(source), source.run.topology, joiner)
+    return _gathered(source, own_state(source), source.run.topology, joiner)
 
 
 def state_dict(source: Source) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def state_dict(source: Source) -> dict[str, Any]:
             return _join_all(source, states, loading=False)
         return join(states) if fit_side_by_side(states) else None
 
-    return collectives.gather_state(state, ranks, join_if_whole)
+    return _gathered(source, state, ranks, join_if_whole)
 
 
 def load(source: Source, given: Any, appended: bool, lacking: Mapping[str, int]) -> None:
@@ -95,6 +95,18 @@ def load(source: Source, given: Any, appended: bool, lacking: Mapping[str, int])
     if saved is not None:
         run.ledger.restore_loop(saved.named, saved.passes)
     run.dataset_epochs.restore(saved and saved.datasets, run.ledger.progress.cursor)
+
+
+def _gathered(
+    source: Source,
+    own: dict[str, Any],
+    ranks: Topology,
+    joiner: Callable[[Sequence[State]], State | None],
+) -> dict[str, Any]:
+    state = collectives.gather_state(own, ranks, joiner)
+    if isinstance(source, ShardedSource) and state != own:
+        source.note_gathered(state)
+    return state
 
 
 def _join_all(source: Source, states: Sequence[State], loading: bool) -> State:

@@ -42,6 +42,7 @@ class LaneCursor:
         """Whether `read` has drawn from the global generators, which the seed sets."""
         self.broken_in: int | None = None
         """The `origin` in which a rank is known to have cut a shard short."""
+        self._unbroken_in: int | None = None  # the one in which none had, when last asked
         self.interrupted_at: tuple[int, int, int] | None = None
         self.joined: JoinedLanes | None = None
         """Those of the state that was last loaded or gathered."""
@@ -97,9 +98,9 @@ class LaneCursor:
         tail: Tail = "pad" if self.stream.endless else self.run.tail
         return Layout(size, ranks, tail, settings.drop_last, "block")
 
-    def dealer(self, lanes: LaneState) -> LaneDealer:
+    def dealer(self, lanes: LaneState, layout: Layout | None = None) -> LaneDealer:
         shards = len(self.stream._sources[0].shards) if lanes.arrangement.pads_apart else 0
-        return _dealer(lanes.front.lanes, self.layout(), self.run.topology.rank, shards)
+        return _dealer(lanes.front.lanes, layout or self.layout(), self.run.topology.rank, shards)
 
     # The other ranks.
 
@@ -153,7 +154,16 @@ class LaneCursor:
         options, ranks = self.reader.options, self.run.topology.world_size
         if not (options and options.max_errors and lanes.front.total and ranks > 1):
             return False
-        return self._count_breaks(lanes) != 0
+        self.ask_for_breaks(lanes)
+        return self.broken_in == lanes.origin or self._unbroken_in != lanes.origin
+
+    def ask_for_breaks(self, lanes: LaneState) -> None:
+        """At each step too, since the store may be gone when survivors need to know."""
+        if self.broken_in != lanes.origin and not self.run.is_copy:
+            if count := self._count_breaks(lanes):
+                self.broken_in = lanes.origin
+            elif count is not None:
+                self._unbroken_in = lanes.origin
 
     def _count_breaks(self, lanes: LaneState, more: int = 0) -> int | None:
         """The ranks that have cut a shard short. None if they cannot be asked."""

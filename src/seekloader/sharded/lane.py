@@ -1,13 +1,15 @@
 """One lane of a sharded stream: the windows that it holds, and the samples taken from them."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from seekloader.errors import MAX_COUNT
 from seekloader.orders.keys import derive_key
 from seekloader.sharded.faults import Fault
 from seekloader.sharded.windows import Anchor, LaneSource, Window, WindowRead, WindowReader
+from seekloader.workers.concurrency import Calls, ReadPool
 
 
 class Lane:
@@ -34,6 +36,12 @@ class Lane:
         self._made: dict[int, Any] = {}  # by index, the samples that the user's code has run for
         self._is_slow = False
         self._failure: Exception | None = None
+        # With `concurrency`:
+        self.under_way: Calls | None = None
+        """The next window, which a thread is reading. Until then, `_reader` is that thread's."""
+        self.rows_read = 0
+        self._fetched: dict[int, tuple[Any, Exception | None]] = {}
+        self._is_closed = False
 
     @property
     def shard_name(self) -> str | None:
@@ -78,6 +86,37 @@ class Lane:
                 return
             self._add(found)
 
+    def lacks(self, count: int) -> bool:
+        """Whether it takes another window to have so many samples, or to know that it has not."""
+        return self.extent.known < count and not (self.ended or self._failure)
+
+    def begin_window(self, pool: ReadPool) -> None:
+        if self.under_way is None:
+            self.under_way = pool.start(self._read_in_thread, [self.shard_name])
+
+    def finish_window(self) -> None:
+        """Take in the window under way, if it has come. An error waits until it is due."""
+        if (calls := self.under_way) is not None and calls.done.is_set():
+            self.under_way = None
+            try:
+                self._add(next(calls))
+            except Exception as error:
+                self._failure = error
+
+    def unfetched(self, indices: Iterable[int]) -> list[int]:
+        """Those for which `take` would call a sequence of the user's."""
+        due = (n for n in indices if n < self.extent.known and n not in self._made)
+        return [index for index in due if self._window(index).runs_code]
+
+    def fetch(self, indices: Iterable[int]) -> None:
+        """Make those calls now, in any thread. The lane's own must wait for that."""
+        for index in indices:
+            try:
+                self._fetched[index] = self._sample(index), None
+            except Exception as error:
+                self._fetched[index] = None, error
+            self.rows_read += 1
+
     def has_room(self) -> bool:
         """Whether to read another window ahead."""
         ahead = sum(window.indices.start >= self.asked for window in self._windows)
@@ -89,18 +128,17 @@ class Lane:
         # A change of weights asks for samples again, and a transform may have changed them.
         if index in self._made:
             return self._made[index]
-        window = next(one for one in self._windows if index < one.indices.stop)
-        source, row, transform = self._source, window.row(index), self._source.shards.transform
-        if transform is None and not window.runs_code:
+        window, source = self._window(index), self._source
+        row = window.row(index)
+        if not (source.transforms or window.runs_code):
             return window.sample(row)
         if seed is not None:
             seed(derive_key(window.visit.key, "sample", row))
         doing = "reading"
         try:
-            if source.trace is not None:
-                source.trace.taking(window.visit.shard, row)
-            sample, doing = window.sample(row), "transforming"
-            sample = sample if transform is None else transform(sample)
+            sample, doing = self._sample(index), "transforming"
+            for transform in source.transforms:
+                sample = transform(sample)
         except Exception as error:
             what = f"sample {row} of shard {source.name(window.visit)!r}"
             sample = source.fault(what, error, f"while {doing} {what}")
@@ -125,7 +163,37 @@ class Lane:
         self._reported = 0
 
     def close(self) -> None:
-        self._reader.close()
+        self._is_closed = True
+        if self.under_way is None or self.under_way.done.is_set():
+            self._reader.close()
+
+    def _window(self, index: int) -> Window:
+        return next(window for window in self._windows if index < window.indices.stop)
+
+    def _sample(self, index: int) -> Any:
+        if index in self._fetched:
+            sample, error = self._fetched.pop(index)
+            if error is not None:
+                raise error
+            return sample
+        row = (window := self._window(index)).row(index)
+        if self._source.trace is not None:
+            self._source.trace.taking(window.visit.shard, row)
+        return window.sample(row)
+
+    def _read_in_thread(self, shard_name: str) -> WindowRead | None:
+        """The name is for the pool's messages. It gives None only once the lane is closed."""
+
+        def go_on() -> bool:
+            self.rows_read += 1
+            return not self._is_closed
+
+        try:
+            return None if self._is_closed else self._reader.read(go_on, seeded=False)
+        finally:
+            if self._is_closed:
+                with suppress(ValueError):  # The lane's own thread is closing it too.
+                    self._reader.close()
 
     def _add(self, found: WindowRead) -> None:
         window, self.extent = found.window, found.extent

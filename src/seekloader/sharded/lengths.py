@@ -15,7 +15,6 @@ The timers here only choose among these ways to the same answer.
 import json
 import time
 import uuid
-from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Literal
@@ -25,7 +24,6 @@ from seekloader.ranks.store import Board
 from seekloader.sharded.lane_state import LaneState
 from seekloader.sharded.lanes import Front, LaneDealer
 from seekloader.sharded.pass_store import LOOK, PassStore, other_samples
-from seekloader.sharded.windows import Anchor
 
 Doing = Literal["reading", "training", "gone"]
 
@@ -36,7 +34,6 @@ One that is reading will have news when it is done. One that has gone back to it
 waiting there for this rank. One that is silent may never come, if this pass is a look at the data:
 to stand in for it is cheap at an epoch's start, but elsewhere may replay a lane.
 """
-_KEPT, _POSTED = 64, 4  # anchors of each lane, for a rank that takes it over and may be behind
 _ENDS_BEFORE = 2**32  # what a rank adds to a counter if one of its lanes does not reach so far
 
 
@@ -145,8 +142,6 @@ class LaneLengths:
         self._counted = 0  # the turn of the latest milestone that all ranks have reached
         self._reads_posts = not self._counts
 
-        self._anchors: dict[int, deque[Anchor]] = defaultdict(lambda: deque(maxlen=_KEPT))
-        self._taken_over: set[int] = set()
         self._has_news = True
         self._posted: tuple[Doing, bool] = "training", True
         self._doing: dict[int, str | None] = {}
@@ -202,13 +197,6 @@ class LaneLengths:
             time.sleep(min(1e-4 + waited / 20, 0.05))
         return {lane: front.taken(lane) for lane in lanes}
 
-    def anchor(self, lane: int, floor: int) -> Anchor | None:
-        """The latest before `floor` that the lane's reporter, who may be ahead, has posted."""
-        if floor and lane not in self.followed and lane not in self._taken_over:
-            self._taken_over.add(lane)
-            self._read_posts([lane], anchors_only=True)
-        return next((a for a in reversed(self._anchors.get(lane, ())) if a.first <= floor), None)
-
     # Telling.
 
     def post(self, state: LaneState, doing: Doing = "training") -> None:
@@ -216,8 +204,6 @@ class LaneLengths:
         if self._store is None or not self._reported:
             return
         is_look, lanes = state.front.total <= self._look, self._dealer.lanes
-        for lane in self._reported:
-            self._has_news |= self._remember(lane, state.anchors.get((0, lane)))
         going_on = (lane for lane in self._reported if lane not in self.ended)
         ending = (lane for lane in self._reported if lane in self.ended)
         reached = min((self._count(lane) * lanes + lane for lane in going_on), default=MAX_COUNT)
@@ -228,7 +214,7 @@ class LaneLengths:
         if not (adds or self._has_news or self._posted != before):
             return
         rows = [
-            [lane, self._count(lane), lane in self.ended, list(self._anchors[lane])[-_POSTED:]]
+            [lane, self._count(lane), lane in self.ended]
             for lane in (() if is_look and doing == "gone" else self._reported)
         ]
         self._has_news = False
@@ -268,7 +254,7 @@ class LaneLengths:
         except RuntimeError:
             self._counts = False
 
-    def _read_posts(self, lanes: Iterable[int], anchors_only: bool = False) -> None:
+    def _read_posts(self, lanes: Iterable[int]) -> None:
         ranks = sorted({self._dealer.reporter(lane) for lane in lanes if lane not in self.followed})
         try:
             board = self._store.board() if self._store is not None and ranks else None
@@ -278,15 +264,10 @@ class LaneLengths:
             return
         for rank, post in zip(ranks, posts, strict=True):
             doing, is_look, rows = (None, True, ()) if post is None else json.loads(post)
-            for lane, _, _, anchors in () if is_look else rows:
-                for anchor in anchors:
-                    self._remember(lane, Anchor(*anchor))
-            if anchors_only:
-                continue
             if self._doing.get(rank) is None and doing is not None:
                 self._given_up.discard(rank)
             self._doing[rank] = doing
-            for lane, count, ends, _ in rows:
+            for lane, count, ends in rows:
                 self._said_to_end.discard(lane)
                 if not is_look:
                     self.learn(lane, count, ends)
@@ -328,16 +309,6 @@ class LaneLengths:
         if front.total <= self._opening:
             return [lane for lane in lanes if self._said.get(lane, 0) < front.taken(lane)]
         return lanes
-
-    def _remember(self, lane: int, anchor: Anchor | None) -> bool:
-        """Returns whether it is news."""
-        kept = self._anchors[lane]
-        if anchor is None or (kept and kept[-1] >= anchor):
-            return False
-        if kept and kept[-1].first == anchor.first:
-            kept.pop()
-        kept.append(anchor)
-        return True
 
 
 def _read_all(board: Board, keys: list[str]) -> list[str | None]:

@@ -2,14 +2,15 @@
 
 import json
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import suppress
 from itertools import count
 
 from seekloader.ranks.store import Board, board_of
 from seekloader.ranks.topology import Topology
-from seekloader.sharded.windows import Extent
+from seekloader.sharded.windows import Anchor, Extent
 
+_POSTED = 8  # anchors of a lane, since a rank that takes it over may be behind
 LOOK = 3
 """Batches that one rank may take by itself."""
 
@@ -65,6 +66,8 @@ class PassStore:
         self._unchecked: set[tuple[int, int]] = set()
         self._standing: dict[tuple[int, int], Extent] = {}
         self._starts: dict[int, int] = {}  # digests that have yet to be compared
+        self._anchors: dict[tuple[int, int], deque[Anchor]] = {}
+        self._unposted: set[tuple[int, int]] = set()
 
     def board(self) -> Board | None:
         """It is looked up anew, since the first may have been that of an earlier start."""
@@ -81,6 +84,22 @@ class PassStore:
             self._extents[source, lane] = extent
             self._unchecked.add((source, lane))
 
+    def note_anchor(self, source: int, lane: int, anchor: Anchor) -> None:
+        """For a rank that takes this lane up: at an epoch's end, or with another batch size."""
+        kept = self._anchors.setdefault((source, lane), deque(maxlen=_POSTED))
+        while kept and kept[-1].first >= anchor.first:
+            kept.pop()
+        kept.append(anchor)
+        self._unposted.add((source, lane))
+
+    def anchor(self, source: int, lane: int, floor: int) -> Anchor | None:
+        """The latest before `floor` that some rank has posted."""
+        with suppress(RuntimeError):  # The process that served the store has ended.
+            if (board := self.board()) and (post := board.read(f"anchors/{source}/{lane}")):
+                anchors = map(Anchor._make, json.loads(post))
+                return max((anchor for anchor in anchors if anchor.first <= floor), default=None)
+        return None
+
     def note_start(self, visit: int, digest: int) -> None:
         """This rank has begun a shard of which others may read other parts."""
         self._starts[visit] = digest
@@ -92,14 +111,19 @@ class PassStore:
             self.leave()
             self._passes.kept += 1
             self._is_kept = True
-        if self._is_kept and self._unchecked:
-            for key in sorted(self._unchecked):
-                if not self._agrees(key):
-                    raise other_samples(key[1])
-                self._unchecked.discard(key)
-        for visit, digest in list(self._starts.items()) if self._is_kept else ():
+        if not self._is_kept:
+            return
+        for key in sorted(self._unchecked):
+            if not self._agrees(key):
+                raise other_samples(key[1])
+            self._unchecked.discard(key)
+        for visit, digest in list(self._starts.items()):
             check_same_start(digest, self._first_start(visit, digest))
             del self._starts[visit]
+        with suppress(RuntimeError):
+            while self._unposted and (board := self.board()) is not None:
+                source, lane = key = self._unposted.pop()
+                board.store.set(f"anchors/{source}/{lane}", json.dumps([*self._anchors[key]]))
 
     def _first_start(self, visit: int, digest: int) -> int:
         with suppress(RuntimeError):  # The process that served the store has ended.

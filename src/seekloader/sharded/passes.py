@@ -19,7 +19,7 @@ from seekloader.sharded.lanes import LaneDealer
 from seekloader.sharded.lengths import LaneLengths
 from seekloader.sharded.mixture import LaneMixture, WeightSchedule
 from seekloader.sharded.planner import StepPlanner, StepSamples
-from seekloader.sharded.reader import LaneSettings, RequestQueue
+from seekloader.sharded.reader import LaneSettings, RequestQueue, transforms_of
 from seekloader.sharded.stream import ShardedStream
 from seekloader.sources.committing import recorded
 from seekloader.sources.source import Facts, Offer, Pass, Source
@@ -140,6 +140,8 @@ class ShardedPass(Pass):
             for taken in planner if found else ():
                 step, before, after = ledger.progress.cursor.step, after, taken.after
                 self._cursor.read_draws |= planner.draws
+                if self._options.max_errors:
+                    self._cursor.ask_for_breaks(after)
                 batch, turns = self._batch(batcher, taken, epoch, step)
                 if dealer.drifts:
                     after = after.handed(before, taken.turns, gains=taken.last or not turns)
@@ -206,7 +208,7 @@ class _Batcher:
         self, stream: ShardedStream, options: Options, layout: Layout, seeder: Seeder
     ) -> None:
         self._stream, self._options, self._seeder = stream, options, seeder
-        self._collate = collate.quicker(options.collate_fn)
+        self._collate = options.timed(collate.quicker(options.collate_fn))
         self._draws = options.rng is not None and options.collate_fn not in (
             default_collate,
             default_convert,
@@ -246,7 +248,9 @@ class _Batcher:
                 for shard in reversed(source.shards):
                     try:
                         for sample in source.open(shard):
-                            return sample if source.transform is None else source.transform(sample)
+                            for transform in transforms_of(source, self._options):
+                                sample = transform(sample)
+                            return sample
                     except Exception as error:  # The rank that reads the shard will report it.
                         failure = error
         raise failure

@@ -70,6 +70,9 @@ class StepPlanner:
         self._dealer, self._requests, self._lengths = dealer, requests, lengths
         self._mixture_from, self._mixture, self._seed = mixture, mixture(state), seed
         self._digests: dict[int, int] | None = {} if checks else None
+        # Whether other ranks may read this rank's lanes, and not just parts of its shards.
+        self._shared = store if lengths or dealer.shares_lanes else None
+        self._begun: set[tuple[int, int]] = set()  # the lanes that have had a request
         self._sent: deque[_Sent] = deque()
         self._next: LaneStep | None = None  # the step after those sent, if it is known
 
@@ -155,6 +158,11 @@ class StepPlanner:
         for lane in followed:
             if after.taken(0, lane) > before.taken(0, lane):
                 wanted.setdefault((0, lane), [])
+        if self._requests.is_concurrent and not self._begun:  # Threads open them all meanwhile.
+            shares = self._mixture.shares_at(before.front.total) if self._mixture else (1,)
+            for source, lane in before.arrangement.within(self._dealer.own_lanes):
+                if shares[source] and before.taken(source, lane) == after.taken(source, lane):
+                    wanted.setdefault((source, lane), [])
         asks = []
         for (source, lane), indices in wanted.items():
             reach = stop = after.taken(source, lane)
@@ -169,9 +177,13 @@ class StepPlanner:
         self, source: int, lane: int, stop: int, indices: Sequence[int], reach: int
     ) -> LaneRequest:
         floor, anchor = self.state.taken(source, lane), self.state.anchor(source, lane)
-        told = None if self._lengths is None else self._lengths.anchor(lane, floor)
-        if told is not None and anchor.first < told.first:
-            anchor = told
+        if (source, lane) not in self._begun:
+            self._begun.add((source, lane))
+            if self._shared is not None and floor > anchor.first + anchor.seen:
+                anchor = max(anchor, self._shared.anchor(source, lane, floor) or anchor)
+                self.state = self.state._replace(
+                    anchors={**self.state.anchors, (source, lane): anchor}
+                )
         return LaneRequest(source, lane, anchor, floor, stop, indices, reach)
 
     def _submit(self, asks: list[LaneRequest]) -> list[LaneRequest]:
@@ -199,14 +211,12 @@ class StepPlanner:
             self.draws |= answer.draws
             if answer.anchor is not None and answer.anchor != anchors.get(key):
                 anchors = {**anchors, key: answer.anchor}
+                if self._shared is not None:
+                    self._shared.note_anchor(*key, answer.anchor)
             if lengths is not None:
                 lengths.learn(ask.lane, answer.extent.known, answer.ended)
-            if (
-                self._store is not None
-                and answer.is_final
-                and (lengths or self._dealer.shares_lanes)
-            ):
-                self._store.note(*key, answer.extent)
+            if self._shared is not None and answer.is_final:
+                self._shared.note(*key, answer.extent)
             for visit, digest in answer.digests.items() if self._digests is not None else ():
                 self._compare(visit, digest)
         self.state = after._replace(anchors=anchors)

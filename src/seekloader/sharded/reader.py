@@ -6,7 +6,7 @@ A batch has samples from several workers, so workers give samples, and the loop'
 import math
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,9 +16,12 @@ from torch.utils.data import get_worker_info
 from seekloader.sharded.faults import Crashes, CrashTrace, Fault
 from seekloader.sharded.lane import Lane
 from seekloader.sharded.lanes import Appends, Arrangement
+from seekloader.sharded.shards import ShardList
 from seekloader.sharded.stream import ShardedStream
 from seekloader.sharded.windows import Anchor, Extent, LaneSource
+from seekloader.workers.concurrency import Calls, ReadPool
 from seekloader.workers.executor import Executor
+from seekloader.workers.guard import Stop
 from seekloader.workers.options import Options
 from seekloader.workers.pool import Prefetch
 from seekloader.workers.reader import ReadContext, Reader, Reply
@@ -89,6 +92,7 @@ class LaneReader(Reader):
         self._settings: LaneSettings | None = None
         self._sources: list[LaneSource] = []
         self._lanes: dict[tuple[int, int], Lane] = {}
+        self._pool: ReadPool | None = None  # with `concurrency`
 
     def start(self, state: _Start) -> None:
         settings, self._is_successor = state
@@ -102,12 +106,30 @@ class LaneReader(Reader):
             self._sources = [self._source(n, settings) for n in range(len(settings.appends))]
 
     def read(self, work: list[LaneRequest], context: ReadContext) -> Reply:
+        assert self._settings is not None and self.options is not None
+        # While the place of a crash is sought, a worker does one thing at a time.
+        is_threaded = self.options.concurrency and self._settings.crashes.path is None
+        if (pool := context.pool() if is_threaded else None) is not self._pool:
+            self._close_lanes()  # What they wait for has ended with the old one.
+            self._pool = pool
+        for ask in work:
+            self._prepare(ask)
+        try:
+            if pool is not None:
+                self._read_side_by_side(work, pool, context)
+        except Stop as stop:
+            error = stop.error
+        else:
+            return self._reply(work, context)
+        raise error
+
+    def _reply(self, work: list[LaneRequest], context: ReadContext) -> Reply:
         assert self._settings is not None
         seed = self._seeder.seed if self._settings.seeds_samples else None
         samples: list[Any] = []
         replies = []
         for ask in work:
-            lane, reach = self._lane(ask), max(ask.stop, ask.reach)
+            lane, reach = self._lanes[ask.source, ask.lane], max(ask.stop, ask.reach)
             lane.reach(reach, context.heartbeat)
             if ask.indices and lane.extent.known < ask.stop:
                 raise RuntimeError(
@@ -131,6 +153,45 @@ class LaneReader(Reader):
             trace.leave()
         return Reply(samples if get_worker_info() is None else _stacked(samples), None, replies)
 
+    def _read_side_by_side(
+        self, work: list[LaneRequest], pool: ReadPool, context: ReadContext
+    ) -> None:
+        """Have threads read all that `work` needs, and go on to the windows after that."""
+        needs: dict[Lane, int] = defaultdict(int)
+        indices: dict[Lane, list[int]] = defaultdict(list)
+        for ask in work:
+            lane = self._lanes[ask.source, ask.lane]
+            needs[lane] = max(needs[lane], ask.stop, ask.reach)
+            indices[lane] += ask.indices
+        rows_read = sum(lane.rows_read for lane in needs)
+
+        def show_progress() -> None:
+            nonlocal rows_read
+            if rows_read != (rows_read := sum(lane.rows_read for lane in needs)):
+                context.heartbeat()
+
+        def wait(calls: Calls | None) -> None:
+            if calls is not None:
+                pool.wait(calls, show_progress)
+
+        while short := [lane for lane, count in needs.items() if lane.lacks(count)]:
+            for lane in short:
+                lane.begin_window(pool)
+            self._read_ahead(pool)
+            for lane in short:
+                wait(lane.under_way if lane.lacks(needs[lane]) else None)
+                lane.finish_window()
+        due = {lane: own for lane in needs if (own := lane.unfetched(indices[lane]))}
+        for calls in [pool.start(lane.fetch, [own], urgent=True) for lane, own in due.items()]:
+            wait(calls)
+        self._read_ahead(pool)
+
+    def _read_ahead(self, pool: ReadPool) -> None:
+        for lane in self._lanes.values():
+            lane.finish_window()
+            if lane.has_room():
+                lane.begin_window(pool)
+
     def follow(self, state: _Start, update: None) -> _Start:
         return state if state.is_successor else _Start(state.settings, True)
 
@@ -139,6 +200,8 @@ class LaneReader(Reader):
 
         Without this, one worker would wait while another reads a window, and then read its own.
         """
+        if self._pool is not None:  # Its threads do so.
+            return False
         if not (lanes := [lane for lane in self._lanes.values() if lane.has_room()]):
             return False
         lane = min(lanes, key=lambda lane: lane.extent.known - lane.asked)
@@ -148,7 +211,11 @@ class LaneReader(Reader):
         return True
 
     def close(self) -> None:
-        lanes, self._lanes, self._settings = self._lanes, {}, None
+        self._settings = self._pool = None
+        self._close_lanes()
+
+    def _close_lanes(self) -> None:
+        lanes, self._lanes = self._lanes, {}
         for lane in lanes.values():
             lane.close()
 
@@ -164,16 +231,18 @@ class LaneReader(Reader):
             settings.appends[number],
             settings.crashes,
         )
+        assert self.options is not None
         return LaneSource(
             self._stream._sources[number],
             self._stream._order(number, settings.seed, settings.epoch, arrangement, appends),
             arrangement.windows[number],
+            transforms_of(self._stream._sources[number], self.options),
             has_sequences=arrangement.has_parts,
             max_errors=settings.max_errors,
             trace=CrashTrace(crashes, number) if any(crashes) else None,
         )
 
-    def _lane(self, ask: LaneRequest) -> Lane:
+    def _prepare(self, ask: LaneRequest) -> None:
         key, source = (ask.source, ask.lane), self._sources[ask.source]
         lane = self._lanes.get(key)
         if lane is None or lane.floor > ask.floor or lane.extent.known < ask.anchor.first:
@@ -184,7 +253,10 @@ class LaneReader(Reader):
                 lane.waits_until = ask.stop + _MOST_AHEAD * source.window
         lane.asked = ask.stop
         lane.release(ask.floor)
-        return lane
+
+
+def transforms_of(source: ShardList, options: Options) -> tuple[Callable[[Any], Any], ...]:
+    return tuple(one for one in (source.transform, options.transform) if one is not None)
 
 
 Answered = tuple[LaneRequest, LaneReply, dict[int, Any]]
@@ -208,6 +280,7 @@ class RequestQueue:
         settings: LaneSettings,
     ) -> None:
         self.workers = max(options.num_workers, 1)
+        self.is_concurrent = options.concurrency is not None
         self._messages = (options.prefetch_factor or 2) * options.num_workers
         self._unread: deque[tuple[int, Any]] = deque()
         plan = iter(()) if options.num_workers else iter(self._unread.popleft, None)

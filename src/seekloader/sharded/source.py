@@ -1,9 +1,10 @@
 """The source for a `ShardedStream`."""
 
 import weakref
+from contextlib import suppress
 from typing import Any
 
-from seekloader.errors import whole_number
+from seekloader.errors import StateError, whole_number
 from seekloader.objects.copies import StandIns, replaced, shallow
 from seekloader.orders.mixture import MAX_CHANGES, Shares
 from seekloader.ranks.binding import Binding
@@ -24,13 +25,14 @@ from seekloader.sources.source import (
     Move,
     NameEpoch,
     Pass,
+    Resize,
     Seek,
     Skip,
     Source,
     SourceInfo,
     no_indices,
 )
-from seekloader.state.format import State
+from seekloader.state.format import State, decode
 from seekloader.state.history import Place
 from seekloader.state.ledger import Entry, Ledger
 from seekloader.workers.options import Options
@@ -63,7 +65,11 @@ class ShardedSource(Source):
         self.run.binding.drawn.kind = type(stream).__name__
         self._cursor = LaneCursor(self.run, stream)
         self._resumes_apart = False  # from a state that leaves open where other ranks stand
+        self._gathered: dict[str, Any] | None = None  # It is read only once it is needed.
         self._claim_stream()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_gathered": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -141,6 +147,8 @@ class ShardedSource(Source):
                 self._seek(Place(whole_number("epoch", epoch), whole_number("position", position)))
             case Skip(samples):
                 self._skip(whole_number("samples", samples))
+            case Resize(batch_size):
+                self._check_resize(batch_size)
             case Exclude():
                 raise no_indices()
 
@@ -161,7 +169,8 @@ class ShardedSource(Source):
             lanes = lanes.at_start()
         self._cursor.rewinds += 1
         # This is the way past a shard that has changed, so what was seen of it is forgotten.
-        readers, self._cursor.joined = LanesAndWeights(before and lanes.unchecked(), weights), None
+        readers = LanesAndWeights(before and lanes.unchecked(), weights)
+        self._cursor.joined = self._gathered = None
         self.run.ledger.jump(place.epoch, place.position, readers=readers)
 
     def _skip(self, samples: int) -> None:
@@ -180,6 +189,24 @@ class ShardedSource(Source):
         cursor.rewinds += origin != self.run.ledger.progress.cursor  # A peek is undone.
         readers = LanesAndWeights(before and lanes, weights)
         self.run.ledger.jump(place.epoch, place.position, readers=readers)
+
+    def _check_resize(self, batch_size: int) -> None:
+        """A place is a count of samples in each lane, so steps of any size go on from it."""
+        cursor, place = self._cursor, self.place()
+        before, weights = cursor.readers_at(place)
+        if before is None:
+            return
+        if (lanes := cursor.lanes_at(place)).lead:
+            raise RuntimeError(
+                'batch_size cannot be changed now: with tail="exact" this rank has had no batch in '
+                "some steps, so it is at another place than the ranks that share its lanes. Change "
+                "it between epochs."
+            )
+        layout = cursor.layout()._replace(batch_size=self.run.rank_batch_size(batch_size))
+        if (own := cursor.dealer(lanes, layout).own_lanes) != lanes.own:
+            # It raises if a mixture's counts in the lanes that this rank gains cannot be found.
+            mixture, seed = weights and weights.mixture, self.run.binding.seed
+            lanes.taken_over(own, self.stream.endless, mixture, seed, self._joined())
 
     def _limit_move(self, samples: int) -> None:
         """A stream that ends needs no limit: a move stops at the end of its epoch."""
@@ -232,30 +259,48 @@ class ShardedSource(Source):
         faults = FaultLog(place.epoch, own)
 
         # One rank's state may be helped out by one that was loaded or gathered earlier in its run.
-        joined = cursor.joined
-        if joined is None or saving.is_whole(saved) or not joined.is_of(lanes, saved.seed):
+        joined = None if saving.is_whole(saved) else self._joined()
+        if joined is None or not joined.is_of(lanes, saved.seed):
             joined = found
         is_current = joined is not found and joined.lanes.front == lanes.front
-        weights = cursor.or_blank(ledger.entry.readers).weights
+        weights = running = cursor.or_blank(ledger.entry.readers).weights
         if weights is not None and found.mixture and isinstance(stream, MixedStream):
             has_run = ledger.progress.place_without_peek.step > 0
             weights = weights.restored(
                 found.mixture, stream._calls, stream._answered, turn, has_run
             )
         mixture = None if weights is None else weights.mixture
+        if (
+            joined is not found
+            and running
+            and mixture
+            and running.mixture.has_past_of(mixture, turn)
+        ):
+            mixture = running.mixture  # A loader keeps more of the past than a state.
         lanes = lanes.taken_over(dealer.own_lanes, stream.endless, mixture, saved.seed, joined)
         if notice := saving.replay_notice(saved, lanes, dealer, checks, is_current):
             ledger.notices.warn_once("replay", notice)
 
         if weights is not None and weights.calls:
             cursor.answer(weights)
-        cursor.joined = joined
+        cursor.joined, self._gathered, cursor.interrupted_at = joined, None, None
         self.run.binding.restore_seed(saved.seed)
         cursor.faults, self._resumes_apart = faults, saving.is_partial(saved)
         cursor.broken_in = lanes.origin if any(e.get("breaks") for e in entries) else None
         cursor.rewinds += 1
         ledger.restore(place, LanesAndWeights(lanes, weights))
         self._claim_stream()
+
+    def note_gathered(self, state: dict[str, Any]) -> None:
+        """If a rank dies, the others take its lanes over from there, not from the run's start."""
+        self._gathered = dict(state)
+
+    def _joined(self) -> JoinedLanes | None:
+        if self._gathered is not None:
+            saved, self._gathered = decode(self._gathered), None
+            with suppress(StateError):  # Its ranks were out of step.
+                self._cursor.joined = self._read(saved)[1]
+        return self._cursor.joined
 
     def _read(self, saved: State) -> tuple[Place, JoinedLanes]:
         """The place and the lanes of a state that fits this stream."""

@@ -172,6 +172,8 @@ class LaneSource(NamedTuple):
     shards: ShardList
     order: ShardOrder
     window: int
+    transforms: tuple[Callable[[Any], Any], ...]
+    """The stream's and the loader's."""
     has_sequences: bool
     max_errors: int
     trace: CrashTrace | None

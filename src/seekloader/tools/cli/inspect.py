@@ -117,7 +117,7 @@ def _lanes(state: State) -> dict[str, Any]:
         "lanes": read_int("lanes", state.extra["lanes"], 1),
         "ranks_held": len(state.ranks),
         "ranks_saved": max(entry["world_size"] for entry in state.ranks),
-        "consumed": [sum(counts) for counts in state.extra.get("counts", ())] or None,
+        "consumed": [*map(sum, state.extra.get("counts", ()))] or state.extra.get("consumed"),
     }
 
 
