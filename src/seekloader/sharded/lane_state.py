@@ -213,6 +213,8 @@ class JoinedLanes(NamedTuple):
     lanes: LaneState
     mixture: LaneMixture | None
     seed: int
+    is_whole: bool
+    """Whether it has every rank's."""
 
     def is_of(self, state: LaneState, seed: int) -> bool:
         """Whether its lanes have the same samples."""

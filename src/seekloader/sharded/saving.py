@@ -14,7 +14,7 @@ from zlib import crc32
 import numpy as np
 
 from seekloader.errors import START_OVER, StateError
-from seekloader.sharded.lane_state import Anchors, LaneState, PastStep
+from seekloader.sharded.lane_state import Anchors, JoinedLanes, LaneState, PastStep
 from seekloader.sharded.lanes import (
     MAX_LANES,
     Arrangement,
@@ -339,13 +339,13 @@ def is_whole(state: State) -> bool:
 
 
 def replay_notice(
-    state: State, lanes: LaneState, dealer: LaneDealer, checks: bool, is_current: bool
+    state: State, lanes: LaneState, dealer: LaneDealer, checks: bool, joined: JoinedLanes
 ) -> str | None:
     """The warning for a rank that must read lanes again because other ranks' states are missing.
 
-    `is_current` says that the anchors which `lanes` has from elsewhere are of the same step.
+    `joined` has the latest places that it knows of them: the state's own, or earlier ones.
     """
-    if is_whole(state) or is_current:
+    if joined.is_whole and joined.lanes.front == lanes.front:
         return None
     if (own := state.of_rank(dealer.rank)) is not None and state.place.history:
         then, now = state.place.history[-1].layout, dealer.layout
@@ -356,21 +356,21 @@ def replay_notice(
     begun = (key for key in lanes.arrangement.within(dealer.own_lanes) if lanes.taken(*key))
     if not (lacking := set(begun) - saved):
         return None
-    lack = (
-        f"This state lacks the places of {len(lacking)} of the lanes that this rank reads, as one "
-        "rank's state does."
-    )
+    lack = f"This rank is to read {len(lacking)} lane(s) whose places only other ranks knew."
     if checks and any(entry.get("breaks") for entry in state.ranks):
         raise StateError(
-            f"{lack} To read them again from their start would lose and repeat samples, unless "
-            "every shard that max_errors has passed over fails again at the same sample. "
-            f"{_GATHER} If those shards are broken for good, pass checks=False."
+            f"{lack} To read them again would lose and repeat samples, unless every shard that "
+            "max_errors has passed over fails again at the same sample. Load a state from "
+            "loader.gather_state(), or the list of all ranks' states. If those shards are broken "
+            "for good, pass checks=False."
         )
-    if lacking <= lanes.anchors.keys():
+    if joined.is_whole:
         return None
     return (
-        f"{lack} The resume is exact, but replays those lanes from their start, which takes "
-        f"longer the further the run has come. {_GATHER}"
+        f"{lack} It gets the right samples, but replays those lanes from their start, which takes "
+        "longer the further the run has come. Take checkpoints with loader.gather_state(), and "
+        "give that to a rank that resumes or joins. Ranks that survive others replay only what "
+        "has come since that call."
     )
 
 

@@ -262,7 +262,6 @@ class ShardedSource(Source):
         joined = None if saving.is_whole(saved) else self._joined()
         if joined is None or not joined.is_of(lanes, saved.seed):
             joined = found
-        is_current = joined is not found and joined.lanes.front == lanes.front
         weights = running = cursor.or_blank(ledger.entry.readers).weights
         if weights is not None and found.mixture and isinstance(stream, MixedStream):
             has_run = ledger.progress.place_without_peek.step > 0
@@ -278,7 +277,7 @@ class ShardedSource(Source):
         ):
             mixture = running.mixture  # A loader keeps more of the past than a state.
         lanes = lanes.taken_over(dealer.own_lanes, stream.endless, mixture, saved.seed, joined)
-        if notice := saving.replay_notice(saved, lanes, dealer, checks, is_current):
+        if notice := saving.replay_notice(saved, lanes, dealer, checks, joined):
             ledger.notices.warn_once("replay", notice)
 
         if weights is not None and weights.calls:
@@ -312,7 +311,7 @@ class ShardedSource(Source):
             mixture = LaneMixture.restored(saved.extra.get("weights"), len(lanes.appends))
         lanes = saving.grown(saved, lanes, stream, settings.checks)
         lanes = saving.with_new_sources(lanes, stream, ranks.world_size, settings.num_workers)
-        return place, JoinedLanes(lanes, mixture, saved.seed)
+        return place, JoinedLanes(lanes, mixture, saved.seed, saving.is_whole(saved))
 
     # The members of a mixture.
 
