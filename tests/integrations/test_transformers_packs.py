@@ -165,9 +165,9 @@ def test_only_packs_are_treated_as_packs(tmp_path):
         make(tmp_path, make_model(), dataset=lambda: [rows[0], {"input_ids": [5] * 3}]).train()
 
 
-@pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "qwen3-next", "mamba"])
+@pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "qwen3-next", "bloom"])
 @alone
-def test_a_model_whose_state_flows_along_a_row_is_refused(name, tmp_path):
+def test_a_model_that_ignores_the_boundaries_is_refused(name, tmp_path):
     # With weights as small as a fresh model's, the leak is below the rounding of bfloat16.
     for kind, settings in ((Trainer, {}), (Trainer, {"bf16": True}), (SFTTrainer, {})):
         trainer = make(tmp_path, make_model(name, initializer_range=0.02), kind, **settings)
@@ -180,7 +180,7 @@ def test_a_model_whose_state_flows_along_a_row_is_refused(name, tmp_path):
 
 @alone
 def test_the_user_may_accept_a_leak(tmp_path):
-    accepting = make(tmp_path, make_model("mamba"), keywords={"check_packs": False})
+    accepting = make(tmp_path, make_model("bloom"), keywords={"check_packs": False})
     assert accepting.train().global_step == 1
 
 
@@ -226,7 +226,7 @@ def test_a_sharded_model_is_judged_by_its_outputs(tmp_path):
     with mock.patch.object(leaks, "_is_sharded", return_value=True):
         for model in (make_model("gpt2"), make_model("mixtral").bfloat16()):
             assert make(tmp_path, model).train().global_step == 1
-        for model in (make_model("mamba"), make_model("mamba").bfloat16()):
+        for model in (make_model("bloom"), make_model("bloom").bfloat16()):
             with pytest.raises(ValueError, match="leaks between"):
                 make(tmp_path, model).train()
 
@@ -264,4 +264,4 @@ def test_on_two_ranks(tmp_path):
             assert trainer.accelerator.reduce(own, "mean").item() == wanted
             assert trainer.evaluate()["eval_loss"] == wanted
     with pytest.raises(ValueError, match="leaks between"):
-        make(tmp_path, make_model("mamba"), batch=2).train()
+        make(tmp_path, make_model("bloom"), batch=2).train()
