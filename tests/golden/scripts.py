@@ -311,6 +311,7 @@ HUGGING_FACE = {
     "map and filter, workers": Script(hugging_face(cases.mapped_stream, num_workers=2)),
     "dealt": Script(hugging_face(split="stride")),
     "split by the script": Script(hugging_face(by_node)),
+    "as shards": Script(hugging_face(lambda stream: ShardedStream(cases.mapped_stream(stream)))),
 }
 
 SCRIPTS = {

@@ -224,7 +224,13 @@ def hugging_face(*chain, shards=4, wrap=lambda stream: stream, **arguments):
     return split(partial(lambda: wrap(build(24))), **arguments)
 
 
+def uneven(stream):
+    return stream.filter(lambda row: row["id"] < 17)
+
+
 HUGGING_FACE = {
+    "uneven, padded": Script(hugging_face(uneven, shards=2, tail="pad"), resumes=GATHERED),
+    "shuffle, padded": Script(hugging_face(cases.shuffled_stream, tail="pad")),
     "by shard": Script(hugging_face(), resumes=GATHERED),
     "by row": Script(hugging_face(shards=3), resumes=GATHERED),
     "shuffle": Script(hugging_face(cases.shuffled_stream)),

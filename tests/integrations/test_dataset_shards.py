@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from datasets import concatenate_datasets as concatenate
+from datasets import interleave_datasets as interleave
 from datasets.distributed import split_dataset_by_node
 
 from seekloader import DataLoader, ShardedStream, StateError
@@ -20,6 +22,7 @@ from tests.support.shards import flat, loader_of, real_rows, simulate
 
 SIZES = [23, 7, 40, 12]
 FINE = hasattr(datasets.IterableDataset, "reshard")
+ALL, OTHER = {"stopping_strategy": "all_exhausted"}, {"id": "n", "text": "words"}
 
 
 def apart(test):
@@ -174,15 +177,17 @@ def test_other_or_changed_files_are_refused_by_name_and_moved_ones_are_not(tmp_p
 @pytest.mark.parametrize(
     ("stage", "words"),
     [
-        (lambda rows: rows.shuffle(seed=0).map(dict), r"shuffle\(\).*Leave it out"),
         (lambda rows: rows.take(5), r"take\(\).*Stop the loop"),
         (lambda rows: rows.skip(5), r"skip\(\).*loader\.skip"),
         (lambda rows: rows.repeat(2), r"repeat\(\).*endless=True"),
-        (lambda rows: datasets.interleave_datasets([rows, rows]), r"ShardedStream\.mix"),
-        (lambda rows: datasets.interleave_datasets([rows] * 2, [0.5] * 2), r"ShardedStream\.mix"),
         (lambda rows: split_dataset_by_node(rows, 0, 2), "split_dataset_by_node.*Leave it out"),
-        (lambda rows: rows.filter(lambda _, n: n > 2, with_indices=True), "with_indices"),
-        (lambda rows: rows.add_column("n", [*range(40)]), "add_column"),
+        (lambda rows: rows.shuffle(0).filter(lambda _, n: n > 2, True), "with_indices"),
+        (lambda rows: rows.filter(is_kept).add_column("n", [*range(40)]), "add_column"),
+        (lambda rows: concatenate([interleave([rows, rows]), rows]), "Concatenate first"),
+        (lambda rows: interleave([interleave([rows] * 2, **ALL), rows]), "all sources at once"),
+        (lambda rows: interleave([rows, rows], [1, 0], **ALL), "never drawn"),
+        (lambda rows: concatenate([rows, rows]).shuffle(), "Pass seed="),
+        (lambda rows: concatenate([rows, rows.rename_columns(OTHER)], axis=1), "pairs of files"),
         (lambda rows: rows.batch(3, drop_last_batch=True), "drop_last_batch"),
         (lambda rows: rows.map(dict, batched=True, drop_last_batch=True), "drop_last_batch"),
     ],

@@ -128,6 +128,19 @@ def test_a_loaded_state_does_not_stick_to_the_stream(files):
 
 
 @apart
+def test_a_preview_inside_a_resumed_loop_has_the_whole_epoch_and_moves_nothing(files):
+    first, loader = DataLoader(load(files), 8), DataLoader(load(files), 8)
+    list(zip(range(2), first, strict=False))
+    loader.load_state_dict(first.state_dict())
+    found = []
+    for batch in loader:
+        found += as_list(batch)
+        if loader.position:
+            assert [*map(as_list, islice(loader.preview(), 2))] == [ROWS[:8], ROWS[8:16]]
+    assert found == ROWS[16:]
+
+
+@apart
 def test_an_unseeded_shuffle_is_refused(files):
     first, loader = (DataLoader(load(files).shuffle(buffer_size=30), 8) for _ in range(2))
     list(zip(range(3), first, strict=False))
@@ -249,27 +262,27 @@ def _split(rank, files):
         stream = CHAINS[chain](load(files, kind, count))
         seen = check_resumes(lambda: DataLoader(stream, 4, shard=True, tail="pad"), 2, ends)  # noqa: B023
         already = split_dataset_by_node(stream, rank, 2)
-        for shard in (None, True, False):
-            assert run(DataLoader(already, 4, shard=shard, tail="pad"), 2) == seen
-        found.append((count, seen))
-    for arguments in ({"tail": "pad", "num_workers": 2}, {}):
+        own = check_resumes(lambda: DataLoader(already, 4, tail="pad"), 2, lambda n: [3])  # noqa: B023
+        for shard in (True, False):
+            assert run(DataLoader(already, 4, shard=shard, tail="pad"), 2) == own
+        found += [(count, seen), (count, own)]
+    for arguments in ({"tail": "pad", "num_workers": 2}, {"split": "stride"}, {}):
         make = lambda: DataLoader(load(files), 4, shard=True, **arguments)  # noqa: B023, E731
         found.append((4, check_resumes(make, 2, lambda n: [8])))
-    # Unless a tail is named, files of unequal length cost no repeats.
-    assert sum(step[4] for step in found[-1][1]) == 0
+        # Files of unequal length cost no repeats.
+        assert sum(step[4] for step in found[-1][1]) == 0
 
     with pytest.raises(ValueError, match=r"shard=True.*shard=False"):
         run(DataLoader(load(files), 4), 1)
     already = DataLoader(split_dataset_by_node(in_memory(24, 4), rank, 2), 4)
     assert len(rows_of(run(already, 1, []), 0)) == 12
 
-    # A run that was split by files goes on so, whatever the script says of its tail.
+    # A run that was split goes on so, whatever the script says.
     saved, resumed = DataLoader(load(files), 4, shard=True, tail="pad"), DataLoader(load(files), 4)
     batches = iter(saved)
     next(batches), next(batches)
     resumed.load_state_dict(saved.state_dict())
-    with warnings.catch_warnings(action="ignore"):
-        assert list(map(as_list, batches)) == list(map(as_list, resumed))
+    assert list(map(as_list, batches)) == list(map(as_list, resumed))
     return found
 
 
@@ -284,21 +297,22 @@ def test_ranks_split_a_stream_once(files):
 
 def _unlike(rank, files):
     least, own = 10, {"rank": rank}
-    for tail in (None, "pad"):
+    for split in (None, "stride"):
         alike = load(files).filter(lambda row: row["id"] >= least + 0 * rank)
-        alike = rows_of(run(DataLoader(alike, 4, shard=True, tail=tail), 1), 0)
+        alike = rows_of(run(DataLoader(alike, 4, shard=True, split=split), 1), 0)
         assert alike and min(alike) >= least
         for stream in (
             load(files).shuffle(seed=rank, buffer_size=8),
             in_memory(60, 4).shard(2, rank),
+            load(files).shard(2, rank),
             load(files).filter(lambda row: row["id"] % 2 == own["rank"]),
             load(files).filter(lambda row: row["id"] % 2 == dist.get_rank()),
             load(files).skip(30 * rank).take(30),
         ):
             with pytest.raises(RuntimeError, match=r"The ranks disagree.*shard=False"):
-                run(DataLoader(stream, 2, shard=True, tail=tail), 1)
+                run(DataLoader(stream, 2, shard=True, split=split), 1)
             dist.barrier()
-    with pytest.raises(RuntimeError, match="files and shuffling"):
+    with pytest.raises(RuntimeError, match="The ranks disagree"):
         DataLoader(load(files).shuffle(seed=rank), 4, shard=True).verify()
     return rows_of(run(DataLoader(load(files).shard(2, rank), 4, shard=False, tail="pad"), 1), 0)
 
@@ -309,12 +323,10 @@ def test_ranks_with_unlike_streams_are_stopped(files):
 
 
 @apart
-def test_a_split_that_cannot_be_told_is_asked_about(files):
+def test_a_stream_that_is_split_for_another_rank_is_refused(files):
     for stream, message in [
         (split_dataset_by_node(load(files), 0, 2), "split for rank 0 of 2"),
         (split_dataset_by_node(load(files), 1, 4), "split for rank 1 of 4"),
-        (load(files).shard(2, 1), "only some of its files"),
-        (load(files, "json").shard(2, 1), "only some of its files"),
     ]:
         with pytest.raises(ValueError, match=message):
             run(DataLoader(stream, topology=Topology(1, 2)), 1)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 
+from seekloader.loader.choice import HuggingFaceSource
 from seekloader.loader.data_loader import DataLoader
 from seekloader.loader.info import Driven, LoaderInfo, StateInfo, TorchdataInfo
 from seekloader.objects.copies import as_is, copy_for_look
@@ -266,7 +267,8 @@ class Driver:
                 run.ledger.show(batch)
             if pad_alone:
                 _swap(stack, run.settings, {"pads_alone": True})
-            if set(arguments) == {"batch_size"} and isinstance(self.info._source, StreamSource):
+            is_stream = isinstance(self.info._source, StreamSource | HuggingFaceSource)
+            if set(arguments) == {"batch_size"} and is_stream:
                 stack.callback(resizing.rebuild_with, run, loader.batch_size or 1)
                 resizing.rebuild_with(run, arguments["batch_size"])
             elif arguments:

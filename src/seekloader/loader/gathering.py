@@ -16,7 +16,7 @@ def batch_to_gather(source: Source) -> tuple[BatchInfo, Topology]:
     if isinstance(source, TableSource):
         return latest, source.gathering(latest)
     if run.topology.world_size > 1:
-        if isinstance(source, StreamSource):
+        if isinstance(source.chosen, StreamSource):
             run.need_order("gather()")
         if source.describe().is_uneven:
             raise RuntimeError(UNEVEN_TAIL)

@@ -3,6 +3,7 @@
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from seekloader.loader.choice import HuggingFaceSource
 from seekloader.loader.data_loader import DataLoader
 from seekloader.loader.from_torch import arguments_of
 from seekloader.loader.gathering import batch_to_gather
@@ -133,7 +134,7 @@ class LoaderInfo:
     def loader_splits(self) -> bool | None:
         """Whether the loader, and not its sampler or stream, splits. None if it would refuse."""
         if (found := self.source).layout is None:
-            return isinstance(self._source, ShardedSource) or None
+            return isinstance(self._source.chosen, ShardedSource) or None
         if isinstance(self._source, TableSource):
             return found.layout.world_size > 1 and self._binding.sampler_topology is None
         return found.splits
@@ -161,6 +162,7 @@ class LoaderInfo:
         None if it is no such state, or if no batch size would do.
         """
         source = self._source
+        source = source.rows if isinstance(source, HuggingFaceSource) else source
         if not isinstance(source, StreamSource) or self._loader.batch_size is None:
             return None
         return source.saved_batch_ratio(state)

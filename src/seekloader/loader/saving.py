@@ -45,7 +45,7 @@ def own_state(source: Source) -> dict[str, Any]:
 
 def gathered_state(source: Source) -> dict[str, Any]:
     """Collective: one state that holds every rank's part."""
-    is_checked = not source.run.settings.auto_commit or isinstance(source, ShardedSource)
+    is_checked = not source.run.settings.auto_commit or isinstance(source.chosen, ShardedSource)
     joiner = partial(_join_all, source, loading=False) if is_checked else join
     return _gathered(source, own_state(source), source.run.topology, joiner)
 
@@ -104,8 +104,8 @@ def _gathered(
     joiner: Callable[[Sequence[State]], State | None],
 ) -> dict[str, Any]:
     state = collectives.gather_state(own, ranks, joiner)
-    if isinstance(source, ShardedSource) and state != own:
-        source.note_gathered(state)
+    if isinstance(source.chosen, ShardedSource) and state != own:
+        source.chosen.note_gathered(state)
     return state
 
 

@@ -1,7 +1,6 @@
 """What a loader knows of its sharded stream from one pass to the next."""
 
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from seekloader.orders.dealing import Layout, Tail
@@ -17,8 +16,6 @@ from seekloader.sharded.saving import identity_of
 from seekloader.sharded.stream import MixedStream, ShardedStream
 from seekloader.sources.run import Run
 from seekloader.state.history import Place
-
-_dealer = lru_cache(maxsize=8)(LaneDealer)  # It takes time in the lanes to find a rank's own.
 
 
 class LanesAndWeights(NamedTuple):
@@ -44,6 +41,8 @@ class LaneCursor:
         """The `origin` in which a rank is known to have cut a shard short."""
         self._unbroken_in: int | None = None  # the one in which none had, when last asked
         self.interrupted_at: tuple[int, int, int] | None = None
+        self.shuffles: dict[int, int] = {}
+        """For a stream that has an epoch of its own: what that was in each of the loader's."""
         self.joined: JoinedLanes | None = None
         """Those of the state that was last loaded or gathered."""
         self._store: tuple[object, PassStore] | None = None  # with the order that it is of
@@ -99,8 +98,12 @@ class LaneCursor:
         return Layout(size, ranks, tail, settings.drop_last, "block")
 
     def dealer(self, lanes: LaneState, layout: Layout | None = None) -> LaneDealer:
-        shards = len(self.stream._sources[0].shards) if lanes.arrangement.pads_apart else 0
-        return _dealer(lanes.front.lanes, layout or self.layout(), self.run.topology.rank, shards)
+        rank = self.run.topology.rank
+        return self.stream._dealer(lanes.arrangement, layout or self.layout(), rank)
+
+    def shuffled_as(self, lanes: LaneState) -> int:
+        """The epoch whose shuffle they have."""
+        return self.shuffles.get(lanes.origin, lanes.origin)
 
     # The other ranks.
 
@@ -176,4 +179,6 @@ class LaneCursor:
     def _name(self, lanes: LaneState) -> int:
         traits = [source.traits.portable for source in self.stream._sources]
         identity = str(identity_of(self.stream, lanes.arrangement))
-        return derive_key(self.run.binding.seed, lanes.origin, identity, *traits)
+        return derive_key(
+            self.run.binding.seed, lanes.origin, self.shuffled_as(lanes), identity, *traits
+        )

@@ -49,6 +49,8 @@ class Arrangement(NamedTuple):
     """If not, lanes never share a shard, and sequences are read like any iterable."""
     pads_apart: bool = False
     """See `LaneDealer`."""
+    groups: tuple[int, ...] = ()
+    """In a mixture that ends, the lanes of each group. See `interleaving.py`."""
 
     def lanes_of(self, source: int) -> int:
         return self.lanes * self.widths[source]
@@ -86,9 +88,9 @@ def default_lanes(
     return min(range(_MIXED + -_MIXED % readers, 2 * _MIXED + 1, readers), key=left_over)
 
 
-def default_window(lanes: int, readers: int) -> int:
+def default_window(lanes: int, readers: int, held: int | None = None) -> int:
     """One that shrinks as a process's lanes grow, so that its memory does not."""
-    return max(_HELD // -(-lanes // readers), _LEAST_WINDOW)
+    return max((held or _HELD) // -(-lanes // readers), _LEAST_WINDOW)
 
 
 class Part(NamedTuple):
@@ -276,6 +278,9 @@ class LaneDealer:
     first unless the shards are many.
     """
 
+    keeps_even = True
+    """Whether all lanes are equally far until one ends."""
+
     def __init__(self, lanes: int, layout: Layout, rank: int, pads_apart: int = 0) -> None:
         self.lanes, self.layout, self.rank = lanes, layout, rank
         self._partitions = math.gcd(lanes, layout.world_size)
@@ -342,6 +347,10 @@ class LaneDealer:
             return None if step is None else step.after
         turns = _lowest(front, range(self.lanes), lengths, most)
         return front.after(turns) if turns else None
+
+    def relies_on(self, front: Front, lengths: Mapping[int, int]) -> Front:
+        """How far the lanes must reach for the step to `front` to stand."""
+        return front
 
     @cached_property
     def own_lanes(self) -> tuple[int, ...]:

@@ -138,7 +138,8 @@ class LaneLengths:
         self._milestones = _Milestones(
             dealer.rank, front.total, self._opening, max(held // 2, step)
         )
-        self._counts = store is not None and not dealer.apart and front.uneven is None
+        self._may_count = dealer.keeps_even and not dealer.apart
+        self._counts = store is not None and self._may_count and front.uneven is None
         self._counted = 0  # the turn of the latest milestone that all ranks have reached
         self._reads_posts = not self._counts
 
@@ -208,7 +209,7 @@ class LaneLengths:
         ending = (lane for lane in self._reported if lane in self.ended)
         reached = min((self._count(lane) * lanes + lane for lane in going_on), default=MAX_COUNT)
         end = min((self.ended[lane] * lanes + lane for lane in ending), default=MAX_COUNT)
-        counts = state.front.uneven is None and not self._dealer.apart
+        counts = state.front.uneven is None and self._may_count
         adds = counts and self._milestones.has_news(reached, end, is_look)
         before, self._posted = self._posted, (doing, is_look)
         if not (adds or self._has_news or self._posted != before):

@@ -93,7 +93,8 @@ class ShardedPass(Pass):
         lanes, progress = self._start_lanes(), run.ledger.progress
         dealer, epoch = cursor.dealer(lanes), progress.cursor.epoch
         settings = LaneSettings(
-            *(seed, lanes.origin, lanes.arrangement, lanes.appends, self._fault_limit()),
+            *(seed, cursor.shuffled_as(lanes), lanes.arrangement, lanes.appends),
+            max_errors=self._fault_limit(),
             seeds_samples=options.rng is not None,
             serial=(progress.passes, cursor.rewinds),
             crashes=self._search.crashes,

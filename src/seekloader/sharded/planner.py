@@ -126,7 +126,9 @@ class StepPlanner:
 
     def _is_sure(self, front: Front, wait: bool) -> bool:
         """Whether the lanes reach `front`. If not, one has been found to end: plan again."""
-        if (lengths := self._lengths) is None or lengths.reach(front):
+        if (lengths := self._lengths) is None:
+            return True
+        if lengths.reach(front := self._dealer.relies_on(front, lengths.ended)):
             return True
         ended, since = len(lengths.ended), time.monotonic()
         while True:

@@ -51,8 +51,11 @@ def identity_of(stream: ShardedStream, arrangement: Arrangement) -> Identity:
         "shards": [len(source.shards) for source in sources],
         "names": [source.summary for source in sources],
     }
+    params |= stream._params()
     if arrangement.has_parts:
         params["parts"] = True
+    if arrangement.groups:
+        params["groups"] = {"lanes": list(arrangement.groups)}
     if max(arrangement.widths) > 1:
         params["widths"] = list(arrangement.widths)
     return Identity(SHARDED, sum(len(source.shards) for source in sources), params)
@@ -158,12 +161,15 @@ def arrangement_of(state: State) -> Arrangement:
     params, lanes = state.identity.params, read_int("lanes", state.extra["lanes"], 1, MAX_LANES)
     sources = len(params["shards"])
     most = MAX_LANES // lanes if params["mixed"] else 1
+    groups = tuple(read_ints("groups", params["groups"]["lanes"], 1)) if "groups" in params else ()
+    expect(sum(groups) in (0, lanes), "its groups of lanes do not add up")
     return Arrangement(
         lanes,
         tuple(read_ints("widths", params.get("widths", [1] * sources), 1, most, length=sources)),
         tuple(read_ints("window", params["window"], 1, length=sources)),
         has_parts=read_as("parts", params.get("parts", False), bool),
         pads_apart=bool(state.extra.get("pads_apart")),
+        groups=groups,
     )
 
 

@@ -18,6 +18,7 @@ from torch.utils.data import IterableDataset
 
 from seekloader.errors import START_OVER, StateError
 from seekloader.objects.tables import without_shared_folder
+from seekloader.orders.keys import derive_key
 
 _ITEMS, _DEPTH, _TEXT = 8, 3, 1024
 _PARTS, _FOLDERS = 24, 12
@@ -35,6 +36,15 @@ class ShardList:
     shuffle: bool
     window: int | None
     """None if it is to be chosen with the lanes."""
+    seed: int | None = None
+    """That of a Hugging Face stream's own stages."""
+    held: int | None = None
+    """The buffer of such a stream's shuffle: how many samples a process's windows are to hold."""
+
+    def key(self, seed: int, epoch: int, number: int) -> int:
+        """Decides all that is random about it, as source `number` of a stream."""
+        key = derive_key(seed, epoch, "lanes", number)
+        return key if self.seed is None else derive_key(key, self.seed)
 
     @cached_property
     def summary(self) -> str:

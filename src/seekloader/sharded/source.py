@@ -12,7 +12,6 @@ from seekloader.sharded import saving
 from seekloader.sharded.cursor import LaneCursor, LanesAndWeights
 from seekloader.sharded.faults import FaultLog
 from seekloader.sharded.lane_state import JoinedLanes
-from seekloader.sharded.lanes import LaneDealer
 from seekloader.sharded.mixture import LaneMixture
 from seekloader.sharded.passes import ShardedPass
 from seekloader.sharded.shards import ranking
@@ -53,16 +52,18 @@ _LOST_WEIGHTS = (
 class ShardedSource(Source):
     """The ledger's readers are `LanesAndWeights`."""
 
-    def __init__(self, stream: ShardedStream, settings: Settings) -> None:
+    def __init__(self, stream: ShardedStream, settings: Settings, run: Run | None = None) -> None:
+        """`run` is that of a loader whose dataset `stream` has been made from."""
         if type(stream).__iter__ not in (ShardedStream.__iter__, MixedStream.__iter__):
             raise TypeError(
                 f"{type(stream).__name__} has an __iter__ of its own, which the loader would "
                 "never call: it reads a ShardedStream shard by shard. Do that work in read or in "
                 "transform."
             )
-        self.run, self.stream = Run(stream, settings, Ledger(), Binding()), stream
-        self.run.binding.given_split = True
-        self.run.binding.drawn.kind = type(stream).__name__
+        binding = Binding(type(stream).__name__, split=True)
+        self.run, self.stream = run or Run(stream, settings, Ledger(), binding), stream
+        if run is None:
+            self.offer_seed()
         self._cursor = LaneCursor(self.run, stream)
         self._resumes_apart = False  # from a state that leaves open where other ranks stand
         self._gathered: dict[str, Any] | None = None  # It is read only once it is needed.
@@ -74,6 +75,11 @@ class ShardedSource(Source):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._claim_stream(if_free=True)  # The copy that `preview` reads must not take it.
+
+    def offer_seed(self) -> None:
+        """A Hugging Face stream's own seed makes a run repeat, so none need be drawn."""
+        if (binding := self.run.binding).supplied_seed is None:
+            binding.supplied_seed = self.stream._sources[0].seed
 
     def describe(self) -> SourceInfo:
         layout, problems = None, [*filter(None, [self._cursor.silence_notice()])]
@@ -304,7 +310,7 @@ class ShardedSource(Source):
     def _read(self, saved: State) -> tuple[Place, JoinedLanes]:
         """The place and the lanes of a state that fits this stream."""
         stream, ranks, settings = self.stream, self.run.topology, self.run.settings
-        dealer = LaneDealer(saving.arrangement_of(saved).lanes, self._cursor.layout(), ranks.rank)
+        dealer = stream._dealer(saving.arrangement_of(saved), self._cursor.layout(), ranks.rank)
         place, lanes = saving.read_lanes(saved, dealer, settings.checks)
         mixture = None
         if isinstance(stream, MixedStream):

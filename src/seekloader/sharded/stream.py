@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from functools import lru_cache
 from importlib import import_module
 from itertools import count, islice
 from typing import Any, Protocol
@@ -14,7 +15,7 @@ from typing import Any, Protocol
 from torch.utils.data import IterableDataset, get_worker_info
 
 from seekloader.errors import whole_number
-from seekloader.orders.keys import derive_key
+from seekloader.orders.dealing import Layout
 from seekloader.orders.mixture import Shares, as_shares
 from seekloader.ranks.seed import DrawnSeed
 from seekloader.samplers.columns import Column, read_weights
@@ -24,6 +25,7 @@ from seekloader.sharded.lanes import (
     MAX_LANES_A_SHARD,
     Appends,
     Arrangement,
+    LaneDealer,
     ShardOrder,
     ShardVisit,
     default_lanes,
@@ -33,6 +35,8 @@ from seekloader.sharded.mixture import LaneMixture, SourceCounts, WeightCalls
 from seekloader.sharded.shards import ShardList, is_sequence, row_of
 
 _MAX_SHARDS, _MAX_UNCOUNTED_SHARDS = 2**24, 2**20
+
+_dealer = lru_cache(maxsize=8)(LaneDealer)  # It takes time in the lanes to find a rank's own.
 
 
 class ShardedStream(IterableDataset[Any]):
@@ -93,7 +97,10 @@ class ShardedStream(IterableDataset[Any]):
         self.endless = bool(endless)
         # Only a program that has imported `datasets` can hold one of its streams.
         if isinstance(shards, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
-            shards, read = import_module("seekloader.sharded.hugging_face").split(shards, read)
+            pipeline = import_module("seekloader.sharded.hugging_face").Pipeline(shards)
+            given = {"window": window, "lanes": self.lanes, "endless": self.endless}
+            self._become(pipeline.as_given(read, transform, bool(shuffle), **given))
+            return
         shards = _as_sequence(shards)
         if self.lanes is not None and self.lanes > MAX_LANES_A_SHARD * len(shards):
             raise ValueError(
@@ -106,6 +113,17 @@ class ShardedStream(IterableDataset[Any]):
         self._sources: tuple[ShardList, ...] = (
             ShardList(shards, read, transform, bool(shuffle), window),
         )
+
+    def _become(self, stream: "ShardedStream") -> None:
+        """Only the stages of a Hugging Face stream tell whether it is a mixture."""
+        if type(stream) is not ShardedStream:
+            if type(self) is not ShardedStream:
+                raise TypeError(
+                    f"A Hugging Face stream that interleaves becomes a mixture, which a "
+                    f"{type(self).__name__} cannot be. Pass it to ShardedStream itself."
+                )
+            self.__class__ = type(stream)
+        vars(self).update(vars(stream))
 
     @property
     def transform(self) -> Any:
@@ -161,7 +179,7 @@ class ShardedStream(IterableDataset[Any]):
             )
         lanes, readers = math.gcd(*each), ranks * max(workers, 1)
         pairs = zip(self._sources, each, strict=True)
-        windows = tuple(source.window or default_window(own, readers) for source, own in pairs)
+        windows = tuple(one.window or default_window(n, readers, one.held) for one, n in pairs)
         return Arrangement(lanes, tuple(own // lanes for own in each), windows)
 
     def _default_lanes(self, source: ShardList, ranks: int, workers: int) -> int:
@@ -175,18 +193,27 @@ class ShardedStream(IterableDataset[Any]):
     def _order(
         self, source: int, seed: int, epoch: int, arrangement: Arrangement, appends: Appends = ()
     ) -> ShardOrder:
-        shards, key = self._sources[source], derive_key(seed, epoch, "lanes", source)
+        shards, key = self._sources[source], self._sources[source].key(seed, epoch, source)
         size, lanes = len(shards.shards), arrangement.lanes_of(source)
         return ShardOrder(
             size, lanes, shards.shuffle, self.endless, key, appends, arrangement.has_parts
         )
+
+    def _dealer(self, arrangement: Arrangement, layout: Layout, rank: int) -> LaneDealer:
+        shards = len(self._sources[0].shards) if arrangement.pads_apart else 0
+        return _dealer(arrangement.lanes, layout, rank, shards)
+
+    def _params(self) -> dict[str, Any]:
+        """What decides the order besides its shards and arguments, for a state to hold."""
+        seeds = [source.seed for source in self._sources]
+        return {"seeds": seeds} if any(seed is not None for seed in seeds) else {}
 
     def _samples(self, source: int, seed: int) -> Iterator[Any]:
         """Those of one source that fall to this one of torch's workers, from several shards."""
         info, shards = get_worker_info(), self._sources[source]
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
         size, lanes = len(shards.shards), max(self._default_lanes(shards, 1, 0) // workers, 1)
-        key, empty = derive_key(seed, 0, "lanes", source), set[int]()
+        key, empty = shards.key(seed, 0, source), set[int]()
         order = ShardOrder(size, 1, shards.shuffle, self.endless, key)
         slots = iter(count() if self.endless else range(size))
 
@@ -226,7 +253,8 @@ class MixedStream(ShardedStream):
             raise TypeError("streams must be a list of ShardedStreams, but got a single stream.")
         streams = list(streams)
         for number, stream in enumerate(streams):
-            if not isinstance(stream, ShardedStream) or isinstance(stream, MixedStream):
+            is_mixture = isinstance(stream, MixedStream) or hasattr(stream, "_interleaving")
+            if is_mixture or not isinstance(stream, ShardedStream):
                 raise TypeError(
                     f"streams[{number}] is a {type(stream).__name__}. Pass a list of "
                     "ShardedStreams that are not mixtures themselves."

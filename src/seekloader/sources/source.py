@@ -82,7 +82,7 @@ class Draft(NamedTuple):
     """The source's function that makes a state of `held`. None if `held` is the state."""
 
     def state(self, source: "Source") -> State:
-        state: State = self.held if self.finish is None else self.finish(source, self.held)
+        state: State = self.held if self.finish is None else self.finish(source.chosen, self.held)
         return state
 
 
@@ -135,6 +135,11 @@ class Source(ABC):
     """One kind of data: a table, a stream or a sharded stream. Its place is in `run.ledger`."""
 
     run: Run
+
+    @property
+    def chosen(self) -> "Source":
+        """The one that does the work. It is another only for a Hugging Face stream."""
+        return self
 
     @abstractmethod
     def describe(self) -> SourceInfo: ...

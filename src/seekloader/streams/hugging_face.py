@@ -7,10 +7,12 @@
 import os
 import sys
 from collections.abc import Iterator
+from copy import copy
 from typing import Any
 
 import numpy as np
 
+from seekloader.objects.copies import StandIns, replaced
 from seekloader.orders.keys import derive_key
 from seekloader.ranks.topology import Topology
 from seekloader.sources.fingerprints import fingerprint
@@ -49,14 +51,12 @@ class _HuggingFaceTraits(StreamTraits):
         split = dataset._distributed
         self._split = None if split is None else (split.rank, split.world_size)
         self.is_split = split is not None and split.world_size > 1
-        self.filters = any(hasattr(stage, "mask_function") for stage in _stages_of(dataset))
         self._by_rows = split is not None and getattr(split, "strategy", None) == "examples"
         self._by_files = split is not None and getattr(split, "strategy", None) == "shards"
         self._shards = dataset._ex_iterable.num_shards
-        self._partial = any(map(_has_some_files_only, _stages_of(dataset)))
         self._signature = f"{derive_key(*map(_describe, _stages_of(dataset))):016x}"
 
-    def splitter(self, topology: Topology, by_rows: bool, is_sure: bool) -> Splitter:
+    def splitter(self, topology: Topology, as_saved: bool) -> Splitter:
         if self._split == (topology.rank, topology.world_size):
             return "dataset"
         if self._split is not None and self._split[1] > 1:
@@ -66,17 +66,10 @@ class _HuggingFaceTraits(StreamTraits):
                 f"{topology.world_size}. Leave split_dataset_by_node() out and the loader will "
                 "split it, or pass shard=False to take it as it is."
             )
-        if self._partial and not is_sure:
-            raise ValueError(
-                "The Hugging Face stream reads only some of its files, as after shard(), and the "
-                f"loader cannot tell whether that splits it over the {topology.world_size} ranks. "
-                "Pass shard=False if each rank has its own files, or shard=True if all have the "
-                "same ones."
-            )
-        return "loader" if by_rows else "kind"
+        return "kind" if as_saved else "loader"
 
     def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
-        if ranks.world_size > 1:
+        if ranks.world_size > 1:  # only to finish an epoch that an earlier release has split so
             from datasets.distributed import split_dataset_by_node
 
             whole, dataset = dataset, split_dataset_by_node(dataset, ranks.rank, ranks.world_size)
@@ -91,19 +84,24 @@ class _HuggingFaceTraits(StreamTraits):
     def signature(self) -> str:
         return self._signature
 
+    def stand_ins(self, dataset: Any) -> StandIns:
+        """Its stages hold the running pass's place, and `copy` would share even its attributes."""
+        other = object.__new__(type(dataset))
+        vars(other).update(vars(dataset), _ex_iterable=_copied(dataset._ex_iterable))
+        self.forget_loaded(other)
+        return replaced(dataset, other)
+
     def forget_loaded(self, view: Any) -> None:
         view.load_state_dict({})
 
 
-def _has_some_files_only(stage: Any) -> bool:
-    generate = getattr(stage, "generate_tables_fn", getattr(stage, "generate_examples_fn", None))
-    config = getattr(getattr(generate, "__self__", None), "config", None)
-    splits = getattr(config, "data_files", None)
-    if not isinstance(splits, dict) or not {"files", "base_files"} & set(stage.kwargs):
-        return False
-    return all(stage.num_shards != len(files) for files in splits.values()) and any(
-        stage.num_shards < len(files) for files in splits.values()
-    )
+def _copied(stage: Any) -> Any:
+    stage = copy(stage)
+    if hasattr(stage, "ex_iterable"):
+        stage.ex_iterable = _copied(stage.ex_iterable)
+    if hasattr(stage, "ex_iterables"):
+        stage.ex_iterables = list(map(_copied, stage.ex_iterables))
+    return stage
 
 
 def _describe(stage: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from seekloader.errors import StateError, whole_number
-from seekloader.objects.copies import StandIns, as_is, shallow
+from seekloader.objects.copies import StandIns, as_is
 from seekloader.objects.plain import from_plain, to_plain
 from seekloader.orders.dealing import Layout, count_steps
 from seekloader.ranks.binding import Binding
@@ -50,7 +50,6 @@ class StreamSource(Source):
         self.run = Run(dataset, settings, Ledger(), Binding())
         self.traits = _traits_of(dataset)
         self._dataset, self._readers = dataset, StreamReaders(self.run, self.traits)
-        self._asks_rows = settings.split is not None
         self._saved_splitter: str | None = None  # A loaded run goes on split as it was,
         self._was_padded = False  # and padded if it was.
         self._unread: Any = None  # the dataset's own state before the first pass
@@ -75,13 +74,18 @@ class StreamSource(Source):
         return binding.is_split
 
     def _splitter(self) -> Splitter:
-        run, saved = self.run, self._saved_splitter
+        run = self.run
         if run.topology.world_size == 1 or not self._is_split():
             return "dataset"
-        # Files differ in length, so they are shared out only if the script says how to end.
-        by_files = saved == "kind" if saved else run.settings.tail is not None
-        is_sure = bool(run.binding.given_split or run.binding.restored_split)
-        return self.traits.splitter(run.topology, self._asks_rows or not by_files, is_sure)
+        return self.traits.splitter(run.topology, self.was_split_by_kind)
+
+    @property
+    def was_split_by_kind(self) -> bool:
+        """Whether the ranks of a loaded run each read their own `view` of the stream."""
+        return self._saved_splitter == "kind"
+
+    def forget_saved_split(self) -> None:
+        self._saved_splitter = None
 
     def _sharing(self) -> Sharing:
         run, settings = self.run, self.run.settings
@@ -220,7 +224,7 @@ class StreamSource(Source):
         """Without workers, a second iterator needs a dataset of its own."""
         if options.num_workers and self._readers.own is None:
             return as_is(options.dataset)
-        return shallow(self._dataset) if self.traits.repeatable else {}
+        return self.traits.stand_ins(self._dataset)
 
     def _keep_integers(self) -> None:
         """A stream with no state may keep its place in attributes. A copy must not start there."""

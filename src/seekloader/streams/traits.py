@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.utils.data import get_worker_info, graph, graph_settings
 
+from seekloader.objects.copies import StandIns
 from seekloader.objects.plain import has_state
 from seekloader.objects.recognise import is_a
 from seekloader.orders.dealing import Layout
@@ -81,11 +82,10 @@ class StreamTraits:
         self.inexact = False
         """Whether the dataset's own state is known to be of no use."""
 
-    def splitter(self, topology: Topology, by_rows: bool, is_sure: bool) -> Splitter:
+    def splitter(self, topology: Topology, as_saved: bool) -> Splitter:
         """Who splits data that several ranks are to share.
 
-        `by_rows` asks for the loader to deal them. `is_sure` says that the script, and not only
-        a framework or a topology, has asked for the split.
+        `as_saved` says that `view` had split the run that has been loaded.
         """
         return "loader"
 
@@ -100,6 +100,10 @@ class StreamTraits:
     def signature(self) -> str | None:
         """What must be equal on all ranks for `view` to split the data rightly."""
         return None
+
+    def stand_ins(self, dataset: Any) -> StandIns:
+        """What a side pass is to read, if not a deep copy of the dataset."""
+        return {}
 
     def forget_loaded(self, view: Any) -> None:
         """The state that was loaded has been used, and must not apply to another pass."""
@@ -117,7 +121,7 @@ class PipeTraits(StreamTraits):
         self.always_splits = any(hasattr(type(pipe), "apply_sharding") for pipe in pipes)
         self.shuffles = any(hasattr(type(pipe), "set_seed") for pipe in pipes)
 
-    def splitter(self, topology: Topology, by_rows: bool, is_sure: bool) -> Splitter:
+    def splitter(self, topology: Topology, as_saved: bool) -> Splitter:
         return "kind" if self.always_splits else "loader"
 
     def view(self, dataset: Any, ranks: Topology, seed: int, epoch: int) -> Any:
