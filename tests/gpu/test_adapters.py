@@ -3,6 +3,8 @@
 The frameworks are imported in the forked process, since importing one may start CUDA.
 """
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -13,8 +15,12 @@ from tests.support.data import Rows, flat, take
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
 
 
-def make():
-    return DataLoader(Rows(16), 4, shuffle=True, seed=3, num_workers=1, pin_memory=True)
+placed_by = pytest.mark.parametrize("placer", ["framework", "both"])
+
+
+def maker(device, placer):
+    placing = {"pin_memory": True} if placer == "framework" else {"device": device}
+    return partial(DataLoader, Rows(16), 4, shuffle=True, seed=3, num_workers=1, **placing)
 
 
 def rows_on(device, batch):
@@ -22,9 +28,12 @@ def rows_on(device, batch):
     return batch.tolist()
 
 
+@placed_by
 @apart
-def test_accelerate(device, tmp_path):
+def test_accelerate(device, tmp_path, placer):
     from accelerate import Accelerator, DataLoaderConfiguration
+
+    make = maker(device, placer)
 
     def prepared():
         config = DataLoaderConfiguration(non_blocking=True)
@@ -41,10 +50,12 @@ def test_accelerate(device, tmp_path):
     assert rows == flat(take(make()))
 
 
+@placed_by
 @apart
-def test_fabric(device, tmp_path):
+def test_fabric(device, tmp_path, placer):
     from lightning.fabric import Fabric
 
+    make = maker(device, placer)
     fabric = Fabric(accelerator=device, devices=1)
     loader, resumed = fabric.setup_dataloaders(make(), make())
     batches = iter(loader)
@@ -54,13 +65,14 @@ def test_fabric(device, tmp_path):
     assert rows + flat(rows_on(device, batch) for batch in resumed) == flat(take(make()))
 
 
+@placed_by
 @apart
-def test_lightning(device, tmp_path):
+def test_lightning(device, tmp_path, placer):
     from lightning.pytorch import LightningModule
 
     from tests.integrations.lightning.harness import trainer_of
 
-    rows = []
+    make, rows = maker(device, placer), []
 
     class Module(LightningModule):
         def __init__(self):
@@ -114,3 +126,12 @@ def test_trainer(device, tmp_path):
     whole = train()
     assert sorted(whole) == list(range(16))
     assert train(str(tmp_path / "checkpoint-2")) == whole[8:]
+
+
+@apart
+def test_accelerate_leaves_the_loaders_own_device_if_it_places_nothing(device):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=device == "cpu", device_placement=False)
+    loader = accelerator.prepare(DataLoader(Rows(8), 4, device="meta"))
+    assert [batch.is_meta for batch in loader] == [True, True]

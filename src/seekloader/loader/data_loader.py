@@ -34,6 +34,7 @@ from seekloader.sources.run import Settings
 from seekloader.sources.source import Exclude, NameEpoch, Seek, Skip, Source
 from seekloader.tables.source import TableSource
 from seekloader.workers.concurrency import MOST_CONCURRENT
+from seekloader.workers.device import checked_device
 from seekloader.workers.options import Options, Rng
 from seekloader.workers.stats import LoaderStats, Timings
 
@@ -81,10 +82,13 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             there is none: by threads, or as tasks if `__getitem__` is `async`. For a
             `ShardedStream`, how many lanes. Such reads must not draw random numbers.
         transform: Called with each row once it is read, one at a time and seeded like a fetch.
+        device: Where batches arrive, as "cuda" for the current GPU. Their tensors are copied on a
+            side stream, and an object with a `to` method is moved by it. It changes no state.
         snapshot_every_n_steps: Accepted for code written for torchdata. Every step can be saved.
 
     Raises:
-        ValueError: If an argument is out of range, or two contradict each other.
+        ValueError: If an argument is out of range, two contradict each other, or this process
+            does not have `device`.
 
     Example::
 
@@ -129,6 +133,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         checks: bool = True,
         concurrency: int | None = None,
         transform: Callable[[Any], Any] | None = None,
+        device: torch.device | str | int | None = None,
         snapshot_every_n_steps: int | None = 1,
     ) -> None:
         _check_choice("shard", shard, (None, True, False))
@@ -155,6 +160,8 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         self.__dict__.setdefault("split", split)  # A subclass may have its own use for the word.
         self.__dict__.setdefault("transform", transform)
         self.__dict__.setdefault("concurrency", concurrency)
+        self._batch_device = checked_device(device)
+        self.__dict__.setdefault("device", self._batch_device)
         self._concurrency = _checked_concurrency(concurrency, dataset, seed_fn)
         self._row_transform, self._timings = _checked_transform(transform), Timings()
 
@@ -284,6 +291,8 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
                 self._row_transform = _checked_transform(value)
             if name == "concurrency" and (is_plain or self._concurrency is not None):
                 self._concurrency = _checked_concurrency(value, self.dataset, vars(self)["seed_fn"])
+            if name == "device" and (is_plain or self._batch_device is not None):
+                self._batch_device = checked_device(value)
             super().__setattr__(name, value)
             if name in ("num_workers", "in_order"):
                 setattr(self._batch_source.run.settings, name, value)

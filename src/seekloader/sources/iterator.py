@@ -13,6 +13,7 @@ from seekloader.sources.rank_check import RankCheck
 from seekloader.sources.resizing import follow_batch_sampler
 from seekloader.sources.source import Offer, Pass, Source
 from seekloader.state.ledger import BatchInfo
+from seekloader.workers.device import DeviceCopier
 from seekloader.workers.options import Options
 
 # Profilers' tools know a loader's time by these names of torch's.
@@ -75,6 +76,7 @@ class _Stepper:
         self._has_failed = self._has_ended = False
         self._last_holder: list[Any] | None = None
         self._returned_at: float | None = None
+        self._copier = None if options.device is None else DeviceCopier(options.device)
 
     def __iter__(self) -> "_Stepper":
         return self
@@ -147,6 +149,8 @@ class _Stepper:
         holder, info = offer.holder, offer.info
         if self._check is not None and not self._check.is_done:
             self._check.step(self._source, running, info)
+        if self._copier is not None:
+            holder[0] = self._copier.deliver(holder[0])
         if self._hook is not None:
             holder[0] = self._hook.hand_over(holder[0], info)
         if info.ends_pass:  # Frameworks never exhaust an iterator, so this is the time to tidy up.
@@ -202,6 +206,8 @@ class _Stepper:
             self._check.interrupt(self._run)
 
     def _close(self, finished: bool) -> None:
+        if self._copier is not None:
+            self._copier.drop()
         with self._run.dataset_epochs:
             self._steps = iter(())
             if self._pass is not None and self._is_latest():
