@@ -60,6 +60,7 @@ DATASETS = {
     "stream": Stream,
     "sharded": lambda: ShardedStream([0], packs),
     "stored": stored,
+    "with a mask": lambda: stored().map(lambda row: {"attention_mask": [1] * LENGTH}),
     "stored stream": lambda: stored().to_iterable_dataset(),
 }
 

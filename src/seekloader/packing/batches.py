@@ -104,7 +104,13 @@ def is_pack(sample: Any) -> bool:
         return False
     starts = positions == 0
     counts_up = starts[0] and (starts[1:] | (positions.diff() == 1)).all()
-    return bool(counts_up and (labels[starts] == NO_LOSS).all() and "attention_mask" not in sample)
+    unpadded = (mask := sample.get("attention_mask")) is None or _is_all_ones(mask)
+    return bool(counts_up and (labels[starts] == NO_LOSS).all() and unpadded)
+
+
+def _is_all_ones(mask: Any) -> bool:
+    values = torch.as_tensor(mask)
+    return values.dim() == 1 and bool((values == 1).all())
 
 
 def is_copy_of_pack(sample: dict[Any, Any]) -> bool:
@@ -113,7 +119,7 @@ def is_copy_of_pack(sample: dict[Any, Any]) -> bool:
     Our loader gives torch's very batches for anyone else's samples, so this is strict.
     """
     keys = tuple(key for key in sample if key in PACK_KEYS and isinstance(sample[key], Tensor))
-    return keys == PACK_KEYS and is_pack(sample)
+    return keys == PACK_KEYS and "attention_mask" not in sample and is_pack(sample)
 
 
 def _check(packs: Sequence[Any]) -> None:
