@@ -146,8 +146,9 @@ def run(name, setting, steps):
 def far_states(setting):
     """Our states at the first and last of the steps. With packs kept, it takes seconds."""
     packs = cache(lambda file: list(packs_of(setting, texts_of((file, 0)))))
-    stream = ShardedStream(setting.shards, lambda s: packs(s[0]), lanes=WORKERS, endless=True)
+    stream = ShardedStream(setting.shards, lambda s: iter(packs(s[0])), endless=True)
     loader, (early, _, late) = DataLoader(stream, BATCH), setting.steps
+    loader.load_state_dict(ours(setting)[1]())  # for the lanes and windows of a run with workers
     steps = (step for step, _ in enumerate(islice(loader, late), 1) if step in (early, late))
     yield {step: pickle.dumps(loader.state_dict()) for step in steps}
 

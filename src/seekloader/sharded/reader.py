@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
+from seekloader.packing.batches import Pack
 from seekloader.sharded.faults import Crashes, CrashTrace, Fault
 from seekloader.sharded.lane import Lane
 from seekloader.sharded.lanes import Appends, Arrangement
@@ -345,6 +346,7 @@ class RequestQueue:
 
 
 class _Columns(NamedTuple):
+    kind: type
     keys: tuple[Any, ...] | None
     """None if the samples are tuples."""
     columns: list[Any]
@@ -359,10 +361,12 @@ def _stacked(samples: list[Any]) -> Any:
     if kind is torch.Tensor and first.layout is torch.strided and not first.is_nested:
         alike = first.nbytes <= _SMALL and all(_is_like(first, sample) for sample in samples)
         return torch.stack(samples) if alike else samples
-    if kind is dict and first and all(list(sample) == list(first) for sample in samples):
-        return _Columns(tuple(first), [_stacked([s[key] for s in samples]) for key in first])
+    if kind in (dict, Pack) and first and all(list(sample) == list(first) for sample in samples):
+        return _Columns(kind, tuple(first), [_stacked([s[key] for s in samples]) for key in first])
     if kind is tuple and first and all(len(sample) == len(first) for sample in samples):
-        return _Columns(None, [_stacked(list(column)) for column in zip(*samples, strict=True)])
+        return _Columns(
+            kind, None, [_stacked(list(column)) for column in zip(*samples, strict=True)]
+        )
     return samples
 
 
@@ -370,8 +374,8 @@ def _unstacked(stacked: Any) -> list[Any]:
     if type(stacked) is not _Columns:
         return list(stacked)
     rows = zip(*map(_unstacked, stacked.columns), strict=True)
-    keys = stacked.keys
-    return list(rows) if keys is None else [dict(zip(keys, row, strict=True)) for row in rows]
+    kind, keys = stacked.kind, stacked.keys
+    return list(rows) if keys is None else [kind(zip(keys, row, strict=True)) for row in rows]
 
 
 def _is_like(first: torch.Tensor, other: torch.Tensor) -> bool:
