@@ -21,6 +21,7 @@ from seekloader.workers.failures import explain, over_budget
 
 _SLOW = 0.1  # seconds for a window
 _BLOCK = 1024  # places of a sequence whose rows are looked up at once
+_CHECKED = 4096  # rows of a list that a resume compares
 _PLAIN_SEQUENCES = (list, tuple, range, np.ndarray, np.memmap, Tensor)
 
 
@@ -230,11 +231,12 @@ class WindowReader:
             shard.seconds += time.monotonic() - started
         draws = not self._known and shard.streams is not None and shard.streams.used
         is_slow, shard.seconds = shard.seconds > _SLOW, 0.0
-        is_shared = shard.visit.part and shard.visit.in_first_lap and not (shard.start or fault)
+        broken = bool(fault or shard.expected.broken)
+        is_shared = shard.visit.part and shard.visit.in_first_lap and not (shard.start or broken)
         if shard.rows is None and fault is None:
             window, digest = self._whole(shard)
         else:
-            window, digest = self._next_window(shard, bool(fault or shard.expected.broken))
+            window, digest = self._next_window(shard, broken)
         self._known = window.indices.stop
         if not shard.waiting:
             self._leave(shard, window.anchor(self._known))
@@ -314,7 +316,9 @@ class WindowReader:
         expected, samples, part = shard.expected, shard.samples, shard.visit.part
         shard.start = size = len(samples)
         some = samples if type(samples) in _PLAIN_SEQUENCES else ()
-        found = fingerprint([some] if isinstance(some, list | tuple) else some, whole=True)
+        if isinstance(some, list | tuple):  # Of any other, it takes three rows.
+            some = [some[:: size // _CHECKED + 1]]
+        found = fingerprint(some, whole=True)
         digest = derive_key(size, found.discrete, found.floats) % 2**32
         places = range(size) if part is None else part.within(size)
         if expected.seen:
