@@ -304,6 +304,11 @@ def test_a_worker_that_dies_is_replaced_and_the_right_batch_is_blamed(name):
     assert flat(found + take(loader)) == list(range(24))
 
 
+def test_out_of_order_workers_lose_nothing():
+    loader = DataLoader(Late(50), 3, num_workers=2, concurrency=12, in_order=False)
+    assert sorted(flat(take(loader))) == list(range(50))
+
+
 def test_reads_know_their_worker():
     class Informed(Rows):
         def __getitem__(self, index):

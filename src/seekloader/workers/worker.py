@@ -61,7 +61,7 @@ def _run_worker(
     identity: WorkerIdentity,
     end: socket.socket,
     stacks: socket.socket,
-    offsets: dict[int, int],
+    offsets: dict[int, open_files.Offset],
 ) -> None:
     """The whole life of a worker."""
     open_files.reopen(offsets)
