@@ -31,6 +31,7 @@ class Executor:
         self.drawn: DrawnSeed | None = None
         """The loader's seed, until the first run. Its draw is the one that torch's loader makes."""
         self._pool: Pool | None = None
+        self._prefetch: Callable[[], Prefetch | None] = lambda: None  # weakly, the latest
         self._reads: ReadPool | None = None  # in this process
         self._stop_reads: Callable[[], object] = bool
         self._pid = os.getpid()
@@ -81,7 +82,15 @@ class Executor:
         if self._pool is None:
             self._pool = Pool(options, reader, count, _base_seed(options, seeds, drawn))
         self._pool.start(states)
-        return Prefetch(self._pool, plan, deepen and options.rng is not None, shallow, rows_ahead)
+        prefetch = Prefetch(
+            self._pool, plan, deepen and options.rng is not None, shallow, rows_ahead
+        )
+        self._prefetch = weakref.ref(prefetch)
+        return prefetch
+
+    def next_batch(self) -> Any:
+        """What workers have made for the next result, if that is known without a wait."""
+        return None if (prefetch := self._prefetch()) is None else prefetch.next_batch()
 
     def load(self, worker: int) -> int:
         """How much work a worker has yet to do."""

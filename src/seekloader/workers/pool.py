@@ -14,6 +14,7 @@ import torch
 from seekloader.errors import warn
 from seekloader.workers.collate import Pinner
 from seekloader.workers.concurrency import LONG_WAIT
+from seekloader.workers.device import has_streams, pin
 from seekloader.workers.event_loop import join, start_thread
 from seekloader.workers.failures import WorkerLost
 from seekloader.workers.options import Options
@@ -74,7 +75,8 @@ class Pool:
         self.close: Callable[[], object] = weakref.finalize(self, _close, self._workers, pinning)
         for number in range(count):
             self._worker(number)
-        self._news = _pin_in_thread(self._workers, pinning) if options.pin_memory else None
+        pins = options.pin_memory or has_streams(options.device)
+        self._news = _pin_in_thread(self._workers, pinning, options) if pins else None
 
     def start(self, states: Sequence[Any] | None) -> None:
         """Give up the work that is under way, and have the readers go on from `states`."""
@@ -189,19 +191,20 @@ def _close(workers: list[Worker | None], pinning: list[threading.Thread]) -> Non
 
 
 def _pin_in_thread(
-    workers: list[Worker | None], threads: list[threading.Thread]
+    workers: list[Worker | None], threads: list[threading.Thread], options: Options
 ) -> threading.Event | None:
     """Receive and pin batches as they arrive, while the loop trains. The event tells of each."""
-    pin, news = Pinner(), threading.Event()
+    pinner, news = Pinner() if options.pin_memory else pin, threading.Event()
     if not torch.accelerator.is_available():
         return None
-    device = torch.accelerator.current_device_index()
+    chosen = options.device.index if options.device and has_streams(options.device) else None
+    device = torch.accelerator.current_device_index() if chosen is None else chosen
 
     def receive() -> None:
         torch.set_num_threads(1)  # for this thread alone
         torch.accelerator.set_device_index(device)
         while workers:  # Closing the pool empties the list.
-            listen([worker for worker in workers if worker is not None], 0.05, pin, news.set)
+            listen([worker for worker in workers if worker is not None], 0.05, pinner, news.set)
 
     threads.append(start_thread(receive, "pin_0"))
     return news
@@ -251,6 +254,12 @@ class Prefetch:
         """Add to the work under way. Its result comes after that of the rest."""
         self._ahead.append(self._pool.submit(PendingWork(worker, work)))
         self._rows_lacking -= self._rows_in(work)
+
+    def next_batch(self) -> Any:
+        """The batch that comes next, if it has arrived and is pinned. It stays where it is."""
+        arrived = (each for each in self._ahead if each.done or self._in_order)
+        batch = pending.response.batch if (pending := next(arrived, None)) else None
+        return batch[0] if isinstance(batch, list) else None
 
     def room(self) -> int:
         """How many results as large as the recent ones may be held."""
