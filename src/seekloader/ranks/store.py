@@ -13,12 +13,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from seekloader.ranks.topology import Topology, has_process_group
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 logger = logging.getLogger("seekloader")
 T = TypeVar("T")
@@ -47,7 +50,7 @@ class Board:
         self.name, self.ranks, self._outer, self._timeout = name, ranks, store, timeout
 
     @property
-    def store(self) -> "dist.Store":
+    def store(self) -> "Store":
         if _IS_UNREACHABLE.get():
             raise RuntimeError("The store of the old ranks is no longer asked.")
         return self._store
