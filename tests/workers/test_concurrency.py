@@ -2,7 +2,9 @@
 
 import _thread
 import asyncio
+import contextlib
 import gc
+import linecache
 import logging
 import multiprocessing
 import os
@@ -10,6 +12,7 @@ import random
 import signal
 import threading
 import time
+from itertools import count
 
 import numpy as np
 import pytest
@@ -18,6 +21,7 @@ from torch.utils import data
 
 from seekloader import DataLoader, check_loader
 from seekloader.workers import concurrency, event_loop
+from tests.loader.test_interrupts import traced_next
 from tests.support.data import Countdown, Rows, flat, take, through_json
 from tests.workers.test_workers import eventually
 
@@ -461,3 +465,31 @@ def test_a_subclasss_own_transform_is_not_ours():
             return map(self.transform, super().__iter__())
 
     assert take(Own(Rows(3))) == [[0], [-1], [-2]]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("step", [0, 2], ids=["as it starts", "as it stops"])
+@pytest.mark.parametrize("kind", [Late, AsyncLate])
+def test_ctrl_c_at_any_line_of_the_pool_leaves_no_thread(kind, step, monkeypatch):
+    monkeypatch.setattr(concurrency, "GRACE", 0.2)
+    files = (concurrency.__file__, event_loop.__file__)
+    for point in count():
+        loader, lines = DataLoader(kind(6), 2, concurrency=2, rng=None, seed=0), count()
+        batches = iter(loader)
+        seen = take(batches, step)
+
+        def interrupt(frame):
+            # A signal cannot land between the end of a `with` block and its `__exit__`.
+            file = frame.f_code.co_filename
+            is_with = linecache.getline(file, frame.f_lineno).lstrip().startswith("with ")
+            if file in files and not is_with and next(lines) == point:  # noqa: B023
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            seen.append(traced_next(batches, interrupt, opcodes=False).tolist())
+        assert flat(seen + take(batches)) == list(range(6)), point
+        del loader, batches
+        eventually(lambda: not ours(), 5)
+        if next(lines) <= point:
+            break
+    assert point > 20

@@ -99,7 +99,8 @@ class ReadPool:
         self._events: EventLoop | None = None
         self._for_tasks: deque[tuple[Calls, int, Any]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._is_stopped, self._has_one_core_each = False, self._in_worker
+        self.is_stopped, self._has_one_core_each = False, self._in_worker
+        self._deadline, self._has_cancelled_tasks = 0.0, False
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         torch.get_num_threads()  # Until it is first asked, another thread's setting would count.
 
@@ -154,17 +155,19 @@ class ReadPool:
             calls.finish(offset, _Raised(RuntimeError("This read was cancelled.")))
 
     def stop(self) -> None:
-        """End all threads and tasks. A read that hangs is left behind."""
+        """End all threads and tasks. A read that hangs is left behind. It may be repeated."""
         if self._pid != os.getpid():
             return
         with self._lock:
-            self._is_stopped, events, self._events = True, self._events, None
-        self.cancel()
+            self.is_stopped = True
         self._for_threads.put(None)
-        deadline = time.monotonic() + GRACE
-        if events is not None:
-            events.cancel(self._tasks.copy, deadline)
-            events.release(deadline)
+        self.cancel()
+        self._deadline = deadline = self._deadline or time.monotonic() + GRACE
+        if self._events is not None:
+            if not self._has_cancelled_tasks:
+                self._events.cancel(self._tasks.copy, deadline)
+                self._has_cancelled_tasks = True
+            self._events.release(self, deadline)
         join(self._threads, deadline)
 
     def _keep_time(self, calls: Calls, waited: float) -> None:
@@ -232,7 +235,7 @@ class ReadPool:
         if self._device is not None:
             torch.cuda.set_device(self._device)
         while (call := self._for_threads.get()) is not None:
-            while call is not None and not self._is_stopped:
+            while call is not None and not self.is_stopped:
                 call = self._call(*call)
         self._for_threads.put(None)
 
@@ -258,13 +261,13 @@ class ReadPool:
 
     def _send_to_loop(self, calls: Calls, offset: int, coroutine: Any) -> None:
         with self._lock:
-            if self._is_stopped:
+            if self.is_stopped:
                 if coroutine is not None:
                     coroutine.close()
                 return
             if self._events is None:
                 self._events = EventLoop.of_process()
-                self._events.acquire(self._owner())
+                self._events.acquire(self, self._owner())
             loop = self._events.loop
             self._for_tasks.append((calls, offset, coroutine))
             if len(self._for_tasks) == 1:  # Else it has been woken.

@@ -36,14 +36,15 @@ def join(threads: list[threading.Thread], deadline: float) -> None:
 
 
 class EventLoop:
-    """It runs between each `acquire` and its `release`."""
+    """It runs while it has users. Wherever Ctrl-C lands in `acquire`, `release` undoes it."""
 
     def __init__(self) -> None:
         self.loop, self.is_stuck = asyncio.new_event_loop(), False
         self._helpers = _Helpers()
         self.loop.set_default_executor(self._helpers)
-        self._lock, self._users, self._pid = threading.RLock(), 0, os.getpid()
-        self._thread: threading.Thread | None = None
+        self._lock, self._running, self._pid = threading.RLock(), threading.Lock(), os.getpid()
+        self._users: set[int] = set()
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._owners: set[int] = set()
         atexit.register(self._close)
 
@@ -54,23 +55,25 @@ class EventLoop:
                 _LOOPS.append(EventLoop())
             return _LOOPS[-1]
 
-    def acquire(self, owner: object = None) -> None:
+    def acquire(self, user: object, owner: object = None) -> None:
         """Tasks that reads start on the side are cancelled once no `owner` is left."""
         with self._lock:
             if owner is not None and id(owner) not in self._owners:
-                self._owners.add(id(owner))
                 weakref.finalize(owner, self._disown, id(owner))
-            if not self._users:
-                self._thread = start_thread(self.loop.run_forever, "tasks")
-            self._users += 1
+                self._owners.add(id(owner))
+            is_first = not self._users
+            self._users.add(id(user))
+            if is_first:
+                self._threads.add(start_thread(self._run, "tasks"))
 
-    def release(self, deadline: float) -> None:
+    def release(self, user: object, deadline: float) -> None:
         with self._lock:
-            self._users -= 1
-            if not self._users and self._thread is not None:
+            self._users.discard(id(user))
+            if not self._users:
                 self.loop.call_soon_threadsafe(self.loop.stop)
-                join([self._thread], max(deadline, time.monotonic() + GRACE / 2))
-                self.is_stuck = self._thread.is_alive()
+                threads = list(self._threads)
+                join(threads, max(deadline, time.monotonic() + GRACE / 2))
+                self.is_stuck = any(thread.is_alive() for thread in threads)
                 join(list(self._helpers.threads), deadline)
 
     def cancel(self, tasks: "Callable[[], set[asyncio.Task[Any]]]", deadline: float) -> None:
@@ -83,9 +86,14 @@ class EventLoop:
                 await asyncio.wait(others)
 
         cancelling = asyncio.run_coroutine_threadsafe(cancel_all(), self.loop)
-        if self._thread is not threading.current_thread():
+        if threading.current_thread() not in self._threads:
             with suppress(TimeoutError):
                 cancelling.result(max(deadline - time.monotonic(), 0))
+
+    def _run(self) -> None:
+        with self._running:
+            while self._users:  # A stop may be left over from an earlier user.
+                self.loop.run_forever()
 
     def _disown(self, owner: int) -> None:
         self._owners.discard(owner)
@@ -94,9 +102,9 @@ class EventLoop:
         with suppress(RuntimeError):  # A Python that is ending may refuse to start a thread.
             if asyncio.all_tasks(self.loop):
                 deadline = time.monotonic() + GRACE
-                self.acquire()
+                self.acquire(self)
                 self.cancel(asyncio.all_tasks, deadline)
-                self.release(deadline)
+                self.release(self, deadline)
 
     def _close(self) -> None:
         if self._pid == os.getpid() and not (self._owners or self.loop.is_running()):

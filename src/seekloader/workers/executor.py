@@ -33,7 +33,7 @@ class Executor:
         self._pool: Pool | None = None
         self._prefetch: Callable[[], Prefetch | None] = lambda: None  # weakly, the latest
         self._reads: ReadPool | None = None  # in this process
-        self._stop_reads: Callable[[], object] = bool
+        self._forget_reads: Callable[[], object] = bool
         self._pid = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -111,14 +111,16 @@ class Executor:
         self._end_reads()
 
     def _read_pool(self, options: Options) -> ReadPool:
-        if self._reads is None:
+        if self._reads is None or self._reads.is_stopped:
             self._reads = ReadPool(options, weakref.ref(self))
-            self._stop_reads = weakref.finalize(self, self._reads.stop)
+            self._forget_reads = weakref.finalize(self, self._reads.stop).detach
         return self._reads
 
     def _end_reads(self) -> None:
-        self._reads = None
-        self._stop_reads()
+        if self._reads is not None:
+            self._reads.stop()  # If Ctrl-C cuts this short, the next call finishes it.
+            self._reads = None
+            self._forget_reads()
 
 
 def _base_seed(options: Options, seeds: tuple[int, ...], drawn: DrawnSeed | None) -> int:
