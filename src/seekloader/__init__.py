@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from seekloader.errors import DataWarning, StateError
     from seekloader.loader.data_loader import DataLoader
     from seekloader.loader.driver import Driver
+    from seekloader.loader.gathered_state import GatheredState
     from seekloader.orders.extension import Order
     from seekloader.packing.balance import BalancedPackSampler
     from seekloader.packing.batches import collate_packs
@@ -31,6 +32,7 @@ __all__ = [
     "DataLoader",
     "DataWarning",
     "Driver",
+    "GatheredState",
     "LengthGroupedSampler",
     "MixtureSampler",
     "Order",
@@ -56,6 +58,7 @@ _HOMES = {
     "DataLoader": "loader.data_loader",
     "DataWarning": "errors",
     "Driver": "loader.driver",
+    "GatheredState": "loader.gathered_state",
     "LengthGroupedSampler": "samplers.lengths",
     "MixtureSampler": "samplers.mixture",
     "Order": "orders.extension",

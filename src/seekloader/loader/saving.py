@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -43,11 +44,11 @@ def own_state(source: Source) -> dict[str, Any]:
     return encode(state)
 
 
-def gathered_state(source: Source) -> dict[str, Any]:
-    """Collective: one state that holds every rank's part."""
+def gathered_state(source: Source, ranks: Topology | None = None) -> dict[str, Any]:
+    """Collective: one state that holds every rank's part. `ranks` may name another group."""
     is_checked = not source.run.settings.auto_commit or isinstance(source.chosen, ShardedSource)
     joiner = partial(_join_all, source, loading=False) if is_checked else join
-    return _gathered(source, own_state(source), source.run.topology, joiner)
+    return _gathered(source, own_state(source), ranks or source.run.topology, joiner)
 
 
 def state_dict(source: Source) -> dict[str, Any]:
@@ -118,10 +119,15 @@ def _join_all(source: Source, states: Sequence[State], loading: bool) -> State:
     return joined
 
 
+def running_dcp_save() -> FrameType | None:
+    """The call of torch.distributed.checkpoint's `save` or `async_save` that has led here."""
+    calls = (one for one in calls_from(_DCP_SAVER) if one.f_code.co_name in ("save", "async_save"))
+    return next(calls, None)
+
+
 def _ranks_in_dcp_save(ranks: Topology) -> Topology | None:
     """The data ranks in a group of which every process is now saving this loader, if one is."""
-    calls = (one for one in calls_from(_DCP_SAVER) if one.f_code.co_name in ("save", "async_save"))
-    if (call := next(calls, None)) is None or call.f_locals.get("no_dist"):
+    if (call := running_dcp_save()) is None or call.f_locals.get("no_dist"):
         return None
     if not has_process_group():
         return None
