@@ -11,7 +11,8 @@ SIDE_BY_SIDE := $(MAKE) --no-print-directory --jobs 2
 
 # These need other people's packages, or take minutes. `make test` leaves them to `make test-rest`.
 SLOW_TESTS := tests/integrations tests/peers tests/gpu tests/test_benchmarks.py \
-	tests/test_docs.py tests/test_train_ddp.py tests/tools/audit tests/tools/cli/test_check.py \
+	tests/test_docs.py tests/test_train_ddp.py tests/test_train_fsdp.py \
+	tests/tools/audit tests/tools/cli/test_check.py \
 	tests/tools/cli/test_demo.py tests/tools/cli/test_inspect_frameworks.py
 
 # An overlay is a folder of other package versions, which PYTHONPATH puts in front of .venv's.
@@ -26,7 +27,8 @@ PYTHON_newest ?= 3.15
 # Their versions of transformers lack some features.
 MARKS_oldest := and not newest
 MARKS_middle := $(MARKS_oldest)
-STACK_TESTS ?= -m "not verl $(MARKS_$*)" --ignore tests/peers --ignore tests/test_benchmarks.py
+STACK_TESTS ?= -m "not verl $(MARKS_$*)" --ignore tests/peers --ignore tests/test_benchmarks.py \
+	--ignore tests/integrations/test_torchtitan.py
 
 .PHONY: demo test test-all test-rest lint test-floors test-verl test-versions test-gpu bench
 
@@ -82,9 +84,10 @@ bench: .venv/.bench
 	$(UV) $(PINS) --requirement requirements/dev.txt
 	touch $@
 
-# The peers and verl come without their dependencies, which would replace torch and transformers.
-.venv/.peers: .venv/.dev .venv/.bench requirements/peers.txt requirements/verl.txt
-	$(UV) $(PINS) --no-deps --requirement requirements/peers.txt --requirement requirements/verl.txt
+# These come without their dependencies, which would replace torch, transformers and datasets.
+NO_DEPS := requirements/peers.txt requirements/verl.txt requirements/torchtitan.txt
+.venv/.peers: .venv/.dev .venv/.bench $(NO_DEPS)
+	$(UV) $(PINS) --no-deps $(addprefix --requirement ,$(NO_DEPS))
 	touch $@
 
 .venv/.bench: .venv/.uv requirements/bench.txt
