@@ -246,7 +246,7 @@ def _check_limits(rows: list[TextSequence], context: DatasetBuildContext) -> Non
                 f"{context.max_context_length}. Pack or cut the rows to that length."
             )
         is_real = True if row.padding_mask is None else ~np.asarray(row.padding_mask, bool)
-        documents += np.count_nonzero((positions == 0) & is_real)
+        documents += int(np.count_nonzero((positions == 0) & is_real))
     if context.max_num_documents is not None and documents > context.max_num_documents:
         raise ValueError(
             f"A microbatch has {documents} documents, but max_num_documents is "

@@ -91,6 +91,6 @@ def _in_own_group(ranks: Topology) -> Topology:
     call = saving.running_dcp_save()
     if call is None or (group := call.f_locals.get("process_group")) is None:
         return ranks
-    members = dist.get_process_group_ranks(ranks.group or dist.group.WORLD)  # type: ignore[arg-type]
+    members = dist.get_process_group_ranks(ranks.group or dist.group.WORLD)
     has_all = set(members) <= set(dist.get_process_group_ranks(group))
     return replace(ranks, group=group) if has_all else ranks
