@@ -59,11 +59,11 @@ def resumed(stream, state, **arguments):
 
 @pytest.mark.parametrize("stream", [Plain, Continues, Lags])
 @pytest.mark.parametrize(
-    ("steps", "then"), [(62, None), (63, None), (64, None), (80, None), (80, 5)]
+    ("steps", "then"), [(14, None), (15, None), (16, None), (80, None), (80, 5)]
 )
 def test_a_resume_and_one_after_it_are_exact(stream, steps, then):
     state, rest = cut(stream(), steps, then)
-    assert ("full" in fields(state)["extra"]["marks"][0]) == (steps > 62)
+    assert ("full" in fields(state)["extra"]["marks"][0]) == (steps > 14)
     loader = resumed(stream(), state)
     assert loader.state_dict() == state
     batches = iter(loader)
@@ -78,7 +78,7 @@ def test_a_worker_takes_such_a_state(stream):
     assert rows(resumed(stream(), state, num_workers=1)) == rest
 
 
-@pytest.mark.parametrize("changed", [0, 63, 64, 71, 79, 80])
+@pytest.mark.parametrize("changed", [0, 15, 16, 71, 79, 80])
 @pytest.mark.parametrize("labels", [False, True])
 def test_a_replay_with_one_other_batch_is_caught(changed, labels):
     def maker(changed):

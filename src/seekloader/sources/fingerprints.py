@@ -7,18 +7,18 @@ import struct
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from ctypes import c_char
 from itertools import islice
 from typing import Any, NamedTuple
-from zlib import crc32
+from zlib import adler32, crc32
 
 import numpy as np
 import torch
+from torch import Tensor
 
 _ITEMS, _ELEMENTS, _FIELDS, _DEPTH = 8, 256, 32, 5
 _LOW, _WHOLE = 2**32 - 1, 2**32
 _MOST_PARTS, _MOST_BYTES, _BLOCK = 4096, 2**16, 64
-_THIN_BYTES = 4096
+_LEAST_THIN_BYTES, _THIN_BYTES = 64, 4096
 _pack_float = struct.Struct("<d").pack
 
 
@@ -62,35 +62,32 @@ def row_fingerprints(rows: Iterable[Any]) -> list[Fingerprint]:
 def thin_fingerprint(rows: Sequence[Any]) -> Fingerprint | None:
     """From the last row alone, if that is made of integers and short tensors. Else None.
 
-    Such rows are so quick to make that `fingerprint` would take a sixth of a batch's time. Most of
-    that goes to NumPy's view of a tensor, so this reads the bytes in place.
+    Such rows are so quick to make that `fingerprint` would take a sixth of a batch's time.
     """
-    row, discrete, floats, has_tensor = rows[-1], 0, 0, False
+    row, discrete, floats, largest = rows[-1], 0, 0, 0
     kind = type(row)
     # Sums do not depend on the order of keys, which may differ between processes.
     for value in row.values() if kind is dict else row if kind is tuple else (row,):
         if type(value) is int:
             discrete += value
-            continue
-        if type(value) is not torch.Tensor or not value.is_cpu:
+        elif type(value) is not Tensor:
             return None
-        try:
-            size, address = value.nbytes, value.data_ptr()
-            if not (address and size <= _THIN_BYTES and value.is_contiguous()):
-                return None
-        except RuntimeError:  # It has no plain memory, as when it is sparse.
-            return None
-        found = crc32((c_char * size).from_address(address))
-        if value.is_floating_point():
-            floats += found
         else:
-            discrete += found
-        has_tensor = has_tensor or size >= _BLOCK
-    return (
-        tuple.__new__(Fingerprint, (len(rows), discrete & _LOW, floats & _LOW))
-        if has_tensor
-        else None
-    )
+            try:
+                if (size := value.nbytes) > _THIN_BYTES:
+                    return None
+                found = adler32(value.numpy())
+            except (TypeError, ValueError, RuntimeError):  # It has no plain bytes in a row.
+                return None
+            if value.is_floating_point():
+                floats += found
+            else:
+                discrete += found
+            if size > largest:
+                largest = size
+    if largest < _LEAST_THIN_BYTES:  # One such row could be the same by chance.
+        return None
+    return tuple.__new__(Fingerprint, (len(rows), discrete & _LOW, floats & _LOW))
 
 
 def bytes_in(row: Any) -> int:
@@ -112,7 +109,7 @@ class _Parts:
         for value in values:
             if isinstance(value, int):  # The commonest values go first.
                 self.discrete.append(b"%x" % value)
-            elif type(value) is torch.Tensor and depth:
+            elif type(value) is Tensor and depth:
                 self._array(self._of_tensor(value))
             elif type(value) is dict and depth:
                 self.read(self._fields(value), depth - 1)
@@ -180,7 +177,7 @@ class _Parts:
             values, self.summed = raw[body:], self.summed + body
         parts.append(values.tobytes())
 
-    def _of_tensor(self, tensor: torch.Tensor) -> Any:
+    def _of_tensor(self, tensor: Tensor) -> Any:
         try:
             return tensor.numpy()
         except (TypeError, RuntimeError):
@@ -192,7 +189,7 @@ class _Parts:
             return (few.float() if few.is_floating_point() else few).numpy(force=True)
 
     def _as_array(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Tensor):
             return self._of_tensor(value)
         if hasattr(type(value), "__array_interface__") or hasattr(type(value), "__array__"):
             with suppress(TypeError, ValueError):

@@ -33,8 +33,9 @@ from seekloader.workers.reader import ReadContext
 _ROWS_AHEAD = 4  # Fewer could match by chance, when a resume checks a dataset's own state.
 _STATE_BYTES_PER_BATCH = 8192
 _LONGEST_GAP = 64
+_NUMBERS, _FEW_NUMBERS = frozenset((int, float, bool)), 32
 _LOOKS = 3
-FULL_PRINTS = 64
+FULL_PRINTS = 16
 """After so many chunks, fingerprints may be thin. Saved states depend on it."""
 _LEAST_THINNED = 16  # rows of a chunk
 _ANOTHER_TRY = 1_000_000_007  # added to a seed's place, so that draws that failed do not come again
@@ -408,19 +409,25 @@ class ChunkIterator:
     def snapshot(self) -> DatasetState | None:
         dataset, iterator = self._holders
         try:
-            states = pickle.dumps(
-                (
-                    None if dataset is None else dataset.state_dict(),
-                    None if iterator is None else iterator.state_dict(),
+            state = None if dataset is None else dataset.state_dict()
+            if (
+                iterator is None
+                and type(state) is dict
+                and len(state) <= _FEW_NUMBERS
+                and _NUMBERS.issuperset(map(type, state.values()))
+            ):
+                self._due, self.latest = (
+                    self.count + 1,
+                    make(DatasetState, (self.count, state.copy())),
                 )
-            )
+                return self.latest
+            states = pickle.dumps((state, None if iterator is None else iterator.state_dict()))
         except Exception as error:
             self._due, self.latest = None, None
             self.trouble = f"Its state_dict() could not be copied ({error!r})"
             return None
         # Copying a large state for every batch would cost more than reading a few again on resume.
-        gap = 1 + len(states) // _STATE_BYTES_PER_BATCH
-        self._due = self.count + (gap if gap < _LONGEST_GAP else _LONGEST_GAP)
+        self._due = self.count + min(1 + len(states) // _STATE_BYTES_PER_BATCH, _LONGEST_GAP)
         self.latest = make(DatasetState, (self.count, states))
         return self.latest
 

@@ -61,6 +61,7 @@ class Collator:
         given = options.collate_fn
         self._collate_fn = options.timed(quicker(given) if options.batching else given)
         self._fresh = makes_copies(given) and options.batching
+        self._is_safe = self._fresh and not in_worker  # Nothing can write into its batches.
         self._may_change_rows = given is not default_collate
         is_object = not isinstance(given, FunctionType)
         self._may_make_generator = is_object and seeds_owned and options.rng is not None
@@ -77,7 +78,7 @@ class Collator:
                 batch = self._collate_fn(given)
         except StopIteration as error:
             raise RuntimeError("collate_fn raised StopIteration") from error
-        return self._context.keep(batch, self._fresh)
+        return batch if self._is_safe else self._context.keep(batch, self._fresh)
 
     def _collate_first(self, given: Any, place: int, reseeded: bool) -> Any:
         """Some collators make their generator at their first call. That call is made again."""

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from seekloader.errors import MAX_COUNT, StateError
-from seekloader.ranks.topology import ALONE
 from seekloader.sources.fingerprints import Fingerprint
 from seekloader.streams.attributes import AttributeLog, PeekUndo, iterators_of, memory_of
 from seekloader.streams.chunks import ChunkIterator, ChunkSpec
@@ -71,12 +70,6 @@ class StreamOpener:
         """Give the dataset its first state back, for other readers to be copied from it."""
         if self._carries and self._holds != Carryover():
             self._load_fresh()
-
-    def unsplit_sample(self, spec: ChunkSpec) -> Fingerprint | None:
-        """A filter that goes by the rank shows only in the rows, and only before the split."""
-        if spec.ranks.world_size == 1 or not self.traits.filters:
-            return None
-        return self._new(spec._replace(ranks=ALONE, draws=0)).start().fill(MAX_COUNT).front()
 
     def resume(self, spec: ChunkSpec, state: ReaderState, warnings: Warnings) -> ChunkIterator:
         """An iterator in mid-pass, which has been checked against the state's fingerprints."""

@@ -43,7 +43,7 @@ class BatchReport(NamedTuple):
     drops_rows: bool = False
     """Whether the reader would have to be resumed if the batch size were changed."""
     sample: Fingerprint | None = None
-    """The epoch's first rows before they are split, from the first reader."""
+    """The epoch's first rows before they are dealt, from the first reader."""
     census: int | None = None
     """With a reader's last batch. See `ChunkIterator.census`."""
     error_place: SkippedError | RowCursor | None = None
@@ -149,7 +149,6 @@ class StreamReader(Reader):
         if chunks is None and not is_start:
             chunks = opener.resume(spec, state, warnings)
         elif chunks is None:
-            sample = opener.unsplit_sample(spec) if spec.compares and not spec.reader else None
             chunks = opener.begin(spec, state.carryover, unwanted - 1)
             if spec.compares and info and info.num_workers > 1:
                 chunks.rows = None if spec.epoch or chunks.count else []

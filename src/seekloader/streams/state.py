@@ -4,7 +4,8 @@ A reader reads in *chunks*: the rows that make one batch on each rank that share
 batch size that the epoch began with. If that size is changed, see `recutting`.
 """
 
-from typing import NamedTuple
+import pickle
+from typing import Any, NamedTuple
 
 from seekloader.sources.fingerprints import Fingerprint
 
@@ -13,8 +14,12 @@ class DatasetState(NamedTuple):
     """The dataset's and its iterator's own states, after `at` chunks of a pass."""
 
     at: int
-    pickled: bytes
-    """Pickling is the quickest deep copy. A saved state holds them as plain values."""
+    copied: bytes | dict[Any, Any]
+    """Both, pickled, which is the quickest deep copy. Or the dataset's alone, if it is flat."""
+
+    @property
+    def pickled(self) -> bytes:
+        return self.copied if isinstance(self.copied, bytes) else pickle.dumps((self.copied, None))
 
 
 class Stop(NamedTuple):

@@ -200,13 +200,14 @@ class StreamPass(Pass):
         ledger, agreement, pads = self._ledger, self._agreement, self._pads
         layout, shape = self._sharing.layout, self._stream.step_shape
         epoch, start, streams = self._epoch, self._reach_cursor(turns), shape.streams
-        cursor, states = ledger.progress.cursor, turns.states
+        cursor, states, chunk_shape = ledger.progress.cursor, turns.states, self._stream.shape
         step, position = cursor.step, cursor.position
         while True:
             result, happens, more = turns.take(), False, False
             if result is not None:
                 report, happens, more = result.note, True, turns.has_more()
-                if report.warnings or report.census or result.state.state.batches == 1:
+                state = result.state.state
+                if report.warnings or report.census or state.chunks == 1 or state.cursor:
                     self._inspect(result, states)
             self._readers.has_drawn, last = turns.drew, not more
             if agreement is not None:
@@ -223,7 +224,7 @@ class StreamPass(Pass):
                 holder, positions, padding = result.holder, report.positions, report.padding
                 if pads and not (more or last):
                     self._filler = copy_of(holder[0]), positions
-            stream = self._state(turns)
+            stream = make(StreamState, (epoch, chunk_shape, tuple(states), self._stream.changes))
             if streams > 1:
                 start, position = position, position + shape.stride
                 positions = self._as_if_dealt(len(positions))
@@ -241,7 +242,7 @@ class StreamPass(Pass):
 
     def _state(self, turns: RoundRobin) -> StreamState:
         epoch, shape, _, changes = self._stream
-        return make(StreamState, (epoch, shape, tuple(turns.states), changes))
+        return StreamState(epoch, shape, tuple(turns.states), changes)
 
     def _step_in_epoch(self) -> int:
         return self._stream.step_at(self._ledger.progress.cursor.position)

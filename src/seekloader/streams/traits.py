@@ -71,8 +71,6 @@ class StreamTraits:
     """Whether torch's loader would split it too, so that `shard=False` does not keep it whole."""
     shuffles = False
     """Whether `view` orders it by the seed."""
-    filters = False
-    """Whether ranks may keep different rows though their signatures are equal."""
 
     def __init__(self, dataset: Any) -> None:
         self.name = type(dataset).__name__
