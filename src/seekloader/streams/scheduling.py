@@ -98,11 +98,13 @@ class RoundRobin:
     def plan(self, load: Callable[[int], int], in_workers: bool) -> Plan:
         """Asks for batches while any reader runs. Out of order, the one with the least `load`."""
         running, states = self._running, self.states  # The plan must not hold what holds it.
-        in_order = self._in_order
+        in_order, first = self._in_order, self._whose_turn() if running else 0
 
         def requests() -> Plan:
             while running:
-                for reader in running.copy() if in_order else [min(running, key=load)]:
+                # In the order of taking, so that `device=` copies the right batch ahead.
+                turns = sorted(running, key=lambda reader: reader < first)
+                for reader in turns if in_order else [min(running, key=load)]:
                     yield reader, states[reader].chunks
 
         return requests() if in_workers else repeat((0, 0))
