@@ -159,8 +159,9 @@ class Binding:
         """All ranks are about to run the loader, so they can wait for data rank 0's seed."""
         self.begin_pass(for_real=True)
         if self.is_split and self.data_ranks.world_size > 1:
-            waits = self.fixed_seed is None and not self.drawn.is_shared
-            in_rank_order(self.data_ranks, lambda: self.seed, waits)
+            draws = self.fixed_seed is None
+            waits = draws and not self.drawn.is_shared
+            in_rank_order(self.data_ranks, lambda: self.seed, waits, draws)
             self.drawn.keep()
 
     @property

@@ -20,6 +20,7 @@ from seekloader.ranks.topology import Topology
 
 _ROUND = 2**32  # A slot's counter has its holders below this, and its earlier seeds above.
 _LOCK = threading.RLock()
+_WITH_SEED = "loops with a seed"
 _WAITING = (
     "for data rank 0 to call loader.epochs() and give the seed. For a loader that only some ranks "
     "run, pass shard=False."
@@ -33,7 +34,7 @@ class _Memory:
         self.taken: set[str] = set()
         self.unkept: dict[str, _Lease] = {}
         """The slots of loaders that have not gone past a look."""
-        self.loops = 0
+        self.loops = self.loops_with_seed = 0
         self.looked: weakref.ref[DrawnSeed] | None = None
         """The latest loader to take a slot, if it has let go of it."""
         self.spare: tuple[int, int] | None = None
@@ -160,16 +161,23 @@ class DrawnSeed:
         self.value = self._around = None
 
 
-def in_rank_order(ranks: Topology, take_seed: Callable[[], object], waits: bool = True) -> None:
-    """Call `take_seed` on data rank 0 first, so that its seed stands whichever rank is quicker."""
+def in_rank_order(
+    ranks: Topology, take_seed: Callable[[], object], waits: bool = True, draws: bool = True
+) -> None:
+    """Call `take_seed` on data rank 0 first, so that its seed stands whichever rank is quicker.
+
+    Loops that do not `draw` are counted apart: a rank that joins a running one makes one more.
+    """
     if (board := board_of(ranks)) is None:
         return
     memory = _memories.setdefault(board, _Memory())
-    memory.loops += 1
-    key = f"loop {memory.loops}"
+    memory.loops += draws
+    memory.loops_with_seed += not draws
+    key = f"loop {memory.loops}" if draws else _WITH_SEED
 
     def answer(waited: float) -> bool | None:
-        return bool(board.count(key)) or (waited > 1 and board_of(ranks) is not board) or None
+        has_come = board.count(key) or board.count(_WITH_SEED) > memory.loops_with_seed
+        return bool(has_come) or (waited > 1 and board_of(ranks) is not board) or None
 
     if ranks.rank == 0:
         take_seed()

@@ -185,7 +185,8 @@ def board_of(ranks: Topology, whole_job: bool = False) -> Board | None:
     if group is None or group.size() < ranks.world_size:
         return None
     group = dist.group.WORLD if whole_job else group
-    name, key = start.name(), (id(group), ranks.rank, ranks.world_size)
+    # A new group may get the `id` of one that has been destroyed.
+    name, key = start.name(), (group.group_name, ranks.rank, ranks.world_size)
     if key not in start.boards:
         if (store := _store_of(group)) is None:
             return None
