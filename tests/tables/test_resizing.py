@@ -206,3 +206,14 @@ def test_a_batch_that_failed_is_cut_anew():
         next(batches)
     loader.batch_size = 3
     assert take(batches) == [[6, 7, 8], [9, 10, 11]]
+
+
+def test_a_size_set_after_a_load_outlasts_a_pass_before_the_loop():
+    saved, loader = DataLoader(Rows(12), 2), DataLoader(Rows(12), 2)
+    take(saved, 2)
+    loader.load_state_dict(saved.state_dict())
+    loader.batch_size = 4
+    expected = take(loader)
+    assert (
+        [take(loader) for _ in loader.epochs(1)] == [expected] == [[[4, 5, 6, 7], [8, 9, 10, 11]]]
+    )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from seekloader.loader import saving
+from seekloader.sources import resizing
 from seekloader.sources.iterator import PassHook
 from seekloader.sources.source import NameEpoch, Seek, Source
 from seekloader.state.history import Place
@@ -94,7 +95,11 @@ class Epochs:
             if progress.midway and not progress.peeking:  # An earlier loop was left.
                 ledger.jump(now.epoch, now.position)
         elif loaded is not None and loaded.place.point == start.point:
+            resizing.follow_batch_sampler(source)
+            size = source.run.settings.batch_size  # It may have been set since the load.
             saving.load(source, loaded.state, loaded.appended, loaded.lacking)
+            if size != source.run.settings.batch_size:
+                resizing.resize(source, size)
         else:
             source.move(Seek(start.epoch, start.position))
             ledger.renumber(start)
