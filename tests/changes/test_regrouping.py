@@ -7,6 +7,7 @@ import signal
 import warnings
 from collections import Counter
 from datetime import timedelta
+from itertools import count, islice
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from torch.utils import data
 
 import seekloader
 from seekloader import DataLoader, DataWarning, Driver, StateError, Topology
-from tests.support.data import Countdown, Noisy, Rows, through_json
+from tests.support.data import Countdown, Noisy, Rows, flat, through_json
 from tests.support.ranks import outcome, run_apart, run_ranks
 from tests.support.shards import samples_of, stream_of
 
@@ -158,6 +159,178 @@ def test_open_steps_of_an_epoch_that_the_loop_has_left_behind_are_refused():
     next(batches := iter(loader)), next(batches)
     with pytest.raises(RuntimeError, match="still open"):
         loader.topology = Topology(0, 1)
+
+
+def loop_with(style, moment, regroup):
+    """What a loop gets, where `regroup(loader)` is called at one of the moments that it passes."""
+    loader, seen, moments = DataLoader(Rows(8), 2, True, collate_fn=list, seed=0), [], count()
+
+    def pause():
+        if next(moments) == moment:
+            regroup(loader)
+
+    def one_pass(epoch, most=None):
+        for step, batch in enumerate(loader, 1):
+            seen.append((epoch, loader.last_batch.epoch, batch))
+            if step == most:
+                break
+            pause()
+        if most is None or style == "short epochs":
+            pause()
+
+    if style == "a pass before":
+        list(loader)
+        pause()
+    for epoch in range(3) if style in ("short passes", "one epoch") else loader.epochs(3):
+        if style == "one epoch":
+            loader.set_epoch(0)
+        one_pass(epoch, 3 if "short" in style else None)
+        if style == "two passes":
+            one_pass(epoch)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "style", ["a pass before", "two passes", "one epoch", "short epochs", "short passes"]
+)
+def test_the_loop_goes_on_as_if_nothing_had_happened(style):
+    def twice(loader):
+        loader.topology = Topology(1, 2)
+        loader.topology = Topology(0, 1)
+
+    for moment in range(12):
+        assert loop_with(style, moment, twice) == loop_with(style, None, None), moment
+
+
+@pytest.mark.parametrize("whole_loop", [False, True])
+def test_a_handler_regroups_and_the_loop_comes_back_to_the_step_that_failed(whole_loop):
+    def run(failing):
+        loader, trained, moments = DataLoader(Rows(6), 2, auto_commit=False), [], count()
+
+        def collective():
+            if next(moments) == failing:
+                raise ConnectionError
+
+        def body(epoch):
+            collective()
+            for batch in loader:
+                collective()
+                trained.append((epoch, batch.tolist()))
+                loader.commit()
+            collective()
+
+        def guarded(code, *arguments):
+            try:
+                code(*arguments)
+            except ConnectionError:
+                loader.topology = Topology(0, 1)
+                return False
+            return True
+
+        if whole_loop:
+            while not guarded(lambda: [body(epoch) for epoch in loader.epochs(2)]):
+                pass
+        else:
+            for epoch in loader.epochs(2):
+                guarded(body, epoch)
+        return trained
+
+    for failing in range(10):
+        assert run(failing) == run(None), failing
+
+
+def test_a_state_still_tells_which_of_an_epochs_passes_it_is_of():
+    def body(loader, stop=None):
+        seen = []
+        for _ in loader.epochs(1):
+            for number in range(2):
+                for batch in loader:
+                    seen.append((number, batch.tolist()))
+                    if len(seen) == stop:
+                        loader.topology = Topology(0, 1)
+                        return loader.state_dict()
+        return seen
+
+    resumed = DataLoader(Rows(8), 2)
+    resumed.load_state_dict(body(DataLoader(Rows(8), 2), stop=6))
+    assert body(resumed) == [(1, [4, 5]), (1, [6, 7])]
+
+
+@pytest.mark.parametrize("step", range(4))
+def test_a_loop_may_leave_its_pass_and_name_the_same_epoch_again(step):
+    loader, seen = DataLoader(Rows(8), 2), []
+    for attempt in range(2):
+        loader.set_epoch(0)
+        for batch in loader:
+            seen += batch.tolist()
+            if (attempt, loader.last_batch.step) == (0, step):
+                loader.topology = Topology(0, 1)
+                break
+    assert seen == [*range(8)]
+
+
+def test_a_plain_loop_loses_no_epoch_to_open_steps_of_the_one_before():
+    loader = DataLoader(Rows(8), 4, auto_commit=False)
+    list(loader), loader.commit()
+    next(batches := iter(loader))
+    with pytest.raises(RuntimeError, match="still open"):
+        loader.topology = Topology(0, 2)
+    assert next(batches).tolist() == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_open_steps_are_refused_once_a_loop_that_names_epochs_is_past_theirs(is_named):
+    loader = DataLoader(Rows(8), 2, topology=Topology(0, 2), auto_commit=False)
+    loader.set_epoch(0)
+    list(loader)
+    loader.commit()
+    if is_named:
+        loader.set_epoch(1)
+    with pytest.raises(RuntimeError, match="still open"):
+        loader.topology = Topology(0, 1)
+    loader.commit()
+    loader.topology = Topology(0, 1)
+
+
+def test_a_seed_drawn_for_a_look_does_not_split_ranks_that_cannot_talk():
+    next(iter(loader := DataLoader(Rows(8), 2, shuffle=True)))
+    with pytest.raises(ValueError, match="same seed"):
+        loader.topology = Topology(1, 2)
+    assert len(loader) == 4
+
+
+def test_a_rank_that_reads_all_rows_keeps_its_own_order_under_a_new_number():
+    loader = DataLoader(Rows(12), 2, True, collate_fn=list, shard=False, topology=Topology(2, 3))
+    expected, batches = list(loader.preview()), iter(loader)
+    found = [next(batches), next(batches)]
+    loader.topology = Topology(0, 2)
+    assert found + list(batches) == expected
+
+
+def test_real_ranks_go_from_subgroup_to_subgroup_and_run_a_new_loader_after_a_join():
+    def member(rank):
+        warnings.simplefilter("error", DataWarning)
+        loader, batches, rows = DataLoader(Rows(96), 2, True, collate_fn=list, seed=0), None, []
+        for members in ([0, 1], [0, 2], [0, 1], [0, 1, 2]):
+            group = dist.new_group(members, timeout=timedelta(seconds=30))
+            dist.broadcast_object_list(state := [None if rank else loader.state_dict()])
+            if rank not in members:
+                batches = None
+                continue
+            loader.topology = group
+            if batches is None:
+                loader.load_state_dict(state[0])
+                batches = steps_of(loader, 1)
+            rows += [row for _, batch in islice(batches, 5) for row in batch]
+            dist.barrier(group)
+            if len(members) < 3:
+                dist.destroy_process_group(group)
+        later = DataLoader(Rows(6), 2, True, collate_fn=list, topology=group)
+        return rows, [row for _, batch in steps_of(later, 1) for row in batch]
+
+    rows, later = zip(*run_ranks(3, member, timeout=80), strict=True)
+    assert len(set(flat(rows))) == len(flat(rows)) == 90
+    assert sorted(flat(later)) == [*range(6)]
 
 
 @pytest.mark.parametrize("value", [None, 2])

@@ -143,7 +143,7 @@ class Machine:
         # A foreign sampler's epoch is left where its last step ends, which lists cannot foresee.
         drop_last = chance.random() < 0.3 and self.kind != "foreign"
         self.layout = _, ranks, _ = chance.randint(1, 3), chance.randint(1, 3), drop_last
-        self.built_with, self.has_named = self.layout[0], False
+        self.built_with, self.named = self.layout[0], set()
         self.loaders = [self.loader_of(rank) for rank in range(ranks)]
         self.passes, self.open = None, [{} for _ in range(ranks)]
         # A foreign sampler's ranks commit alike here. See test_commits.py for the other way.
@@ -252,7 +252,7 @@ class Machine:
             model.mixture = model.mixture.left(model.epoch, model.position)
         model.epoch, model.position = model.epoch + self.chance.randint(1, 2), 0
         self.everywhere("set_epoch", model.epoch)
-        self.has_named = True
+        self.named = set(self.loaders)
 
     def resize(self):
         _, ranks, drop_last = self.layout
@@ -270,14 +270,16 @@ class Machine:
         self.loaders, self.layout = [self.loaders[n] for n in alive], (batch, ranks, drop_last)
         self.passes = self.passes and [self.passes[n] for n in alive]
         self.open = [{} for _ in range(ranks)]
+        reached, step = self.running if self.passes else self.model.epoch, self.model.step
         self.model.resume()
+        goes_back = self.model.epoch < reached and self.model.step < step
         for rank, loader in enumerate(self.loaders):
-            if self.has_named and self.model.epoch < self.running:
+            if goes_back and (self.passes or loader in self.named):
                 with pytest.raises(RuntimeError, match="still open"):
                     loader.topology = Topology(rank, ranks)
                 loader.load_state_dict(loader.state_dict())  # It is no longer in the named epoch.
+                self.named.discard(loader)
             loader.topology = Topology(rank, ranks)
-        self.has_named = False
         state = through_json(self.loaders[0].state_dict())
         if self.passes and self.model.epoch + (not self.steps_left()) > self.running:
             self.end_pass()

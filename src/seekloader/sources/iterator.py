@@ -73,7 +73,7 @@ class _Stepper:
         self._epoch: int | None = None
         self._version: int | None = None  # of the progress that `_steps` were planned for
         self._steps: Iterator[Offer] = iter(())
-        self._has_failed = self._has_ended = False
+        self._has_failed = self._has_ended = self._is_restarted = False
         self._last_holder: list[Any] | None = None
         self._returned_at: float | None = None
         self._copier = None if options.device is None else DeviceCopier(options.device)
@@ -164,6 +164,8 @@ class _Stepper:
             self._ranks.before(self._run)
         self._pass = self._source.begin(self._options)
         self._run.note_iterator(self)
+        if self._is_restarted:
+            self._ledger.count_as_continued()
         progress = self._ledger.progress
         self._number, self._has_ended = progress.passes, not progress.open
         if self._ranks is not None and not self._has_ended:
@@ -191,7 +193,7 @@ class _Stepper:
         self._pass.close(finished=False)
         self._ledger.end(finished=False)
         self._pass = self._version = self._last_holder = None
-        self._has_failed = False
+        self._has_failed, self._is_restarted = False, True
         self._has_ended = self._epoch is not None and progress.cursor.epoch > self._epoch
         if not self._has_ended:
             self._number = None
@@ -219,6 +221,8 @@ class _Stepper:
                 self._ledger.end(finished)
                 if self._check is not None:
                     self._check.leave(self._run)
+            elif self._is_restarted and self._is_latest():  # No step was left for the new ranks.
+                self._ledger.end(finished)
             if self._hook is not None:
                 self._hook.close()
 

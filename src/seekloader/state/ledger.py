@@ -156,6 +156,10 @@ class Ledger:
         """The latest batch was no peek, even if its pass goes no further."""
         self._update(self.progress.trained())
 
+    def count_as_continued(self) -> None:
+        """The pass that has just begun is the rest of one that has had batches."""
+        self._update(self.progress.continued())
+
     def count_committed_peek(self) -> None:
         """A batch that has been committed was no peek."""
         if self._commits is None or not (progress := self.progress).peeking:
@@ -203,6 +207,11 @@ class Ledger:
         self._put(Entry(self.progress.restored(place), readers))
         if self._commits is not None:
             self._commits.restart(place.step)
+
+    def regroup(self, before: Entry) -> None:
+        """What has just been restored is the state of `before`, on other ranks."""
+        self._update(self.progress.regrouped(before.progress))
+        self.show(before.latest and before.latest._replace(ends_pass=False))
 
     # The loop of `loader.epochs`.
 

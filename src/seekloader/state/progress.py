@@ -66,6 +66,8 @@ class Progress(NamedTuple):
     """The id of the error, if any, in whose handler the whole loop runs."""
     jumped: bool = False
     """Whether the body has moved the cursor by hand."""
+    if_finished: "Progress | None" = None
+    """The loop as it goes on if a pass that got other ranks at its last step runs out."""
 
     @property
     def place(self) -> Place:
@@ -83,6 +85,11 @@ class Progress(NamedTuple):
     def _has_ended_epoch(self) -> bool:
         """Under `loader.epochs`, a `break` ends the epoch. An error being handled does not."""
         return self.looping is not None and id(sys.exception()) == self.handling
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the body of `loader.epochs` is handling an error."""
+        return self.looping is not None and not self._has_ended_epoch
 
     @property
     def place_without_peek(self) -> Place:
@@ -129,6 +136,11 @@ class Progress(NamedTuple):
         return self._is_short and self.peek is not None and not self.peek.counts
 
     @property
+    def is_cut_short(self) -> bool:
+        """Whether the latest pass has not run out, and was neither a peek nor ended by `break`."""
+        return self.open or not (self.peek is None or self.peeking or self._has_ended_epoch)
+
+    @property
     def _is_short(self) -> bool:
         return self.peek is not None and self.cursor.step <= self.peek.last_step
 
@@ -145,7 +157,7 @@ class Progress(NamedTuple):
     def begun(self, peek_steps: int = 1) -> "Progress":
         """A pass starts. It is `open` if it may have batches."""
         before, start = self._after_pass(), self._next_start()
-        now = self._settled(start)._replace(passes=self.passes + 1, owed=0)
+        now = self._settled(start)._replace(passes=self.passes + 1, owed=0, if_finished=None)
         if now.empty:
             return now._replace(guard=_Guard.SOUGHT, open=False)
         counts = self._is_short and self.looping is None
@@ -156,6 +168,10 @@ class Progress(NamedTuple):
     def trained(self) -> "Progress":
         """The latest batch is known to have been no peek."""
         return self._replace(peek=self.peek and self.peek._replace(counts=True))
+
+    def continued(self) -> "Progress":
+        """The latest pass goes on from one that has had batches, so it is no peek."""
+        return self._replace(peek=self.peek and self.peek._replace(last_step=-1))
 
     def handed(self, step: Step, layout: Layout, count: int = 1) -> "Progress":
         """The loop receives `step`, which may stand for `count` steps in a row."""
@@ -172,7 +188,8 @@ class Progress(NamedTuple):
 
     def closed(self, finished: bool) -> "Progress":
         """The latest pass's iterator has run out, or has been dropped."""
-        return self._replace(open=False, peek=None if finished else self.peek)
+        now = self._in_loop_of(self.if_finished) if finished and self.if_finished else self
+        return now._replace(open=False, peek=None if finished else self.peek)
 
     def named(self, epoch: int) -> "Progress":
         """`set_epoch` is called."""
@@ -206,6 +223,34 @@ class Progress(NamedTuple):
     def restored(self, place: Place) -> "Progress":
         now = self._jumped(_Start(place, _Guard.RESTORED))
         return now.replanned()._replace(announced=False, earlier=0, owed=0)
+
+    def regrouped(self, before: "Progress") -> "Progress":
+        """The place has been restored on other ranks, under a loop that stood at `before`.
+
+        Inside a pass, or after one that was cut short, the loop is to come back to that place, as
+        after a resume. Between two epochs it goes on as if nothing had happened.
+        """
+        now = self._replace(announced=before.announced, last_named=before.last_named)
+        place = self.cursor
+        if place.position or (place.step, place.ahead) != (before.place.step, before.place.ahead):
+            is_same_pass = before.looping in (None, place.epoch)
+            return now._replace(earlier=before.earlier, owed=before.owed) if is_same_pass else now
+        if before.open:
+            return now._replace(if_finished=before._replace(peek=None))
+        if before.is_cut_short or (before.has_failed and before.looping == place.epoch):
+            return now._replace(if_finished=before.if_finished)
+        return now._in_loop_of(before)._replace(if_finished=before.if_finished)
+
+    def _in_loop_of(self, other: "Progress") -> "Progress":
+        return self._replace(
+            guard=other._after_pass().guard,
+            start=other.start,
+            looping=other.looping,
+            earlier=other.earlier,
+            owed=other.owed,
+            jumped=other.jumped,
+            if_finished=None,
+        )
 
     def resuming(self, named: int | None, passes: int) -> "Progress":
         """With what a state that has just been restored says of the loop."""
@@ -244,7 +289,7 @@ class Progress(NamedTuple):
         return self.looping + 1
 
     def out_of_loop(self) -> "Progress":
-        return self._replace(looping=None)
+        return self._replace(looping=None, if_finished=None)
 
     def after_loop(self) -> "Progress":
         """`loader.epochs` has run out or has been left. The next such loop goes on from here."""
@@ -292,7 +337,7 @@ class Progress(NamedTuple):
 
     def _jumped(self, start: _Start) -> "Progress":
         looping = None if self.looping is None else start.place.epoch
-        now = self._settled(start)
+        now = self._settled(start)._replace(if_finished=None)
         return now._replace(last_named=None, start=start.place, looping=looping, jumped=True)
 
     def _next_start(self, epoch: int | None = None) -> _Start:
