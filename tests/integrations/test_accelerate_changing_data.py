@@ -7,7 +7,8 @@ from accelerate import Accelerator
 
 from seekloader import DataLoader, StateError
 from tests.integrations.hf_support import Scenarios, launch
-from tests.support.data import Rows, flat
+from tests.orders.test_extension import Shuffle
+from tests.support.data import Rows, flat, take
 from tests.support.shards import samples_of, stream_of
 
 pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
@@ -40,6 +41,19 @@ def test_a_sharded_stream_resumes_on_other_ranks_with_no_replay(tmp_path):
     assert sorted(flat(whole)) == samples_of(SIZES)
     chain = [(2, False, 3), (3, True, 3), (3, True, 2), (1, True, 2), (2, True, None)]
     assert flat(launch(link[0], run, *link)[0] for link in chain) == whole
+
+
+def test_an_order_is_split_and_resumed_on_other_ranks(tmp_path):
+    def run(world_size, load, count):
+        loader = DataLoader(Rows(40), 6 // world_size, sampler=Shuffle(40), seed=0)
+        accelerator, _ = prepared(loader, tmp_path if load else None)
+        found = steps(accelerator, iter(loader), count)
+        accelerator.save_state(tmp_path)
+        return found
+
+    whole = take(DataLoader(Rows(40), 6, sampler=Shuffle(40), seed=0))
+    found = flat(launch(link[0], run, *link)[0] for link in [(2, False, 3), (3, True, None)])
+    assert [*map(sorted, found)] == [*map(sorted, whole)]
 
 
 @on_two

@@ -16,7 +16,8 @@ from tests.integrations.lightning.harness import (
     validation,
 )
 from tests.integrations.lightning.test_fabric import launched, train
-from tests.support.data import Countdown, flat
+from tests.orders.test_extension import Shuffle
+from tests.support.data import Countdown, Rows, flat, take
 from tests.support.ranks import run_ranks
 from tests.support.shards import samples_of, stream_of
 
@@ -48,6 +49,19 @@ def test_a_sharded_stream_resumes_on_other_ranks(tmp_path, endless):
     for step in (11, 12, 15):
         alone = fit(sharded(endless=endless), path=tmp_path / f"{step - 1}.ckpt", max_steps=20)
         assert steps_of([alone.trained()]) == whole[step:]
+
+
+def test_an_order_is_split_and_resumed_on_other_ranks(tmp_path):
+    def make(world_size):
+        return DataLoader(Rows(24), 6 // world_size, sampler=Shuffle(24), seed=0)
+
+    def run(rank, world_size, hook=None, path=None):
+        return fit(make(world_size), hook=hook, path=path, **on_ranks(world_size)).trained()
+
+    alone = make(1)
+    whole = [*map(sorted, take(alone) + take(alone))]
+    assert steps_of(run_ranks(2, run, 2, Saver(tmp_path, STEP_ENDS))) == whole
+    assert steps_of(run_ranks(3, run, 3, None, tmp_path / "1.ckpt")) == whole[2:]
 
 
 def test_fabric_resumes_a_sharded_stream_on_other_ranks(tmp_path):
