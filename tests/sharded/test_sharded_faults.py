@@ -163,14 +163,15 @@ def test_what_kills_its_worker_is_passed_over_or_named(options, lost, caplog):
         list(loader_of(stream, 16, num_workers=1, concurrency=2))
 
 
-def test_a_shard_that_kills_does_not_cost_a_worker_at_each_step_before_it_is_due():
-    stream = stream_of([0, 90, 30], lambda shard: map(kills, count_up(shard)), shuffle=False)
+def test_a_shard_that_kills_does_not_cost_a_worker_at_each_step_before_it_is_due(monkeypatch):
+    monkeypatch.setattr(windows, "_SLOW", 60)  # Each step under way may cost three.
+    stream = stream_of([0, 200, 30], lambda shard: map(kills, count_up(shard)), shuffle=False)
     loader, seen = loader_of(stream, 2, num_workers=1, max_errors=1), []
     with pytest.warns(UserWarning, match="is replaced") as deaths:
         for batch in loader:
             seen += batch
             time.sleep(0.005)
-    assert seen == [*range(1000, 1090), *range(2000, 2013)] and len(deaths) <= 8
+    assert seen == [*range(1000, 1200), *range(2000, 2013)] and len(deaths) < 25
 
 
 def breaks(shard):
