@@ -169,7 +169,8 @@ def equal_streams():
 
 
 def sharded():
-    return {"dataset": stream_of([4] * 4, window=4, transform=marked), "batch_size": 2}
+    """The release had two lanes by default, and a new run is compared with its."""
+    return {"dataset": stream_of([4] * 4, lanes=2, window=4, transform=marked), "batch_size": 2}
 
 
 def own_sampler():
