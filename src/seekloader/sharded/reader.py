@@ -152,7 +152,7 @@ class LaneReader(Reader):
             lane.slow_window, lane.digests = 0, {}
         if (trace := self._sources[0].trace) is not None:
             trace.leave()
-        return Reply(samples if get_worker_info() is None else _stacked(samples), None, replies)
+        return Reply(samples if get_worker_info() is None else _stacked(samples), True, replies)
 
     def _read_side_by_side(
         self, work: list[LaneRequest], pool: ReadPool, context: ReadContext
@@ -193,7 +193,8 @@ class LaneReader(Reader):
             if lane.has_room():
                 lane.begin_window(pool)
 
-    def follow(self, state: _Start, update: None) -> _Start:
+    def follow(self, state: _Start, update: bool) -> _Start:
+        """Only a worker that replaces the one that has replied is started from this."""
         return state if state.is_successor else _Start(state.settings, True)
 
     def idle(self) -> bool:
