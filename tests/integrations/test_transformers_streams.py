@@ -7,7 +7,6 @@ import pytest
 import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
 
-from seekloader import StateError
 from tests.integrations.hf_support import Scenarios, launch, shuffled_stream
 from tests.integrations.trainer_support import (
     ExampleStream,
@@ -178,8 +177,8 @@ def test_another_split_keeps_the_batch_size_and_repeats_nothing_at_the_end(tmp_p
     trainer.model.register_forward_hook(lambda *call: sizes.append(len(call[-1]["logits"])))
     assert finish(trainer, f"{tmp_path}/checkpoint-2").rows == whole.after(2).rows
     assert sizes == [2, 2, 1, *[2] * 6, 1]
-    with pytest.raises(StateError, match="ignore_data_skip"):
-        resume(tmp_path, 2, batch=3, **common)
+    for batch in (3, 5, 1):  # Another global batch.
+        assert resume(tmp_path, 2, batch=batch, **common).rows == whole.after(2).rows
 
 
 @pytest.mark.parametrize(("ranks", "shard"), [(1, True), (2, False)])

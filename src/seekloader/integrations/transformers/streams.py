@@ -18,9 +18,9 @@ from seekloader.integrations.patching import Patches
 class Rebatcher:
     """For a stream that is resumed on another split of the global batch into size and accumulation.
 
-    A stream's order, random draws and fingerprints depend on the batches that it is read in. So the
-    saved epoch is read to its end in the saved batches, uncollated, and each optimizer step's rows
-    are cut into today's. The next epoch is read in today's batches.
+    Workers take turns by the batch, so another size would bring other rows into each optimizer
+    step. So the saved epoch is read to its end in the saved batches, uncollated, and each step's
+    rows are cut into today's. The next epoch is read in today's batches.
     """
 
     def __init__(self, loader: Loader, ratio: Fraction, accumulation: int) -> None:
