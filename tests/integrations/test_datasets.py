@@ -330,3 +330,19 @@ def test_a_stream_that_is_split_for_another_rank_is_refused(files):
     ]:
         with pytest.raises(ValueError, match=message):
             run(DataLoader(stream, topology=Topology(1, 2)), 1)
+
+
+@pytest.mark.filterwarnings("error::seekloader.DataWarning")
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_the_batch_size_changes_in_mid_epoch(shuffles):
+    def make():
+        stream = datasets.Dataset.from_dict({"id": range(40)}).to_iterable_dataset(num_shards=2)
+        return DataLoader(stream.shuffle(seed=0, buffer_size=8) if shuffles else stream, 4)
+
+    rows, loader = [row for batch in make() for row in as_list(batch)], make()
+    batches = iter(loader)
+    next(batches), next(batches)
+    loader.batch_size = 3
+    assert as_list(next(batches)) == rows[8:11]
+    (resumed := make()).load_state_dict(loader.state_dict())
+    assert [*map(as_list, resumed)] == [rows[start : start + 3] for start in range(11, 40, 3)]

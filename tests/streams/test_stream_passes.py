@@ -57,6 +57,28 @@ def test_after_a_break_a_stream_goes_on_or_starts_over_as_under_torch(stream):
         assert take(ours, steps) == take(theirs, steps)
 
 
+@pytest.mark.parametrize("stream", [each for each in AS_TORCH if each is not chain])
+@pytest.mark.parametrize("seed", range(3))
+def test_so_it_does_if_the_batch_size_changes(stream, seed):
+    def read(loader):
+        draw = random.Random(seed)
+        for steps in (2, 3, 2, 40, 3, 2):
+            for batch in islice(loader, steps):
+                yield batch.tolist()
+                loader.batch_sampler.batch_size = draw.randint(1, 6)
+
+    assert [*read(DataLoader(stream(60), 4))] == [*read(data.DataLoader(stream(60), 4))]
+
+
+def test_a_stream_that_starts_over_in_part_loses_no_rows_to_a_break_after_a_new_size():
+    loader = DataLoader(chain(30), 4)
+    take(batches := iter(loader), 3)
+    loader.batch_size = 3
+    assert take(batches, 1) == [[12, 13, 14]]
+    # Its second part goes on from the last batch of the first size.
+    assert flat(take(loader)) == [*range(10), *range(12, 30)]
+
+
 @pytest.mark.parametrize("arguments", [{}, PERSISTENT])
 @pytest.mark.parametrize("stream", [streams.Endless, KeepsItsPlace])
 def test_an_endless_stream_that_is_left_in_each_epoch_repeats_and_loses_nothing(stream, arguments):

@@ -1,5 +1,6 @@
 """A batch size that is changed in a running stream: against a model, and over a resume."""
 
+import gc
 import json
 import multiprocessing
 import random
@@ -244,6 +245,28 @@ def test_a_look_at_another_size_loses_nothing(stream):
     assert take(loader, 3) == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
 
 
+@pytest.mark.parametrize(
+    "stream", [*EXACT, lambda size: streams.Continues(10) + streams.Continues(50, 10)]
+)
+def test_passes_that_are_left_inside_a_chunk_resume_exactly(stream):
+    sizes = schedule(6)
+    check_ramp(lambda: DataLoader(stream(60), sizes[0], seed=0), sizes, 3, every=2, limit=14)
+
+
+def test_deleting_a_resized_loader_stops_its_workers_without_the_collector():
+    before = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        loader = DataLoader(streams.Plain(99), 4, **PERSISTENT)
+        next(batches := iter(loader))
+        loader.batch_size = 3
+        next(batches)
+        del loader, batches
+        assert set(multiprocessing.active_children()) <= before
+    finally:
+        gc.enable()
+
+
 def test_len_and_remaining_follow():
     loader, sizes = DataLoader(streams.Sized(50), 4), schedule(2)
     for step, _ in enumerate(loader, 1):
@@ -354,9 +377,14 @@ def test_a_loop_moves_on_from_errors(stream, collate, workers):
             assert [batch for batch, _ in persist(state, cut)] == [b for b, _ in seen[cut:]]
 
 
-@pytest.mark.parametrize("arguments", [{}, {"tail": "exact"}, {"drop_last": True}])
+@pytest.mark.parametrize(
+    "arguments", [{}, {"tail": "exact"}, {"drop_last": True}, {"num_workers": 2}]
+)
 @pytest.mark.parametrize("seed", range(3))
 def test_rows_that_the_loader_deals(arguments, seed):
+    def real(loader, batch):
+        return batch.tolist()[: len(batch) - loader.last_batch.padding]
+
     sizes, steps = schedule(seed), []
     loaders = loaders_of(2, streams.Plain(51), batch_size=sizes[0], **arguments)
     iterators = [*map(iter, loaders)]
@@ -364,13 +392,14 @@ def test_rows_that_the_loader_deals(arguments, seed):
         (position, row)
         for loader, batches in zip(loaders, iterators, strict=True)
         for batch in islice(batches, 1)
-        for position, row in zip(loader.last_batch.indices, batch.tolist(), strict=True)
-        if position < 51
+        for position, row in zip(loader.last_batch.indices, real(loader, batch), strict=False)
     ]:
         steps.append([row for _, row in sorted(step)])
         for loader in loaders:
             loader.batch_size = sizes[len(steps)]
-    assert steps == in_turn([range(51)], [2 * size for size in sizes], "drop_last" in arguments)
+    workers = arguments.get("num_workers", 1)
+    parts = [range(number, 51, workers) for number in range(workers)]
+    assert steps == in_turn(parts, [2 * size for size in sizes], "drop_last" in arguments)
 
 
 @pytest.mark.parametrize("stream", [streams.Noisy, streams.ContinuesNoisily])

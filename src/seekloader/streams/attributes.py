@@ -4,7 +4,7 @@ import copy
 import gc
 import io
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import CellType, FrameType, FunctionType, MethodType
@@ -22,7 +22,7 @@ from seekloader.objects.generators import (
     same_state,
     set_state,
 )
-from seekloader.objects.values import copy_of
+from seekloader.objects.values import copy_of, same
 from seekloader.objects.walk import SCALAR_TYPES, datasets_in
 from seekloader.sources.fingerprints import fingerprint
 
@@ -185,8 +185,8 @@ class AttributeLog:
         for held in () if self._in_worker else self._held:
             for name, value in list(held.items()):
                 if _is_builtin_iterator(value):
-                    same = (each for each in self._iterators if each.stands_for(value))
-                    value = held[name] = next(same, None) or RewindableIterator(
+                    known = (each for each in self._iterators if each.stands_for(value))
+                    value = held[name] = next(known, None) or RewindableIterator(
                         value, self._dataset
                     )
                 if type(value) is RewindableIterator and value not in self._iterators:
@@ -228,14 +228,27 @@ class AttributeLog:
         for each in self._iterators:
             each.recording = False
 
-    def moved_after(self, chunks: int) -> bool:
-        """Whether the read that followed these chunks has changed anything."""
+    def moved_after(self, chunks: int) -> Callable[[], bool] | None:
+        """None unless the read that followed these chunks has changed something.
+
+        Otherwise, what tells whether the numbers and text that it changed are as it left them.
+        """
         moments = [found for count, found in self._seen if count in (chunks, chunks + 1)]
         if len(moments) < 2:
-            return False
+            return None
         then, later = moments[0], moments[-1]
         used = any(then.differs(later, key) for key in then.contents)
-        return used or then.taken != later.taken or not then.same_attributes(later)
+        if not used and then.taken == later.taken and then.same_attributes(later):
+            return None
+        changed = [
+            (held, name, value)
+            for held, before, after in zip(
+                self._held, then.attributes, later.attributes, strict=True
+            )
+            for name, value in after.items()
+            if type(value) in (int, str) and before.get(name) is not value
+        ]
+        return lambda: all(same(held.get(name), value) for held, name, value in changed)
 
     def go_back(self, chunks: int) -> None:
         """What cannot be put back into an iterator makes it raise, if it is read again."""

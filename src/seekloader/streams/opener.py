@@ -253,10 +253,19 @@ class StreamOpener:
             return
         self.close()
         attributes.go_back(stop.chunks)
-        if stop.extra and attributes.moved_after(stop.chunks):
-            # Nothing is on record from inside a chunk. A new iterator reads on to there.
-            self._new(_epoch_before(spec, stop)).start().read_into(stop.chunks, stop.extra)
-            self.close()
+        if not stop.extra or (has_arrived := attributes.moved_after(stop.chunks)) is None:
+            return
+        # Nothing is on record from inside a chunk, so a new iterator reads that one again. If it
+        # ends up elsewhere, the stream starts over, at least in part, and must lose no rows to it.
+        chunks = self._new(_epoch_before(spec, stop))
+        chunks.log = again = AttributeLog(self.options.dataset, self.in_worker)
+        with suppress(Exception):  # A row that cannot be read raises in its turn.
+            chunks.start().read_into(stop.chunks, stop.extra)
+            chunks.pass_over(max(chunks.spec.size - stop.extra, 0))
+        again.note(stop.chunks + 2)
+        back_to = stop.chunks + 1 if has_arrived() else 0
+        self.close()
+        again.go_back(back_to)
 
     def _open(self, spec: ChunkSpec, undoable: bool = False) -> ChunkIterator:
         """An iterator that counts as a pass."""
