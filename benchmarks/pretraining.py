@@ -1,6 +1,6 @@
 """Parquet text to packed batches: ShardedStream beside Zephon, `datasets` and the bare tokenizer.
 
-See docs/sharded.md. The text is Python's own library, and every contender has a fresh process.
+See docs/performance.md. The text is Python's own library, and every contender has a fresh process.
 """
 
 import argparse
@@ -21,27 +21,30 @@ from typing import NamedTuple
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import report
+from contenders import endless
 from harness import apart
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.utils import data
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from seekloader import DataLoader, ShardedStream, pack
 
 BATCH, WORKERS, FILES = 8, 2, 8
-OURS, ZEPHON, BARE = "seekloader", "Zephon", "The bare tokenizer"
+OURS, ZEPHON, DATASETS, BARE = "seekloader", "Zephon", "`datasets`", "The bare tokenizer"
 
 
 class Setting(NamedTuple):
     folder: Path
     tokenizer: object
     length: int = 1024
-    row_group: int = 1000
-    row_groups: int = 5
-    steps: tuple = (100, 1000, 10_000)
-    rounds: int = 2
+    row_group: int = 1024
+    row_groups: int = 2  # An epoch is then one of Zephon's chunks, so it reads no more than others.
+    steps: tuple = (100, 800, 1000, 10_000)
+    compared_at: int = 1000
 
     @property
     def files(self):
@@ -53,12 +56,12 @@ class Setting(NamedTuple):
 
 
 def write_corpus(setting):
-    """Stretches of the library, of about 700 tokens. Each file repeats one row group."""
+    """Stretches of the library, of about 700 tokens. Each file repeats one of two row groups."""
     library, size = Path(sysconfig.get_path("stdlib")), 3 * setting.length // 2
     paths = sorted(library.glob("*.py")) + sorted(library.glob("[ae]*/*.py"))
     text = "".join(path.read_text("utf-8") for path in paths)
-    draw = random.Random(0)
-    for file in setting.files:
+    for number, file in enumerate(setting.files):
+        draw = random.Random(number % 2)
         starts = [draw.randrange(len(text)) for _ in range(setting.row_group)]
         texts = [text[start : start + draw.randint(size // 4, size * 7 // 4)] for start in starts]
         table = pa.table({"text": texts * setting.row_groups})
@@ -82,7 +85,7 @@ def packs_of(setting, texts):
 
 
 def ours(setting):
-    stream = ShardedStream(setting.shards, lambda s: packs_of(setting, texts_of(s)), endless=True)
+    stream = ShardedStream(setting.shards, lambda s: packs_of(setting, texts_of(s)))
     loader = DataLoader(stream, BATCH, num_workers=WORKERS)
     return loader, loader.state_dict, loader.load_state_dict
 
@@ -131,26 +134,32 @@ CONTENDERS = {
     OURS: ours,
     ZEPHON: zephon,
     "Zephon, chunks of 1,024": partial(zephon, chunk_size=1024),
-    "`datasets` under torchdata": torchdata,
+    DATASETS: torchdata,
 }
 
 
-def run(name, setting, steps):
-    """Tokens a second from the first batch on, and the pickled state after the last."""
+def run(name, setting):
+    """Tokens a second over an epoch, and a pickled state from within it.
+
+    The clock runs from before the first read until after the last, so reading ahead gains nothing.
+    """
     loader, save, _ = CONTENDERS[name](setting)
-    batches = iter(loader)
-    times = [time.perf_counter() for _ in islice(batches, steps)]
-    yield (steps - 1) * BATCH * setting.length / (times[-1] - times[0]), pickle.dumps(save())
+    started, tokens = time.perf_counter(), 0
+    for step, batch in enumerate(loader, 1):
+        tokens, ended = tokens + batch["input_ids"].numel(), time.perf_counter()
+        if step == setting.compared_at:
+            state = pickle.dumps(save())
+    yield tokens / (ended - started), state
 
 
-def far_states(setting):
-    """Our states at the first and last of the steps. With packs kept, it takes seconds."""
-    packs = cache(lambda file: list(packs_of(setting, texts_of((file, 0)))))
-    stream = ShardedStream(setting.shards, lambda s: iter(packs(s[0])), endless=True)
-    loader, (early, _, late) = DataLoader(stream, BATCH), setting.steps
+def other_states(setting):
+    """Our states at the other steps. With packs kept, it takes seconds."""
+    packs = cache(lambda odd: list(packs_of(setting, texts_of((setting.files[odd], 0)))))
+    stream = ShardedStream(setting.shards, lambda s: iter(packs(setting.files.index(s[0]) % 2)))
+    loader, wanted = DataLoader(stream, BATCH), set(setting.steps) - {setting.compared_at}
     loader.load_state_dict(ours(setting)[1]())  # for the lanes and windows of a run with workers
-    steps = (step for step, _ in enumerate(islice(loader, late), 1) if step in (early, late))
-    yield {step: pickle.dumps(loader.state_dict()) for step in steps}
+    batches = enumerate(islice(endless(loader), max(wanted)), 1)
+    yield {step: pickle.dumps(loader.state_dict()) for step, _ in batches if step in wanted}
 
 
 def resume(name, setting, state):
@@ -166,10 +175,10 @@ def resume(name, setting, state):
 def bare(setting):
     """Tokens a second of as many processes as workers, which get their text in memory.
 
-    They tokenize about as much as a loader does, so that their start weighs no more than its.
+    Like a loader, they are timed from their start, over all of an epoch's text.
     """
     context = multiprocessing.get_context("fork")
-    texts = [texts_of(shard) for shard in setting.shards[::3][:12]]
+    texts = [texts_of(shard) for shard in setting.shards]
     total = context.Value("q")
 
     def count(number):
@@ -186,6 +195,57 @@ def bare(setting):
     yield total.value / (time.perf_counter() - started)
 
 
+def shards_in_a_batch(setting):
+    """For each library's default shuffle, how many of 32 files a batch of 32 rows has rows of."""
+    from datasets import IterableDataset
+    from zephon import Dataset, MixtureSpec, Pipeline, StaticMixtureWorkSource
+
+    (folder := setting.folder / "numbers").mkdir()
+    files, rows = [str(folder / f"{number}.parquet") for number in range(32)], 4 * setting.row_group
+    for number, file in enumerate(files):
+        pq.write_table(pa.table({"text": [number] * rows}), file)
+    stream = ShardedStream(files, lambda file: iter(texts_of((file, 0))))
+    shuffled = IterableDataset.from_parquet(files).shuffle(seed=0)
+    source = StaticMixtureWorkSource(
+        [Dataset.from_path("text", str(folder))],
+        MixtureSpec({"text": 1}),
+        **({"chunk_size": rows} if rows < 512 else {}),
+    )
+    batches = {
+        OURS: DataLoader(stream, 32, num_workers=WORKERS, collate_fn=list),
+        DATASETS: (b["text"].tolist() for b in data.DataLoader(shuffled, 32, num_workers=WORKERS)),
+        ZEPHON: ([row.payload["text"] for row in b.records] for b in Pipeline(source).batch(32)),
+    }
+    yield {
+        name: statistics.mean(len(set(map(int, batch))) for batch in islice(each, 200))
+        for name, each in batches.items()
+    }
+
+
+def token_files(setting):
+    """The slowest resume of flat files of tokens, as nanoGPT keeps them, over our steps."""
+    files = [setting.folder / f"{number}.bin" for number in range(FILES)]
+    for number, file in enumerate(files):
+        size = (2 * max(setting.steps) * BATCH // FILES, setting.length)
+        np.random.default_rng(number).integers(50_000, size=size, dtype=np.uint16).tofile(file)
+
+    def build():
+        def read(file):
+            return np.memmap(file, np.uint16, "r").reshape(-1, setting.length)
+
+        stream = ShardedStream(files, read, transform=lambda row: row.astype(np.int64))
+        return DataLoader(stream, BATCH)
+
+    first, times = build(), []
+    for step, _ in enumerate(islice(first, max(setting.steps)), 1):
+        if step in setting.steps:
+            started, loader = time.perf_counter(), build()
+            loader.load_state_dict(first.state_dict())
+            next(iter(loader))
+            times.append(time.perf_counter() - started)
+    yield max(times)
+
+
 def once(measurement, *arguments):
     with apart(measurement, *arguments) as advance:
         return advance()
@@ -193,45 +253,42 @@ def once(measurement, *arguments):
 
 def measure(setting, names):
     once(write_corpus, setting)
-    rates, resumes, sizes, middle = {BARE: once(bare, setting)}, {}, {}, setting.steps[1]
+    rates, resumes, sizes = {BARE: once(bare, setting)}, {}, {}
     for name in names:
         print(f"{name} ...", flush=True)
-        rates[name], state = once(run, name, setting, middle)
-        sizes[name], states, rounds = len(state), {middle: state}, 1
+        rates[name], state = once(run, name, setting)
+        sizes[name], states = len(state), {setting.compared_at: state}
         if name == OURS:
-            states, rounds = states | once(far_states, setting), setting.rounds
+            states |= once(other_states, setting)
         for step, state in states.items():
-            times = [once(resume, name, setting, state) for _ in range(rounds)]
-            resumes[name, step] = statistics.median(times)
-    return rates, resumes, sizes
+            resumes[name, step] = once(resume, name, setting, state)
+    return rates, resumes, sizes, once(shards_in_a_batch, setting)
 
 
-def tables(setting, rates, resumes, sizes):
-    early, middle, late = setting.steps
+def tables(setting, rates, resumes, sizes, mixed, token_resume):
+    middle = setting.compared_at
     rows = [
         [name, report.number(rate), f"{rate / rates[BARE]:.2f}"]
         + (
             [report.duration(resumes[name, middle]), f"{sizes[name]:,}"]
             if name in sizes
-            else ["", ""]
+            else [""] * 2
         )
+        + [f"{mixed[name]:.1f}" if name in mixed else ""]
         for name, rate in rates.items()
     ]
-    header = ["", "Tokens a second", "Against the tokenizer", f"Resume at step {middle:,}"]
-    text = (
-        f"seekloader resumes in {report.duration(resumes[OURS, early])} at step {early:,}, and in "
-        f"{report.duration(resumes[OURS, late])} at step {late:,}."
-    )
-    if ZEPHON in rates:
-        text += (
-            f" Against Zephon's default, it gives {rates[OURS] / rates[ZEPHON]:.1f} times the "
-            f"tokens,\nand resumes {resumes[ZEPHON, middle] / resumes[OURS, middle]:.1f} times "
-            f"sooner at step {middle:,}."
-        )
+    header = ["", "Tokens a second", "Of the tokenizer", f"Resume at step {middle:,}"]
+    others = [step for step in setting.steps if step != middle]
+    times = ", ".join(f"{report.duration(resumes[OURS, step])} at step {step:,}" for step in others)
     packages = ", ".join(f"{n} {version(n)}" for n in ("zephon", "datasets", "tokenizers"))
-    machine = report.machine().split("\n")[0]
-    versions = f"Versions: torch {version('torch')}, torchdata {version('torchdata')}, {packages}."
-    return f"{report.table([*header, 'Bytes of state'], rows)}\n\n{text}\n\n{machine}\n{versions}"
+    return (
+        f"{report.table([*header, 'Bytes of state', 'Shards in a batch'], rows)}\n\n"
+        f"That is **{rates[OURS] / rates[ZEPHON]:.1f}** times Zephon's tokens, and a resume "
+        f"**{resumes[ZEPHON, middle] / resumes[OURS, middle]:.1f}** times sooner.\n"
+        f"Other resumes take {times}.\n"
+        f"Token files resume in at most **{report.duration(token_resume)}** at those steps.\n"
+        f"Versions: {packages}."
+    )
 
 
 def byte_tokenizer():
@@ -244,24 +301,22 @@ def byte_tokenizer():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--write", action="store_true", help="update docs/sharded.md")
+    mode.add_argument("--write", action="store_true", help="update docs/performance.md")
     mode.add_argument("--tiny", action="store_true", help="only show that it runs")
+    parser.add_argument("--all", action="store_true", help="also Zephon with small chunks")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create|.*set_vital")
-    names = [name for name in CONTENDERS if not (args.tiny and "chunks" in name)]
+    names = [name for name in CONTENDERS if args.all or "chunks" not in name]
     with tempfile.TemporaryDirectory() as folder:
         if args.tiny:
-            setting = Setting(Path(folder), byte_tokenizer(), 16, 10, 1, (1, 2, 3), 1)
+            setting = Setting(Path(folder), byte_tokenizer(), 16, 10, 1, (1, 2, 30), 2)
         else:
             gpt2 = AutoTokenizer.from_pretrained("openai-community/gpt2", model_max_length=10**6)
             setting = Setting(Path(folder), gpt2)
-        text = tables(setting, *measure(setting, names))
+        text = tables(setting, *measure(setting, names), once(token_files, setting))
     print(f"\n{text}")
     if args.write:
-        page = report.DOCS / "sharded.md"
-        before, rest = page.read_text().split("<!-- speed -->")
-        after = rest.split("<!-- /speed -->")[1]
-        page.write_text(f"{before}<!-- speed -->\n\n{text}\n\n<!-- /speed -->{after}")
+        report.write({"pretraining": text}, None)
 
 
 if __name__ == "__main__":

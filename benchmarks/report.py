@@ -9,7 +9,6 @@ from pathlib import Path
 from statistics import median
 
 from contenders import CONTENDERS, OURS
-from scale import NAMES
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 
@@ -76,17 +75,50 @@ def waits(results):
     return table(["Wait for a batch", "In mid-epoch", "At an epoch's end", "Ratio"], rows)
 
 
-def growth(results):
-    tables = []
-    columns = (("First batch", duration), ("Resume", duration), ("Added memory", memory))
-    for column, (title, show) in enumerate(columns):
-        rows = [
-            [f"10^{round(math.log10(size))} rows"]
-            + [show(found[name][column]) if name in found else "over 8 GB" for name in NAMES]
-            for size, found in results.items()
+def in_flight(title, rates, most=None):
+    best = max(rate for name, rate in rates.items() if not name.startswith(OURS))
+    rows = [
+        [name, number(rate), f"{rate / best:.2f}", *([f"{rate / most:.2f}"] if most else [])]
+        for name, rate in rates.items()
+    ]
+    limit = [f"Of the limit, {most:,.0f}"] if most else []
+    return table([title, "Rows a second", "Of the fastest peer", *limit], rows)
+
+
+def strings(results):
+    (of_list, threads), (_, workers) = results[OURS], results["torch"]
+    return (
+        f"A list of 2 million strings takes {memory(of_list)}. After a quarter of an epoch, it and "
+        f"the loader take {memory(threads)} with\n`concurrency=8`, and {memory(workers)} with 8 of "
+        f"torch's workers: a ratio of **{threads / workers:.2f}**."
+    )
+
+
+def streams(results):
+    rows = [
+        [
+            title,
+            number(rates[OURS]),
+            number(peer := rates["torchdata"]),
+            f"{rates[OURS] / peer:.2f}",
         ]
-        tables.append(table([title, *NAMES], rows))
-    return "\n\n".join(tables)
+        for title, rates in results.items()
+    ]
+    return table(["Rows a second", OURS, "torchdata", "Ratio"], rows)
+
+
+def growth(results):
+    rows = [
+        [
+            f"{name}, 10^{round(math.log10(size))} rows",
+            duration(start),
+            duration(resume),
+            memory(peak),
+        ]
+        for size, found in results.items()
+        for name, (start, resume, peak) in found.items()
+    ]
+    return table(["", "First batch", "Resume", "Added memory"], rows)
 
 
 def shuffle(results):

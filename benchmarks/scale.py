@@ -13,9 +13,8 @@ from workloads import Long
 
 import seekloader
 
-SIZES = (10**6, 10**7, 10**8, 10**9, 10**12)
+SIZES = (10**7, 10**12)
 NAMES = (OURS, "torch", "torchdata", "Grain", "SPDL threads")
-MEMORY = 8e9
 SAVED_AT = 1000  # steps of 32 rows
 EPOCH = 10**7
 
@@ -69,17 +68,16 @@ def start_and_resume(name, size):
 
 
 def growth(rounds, sizes):
-    """For each size and name, (start-up, resume, memory). Left out is what would not fit."""
+    """For each size and name, (start-up, resume, memory). Only the first size fits in a table."""
     table, names = {}, NAMES
-    for size, following in zip(sizes, (*sizes[1:], 0), strict=True):
+    for size in sizes:
         results = {name: [] for name in names}
         for _ in range(rounds):
             for name, found in results.items():
                 if sum(start for start, *_ in found) < 1:  # Slow ones are timed less often.
                     found.append(start_and_resume(name, size))
         table[size] = medians(results)
-        memory = {name: figures[2] for name, figures in table[size].items()}
-        names = [n for n in names if memory[n] < 1e7 or memory[n] * following / size < MEMORY]
+        names = [n for n in names if n in (OURS, "Grain")]
     return table
 
 

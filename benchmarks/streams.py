@@ -1,24 +1,22 @@
 """Streams: throughput against torchdata's StatefulDataLoader, and resume time against position.
 
-python benchmarks/streams.py [--repeats 5]
+python benchmarks/bench.py --only streams    # the first
+python benchmarks/streams.py [--repeats 5]   # the second
 """
 
 import argparse
 import logging
-import statistics
 import tempfile
 import time
 import warnings
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
-import datasets
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
+from contenders import OURS
+from harness import apart, medians
 from torch.utils.data import IterableDataset, get_worker_info
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import seekloader
 
@@ -50,6 +48,10 @@ class Stateful(Stateless):
 
 
 def parquet_stream(folder, size):
+    import datasets
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     tokens = np.random.default_rng(0).integers(0, 50_000, (size // 4, 128))
     files = [str(Path(folder) / f"{part}.parquet") for part in range(4)]
     for part, file in enumerate(files):
@@ -65,24 +67,36 @@ def rate(loader):
     return rows / (time.perf_counter() - started)
 
 
-def throughput(streams, repeats):
-    print("| Stream | Workers | torchdata | seekloader | Ratio | Ratio with `rng=None` |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    for name, make in streams.items():
-        for workers in (0, 2):
-            loaders = [
-                StatefulDataLoader(make(), BATCH, num_workers=workers),
-                seekloader.DataLoader(make(), BATCH, num_workers=workers),
-                seekloader.DataLoader(make(), BATCH, num_workers=workers, rng=None),
-            ]
-            rounds = [[rate(loader) for loader in loaders] for _ in range(repeats)]
-            peer, ours, unseeded = map(statistics.median, zip(*rounds, strict=True))
-            cells = f"{peer:,.0f} | {ours:,.0f} | {ours / peer:.2f} | {unseeded / peer:.2f}"
-            print(f"| {name} | {workers} | {cells} |", flush=True)
+def _throughput(rounds, shrink):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    torch.set_num_threads(1)
+    kinds, results = {OURS: seekloader.DataLoader, "torchdata": StatefulDataLoader}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        streams = {
+            "128 floats": lambda: Stateful(16_000 // shrink, (128,)),
+            "Float images": lambda: Stateful(800 // shrink, (3, 224, 224)),
+            "Parquet, 128 tokens": parquet_stream(folder, 4_000 // shrink),
+        }
+        for (title, make), workers in product(streams.items(), (0, 2)):
+            loaders = {n: kind(make(), BATCH, num_workers=workers) for n, kind in kinds.items()}
+            rates = {name: [] for name in kinds}
+            # The cheapest passes are short, and many even out the machine's moods.
+            for _ in range(rounds * (5 if title == "128 floats" and not workers else 1)):
+                for name, loader in loaders.items():
+                    rates[name].append(rate(loader))
+            results[f"{title}, {workers or 'no'} workers"] = medians(rates)
+    yield results
+
+
+def measure(rounds, tiny):
+    """For each stream and number of workers, our rows a second and torchdata's."""
+    with apart(_throughput, rounds, 50 if tiny else 1) as advance:
+        return advance()
 
 
 def resume_times(places, repeats):
-    print("\n| Stream | " + " | ".join(f"Step {step:,}" for step in places) + " |")
+    print("| Stream | " + " | ".join(f"Step {step:,}" for step in places) + " |")
     print("| --- " * (len(places) + 1) + "|")
     for stream in (Stateful, Stateless):
         times = []
@@ -112,13 +126,6 @@ def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.getLogger("seekloader").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory() as folder:
-        streams = {
-            "128 floats": lambda: Stateful(32_000 // shrink, (128,)),
-            "3x224x224 floats": lambda: Stateful(1_600 // shrink, (3, 224, 224)),
-            "Parquet, 128 tokens": parquet_stream(folder, 6_000 // shrink),
-        }
-        throughput(streams, repeats)
     resume_times([step // shrink for step in (100, 1_000, 10_000)], repeats)
 
 

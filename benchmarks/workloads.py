@@ -51,8 +51,8 @@ class Images(Long):
 
 
 @cache
-def jpegs():
-    """Files of a typical ImageNet photograph's size: 500 x 375 pixels, about 60 kB."""
+def jpegs(quality=90):
+    """Files of a typical ImageNet photograph's size: 500 x 375 pixels, about 60 kB at 90."""
     files, generator = [], np.random.default_rng(0)
     for _ in range(STORED):
         shapes = Image.fromarray(generator.integers(256, size=(12, 16, 3), dtype=np.uint8))
@@ -60,7 +60,7 @@ def jpegs():
         grain = generator.normal(0, 8, (375, 500, 1))
         file = io.BytesIO()
         Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8)).save(
-            file, "JPEG", quality=90
+            file, "JPEG", quality=quality
         )
         files.append(file.getvalue())
     return files
