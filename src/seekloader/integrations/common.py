@@ -75,6 +75,7 @@ def leave_uncollated(loader: Loader, patches: Patches) -> Callable[[Any], Any]:
     collate = quicker(loader.collate_fn)
     patches.set(loader, "collate_fn", list)
     patches.set(loader, "pin_memory", False)
+    patches.set(loader, "_batch_device", None)  # The framework moves what is collated.
     return collate
 
 

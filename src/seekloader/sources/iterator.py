@@ -151,6 +151,7 @@ class _Stepper:
             self._check.step(self._source, running, info)
         if self._copier is not None:
             holder[0] = self._copier.deliver(holder[0])
+            self._copier.prefetch(None if info.ends_pass else run.executor.next_batch())
         if self._hook is not None:
             holder[0] = self._hook.hand_over(holder[0], info)
         if info.ends_pass:  # Frameworks never exhaust an iterator, so this is the time to tidy up.
