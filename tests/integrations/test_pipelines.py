@@ -258,6 +258,17 @@ def test_real_ranks_give_each_row_once_and_resume_on_others(ranks):
             assert rows == USUAL, name
 
 
+def _first_rows(rank):
+    parts = [source(number, [100] * 12) for number in (0, 7)]
+    rows = interleave_datasets(parts, [0.7, 0.3], seed=0).shuffle(seed=0, buffer_size=100)
+    return flat(islice(DataLoader(rows, 10, collate_fn=ids, shard=True), 40))
+
+
+def test_each_rank_has_its_own_shards_of_every_source():
+    first, second = ({n // 1000 for n in rows} for rows in run_ranks(2, _first_rows))
+    assert len(first) == len(second) == 12 and not first & second
+
+
 @apart
 def test_dealt_rows_resume_on_other_ranks_and_another_global_batch():
     def make():
@@ -270,6 +281,12 @@ def test_dealt_rows_resume_on_other_ranks_and_another_global_batch():
         assert sorted(in_pieces(make, layouts)) == expected
 
 
+def with_own_place(stream):
+    list(islice(stream, 5))
+    stream.load_state_dict(stream.state_dict())
+    return stream
+
+
 @apart
 def test_what_lanes_would_change_is_dealt_in_its_own_order():
     rows, mixed = source(0, [9, 14]), interleave_datasets([source(0, [9, 14]), source(1, [30, 5])])
@@ -279,9 +296,11 @@ def test_what_lanes_would_change_is_dealt_in_its_own_order():
         rows.map(lambda batch: {"id": [sum(batch["id"])]}, batched=True, batch_size=None),
         rows.batch(4).map(lambda batch: {"id": len(batch["id"])}),
         mixed.map(twice, batched=True),
+        rows.filter(lambda _, rng: rng.random() < 2, fn_kwargs={"rng": random.Random(0)}),
+        with_own_place(source(0, [9, 14])),
     ]:
-        loader = DataLoader(stream, 4, collate_fn=ids, shard=True)
-        assert (flat(loader), way(loader)) == (ids(stream), "rows")
+        loader, expected = DataLoader(stream, 4, collate_fn=ids, shard=True), ids(stream)
+        assert (flat(loader), way(loader)) == (expected, "rows")
     loader = DataLoader(rows, 4, collate_fn=ids, split="stride", num_workers=0)
     assert (flat(loader), way(loader)) == (ids(rows), "rows")
 

@@ -228,6 +228,8 @@ def test_a_stream_that_was_split_before_its_groups_were_kept_whole_is_refused(tm
         mock.patch("seekloader.integrations.transformers.trainer.repeats_of", lambda _: None),
         mock.patch("seekloader.integrations.transformers.trainer.align"),
         mock.patch.object(TrainerMixin, "loader_options", {"tail": "pad"}),
+        mock.patch("seekloader.streams.source.StreamSource.was_split_by_kind", True),
+        mock.patch("seekloader.loader.choice.HuggingFaceSource._best", lambda source: source.rows),
     ):
         run(tmp_path, "GRPO", prompts(True, size=16), told=True, max_steps=1)
     with pytest.raises(StateError, match=r"mixed the groups.*ignore_data_skip"):
@@ -261,7 +263,9 @@ def test_dpo_resumes_in_any_epoch_and_on_another_layout(stream, tmp_path):
         return whole.rows
 
     whole = launch(2, check)[0]
-    assert launch(1, lambda: train(4, batch=4))[0].rows == whole[4:]
+    rest = launch(1, lambda: train(4, batch=4))[0].rows
+    # Lanes give the same global batches on any ranks, but order their rows by rank.
+    assert [*map(sorted, rest)] == [*map(sorted, whole[4:])] if stream else rest == whole[4:]
 
 
 @on_two

@@ -75,7 +75,9 @@ class HuggingFaceSource(Source):
         return self._source
 
     def _best(self) -> Source:
-        lanes = self._lanes if self._may_use_lanes and self.run.binding.is_split else None
+        # Lanes would ignore a place that the program has loaded into the stream itself.
+        is_free = self._may_use_lanes and not getattr(self._dataset, "_starting_state_dict", None)
+        lanes = self._lanes if is_free and self.run.binding.is_split else None
         return self.rows if lanes is None or lanes.shifts_shares else lanes
 
     def _use(self, source: Source) -> None:

@@ -51,10 +51,10 @@ class _Stage:
     features, is_typed, num_shards = None, False, 1
 
     def _init_state_dict(self) -> dict[str, Any]:
-        return {}
+        return self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return {"type": type(self).__name__}  # An empty one would be taken for none.
 
 
 class Interleaved(_Stage):
@@ -84,7 +84,7 @@ class Interleaved(_Stage):
 
     def _init_state_dict(self) -> dict[str, Any]:
         self.ex_iterable._init_state_dict()
-        return {}
+        return self.state_dict()
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         for pair in islice(self.ex_iterable, self.most):
@@ -142,10 +142,10 @@ class BranchReader:
         return rows if self._read is None else self._read(rows)
 
     def transform_for(self, branches: Iterable[Branch]) -> Callable[[Any], Any] | None:
-        waits = any(self._ending(branch) < len(branch) for branch in branches)
+        waits = any(self.ending(branch) < len(branch) for branch in branches)
         return self._finish if waits else self._transform
 
-    def _ending(self, branch: Branch) -> int:
+    def ending(self, branch: Branch) -> int:
         """Where the stages begin that can wait."""
         ending = len(branch)
         for place in range(len(branch) - 1, 0, -1) if self._defers else ():
@@ -160,7 +160,7 @@ class BranchReader:
 
     def _rows(self, shard: Shard) -> Iterator[Any]:
         branch, count = shard.branch, 0
-        ending = self._ending(branch)
+        ending = self.ending(branch)
         last = _joined(branch[:ending], shard)
         if ending == len(branch):
             last = self._prepared(last)

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 from datasets import Dataset
 
+from seekloader.objects.generators import find_generators
 from seekloader.objects.recognise import is_a
 from seekloader.orders.keys import derive_key
 from seekloader.orders.mixture import as_shares
@@ -132,6 +133,10 @@ class Pipeline:
                 raise NotByShards("filter() after interleave_datasets()", "Filter each source.")
         files = sum(branch[0].num_shards for branch in self._branches)
         reader = BranchReader(self._dataset, None, None, defers=True)
+        early = (stage for branch in self._branches for stage in branch[: reader.ending(branch)])
+        maps = {id(one.function): (one.function, one.fn_kwargs) for one in early if _is_map(one)}
+        if find_generators(list(maps.values())):  # A shard would not give the same rows again.
+            raise NotByShards("a map or filter with a generator of its own", "Put it last.")
         stream = self._stream(reader, False, files <= _MOST_OPENED, True)
         if len(stream._sources[0].shards) == 1:  # Its own state finds a place in it sooner.
             raise NotByShards("only one shard", "Write more files.")
@@ -250,11 +255,15 @@ def _concatenated(parts: list[_Sources]) -> _Sources:
     return _Sources([branches], [1.0], None, any(part.is_shuffled for part in parts))
 
 
+def _is_map(stage: Any) -> bool:
+    return hasattr(stage, "function")
+
+
 def _makes_batches(stage: Any) -> bool:
-    """Whether its batches, or TRL's groups of repeated prompts, would not come out the same."""
+    """Whether each shard would end with a short one, or be all of one."""
     name = getattr(getattr(stage, "function", None), "__name__", "")
     takes_all = getattr(stage, "batched", False) and (stage.batch_size or 0) <= 0
-    return takes_all or name in ("_batch_fn", "_batch_arrow_table", "repeat_batch")
+    return takes_all or name.lstrip("_") in ("batch_fn", "batch_arrow_table")
 
 
 # The shards of a branch.

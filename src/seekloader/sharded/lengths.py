@@ -307,7 +307,8 @@ class LaneLengths:
         going_on = [lane for lane in self._dealer.counted_lanes if lane not in self.ended]
         self._sure = min((self._count(n) * front.lanes + n for n in going_on), default=MAX_COUNT)
         lanes = self._short(going_on, front)
-        if front.total <= self._opening:
+        # A step of uneven lanes may rely on one sample beyond it.
+        if front.total <= self._opening + (not self._dealer.keeps_even):
             return [lane for lane in lanes if self._said.get(lane, 0) < front.taken(lane)]
         return lanes
 
