@@ -65,7 +65,7 @@ class Place(NamedTuple):
         epoch, _, number, history, backlog, edits = self
         epoch, stop = (epoch + 1, 0) if step.last else (epoch, step.stop)
         backlog = backlog.after(step.backlog) if step.backlog else backlog
-        return Place(epoch, stop, number + count, history, backlog, edits)
+        return tuple.__new__(Place, (epoch, stop, number + count, history, backlog, edits))
 
     def forgetting(self) -> "Place":
         """The same place in another order, in which earlier steps cannot be looked up."""

@@ -131,7 +131,7 @@ class Ledger:
         progress, peek = entry.progress.handed(batch.span, batch.layout), entry.before_peek
         if peek is not None and not progress.peeking:
             peek = None
-        self._move = (entry, holder, Entry(progress, readers, batch, peek))
+        self._move = (entry, holder, tuple.__new__(Entry, (progress, readers, batch, peek)))
         return holder
 
     def advance(self, step: Step, layout: Layout, count: int = 1, readers: Any = _SAME) -> None:

@@ -23,6 +23,9 @@ class _Guard(Enum):
     EMPTY = auto()  # Restored, and the next pass is the empty rest of the epoch before.
 
 
+_UNGUARDED = _Guard.NONE  # To look a member up takes a while, and every batch needs this one.
+
+
 class _Start(NamedTuple):
     place: Place
     guard: _Guard = _Guard.NONE
@@ -176,7 +179,8 @@ class Progress(NamedTuple):
     def handed(self, step: Step, layout: Layout, count: int = 1) -> "Progress":
         """The loop receives `step`, which may stand for `count` steps in a row."""
         place = self.cursor.dealt_in(layout).after(step, count)
-        return Progress(place, _Guard.NONE, not step.last, *self[3:])
+        # Every batch comes this way, and a named tuple's own constructor takes twice as long.
+        return tuple.__new__(Progress, (place, _UNGUARDED, not step.last, *self[3:]))
 
     def rolled_over(self) -> "Progress":
         """The pass finds no step left in its epoch."""
