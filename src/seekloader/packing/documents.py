@@ -18,7 +18,8 @@ _MASKS = ("assistant_masks", "completion_mask")  # of chat templates, and of TRL
 class Document(NamedTuple):
     ids: Tokens
     labels: Tokens
-    has_mask: bool = False
+    masked: NDArray[np.bool_] | None = None
+    """If it has masks, the tokens that have no label only because of those."""
 
     def loses_prompt(self, cut: int, eos: bool) -> bool:
         """Whether a cut before that token leaves masked tokens behind, and trained ones ahead."""
@@ -26,7 +27,7 @@ class Document(NamedTuple):
             return False
         masked = self.labels == NO_LOSS
         # Nothing predicts a first token, so plain text often has no label there either.
-        if not (self.has_mask or masked[1:].any()):
+        if self.masked is None and not masked[1:].any():
             return False
         return bool(masked[:cut].any() and (eos or not masked[cut:].all()))
 
@@ -54,7 +55,13 @@ def read_document(document: Any, number: int) -> Document:
             f"Document {number} is padded: its attention_mask holds zeros. The padding would be "
             "trained on as text. Tokenise with padding=False."
         )
-    masks = [name for name in _MASKS if document.get(name) is not None]
+    positions = document.get("position_ids")
+    if positions is not None and np.shape(positions) == ids.shape and 0 in positions[1:]:
+        raise ValueError(
+            f"Document {number} is packed already: its position_ids start over. As one document, "
+            "its pieces would attend to each other. Pack the documents that it was made from."
+        )
+    masks, given = [name for name in _MASKS if document.get(name) is not None], labels
     for name in masks:
         trained = np.asarray(document[name])
         if trained.shape != ids.shape or not ((trained == 0) | (trained == 1)).all():
@@ -63,7 +70,7 @@ def read_document(document: Any, number: int) -> Document:
                 f"{reprlib.repr(document[name])}. Give each token a 1 to train on it, or a 0."
             )
         labels = np.where(trained, labels.astype(np.int64), NO_LOSS)
-    return Document(ids, labels, bool(masks))
+    return Document(ids, labels, labels != given if masks else None)
 
 
 def _tokens(values: Any, number: int) -> Tokens:

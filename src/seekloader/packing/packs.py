@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import Dataset, IterableDataset
 
 from seekloader.errors import whole_number
@@ -13,6 +14,7 @@ from seekloader.orders.keys import Indices
 from seekloader.packing.batches import NO_LOSS, Pack
 from seekloader.packing.best_fit import PackPlan
 from seekloader.packing.documents import Document, read_document
+from seekloader.packing.unmasked import note_masked
 from seekloader.samplers.columns import Column, read_lengths
 
 Overlong = Literal["cut", "shorten", "drop"]
@@ -224,6 +226,7 @@ class _Row:
         self._ids = np.full(form.length, form.pad, np.int64)
         self._labels = np.full(form.length, NO_LOSS, np.int64)
         self._starts = [0]
+        self._masked: NDArray[np.bool_] | None = None
 
     def add(self, document: Document, start: int, stop: int) -> None:
         """Append a piece. The token after the document's last is `eos`."""
@@ -235,6 +238,10 @@ class _Row:
             self._ids[end] = self._labels[end] = self._eos
         # Models shift the labels, so this one would be predicted from the document before.
         self._labels[first] = NO_LOSS
+        if document.masked is not None:
+            if self._masked is None:
+                self._masked = np.zeros(len(self._ids), bool)
+            self._masked[first + 1 : end] = document.masked[start + 1 : stop]
         self._starts.append(first + stop - start)
         self.room -= stop - start
 
@@ -242,10 +249,13 @@ class _Row:
         """The padding counts as one more piece."""
         edges = np.array([*self._starts, len(self._ids)], np.int64)
         positions = np.arange(len(self._ids)) - edges[:-1].repeat(edges[1:] - edges[:-1])
+        labels = torch.from_numpy(self._labels)
+        if self._masked is not None:
+            note_masked(labels, self._ids, self._masked)
         return Pack(
             input_ids=torch.from_numpy(self._ids),
             position_ids=torch.from_numpy(positions),
-            labels=torch.from_numpy(self._labels),
+            labels=labels,
         )
 
 
