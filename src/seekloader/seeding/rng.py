@@ -39,10 +39,10 @@ def get_streams() -> Streams:
     words = _numpy_memory(generator := _NUMPY.get_bit_generator())
     numpy = np.random.get_state(legacy=False) if words is None else (words.raw, _WAITING_NORMAL.raw)
     cuda = None
-    if torch.cuda.is_initialized():  # A process that has not started CUDA is not made to.
+    if _CUDA.is_initialized():  # A process that has not started CUDA is not made to.
         device = torch.cuda.current_device()
         cuda = device, _cuda_generator(device).get_state()
-    return python, (generator, words, numpy), torch.default_generator.get_state(), cuda
+    return python, (generator, words, numpy), _TORCH.get_state(), cuda
 
 
 def set_streams(streams: Streams) -> None:
@@ -57,7 +57,7 @@ def set_streams(streams: Streams) -> None:
         np.random.set_state(numpy)
     else:
         words.raw, _WAITING_NORMAL.raw = numpy
-    torch.default_generator.set_state(torch_)
+    _TORCH.set_state(torch_)
     if cuda is not None:
         _cuda_generator(cuda[0]).set_state(cuda[1])
 
@@ -112,6 +112,7 @@ def _normal_place() -> tuple[int, int]:
 
 _PYTHON: Any = getattr(random.getstate, "__self__", None)
 _seed_python = super(random.Random, _PYTHON).seed  # what `random.seed` calls for an integer
+_seed_numpy, _TORCH, _CUDA = np.random.seed, torch.default_generator, torch.cuda
 _PYTHON_WORDS = _python_memory(_PYTHON)
 _WAITING_NORMAL = _normal_memory(getattr(np.random.standard_normal, "__self__", None))
 
@@ -148,8 +149,8 @@ def seed_every_device() -> None:
 
 def _seed_torch(seed: int) -> None:
     if not _seeds_every_device:
-        torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
+        _TORCH.manual_seed(seed)
+        if _CUDA.is_initialized():
             torch.cuda.manual_seed(seed)
         return
     # Torch notes the seed of a device that has not started with a stack, which is slow to format.
@@ -182,7 +183,7 @@ class Seeder:
         offset = place * _SPREAD
         _seed_python(python + offset)
         _PYTHON.gauss_next = None
-        np.random.seed((numpy + offset) & _MASK)
+        _seed_numpy((numpy + offset) & _MASK)
         _seed_torch((torch_ + offset) & _MASK)
         for generator, key in self._owned():
             if (loans := _LENT.loans) is not None and id(generator) not in loans:

@@ -1,5 +1,6 @@
 """The very batches that torch's loader collates and pins, by quicker ways."""
 
+import ctypes
 import struct
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -70,10 +71,20 @@ def _collate(rows: Any) -> Any:
     if function is collate_int_fn and not has_torch_function((first,)):
         try:
             if set(map(type, rows)) == {int}:
-                return _view_of(rows).clone()
+                return _tensor_of(rows)
         except struct.error:
             pass
     return function(rows, collate_fn_map=default_collate_fn_map)
+
+
+def _tensor_of(integers: list[int]) -> Tensor:
+    """Quicker still than a clone of `_view_of`."""
+    tensor = torch.empty(len(integers), dtype=torch.int64)
+    if type(tensor) is not Tensor or not tensor.is_cpu or not (address := tensor.data_ptr()):
+        return _view_of(integers).clone()  # A mode or a default type has had a say.
+    memory = (ctypes.c_int64 * len(integers)).from_address(address)
+    struct.pack_into(f"{len(integers)}q", memory, 0, *integers)
+    return tensor
 
 
 def _view_of(integers: list[int]) -> Tensor:

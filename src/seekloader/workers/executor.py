@@ -205,6 +205,6 @@ def _run_inline(
             if update is not None:
                 state = reader.follow(state, update)
             del batch
-            yield Result(work, worker, holder, state, note)
+            yield tuple.__new__(Result, (work, worker, holder, state, note))
 
     return results(state)
