@@ -7,7 +7,6 @@ since the lanes do that. The others are applied to each shard: see `branches.py`
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +18,8 @@ from seekloader.objects.recognise import is_a
 from seekloader.orders.keys import derive_key
 from seekloader.orders.mixture import as_shares
 from seekloader.sharded.branches import Branch, BranchReader, Interleaved, Shard, changes_count
-from seekloader.sharded.interleaving import InterleavedStream, Interleaving, Stop
-from seekloader.sharded.shards import name_of
-from seekloader.sharded.stream import MixedStream, ShardedStream
+from seekloader.sharded.interleaving import Interleaving, PipelineShards, Stop
+from seekloader.sharded.shards import ShardList, name_of
 from seekloader.sources.fingerprints import fingerprint
 
 _LEAVES = ("ExamplesIterable", "ArrowExamplesIterable")
@@ -115,15 +113,15 @@ class Pipeline:
         read: Callable[[Any], Any] | None,
         transform: Callable[[Any], Any] | None,
         shuffle: bool,
-        **arguments: Any,
-    ) -> ShardedStream:
+        window: int | None,
+    ) -> PipelineShards:
         """For `ShardedStream(dataset, ...)`."""
         # States from when only such pipelines were taken hold their names and their mapped rows.
         is_plain = not self._buffers and self._sources.stop is None
         reader = BranchReader(self._dataset, read, transform, defers=not (is_plain or read))
-        return self._stream(reader, shuffle, True, not is_plain, **arguments)
+        return self._take_apart(reader, shuffle, window, finely=True, by_rows=not is_plain)
 
-    def for_loader(self) -> ShardedStream:
+    def for_loader(self) -> PipelineShards:
         """For a loader that splits the stream, and can deal out its rows if lanes would differ."""
         for branch in self._branches:
             for stage in branch:
@@ -137,14 +135,15 @@ class Pipeline:
         maps = {id(one.function): (one.function, one.fn_kwargs) for one in early if _is_map(one)}
         if find_generators(list(maps.values())):  # A shard would not give the same rows again.
             raise NotByShards("a map or filter with a generator of its own", "Put it last.")
-        stream = self._stream(reader, False, files <= _MOST_OPENED, True)
-        if len(stream._sources[0].shards) == 1:  # Its own state finds a place in it sooner.
+        found = self._take_apart(reader, False, None, finely=files <= _MOST_OPENED, by_rows=True)
+        # The stream's own state finds a place in a single shard sooner.
+        if sum(len(source.shards) for source in found.sources) == 1:
             raise NotByShards("only one shard", "Write more files.")
-        return stream
+        return found
 
-    def _stream(
-        self, reader: BranchReader, shuffle: bool, finely: bool, by_rows: bool, **arguments: Any
-    ) -> ShardedStream:
+    def _take_apart(
+        self, reader: BranchReader, shuffle: bool, window: int | None, finely: bool, by_rows: bool
+    ) -> PipelineShards:
         """`by_rows` says to name a table's shards by some of their rows."""
         seed = derive_key(*sorted(self._seeds)) if self._seeds else None
         held, shuffle = max(self._buffers, default=None), shuffle or bool(self._buffers)
@@ -156,15 +155,11 @@ class Pipeline:
             if self._buffers:
                 self._undo_shuffle(shards)
             _number_rows(shards)
-            part = ShardedStream(shards, reader, transform=transform, shuffle=shuffle, **arguments)
-            part._sources = (replace(part._sources[0], seed=seed, held=held),)
-            parts.append(part)
-        _, weights, stop, _ = self._sources
-        if stop is None:
-            return parts[0]
-        if parts[0].endless:
-            return MixedStream(parts, weights)
-        return InterleavedStream(parts, Interleaving(as_shares(weights), stop, seed or 0))
+            parts.append(ShardList(tuple(shards), reader, transform, shuffle, window, seed, held))
+        stop, shares = self._sources.stop, as_shares(self._sources.weights)
+        return PipelineShards(
+            parts, None if stop is None else Interleaving(shares, stop, seed or 0)
+        )
 
     def _undo_shuffle(self, shards: list[Shard]) -> None:
         """`shuffle()` may have reordered them, and with no seed does so otherwise on each rank."""

@@ -12,11 +12,10 @@ never end, and are not read until then.
 import heapq
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
-from itertools import accumulate, count
-from typing import Any, Literal, NamedTuple
+from itertools import accumulate
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -25,16 +24,13 @@ from seekloader.orders.dealing import Layout
 from seekloader.orders.keys import derive_key, hash_counters
 from seekloader.orders.mixture import MixtureOrder, Shares
 from seekloader.sharded.lanes import (
-    Appends,
-    Arrangement,
     Front,
     LaneDealer,
     LaneStep,
     ShardOrder,
     ShardVisit,
-    default_window,
 )
-from seekloader.sharded.stream import ShardedStream
+from seekloader.sharded.shards import ShardList
 
 Stop = Literal["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"]
 """The epoch ends when a source is due that has run out. Or when all have, and until then those
@@ -63,6 +59,14 @@ class Interleaving(NamedTuple):
         return others[bisect_right(bounds, draw * bounds[-1])]
 
 
+class PipelineShards(NamedTuple):
+    """A Hugging Face pipeline, taken apart."""
+
+    sources: list[ShardList]
+    interleaving: Interleaving | None
+    """None if there is only one."""
+
+
 @lru_cache(maxsize=8)
 def _due(interleaving: Interleaving, has_lanes: bool, chunk: int) -> list[int]:
     shares, key = interleaving.shares, interleaving.key
@@ -79,66 +83,7 @@ def _due(interleaving: Interleaving, has_lanes: bool, chunk: int) -> list[int]:
     return found
 
 
-class InterleavedStream(ShardedStream):
-    """`parts` differ in nothing but their shards."""
-
-    def __init__(self, parts: Sequence[ShardedStream], interleaving: Interleaving) -> None:
-        self._parts, self._interleaving = tuple(parts), interleaving
-        self.lanes, self.endless = parts[0].lanes, False
-        shards = tuple(shard for part in parts for shard in part._sources[0].shards)
-        self._sources = (replace(parts[0]._sources[0], shards=shards),)
-
-    def _params(self) -> dict[str, Any]:
-        shares, stop, key = self._interleaving
-        sizes = [len(part._sources[0].shards) for part in self._parts]
-        mixed = {"probabilities": list(shares), "stopping_strategy": stop, "seed": key}
-        return super()._params() | {"interleaving": mixed | {"shards": sizes}}
-
-    def _arrange(self, ranks: int, workers: int) -> Arrangement:
-        groups = tuple(part._arrange(ranks, workers).lanes for part in self._parts)
-        source, readers = self._sources[0], ranks * max(workers, 1)
-        window = source.window or default_window(sum(groups), readers, source.held)
-        groups *= 2 if self._interleaving.stop == "all_exhausted" else 1
-        return Arrangement(sum(groups), (1,), (window,), groups=groups)
-
-    def _order(
-        self, source: int, seed: int, epoch: int, arrangement: Arrangement, appends: Appends = ()
-    ) -> ShardOrder:
-        shards, orders, firsts = self._sources[0], [], []
-        sizes = [len(part._sources[0].shards) for part in self._parts]
-        for group, lanes in enumerate(arrangement.groups):
-            starts_over, number = divmod(group, len(sizes))
-            key = shards.key(seed, epoch, group)
-            orders.append(ShardOrder(sizes[number], lanes, shards.shuffle, bool(starts_over), key))
-            firsts.append(sum(sizes[:number]))
-        return _GroupedOrder(orders, firsts)
-
-    def _dealer(self, arrangement: Arrangement, layout: Layout, rank: int) -> LaneDealer:
-        return _dealer(self._interleaving, arrangement.groups, layout, rank)
-
-    def _samples(self, source: int, seed: int) -> Iterator[Any]:
-        """Outside our loader, each of torch's workers mixes its own shards, as in `datasets`."""
-        mix, end = self._interleaving, object()
-        running = [part._samples(0, derive_key(seed, n)) for n, part in enumerate(self._parts)]
-        heads = [next(samples, end) for samples in running]
-        run_out = {number for number, head in enumerate(heads) if head is end}
-        for position in count():
-            due, gone = mix.due(position, 1), {n for n, head in enumerate(heads) if head is end}
-            if due in gone and mix.stop == "first_exhausted":
-                return
-            number = mix.instead(position, gone) if due in gone else due
-            if number is None or len(run_out) == len(heads):
-                return
-            yield heads[number]
-            heads[number] = next(running[number], end)
-            if heads[number] is end:
-                run_out.add(number)
-                if mix.stop == "all_exhausted":
-                    running[number] = self._parts[number]._samples(0, derive_key(seed, position))
-                    heads[number] = next(running[number], end)
-
-
-class _GroupedOrder(ShardOrder):
+class GroupedOrder(ShardOrder):
     """The slots of all groups side by side. `firsts` says where each one's shards begin."""
 
     def __init__(self, orders: list[ShardOrder], firsts: list[int]) -> None:
@@ -290,4 +235,4 @@ class _InterleavingDealer(LaneDealer):
         return sorted(kept[sum(sizes[partition::partitions][:member]) :][: sizes[self.rank]])
 
 
-_dealer = lru_cache(maxsize=8)(_InterleavingDealer)
+interleaving_dealer = lru_cache(maxsize=8)(_InterleavingDealer)

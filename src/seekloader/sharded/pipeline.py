@@ -7,7 +7,7 @@ from seekloader.sharded.branches import filtered_rows, keeps_shares
 from seekloader.sharded.hugging_face import NotByShards, Pipeline
 from seekloader.sharded.passes import ShardedPass
 from seekloader.sharded.source import ShardedSource
-from seekloader.sharded.stream import ShardedStream
+from seekloader.sharded.stream import ShardedStream, from_pipeline
 from seekloader.sources.epochs import announce
 from seekloader.sources.run import Run
 from seekloader.sources.source import Draft, Pass
@@ -20,7 +20,7 @@ from seekloader.workers.options import Options
 def source_for(dataset: Any, run: Run) -> "PipelineSource | None":
     """None unless its stages can be applied shard by shard."""
     try:
-        return PipelineSource(Pipeline(dataset).for_loader(), run)
+        return PipelineSource(from_pipeline(Pipeline(dataset).for_loader()), run)
     except NotByShards:
         return None
 

@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
 from functools import lru_cache
 from importlib import import_module
 from itertools import count, islice
@@ -16,9 +17,16 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from seekloader.errors import whole_number
 from seekloader.orders.dealing import Layout
+from seekloader.orders.keys import derive_key
 from seekloader.orders.mixture import Shares, as_shares
 from seekloader.ranks.seed import DrawnSeed
 from seekloader.samplers.columns import Column, read_weights
+from seekloader.sharded.interleaving import (
+    GroupedOrder,
+    Interleaving,
+    PipelineShards,
+    interleaving_dealer,
+)
 from seekloader.sharded.lanes import (
     MAX_LANES,
     MAX_LANES_A_RANK,
@@ -98,8 +106,8 @@ class ShardedStream(IterableDataset[Any]):
         # Only a program that has imported `datasets` can hold one of its streams.
         if isinstance(shards, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
             pipeline = import_module("seekloader.sharded.hugging_face").Pipeline(shards)
-            given = {"window": window, "lanes": self.lanes, "endless": self.endless}
-            self._become(pipeline.as_given(read, transform, bool(shuffle), **given))
+            found = pipeline.as_given(read, transform, bool(shuffle), window)
+            self._become(from_pipeline(found, self.lanes, self.endless))
             return
         shards = _as_sequence(shards)
         if self.lanes is not None and self.lanes > MAX_LANES_A_SHARD * len(shards):
@@ -253,7 +261,7 @@ class MixedStream(ShardedStream):
             raise TypeError("streams must be a list of ShardedStreams, but got a single stream.")
         streams = list(streams)
         for number, stream in enumerate(streams):
-            is_mixture = isinstance(stream, MixedStream) or hasattr(stream, "_interleaving")
+            is_mixture = isinstance(stream, MixedStream | InterleavedStream)
             if is_mixture or not isinstance(stream, ShardedStream):
                 raise TypeError(
                     f"streams[{number}] is a {type(stream).__name__}. Pass a list of "
@@ -339,6 +347,80 @@ def _shuffled(source: ShardList, visit: ShardVisit, size: int) -> Iterator[Any]:
     while window := list(islice(samples, size)):
         yield from (window[row - start] for row in visit.window(start, len(window)))
         start += len(window)
+
+
+class InterleavedStream(ShardedStream):
+    """A mixture that ends: see `interleaving.py`. Its `parts` differ only in their shards."""
+
+    def __init__(self, parts: Sequence[ShardedStream], interleaving: Interleaving) -> None:
+        self._parts, self._interleaving = tuple(parts), interleaving
+        self.lanes, self.endless = parts[0].lanes, False
+        shards = tuple(shard for part in parts for shard in part._sources[0].shards)
+        self._sources = (replace(parts[0]._sources[0], shards=shards),)
+
+    def _params(self) -> dict[str, Any]:
+        shares, stop, key = self._interleaving
+        sizes = [len(part._sources[0].shards) for part in self._parts]
+        mixed = {"probabilities": list(shares), "stopping_strategy": stop, "seed": key}
+        return super()._params() | {"interleaving": mixed | {"shards": sizes}}
+
+    def _arrange(self, ranks: int, workers: int) -> Arrangement:
+        groups = tuple(part._arrange(ranks, workers).lanes for part in self._parts)
+        source, readers = self._sources[0], ranks * max(workers, 1)
+        window = source.window or default_window(sum(groups), readers, source.held)
+        groups *= 2 if self._interleaving.stop == "all_exhausted" else 1
+        return Arrangement(sum(groups), (1,), (window,), groups=groups)
+
+    def _order(
+        self, source: int, seed: int, epoch: int, arrangement: Arrangement, appends: Appends = ()
+    ) -> ShardOrder:
+        shards, orders, firsts = self._sources[0], [], []
+        sizes = [len(part._sources[0].shards) for part in self._parts]
+        for group, lanes in enumerate(arrangement.groups):
+            starts_over, number = divmod(group, len(sizes))
+            key = shards.key(seed, epoch, group)
+            orders.append(ShardOrder(sizes[number], lanes, shards.shuffle, bool(starts_over), key))
+            firsts.append(sum(sizes[:number]))
+        return GroupedOrder(orders, firsts)
+
+    def _dealer(self, arrangement: Arrangement, layout: Layout, rank: int) -> LaneDealer:
+        return interleaving_dealer(self._interleaving, arrangement.groups, layout, rank)
+
+    def _samples(self, source: int, seed: int) -> Iterator[Any]:
+        """Outside our loader, each of torch's workers mixes its own shards, as in `datasets`."""
+        mix, end = self._interleaving, object()
+        running = [part._samples(0, derive_key(seed, n)) for n, part in enumerate(self._parts)]
+        heads = [next(samples, end) for samples in running]
+        run_out = {number for number, head in enumerate(heads) if head is end}
+        for position in count():
+            due, gone = mix.due(position, 1), {n for n, head in enumerate(heads) if head is end}
+            if due in gone and mix.stop == "first_exhausted":
+                return
+            number = mix.instead(position, gone) if due in gone else due
+            if number is None or len(run_out) == len(heads):
+                return
+            yield heads[number]
+            heads[number] = next(running[number], end)
+            if heads[number] is end:
+                run_out.add(number)
+                if mix.stop == "all_exhausted":
+                    running[number] = self._parts[number]._samples(0, derive_key(seed, position))
+                    heads[number] = next(running[number], end)
+
+
+def from_pipeline(
+    found: PipelineShards, lanes: int | None = None, endless: bool = False
+) -> ShardedStream:
+    """The stream for a Hugging Face pipeline that has been taken apart."""
+    parts = []
+    for source in found.sources:
+        parts.append(ShardedStream(source.shards, source.read, lanes=lanes, endless=endless))
+        parts[-1]._sources = (source,)
+    if found.interleaving is None:
+        return parts[0]
+    if endless:
+        return MixedStream(parts, found.interleaving.shares)
+    return InterleavedStream(parts, found.interleaving)
 
 
 def _as_sequence(shards: Any) -> Sequence[Any]:
