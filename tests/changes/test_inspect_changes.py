@@ -37,3 +37,13 @@ def test_it_shows_which_source_of_a_mixture_grew(tmp_path, capsys):
     take(first, 5)
     loader.load_state_dict(first.state_dict(), appended=True)
     assert "30 row(s) to source 0, after 10 of its samples" in inspect(tmp_path, capsys, loader)
+
+
+def test_a_long_ramp_takes_few_lines_and_each_of_its_steps_is_found(tmp_path, capsys):
+    loader, steps = DataLoader(Rows(200), 1, shuffle=True), []
+    for batch in loader:
+        steps.append(batch.tolist())
+        loader.batch_size = len(steps) % 3 + 1
+    text = inspect(tmp_path, capsys, loader, "--step", "50")
+    assert text.count("from step") == 16 and f"{len(steps) - 16} more" in text
+    assert text.split("\n")[-2].split() == [*map(str, steps[50])]

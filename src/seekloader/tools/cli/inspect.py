@@ -22,6 +22,7 @@ from seekloader.tools.cli.text import fail, plain
 from seekloader.validate import expect, read_int, reading
 
 _LABEL, _WIDTH, _SHOWN_ROWS = 11, 100, 20
+_END_LAYOUTS = 8  # shown from either end of a long list
 _TORCH_SHUFFLE = "torch-distributed"
 _MAX_TABLE = 2**28
 _MAX_ROWS = 2**22
@@ -151,8 +152,11 @@ def _table(entry: dict[str, Any]) -> Iterator[tuple[str, object]]:
     for label in ("seed", "epoch", "position"):
         yield label, entry[label]
     yield "steps", f"{entry['steps']} taken"
-    for number, layout in enumerate(entry["layouts"]):
-        yield "" if number else "layouts", _layout_text(layout)
+    layouts = [*map(_layout_text, entry["layouts"])]
+    if (more := len(layouts) - 2 * _END_LAYOUTS) > 1:  # as after a ramp of the batch size
+        layouts[_END_LAYOUTS:-_END_LAYOUTS] = [f"... {more} more, which --json lists"]
+    for number, text in enumerate(layouts):
+        yield "" if number else "layouts", text
     if entry["open"]:
         yield "open", f"{_rows_text(entry['open'])}; they come first"
     for number, growth in enumerate(entry["appended"]):
