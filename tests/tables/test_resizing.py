@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from seekloader import DataLoader, Topology
+from seekloader import DataLoader, Driver, Topology
 from tests.samplers.natives import NATIVES
 from tests.support.data import Countdown, Noisy, Resuming, Rows, flat, take, through_json
 from tests.tables.test_stateful_dataset import Drawing
@@ -217,3 +217,25 @@ def test_a_size_set_after_a_load_outlasts_a_pass_before_the_loop():
     assert (
         [take(loader) for _ in loader.epochs(1)] == [expected] == [[[4, 5, 6, 7], [8, 9, 10, 11]]]
     )
+
+
+@pytest.mark.parametrize("steps", [4, 5])
+def test_a_mixture_resumes_alike_where_the_new_size_drops_the_rest_of_the_epoch(steps):
+    def make():
+        return DataLoader(Rows(SIZE), 3, sampler=SAMPLERS["mixture"](), drop_last=True, seed=1)
+
+    loader, resumed = make(), make()
+    take(batches := iter(loader), steps)
+    loader.batch_size = 9
+    resumed.load_state_dict(loader.state_dict())
+    foreseen = resumed.indices_at(steps)
+    assert not take(batches)
+    expected = take(loader)
+    assert [take(resumed) for _ in resumed.epochs(2)] == [expected] and expected[0] == foreseen
+
+
+def test_ranks_that_a_framework_gives_inside_a_pass_hold_from_the_next_batch():
+    loader = DataLoader(Rows(12), 2)
+    take(batches := iter(loader), 2)
+    Driver(loader).bind(topology=Topology(1, 2))
+    assert (loader.remaining, take(batches)) == (2, [[5, 7], [9, 11]])

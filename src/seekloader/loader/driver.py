@@ -123,6 +123,7 @@ class Driver:
         has_begun = info._ledger.progress.place_without_peek.step > 0
         if shard is None:
             shard = info._binding.supplied_split is not False
+        dealt_to = info._binding.data_ranks, info._binding.is_split
         info._binding.supply(None if has_begun else seed, as_topology(topology), shard)
         if not isinstance(loader := info._driven, DataLoader):
             return
@@ -136,6 +137,8 @@ class Driver:
         if deal_streams and isinstance(source, StreamSource) and source.is_plain:
             run.binding.ask_to_split()
         if isinstance(source, TableSource):
+            if run.ledger.progress.open and dealt_to != (run.topology, run.binding.is_split):
+                run.ledger.replan()  # What was planned is the part of other ranks.
             if not pad_tables:
                 vars(loader)["tail"] = run.settings.tail = "exact"
             if read_ahead:

@@ -79,13 +79,18 @@ class MixtureTraversal(Traversal):
             return order
         else:
             epoch, position, ranks = stood.epoch, stood.position, last.layout.world_size
-            queue = self.queue(stood) if ranks > 1 and last.layout.tail == "exact" else None
-            if queue and queue.reach(queue.start + ranks) < queue.start + ranks:
-                position = order.length_of(epoch)  # The other ranks may have taken the last step.
+            # The other ranks may have taken the last step, or a new layout may have dropped it.
+            least = max(ranks if last.layout.tail == "exact" else 1, self._smallest_step())
+            queue = self.queue(stood) if least > 1 else None
+            if queue and queue.reach(queue.start + least) < queue.start + least:
+                position = order.length_of(epoch)
         is_whole = position == order.length_of(epoch) and place.epoch > epoch
         if is_whole and order.turn_at(epoch, position) == order.turn_at(epoch + 1, 0):
             return order
         return order.left(epoch, position, oldest)
+
+    def _smallest_step(self) -> int:
+        return self.smallest_step(self.dealt_to().world_size) if self.smallest_step else 1
 
     def _take(self, order: MixtureOrder) -> None:
         """Go on in an order that has other openings."""

@@ -1,5 +1,6 @@
 """A sampling, the progress through it, and the ranks that share it: all that a state describes."""
 
+from collections.abc import Callable
 from typing import Any
 
 from seekloader.errors import MAX_COUNT, START_OVER, StateError, damaged, whole_number
@@ -37,6 +38,8 @@ class Traversal:
         self._doubt = doubt  # the error to raise on several ranks, if it is unclear who splits
         self.rows: Rows | None = None
         """Those of the dataset, if a loader has one."""
+        self.smallest_step: Callable[[int], int] | None = None
+        """If it has a loader: the fewest samples of which that makes a step, on so many ranks."""
         self._named: int | None = None  # by the latest set_epoch
 
     # Who splits.

@@ -43,6 +43,12 @@ class Settings:
     resizes: Resizes = "always"
     """When the framework lets the program change the batch size."""
 
+    def smallest_step(self, ranks: int) -> int:
+        """The fewest samples that are not dropped at an epoch's end."""
+        if not (self.drop_last and self.batch_size):
+            return 1
+        return self.batch_size * (1 if self.divides_batch else ranks)
+
 
 class RunningIterator(Protocol):
     """What may be done to the loop's iterator between two batches."""

@@ -67,6 +67,7 @@ class TableSource(TableBase):
         self._excluded: list[Indices] = []  # by this run's own calls, which a load does not undo
         self.budget, self.rows, self.owed = ErrorBudget(), RowsOfRun(dataset), OwedJobs()
         self.traversal.rows = self.rows.to_save()
+        self.traversal.smallest_step = settings.smallest_step
         self.note_binding()
 
     # The samplers.
