@@ -11,6 +11,7 @@ from itertools import count, islice
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.utils import data
 
@@ -331,6 +332,31 @@ def test_real_ranks_go_from_subgroup_to_subgroup_and_run_a_new_loader_after_a_jo
     rows, later = zip(*run_ranks(3, member, timeout=80), strict=True)
     assert len(set(flat(rows))) == len(flat(rows)) == 90
     assert sorted(flat(later)) == [*range(6)]
+
+
+def test_real_ranks_swap_their_numbers_in_one_group():
+    def member(rank):
+        loader, rows = DataLoader(Rows(72), 2, True, collate_fn=list, shard=True), []
+        for step, (_, batch) in enumerate(steps_of(loader, 1), 1):
+            rows += batch
+            if step == 5:
+                loader.topology = Topology([0, 2, 1][rank], 3)
+        return rows
+
+    assert sorted(flat(run_ranks(3, member, timeout=40))) == [*range(72)]
+
+
+def test_a_real_rank_that_sat_out_shares_the_seed_of_the_next_loader():
+    def member(rank):
+        torch.manual_seed(rank)
+        first, second = (DataLoader(Rows(12), 2, True, collate_fn=list, shard=True) for _ in "ab")
+        list(steps_of(first, 1))
+        if not rank:
+            first.topology = Topology(0, 1)
+        dist.barrier()
+        return [row for _, batch in steps_of(second, 1) for row in batch]
+
+    assert sorted(flat(run_ranks(2, member, timeout=40))) == [*range(12)]
 
 
 @pytest.mark.parametrize("value", [None, 2])

@@ -152,6 +152,11 @@ class DrawnSeed:
             memory.looked = None
             memory.unkept.pop(self._hold.slot, None)
 
+    def keep_for_good(self) -> None:
+        """Past a look, never give the slot back: a process that has left the ranks does not."""
+        if (hold := self._hold) is not None and hold.slot not in _memories[hold.board].unkept:
+            self._hold = None
+
     def discard(self) -> None:
         """A state's seed has won. A draw that nothing has followed is taken back."""
         self.release()

@@ -186,13 +186,14 @@ def board_of(ranks: Topology, whole_job: bool = False) -> Board | None:
         return None
     group = dist.group.WORLD if whole_job else group
     # A new group may get the `id` of one that has been destroyed.
-    name, key = start.name(), (group.group_name, ranks.rank, ranks.world_size)
+    name, key = start.name(), (group.group_name, ranks.world_size)
+    own = Topology(ranks.rank, ranks.world_size)  # The group must be free to end.
     if key not in start.boards:
         if (store := _store_of(group)) is None:
             return None
-        own = Topology(ranks.rank, ranks.world_size)  # The group must be free to end.
         name = f"{name}/{dist.get_process_group_ranks(group)[0]}/{ranks.world_size}"
         start.boards[key] = Board(store, name, own, _timeout_of(group, store))
+    start.boards[key].ranks = own  # A process that gets another number keeps what it knows.
     return start.boards[key]
 
 

@@ -36,6 +36,7 @@ def regroup(source: Source, topology: Topology) -> None:
             ledger.before_saving()
             state = decode(encode(committed_state(source)))
             _need_running_epoch(run, state)
+            binding.drawn.keep_for_good()
             before, binding.given_topology = ledger.entry, topology
             source.restore(_renumbered(state, topology), appended=False)
         except BaseException:
