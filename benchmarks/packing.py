@@ -42,11 +42,11 @@ def measure_balance(count):
     """By the cost model: the slowest rank's time over the mean, at one pack a rank."""
     lengths = np.random.default_rng(0).lognormal(7, 1.3, count).astype(int) + 1
     packs = seekloader.PackedDataset(range(count), LONG, lengths=lengths)
-    print(f"\n| {len(packs):,} packs, ranks | 8 | 48 | 64 | 64, resumed from 8 | 256 |")
-    print("| --- " * 6 + "|")
+    print(f"\n| {len(packs):,} packs, ranks | 8 | 48 | 64 | 64, resumed from 8 | 256 | 512 |")
+    print("| --- " * 7 + "|")
     for kind in (seekloader.RandomSampler, seekloader.BalancedPackSampler):
         costs, cells = packs.attention_costs()[list(kind(packs, seed=0))], []
-        for ranks, start in ((8, 0), (48, 0), (64, 0), (64, 24), (256, 0)):
+        for ranks, start in ((8, 0), (48, 0), (64, 0), (64, 24), (256, 0), (512, 0)):
             steps = costs[start:][: (len(costs) - start) // ranks * ranks].reshape(-1, ranks)
             cells.append(f"{steps.max(1).sum() / steps.mean(1).sum():.3f}")
         print(f"| {kind.__name__} | {' | '.join(cells)} |")
@@ -69,6 +69,6 @@ if __name__ == "__main__":
     for count in (1000,) if tiny else (1000, 10**5, 10**7):
         measure_plan(count)
     measure_shards(1000 if tiny else 10**5)
-    for count in (5000,) if tiny else (10**5, 10**6):
+    for count in (8000,) if tiny else (26_000, 10**5, 10**6):
         measure_balance(count)
     measure_pack(1000 if tiny else 10_000)

@@ -53,7 +53,16 @@ def test_it_stays_balanced_on_many_ranks_and_from_any_position():
     packs = long_packs(700_000)
     order = list(BalancedPackSampler(packs, seed=0))
     assert max(slowest(packs, order, ranks) for ranks in (40, 56, 96, 128, 192, 256)) < 1.05
-    assert max(slowest(packs, order[start:], 64) for start in (1, 8, 32, 48)) < 1.06
+    assert max(slowest(packs, order[start:], 64) for start in (1, 8, 32, 48)) < 1.05
+
+
+def test_it_stays_balanced_when_each_rank_takes_a_block_of_packs():
+    """As under Accelerate and Trainer."""
+    packs = long_packs(700_000)
+    costs = packs.attention_costs()[list(BalancedPackSampler(packs, seed=0))]
+    for size in (2, 4, 8):
+        steps = costs[: len(costs) // (64 * size) * 64 * size].reshape(-1, 64, size).sum(2)
+        assert steps.max(1).sum() / steps.mean(1).sum() < 1.05, size
 
 
 def test_a_resume_on_other_ranks_goes_on_in_the_same_balanced_order():
@@ -72,16 +81,16 @@ def test_a_resume_on_other_ranks_goes_on_in_the_same_balanced_order():
 def test_it_is_a_good_shuffle():
     packs = long_packs(700_000)
     costs, sampler = packs.attention_costs(), BalancedPackSampler(packs, seed=0)
-    orders = np.array([list(sampler) for _ in range(8)])
+    orders = np.array([list(sampler) for _ in range(32)])  # An epoch has only 36 groups.
     places = np.argsort(orders)
 
     def likeness(one, other):
         return abs(np.corrcoef(one.ravel(), other.ravel())[0, 1])
 
     assert likeness(places[:-1], places[1:]) < 0.1
-    assert likeness(places, np.tile(costs, 8)) < 0.1
-    assert likeness(places, np.tile(np.arange(len(packs)), 8)) < 0.1
-    assert likeness(costs[orders[:, :-768]], costs[orders[:, 768:]]) < 0.15
+    assert likeness(places, np.tile(costs, 32)) < 0.1
+    assert likeness(places, np.tile(np.arange(len(packs)), 32)) < 0.1
+    assert likeness(costs[orders[:, :-1536]], costs[orders[:, 1536:]]) < 0.15
     assert (places[0, orders[1, 1:]] // 64 == places[0, orders[1, :-1]] // 64).mean() < 0.3
     by_rank = costs[orders[:, : len(packs) // 64 * 64]].reshape(-1, 64).mean(0)
     assert by_rank.max() / by_rank.min() < 1.01
@@ -96,7 +105,7 @@ def test_an_epoch_has_each_pack_once(size, window, group):
 def test_the_order_is_as_released():
     """Saved positions depend on it: never change this value."""
     packs = PackedDataset(range(20_000), 1024, lengths=(np.arange(20_000) * 7919 % 1009) + 1)
-    assert derive_key(list(BalancedPackSampler(packs, 4096, seed=3))) == 15271805040687602022
+    assert derive_key(list(BalancedPackSampler(packs, 4096, 768, seed=3))) == 15271805040687602022
 
 
 def test_subsets_and_concatenations_have_their_packs_costs():

@@ -47,7 +47,7 @@ class BalancedPackSampler(NativeSampler[int]):
         self,
         packs: Dataset[Any],
         window: int = 49152,
-        group: int = 768,  # whole steps on up to 256 ranks, by powers of two or three times those
+        group: int = 1536,  # whole steps of up to 512 packs, by powers of two or three times those
         *,
         seed: int | None = None,
         topology: "TopologyLike | None" = None,
