@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from functools import partial
 from unittest import mock
 
 import datasets
@@ -112,7 +113,17 @@ def test_no_collator_loses_the_labels_or_boundaries(kind, tmp_path):
         ids = torch.stack([row["input_ids"] for row in rows])
         return {"input_ids": ids, "attention_mask": ids != 0, "labels": ids}
 
+    def counting(rows):
+        return only_tokens(rows) | {"position_ids": torch.arange(LENGTH).repeat(len(rows), 1)}
+
+    def joining(rows):
+        return {key: part.view(1, -1) for key, part in counting(rows).items()}
+
+    class Flattening(transformers.DataCollatorWithFlattening):
+        pass
+
     collators = [
+        *(counting, joining, Flattening()),
         *(labelling, lambda rows: labelling(rows), only_tokens, transformers.default_data_collator),
         transformers.DataCollatorForSeq2Seq(tokenizer(), pad_to_multiple_of=16),
         transformers.DataCollatorWithFlattening(),
@@ -124,8 +135,12 @@ def test_no_collator_loses_the_labels_or_boundaries(kind, tmp_path):
     def flattening(rows):
         return {key: part.view(1, -1) for key, part in only_tokens(rows).items()}
 
-    with pytest.raises(ValueError, match="drops their position_ids"):
-        make(tmp_path, make_model(), kind, keywords={"data_collator": flattening}).train()
+    def padding(rows):
+        return {k: torch.cat([v, v[:, -1:]], 1) for k, v in counting(rows).items()}
+
+    for collator in (flattening, padding):
+        with pytest.raises(ValueError, match="drops their position_ids"):
+            make(tmp_path, make_model(), kind, keywords={"data_collator": collator}).train()
 
 
 @alone
@@ -164,6 +179,17 @@ def test_only_packs_are_treated_as_packs(tmp_path):
     assert next(iter(trainer.get_train_dataloader()))["input_ids"].shape == (1, 7)
     with pytest.raises(ValueError, match="Pack every source"):
         make(tmp_path, make_model(), dataset=lambda: [rows[0], {"input_ids": [5] * 3}]).train()
+
+
+@alone
+def test_stored_packs_beside_other_rows_are_refused(tmp_path):
+    example = {"input_ids": [5, 6, 7], "position_ids": [0, 1, 2], "labels": [5, 6, 7]}
+    shorter = {key: part.tolist() for key, part in next(pack([[5, 6], [7]], 3)).items()}
+    keywords = {"data_collator": transformers.DataCollatorWithFlattening()}
+    for rows in ([example, *stored()], [*stored(), example], [*stored(), shorter]):
+        mixed = partial(datasets.Dataset.from_list, rows)
+        with pytest.raises(ValueError, match="Pack every source"):
+            make(tmp_path, make_model(), dataset=mixed, keywords=keywords).train()
 
 
 @pytest.mark.parametrize("name", ["lfm2", "qwen3.5", "qwen3-next", "bloom"])

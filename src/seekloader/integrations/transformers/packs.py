@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 from torch.utils.data import IterableDataset
@@ -39,6 +40,8 @@ def with_collator(trainer: Any, dataset: Any, description: str, whole: bool) -> 
     if is_a(dataset, "Dataset", of=("datasets",)) and not holds_packs(dataset):
         if drops_positions(trainer):
             refuse_positions(dataset.column_names)
+        if "position_ids" in dataset.column_names:  # Later rows may be packs.
+            collator = PackCollator(collator, collator, whole=whole)
         return trainer._remove_unused_columns(dataset, description=description), collator
     # SFTTrainer's constructor has looked at a sample of any other dataset.
     is_known = isinstance(dataset, ShardedStream) or is_hugging_face(dataset)
@@ -70,7 +73,7 @@ class PackCollator:
     def __call__(self, samples: Any) -> Any:
         if not isinstance(samples, list):  # A dataset's `__getitems__` may give anything.
             return self.for_others(samples)
-        if not _are_packs(samples):
+        if not _are_packs(samples, self.data_collator):
             for check in self.checks:
                 for sample in samples:
                     check(sample)
@@ -88,16 +91,23 @@ class PackCollator:
         return batch
 
 
-def _are_packs(samples: list[Any]) -> bool:
+def _are_packs(samples: list[Any], collator: Any) -> bool:
     """A single example may have the form of a pack too, but its neighbours have other lengths."""
     if all(map(is_pack, samples)) and len({len(each["input_ids"]) for each in samples}) == 1:
         return True
-    if any(isinstance(sample, Pack) for sample in samples):
+    # A collator of the user's own may be made for rows that someone else has packed.
+    is_ignored = only_joins(collator) and any(map(_is_stored_pack, samples))
+    if is_ignored or any(isinstance(sample, Pack) for sample in samples):
         raise ValueError(
             "This batch has packs beside samples of another form or length, so the packs would "
             "lose their boundaries. Pack every source of the dataset, to one length."
         )
     return False
+
+
+def _is_stored_pack(sample: Any) -> bool:
+    """With several pieces, and without the `seq_lengths` that TRL's collator would go by."""
+    return is_pack(sample) and "seq_lengths" not in sample and 0 in sample["position_ids"][1:]
 
 
 def only_joins(collator: Any) -> bool:
@@ -115,13 +125,20 @@ def _restored(batch: Any, plain: dict[str, Tensor]) -> Any:
     if not isinstance(ids, Tensor) or (mask is not None and getattr(mask, "ndim", 0) != 2):
         return batch  # It has a form of its own, or a mask for each pair of tokens.
     batch = {key: value for key, value in batch.items() if key != "attention_mask"}
-    if ids.shape == plain["input_ids"].shape:
-        batch.setdefault("position_ids", plain["position_ids"])
+    tokens, own = plain["input_ids"], batch.get("position_ids")
+    is_joined = own is not None and ids.dim() == 2 and torch.equal(ids.flatten(), tokens.flatten())
+    # Many count through each sample, which they take for one document. Some cut samples short.
+    is_whole = own is not None and own.dim() == 2 and ids.numel() >= tokens.numel()
+    is_lost = own is None or (is_whole and _pieces(own) < _pieces(plain["position_ids"]))
+    if ids.shape == tokens.shape or is_joined:
+        if is_lost:
+            first = 0 if own is None else own.min()
+            batch["position_ids"] = plain["position_ids"].view_as(ids) + first
         labels = batch.get("labels")
         like_ids = isinstance(labels, Tensor) and labels.shape == ids.shape
-        if like_ids and ((labels == plain["input_ids"]) | (labels == NO_LOSS)).all():
-            batch["labels"] = labels.masked_fill(plain["labels"] == NO_LOSS, NO_LOSS)
-    elif "position_ids" not in batch:
+        if like_ids and ((labels == tokens.view_as(ids)) | (labels == NO_LOSS)).all():
+            batch["labels"] = labels.masked_fill(plain["labels"].view_as(ids) == NO_LOSS, NO_LOSS)
+    elif is_lost:
         raise ValueError(
             "The data_collator reshapes packs and drops their position_ids, so attention would "
             "cross from one document to the next. Have it keep them, or leave data_collator out."
@@ -129,6 +146,10 @@ def _restored(batch: Any, plain: dict[str, Tensor]) -> Any:
     # Its `position_ids` may count from another number, or have a dimension more.
     positions = batch["position_ids"]
     return batch | boundaries(positions - positions.min()) if positions.dim() == 2 else batch
+
+
+def _pieces(positions: Tensor) -> int:
+    return int((positions == positions.min()).sum())
 
 
 def is_packed(batch: Any) -> bool:
