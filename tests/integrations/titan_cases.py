@@ -267,6 +267,10 @@ def case_rows_become_microbatches(folder):
     tokenised = only(padded, {"input_ids": [7, 8, 9], "labels": [-100, -100, 9]})
     assert tokenised.labels.tolist() == [-100, 6, -100, -100, -100, 9, -100, -100]
     assert tokenised.padding_mask.tolist() == [1, 0, 0, 1, 0, 0, 0, 1]
+    assert tokenised.positions.tolist()[:4] == [0, 0, 1, 2]
+    for name in ("assistant_masks", "completion_mask"):
+        answered = only({"input_ids": [5, 6, 7, 8], "labels": None, name: [0, 0, 1, 1]})
+        assert answered.labels.tolist()[:4] == [-100, 7, 8, -100]
     theirs = TextSequence(input_ids=np.array([4, 5]), labels=np.array([5, 6]))
     mixed = only(torch.tensor([1, 2, 3]), theirs, num_mtp_layers=1)
     assert (mixed.input[:4].tolist(), mixed.labels[:4].tolist()) == ([1, 2, 4, 5], [2, 3, 5, 6])

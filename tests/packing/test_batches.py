@@ -120,10 +120,18 @@ def test_stored_packs_are_collated_alike(convert):
     assert batch["labels"].dtype == torch.int64
 
 
+def test_packs_that_a_table_gives_as_arrays_are_known():
+    rows = [{key: part.numpy() for key, part in row.items()} for row in pack(DOCUMENTS, 8)]
+    assert_has_boundaries(next(iter(DataLoader(rows, 2))))
+
+
 def test_what_is_no_batch_of_packs_is_refused():
     for samples in ([], [[1, 2]], [{"input_ids": [1]}], next(pack(DOCUMENTS, 8))):
         with pytest.raises(ValueError, match="input_ids and position_ids"):
             collate_packs(samples)
+    row = next(pack(DOCUMENTS, 8))
+    with pytest.raises(ValueError, match="Only some"):
+        collate_packs([{key: row[key] for key in KEYS[:2]}, row])
     with pytest.raises(ValueError, match="4 to 8 tokens"):
         collate_packs([next(pack(DOCUMENTS, 8)), next(pack(DOCUMENTS, 4))])
     huge = dict.fromkeys(KEYS, torch.zeros(1, dtype=torch.int64).expand(2**24))

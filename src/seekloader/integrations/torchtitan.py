@@ -23,6 +23,7 @@ from torchtitan.components.loss import IGNORE_INDEX
 
 from seekloader import DataLoader, Driver, GatheredState, Topology
 from seekloader.integrations.common import Loader, refuse_manual_commits, seeded, way_out
+from seekloader.packing.batches import LOSS_MASKS
 
 __all__ = ["TitanDataLoader"]
 
@@ -214,10 +215,17 @@ def _as_text(row: Any) -> TextSequence:
     ids = ids.astype(np.int64)
     if not isinstance(row, Mapping):
         return TextSequence(input_ids=ids[:-1], labels=ids[1:])
+    # A table fills in None for a column that only other rows have.
+    row = {name: part for name, part in row.items() if part is not None}
     is_padding = np.asarray(row.get("attention_mask", np.ones(len(ids)))) == 0
-    positions = np.asarray(row.get("position_ids", range(len(ids))), np.int64)
+    # Attention goes by the positions, so they start over after padding on the left.
+    lead, counting = int(is_padding.argmin()) if len(ids) else 0, np.arange(len(ids))
+    counting[lead:] -= lead
+    positions = np.asarray(row.get("position_ids", counting), np.int64)
     targets = np.array(np.asarray(row.get("labels", ids)), np.int64)
     targets[is_padding | (positions == 0)] = IGNORE_INDEX
+    for name in row.keys() & LOSS_MASKS:
+        targets[np.asarray(row[name]) == 0] = IGNORE_INDEX
     # A pack's padding is a last piece of one repeated token, with no labels.
     last = slice(np.flatnonzero(positions == 0).max(initial=0), None)
     if (targets[last] == IGNORE_INDEX).all() and (ids[last] == ids[-1:]).all():

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
@@ -10,7 +11,9 @@ from torch.utils.data._utils.collate import default_collate_fn_map  # documented
 
 NO_LOSS = -100
 """The label that torch's cross entropy ignores."""
+LOSS_MASKS = ("assistant_masks", "completion_mask")  # of chat templates, and of TRL
 PACK_KEYS = ("input_ids", "position_ids", "labels")
+_ARRAYS = (Tensor, np.ndarray)
 _MAX_BATCH_TOKENS = 2**31 - 1  # Flash attention counts them in 32 bits.
 
 
@@ -114,12 +117,22 @@ def _is_all_ones(mask: Any) -> bool:
 
 
 def is_copy_of_pack(sample: dict[Any, Any]) -> bool:
-    """Whether a plain dict has a pack's tensors in a pack's order, as `{**pack}` has.
+    """Whether a plain dict has a pack's arrays in a pack's order, as `{**pack}` has.
 
     Our loader gives torch's very batches for anyone else's samples, so this is strict.
     """
-    keys = tuple(key for key in sample if key in PACK_KEYS and isinstance(sample[key], Tensor))
+    keys = tuple(key for key in sample if key in PACK_KEYS and isinstance(sample[key], _ARRAYS))
     return keys == PACK_KEYS and "attention_mask" not in sample and is_pack(sample)
+
+
+def holds_pack(samples: Sequence[Any]) -> bool:
+    """For a batch that begins with a plain dict, whose keys alone torch would collate."""
+    first = samples[0]
+    if "input_ids" not in first:
+        return False
+    others = (row for row in samples if type(row) is dict and "position_ids" in row)
+    suspects = [first] if "position_ids" in first else others
+    return Pack in map(type, samples) or any(map(is_copy_of_pack, suspects))
 
 
 def _check(packs: Sequence[Any]) -> None:
@@ -129,8 +142,10 @@ def _check(packs: Sequence[Any]) -> None:
     ):
         raise ValueError(
             "A batch of packs needs a list of samples that all have input_ids and position_ids. "
-            "Make them with seekloader.pack() or PackedDataset."
+            "Make them with seekloader.pack() or PackedDataset, for every source of a mixture."
         )
+    if len({"labels" in pack for pack in packs}) > 1:
+        raise ValueError("Only some of this batch's packs have labels. Give them to all or none.")
     lengths = {len(pack[key]) for pack in packs for key in PACK_KEYS if key in pack}
     if len(lengths) > 1:
         raise ValueError(

@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from seekloader.packing.batches import NO_LOSS
+from seekloader.packing.batches import LOSS_MASKS, NO_LOSS
 
 Tokens = NDArray[np.integer[Any]]
-
-_MASKS = ("assistant_masks", "completion_mask")  # of chat templates, and of TRL
 
 
 class Document(NamedTuple):
@@ -61,7 +59,7 @@ def read_document(document: Any, number: int) -> Document:
             f"Document {number} is packed already: its position_ids start over. As one document, "
             "its pieces would attend to each other. Pack the documents that it was made from."
         )
-    masks, given = [name for name in _MASKS if document.get(name) is not None], labels
+    masks, given = [name for name in LOSS_MASKS if document.get(name) is not None], labels
     for name in masks:
         trained = np.asarray(document[name])
         if trained.shape != ids.shape or not ((trained == 0) | (trained == 1)).all():
