@@ -17,7 +17,7 @@ from torch.utils.data._utils.collate import (  # Torch documents the map for ext
     default_collate_fn_map,
 )
 
-from seekloader.packing.batches import collate_packs, is_copy_of_pack
+from seekloader.packing.batches import collate_packs, holds_pack
 from seekloader.workers.pickling import as_storage, is_plain
 from seekloader.workers.transport import ALIGNMENT, LARGE, Sender
 
@@ -59,7 +59,7 @@ def _collate(rows: Any) -> Any:
     first = rows[0]
     if (kind := type(first)) is dict:
         # Torch's knows packs by their type, which a transform or a saved state may have lost.
-        if "position_ids" in first and is_copy_of_pack(first):
+        if "input_ids" in first and holds_pack(rows):
             return collate_packs(rows)
         return {key: _collate([row[key] for row in rows]) for key in first}
     function = default_collate_fn_map.get(kind)
