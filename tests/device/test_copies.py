@@ -117,6 +117,14 @@ def test_the_next_batch_is_copied_during_the_step_and_is_not_counted(gpus, kind,
     assert threading.current_thread() not in gpus.pinned_in
 
 
+def test_the_samples_that_a_sharded_streams_workers_send_are_not_copied(gpus):
+    stream = ShardedStream(range(4), lambda shard: iter(torch.arange(8) + 8 * shard))
+    read = list(steps(gpus, DataLoader(stream, 4, num_workers=2, device="cuda")))
+    gpus.finish()
+    assert gpus.copies == [rows[0] for rows in read]
+    assert gpus.pinned_in == {threading.current_thread()}
+
+
 def seek(loader):
     loader.seek(0, 8)
 

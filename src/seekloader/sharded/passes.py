@@ -36,7 +36,7 @@ class ShardedPass(Pass):
         self._source, self._cursor, self._run = source, cursor, cursor.run
         self._options = options
         # Workers give parts of batches, which are put together in order and pinned afterwards.
-        self._reader_options = replace(options, pin_memory=False, in_order=True)
+        self._reader_options = replace(options, pin_memory=False, device=None, in_order=True)
         self._weights: WeightSchedule | None = None
         self._search = CrashSearch()
         self._planner: weakref.ref[StepPlanner] | None = None
