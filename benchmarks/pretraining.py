@@ -41,9 +41,9 @@ class Setting(NamedTuple):
     folder: Path
     tokenizer: object
     length: int = 1024
-    row_group: int = 1024
-    row_groups: int = 2  # An epoch is then one of Zephon's chunks, so it reads no more than others.
-    steps: tuple = (100, 800, 1000, 10_000)
+    row_group: int = 512
+    row_groups: int = 4  # An epoch is then one of Zephon's chunks, so it reads no more than others.
+    steps: tuple = (100, 650, 1000, 10_000)  # At 650 the lanes are near their shards' ends.
     compared_at: int = 1000
 
     @property
@@ -201,7 +201,7 @@ def shards_in_a_batch(setting):
     from zephon import Dataset, MixtureSpec, Pipeline, StaticMixtureWorkSource
 
     (folder := setting.folder / "numbers").mkdir()
-    files, rows = [str(folder / f"{number}.parquet") for number in range(32)], 4 * setting.row_group
+    files, rows = [str(folder / f"{number}.parquet") for number in range(32)], 8 * setting.row_group
     for number, file in enumerate(files):
         pq.write_table(pa.table({"text": [number] * rows}), file)
     stream = ShardedStream(files, lambda file: iter(texts_of((file, 0))))
