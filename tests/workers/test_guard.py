@@ -56,6 +56,7 @@ DRAWS = {
     "shuffle": lambda _: random.shuffle([1, 2, 3]),
     "numpy": lambda _: np.random.normal(),
     "torch": lambda _: torch.rand(2),
+    "after a plain tensor": lambda _: torch.tensor([1.0]).add(torch.zeros(1)).normal_(),
     "dropout": lambda _: torch.nn.functional.dropout(torch.ones(4)),
     "in place": lambda _: torch.nn.init.uniform_(torch.ones(4)),
     "random.seed": lambda _: random.seed(1),
