@@ -184,7 +184,7 @@ def board_of(ranks: Topology, whole_job: bool = False) -> Board | None:
     group = ranks.group or dist.group.WORLD
     if group is None or group.size() < ranks.world_size:
         return None
-    group = dist.group.WORLD if whole_job else group
+    group = (dist.group.WORLD if whole_job else None) or group
     # A new group may get the `id` of one that has been destroyed.
     name, key = start.name(), (group.group_name, ranks.world_size)
     own = Topology(ranks.rank, ranks.world_size)  # The group must be free to end.
