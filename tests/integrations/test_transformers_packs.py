@@ -182,6 +182,24 @@ def test_only_packs_are_treated_as_packs(tmp_path):
 
 
 @alone
+def test_packs_stay_apart_when_their_labels_are_removed_or_replaced(tmp_path):
+    texts = [[5, 6, 7], [8, 9, 10, 11, 12], [13, 14, 15, 16], [17, 18, 19, 20]]
+    whole = datasets.Dataset.from_list(list(pack(texts, 8)))
+    wanted = pytest.approx(
+        make(tmp_path, make_model(), dataset=lambda: whole).train().training_loss
+    )
+    labelling = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    for dataset, keywords in (
+        (lambda: whole.map(lambda row: {"labels": row["input_ids"]}), {}),
+        (lambda: [{**row, "labels": row["input_ids"]} for row in pack(texts, 8)], {}),
+        (lambda: whole.remove_columns("labels"), {"data_collator": labelling}),
+    ):
+        trainer = make(tmp_path, make_model(), dataset=dataset, keywords=keywords)
+        assert trainer.train().training_loss == wanted
+        assert trainer.evaluate()["eval_loss"] == wanted
+
+
+@alone
 def test_stored_packs_beside_other_rows_are_refused(tmp_path):
     example = {"input_ids": [5, 6, 7], "position_ids": [0, 1, 2], "labels": [5, 6, 7]}
     shorter = {key: part.tolist() for key, part in next(pack([[5, 6], [7]], 3)).items()}

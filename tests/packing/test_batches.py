@@ -120,6 +120,15 @@ def test_stored_packs_are_collated_alike(convert):
     assert batch["labels"].dtype == torch.int64
 
 
+@pytest.mark.parametrize("convert", [copy.copy, dict])
+def test_a_pack_beside_an_unpacked_row_is_refused_wherever_it_stands(convert):
+    unpacked = {"input_ids": torch.arange(8), "labels": torch.arange(8)}
+    row = convert(next(pack(DOCUMENTS, 8)))
+    for rows in ([unpacked, row], [row, unpacked]):
+        with pytest.raises(ValueError, match="every source of a mixture"):
+            list(DataLoader(rows, 2))
+
+
 def test_packs_that_a_table_gives_as_arrays_are_known():
     rows = [{key: part.numpy() for key, part in row.items()} for row in pack(DOCUMENTS, 8)]
     assert_has_boundaries(next(iter(DataLoader(rows, 2))))

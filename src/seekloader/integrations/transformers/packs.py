@@ -73,22 +73,41 @@ class PackCollator:
     def __call__(self, samples: Any) -> Any:
         if not isinstance(samples, list):  # A dataset's `__getitems__` may give anything.
             return self.for_others(samples)
-        if not _are_packs(samples, self.data_collator):
+        if _are_packs(samples, self.data_collator):
+            batch = self._of_packs(samples)
+        else:
             for check in self.checks:
                 for sample in samples:
                     check(sample)
-            return self.for_others(samples)
-        kept = {*PACK_KEYS, *(samples[0] if self.columns is None else self.columns)}
-        packs = [{key: part for key, part in pack.items() if key in kept} for pack in samples]
-        if only_joins(self.data_collator):
-            batch = collate_packs(packs)
-        else:
-            plain = collate_packs([{key: pack[key] for key in PACK_KEYS} for pack in packs])
-            batch = _restored(self.data_collator(packs), plain)
+            plain = _relabelled(samples) if only_joins(self.data_collator) else None
+            batch = self.for_others(samples)
+            batch = batch if plain is None else _restored(batch, plain)
         if not self.whole and is_packed(batch):  # `model_inputs` works the rest out again.
             batch = {key: value for key, value in batch.items() if key not in _OF_WHOLE_BATCH}
             batch["use_cache"] = batch["use_cache"].repeat(len(batch["input_ids"]))
         return batch
+
+    def _of_packs(self, samples: list[Any]) -> Any:
+        kept = {*PACK_KEYS, *(samples[0] if self.columns is None else self.columns)}
+        packs = [{key: part for key, part in pack.items() if key in kept} for pack in samples]
+        if only_joins(self.data_collator):
+            return collate_packs(packs)
+        plain = collate_packs([{key: pack[key] for key in PACK_KEYS} for pack in packs])
+        return _restored(self.data_collator(packs), plain)
+
+
+def _relabelled(samples: list[Any]) -> dict[str, Tensor] | None:
+    """If they are packs whose labels were removed or replaced, their batch with the plain ones."""
+    packs = []
+    for sample in samples:
+        if not isinstance(sample, Mapping) or sample.get("position_ids") is None:
+            return None
+        packs.append({**sample, "labels": [NO_LOSS] * len(sample["position_ids"])})
+    is_regular = all(map(is_pack, packs)) and len({len(each["labels"]) for each in packs}) == 1
+    if not (is_regular and any(map(_is_stored_pack, packs))):
+        return None
+    plain = collate_packs([{key: pack[key] for key in PACK_KEYS} for pack in packs])
+    return plain | {"labels": plain["input_ids"].masked_fill(plain["position_ids"] == 0, NO_LOSS)}
 
 
 def _are_packs(samples: list[Any], collator: Any) -> bool:
