@@ -118,6 +118,24 @@ def test_a_generator_that_the_first_read_makes_is_watched_too():
         next(iter(DataLoader(Lazy(8), 2, concurrency=2)))
 
 
+def test_a_spawn_during_an_earlier_batchs_transform_is_refused():
+    transforming, spawned = threading.Event(), threading.Event()
+
+    def spawn(own):
+        transforming.wait(10)
+        own.numpy.spawn(1)
+        spawned.set()
+
+    def transform(row):
+        if row == 33:
+            transforming.set()
+            spawned.wait(10)
+        return row
+
+    with pytest.raises(RuntimeError, match="a child of the dataset's generator"):
+        take(DataLoader(Drawing(spawn), 4, concurrency=8, transform=transform))
+
+
 def test_with_rng_none_nothing_is_refused():
     loader = DataLoader(Drawing(DRAWS["torch"]), 4, concurrency=8, rng=None)
     assert flat(take(loader)) == list(range(60))

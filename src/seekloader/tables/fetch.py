@@ -127,7 +127,7 @@ class Fetcher(Reader):
         undo, before = undoer(counter, _MOST_UNDONE), tallies(counter)
         reply, again = noise.read_watching(partial(self._read_or_fail, job), search_again=True)
         counted = moved(before, before := tallies(counter))
-        if self._has_state or counted:
+        if self._concurrent is None and (self._has_state or counted):  # It would hide a spawn.
             noise.seed_all()
         if again:
             reply = read_again()

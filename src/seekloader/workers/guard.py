@@ -67,7 +67,7 @@ class ReadGuard:
         self._concurrency = options.concurrency
         self._names: dict[int, str] = {}  # by each key under which a generator shows in a draw
         self._generators: dict[int, Any] = {}
-        self._spawners: list[tuple[np.random.SeedSequence, int]] = []
+        self._spawners: list[tuple[np.random.SeedSequence, int, Any]] = []
         self._error: RuntimeError | None = None
         self.search()
 
@@ -83,7 +83,7 @@ class ReadGuard:
             self._watch(generator, f"the dataset's generator {path.lstrip('.@')}")
             spawner = spawner_of(generator)
             if spawner is not None and not any(generator is each for each in of_others.values()):
-                self._spawners.append((spawner, spawner.n_children_spawned))
+                self._spawners.append((spawner, spawner.n_children_spawned, spawner.pool))
         return len(self._generators) > known
 
     def enter(self, argument: Any) -> None:
@@ -93,9 +93,13 @@ class ReadGuard:
 
     def check(self) -> None:
         """Raise `Stop` if a read has been stopped, even one that caught that and went on."""
-        # NumPy takes no lock to spawn, so that shows only afterwards.
-        if any(spawner.n_children_spawned != count for spawner, count in self._spawners):
-            self._error = self._error or self._drew("A read", "a child of the dataset's generator")
+        # NumPy takes no lock to spawn, so that shows only afterwards. If the loader has taken the
+        # spawn back meanwhile, the spawner has been set up anew, with another pool.
+        for spawner, count, pool in self._spawners:
+            if self._error is None and (
+                spawner.n_children_spawned != count or spawner.pool is not pool
+            ):
+                self._error = self._drew("A read", "a child of the dataset's generator")
         if self._error is not None:
             raise Stop(self._error)
 
