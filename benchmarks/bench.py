@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import time
 import warnings
 
 # Contenders are forked, which is safe only while this process has no thread pools.
@@ -59,13 +60,14 @@ def main():
     if args.tiny:
         workloads.STORED = 2
 
+    started = time.perf_counter()
     rates, sections = {}, {"machine": report.machine()}
     print(sections["machine"], end="\n\n", flush=True)
     for workload in (WORKLOADS[name] for name in args.only if name in WORKLOADS):
         print(f"{workload.title} ...", flush=True)
         names = able(workload.workers)
         # Without workers a turn can be short, and many short turns even out the machine's moods.
-        rounds = args.rounds * (1 if workload.workers else 20)
+        rounds = args.rounds * (1 if workload.workers else 10)
         if args.tiny:  # Some peers take seconds to start their workers, so they run only once.
             rounds, workers = 1, min(workload.workers, 1)
             workload = workload._replace(seconds=0.01, batch_size=2, workers=workers)
@@ -77,6 +79,7 @@ def main():
         print(f"{name} ...", flush=True)
         sections[name] = OTHERS[name](1 if args.tiny else args.rounds, args.tiny)
         print(sections[name], end="\n\n", flush=True)
+    print(f"It took {time.perf_counter() - started:.0f} seconds.")
     if args.write:
         whole = len(rates) == len(WORKLOADS)  # A part of the table never replaces all of it.
         if whole:

@@ -42,11 +42,9 @@ def _rates(name, workload):
 
 
 def measure(rounds, tiny):
-    """For each image workload, our batches a second and the limit's."""
-    results = {}
-    for workload in (WORKLOADS["images"], WORKLOADS["jpegs"])[: 1 if tiny else 2]:
-        if tiny:
-            workload = workload._replace(seconds=0.01, batch_size=2, workers=1)
-        rates = medians(interleaved(_rates, [OURS, _LIMIT], rounds, workload))
-        results[workload.title] = rates[OURS], rates[_LIMIT]
-    return results
+    """For float images, our batches a second and the limit's."""
+    workload = WORKLOADS["images"]
+    if tiny:
+        workload = workload._replace(seconds=0.01, batch_size=2, workers=1)
+    rates = medians(interleaved(_rates, [OURS, _LIMIT], rounds, workload))
+    return {workload.title: (rates[OURS], rates[_LIMIT])}

@@ -150,7 +150,6 @@ def spdl_files(server):
 WAITING = {
     f"{OURS}, threads": lambda: ours(Waiting(), BATCH, 0, concurrency=ROWS_IN_FLIGHT),
     f"{OURS}, async": lambda: ours(Awaiting(), BATCH, 0, concurrency=ROWS_IN_FLIGHT),
-    "Grain, threads": lambda: grain_threads(Waiting(), ROWS_IN_FLIGHT),
     "Grain, a batch to a thread": lambda: grain_batches(Waiting(), ROWS_IN_FLIGHT),
     "SPDL, a batch to a thread": lambda: spdl_threads(Waiting()),
     "SPDL, async": lambda: spdl_tasks(Awaiting()),
@@ -184,9 +183,12 @@ def _rates(name, contenders, arguments, untimed, timed):
 
 
 def waiting(rounds, tiny):
-    """With a batch to a thread, they all end at about one time. A turn is one such wave."""
+    """With a batch to a thread, they all end at about one time. A turn is one such wave.
+
+    The rates are so steady that two turns do.
+    """
     turn = (1, 1) if tiny else (ROWS_IN_FLIGHT + 16, ROWS_IN_FLIGHT)
-    return medians(interleaved(_rates, list(WAITING), rounds, WAITING, (), *turn))
+    return medians(interleaved(_rates, list(WAITING), min(rounds, 2), WAITING, (), *turn))
 
 
 def _server():
@@ -199,7 +201,7 @@ def _server():
 def served(rounds, tiny):
     names = [name for name in SERVED if not (tiny and name == "Grain, 2 workers")]  # slow to start
     with apart(_server) as address:
-        turn = (1, 1) if tiny else (4, 24)
+        turn = (1, 1) if tiny else (4, 20)
         return medians(interleaved(_rates, names, rounds, SERVED, (address(),), *turn))
 
 

@@ -24,6 +24,9 @@ def touch(batch):
 def rates(name, workload):
     torch.set_num_threads(1)  # Thread pools that spin would slow the contender whose turn it is.
     batches = endless(CONTENDERS[name](workload.make(), workload.batch_size, workload.workers))
+    use_up(batches, workload.workers)
+    time.sleep(0.25 if workload.workers else 0)
+    yield None  # The turn for starting up.
     while True:
         use_up(batches, workload.workers)
         count, start = 0, time.perf_counter()

@@ -105,8 +105,8 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "tokens": Workload("Tokens, 2 workers", Tokens, 32, 2, 0.6),
     "images": Workload("Float images, 2 workers", Images, 32, 2, 0.6),
-    "jpegs": Workload("JPEG decoding, 2 workers", Jpegs, 32, 2, 1.2),
-    "uneven": Workload("1% slow rows, 4 workers", Uneven, 32, 4, 1.2),
+    "jpegs": Workload("JPEG decoding, 2 workers", Jpegs, 32, 2, 1.0),
+    "uneven": Workload("1% slow rows, 4 workers", Uneven, 32, 4, 0.8),
     "tokens-alone": Workload("Tokens, no workers", Tokens, 32, 0, 0.02),
     "table": Workload("TensorDataset, no workers", table, 256, 0, 0.02),
 }
