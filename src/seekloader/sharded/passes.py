@@ -79,11 +79,12 @@ class ShardedPass(Pass):
 
     def _past_crashes(self) -> Iterator[Offer]:
         """Once it is known where a worker dies, the lane raises there, as for any other error."""
+        lost = WorkerLost  # At exit, the module has lost its names.
         while True:
             try:
                 yield from self._plan()
                 return
-            except WorkerLost as error:
+            except lost as error:
                 if not self._search.go_on(error.worker, self._options.num_workers):
                     raise
             self._run.executor.stop()
