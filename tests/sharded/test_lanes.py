@@ -1,20 +1,28 @@
 """The arithmetic of lanes and slots."""
 
 from collections import Counter
+from functools import partial
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from seekloader.orders.dealing import Layout
-from seekloader.sharded.lanes import Front, LaneDealer, ShardOrder, default_lanes
+from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds, ShardOrder, default_lanes
 
 lanes_, ranks_, sizes_ = st.integers(1, 12), st.integers(1, 7), st.integers(1, 9)
+
+
+def ends_of(lengths):
+    ends = LaneEnds(len(lengths))
+    for lane, length in enumerate(lengths):
+        ends.add(lane, length)
+    return ends
 
 
 @given(lanes_, ranks_, sizes_, st.integers(0, 200))
 def test_a_step_is_a_range_of_turns_and_each_rank_stays_in_its_lanes(lanes, ranks, size, start):
     dealers = [LaneDealer(lanes, Layout(size, ranks), rank) for rank in range(ranks)]
-    steps = [dealer.step(Front(lanes, start), {}) for dealer in dealers]
+    steps = [dealer.step(Front(lanes, start), LaneEnds(lanes)) for dealer in dealers]
     assert sorted(t for step in steps for t in step.turns) == [*range(start, start + size * ranks)]
     for dealer, step in zip(dealers, steps, strict=True):
         assert len(step.turns) == size
@@ -42,7 +50,7 @@ def test_every_turn_is_dealt_once_whatever_the_layout_of_each_step(
     for ranks, size in layouts * 200:
         layout = Layout(size, ranks, "pad", drop_last)
         steps = [
-            LaneDealer(lanes, layout, r, pads_apart).step(front, dict(enumerate(lengths)))
+            LaneDealer(lanes, layout, r, pads_apart).step(front, ends_of(lengths))
             for r in range(ranks)
         ]
         if steps[0] is None:
@@ -90,8 +98,21 @@ def test_parts_give_each_row_of_a_lap_once_and_each_lane_as_many(shards, lanes, 
 def test_a_block_found_by_arithmetic_is_the_one_found_by_sorting(lanes, ranks, size, start):
     for rank in range(ranks):
         dealer, even = LaneDealer(lanes, Layout(size, ranks), rank), Front(lanes, start)
-        listed = even._replace(uneven=tuple(map(even.taken, range(lanes))))
-        assert list(dealer.step(even, {}).turns) == list(dealer.step(listed, {}).turns)
+        listed, ends = even._replace(uneven=even.counts().tobytes()), LaneEnds(lanes)
+        assert list(dealer.step(even, ends).turns) == list(dealer.step(listed, ends).turns)
+
+
+@given(st.data(), st.integers(1, 4), st.integers(1, 5), st.integers(1, 40))
+def test_each_partition_takes_its_lowest_turns(data, ranks, each, size):
+    lanes = ranks * each
+    numbers = partial(st.lists, min_size=lanes, max_size=lanes)
+    counts, left = (data.draw(numbers(st.integers(0, n) | st.just(n))) for n in (30, 50))
+    ends = ends_of([count + more for count, more in zip(counts, left, strict=True)])
+    for rank in range(ranks):
+        own = range(rank, lanes, ranks)
+        turns = sorted(n * lanes + lane for lane in own for n in range(counts[lane], ends[lane]))
+        step = LaneDealer(lanes, Layout(size, ranks, "exact"), rank).step(Front.of(counts), ends)
+        assert list(step.turns if step else ()) == turns[:size]
 
 
 @given(st.integers(1, 300), st.integers(1, 20), st.integers(0, 9), st.booleans(), st.booleans())

@@ -12,7 +12,6 @@ never end, and are not read until then.
 import heapq
 import math
 from bisect import bisect_right
-from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Literal, NamedTuple
@@ -26,6 +25,7 @@ from seekloader.orders.mixture import MixtureOrder, Shares
 from seekloader.sharded.lanes import (
     Front,
     LaneDealer,
+    LaneEnds,
     LaneStep,
     ShardOrder,
     ShardVisit,
@@ -112,7 +112,7 @@ class GroupedOrder(ShardOrder):
 class _Taking:
     """The lanes' counts while a step is planned. A lane that is not known to end goes on."""
 
-    def __init__(self, front: Front, lengths: Mapping[int, int]) -> None:
+    def __init__(self, front: Front, lengths: LaneEnds) -> None:
         self.counts, self._lengths = [front.taken(lane) for lane in range(front.lanes)], lengths
         self._heaps: dict[range, list[tuple[int, int]]] = {}
 
@@ -162,7 +162,7 @@ class _InterleavingDealer(LaneDealer):
     def reporter(self, lane: int) -> int:
         return self._columns.reporter(lane % self._columns.lanes)
 
-    def step(self, front: Front, lengths: Mapping[int, int]) -> LaneStep | None:
+    def step(self, front: Front, lengths: LaneEnds) -> LaneStep | None:
         full = self.layout.batch_size * self.layout.world_size
         turns = self._next_turns(front, lengths, full)
         if len(turns) < (full if self.layout.drop_last else 1):
@@ -170,19 +170,19 @@ class _InterleavingDealer(LaneDealer):
         size = -(-len(turns) // self.layout.world_size)
         return LaneStep(front.after(turns), self._own(turns), size)
 
-    def passed(self, front: Front, lengths: Mapping[int, int], most: int) -> Front | None:
+    def passed(self, front: Front, lengths: LaneEnds, most: int) -> Front | None:
         if most >= self.layout.batch_size * self.layout.world_size:
             return super().passed(front, lengths, most)
         return front.after(turns) if (turns := self._next_turns(front, lengths, most)) else None
 
-    def relies_on(self, front: Front, lengths: Mapping[int, int]) -> Front:
+    def relies_on(self, front: Front, lengths: LaneEnds) -> Front:
         """A source starts over only while another has a sample left that has not yet come."""
         if self._mix.stop != "all_exhausted":
             return front
         lane = _Taking(front, lengths).least_taken(self._first_laps)
         return front if lane is None else front.after([lane])
 
-    def _next_turns(self, front: Front, lengths: Mapping[int, int], most: int) -> list[int]:
+    def _next_turns(self, front: Front, lengths: LaneEnds, most: int) -> list[int]:
         taking, turns = _Taking(front, lengths), []
         for position in range(front.total, front.total + most):
             if (lane := self._lane_for(position, taking)) is None:

@@ -12,12 +12,11 @@ Ranks and lanes fall into as many *partitions* as their greatest common divisor.
 read only its lanes. If the ranks divide the lanes, each rank is a partition by itself.
 """
 
-import heapq
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import count, islice
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -238,26 +237,45 @@ class Front(NamedTuple):
 
     lanes: int
     total: int = 0
-    uneven: tuple[int, ...] | None = None
-    """Each lane's count. None while the turns taken are exactly those below `total`."""
+    uneven: bytes | None = None
+    """The bytes of `counts`. None while the turns taken are exactly those below `total`."""
 
     def taken(self, lane: int) -> int:
         if self.uneven is not None:
-            return self.uneven[lane]
+            return memoryview(self.uneven).cast("q")[lane]
         return (self.total - lane - 1) // self.lanes + 1
 
-    def after(self, turns: Iterable[int]) -> "Front":
-        counts = [self.taken(lane) for lane in range(self.lanes)]
-        for turn in turns:
-            counts[turn % self.lanes] += 1
-        return Front.of(counts)
+    def counts(self, among: range | None = None) -> Indices:
+        """`taken` for many lanes, by default for all. It is not to be written to."""
+        among = among or range(self.lanes)
+        if self.uneven is not None:
+            return np.frombuffer(self.uneven, np.int64)[among.start :: among.step]
+        each, more = divmod(self.total, self.lanes)
+        return each + (np.arange(among.start, self.lanes, among.step) < more)
+
+    def after(self, turns: Sequence[int]) -> "Front":
+        lanes = np.array([turn % self.lanes for turn in turns], np.int64)
+        return Front.of(self.counts() + np.bincount(lanes, minlength=self.lanes))
 
     @classmethod
-    def of(cls, counts: Sequence[int]) -> "Front":
-        even = cls(len(counts), sum(counts))
-        if all(count == even.taken(lane) for lane, count in enumerate(counts)):
-            return even
-        return even._replace(uneven=tuple(counts))
+    def of(cls, counts: Sequence[int] | Indices) -> "Front":
+        array = np.asarray(counts, np.int64)
+        even, uneven = cls(len(array), int(array.sum())), array.tobytes()
+        return even if uneven == even.counts().tobytes() else even._replace(uneven=uneven)
+
+
+class LaneEnds(dict[int, int]):
+    """The lengths of the lanes that are known to end. They are entered with `add`."""
+
+    def __init__(self, lanes: int) -> None:
+        self.limits = np.full(lanes, MAX_COUNT)
+        """By lane, for all of them."""
+        self.first_gap = MAX_COUNT
+        """The lowest turn that is known to have no sample."""
+
+    def add(self, lane: int, length: int) -> None:
+        self[lane] = self.limits[lane] = length
+        self.first_gap = min(self.first_gap, length * len(self.limits) + lane)
 
 
 class LaneStep(NamedTuple):
@@ -271,7 +289,7 @@ class LaneStep(NamedTuple):
 
 
 class LaneDealer:
-    """Deals the lanes' samples to one rank. `lengths` are those of the lanes known to end.
+    """Deals the lanes' samples to one rank.
 
     Once a partition has run short, all ranks share the lanes that are left, so that only the
     epoch's last step is padded. A run that `pads_apart`, over so many shards, pads a few steps
@@ -299,56 +317,49 @@ class LaneDealer:
         few = 0 < pads_apart < layout.world_size * max(_SHARDS_A_RANK, _SHARDS_A_LANE * lanes)
         self._patient = few and not layout.drop_last
 
-    def step(self, front: Front, lengths: Mapping[int, int]) -> LaneStep | None:
+    def step(self, front: Front, lengths: LaneEnds) -> LaneStep | None:
         """The step from `front` on, or None if the epoch has no more."""
         size, ranks = self.layout.batch_size, self.layout.world_size
         partitions, partition = self._partitions, self.rank % self._partitions
         stop = front.total + size * ranks
-        first_gap = min((n * self.lanes + lane for lane, n in lengths.items()), default=stop)
-        if front.uneven is None and stop <= first_gap:
+        if front.uneven is None and stop <= lengths.first_gap:
             turns = range(front.total + (partition - front.total) % partitions, stop, partitions)
             return LaneStep(Front(self.lanes, stop), self._even_block(turns), size)
 
-        full = size * self._members
-        parts = [
-            _lowest(front, range(t, self.lanes, partitions), lengths, full)
-            for t in range(partitions)
-        ]
-        mine = parts[partition]
-        if self.apart and len(mine) < (full if self.layout.drop_last else 1):
+        full, counts = size * self._members, front.counts()
+        room = np.clip(lengths.limits - counts, 0, size * ranks)
+        left = room.reshape(-1, partitions).sum(0)
+        if self.apart and left[partition] < (full if self.layout.drop_last else 1):
             return None
-        if self._shares_tail and any(len(part) < full for part in parts) and not self._pads(front):
+        if self._shares_tail and left.min() < full and not self._pads(counts):
             # A partition has run short, so all ranks become one partition.
-            everyone = _lowest(front, range(self.lanes), lengths, size * ranks)
-            if len(everyone) < (size * ranks if self.layout.drop_last else 1):
+            partitions, full, left = 1, size * ranks, left.sum(keepdims=True)
+            if left[0] < full and self.layout.drop_last:
                 return None
-            own = self._block(everyone, self.rank, ranks)
-            return LaneStep(front.after(everyone), own, -(-len(everyone) // ranks))
-        if not any(parts):
+        if not (most := min(int(left.max()), full)):
             return None
-        after = front.after(turn for part in parts for turn in part)
-        own = self._block(mine, self.rank // partitions, self._members)
-        return LaneStep(after, own, -(-max(map(len, parts)) // self._members))
+        gains, members = _lowest(counts, room, partitions, full), ranks // partitions
+        member, partition = divmod(self.rank, partitions)
+        own = _block(counts, gains, range(partition, self.lanes, partitions), member, members)
+        return LaneStep(Front.of(counts + gains), own, -(-most // members))
 
-    def _pads(self, front: Front) -> bool:
+    def _pads(self, counts: Indices) -> bool:
         """Whether a partition that has run short is still to pad its batches."""
         if not self._patient:
             return False
-        partitions = (
-            range(partition, self.lanes, self._partitions) for partition in range(self._partitions)
-        )
-        taken = [sum(map(front.taken, lanes)) for lanes in partitions]
-        return max(taken) - min(taken) < _LONG_PADDING * self.layout.batch_size * self._members
+        lead = int(np.ptp(counts.reshape(-1, self._partitions).sum(0)))
+        return lead < _LONG_PADDING * self.layout.batch_size * self._members
 
-    def passed(self, front: Front, lengths: Mapping[int, int], most: int) -> Front | None:
+    def passed(self, front: Front, lengths: LaneEnds, most: int) -> Front | None:
         """The front after a step of `most` samples or fewer. None if the epoch has no more."""
         if most >= self.layout.batch_size * self.layout.world_size:
             step = self.step(front, lengths)
             return None if step is None else step.after
-        turns = _lowest(front, range(self.lanes), lengths, most)
-        return front.after(turns) if turns else None
+        counts = front.counts()
+        gains = _lowest(counts, np.clip(lengths.limits - counts, 0, most), 1, most)
+        return Front.of(counts + gains) if gains.any() else None
 
-    def relies_on(self, front: Front, lengths: Mapping[int, int]) -> Front:
+    def relies_on(self, front: Front, lengths: LaneEnds) -> Front:
         """How far the lanes must reach for the step to `front` to stand."""
         return front
 
@@ -397,20 +408,36 @@ class LaneDealer:
             ]
         return sorted(own)
 
-    def _block(self, turns: Sequence[int], member: int, members: int) -> Sequence[int]:
-        """With the turns laid out lane after lane, a rank shares few lanes with its neighbours."""
-        if members == 1:
-            return turns
-        each, more = divmod(len(turns), members)
-        first = member * each + min(member, more)
-        by_lane = sorted(turns, key=lambda turn: turn % self.lanes)
-        return sorted(by_lane[first : first + each + (member < more)])
+
+def _lowest(counts: Indices, room: Indices, partitions: int, most: int) -> Indices:
+    """How many of its partition's `most` lowest turns each lane has, if it has `room` for more.
+
+    The lanes fill up to one level, as with water, and the first of them get what is left over.
+    """
+    counts, room = counts.reshape(-1, partitions), room.reshape(-1, partitions)
+
+    def below(level: Indices) -> Indices:
+        gains: Indices = np.minimum(np.maximum(level - counts, 0), room)
+        return gains
+
+    going = room > 0
+    top = counts.max(0, where=going, initial=0)
+    level = np.where(going, counts, top).min(0) + most // np.maximum(going.sum(0), 1)
+    top += most // np.maximum((room >= most).sum(0), 1) + 1  # The level need be no higher.
+    for bit in reversed(range(int((top - level).max(where=going.any(0), initial=0)).bit_length())):
+        level += (below(level + 2**bit).sum(0) <= most) * 2**bit
+    gains = below(level)
+    more = below(level + 1) - gains
+    gains += more * (more.cumsum(0) <= most - gains.sum(0))
+    return gains.ravel()
 
 
-def _lowest(front: Front, among: range, lengths: Mapping[int, int], count: int) -> list[int]:
-    lanes = front.lanes
-    left = (
-        range(front.taken(lane) * lanes + lane, lengths.get(lane, MAX_COUNT) * lanes + lane, lanes)
-        for lane in among
-    )
-    return list(islice(heapq.merge(*left), count))
+def _block(counts: Indices, gains: Indices, among: range, member: int, members: int) -> list[int]:
+    """With the turns laid out lane after lane, a rank shares few lanes with its neighbours."""
+    stops = gains[among.start :: among.step].cumsum()
+    each, more = divmod(int(stops[-1]), members)
+    places = np.arange(each + (member < more)) + member * each + min(member, more)
+    numbers = stops.searchsorted(places, "right")
+    lanes = among.start + numbers * among.step
+    indices = counts[lanes] + gains[lanes] + places - stops[numbers]
+    return sorted((indices * len(counts) + lanes).tolist())

@@ -19,10 +19,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Literal
 
+import numpy as np
+
 from seekloader.errors import MAX_COUNT
 from seekloader.ranks.store import Board
 from seekloader.sharded.lane_state import LaneState
-from seekloader.sharded.lanes import Front, LaneDealer
+from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds
 from seekloader.sharded.pass_store import LOOK, PassStore, other_samples
 
 Doing = Literal["reading", "training", "gone"]
@@ -112,12 +114,12 @@ class LaneLengths:
     """
 
     def __init__(
-        self, dealer: LaneDealer, front: Front, store: PassStore | None, held: int
+        self, dealer: LaneDealer, state: LaneState, store: PassStore | None, held: int
     ) -> None:
+        front = state.front
         self._dealer, self._store, self._start = dealer, store, front
-        self.ended: dict[int, int] = {}
-        """The length of each lane that is known to end."""
-        self._known: dict[int, int] = {}  # of the others, if it is more than at the start
+        self.ended = LaneEnds(front.lanes)
+        self._known = front.counts().copy()  # the samples that each lane is known to have
         self._sure = 0  # No lane ends below this turn.
         self._planned = front  # the furthest that the lanes have been said to reach
         partition = dealer.partition_lanes
@@ -147,17 +149,21 @@ class LaneLengths:
         self._posted: tuple[Doing, bool] = "training", True
         self._doing: dict[int, str | None] = {}
         self._given_up: set[int] = set()
+        # So a resume hands its first batch over before it has replayed the lanes of later ones.
+        for lane in self.followed:
+            anchor = state.anchor(0, lane)
+            self.learn(lane, anchor.first + anchor.seen, ended=False)
 
     def learn(self, lane: int, known: int, ended: bool) -> None:
         if lane in self.ended or lane not in self._dealer.counted_lanes:
             return
         if ended:
-            length = max(
-                known, self._start.taken(lane)
-            )  # `seek` goes on in a shard that has shrunk.
+            # `seek` goes on in a shard that has shrunk.
+            length = max(known, self._start.taken(lane))
             if length < self._planned.taken(lane):
                 raise other_samples(lane)
-            self.ended[lane], self._sure = length, 0
+            self.ended.add(lane, length)
+            self._known[lane], self._sure = length, 0
         elif known > self._count(lane):
             self._known[lane] = known
         else:
@@ -297,16 +303,19 @@ class LaneLengths:
 
     def _count(self, lane: int) -> int:
         """How many samples it is known to have."""
-        return self.ended.get(lane, self._known.get(lane) or self._start.taken(lane))
+        return int(self._known[lane])
 
     def _short(self, lanes: Iterable[int], front: Front) -> list[int]:
         return [n for n in lanes if n not in self.ended and self._count(n) < front.taken(n)]
 
     def _unsure(self, front: Front) -> list[int]:
         """The lanes that may not reach `front`. It goes through all of them."""
-        going_on = [lane for lane in self._dealer.counted_lanes if lane not in self.ended]
-        self._sure = min((self._count(n) * front.lanes + n for n in going_on), default=MAX_COUNT)
-        lanes = self._short(going_on, front)
+        among = self._dealer.counted_lanes
+        counted = slice(among.start, None, among.step)
+        known = np.where(self.ended.limits[counted] < MAX_COUNT, MAX_COUNT, self._known[counted])
+        least = int(known.argmin())
+        self._sure = int(known[least]) * front.lanes + among[least]
+        lanes = [among[n] for n in np.flatnonzero(known < front.counts(among)).tolist()]
         # A step of uneven lanes may rely on one sample beyond it.
         if front.total <= self._opening + (not self._dealer.keeps_even):
             return [lane for lane in lanes if self._said.get(lane, 0) < front.taken(lane)]

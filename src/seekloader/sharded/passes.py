@@ -105,7 +105,7 @@ class ShardedPass(Pass):
         store, lengths = cursor.store_for(dealer, lanes), None
         if not cursor.stream.endless:
             shards, window = len(cursor.stream._sources[0].shards), lanes.arrangement.windows[0]
-            lengths = LaneLengths(dealer, lanes.front, store, window * min(shards, dealer.lanes))
+            lengths = LaneLengths(dealer, lanes, store, window * min(shards, dealer.lanes))
         planner = StepPlanner(
             *(lanes, dealer, queue, lengths, store),
             *(self._mixture_from, partial(self._spend, lanes), seed, run.settings.checks),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from seekloader.orders.keys import Indices
 from seekloader.sharded.faults import Fault
 from seekloader.sharded.lane_state import LaneState
-from seekloader.sharded.lanes import Front, LaneDealer, LaneStep
+from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds, LaneStep
 from seekloader.sharded.lengths import LaneLengths
 from seekloader.sharded.mixture import LaneMixture
 from seekloader.sharded.pass_store import PassStore, check_same_start
@@ -68,6 +68,7 @@ class StepPlanner:
         """Whether `read` has been seen to draw from the global generators."""
         self._store, self._spend = store, spend
         self._dealer, self._requests, self._lengths = dealer, requests, lengths
+        self._ended = LaneEnds(dealer.lanes) if lengths is None else lengths.ended
         self._mixture_from, self._mixture, self._seed = mixture, mixture(state), seed
         self._digests: dict[int, int] | None = {} if checks else None
         # Whether other ranks may read this rank's lanes, and not just parts of its shards.
@@ -80,7 +81,7 @@ class StepPlanner:
         """Go on to `position` with nothing transformed, and say whether the epoch has it."""
         while (left := position - self.state.position) > 0:
             assert self._lengths is not None  # An endless stream gets there by arithmetic.
-            front = self._dealer.passed(self.state.front, self._lengths.ended, left)
+            front = self._dealer.passed(self.state.front, self._ended, left)
             if front is None:
                 return False
             if self._is_sure(front, wait=True):
@@ -118,9 +119,8 @@ class StepPlanner:
             sent.append(self._send(before, step, last=self._next is None))
 
     def _step_from(self, front: Front) -> LaneStep | None:
-        ended = {} if self._lengths is None else self._lengths.ended
         while True:
-            step = self._dealer.step(front, ended)
+            step = self._dealer.step(front, self._ended)
             if step is None or self._is_sure(step.after, wait=not self._sent):
                 return step
 

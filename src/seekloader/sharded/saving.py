@@ -14,6 +14,7 @@ from zlib import crc32
 import numpy as np
 
 from seekloader.errors import START_OVER, StateError
+from seekloader.orders.keys import Indices
 from seekloader.sharded.lane_state import Anchors, JoinedLanes, LaneState, PastStep
 from seekloader.sharded.lanes import (
     MAX_LANES,
@@ -64,7 +65,7 @@ def identity_of(stream: ShardedStream, arrangement: Arrangement) -> Identity:
 def shared_part(lanes: LaneState, apart: bool, weights: Any, stream: ShardedStream) -> Saved:
     front, counts = lanes.front, lanes.counts
     optional = {
-        "uneven": None if apart else front.uneven,
+        "uneven": not apart and front.uneven and _in_runs(front.counts()),
         "apart": apart,
         "offset": lanes.offset,
         "offsets": lanes.offsets,
@@ -110,6 +111,14 @@ def own_place(
         anchors = _listed(lanes, lanes.lead[0].anchors, dealer)
         part["lead"] = {"origin": lanes.origin, "steps": steps, "anchors": anchors}
     return part
+
+
+def _in_runs(counts: Indices) -> list[Any]:
+    """A run of equal ones is a count and a length, so equal shards take no room on many lanes."""
+    starts = np.flatnonzero(np.diff(counts, prepend=-1))
+    runs = np.stack([counts[starts], np.diff(starts, append=len(counts))], axis=1)
+    listed: list[Any] = (runs if 4 * len(runs) < len(counts) else counts).tolist()
+    return listed
 
 
 def _is_ahead(turn: int, front: Front, dealer: LaneDealer) -> bool:
@@ -192,7 +201,7 @@ def _read_shared_part(state: State) -> LaneState:
     expect(is_there, "its lanes are not at its position")
     front = Front(lanes, turn)
     if "uneven" in extra:
-        front = Front.of(read_ints("uneven", extra["uneven"], length=lanes))
+        front = Front.of(_read_runs(extra["uneven"], lanes))
         expect(front.total == turn, "its lanes do not add up")
     sources = len(params["shards"])
     appends = tuple(
@@ -210,6 +219,13 @@ def _read_shared_part(state: State) -> LaneState:
         offsets=tuple((epoch, at) for epoch, at in offsets),
         reached=read_int("reached", extra.get("reached", 0)),
     )
+
+
+def _read_runs(saved: list[Any], lanes: int) -> Indices:
+    pairs = (run if isinstance(run, list | tuple) else (run, 1) for run in saved)
+    counts, lengths = zip(*(read_ints("uneven", pair, length=2) for pair in pairs), strict=True)
+    expect(sum(lengths) == lanes, "its counts are those of other lanes")
+    return np.repeat(counts, lengths)
 
 
 def _read_counts(state: State, front: Front, sources: int) -> SourceCounts:
@@ -261,7 +277,7 @@ def _read_apart(state: State, dealer: LaneDealer, checks: bool) -> tuple[Place, 
 
     is_own = _is_own(state.ranks, dealer)
     unknown = set(dealer.counted_lanes if turn or (checks and not is_own) else ())
-    counts, ended = [lanes.front.taken(lane) for lane in range(dealer.lanes)], []
+    counts, ended = lanes.front.counts().tolist(), []
     for partition in _partitions(state):
         behind = min(partition, key=_place)
         taken = [read_ints("taken", pair) for pair in behind["taken"]]
@@ -419,7 +435,7 @@ def with_new_sources(
     arrangement, counts = lanes.arrangement, lanes.counts
     for source in stream._sources[len(lanes.appends) :]:
         assert counts is not None
-        wanted = 1 if stream.lanes else stream._default_lanes(source, 1, 0)
+        wanted = 1 if stream.lanes else stream._default_lanes(source, ranks, workers)
         width = -(-wanted // arrangement.lanes)
         window = source.window or default_window(arrangement.lanes * width, ranks * max(workers, 1))
         widths, windows = (*arrangement.widths, width), (*arrangement.windows, window)
