@@ -2,6 +2,7 @@
 
 import os
 import random
+import weakref
 from collections import Counter
 from functools import partial
 from itertools import count, islice
@@ -46,6 +47,27 @@ class TestOnAnyLayout:
         make = partial(stream_of, [120] * shards, endless=endless)
         job = simulate(make, ranks, 24 // ranks, 3, arranged(make, ranks, workers))
         assert min(map(shards_in, job.steps)) >= min(shards, 10)
+
+    @pytest.mark.parametrize(("shards", "workers"), [(4, 8), (10, 10), (16, 16), (13, 16)])
+    @pytest.mark.parametrize("endless", [False, True])
+    def test_so_does_a_step_that_is_smaller_than_the_lanes(self, shards, workers, endless):
+        make = partial(stream_of, [120] * shards, transform=abs, endless=endless)
+        job = simulate(make, 4, 3 if shards > 4 else 1, 8, arranged(make, 4, workers))
+        assert min(map(shards_in, job.steps)) >= min(shards, 10)
+
+    @settings(max_examples=25)
+    @given(st.integers(1, 25), st.integers(0, 4), st.integers(1, 9), st.integers(0, 99))
+    def test_on_one_rank_a_small_source_repeats_nothing_early(self, shards, workers, weight, seed):
+        rows = -(-100 // shards)
+
+        def make():
+            small, large = stream_of([rows] * shards), stream_of([999] * 40, first=30)
+            return ShardedStream.mix([small, large], [weight, 5])
+
+        state = loader_of(make(), num_workers=workers, seed=seed).state_dict()
+        seen = [row for row in flat(simulate(make, 1, 20, 40, state).batches[0]) if row < 30_000]
+        first = seen[: int(0.94 * rows * shards)]
+        assert len(set(first)) == len(first) < len(seen)
 
     @settings(max_examples=40)
     @given(st.integers(1, 25), st.none() | st.integers(1, 12), *layouts, st.booleans())
@@ -195,6 +217,26 @@ def test_a_process_holds_no_more_samples_than_with_one_lane(options):
     stream = ShardedStream(range(32), lambda _: (Sample() for _ in range(1100)), **options)
     assert sum(islice(loader_of(stream, 32, collate_fn=len), 120)) == 3840
     assert 1000 < alive["most"] <= 1.25 * 1024
+
+
+def test_the_samples_of_a_list_are_let_go_as_they_are_given():
+    alive = weakref.WeakSet()
+
+    def read(_):
+        alive.update(samples := [torch.zeros(()) for _ in range(100)])
+        return samples
+
+    held = [len(alive) for _ in loader_of(ShardedStream(range(20), read), 50, collate_fn=len)]
+    assert held[10] < 600 and max(held) <= 1100
+
+
+def test_a_resume_replays_only_the_lanes_of_the_batch_that_is_due(tmp_path):
+    make = partial(stream_of, [500] * 16, read := Logged(count_up, tmp_path / "read"))
+    first = simulate(make, 1, 4, 100)
+    read.calls()
+    assert sorted(row // 1000 for row in simulate(make, 1, 4, 1, first.states).steps[0]) == sorted(
+        read.calls()
+    )
 
 
 def test_a_loaded_states_window_wins_unless_one_is_given():

@@ -12,8 +12,11 @@ import pytest
 import torch.distributed as dist
 
 from seekloader import DataLoader, DataWarning, ShardedStream, StateError
+from seekloader.orders.dealing import Layout
 from seekloader.ranks.store import Board
-from seekloader.sharded import cursor, lengths, pass_store
+from seekloader.sharded import cursor, lengths, pass_store, saving
+from seekloader.sharded.lane_state import LaneState
+from seekloader.sharded.lanes import Arrangement, Front, LaneDealer, LaneEnds
 from tests.support.ranks import run_ranks
 from tests.support.shards import flat, loader_of, real_rows, samples_of, simulate, stream_of
 from tests.support.states import fields
@@ -97,6 +100,30 @@ def test_from_64_to_4096_ranks_nothing_doubles(kind, monkeypatch):
     few, many = (costs(STREAMS[kind], ranks, monkeypatch) for ranks in (64, 4096))
     assert {name: (few[name], many[name]) for name in few if many[name] > 2 * few[name]} == {}
     assert (few["requests"] > 0) == (kind in ("finite", "shared lanes"))
+
+
+def test_nothing_doubles_once_lanes_have_ended_either():
+    def costs(ranks):
+        """Of a step, and of a state, in a round that has shards for a quarter of the lanes."""
+        dealer, ends = LaneDealer(ranks, Layout(8, ranks), 1), LaneEnds(ranks)
+        for lane in range(ranks // 4, ranks):
+            ends.add(lane, 1000)
+        front = dealer.step(Front(ranks, 999 * ranks), ends).after
+        fields = saving.shared_part(
+            LaneState.blank(Arrangement(ranks, (1,), (16,)), 0, False)._replace(front=front),
+            *(False, None, source()),
+        )
+        return lines_run(partial(dealer.step, front, ends)), len(json.dumps(fields))
+
+    assert all(many <= 2 * few for few, many in zip(costs(64), costs(4096), strict=True))
+
+
+def test_a_state_with_runs_of_equal_lanes_resumes():
+    make = partial(stream_of, [3] * 40 + [30] * 2, lanes=40, shuffle=False)
+    first = simulate(make, 2, 10, 7)
+    assert fields(first.states[0])["extra"]["uneven"] == [[13, 2], [3, 38]]
+    rest = simulate(make, 1, 7, None, first.states)
+    assert sorted(flat(first.steps + rest.steps)) == samples_of([3] * 40 + [30] * 2)
 
 
 def test_real_ranks_read_each_others_posts_only_at_an_epochs_end(monkeypatch):

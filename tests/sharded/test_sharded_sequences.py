@@ -93,6 +93,27 @@ def test_a_mapped_row_may_be_written_to(files):
     assert sorted(np.concatenate(flat(loader_of(stream))).tolist()) == [*range(1, 401)]
 
 
+@pytest.mark.parametrize("arange", [np.arange, torch.arange])
+def test_a_transform_cannot_change_the_array_that_it_gets_rows_of(arange):
+    def negate(row):
+        row *= -1
+        return int(row[0])
+
+    rows = arange(1, 21).reshape(-1, 1)
+    stream = ShardedStream([0], lambda _: rows, transform=negate)
+    assert sorted(flat(loader_of(stream))) == sorted(flat(loader_of(stream))) == [*range(-20, 0)]
+
+
+def test_read_may_fill_one_list_again_for_each_shard():
+    rows = []
+
+    def read(shard):
+        rows[:] = Rows(shard)
+        return rows
+
+    assert sorted(flat(loader_of(stream_of([9, 5, 7], read)))) == samples_of([9, 5, 7])
+
+
 def test_rows_of_another_length_need_an_epochs_end(files):
     def make(length):
         return loader_of(ShardedStream(files, partial(rows_of, length=length)), 4)

@@ -129,9 +129,9 @@ class Lane:
         if index in self._made:
             return self._made[index]
         window, source = self._window(index), self._source
-        row = window.row(index)
         if not (source.transforms or window.runs_code):
-            return window.sample(row)
+            return window.sample(index)
+        row = window.row(index)
         if seed is not None:
             seed(derive_key(window.visit.key, "sample", row))
         doing = "reading"
@@ -168,7 +168,10 @@ class Lane:
             self._reader.close()
 
     def _window(self, index: int) -> Window:
-        return next(window for window in self._windows if index < window.indices.stop)
+        for window in self._windows:
+            if index < window.indices.stop:
+                return window
+        raise AssertionError("The lane has not been read so far.")
 
     def _sample(self, index: int) -> Any:
         if index in self._fetched:
@@ -176,10 +179,10 @@ class Lane:
             if error is not None:
                 raise error
             return sample
-        row = (window := self._window(index)).row(index)
+        window = self._window(index)
         if self._source.trace is not None:
-            self._source.trace.taking(window.visit.shard, row)
-        return window.sample(row)
+            self._source.trace.taking(window.visit.shard, window.row(index))
+        return window.sample(index)
 
     def _read_in_thread(self, shard_name: str) -> WindowRead | None:
         """The name is for the pool's messages. It gives None only once the lane is closed."""

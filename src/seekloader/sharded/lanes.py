@@ -41,7 +41,8 @@ class Arrangement(NamedTuple):
     widths: tuple[int, ...]
     """How many lanes each source has for each of `lanes`, which takes from them in turn.
 
-    It lets each source of a mixture have as many lanes as it would have alone.
+    It lets each source of a mixture have as many lanes as it would have alone. Chance decides which
+    of `lanes` gives a source's next sample, so the fewer they are, the later one of them repeats.
     """
     windows: tuple[int, ...]
     has_parts: bool = True
@@ -101,8 +102,10 @@ class Part(NamedTuple):
     stride: int
     """The shares that a lane has in all. To step by it gives each lane evenly spaced rows."""
 
-    def has(self, row: int) -> bool:
-        return self.start <= row * self.stride % self.period < self.stop
+    def among(self, rows: Indices) -> Indices:
+        shares = rows % self.period * self.stride % self.period
+        own: Indices = rows[(self.start <= shares) & (shares < self.stop)]
+        return own
 
     def within(self, size: int) -> range:
         """For a shard whose size is known. Without shuffling, lanes in turn keep its order."""
@@ -126,8 +129,9 @@ class ShardVisit(NamedTuple):
         rows = np.arange(size)
         if self.shuffle and size > 1:
             rows = permute(rows, size, derive_key(self.key, start))
-        order: list[int] = (rows + start).tolist()
-        return order if self.part is None else list(filter(self.part.has, order))
+        rows += start
+        order: list[int] = (rows if self.part is None else self.part.among(rows)).tolist()
+        return order
 
     def rows(self, places: range, size: int) -> list[int]:
         """The rows at some places of a sequence of `size`, which is shuffled whole."""
@@ -144,7 +148,7 @@ class _Lap(NamedTuple):
     """How the shards of a lap lie in its slots.
 
     After the `whole` ones, the rest lie in a line that is cut into one equal stretch for each lane.
-    A stretch takes up to three slots. If it is longer than a shard, lanes are in different ones.
+    A stretch takes up to three slots. Neighbouring lanes are in different shards.
     """
 
     shards: int
@@ -169,6 +173,11 @@ class _Lap(NamedTuple):
         common = math.gcd(self.shards - self.whole, lanes)
         period, stride = lanes // common, (self.shards - self.whole) // common
         piece, stretch = divmod(slot - self.whole, lanes)
+        if self.shards < lanes:  # A step may take from only a few lanes, which are neighbours.
+            number, shard = divmod(stretch, self.shards)
+            if number == lanes // self.shards:  # Only some shards begin one stretch more.
+                shard = shard * self.shards // (lanes % self.shards)
+            stretch = -(-shard * lanes // self.shards) + number
         shard = stretch * stride // period + piece
         first = stretch * stride - shard * period
         start, stop = max(first, 0), min(first + stride, period)

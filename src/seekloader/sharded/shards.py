@@ -106,9 +106,12 @@ def is_sequence(samples: Any) -> bool:
 
 
 def row_of(samples: Any, row: int) -> Any:
-    """A mapped file's row is copied, so that it is read here and now, and may be written to."""
+    """An array's row is copied: it is read here and now, may be written to, and travels alone."""
     sample = samples[row]
-    return np.array(sample) if isinstance(sample, np.memmap) else sample
+    if type(samples) is torch.Tensor:
+        return sample.clone()
+    is_view = isinstance(sample, np.memmap) or type(samples) is type(sample) is np.ndarray
+    return np.array(sample) if is_view else sample
 
 
 def name_of(shard: Any, depth: int = _DEPTH, whole: bool = False) -> str:

@@ -1,6 +1,5 @@
 """Streams that are read shard by shard, and so resume at once on any layout."""
 
-import math
 import operator
 import reprlib
 import sys
@@ -185,7 +184,8 @@ class ShardedStream(IterableDataset[Any]):
                 f"{max(each)} lanes are too many for {ranks} rank(s): a stream may have at most "
                 f"{MAX_LANES_A_RANK} for each rank, and {MAX_LANES} in all. Pass fewer as lanes=."
             )
-        lanes, readers = math.gcd(*each), ranks * max(workers, 1)
+        is_mixed, readers = isinstance(self, MixedStream), ranks * max(workers, 1)
+        lanes = ranks if is_mixed and not self.lanes else each[0]
         pairs = zip(self._sources, each, strict=True)
         windows = tuple(one.window or default_window(n, readers, one.held) for one, n in pairs)
         return Arrangement(lanes, tuple(own // lanes for own in each), windows)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -60,40 +59,42 @@ class Extent(NamedTuple):
         return behind.known <= ahead.first
 
 
+class _Anchors(NamedTuple):
+    within: Anchor
+    after: Anchor
+    """Once the whole window has been taken."""
+
+
 class Window:
-    """Samples of one shard that are shuffled together. `rows` are those read for it."""
+    """Samples of one shard that are shuffled together, and their rows, in that order."""
 
     runs_code = False
     """Whether to get a sample calls the user's code."""
 
     def __init__(
-        self, visit: ShardVisit, rows: range, samples: Any, indices: range, anchors: "_Anchors"
+        self, visit: ShardVisit, rows: Any, samples: Any, indices: range, anchors: _Anchors
     ) -> None:
         self.visit, self._rows, self._samples, self._anchors = visit, rows, samples, anchors
         self.indices = indices
         """Its place in the lane."""
         self._released = 0
 
-    @cached_property
-    def _order(self) -> list[int]:
-        return self.visit.window(self._rows.start, len(self._rows))
-
     def row(self, index: int) -> int:
         """The place in the shard of the lane's sample `index`."""
-        return self._order[index - self.indices.start]
+        row: int = self._rows[index - self.indices.start]
+        return row
 
-    def sample(self, row: int) -> Any:
-        return self._samples[row]
+    def sample(self, index: int) -> Any:
+        return self._samples[index - self.indices.start]
 
     def anchor(self, taken: int) -> Anchor:
         return self._anchors.after if taken == self.indices.stop else self._anchors.within
 
     def release(self, floor: int) -> None:
         """Let the samples before `floor` go."""
-        if (count := floor - self.indices.start) > self._released:
-            for row in self._order[self._released : count]:
-                del self._samples[row]
-            self._released = count
+        if (more := floor - self.indices.start - self._released) > 0:
+            self._samples[self._released : self._released + more] = [None] * more
+            self._released += more
 
 
 class _SequenceWindow(Window):
@@ -102,7 +103,7 @@ class _SequenceWindow(Window):
     _block: tuple[int, list[int]] = (-1, [])
 
     def __init__(
-        self, visit: ShardVisit, rows: range, samples: Any, indices: range, anchors: "_Anchors"
+        self, visit: ShardVisit, rows: range, samples: Any, indices: range, anchors: _Anchors
     ) -> None:
         super().__init__(visit, rows, samples, indices, anchors)
         self._size, self.runs_code = len(samples), type(samples) not in _PLAIN_SEQUENCES
@@ -110,24 +111,16 @@ class _SequenceWindow(Window):
     def row(self, index: int) -> int:
         number, place = divmod(index - self.indices.start, _BLOCK)
         if self._block[0] != number:
-            self._block = (
-                number,
-                self.visit.rows(self._rows[number * _BLOCK :][:_BLOCK], self._size),
-            )
+            places = self._rows[number * _BLOCK :][:_BLOCK]
+            self._block = number, self.visit.rows(places, self._size)
         return self._block[1][place]
 
-    def sample(self, row: int) -> Any:
-        return row_of(self._samples, row)
+    def sample(self, index: int) -> Any:
+        return row_of(self._samples, self.row(index))
 
     def release(self, floor: int) -> None:
         if floor >= self.indices.stop:
             self._samples = None
-
-
-class _Anchors(NamedTuple):
-    within: Anchor
-    after: Anchor
-    """Once the whole window has been taken."""
 
 
 class WindowRead(NamedTuple):
@@ -160,11 +153,6 @@ class _OpenShard:
         self.first = Fingerprint()  # of that one, as it came
         self.seen = Fingerprint()  # of this lane's rows before it
         self.seconds = 0.0  # spent on the window that is being read
-
-    def own(self, count: int) -> dict[int, Any]:
-        """This lane's among the first `count` that are waiting, by row."""
-        part, rows = self.visit.part, enumerate(self.waiting[:count], self.start)
-        return dict(rows) if part is None else {row: one for row, one in rows if part.has(row)}
 
 
 class LaneSource(NamedTuple):
@@ -294,19 +282,20 @@ class WindowReader:
         expected, size, before = shard.expected, self._source.window, shard.seen.rows
         if shard.waiting:
             self._check_unchanged(shard)
-        rows = range(shard.start, shard.start + min(len(shard.waiting), size))
-        samples, last = shard.own(size), len(shard.waiting) <= size
-        start = fingerprint(shard.waiting[:size] if shard.visit.part else (), whole=True)
-        for sample in samples.values():
-            shard.seen = shard.seen.then(fingerprint([sample], whole=True))
+        count, last = min(len(shard.waiting), size), len(shard.waiting) <= size
+        rows, waiting, first = shard.visit.window(shard.start, count), shard.waiting, shard.start
+        start = fingerprint(waiting[:size] if shard.visit.part and not first else (), whole=True)
+        for row in sorted(rows):
+            shard.seen = shard.seen.then(fingerprint([waiting[row - first]], whole=True))
         seen, digest = shard.seen.rows, shard.seen.discrete ^ shard.seen.floats
         if before < expected.seen and (last or seen >= expected.seen):
             self._check(shard, (seen, digest) == (expected.seen, expected.fingerprint))
-        indices = range(self._known, self._known + len(samples))
-        cut = 1 + rows.stop - seen if last and broken else 0
+        indices = range(self._known, self._known + len(rows))
+        cut = 1 + first + count - seen if last and broken else 0
         within = Anchor(expected.first, expected.slot, seen, digest, shard.size, cut)
         anchors = _Anchors(within, self._after(shard, indices) if last else within)
-        shard.start, shard.waiting = rows.stop, shard.waiting[size:]
+        samples = [waiting[row - first] for row in rows]
+        shard.start, shard.waiting = first + count, waiting[size:]
         if shard.waiting:
             shard.first = _contents(shard.waiting[0])
         return Window(shard.visit, rows, samples, indices, anchors), start.discrete or start.floats
@@ -326,7 +315,11 @@ class WindowReader:
         indices = range(self._known, self._known + len(places))
         within = Anchor(expected.first, expected.slot, len(places), digest, shard.size)
         anchors = _Anchors(within, self._after(shard, indices))
-        return _SequenceWindow(shard.visit, places, samples, indices, anchors), digest
+        if type(samples) not in (list, tuple):
+            return _SequenceWindow(shard.visit, places, samples, indices, anchors), digest
+        # The list itself is let go, so that its samples can be, and `read` may fill it again.
+        rows = shard.visit.rows(places, size)
+        return Window(shard.visit, rows, [samples[row] for row in rows], indices, anchors), digest
 
     def _after(self, shard: _OpenShard, last: range) -> Anchor:
         return Anchor(last.stop, shard.expected.slot + self._source.order.lanes)
@@ -353,7 +346,8 @@ class WindowReader:
         source, name = self._source, self._source.name(shard.visit)
         where = f"while reading shard {name!r}, after {shard.start + len(shard.waiting)} samples"
         # Without these, nothing tells where the saved run stood.
-        if shard.seen.rows + len(shard.own(source.window + 1)) < shard.expected.seen:
+        own = shard.visit.window(shard.start, len(shard.waiting))
+        if shard.seen.rows + len(own) < shard.expected.seen:
             raise explain(error, f"{where}; the saved run had read {shard.expected.seen}")
         fault = source.fault(f"the rest of shard {name!r}", error, where)
         self._broken.add(shard.visit.shard)
