@@ -393,3 +393,8 @@ def test_arguments_are_checked():
         next(iter(loader_of(stream_of(SIZES, endless=True), ranks=2, shard=False)))
     with pytest.raises(TypeError, match="no length"):
         len(loader_of(stream_of(SIZES)))
+
+
+def test_a_rank_without_a_sample_pads_with_one_whose_transform_does_not_fail():
+    make = partial(stream_of, [3], transform=lambda row: row // (row == 2), lanes=1, shuffle=False)
+    assert simulate(make, 2, 3, max_errors=2).steps == [[2]]

@@ -114,6 +114,25 @@ def test_read_may_fill_one_list_again_for_each_shard():
     assert sorted(flat(loader_of(stream_of([9, 5, 7], read)))) == samples_of([9, 5, 7])
 
 
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_an_array_that_read_fills_again_is_refused(zeros):
+    rows = zeros((5, 2))
+
+    def read(shard):
+        rows[:] = shard
+        return rows[:4]
+
+    with pytest.raises(ValueError, match="return a new array for each"):
+        next(iter(loader_of(ShardedStream(range(3), read), max_errors=5)))
+
+
+@pytest.mark.parametrize(("module", "make"), [("pandas", "DataFrame"), ("pyarrow", "table")])
+def test_a_table_whose_items_are_columns_is_refused(module, make):
+    table = getattr(pytest.importorskip(module), make)({"a": [1], "b": [2]})
+    with pytest.raises(TypeError, match="whose items are its columns"):
+        list(loader_of(ShardedStream([0], lambda _: table)))
+
+
 def test_rows_of_another_length_need_an_epochs_end(files):
     def make(length):
         return loader_of(ShardedStream(files, partial(rows_of, length=length)), 4)
@@ -160,6 +179,10 @@ class SizedStream(torch.utils.data.IterableDataset):
         return iter(self.rows)
 
 
+class WithoutItems(torch.utils.data.Dataset):
+    __init__, __len__, __iter__ = SizedStream.__init__, SizedStream.__len__, SizedStream.__iter__
+
+
 class ByLabel(Rows):
     """As a Series of pandas, which is indexed by its labels."""
 
@@ -172,6 +195,6 @@ class ByLabel(Rows):
         return iter(range(len(self)))
 
 
-@pytest.mark.parametrize("read", [SizedStream, ByLabel])
+@pytest.mark.parametrize("read", [SizedStream, WithoutItems, ByLabel])
 def test_what_only_looks_like_one_is_iterated_over(read):
     assert sorted(flat(loader_of(stream_of([9], read)))) == [*range(9)]

@@ -430,10 +430,10 @@ def _lowest(counts: Indices, room: Indices, partitions: int, most: int) -> Indic
         return gains
 
     going = room > 0
-    top = counts.max(0, where=going, initial=0)
+    top = (counts * going).max(0)
     level = np.where(going, counts, top).min(0) + most // np.maximum(going.sum(0), 1)
     top += most // np.maximum((room >= most).sum(0), 1) + 1  # The level need be no higher.
-    for bit in reversed(range(int((top - level).max(where=going.any(0), initial=0)).bit_length())):
+    for bit in reversed(range(int(((top - level) * going.any(0)).max()).bit_length())):
         level += (below(level + 2**bit).sum(0) <= most) * 2**bit
     gains = below(level)
     more = below(level + 1) - gains

@@ -248,11 +248,15 @@ class _Batcher:
             self._seeder.seed(-1)
             for source in self._stream._sources:
                 for shard in reversed(source.shards):
+                    # The rank whose shard or sample it is will report any error.
                     try:
                         for sample in source.open(shard):
-                            for transform in transforms_of(source, self._options):
-                                sample = transform(sample)
-                            return sample
-                    except Exception as error:  # The rank that reads the shard will report it.
+                            try:
+                                for transform in transforms_of(source, self._options):
+                                    sample = transform(sample)
+                                return sample
+                            except Exception as error:
+                                failure = error
+                    except Exception as error:
                         failure = error
         raise failure

@@ -242,6 +242,7 @@ class LaneReader(Reader):
             has_sequences=arrangement.has_parts,
             max_errors=settings.max_errors,
             trace=CrashTrace(crashes, number) if any(crashes) else None,
+            latest=[],
         )
 
     def _prepare(self, ask: LaneRequest) -> None:

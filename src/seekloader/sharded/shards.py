@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from seekloader.errors import START_OVER, StateError
 from seekloader.objects.tables import without_shared_folder
@@ -23,6 +23,7 @@ from seekloader.orders.keys import derive_key
 _ITEMS, _DEPTH, _TEXT = 8, 3, 1024
 _PARTS, _FOLDERS = 24, 12
 _NUMBERS_SHOWN = 256
+_TABLE_PROTOCOLS = ("__dataframe__", "__arrow_c_stream__")
 _NUMBERS = (int, float, range, slice, np.generic, type(None))
 
 
@@ -63,6 +64,12 @@ class ShardList:
         samples = self.read(shard)
         if isinstance(samples, str | bytes | Mapping) or samples is None:
             raise TypeError(f"read must yield samples, but returned a {type(samples).__name__}")
+        kind = type(samples)
+        if hasattr(kind, "columns") and any(hasattr(kind, name) for name in _TABLE_PROTOCOLS):
+            raise TypeError(
+                f"read returned a {kind.__name__}, whose items are its columns. Return its rows: "
+                'to_pylist() gives those of Arrow, and to_dict("records") those of pandas'
+            )
         return samples
 
     def all_empty(self) -> ValueError:
@@ -102,7 +109,8 @@ def is_sequence(samples: Any) -> bool:
     kind = type(samples)
     if issubclass(kind, IterableDataset | Iterator) or hasattr(kind, "keys"):
         return False
-    return hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+    has_items = getattr(kind, "__getitem__", None) not in (None, Dataset.__getitem__)
+    return has_items and hasattr(kind, "__len__")
 
 
 def row_of(samples: Any, row: int) -> Any:

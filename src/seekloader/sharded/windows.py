@@ -1,6 +1,7 @@
 """Reading one lane's shards from an anchor on, a window at a time."""
 
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
@@ -122,6 +123,12 @@ class _SequenceWindow(Window):
         if floor >= self.indices.stop:
             self._samples = None
 
+    def has_changed(self) -> bool:
+        """Whether it is an array that no longer holds what it did."""
+        if self.runs_code or (samples := self._samples) is None:
+            return False
+        return _digest(samples) != self._anchors.within.fingerprint
+
 
 class WindowRead(NamedTuple):
     """What reading one window has found."""
@@ -166,6 +173,8 @@ class LaneSource(NamedTuple):
     has_sequences: bool
     max_errors: int
     trace: CrashTrace | None
+    latest: list[weakref.ref[_SequenceWindow]]
+    """The sequence that any of them has opened last, once there is one."""
 
     def name(self, visit: ShardVisit) -> str:
         return name_of(self.shards.shards[visit.shard])
@@ -301,14 +310,15 @@ class WindowReader:
         return Window(shard.visit, rows, samples, indices, anchors), start.discrete or start.floats
 
     def _whole(self, shard: _OpenShard) -> tuple[Window, int]:
-        """Only arrays and lists are looked into: to ask any other for a row may cost a read."""
         expected, samples, part = shard.expected, shard.samples, shard.visit.part
-        shard.start = size = len(samples)
-        some = samples if type(samples) in _PLAIN_SEQUENCES else ()
-        if isinstance(some, list | tuple):  # Of any other, it takes three rows.
-            some = [some[:: size // _CHECKED + 1]]
-        found = fingerprint(some, whole=True)
-        digest = derive_key(size, found.discrete, found.floats) % 2**32
+        shard.start, digest = (size := len(samples)), _digest(samples)
+        earlier = self._source.latest[0]() if self._source.latest else None
+        if earlier is not None and earlier.has_changed():
+            raise _Refilled(
+                f"The array that read returned for shard {self._source.name(earlier.visit)!r} has "
+                f"changed by the time that {self._source.name(shard.visit)!r} is read. Several "
+                "shards are open at once, so return a new array for each."
+            )
         places = range(size) if part is None else part.within(size)
         if expected.seen:
             self._check(shard, (len(places), digest) == (expected.seen, expected.fingerprint))
@@ -316,7 +326,9 @@ class WindowReader:
         within = Anchor(expected.first, expected.slot, len(places), digest, shard.size)
         anchors = _Anchors(within, self._after(shard, indices))
         if type(samples) not in (list, tuple):
-            return _SequenceWindow(shard.visit, places, samples, indices, anchors), digest
+            window = _SequenceWindow(shard.visit, places, samples, indices, anchors)
+            self._source.latest[:] = [weakref.ref(window)]
+            return window, digest
         # The list itself is let go, so that its samples can be, and `read` may fill it again.
         rows = shard.visit.rows(places, size)
         return Window(shard.visit, rows, [samples[row] for row in rows], indices, anchors), digest
@@ -364,6 +376,15 @@ class WindowReader:
                 "which may repeat or lose samples of it, call "
                 "loader.seek(loader.epoch, loader.position)."
             )
+
+
+def _digest(samples: Any) -> int:
+    """Only arrays and lists are looked into: to ask any other for a row may cost a read."""
+    some = samples if type(samples) in _PLAIN_SEQUENCES else ()
+    if isinstance(some, list | tuple):  # Of any other, it takes three rows.
+        some = [some[:: len(some) // _CHECKED + 1]]
+    found = fingerprint(some, whole=True)
+    return derive_key(len(samples), found.discrete, found.floats) % 2**32
 
 
 def _contents(sample: Any) -> Fingerprint:
