@@ -16,7 +16,7 @@ from seekloader.seeding.rng import PrivateStreams, Seeder
 from seekloader.sharded.faults import CrashTrace, Fault
 from seekloader.sharded.lanes import ShardOrder, ShardVisit
 from seekloader.sharded.shards import ShardList, file_size, is_sequence, name_of, row_of
-from seekloader.sources.fingerprints import Fingerprint, fingerprint
+from seekloader.sources.fingerprints import Fingerprint, fingerprint, unmasked_fingerprint
 from seekloader.workers.failures import explain, over_budget
 
 _SLOW = 0.1  # seconds for a window
@@ -159,6 +159,7 @@ class _OpenShard:
         self.waiting: list[Any] = []
         self.first = Fingerprint()  # of that one, as it came
         self.seen = Fingerprint()  # of this lane's rows before it
+        self.unmasked = Fingerprint()  # likewise, as an earlier release may have saved it
         self.seconds = 0.0  # spent on the window that is being read
 
 
@@ -295,10 +296,14 @@ class WindowReader:
         rows, waiting, first = shard.visit.window(shard.start, count), shard.waiting, shard.start
         start = fingerprint(waiting[:size] if shard.visit.part and not first else (), whole=True)
         for row in sorted(rows):
-            shard.seen = shard.seen.then(fingerprint([waiting[row - first]], whole=True))
+            sample = [waiting[row - first]]
+            shard.seen = shard.seen.then(found := fingerprint(sample, whole=True))
+            if before < expected.seen:
+                shard.unmasked = shard.unmasked.then(unmasked_fingerprint(sample, True) or found)
         seen, digest = shard.seen.rows, shard.seen.discrete ^ shard.seen.floats
         if before < expected.seen and (last or seen >= expected.seen):
-            self._check(shard, (seen, digest) == (expected.seen, expected.fingerprint))
+            digests = digest, shard.unmasked.discrete ^ shard.unmasked.floats
+            self._check(shard, seen == expected.seen and expected.fingerprint in digests)
         indices = range(self._known, self._known + len(rows))
         cut = 1 + first + count - seen if last and broken else 0
         within = Anchor(expected.first, expected.slot, seen, digest, shard.size, cut)

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seekloader.packing.unmasked import MASKED, unmasked
+
 _ITEMS, _ELEMENTS, _FIELDS, _DEPTH = 8, 256, 32, 5
 _LOW, _WHOLE = 2**32 - 1, 2**32
 _MOST_PARTS, _MOST_BYTES, _BLOCK = 4096, 2**16, 64
@@ -49,7 +51,16 @@ def without_floats(prints: Iterable[Fingerprint]) -> list[tuple[int, int]]:
 
 def fingerprint(rows: Sequence[Any], whole: bool = False) -> Fingerprint:
     """From the first, middle and last rows: the `whole` of each, or a bounded part."""
-    count, parts = len(rows), _Parts(whole)
+    return _fingerprint(rows, _Parts(whole))
+
+
+def unmasked_fingerprint(rows: Sequence[Any], whole: bool) -> Fingerprint | None:
+    """As in the releases whose packs ignored masks. None if no such pack is alive."""
+    return _fingerprint(rows, _UnmaskedParts(whole)) if MASKED else None
+
+
+def _fingerprint(rows: Sequence[Any], parts: "_Parts") -> Fingerprint:
+    count = len(rows)
     parts.read(rows if count <= 3 else (rows[0], rows[count // 2], rows[-1]), _DEPTH)
     floats = crc32(b"".join(parts.floats)) | parts.widened
     return Fingerprint(count, crc32(b",".join(parts.discrete)), floats)
@@ -195,6 +206,13 @@ class _Parts:
             with suppress(TypeError, ValueError):
                 return np.asarray(value)
         return None
+
+
+class _UnmaskedParts(_Parts):
+    __slots__ = ()
+
+    def _of_tensor(self, tensor: Tensor) -> Any:
+        return super()._of_tensor(tensor) if (labels := unmasked(tensor)) is None else labels
 
 
 def _spread(values: Any, most: int) -> Any:

@@ -21,6 +21,7 @@ from seekloader.sources.fingerprints import (
     fingerprint,
     row_fingerprints,
     thin_fingerprint,
+    unmasked_fingerprint,
 )
 from seekloader.streams.attributes import AttributeLog
 from seekloader.streams.collating import Collator, deal_rows
@@ -143,6 +144,8 @@ class ChunkIterator:
         is_bounded = spec.layout is not None and not in_worker
         self.recent: deque[RawChunk] = deque(maxlen=self.depth if is_bounded else None)
         """The chunks that the loop may not have had yet, to be recut if the batch size changes."""
+        self.unmasked: deque[tuple[int, Fingerprint]] = deque(maxlen=self.depth + 1)
+        """Recent chunks' numbers and fingerprints, as an earlier release may have saved them."""
         self.full_print: FullPrint | None = None
         self._thins = spec.thins
         self.first_saved: DatasetState | None = None
@@ -229,6 +232,11 @@ class ChunkIterator:
 
     def fingerprints_ahead(self) -> tuple[Fingerprint, ...]:
         return tuple(map(_FINGERPRINT, self.ahead))
+
+    def as_unmasked(self, *chunks: Chunk) -> tuple[Fingerprint, ...]:
+        """The fingerprints of recent chunks, if packs had ignored their documents' masks."""
+        known = dict(self.unmasked)
+        return tuple(known.get(chunk.number, chunk.fingerprint) for chunk in chunks)
 
     def front(self) -> Fingerprint:
         """One fingerprint for all the chunks that have been read ahead."""
@@ -330,6 +338,8 @@ class ChunkIterator:
         if len(self.head) < _ROWS_AHEAD:
             self.head += row_fingerprints(rows[: _ROWS_AHEAD - len(self.head)])
         found = self._fingerprint(rows, count)  # before collate_fn, which may change the rows
+        if earlier := unmasked_fingerprint(rows, self.spec.whole):
+            self.unmasked.append((count, earlier))
         if count == FULL_PRINTS:
             is_worth_it = len(rows) >= _LEAST_THINNED and thin_fingerprint(rows) is not None
             self._thins = self.spec.thins and is_worth_it

@@ -71,8 +71,10 @@ class StreamOpener:
         if self._carries and self._holds != Carryover():
             self._load_fresh()
 
-    def resume(self, spec: ChunkSpec, state: ReaderState, warnings: Warnings) -> ChunkIterator:
-        """An iterator in mid-pass, which has been checked against the state's fingerprints."""
+    def resume(
+        self, spec: ChunkSpec, state: ReaderState, warnings: Warnings
+    ) -> tuple[ChunkIterator, ReaderState]:
+        """An iterator in mid-pass, checked against `state`, and the state to go on from."""
 
         def begin(attempt: int) -> ChunkIterator:
             if attempt:
@@ -90,14 +92,14 @@ class StreamOpener:
         self.close()
         if (chunks := by_state(trial, self.traits, state, warnings)) is None:
             end_trial()
-            chunks = by_replay(begin, state, self.log, warnings)
+            chunks, state = by_replay(begin, state, self.log, warnings)
         else:
             if state.carryover.saved is not None:
                 self._state_before = None  # The state that this pass began in is not at hand.
             if chunks.front() != state.opening:
                 self._resumed_with = _Front.of(chunks)
         self._passes = state.carryover.passes + 1
-        return chunks
+        return chunks, state
 
     def begin(
         self, spec: ChunkSpec, carryover: Carryover, unwanted: int, resumed: bool = False

@@ -147,7 +147,7 @@ class StreamReader(Reader):
         chunks, sample = self._unpause(spec, state, unwanted), None
         is_start = not (state.chunks or state.ahead)
         if chunks is None and not is_start:
-            chunks = opener.resume(spec, state, warnings)
+            chunks, state = opener.resume(spec, state, warnings)
         elif chunks is None:
             chunks = opener.begin(spec, state.carryover, unwanted - 1)
             if spec.compares and info and info.num_workers > 1:
@@ -222,6 +222,8 @@ class StreamReader(Reader):
         chunks, opener, warnings = running.chunks, self.opener, tuple(running.warnings)
         carryover, opening = running.state.carryover, running.state.opening
         last = task.state._replace(carryover=carryover, opening=opening)
+        if last.chunks == running.state.chunks:  # A replay may have renewed its fingerprints.
+            last = last._replace(past=running.state.past)
         rows, batch, report = Recutter(chunks, last, task.layout, opener.log), None, BatchReport()
         own = rows.next_slice()
         while own is not None and not rows.is_stuck:

@@ -5,6 +5,7 @@ import pickle
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import reduce
 
 from torch.utils.data import get_worker_info
 
@@ -181,24 +182,31 @@ def by_replay(
     state: ReaderState,
     log: ReplayLog,
     warnings: Warnings,
-) -> ChunkIterator:
-    """`begin(attempt)` starts a pass. A dataset may count its passes, so we try a few."""
+) -> tuple[ChunkIterator, ReaderState]:
+    """`begin(attempt)` starts a pass. A dataset may count its passes, so we try a few.
+
+    Returns it at `state`, and that state with the fingerprints to go on from.
+    """
     carryover, name, epoch = state.carryover, "", 0
     for attempt in range(carryover.passes + 1):
         chunks = begin(attempt)
         name, epoch = chunks.traits.name, chunks.spec.epoch
-        if (past := _replay(chunks, state, log)) is not None:
+        opening = chunks.fill(state.chunks).front()
+        if (pasts := _replay(chunks, state, log)) is not None:
+            past, unmasked = pasts
             found = (past, *chunks.fingerprints_ahead()[: len(state.ahead)])
             expected = (state.past, *state.ahead)[: len(found)]
             if found == expected:
-                return chunks
+                return chunks, state
+            if (unmasked, *chunks.as_unmasked(*chunks.ahead))[: len(found)] == expected:
+                return chunks, state._replace(opening=opening, past=past, ahead=found[1:])
             if state.has_identifiers and without_floats(found) == without_floats(expected):
                 text = (
                     f"{name} gives the integers and text of the saved run again, but other floats. "
                     "They are taken for the same rows, with noise that is not seeded."
                 )
                 warnings.append(("noise", text))
-                return chunks
+                return chunks, state
         if attempt == carryover.passes or chunks.stateful:
             chunks.close()
             break
@@ -215,18 +223,25 @@ def by_replay(
     )
 
 
-def _replay(chunks: ChunkIterator, state: ReaderState, log: ReplayLog) -> Fingerprint | None:
-    """The fingerprint of the chunks up to `state`. None once they are plainly other ones."""
-    past, front = Fingerprint(), chunks.fill(state.chunks).front()
-    alike = front == state.opening or (
+def _replay(
+    chunks: ChunkIterator, state: ReaderState, log: ReplayLog
+) -> tuple[Fingerprint, Fingerprint] | None:
+    """The fingerprint of the chunks up to `state`, and their unmasked one.
+
+    None once they are plainly other ones.
+    """
+    past = unmasked = Fingerprint()
+    front = chunks.front()
+    earlier = reduce(Fingerprint.then, chunks.as_unmasked(*chunks.ahead), Fingerprint())
+    alike = state.opening in (front, earlier) or (
         state.has_identifiers and front.discrete == state.opening.discrete
     )
     if front.rows == state.opening.rows and not alike:
         return None
     while chunks.ahead and chunks.ahead[0].number <= state.chunks:
         chunk = chunks.pop(state.chunks)
-        past = past.then(chunk.fingerprint)
+        past, unmasked = past.then(chunk.fingerprint), unmasked.then(*chunks.as_unmasked(chunk))
         log(chunk.number, state.chunks)
     if chunks.error is not None and past.rows < state.past.rows:
         raise chunks.error
-    return past
+    return past, unmasked
