@@ -87,7 +87,7 @@ def thin_fingerprint(rows: Sequence[Any]) -> Fingerprint | None:
             try:
                 if (size := value.nbytes) > _THIN_BYTES:
                     return None
-                found = adler32(value.numpy())
+                found = adler32(value.numpy())  # type: ignore[arg-type]  # It is a buffer.
             except (TypeError, ValueError, RuntimeError):  # It has no plain bytes in a row.
                 return None
             if value.is_floating_point():
