@@ -1,7 +1,7 @@
 """Passes that are left early, looks at a batch, and errors that the loop moves on from."""
 
 import random
-from itertools import count, islice
+from itertools import count, islice, product
 
 import pytest
 import torch
@@ -39,6 +39,20 @@ class KeepsItsPlace(streams.Endless):
     state_dict = load_state_dict = None
 
 
+class Packs(streams.Plain):
+    """Takes from a list that it replaces for each document."""
+
+    def __init__(self, size):
+        self.tokens, self.document = [], 0
+
+    def __iter__(self):
+        while True:
+            while not self.tokens:
+                self.document += 1
+                self.tokens = [10 * self.document + n for n in range(self.document % 5)]
+            yield self.tokens.pop(0)
+
+
 def chain(size):
     return streams.Continues(10) + streams.Continues(size - 10, 10)
 
@@ -46,7 +60,7 @@ def chain(size):
 AS_TORCH = [
     *(streams.Plain, streams.Continues, streams.Endless, HeavyEndless, EndlessIterator),
     *(streams.Lags, streams.Restarts, streams.Sticky, streams.OwnIterator, CountsStarts),
-    *(streams.StatefulIterator, streams.CountsPasses, KeepsItsPlace, chain),
+    *(streams.StatefulIterator, streams.CountsPasses, KeepsItsPlace, Packs, chain),
 ]
 
 
@@ -57,7 +71,7 @@ def test_after_a_break_a_stream_goes_on_or_starts_over_as_under_torch(stream):
         assert take(ours, steps) == take(theirs, steps)
 
 
-@pytest.mark.parametrize("stream", [each for each in AS_TORCH if each is not chain])
+@pytest.mark.parametrize("stream", AS_TORCH)
 @pytest.mark.parametrize("seed", range(3))
 def test_so_it_does_if_the_batch_size_changes(stream, seed):
     def read(loader):
@@ -70,13 +84,74 @@ def test_so_it_does_if_the_batch_size_changes(stream, seed):
     assert [*read(DataLoader(stream(60), 4))] == [*read(data.DataLoader(stream(60), 4))]
 
 
-def test_a_stream_that_starts_over_in_part_loses_no_rows_to_a_break_after_a_new_size():
-    loader = DataLoader(chain(30), 4)
-    take(batches := iter(loader), 3)
+@pytest.mark.parametrize("steps", [2, 3, 100])
+def test_a_stream_that_starts_over_in_part_goes_on_after_a_new_size_and_a_break(steps):
+    loader = DataLoader(chain(999), 4)
+    take(batches := iter(loader), steps)
     loader.batch_size = 3
-    assert take(batches, 1) == [[12, 13, 14]]
-    # Its second part goes on from the last batch of the first size.
-    assert flat(take(loader)) == [*range(10), *range(12, 30)]
+    [[*_, last]] = take(batches, 1)
+    assert last == 4 * steps + 2
+    assert flat(take(loader)) == [*range(10), *range(last + 1, 999)]
+
+
+class HoldsAnIterator(streams.Plain):
+    def __init__(self, size):
+        self.numbers = count()
+
+    def __iter__(self):
+        return (number for number in self.numbers)
+
+
+class UsesUpAList(streams.Plain):
+    def __init__(self, size):
+        self.left = list(range(size))
+
+    def __iter__(self):
+        while self.left:
+            yield self.left.pop(0)
+
+
+class CountsFiles(streams.Plain):
+    file = 0
+
+    def __iter__(self):
+        while True:
+            yield from range(10 * self.file, 10 * self.file + 10)
+            self.file += 1
+
+
+def test_after_a_restarting_part_a_list_goes_on_too_and_an_iterator_raises():
+    def leave(stream):
+        loader = DataLoader(streams.Plain(5, 100) + stream, 4)
+        take(batches := iter(loader), 3)
+        loader.batch_size = 3
+        assert take(batches, 1) == [[7, 8, 9]]
+        return flat(take(loader, 2))
+
+    assert leave(UsesUpAList(60)) == [*range(100, 105), 10]
+    with pytest.raises(StateError, match="cannot be put back"):
+        leave(HoldsAnIterator(0))
+
+
+@pytest.mark.parametrize("passes", [0, 2])
+@pytest.mark.parametrize(
+    ("stream", "then"),
+    [
+        *product([KeepsItsPlace, CountsStarts, UsesUpAList, CountsFiles], [4, 3]),
+        (HoldsAnIterator, 4),
+    ],
+)
+def test_a_stream_with_no_state_resumes_after_breaks_and_a_look(stream, then, passes):
+    loader, resumed = DataLoader(stream(99), 4), DataLoader(stream(99), 4)
+    for _ in range(passes):
+        take(loader, 4)
+    take(batches := iter(loader), 3)
+    loader.batch_size = then
+    take(batches, 1)
+    resumed.load_state_dict(through_json(loader.state_dict()))
+    expected = take(batches, 3)
+    assert take(resumed, 1) == expected[:1]
+    assert take(resumed, 3) == expected
 
 
 @pytest.mark.parametrize("arguments", [{}, PERSISTENT])

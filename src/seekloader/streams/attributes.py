@@ -228,27 +228,35 @@ class AttributeLog:
         for each in self._iterators:
             each.recording = False
 
+    @property
+    def has_moved(self) -> bool:
+        """Whether the reads so far have changed anything."""
+        return self._first.has_moved(self._seen[-1][1])
+
     def moved_after(self, chunks: int) -> Callable[[], bool] | None:
         """None unless the read that followed these chunks has changed something.
 
-        Otherwise, what tells whether the numbers and text that it changed are as it left them.
+        Otherwise, what tells whether the dataset stands where that read has left it.
         """
         moments = [found for count, found in self._seen if count in (chunks, chunks + 1)]
         if len(moments) < 2:
             return None
         then, later = moments[0], moments[-1]
-        used = any(then.differs(later, key) for key in then.contents)
-        if not used and then.taken == later.taken and then.same_attributes(later):
+        if then.taken != later.taken:
+            return lambda: all(each.taken == taken for each, taken in later.taken.items())
+        if not then.has_moved(later):
             return None
-        changed = [
-            (held, name, value)
-            for held, before, after in zip(
-                self._held, then.attributes, later.attributes, strict=True
-            )
-            for name, value in after.items()
-            if type(value) in (int, str) and before.get(name) is not value
-        ]
-        return lambda: all(same(held.get(name), value) for held, name, value in changed)
+        numbers, sizes = [], []
+        for held, before, after in zip(self._held, then.attributes, later.attributes, strict=True):
+            for name, value in after.items():
+                if type(value) in (int, str) and before.get(name) is not value:
+                    numbers.append((held, name, value))
+                elif type(value) in _CONTAINERS and id(value) in later.contents:
+                    sizes.append((held, name, len(later.contents[id(value)][1])))
+        return lambda: (
+            all(same(held.get(name), value) for held, name, value in numbers)
+            and all(len(held.get(name) or ()) == size for held, name, size in sizes)
+        )
 
     def go_back(self, chunks: int) -> None:
         """What cannot be put back into an iterator makes it raise, if it is read again."""
@@ -274,6 +282,14 @@ class AttributeLog:
             # The pass has made it, and may have read it by another name.
             each.lost |= each not in self._at_start and not each.asked
         self.stop()
+
+    def go_to_start(self, chunks: int) -> bool:
+        """From where `go_back(chunks)` has led, if that can be done."""
+        then = next(found for count, found in self._seen if count == chunks)
+        for each in self._iterators:  # What they gave at first has not been kept.
+            each.lost |= self._seen[-1][1].taken.get(each) != then.taken.get(each)
+        is_on_record = not (self._iterators or self._shrunk)
+        return is_on_record and self._restore(self._first, then, self._now())
 
     def _restore(self, then: "_Moment", latest: "_Moment", now: "_Moment") -> bool:
         """Unless more has changed than these, which would then no longer fit."""
@@ -309,6 +325,10 @@ class _Moment(NamedTuple):
 
     def holds(self, value: Any) -> bool:
         return any(each is value for held in self.attributes for each in held.values())
+
+    def has_moved(self, later: "_Moment") -> bool:
+        used = any(self.differs(later, key) for key in self.contents)
+        return used or self.taken != later.taken or not self.same_attributes(later)
 
     def same_attributes(self, other: "_Moment") -> bool:
         ours, theirs = ([id(v) for h in m.attributes for v in h.values()] for m in (self, other))

@@ -46,6 +46,7 @@ class StreamOpener:
         self._fresh: bytes | None = None  # the dataset's own state before it was ever read
         self._holds: Carryover | None = Carryover()  # None in mid-pass
         self._passes = 0
+        self._remembers = False  # as a pass that was left early has shown
         self._resumed_with: _Front | None = None
         self._size = 0  # of the latest iterator's chunks
         self._state_before: bytes | None = None  # the dataset's own, before the latest iterator
@@ -150,7 +151,7 @@ class StreamOpener:
         """`carryover`, with what the first reads of its pass have shown."""
         if not self._carries:
             return carryover
-        remembers = carryover.remembers or self._has_changed()
+        remembers = carryover.remembers or self._remembers or self._has_changed()
         return carryover._replace(passes=self._passes - 1, remembers=remembers)
 
     def end(self, carryover: Carryover, opening: Fingerprint) -> Carryover:
@@ -254,20 +255,30 @@ class StreamOpener:
         if stop is None or (attributes := self._attributes) is None:
             return
         self.close()
+        self._remembers |= attributes.has_moved and memory_of(self.options.dataset) != self._memory
         attributes.go_back(stop.chunks)
         if not stop.extra or (has_arrived := attributes.moved_after(stop.chunks)) is None:
             return
         # Nothing is on record from inside a chunk, so a new iterator reads that one again. If it
-        # ends up elsewhere, the stream starts over, at least in part, and must lose no rows to it.
-        chunks = self._new(_epoch_before(spec, stop))
-        chunks.log = again = AttributeLog(self.options.dataset, self.in_worker)
-        with suppress(Exception):  # A row that cannot be read raises in its turn.
-            chunks.start().read_into(stop.chunks, stop.extra)
-            chunks.pass_over(max(chunks.spec.size - stop.extra, 0))
-        again.note(stop.chunks + 2)
-        back_to = stop.chunks + 1 if has_arrived() else 0
-        self.close()
-        again.go_back(back_to)
+        # ends up elsewhere, the stream starts over, at least in part, and the whole pass is read.
+        for first in dict.fromkeys((stop.chunks, 0)):
+            chunks = self._new(_epoch_before(spec, stop))
+            again = AttributeLog(self.options.dataset, self.in_worker)
+            if first < stop.chunks and not attributes.go_to_start(stop.chunks):
+                break
+            with suppress(Exception):  # A row that cannot be read raises in its turn.
+                chunks.start().count = first
+                while chunks.count < stop.chunks and chunks.read():
+                    self.log(chunks.count, stop.chunks)
+                chunks.log = again
+                chunks.read_into(stop.chunks, stop.extra)
+                chunks.pass_over(max(chunks.spec.size - stop.extra, 0))
+            again.note(stop.chunks + 2)
+            is_there = has_arrived()
+            self.close()
+            again.go_back(stop.chunks + 1 if is_there else 0)
+            if is_there:
+                break
 
     def _open(self, spec: ChunkSpec, undoable: bool = False) -> ChunkIterator:
         """An iterator that counts as a pass."""

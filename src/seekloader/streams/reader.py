@@ -126,12 +126,14 @@ class StreamReader(Reader):
             self._running = self._open(task)
             return self._chunk_replies(self._running, task.state, task.unwanted)
         running, self._running = self._running, None
+        if running is not None:
+            self.opener.peek_undo = None
         running = running or self._open(task)
         if not running.chunks.stop_collating(task.state.chunks):
             self.close()
             running = self._open(task)  # Once is enough: from here on, it keeps copies of its rows.
             running.chunks.stop_collating(task.state.chunks)
-        self._running, self._paused, self.opener.peek_undo = running, None, None
+        self._running, self._paused = running, None
         return self._recut_replies(running, task)
 
     def _open(self, task: ReaderTask) -> _Running:
@@ -169,13 +171,14 @@ class StreamReader(Reader):
         opener, (chunks, state, sample, _), last = self.opener, running, start
         carryover, count, opening, past = state.carryover, state.chunks, state.opening, state.past
         sampled, unseeded, errors = state.sampled, state.unseeded, state.errors
+        second = start.chunks + 2
         ahead, number, drops_rows = chunks.ahead, 0, chunks.collator.keep_rows is None
         report = BatchReport(range(0), 0, tuple(running.warnings), chunks.drew, drops_rows, sample)
         while ahead:
             number, found, saved, positions, padding, batch, collated = chunk = ahead.popleft()
             chunks.fill(unwanted - 1)
             count, past = number, past.then(found)
-            if count <= 2 and not opener.in_worker:
+            if count <= second and not opener.in_worker:
                 self._allow_for_peek(chunks, start, chunk)
             if positions != report.positions or padding != report.padding:
                 report = report._replace(positions=positions, padding=padding)
@@ -240,6 +243,10 @@ class StreamReader(Reader):
             last, warnings = rows.state(), ()
             if not opener.in_worker:
                 chunks.forget(last.chunks)
+                if last.batches > task.state.batches + 1:
+                    opener.peek_undo = None
+                elif opener.peek_undo is not None:
+                    opener.peek_undo.compare()
             yield Reply(batch, last, report)
         if chunks.error is not None:
             yield from self._fail(chunks, last, chunks.error, chunks.error_place)
@@ -271,7 +278,7 @@ class StreamReader(Reader):
     def _allow_for_peek(self, chunks: ChunkIterator, start: ReaderState, chunk: Chunk) -> None:
         """A pass that ends with its first batch has to be undone. One with a second does not."""
         opener, dataset = self.opener, self.opener.options.dataset
-        if chunk.number > 1:
+        if chunk.number > start.chunks + 1:
             opener.peek_undo = self._paused = None
         elif opener.peek_undo is not None:
             opener.peek_undo.compare()
