@@ -142,9 +142,12 @@ def test_a_random_pipeline_gives_the_rows_of_plain_iteration_over_any_resumes(tm
             return staged(interleave_datasets(parts, [0.3, 0.7], 1, None, None, ONCE), rng, ANY)
         return staged(concatenate_datasets(parts) if parts[1:] else parts[0], rng, ANY)
 
+    def shuffled():
+        return build().shuffle(seed=seed, buffer_size=20)
+
     expected, rng = ids_in(build()), random.Random(seed)
-    assert way(loader_of(build())) == "lanes"
-    for make in (build, lambda: ShardedStream(build())):
+    assert way(loader_of(shuffled())) == "lanes"
+    for make in (shuffled, lambda: ShardedStream(build())):
         assert sorted(in_pieces(make, random_layouts(rng))) == expected
     assert ids_in(pickle.loads(pickle.dumps(ShardedStream(build())))) == expected
 
@@ -164,7 +167,7 @@ def test_a_random_interleaving_keeps_its_shares_and_ends_as_it_says(tmp_path, se
         return staged(mixed, rng, ONE_FOR_ONE)
 
     every, rng = ids_in(*sources(random.Random(seed))), random.Random(seed)
-    make = build if seed % 4 < 2 else lambda: ShardedStream(build())
+    make = (lambda: build().shuffle(seed=1)) if seed % 4 < 2 else lambda: ShardedStream(build())
     tail = rng.choice([None, None, "exact"])
     for found in (in_pieces(make, random_layouts(rng), tail=tail), ids(ShardedStream(build()))):
         taken, sizes = by_source(found), by_source(every)
@@ -228,7 +231,7 @@ def _jobs(rank, states):
     ranks, found = dist.get_world_size(), {}
     cases = {stop: partial(usual, stop=stop) for stop in STOPS}
     cases |= {"batched": partial(usual, batched=True), "given": lambda: ShardedStream(usual())}
-    cases |= {"uneven": lambda: source(0, [150, 50]), "dealt": lambda: usual().take(1000)}
+    cases |= {"uneven": lambda: source(0, [150, 50]).shuffle(), "dealt": lambda: usual().take(1000)}
     cases["unseeded"] = lambda: concatenate_datasets(
         [source(0, [9, 30]), source(1, [7] * 5)]
     ).shuffle()
@@ -299,10 +302,87 @@ def test_what_lanes_would_change_is_dealt_in_its_own_order():
         rows.filter(lambda _, rng: rng.random() < 2, fn_kwargs={"rng": random.Random(0)}),
         with_own_place(source(0, [9, 14])),
     ]:
-        loader, expected = DataLoader(stream, 4, collate_fn=ids, shard=True), ids(stream)
-        assert (flat(loader), way(loader)) == (expected, "rows")
-    loader = DataLoader(rows, 4, collate_fn=ids, split="stride", num_workers=0)
+        loader = DataLoader(stream, 4, collate_fn=ids, topology=Topology(0, 2), tail="exact")
+        expected = ids(stream)
+        assert (flat(loader), way(loader)) == (expected[::2], "rows")
+    loader = DataLoader(rows := rows.shuffle(seed=0), 4, collate_fn=ids, split="stride")
     assert (flat(loader), way(loader)) == (ids(rows), "rows")
+
+
+def _gathered(rank):
+    mixed = interleave_datasets([source(0, [9, 14]), source(1, [30, 5])], [0.4, 0.6], seed=0)
+    for stream in (source(0, [9, 14, 2]).map(marked), mixed):
+        loader = DataLoader(stream, 4, shard=True)
+        assert [n for batch in loader for n in loader.gather(batch["id"]).tolist()] == ids(stream)
+    assert way(DataLoader(mixed, 4, shard=True, tail="pad")) == "lanes"
+
+
+def test_a_stream_with_no_shuffle_keeps_its_order():
+    run_ranks(2, _gathered)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"tail": "pad"}, {"num_workers": 2}])
+@apart
+def test_so_it_does_on_one_rank(arguments):
+    stream, workers = source(0, [9, 14, 2]), arguments.get("num_workers", 0)
+    theirs = data.DataLoader(stream, 4, collate_fn=ids, num_workers=workers)
+    assert list(DataLoader(stream, 4, collate_fn=ids, shard=True, **arguments)) == list(theirs)
+
+
+SEEN = set()
+
+
+def is_new(row):
+    return not (row["id"] % 1000 in SEEN or SEEN.add(row["id"] % 1000))
+
+
+class Carries:
+    """Gives every seventh row, counted across batches."""
+
+    def __init__(self):
+        self.rest = []
+
+    def __call__(self, batch):
+        rows = self.rest + batch["id"]
+        self.rest = rows[len(rows) // 7 * 7 :]
+        return {"id": rows[: len(rows) // 7 * 7 : 7]}
+
+
+def packs(batch):
+    return {"id": batch["id"][: len(batch["id"]) // 5 * 5 : 5]}
+
+
+def padded(batch):
+    return {"id": batch["id"], "most": [max(batch["id"])] * len(batch["id"])}
+
+
+@apart
+def test_functions_that_lanes_would_change_are_found_and_left_as_they_were():
+    def rows(sizes=(150, 90)):
+        return source(0, sizes).shuffle(seed=0, buffer_size=10)
+
+    def counting():
+        count = 0
+
+        def keeps(_):
+            nonlocal count
+            return (count := count + 1) % 5
+
+        return rows().filter(keeps)
+
+    for make in [
+        lambda: SEEN.clear() or rows().filter(is_new),
+        counting,
+        lambda: rows().map(Carries(), batched=True, batch_size=10),
+        lambda: rows([3] * 30).map(packs, batched=True),  # Each shard would lose all its rows.
+        lambda: rows().map(padded, batched=True, batch_size=8),
+        lambda: concatenate_datasets([rows(), source(1, [9, 9]).shuffle(seed=0)]),
+    ]:
+        expected, loader = ids(make()), DataLoader(make(), 4, collate_fn=ids, shard=True)
+        assert (flat(loader), way(loader)) == (expected, "rows")
+    for stream in (rows().map(packs, batched=True), rows([3] * 30).map(twice, batched=True)):
+        loader = DataLoader(stream, 4, collate_fn=ids, shard=True)
+        assert (len(flat(loader)), way(loader)) == (len(ids(stream)), "lanes")
 
 
 @apart
@@ -390,8 +470,10 @@ def test_indices_count_over_all_shards(tmp_path, kind):
         rows = source(0, [20, 5, 12], kind, tmp_path).add_column("n", [*range(100, 137)])
         return concatenate_datasets([rows, rows]).map(numbered, batched=True, with_indices=True)
 
-    assert way(loader_of(make())) == "lanes"
-    assert sorted(in_pieces(make, [(2, 3, 4, 0), (3, 2, None, 0)])) == ids_in(make())
+    loader = loader_of(make(), ranks=2, tail="pad")
+    real_rows(loader, 1)
+    assert way(loader) == "lanes"
+    assert sorted(in_pieces(make, [(2, 3, 4, 0), (3, 2, None, 0)], tail="pad")) == ids_in(make())
 
 
 def noisy(row):
@@ -434,10 +516,45 @@ def test_an_endless_interleaving_is_a_mixture_whose_weights_can_be_set():
         ShardedStream.mix([ShardedStream(rows)], [1])
 
 
+def thinned(batch):
+    """The first rows of all shards stay, so that a look finds nothing."""
+    return {"id": [n for n in batch["id"] if n < 70_000 or n % 1000 < 70]}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("wrap", [ShardedStream, lambda rows: rows])
 @apart
-def test_a_filter_after_an_interleaving_says_that_it_shifts_the_shares(caplog):
-    assert ids_in(ShardedStream(usual(stop="all_exhausted").filter(is_kept)))
-    assert "Filter or pack each source" in caplog.text
+def test_stages_that_shift_an_interleavings_shares_raise_and_can_be_moved(wrap, workers):
+    def make(before, after):
+        parts = [before(source(number, [300] * 40)) for number in (0, 7)]
+        rows = wrap(after(interleave_datasets(parts).shuffle(seed=0)))
+        return DataLoader(rows, 50, collate_fn=ids, shard=True, num_workers=workers)
+
+    def thin(rows):
+        return rows.map(thinned, batched=True)
+
+    loader, found = make(lambda rows: rows, thin), []
+    with pytest.raises(ValueError, match="pack each source before it is interleaved"):
+        found.extend(loader)
+    (moved := make(thin, lambda rows: rows)).load_state_dict(loader.state_dict())
+    assert found + list(moved) == list(make(thin, lambda rows: rows))
+
+
+@apart
+def test_a_filter_that_treats_the_sources_alike_shifts_nothing():
+    found = ids(ShardedStream(usual(stop="all_exhausted").filter(is_kept)))
+    assert set(found) == {n for n in USUAL if n % 3}
+
+
+async def later(row):
+    return row
+
+
+@apart
+def test_a_loader_that_has_run_an_async_map_can_be_pickled():
+    loader = DataLoader(usual(later), 8, collate_fn=ids, shard=True)
+    assert sorted(flat(loader)) == USUAL
+    assert list(pickle.loads(pickle.dumps(loader))) == list(loader)
 
 
 @apart

@@ -63,6 +63,10 @@ class HuggingFaceSource(Source):
         """None if the stages do not allow them. To find out may open files."""
         return import_module("seekloader.sharded.pipeline").source_for(self._dataset, self.run)
 
+    @cached_property
+    def _has_plain_order(self) -> Any:
+        return import_module("seekloader.sharded.pipeline").has_plain_order(self._dataset)
+
     @property
     def chosen(self) -> Source:
         progress = self.run.ledger.progress
@@ -77,8 +81,12 @@ class HuggingFaceSource(Source):
     def _best(self) -> Source:
         # Lanes would ignore a place that the program has loaded into the stream itself.
         is_free = self._may_use_lanes and not getattr(self._dataset, "_starting_state_dict", None)
-        lanes = self._lanes if is_free and self.run.binding.is_split else None
-        return self.rows if lanes is None or lanes.shifts_shares else lanes
+        if not (is_free and self.run.binding.is_split):
+            return self.rows
+        # Results are lined up with such a stream. To name a tail is to give each rank its files.
+        names_tail = self.run.settings.tail is not None and self.run.topology.world_size > 1
+        lanes = None if self._has_plain_order and not names_tail else self._lanes
+        return self.rows if lanes is None or lanes.suits_lanes is False else lanes
 
     def _use(self, source: Source) -> None:
         """What a look has left in the ledger is of the other source."""
@@ -97,7 +105,7 @@ class HuggingFaceSource(Source):
             self.rows.forget_saved_split()
         if is_new or ends_node_split:
             if self._best() is not self.rows:
-                self._lanes.look_at_shares()
+                self._lanes.look()
             self._use(self._best())
         return self._source.begin(options)
 

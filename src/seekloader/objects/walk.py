@@ -232,7 +232,7 @@ def _variables(spaces: list[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
             elif number < direct and _is(value, ModuleType | FunctionType):
                 other = vars(value) if _is(value, ModuleType) else value.__globals__
                 is_near = str(other.get("__name__")).partition(".")[0] == module.partition(".")[0]
-                if id(other) not in known and (is_near or (is_own and _is_programs(other))):
+                if id(other) not in known and (is_near or (is_own and is_programs(other))):
                     known.add(id(other))
                     spaces.append(other)
 
@@ -245,13 +245,13 @@ def _may_draw(value: Any) -> bool:
     if _is(value, torch.nn.Module):  # A model is large, and no transform.
         return _package(kind) != "torch" and not vars(value).get("_modules")
     module = sys.modules.get(str(kind.__module__))
-    if module is not None and _is_programs(vars(module)):
+    if module is not None and is_programs(vars(module)):
         return True
     plain = _is(value, dict | list | tuple | SimpleNamespace)
     return plain or (callable(value) and not _is(value, type))
 
 
-def _is_programs(space: dict[str, Any]) -> bool:
+def is_programs(space: dict[str, Any]) -> bool:
     name, file = str(space.get("__name__")), space.get("__file__")
     if name.partition(".")[0] in _LIBRARIES:
         return False

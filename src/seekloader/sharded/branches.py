@@ -6,31 +6,27 @@ The maps of single rows that end a branch wait until a row is about to be handed
 they may draw random numbers in any way.
 """
 
-import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from inspect import iscoroutinefunction
-from itertools import islice
+from itertools import pairwise
 from typing import Any
 
 from datasets import IterableDataset
 from datasets.formatting import get_formatter
 
-from seekloader.seeding.rng import Borrowed, Seeder
-from seekloader.sources.fingerprints import fingerprint
-
-logger = logging.getLogger("seekloader")
-
 Branch = tuple[Any, ...]
 """Stages of `datasets`, from the one that reads files to the last."""
 
-_LOOK = 64  # rows
 _KEPT_ENDINGS = 256
+_LEEWAY = 1.1
 _OTHER_SHARES = (
-    "The stages after interleave_datasets() have made %d rows out of %d of shard %r. Lanes count a "
-    "source's share in the rows that come out, and `datasets` in those that go in. Filter or pack "
-    'each source before it is interleaved, or give the stream to the loader with split="stride".'
+    "The stages after interleave_datasets() have made {} rows out of {} of source {}, and {} out "
+    "of {} of source {}. `datasets` counts a source's share in the rows that go in, and lanes in "
+    "those that come out, so this would be another mixture. For shares of what comes out, filter "
+    "or pack each source before it is interleaved; a saved run then goes on. For those of "
+    '`datasets`, give the stream itself to the loader, with split="stride".'
 )
 
 
@@ -62,15 +58,14 @@ class Interleaved(_Stage):
 
     ex_iterable: Any
 
-    def __init__(self, whole: Any, weighs: bool) -> None:
+    def __init__(self, whole: Any, source: int, tallies: dict[int, tuple[int, int]]) -> None:
+        """Its sources share `tallies`: the rows in and out of the shards that have been read."""
         self.is_typed, self.features = whole.is_typed, whole.features
-        self._has_tables = bool(whole.iter_arrow)
-        self.weighs = weighs
+        self._has_tables, self._source, self._tallies = bool(whole.iter_arrow), source, tallies
+        self.weighs = whole.stopping_strategy != "all_exhausted_without_replacement"
         """Whether the shares decide which rows come, and not only their order."""
         self.rows = 0
         """Those that have passed."""
-        self.most: int | None = None
-        """It ends once as many have."""
 
     @staticmethod
     def weighed(branch: Branch) -> Branch:
@@ -87,17 +82,30 @@ class Interleaved(_Stage):
         return self.state_dict()
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        for pair in islice(self.ex_iterable, self.most):
+        for pair in self.ex_iterable:
             self.rows += 1
             yield pair
 
     def _iter_arrow(self) -> Iterator[tuple[Any, Any]]:
         for key, table in self.ex_iterable.iter_arrow():
-            table = table if self.most is None else table.slice(0, self.most - self.rows)
             self.rows += len(table)
             yield key, table
-            if self.rows == self.most:
-                return
+
+    def check_shares(self, made: int) -> None:
+        """At a shard's end. Raise if later stages make more of one source than of another."""
+        taken, before = self._tallies.get(self._source, (0, 0))
+        self._tallies[self._source] = taken + self.rows, before + made
+        known = [(out, rows, source) for source, (rows, out) in [*self._tallies.items()] if rows]
+
+        def bound(tally: tuple[int, int, int], sign: int) -> float:
+            """Chance may have had a say in a count."""
+            return (tally[0] + sign * 3 * math.sqrt(tally[0] + 1)) / tally[1]
+
+        if len(known) > 1:
+            most = max(known, key=lambda tally: bound(tally, -1))
+            least = min(known, key=lambda tally: bound(tally, 1))
+            if bound(most, -1) > _LEEWAY * bound(least, 1):
+                raise ValueError(_OTHER_SHARES.format(*most, *least))
 
 
 class _OneRow(_Stage):
@@ -115,9 +123,13 @@ class _Unfinished(dict[str, Any]):
     ending: int
 
 
+def is_filter(stage: Any) -> bool:
+    return hasattr(stage, "mask_function")
+
+
 def changes_count(stage: Any) -> bool:
     """Whether it may give another number of rows than it takes."""
-    return hasattr(stage, "mask_function") or bool(getattr(stage, "batched", False))
+    return is_filter(stage) or bool(getattr(stage, "batched", False))
 
 
 class BranchReader:
@@ -132,7 +144,6 @@ class BranchReader:
     ) -> None:
         self._dataset, self._read, self._transform, self._defers = dataset, read, transform, defers
         self._endings: dict[int, tuple[Branch, _OneRow, Any]] = {}  # by the branch's id
-        self._has_warned = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_endings": {}}
@@ -161,27 +172,26 @@ class BranchReader:
     def _rows(self, shard: Shard) -> Iterator[Any]:
         branch, count = shard.branch, 0
         ending = self.ending(branch)
-        last = _joined(branch[:ending], shard)
+        last = joined(branch[:ending], shard)[-1]
         if ending == len(branch):
-            last = self._prepared(last)
-            rows = self._formatted(_numbered(last, shard))
+            rows = self._formatted(last := self._prepared(last))
         else:
             last._init_state_dict()
-            rows = (_unfinished(row, branch, ending) for _, row in _numbered(last, shard))
+            rows = (_unfinished(row, branch, ending) for _, row in last)
+        numbered(stages := _stages(last), shard.first_rows)
         for row in rows:
             count += 1
             yield row
-        mixed = Interleaved.weighed(_stages(last))
-        if mixed and abs(count - mixed[0].rows) * 10 > mixed[0].rows and not self._has_warned:
-            self._has_warned = True
-            logger.warning(_OTHER_SHARES, count, mixed[0].rows, tuple(shard))
+        for stage in stages:
+            if isinstance(stage, Interleaved) and stage.weighs:
+                stage.check_shares(count)
 
     def _finish(self, row: Any) -> Any:
         if isinstance(row, _Unfinished):
             if id(row.branch) not in self._endings:
                 if len(self._endings) >= _KEPT_ENDINGS:
                     self._endings.clear()
-                last = self._prepared(_joined((_OneRow(), *row.branch[row.ending :])))
+                last = self._prepared(joined((_OneRow(), *row.branch[row.ending :]))[-1])
                 for stage in (stages := _stages(last)):
                     stage._state_dict = None  # Each row is a pass of its own.
                 self._endings[id(row.branch)] = row.branch, stages[0], last
@@ -205,75 +215,26 @@ class BranchReader:
         return (row for _, row in last)
 
 
-# Looks at a few rows, in the loop's process. An error is left for the lane that meets it.
-
-
-def keeps_shares(shards: Sequence[Shard]) -> bool:
-    """Whether the stages after an interleaving give a row for each, as a tokenizer does."""
-    for shard in _first_of_each(shards, Interleaved.weighed):
-        mixed = Interleaved.weighed(stages := _stages(_joined(shard.branch, shard)))
-        mixed[0].most = _LOOK
-        with suppress(Exception):
-            if len(_look(stages[-1], 2 * _LOOK)) != mixed[0].rows:
-                return False
-    return True
-
-
-def filtered_rows(shards: Sequence[Shard]) -> list[int]:
-    """Digests of the first rows that filters keep, to show one that goes by the rank."""
-
-    def filtering(branch: Branch) -> Branch:
-        places = [n for n, stage in enumerate(branch) if hasattr(stage, "mask_function")]
-        return branch[: places[-1] + 1] if places else ()
-
-    digests = []
-    for shard in _first_of_each(shards, filtering):
-        with suppress(Exception):
-            rows = _look(_joined(filtering(shard.branch), shard), 4)
-            digests.append(fingerprint(rows, whole=True).discrete)
-    return digests
-
-
-def _first_of_each(shards: Sequence[Shard], part: Callable[[Branch], Branch]) -> list[Shard]:
-    """The first shard of each source of files, if that `part` of its branch may change a count."""
-    firsts: dict[int, Shard] = {}
-    for shard in shards:
-        leaf = vars(shard.branch[0])
-        generate = leaf.get("generate_tables_fn") or leaf.get("generate_examples_fn")
-        mixed = (stage for stage in shard.branch if isinstance(stage, Interleaved))
-        source = id(shard.branch[0]) if any(mixed) else id(getattr(generate, "__self__", generate))
-        if source not in firsts and any(map(changes_count, part(shard.branch))):
-            firsts[source] = shard
-    return list(firsts.values())[:_LOOK]
-
-
-def _look(last: Any, most: int) -> list[Any]:
-    with Borrowed():
-        Seeder(0, 0, "look").seed(0)
-        last._init_state_dict()
-        return [row for _, row in islice(last, most)]
-
-
-def _joined(branch: Branch, shard: Shard | None = None) -> Any:
-    """The last of a new row of these stages, which reads that shard."""
-    last, *later = map(copy, branch)
+def joined(branch: Branch, shard: Shard | None = None) -> Branch:
+    """A new row of these stages, which reads that shard."""
+    stages = tuple(map(copy, branch))
     if shard is not None:
-        last.kwargs = shard.arguments
-    for stage in later:
-        stage.ex_iterable, last = last, stage
-    return last
+        stages[0].kwargs = shard.arguments
+    for before, stage in pairwise(stages):
+        stage.ex_iterable = before
+        stage._owned_loops_and_tasks = []  # Shared, an async map's would make it unpicklable.
+    return stages
 
 
 def _stages(last: Any) -> Branch:
     return (*_stages(last.ex_iterable), last) if hasattr(last, "ex_iterable") else (last,)
 
 
-def _numbered(last: Any, shard: Shard) -> Any:
+def numbered(stages: Branch, first_rows: list[int]) -> None:
     """Have the stages that ask for indices count on from the shards before."""
-    numbering = (stage for stage in _stages(last) if getattr(stage, "with_indices", False))
-    for stage, first in zip(numbering, shard.first_rows, strict=True):
+    numbering = (stage for stage in stages if getattr(stage, "with_indices", False))
+    for stage, first in zip(numbering, first_rows, strict=False):
         stage._state_dict["previous_state_example_idx"] += first
-    return last
 
 
 def _unfinished(row: dict[str, Any], branch: Branch, ending: int) -> _Unfinished:

@@ -17,7 +17,14 @@ from seekloader.objects.generators import find_generators
 from seekloader.objects.recognise import is_a
 from seekloader.orders.keys import derive_key
 from seekloader.orders.mixture import as_shares
-from seekloader.sharded.branches import Branch, BranchReader, Interleaved, Shard, changes_count
+from seekloader.sharded.branches import (
+    Branch,
+    BranchReader,
+    Interleaved,
+    Shard,
+    changes_count,
+    is_filter,
+)
 from seekloader.sharded.interleaving import Interleaving, PipelineShards, Stop
 from seekloader.sharded.shards import ShardList, name_of
 from seekloader.sources.fingerprints import fingerprint
@@ -80,6 +87,8 @@ class _Sources(NamedTuple):
     stop: Stop | None = None
     """None unless there are several."""
     is_shuffled: bool = False
+    has_phases: bool = False
+    """Whether it concatenates streams, and no shuffle comes after that."""
 
 
 class Pipeline:
@@ -94,7 +103,7 @@ class Pipeline:
         self._dataset = dataset
         self._buffers: list[int] = []
         self._seeds: set[int] = set()
-        self._is_unseeded = False
+        self._is_unseeded = self._mixes_by_chance = False
         try:
             for name in _PRIVATE:
                 getattr(dataset, name)
@@ -107,6 +116,11 @@ class Pipeline:
                 f"know ({error}). Upgrade seekloader, or install datasets 4.0 to 5.2."
             ) from error
         self._branches = [branch for source in self._sources.branches for branch in source]
+
+    @property
+    def has_plain_order(self) -> bool:
+        """Whether its rows come in an order that a program may rely on, as to line up results."""
+        return not (self._buffers or self._mixes_by_chance)
 
     def as_given(
         self,
@@ -123,11 +137,13 @@ class Pipeline:
 
     def for_loader(self) -> PipelineShards:
         """For a loader that splits the stream, and can deal out its rows if lanes would differ."""
+        if self._buffers and self._sources.has_phases:
+            raise NotByShards("concatenate_datasets() with no shuffle() after it", "Add one.")
         for branch in self._branches:
             for stage in branch:
                 if _makes_batches(stage):
                     raise NotByShards("batch(), or a map of all rows at once", "Leave it out.")
-            if any(hasattr(stage, "mask_function") for stage in Interleaved.weighed(branch)):
+            if any(map(is_filter, Interleaved.weighed(branch))):
                 raise NotByShards("filter() after interleave_datasets()", "Filter each source.")
         files = sum(branch[0].num_shards for branch in self._branches)
         reader = BranchReader(self._dataset, None, None, defers=True)
@@ -186,7 +202,9 @@ class Pipeline:
         if kind == _BUFFER:
             self._buffers.append(stage.buffer_size)
             self._is_unseeded |= not self._note_seed(stage)
-            return self._parse(stage.ex_iterable, later)._replace(is_shuffled=True)
+            return self._parse(stage.ex_iterable, later)._replace(
+                is_shuffled=True, has_phases=False
+            )
         if kind not in _ROW_BY_ROW:
             unknown = (f"a stage of the kind {kind}", "Leave it out, and do its work in read.")
             raise NotByShards(*_INSTEAD.get(kind, unknown))
@@ -215,11 +233,15 @@ class Pipeline:
         if 0 in weights and stop != "first_exhausted":
             raise NotByShards("a source that is never drawn", "Leave that out, or it never ends.")
         if hasattr(stage, "generator"):
-            self._note_seed(stage)
-        later = (Interleaved(stage, stop != "all_exhausted_without_replacement"), *later)
+            self._mixes_by_chance |= not self._note_seed(stage)
         # `datasets` takes tables apart row by row to interleave them, which is slow.
         parts = [p.ex_iterable if type(p).__name__ == _REBATCHED else p for p in parts]
-        found = [(self._parse(p, later), w) for p, w in zip(parts, weights, strict=True) if w]
+        tallies: dict[int, tuple[int, int]] = {}
+        found = [
+            (self._parse(part, (Interleaved(stage, number, tallies), *later)), weights[number])
+            for number, part in enumerate(parts)
+            if weights[number]
+        ]
         if len(found) == 1:
             return found[0][0]
         if any(inner.stop not in (None, stop) for inner, _ in found):
@@ -228,7 +250,8 @@ class Pipeline:
                 "Interleave all sources at once.",
             )
         branches = [source for inner, _ in found for source in inner.branches]
-        return _Sources(branches, [w * own for inner, w in found for own in inner.weights], stop)
+        shares = [weight * own for inner, weight in found for own in inner.weights]
+        return _Sources(branches, shares, stop, has_phases=any(one.has_phases for one, _ in found))
 
     def _note_seed(self, stage: Any) -> bool:
         """Returns whether it was given one. NumPy makes up 128 bits for a generator that is not."""
@@ -247,7 +270,7 @@ def _concatenated(parts: list[_Sources]) -> _Sources:
             "interleave_datasets() inside concatenate_datasets()", "Concatenate first."
         )
     branches = [branch for part in parts for branch in part.branches[0]]
-    return _Sources([branches], [1.0], None, any(part.is_shuffled for part in parts))
+    return _Sources([branches], [1.0], None, any(part.is_shuffled for part in parts), True)
 
 
 def _is_map(stage: Any) -> bool:

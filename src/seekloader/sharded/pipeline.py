@@ -3,8 +3,9 @@
 from functools import cached_property
 from typing import Any
 
-from seekloader.sharded.branches import filtered_rows, keeps_shares
+from seekloader.sharded.branches import BranchReader
 from seekloader.sharded.hugging_face import NotByShards, Pipeline
+from seekloader.sharded.look import filtered_rows, suits_lanes
 from seekloader.sharded.passes import ShardedPass
 from seekloader.sharded.source import ShardedSource
 from seekloader.sharded.stream import ShardedStream, from_pipeline
@@ -15,6 +16,13 @@ from seekloader.state.format import State
 from seekloader.state.ledger import Entry
 from seekloader.validate import read_int
 from seekloader.workers.options import Options
+
+
+def has_plain_order(dataset: Any) -> bool:
+    try:
+        return Pipeline(dataset).has_plain_order
+    except NotByShards:
+        return True
 
 
 def source_for(dataset: Any, run: Run) -> "PipelineSource | None":
@@ -30,16 +38,14 @@ class PipelineSource(ShardedSource):
 
     def __init__(self, stream: ShardedStream, run: Run) -> None:
         super().__init__(stream, run.settings, run)
-        self._keeps_shares: bool | None = None
+        self.suits_lanes: bool | None = None
+        """None before the `look`."""
 
-    @property
-    def shifts_shares(self) -> bool:
-        """Whether a look has found that lanes would mix the sources otherwise than `datasets`."""
-        return self._keeps_shares is False
-
-    def look_at_shares(self) -> None:
-        if self._keeps_shares is None:
-            self._keeps_shares = keeps_shares(self.stream._sources[0].shards)
+    def look(self) -> None:
+        if self.suits_lanes is None:
+            source = self.stream._sources[0]
+            assert isinstance(source.read, BranchReader)
+            self.suits_lanes = suits_lanes(source.shards, source.read.ending)
 
     @cached_property
     def _filtered_rows(self) -> list[int]:
