@@ -64,8 +64,8 @@ class ShardedStream(IterableDataset[Any]):
         transform: Applied to each sample that this rank is about to get, with the global
             generators seeded. Decoding and augmentation belong here.
         shuffle: Whether to shuffle the shards each epoch, and the samples in each window.
-        window: How many samples of a shard are read, held and shuffled together. By default, 1,024
-            divided among the lanes of a process.
+        window: How many samples of a shard each lane reads, holds and shuffles together. By
+            default, 1,024 divided among the lanes of a process.
         lanes: How many shards are open at a time, on all ranks together. By default one for each
             worker of each rank, and at least 10 if it is shuffled and has that many shards. Where
             shards are fewer, lanes share them. A loaded state's number wins.
