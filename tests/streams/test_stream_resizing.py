@@ -431,6 +431,18 @@ def test_dealt_rows_go_on_with_fewer_ranks(stream):
     ]
 
 
+def test_so_they_do_with_an_exact_tail_from_the_states_of_all_ranks():
+    loaders = loaders_of(3, streams.Plain(30), batch_size=2, tail="exact")
+    for loader in loaders:
+        take(loader, 2)
+    states = [loader.state_dict() for loader in loaders]
+    first, second = loaders_of(2, streams.Plain(30), batch_size=4, tail="exact")
+    first.load_state_dict(states)
+    assert take(first) == [[12, 14, 16, 18], [20, 22, 24, 26], [28]]
+    with pytest.raises(StateError, match="does not show them all at one place"):
+        second.load_state_dict(states[1])
+
+
 def test_a_skip_that_other_ranks_have_asked_for_is_made_at_their_size():
     saved = DataLoader(streams.Plain(19), 3)
     saved.skip(3)

@@ -119,6 +119,8 @@ class StateFitter(NamedTuple):
         saved, midway = entries[first["rank"]], any(e.place.position for e in entries.values())
         has_begun = midway or saved.place.step > 0
         if then != ranks.world_size:
+            if midway and saved.stream.shape.streams == 1:
+                return self._dealt_anew([*entries.values()], then)
             if midway or len({entry.place.epoch for entry in entries.values()}) > 1:
                 raise _other_world(then, ranks.world_size)
             for each in entries.values():
@@ -160,6 +162,19 @@ class StateFitter(NamedTuple):
                 f"{then.rows}, which here is {shape.rows}. {why} {_ANY_LAYOUT}"
             )
         return stream.resized(place.position, shape.rows)
+
+    def _dealt_anew(self, entries: list[SavedStream], then: int) -> SavedStream:
+        """With tail="exact", ranks save apart though they read one stream. They may be in step."""
+        places = {(each.place.epoch, each.place.position) for each in entries}
+        rows = {tuple((r.row_cursor, r.errors) for r in each.stream.readers) for each in entries}
+        if len(entries) < then or len(places) > 1 or len(rows) > 1:
+            raise StateError(
+                f'This state was saved in mid-epoch on {then} ranks with tail="exact", and does '
+                "not show them all at one place. Finish the epoch on as many, or save "
+                f"loader.gather_state() after the same step on all. {_ANY_LAYOUT}"
+            )
+        saved = max(entries, key=lambda each: each.place.step)  # Some may have missed a last step.
+        return saved._replace(stream=self.fit(saved.stream, saved.place))
 
     def _without_inheritance(self, stream: StreamState) -> StreamState:
         if stream.inherits and self.checks:
