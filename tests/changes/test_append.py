@@ -99,7 +99,7 @@ def test_old_rows_must_keep_their_lengths():
 OTHERS = {name: NATIVES[name] for name in ("random-long", "subset", "weighted-distinct")}
 
 
-@pytest.mark.parametrize("make", [*OTHERS.values(), Countdown], ids=[*OTHERS, "foreign"])
+@pytest.mark.parametrize("make", [*OTHERS.values(), Countdown], ids=[*OTHERS, "custom"])
 def test_other_orders_grow_between_epochs_only(make):
     def build(size):
         return loader_around(make(size), size, seed=0)

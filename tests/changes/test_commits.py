@@ -44,7 +44,7 @@ class Counting(Rows):
 
 
 class Pairs(data.Sampler):
-    """A foreign batch sampler whose indices are no integers."""
+    """A custom batch sampler whose indices are no integers."""
 
     def __len__(self):
         return 6
@@ -65,7 +65,7 @@ KINDS = {
     ),
     "mixture": lambda **k: loader_around(NATIVES["mixture"](22), 22, **k),
     "token budget": lambda **k: loader_around(NATIVES["token-budget"](22), 22, **k),
-    "foreign": lambda **k: DataLoader(Rows(22), 4, sampler=data.RandomSampler(range(22)), **k),
+    "custom": lambda **k: DataLoader(Rows(22), 4, sampler=data.RandomSampler(range(22)), **k),
     "stateful": lambda **k: DataLoader(Counting(22), 4, **k),
     "stateful workers": lambda **k: DataLoader(Counting(22), 4, num_workers=2, **k),
     "shards": lambda **k: DataLoader(stream_of([9, 5, 8], lanes=2), 4, **k),
@@ -167,7 +167,7 @@ def test_rows_in_any_order_over_a_chain_of_resumes(name, tail):
     ],
     ids=["sampler", "batch sampler"],
 )
-def test_a_foreign_samplers_rows_in_any_order(arguments, rows):
+def test_a_custom_samplers_rows_in_any_order(arguments, rows):
     def build(ranks, size):
         return loaders_of(
             ranks, Echo(), lambda: arguments(size), collate_fn=list, auto_commit=False
@@ -447,7 +447,7 @@ def committed_on_ranks(build, counts, state=None):
 
 
 @pytest.mark.filterwarnings("ignore:There is no process group")
-@pytest.mark.parametrize("kind", ["shuffled", "mixture", "foreign", "stateful", "shards"])
+@pytest.mark.parametrize("kind", ["shuffled", "mixture", "custom", "stateful", "shards"])
 def test_a_list_that_lacks_a_rank_is_refused(kind):
     build = partial(KINDS[kind], auto_commit=False)
     states = committed_on_ranks(build, [1, 1, 0])
@@ -461,7 +461,7 @@ def test_a_list_that_lacks_a_rank_is_refused(kind):
 @pytest.mark.parametrize(
     "auto_commit", [(True, True), (True, False), (False, True), (False, False)]
 )
-@pytest.mark.parametrize("kind", ["shuffled", "mixture", "foreign", "shards"])
+@pytest.mark.parametrize("kind", ["shuffled", "mixture", "custom", "shards"])
 def test_a_list_saved_on_fewer_ranks_before_any_step_loads(kind, auto_commit):
     def on(ranks, state, steps, auto_commit=True):
         arguments = {"auto_commit": auto_commit, "collate_fn": list}

@@ -19,7 +19,7 @@ from tests.support.data import Rows, interleave, through_json, trained
 
 
 class Shuffler(Sampler):
-    """A foreign sampler."""
+    """A custom sampler."""
 
     def __init__(self, size):
         self.size, self.epoch = size, 0
@@ -39,7 +39,7 @@ SAMPLERS = {
     "shuffled": lambda sizes: seekloader.RandomSampler(range(sum(sizes)), seed=0),
     "blocks": lambda sizes: seekloader.BlockShuffleSampler(range(sum(sizes)), 3, 2, seed=0),
     "mixture": lambda sizes: seekloader.MixtureSampler(sources_of(*sizes), [1] * len(sizes)),
-    "foreign": lambda sizes: Shuffler(sum(sizes)),
+    "custom": lambda sizes: Shuffler(sum(sizes)),
 }
 
 
@@ -140,14 +140,14 @@ class Machine:
 
     def build(self):
         chance = self.chance
-        # A foreign sampler's epoch is left where its last step ends, which lists cannot foresee.
-        drop_last = chance.random() < 0.3 and self.kind != "foreign"
+        # A custom sampler's epoch is left where its last step ends, which lists cannot foresee.
+        drop_last = chance.random() < 0.3 and self.kind != "custom"
         self.layout = _, ranks, _ = chance.randint(1, 3), chance.randint(1, 3), drop_last
         self.built_with, self.named = self.layout[0], set()
         self.loaders = [self.loader_of(rank) for rank in range(ranks)]
         self.passes, self.open = None, [{} for _ in range(ranks)]
-        # A foreign sampler's ranks commit alike here. See test_commits.py for the other way.
-        self.style = chance.choice(["in order", "steps", "rows"][: 2 + (self.kind != "foreign")])
+        # A custom sampler's ranks commit alike here. See test_commits.py for the other way.
+        self.style = chance.choice(["in order", "steps", "rows"][: 2 + (self.kind != "custom")])
 
     def loader_of(self, rank):
         (_, ranks, drop_last), sizes = self.layout, self.model.sizes
@@ -230,7 +230,7 @@ class Machine:
 
     def skip(self):
         samples = self.chance.choice([1, 2, 5, 40])
-        if self.kind == "foreign" and samples >= len(self.model.left()):
+        if self.kind == "custom" and samples >= len(self.model.left()):
             return
         self.everywhere("skip", samples)
         self.model.skip(samples)
@@ -245,7 +245,7 @@ class Machine:
 
     def set_epoch(self):
         model = self.model
-        if self.kind == "foreign":
+        if self.kind == "custom":
             return
         self.passes = None
         if self.kind == "mixture" and 0 < model.position < len(model.rows(model.epoch)):
@@ -303,7 +303,7 @@ class Machine:
         model.mixture, _ = model.mixture.changed(0, turn, 0, as_shares(weights))
 
     def exclude(self):
-        if self.kind != "foreign" and len(self.model.excluded) < 4:
+        if self.kind != "custom" and len(self.model.excluded) < 4:
             near = [row for row, _ in self.model.left()[:4]] + self.model.past.get(
                 max(self.model.step - 1, 0), []
             )
@@ -330,7 +330,7 @@ class Machine:
         return self.settle()
 
     def append(self):
-        if self.kind != "foreign":
+        if self.kind != "custom":
             self.resume(appended=True)
 
     def grow(self):

@@ -312,7 +312,7 @@ def test_sft_says_what_it_cannot_do_to_a_sharded_stream(tmp_path):
 
 
 @alone
-def test_sft_keeps_the_boundaries_of_foreign_packs_or_refuses(tmp_path):
+def test_sft_keeps_the_boundaries_of_custom_packs_or_refuses(tmp_path):
     packs = [{"input_ids": [3, 4, 5, 6], "position_ids": [0, 1, 0, 1]}]  # not in our form
     packs[0]["labels"] = packs[0]["input_ids"]
     stream, table = ShardedStream([0], lambda shard: packs), datasets.Dataset.from_list(packs)

@@ -1,4 +1,4 @@
-"""The epoch rules of docs/guarantees.md, for native and foreign samplers alike."""
+"""The epoch rules of docs/guarantees.md, for native and custom samplers alike."""
 
 import random
 from itertools import islice
@@ -31,7 +31,7 @@ ARGUMENTS = {
     "generator": lambda: {
         "sampler": data.RandomSampler(range(24), generator=torch.Generator().manual_seed(1))
     },
-    "foreign": lambda: {"sampler": Rotating()},
+    "custom": lambda: {"sampler": Rotating()},
 }
 
 

@@ -18,7 +18,7 @@ from tests.tables.test_stateful_dataset import Drawing
 SOURCE = os.path.dirname(seekloader.__file__)
 LOADERS = {
     "shuffled": lambda: DataLoader(Rows(12), 4, shuffle=True, seed=0),
-    "foreign sampler": lambda: DataLoader(Rows(12), 4, sampler=Countdown(12)),
+    "custom sampler": lambda: DataLoader(Rows(12), 4, sampler=Countdown(12)),
     "stateful sampler": lambda: DataLoader(Rows(20), 7, sampler=Resuming()),
     "stateful dataset": lambda: DataLoader(Drawing(12), 4),
     "stream": lambda: DataLoader(streams.Plain(12), 4),

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
 LOADERS = {
     "shuffled": lambda: DataLoader(Noisy(12), 2, shuffle=True, topology=Topology(1, 2), seed=0),
     "workers": lambda: DataLoader(Noisy(9), 3, True, num_workers=1, persistent_workers=True),
-    "foreign": lambda: DataLoader(Rows(9), 3, sampler=Countdown(9)),
+    "custom": lambda: DataLoader(Rows(9), 3, sampler=Countdown(9)),
     "stateful sampler": lambda: DataLoader(Rows(20), 7, sampler=Resuming()),
     "generator": lambda: DataLoader(
         Rows(9), 3, sampler=data.RandomSampler(range(9), generator=torch.Generator())

@@ -46,7 +46,7 @@ def collate(rows):
 ARGUMENTS = {
     "plain": lambda: {"batch_size": 2},
     "workers": lambda: {"batch_size": 2, "num_workers": 2, "persistent_workers": True},
-    "foreign sampler": lambda: {"batch_size": 2, "sampler": Countdown(12)},
+    "custom sampler": lambda: {"batch_size": 2, "sampler": Countdown(12)},
     "no length": lambda: {"batch_size": 2, "sampler": Unsized()},
     "batch sampler": lambda: {"batch_sampler": [[0], [1, 2, 3], [4, 5], [7], [10, 11]]},
     "drop_last": lambda: {"batch_size": 5, "drop_last": True},

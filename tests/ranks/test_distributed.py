@@ -122,11 +122,11 @@ def test_verify_raises_on_all_ranks():
     assert run_ranks(2, check) == [True, True]
 
 
-@pytest.mark.parametrize("foreign", [False, True])
-def test_a_distributed_checkpoint_saved_on_two_ranks_loads_on_three(tmp_path, foreign):
+@pytest.mark.parametrize("custom", [False, True])
+def test_a_distributed_checkpoint_saved_on_two_ranks_loads_on_three(tmp_path, custom):
     def make(batch_size):
         sampler = data.RandomSampler(range(60), generator=torch.Generator().manual_seed(1))
-        arguments = {"sampler": sampler} if foreign else {"shuffle": True}
+        arguments = {"sampler": sampler} if custom else {"shuffle": True}
         return split(Rows(60), batch_size=batch_size, split="stride", seed=0, **arguments)
 
     def save(rank):

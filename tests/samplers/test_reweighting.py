@@ -101,7 +101,7 @@ def test_in_torchs_loader_with_workers_a_late_change_is_refused():
     assert counts(take(iterator)) == [396, 0]
 
 
-def test_inside_a_foreign_sampler_a_change_is_refused():
+def test_inside_a_custom_sampler_a_change_is_refused():
     class Pairs(data.BatchSampler):
         pass
 

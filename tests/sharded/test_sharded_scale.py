@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from seekloader import DataLoader, DataWarning, ShardedStream, StateError
 from seekloader.orders.dealing import Layout
-from seekloader.ranks.store import Board
+from seekloader.ranks.store import SharedKeys
 from seekloader.sharded import cursor, lengths, pass_store, saving
 from seekloader.sharded.lane_state import LaneState
 from seekloader.sharded.lanes import Arrangement, Front, LaneDealer, LaneEnds
@@ -22,7 +22,7 @@ from tests.support.shards import flat, loader_of, real_rows, samples_of, simulat
 from tests.support.states import fields
 
 
-class OthersAhead(Board):
+class OthersAhead(SharedKeys):
     """The store of a job whose other ranks have reached every milestone. It counts requests."""
 
     def __init__(self, ranks):
@@ -75,9 +75,9 @@ def lines_run(function):
 def costs(make, ranks, monkeypatch):
     """Those of 10 windows and a save. What is done in C shows in the memory that it takes."""
     loader = loader_of(make(ranks), 8, 0, ranks, auto_commit=False)
-    board = OthersAhead(loader.topology)
+    keys = OthersAhead(loader.topology)
     for module in (cursor, pass_store):
-        monkeypatch.setattr(module, "board_of", lambda _: board)
+        monkeypatch.setattr(module, "shared_keys", lambda _: keys)
     batches = iter(loader)
 
     def steps():
@@ -85,8 +85,8 @@ def costs(make, ranks, monkeypatch):
             loader.commit()
         return loader.state_dict()
 
-    steps(), board.requests.clear()
-    found = {"lines": lines_run(steps), "requests": board.requests["all"]}
+    steps(), keys.requests.clear()
+    found = {"lines": lines_run(steps), "requests": keys.requests["all"]}
     tracemalloc.start()
     state = steps()
     found["memory"] = tracemalloc.get_traced_memory()[1]

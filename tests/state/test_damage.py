@@ -44,7 +44,7 @@ KINDS = {
     "mixture": (lambda: loader_around(NATIVES["mixture"](40), 40), reweighting),
     "token budget": (lambda: loader_around(NATIVES["token-budget"](40), 40), reading),
     "fingerprint": (lambda: DataLoader(scripts.Named(40), 4, True), reading),
-    "foreign sampler": (lambda: DataLoader(range(40), 4, sampler=cases.Stateful(40)), reading),
+    "custom sampler": (lambda: DataLoader(range(40), 4, sampler=cases.Stateful(40)), reading),
     "stateful dataset": (lambda: DataLoader(cases.CountsReads(40), 4), reading),
     "stream": (lambda: DataLoader(cases.MarkedContinues(40), 4), reading),
     "shards": (lambda: DataLoader(stream_of([9, 5, 8, 7], lanes=2), 4), reading),

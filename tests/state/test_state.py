@@ -106,7 +106,7 @@ def test_another_order_is_refused(saved, here, message):
 
 
 @pytest.mark.parametrize("state", [None, {}, [], "text", {"model": 1, "loader": {}}, torch.ones(2)])
-def test_a_foreign_state_is_refused(state):
+def test_a_custom_state_is_refused(state):
     assert_refused(after(2), state, "not a seekloader state")
 
 

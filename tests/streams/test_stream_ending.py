@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
 from seekloader import DataWarning, Driver, Topology
-from seekloader.ranks.store import Board
+from seekloader.ranks.store import SharedKeys
 from seekloader.streams import ending
 from tests.support import streams
 from tests.support.data import flat, take
@@ -241,8 +241,8 @@ def test_nobody_waits_for_a_rank_that_has_left_the_pass():
 
 def _costs(rank):
     dist.init_process_group("gloo", timeout=timedelta(seconds=40))
-    store, adds, add = dist.distributed_c10d._get_default_store(), [], Board.add
-    Board.add = lambda *arguments: adds.append(1) or add(*arguments)
+    store, adds, add = dist.distributed_c10d._get_default_store(), [], SharedKeys.add
+    SharedKeys.add = lambda *arguments: adds.append(1) or add(*arguments)
     for rule, arguments in RULES.items():
         dist.barrier()
         keys, counts = store.num_keys(), []

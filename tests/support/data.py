@@ -33,7 +33,7 @@ class Noisy(Rows):
 
 
 class Countdown(Sampler):
-    """A foreign sampler: the rows backwards."""
+    """A custom sampler: the rows backwards."""
 
     def __init__(self, size):
         self.size = size
@@ -46,7 +46,7 @@ class Countdown(Sampler):
 
 
 class Resuming:
-    """A foreign sampler with a state."""
+    """A custom sampler with a state."""
 
     given = 0
 

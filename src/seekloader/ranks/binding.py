@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from seekloader.errors import warn, whole_number
 from seekloader.orders.keys import MAX_SEED, MIN_SEED
 from seekloader.ranks.seed import DrawnSeed, in_rank_order
-from seekloader.ranks.store import board_of
+from seekloader.ranks.store import shared_keys
 from seekloader.ranks.topology import ALONE, Topology, TopologyLike, as_topology, has_process_group
 from seekloader.state.format import State
 
@@ -169,7 +169,7 @@ class Binding:
         """Whether ranks that split the data may have drawn different seeds."""
         ranks = self.data_ranks
         drawn = self.fixed_seed is None and not (self.drawn.is_shared or self.drawn.generator)
-        return bool(drawn and self.is_split and ranks.world_size > 1 and board_of(ranks) is None)
+        return bool(drawn and self.is_split and ranks.world_size > 1 and shared_keys(ranks) is None)
 
     def need_one_seed(self) -> None:
         """For an order that follows the seed."""

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from seekloader.orders.keys import derive_key
 from seekloader.ranks.binding import Binding
-from seekloader.ranks.store import Board, board_of, have_met
+from seekloader.ranks.store import SharedKeys, have_met, shared_keys
 from seekloader.ranks.topology import Topology
 
 ROWS, INDICES = "rows", "sampler's indices"
@@ -85,7 +85,7 @@ class _Memory:
         self.signed: deque[str] = deque(maxlen=256)
 
 
-_memories: "weakref.WeakKeyDictionary[Board, _Memory]" = weakref.WeakKeyDictionary()
+_memories: "weakref.WeakKeyDictionary[SharedKeys, _Memory]" = weakref.WeakKeyDictionary()
 
 
 class Handshake:
@@ -96,7 +96,7 @@ class Handshake:
         self.digest = derive_key(json.dumps(shown))
         self._card = _Card(self.digest, 0, ranks.rank, seed, shown)
         self._ranks, self._required = ranks, required
-        self._board: Board | None = None
+        self._keys: SharedKeys | None = None
         self._failure: str | None = None
         self.is_over = self.went_alone = False
         self._ahead: str | None = None  # the key of a loader's latest card, while it runs alone
@@ -117,25 +117,25 @@ class Handshake:
         """
         indices = before._card.facts.get(INDICES)
         self._ahead = before._ahead or (uuid.uuid4().hex if before.went_alone else None)
-        if self._board is None or self._ahead is None:
+        if self._keys is None or self._ahead is None:
             return
         with suppress(RuntimeError):
-            self._board.store.set(self._ahead, json.dumps(self._card))
+            self._keys.store.set(self._ahead, json.dumps(self._card))
             if before.went_alone and not (indices and indices == self._card.facts.get(INDICES)):
-                self._board.store.set(f"{before._card.key}/next", self._ahead)
+                self._keys.store.set(f"{before._card.key}/next", self._ahead)
 
     def go_on(self) -> None:
         """The pass has gone past its first batch, so its facts may turn up in any slot."""
-        if self._board is not None and self._card.key not in _memories[self._board].signed:
-            _memories[self._board].signed.append(self._card.key)
+        if self._keys is not None and self._card.key not in _memories[self._keys].signed:
+            _memories[self._keys].signed.append(self._card.key)
 
     def withdraw(self) -> None:
         """The pass was a look at the data, and no rank is to count on it."""
-        board, self._board = self._board, None
-        if board is not None and not self.is_over:
+        keys, self._keys = self._keys, None
+        if keys is not None and not self.is_over:
             with suppress(RuntimeError, ValueError):
-                board.attend(self._card.key, False)
-                _memories[board].signed.remove(self._card.key)
+                keys.attend(self._card.key, False)
+                _memories[keys].signed.remove(self._card.key)
 
     def confirm(self) -> None:
         """Raise if any rank has other facts, now and whenever it is called again."""
@@ -147,43 +147,43 @@ class Handshake:
             raise RuntimeError(self._failure)
 
     def _sign(self) -> None:
-        if (board := board_of(self._ranks)) is None or board is self._board:
+        if (keys := shared_keys(self._ranks)) is None or keys is self._keys:
             return
-        memory = _memories.setdefault(board, _Memory())
+        memory = _memories.setdefault(keys, _Memory())
         self._card = self._card._replace(lap=memory.laps[self.digest])
         if self._card.key in memory.left:  # This rank is no longer ahead of that pass.
-            board.store.delete_key(f"{self._card.key}/next")
-        board.attend(self._card.key)
-        self._board = board
+            keys.store.delete_key(f"{self._card.key}/next")
+        keys.attend(self._card.key)
+        self._keys = keys
 
     def _compare(self) -> str | None:
         self._sign()
         self.go_on()
-        if (board := self._board) is None:
+        if (keys := self._keys) is None:
             return None
-        memory, card = _memories[board], self._card
-        lead, size = self._take_slot(board, memory), self._ranks.world_size
+        memory, card = _memories[keys], self._card
+        lead, size = self._take_slot(keys, memory), self._ranks.world_size
         one_each = dist.get_world_size(self._ranks.group) == size
 
         def answer(waited: float) -> int | None:
-            if waited > 1 and board_of(self._ranks) is not board:
+            if waited > 1 and shared_keys(self._ranks) is not keys:
                 return _OLD_START
             if lead.key != card.key and (one_each or waited > PATIENCE):
                 return _DIFFERS
-            if (count := board.count(card.key)) >= size:
+            if (count := keys.count(card.key)) >= size:
                 return count
             gives_up = waited > PATIENCE and not self._required
-            return board.add(card.key, _LEFT) if gives_up else None
+            return keys.add(card.key, _LEFT) if gives_up else None
 
-        if (count := board.wait(answer, _WAITING)) == _OLD_START:
+        if (count := keys.wait(answer, _WAITING)) == _OLD_START:
             return self._compare()
-        if _LEFT <= count < _FAILED and (ahead := board.read(f"{card.key}/next")):
-            lead, count = _Card(*json.loads(board.store.get(ahead))), _DIFFERS
+        if _LEFT <= count < _FAILED and (ahead := keys.read(f"{card.key}/next")):
+            lead, count = _Card(*json.loads(keys.store.get(ahead))), _DIFFERS
         if count == _DIFFERS:
             memory.laps[lead.digest] = lead.lap + 1
             memory.signed.append(lead.key)  # Its slot may be one that this rank has yet to pass.
-            failure = board.first(f"{lead.key}/failure", _difference(lead, card))
-            board.add(lead.key, _FAILED)
+            failure = keys.first(f"{lead.key}/failure", _difference(lead, card))
+            keys.add(lead.key, _FAILED)
             self.withdraw()
             return failure
         if _LEFT <= count < _FAILED:  # Not all ranks need hear of it, so it is no lap.
@@ -193,22 +193,22 @@ class Handshake:
         memory.laps[card.digest] += 1
         self._ahead = None
         if count >= _FAILED:
-            return board.read(f"{card.key}/failure")
+            return keys.read(f"{card.key}/failure")
         if one_each:
             have_met(self._ranks)
-            board.store.delete_key(f"{card.key}/{card.rank}")
+            keys.store.delete_key(f"{card.key}/{card.rank}")
         return None
 
-    def _take_slot(self, board: Board, memory: _Memory) -> _Card:
+    def _take_slot(self, keys: SharedKeys, memory: _Memory) -> _Card:
         """The card that stands in the next slot that concerns this pass."""
         while True:
-            lead = _Card(*json.loads(board.first(f"slot {memory.slot}", json.dumps(self._card))))
+            lead = _Card(*json.loads(keys.first(f"slot {memory.slot}", json.dumps(self._card))))
             memory.slot += 1
             if lead.key == self._card.key:
                 return lead
             # Another loader of this rank's, or one that a rank has run by itself.
             known = lead.key in memory.signed or lead.digest == self.digest
-            if not known and board.count(lead.key) % _FAILED < _LEFT:
+            if not known and keys.count(lead.key) % _FAILED < _LEFT:
                 return lead
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from seekloader.ranks.store import Board, board_of
+from seekloader.ranks.store import SharedKeys, shared_keys
 from seekloader.ranks.topology import Topology
 
 _ROUND = 2**32  # A slot's counter has its holders below this, and its earlier seeds above.
@@ -28,7 +28,7 @@ _WAITING = (
 
 
 class _Memory:
-    """What a process knows of the slots on one board."""
+    """What a process knows of the slots in one store."""
 
     def __init__(self) -> None:
         self.taken: set[str] = set()
@@ -49,11 +49,11 @@ class _Lease(NamedTuple):
 
 
 class _Hold(NamedTuple):
-    board: Board
+    keys: SharedKeys
     slot: str
 
 
-_memories: "weakref.WeakKeyDictionary[Board, _Memory]" = weakref.WeakKeyDictionary()
+_memories: "weakref.WeakKeyDictionary[SharedKeys, _Memory]" = weakref.WeakKeyDictionary()
 
 
 class DrawnSeed:
@@ -84,17 +84,17 @@ class DrawnSeed:
     def shared(self, ranks: Topology) -> int:
         """The job's, or this process's own if it cannot talk to the others."""
         with _LOCK:
-            board = None if self.is_shared else board_of(ranks, whole_job=True)
-            return self.own() if board is None else self._take_slot(board)
+            keys = None if self.is_shared else shared_keys(ranks, whole_job=True)
+            return self.own() if keys is None else self._take_slot(keys)
 
-    def _take_slot(self, board: Board) -> int:
-        memory = _memories.setdefault(board, _Memory())
+    def _take_slot(self, keys: SharedKeys) -> int:
+        memory = _memories.setdefault(keys, _Memory())
         self._take_over(memory)
         slots = (f"seed/{self.kind}/{number}" for number in count())
         slot = next(name for name in slots if name not in memory.taken)
         memory.taken.add(slot)
-        self._hold, key = _Hold(board, slot), f"{slot}/{board.add(slot, 1) // _ROUND}"
-        self.value, self.is_shared = int(board.first(key, str(self.own()))), True
+        self._hold, key = _Hold(keys, slot), f"{slot}/{keys.add(slot, 1) // _ROUND}"
+        self.value, self.is_shared = int(keys.first(key, str(self.own()))), True
         if self.generator is None:
             memory.unkept[slot] = _Lease(weakref.ref(self), self.value, torch.initial_seed())
         return self.value
@@ -104,9 +104,9 @@ class DrawnSeed:
         self._is_looking = True
         if self._has_given_way:
             self.value, self.is_shared, self._has_given_way = None, False, False
-        if self.is_shared or self.generator or (board := board_of(ranks, whole_job=True)) is None:
+        if self.is_shared or self.generator or (keys := shared_keys(ranks, whole_job=True)) is None:
             return
-        memory = _memories.setdefault(board, _Memory())
+        memory = _memories.setdefault(keys, _Memory())
         for slot, lease in memory.unkept.items():
             holder = lease.holder()
             busy = holder is not None and holder._is_looking and not for_real
@@ -115,7 +115,7 @@ class DrawnSeed:
                 if holder is not None:
                     holder._hold, holder._has_given_way = None, True
                 memory.unkept[slot] = lease._replace(holder=weakref.ref(self))
-                self._hold, self.value, self.is_shared = _Hold(board, slot), lease.seed, True
+                self._hold, self.value, self.is_shared = _Hold(keys, slot), lease.seed, True
                 return
 
     def _take_over(self, memory: _Memory) -> None:
@@ -131,8 +131,8 @@ class DrawnSeed:
         """Give the slot back. Its seed is forgotten if no other process holds it."""
         if (hold := self._hold) is None:
             return
-        (board, slot), self._hold, self.is_shared = hold, None, False
-        memory = _memories[board]
+        (keys, slot), self._hold, self.is_shared = hold, None, False
+        memory = _memories[keys]
         memory.taken.discard(slot)
         memory.unkept.pop(slot, None)
         self._is_looking = False
@@ -141,20 +141,20 @@ class DrawnSeed:
             memory.spare = self.own(), torch.initial_seed()
         memory.looked = weakref.ref(self) if looked else None
         with suppress(RuntimeError):  # The process that served the store has ended.
-            if not (left := board.add(slot, -1)) % _ROUND:
-                board.store.compare_set(slot, str(left), str(left + _ROUND))
+            if not (left := keys.add(slot, -1)) % _ROUND:
+                keys.store.compare_set(slot, str(left), str(left + _ROUND))
 
     def keep(self) -> None:
         """The loader has gone past a look."""
         self._around, self._has_given_way = None, False
         if self._hold is not None:
-            memory = _memories[self._hold.board]
+            memory = _memories[self._hold.keys]
             memory.looked = None
             memory.unkept.pop(self._hold.slot, None)
 
     def keep_for_good(self) -> None:
         """Past a look, never give the slot back: a process that has left the ranks does not."""
-        if (hold := self._hold) is not None and hold.slot not in _memories[hold.board].unkept:
+        if (hold := self._hold) is not None and hold.slot not in _memories[hold.keys].unkept:
             self._hold = None
 
     def discard(self) -> None:
@@ -173,20 +173,20 @@ def in_rank_order(
 
     Loops that do not `draw` are counted apart: a rank that joins a running one makes one more.
     """
-    if (board := board_of(ranks)) is None:
+    if (keys := shared_keys(ranks)) is None:
         return
-    memory = _memories.setdefault(board, _Memory())
+    memory = _memories.setdefault(keys, _Memory())
     memory.loops += draws
     memory.loops_with_seed += not draws
     key = f"loop {memory.loops}" if draws else _WITH_SEED
 
     def answer(waited: float) -> bool | None:
-        has_come = board.count(key) or board.count(_WITH_SEED) > memory.loops_with_seed
-        return bool(has_come) or (waited > 1 and board_of(ranks) is not board) or None
+        has_come = keys.count(key) or keys.count(_WITH_SEED) > memory.loops_with_seed
+        return bool(has_come) or (waited > 1 and shared_keys(ranks) is not keys) or None
 
     if ranks.rank == 0:
         take_seed()
-        board.add(key, 1)
+        keys.add(key, 1)
     elif waits:
-        board.wait(answer, _WAITING)
+        keys.wait(answer, _WAITING)
         take_seed()

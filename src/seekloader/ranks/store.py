@@ -42,7 +42,7 @@ def unreachable() -> Iterator[None]:
         _IS_UNREACHABLE.reset(token)
 
 
-class Board:
+class SharedKeys:
     """The keys under one name. A request raises RuntimeError if the store's host has ended."""
 
     def __init__(self, store: Any, name: str, ranks: Topology, timeout: float) -> None:
@@ -55,8 +55,8 @@ class Board:
             raise RuntimeError("The store of the old ranks is no longer asked.")
         return self._store
 
-    def under(self, name: str) -> "Board":
-        return Board(self._outer, f"{self.name}/{name}", self.ranks, self._timeout)
+    def under(self, name: str) -> "SharedKeys":
+        return SharedKeys(self._outer, f"{self.name}/{name}", self.ranks, self._timeout)
 
     def first(self, key: str, value: str) -> str:
         """Write `value` unless somebody has written another. Returns the one that stands."""
@@ -122,7 +122,7 @@ class _Start:
         self._store, self._token, self._number = store, uuid.uuid4().hex, -1
         self._name = f"seekloader/{dist.get_world_size()}"
         self.is_sure = False
-        self.boards: dict[tuple[Any, ...], Board] = {}
+        self.opened: dict[tuple[Any, ...], SharedKeys] = {}
 
     def name(self) -> str:
         store, key = self._store, f"{self._name}/start"
@@ -130,7 +130,7 @@ class _Start:
             while not self.is_sure and (number := store.add(key, 0)) != self._number:
                 place = f"{self._name}/{number}/process {dist.get_rank()}"
                 if store.compare_set(place, "", self._token).decode() == self._token:
-                    self._number, self.boards = number, {}
+                    self._number, self.opened = number, {}
                 else:
                     store.compare_set(key, str(number), str(number + 1))
         return f"{self._name}/{self._number}"
@@ -174,7 +174,7 @@ def _timeout_of(group: Any, store: Any) -> float:
     return float(store.timeout.total_seconds() or 1800)
 
 
-def board_of(ranks: Topology, whole_job: bool = False) -> Board | None:
+def shared_keys(ranks: Topology, whole_job: bool = False) -> SharedKeys | None:
     """That of these data ranks, or one for the `whole_job`. None if they cannot talk.
 
     It is the same object each time, unless the earlier one has turned out to be an old start's.
@@ -188,13 +188,13 @@ def board_of(ranks: Topology, whole_job: bool = False) -> Board | None:
     # A new group may get the `id` of one that has been destroyed.
     name, key = start.name(), (group.group_name, ranks.world_size)
     own = Topology(ranks.rank, ranks.world_size)  # The group must be free to end.
-    if key not in start.boards:
+    if key not in start.opened:
         if (store := _store_of(group)) is None:
             return None
         name = f"{name}/{dist.get_process_group_ranks(group)[0]}/{ranks.world_size}"
-        start.boards[key] = Board(store, name, own, _timeout_of(group, store))
-    start.boards[key].ranks = own  # A process that gets another number keeps what it knows.
-    return start.boards[key]
+        start.opened[key] = SharedKeys(store, name, own, _timeout_of(group, store))
+    start.opened[key].ranks = own  # A process that gets another number keeps what it knows.
+    return start.opened[key]
 
 
 def claim_place() -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from seekloader.orders.dealing import Layout, Tail
 from seekloader.orders.keys import derive_key
-from seekloader.ranks.store import board_of
+from seekloader.ranks.store import shared_keys
 from seekloader.sharded.faults import FaultLog
 from seekloader.sharded.lane_state import JoinedLanes, LaneState
 from seekloader.sharded.lanes import LaneDealer
@@ -112,7 +112,7 @@ class LaneCursor:
         ranks = self.run.topology
         if self.stream.endless or self.run.tail == "exact" or ranks.world_size == 1:
             return None
-        if board_of(ranks) is not None:
+        if shared_keys(ranks) is not None:
             return None
         return (
             f"There is no process group for the {ranks.world_size} ranks, so each reads all shards "
@@ -131,10 +131,10 @@ class LaneCursor:
         self.interrupted_at = None
         if self._store is None or self._store[0] != order:
             self.leave_store()
-            if alone or (board := board_of(self.run.topology)) is None:
+            if alone or (keys := shared_keys(self.run.topology)) is None:
                 return None
             name = derive_key(*order, lanes.front.total)
-            self._store = order, PassStore(self.run.topology, board, name)
+            self._store = order, PassStore(self.run.topology, keys, name)
         return self._store[1]
 
     def leave_store(self) -> None:
@@ -172,8 +172,8 @@ class LaneCursor:
         """The ranks that have cut a shard short. None if they cannot be asked."""
         ranks = self.run.topology
         with suppress(RuntimeError):  # The process that served the store has ended.
-            if ranks.world_size > 1 and (board := board_of(ranks)) is not None:
-                return board.add(f"breaks/{self._name(lanes):x}", more)
+            if ranks.world_size > 1 and (keys := shared_keys(ranks)) is not None:
+                return keys.add(f"breaks/{self._name(lanes):x}", more)
         return None
 
     def _name(self, lanes: LaneState) -> int:

@@ -22,7 +22,7 @@ from typing import Literal
 import numpy as np
 
 from seekloader.errors import MAX_COUNT
-from seekloader.ranks.store import Board
+from seekloader.ranks.store import SharedKeys
 from seekloader.sharded.lane_state import LaneState
 from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds
 from seekloader.sharded.pass_store import LOOK, PassStore, other_samples
@@ -56,8 +56,8 @@ class _Milestones:
     def want(self, turn: int) -> None:
         self._wanted = max(self._wanted, self.turn_after(turn))
 
-    def count(self, board: Board, turn: int) -> int:
-        return board.count(self._key(self.turn_after(turn)))
+    def count(self, keys: SharedKeys, turn: int) -> int:
+        return keys.count(self._key(self.turn_after(turn)))
 
     def has_news(self, reached: int, end: int, is_look: bool) -> bool:
         """This rank's lanes that go on have the turns below `reached`. One lacks turn `end`."""
@@ -65,35 +65,35 @@ class _Milestones:
             return True
         return not is_look and self._last(reached, end) >= self._next
 
-    def add(self, board: Board, reached: int, end: int, is_look: bool) -> None:
+    def add(self, keys: SharedKeys, reached: int, end: int, is_look: bool) -> None:
         if self._at_opening is None and end < self._opening:
             self._at_opening = False
-            board.add(self._key(self._opening), _ENDS_BEFORE)
+            keys.add(self._key(self._opening), _ENDS_BEFORE)
         elif self._at_opening is None and reached >= self._opening:
             self._at_opening = True
-            board.attend(self._key(self._opening))
+            keys.attend(self._key(self._opening))
         while not is_look and (last := self._last(reached, end)) >= self._next:
             # Processes that share a data rank, and a pass that is planned anew, must count once.
             own = f"{last} {self._token}"
             key = f"{self._stride}/rank {self._rank}"
             self._claim, before = (
-                board.store.compare_set(key, self._claim, own).decode(),
+                keys.store.compare_set(key, self._claim, own).decode(),
                 self._claim,
             )
             if self._claim == own:
                 for turn in range(self._next * self._stride, last * self._stride + 1, self._stride):
                     if turn > self._opening:
-                        board.add(self._key(turn), 1 if turn <= end else _ENDS_BEFORE)
+                        keys.add(self._key(turn), 1 if turn <= end else _ENDS_BEFORE)
             elif self._claim == before:  # The store lacks the key: it is that of a new start.
                 self._claim = ""
                 continue
             self._next = max(self._next, int(self._claim.split()[0]) + 1)
 
-    def withdraw(self, board: Board) -> None:
+    def withdraw(self, keys: SharedKeys) -> None:
         """The pass was a look, and the next with its keys may be over another stream."""
         if self._at_opening:
             self._at_opening = False
-            board.attend(self._key(self._opening), here=False)
+            keys.attend(self._key(self._opening), here=False)
 
     def _last(self, reached: int, end: int) -> int:
         """The last milestone to answer for now. Lanes may be known to go on for very long."""
@@ -226,14 +226,14 @@ class LaneLengths:
         ]
         self._has_news = False
         with suppress(RuntimeError):  # The process that served the store may have ended.
-            if (board := self._store.board()) is not None:
-                board.store.set(str(self._dealer.rank), json.dumps([doing, is_look, rows]))
+            if (keys := self._store.keys()) is not None:
+                keys.store.set(str(self._dealer.rank), json.dumps([doing, is_look, rows]))
                 if adds:
-                    self._milestones.add(board, reached, end, is_look)
+                    self._milestones.add(keys, reached, end, is_look)
                 if is_look and doing == "gone":
-                    self._milestones.withdraw(board)
+                    self._milestones.withdraw(keys)
                 if change := (doing == "reading") - (before[0] == "reading"):
-                    board.add("reading", change)
+                    keys.add("reading", change)
 
     # Asking.
 
@@ -250,22 +250,22 @@ class LaneLengths:
         assert self._store is not None
         patience = 0 if self._given_up else PATIENCE["training" if self._counted else self._silent]
         try:
-            board = self._store.board()
-            count = _ENDS_BEFORE if board is None else self._milestones.count(board, turn)
+            keys = self._store.keys()
+            count = _ENDS_BEFORE if keys is None else self._milestones.count(keys, turn)
             if count == self._dealer.reporters:
                 self._counted, self._reads_posts = self._milestones.turn_after(turn), False
             elif count >= _ENDS_BEFORE:  # In the opening, that may have been a look's word.
                 self._counts, self._reads_posts = turn <= self._opening, True
-            elif board is not None and waited >= patience and not self._reads_posts:
-                self._reads_posts = waited >= PATIENCE["reading"] or not board.count("reading")
+            elif keys is not None and waited >= patience and not self._reads_posts:
+                self._reads_posts = waited >= PATIENCE["reading"] or not keys.count("reading")
         except RuntimeError:
             self._counts = False
 
     def _read_posts(self, lanes: Iterable[int]) -> None:
         ranks = sorted({self._dealer.reporter(lane) for lane in lanes if lane not in self.followed})
         try:
-            board = self._store.board() if self._store is not None and ranks else None
-            posts = [None] * len(ranks) if board is None else _read_all(board, [*map(str, ranks)])
+            keys = self._store.keys() if self._store is not None and ranks else None
+            posts = [None] * len(ranks) if keys is None else _read_all(keys, [*map(str, ranks)])
         except RuntimeError:
             self._doing |= dict.fromkeys(ranks, "gone")
             return
@@ -322,8 +322,8 @@ class LaneLengths:
         return lanes
 
 
-def _read_all(board: Board, keys: list[str]) -> list[str | None]:
+def _read_all(keys: SharedKeys, names: list[str]) -> list[str | None]:
     """In two requests, unless some are missing."""
-    if board.store.check(keys):
-        return [value.decode() for value in board.store.multi_get(keys)]
-    return [board.read(key) for key in keys]
+    if keys.store.check(names):
+        return [value.decode() for value in keys.store.multi_get(names)]
+    return [keys.read(name) for name in names]

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from contextlib import suppress
 from itertools import count
 
-from seekloader.ranks.store import Board, board_of
+from seekloader.ranks.store import SharedKeys, shared_keys
 from seekloader.ranks.topology import Topology
 from seekloader.sharded.windows import Anchor, Extent
 
@@ -44,7 +44,7 @@ class _Passes:
         """Those that may yet turn out to be looks."""
 
 
-_passes: "weakref.WeakKeyDictionary[Board, dict[int, _Passes]]" = weakref.WeakKeyDictionary()
+_passes: "weakref.WeakKeyDictionary[SharedKeys, dict[int, _Passes]]" = weakref.WeakKeyDictionary()
 
 
 class PassStore:
@@ -55,9 +55,9 @@ class PassStore:
     itself, gives its number back. So what is posted in a pass's first steps may be of another.
     """
 
-    def __init__(self, ranks: Topology, board: Board, name: int) -> None:
+    def __init__(self, ranks: Topology, keys: SharedKeys, name: int) -> None:
         self._ranks = ranks
-        self._passes = passes = _passes.setdefault(board, defaultdict(_Passes))[name]
+        self._passes = passes = _passes.setdefault(keys, defaultdict(_Passes))[name]
         self._seat = next(number for number in count() if number not in passes.open)
         self._name = f"lanes/{name:x}/{passes.kept}.{self._seat}"
         passes.open[self._seat] = self
@@ -69,10 +69,10 @@ class PassStore:
         self._anchors: dict[tuple[int, int], deque[Anchor]] = {}
         self._unposted: set[tuple[int, int]] = set()
 
-    def board(self) -> Board | None:
+    def keys(self) -> SharedKeys | None:
         """It is looked up anew, since the first may have been that of an earlier start."""
-        board = board_of(self._ranks)
-        return board and board.under(self._name)
+        keys = shared_keys(self._ranks)
+        return keys and keys.under(self._name)
 
     def leave(self) -> None:
         if self._passes.open.get(self._seat) is self:
@@ -95,7 +95,7 @@ class PassStore:
     def anchor(self, source: int, lane: int, floor: int) -> Anchor | None:
         """The latest before `floor` that some rank has posted."""
         with suppress(RuntimeError):  # The process that served the store has ended.
-            if (board := self.board()) and (post := board.read(f"anchors/{source}/{lane}")):
+            if (keys := self.keys()) and (post := keys.read(f"anchors/{source}/{lane}")):
                 anchors = map(Anchor._make, json.loads(post))
                 return max((anchor for anchor in anchors if anchor.first <= floor), default=None)
         return None
@@ -121,26 +121,26 @@ class PassStore:
             check_same_start(digest, self._first_start(visit, digest))
             del self._starts[visit]
         with suppress(RuntimeError):
-            while self._unposted and (board := self.board()) is not None:
+            while self._unposted and (keys := self.keys()) is not None:
                 source, lane = key = self._unposted.pop()
-                board.store.set(f"anchors/{source}/{lane}", json.dumps([*self._anchors[key]]))
+                keys.store.set(f"anchors/{source}/{lane}", json.dumps([*self._anchors[key]]))
 
     def _first_start(self, visit: int, digest: int) -> int:
         with suppress(RuntimeError):  # The process that served the store has ended.
-            if (board := self.board()) is not None:
-                return int(board.first(f"start/{visit:x}", str(digest)))
+            if (keys := self.keys()) is not None:
+                return int(keys.first(f"start/{visit:x}", str(digest)))
         return digest
 
     def _agrees(self, key: tuple[int, int]) -> bool:
         """The furthest extent stands, and each rank holds its own against that."""
         own, name = self._extents[key], f"read/{key[0]}/{key[1]}"
         with suppress(RuntimeError):  # The process that served the store has ended.
-            while (board := self.board()) is not None:
+            while (keys := self.keys()) is not None:
                 seen = self._standing.get(key)
                 if seen is not None and not own.fits(seen):
                     return False
                 furthest, expected = max(own, seen or own), json.dumps(seen) if seen else ""
-                found = board.store.compare_set(name, expected, json.dumps(furthest))
+                found = keys.store.compare_set(name, expected, json.dumps(furthest))
                 self._standing[key] = Extent(*json.loads(found))
                 # A store that lacks the key answers with what was expected.
                 if self._standing[key] in (furthest, seen):

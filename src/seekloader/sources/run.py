@@ -8,7 +8,7 @@ from torch.utils.data import BatchSampler
 
 from seekloader.orders.dealing import Split, Tail
 from seekloader.ranks.binding import Binding
-from seekloader.ranks.store import board_of
+from seekloader.ranks.store import shared_keys
 from seekloader.ranks.topology import Topology
 from seekloader.sources.epochs import DatasetEpochs
 from seekloader.sources.threads import ThreadCheck
@@ -111,7 +111,7 @@ class Run:
         """Whether a pass that begins now is held against those of the other ranks."""
         if self.is_copy or not (self.settings.checks and self.binding.is_split):
             return False
-        return self.topology.world_size > 1 and board_of(self.topology) is not None
+        return self.topology.world_size > 1 and shared_keys(self.topology) is not None
 
     def rank_batch_size(self, size: int) -> int:
         """One rank's part of `batch_size`, which is 0 if the batches have no fixed size."""

@@ -262,7 +262,7 @@ class Progress(NamedTuple):
 
     def in_loop(self, epoch: int) -> "Progress":
         """`loader.epochs` has named `epoch`, and yields it."""
-        resumed = self.start is not None and self.place[:3] == self.start[:3]
+        resumed = self.start is not None and self.place.point == self.start.point
         earlier, owed = (self.earlier, self.owed) if resumed else (0, 0)
         now = self._replace(looping=epoch, earlier=earlier, owed=owed, jumped=False)
         return now._replace(handling=id(sys.exception()))

@@ -20,7 +20,7 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from seekloader.ranks.store import Board, board_of
+from seekloader.ranks.store import SharedKeys, shared_keys
 from seekloader.ranks.topology import Topology
 
 EndRule = Literal["equal", "longest", "shortest"]
@@ -57,10 +57,10 @@ class _Rounds:
     def __init__(self) -> None:
         self.rounds = Counter[str]()
         self.latest = weakref.WeakValueDictionary[str, EndAgreement]()
-        self.unheard: dict[str, Board] = {}
+        self.unheard: dict[str, SharedKeys] = {}
 
 
-_rounds_by_ranks: "weakref.WeakKeyDictionary[Board, _Rounds]" = weakref.WeakKeyDictionary()
+_rounds_by_ranks: "weakref.WeakKeyDictionary[SharedKeys, _Rounds]" = weakref.WeakKeyDictionary()
 
 
 class EndAgreement:
@@ -76,7 +76,7 @@ class EndAgreement:
         self._ranks, self._size, self._base = ranks, ranks.world_size, base
         self._name = f"ending/{name}/{rule}/{base}"
         self._shares_rank = dist.get_world_size(ranks.group) > ranks.world_size
-        self._board: Board
+        self._keys: SharedKeys
         self._memory: _Rounds
         self._first: dict[int, bool] = {}  # whether this rank has each of the first two steps
         self._cast: dict[int, int] = {}  # what it has added to the counters that still matter
@@ -162,8 +162,8 @@ class EndAgreement:
         if step not in self._answers:
             self._wait(step)
         if step not in self._answers and (is_due or self.rule == "equal"):
-            self._board.store.set("unheard", str(step))
-            self._memory.unheard[self._name] = self._board
+            self._keys.store.set("unheard", str(step))
+            self._memory.unheard[self._name] = self._keys
             self._answers[step] = self.rule != "equal"
             self._add(step, 0)
             if self.rule == "equal" and not self._answers[step]:
@@ -176,7 +176,7 @@ class EndAgreement:
     # The round.
 
     def _find_round(self, take: bool, is_empty: bool = False) -> None:
-        if (root := board_of(self._ranks)) is None:
+        if (root := shared_keys(self._ranks)) is None:
             raise _Apart
         memory = self._memory = _rounds_by_ranks.setdefault(root, _Rounds())
         if (earlier := memory.latest.get(self._name)) is not self:
@@ -186,17 +186,17 @@ class EndAgreement:
             self._forget_unheard()
         memory.latest[self._name] = self
         while True:
-            board = root.under(f"{self._name}/{memory.rounds[self._name]}")
+            keys = root.under(f"{self._name}/{memory.rounds[self._name]}")
             if is_empty and self.rule == "longest":
-                board.first("empty", f"The stream of rank {self._ranks.rank}")
-            joins = take and (not self._shares_rank or board.add(f"in {self._ranks.rank}", 1) == 1)
-            is_given_up = board.add("members", _JOINED * joins) >= _GIVEN_UP
+                keys.first("empty", f"The stream of rank {self._ranks.rank}")
+            joins = take and (not self._shares_rank or keys.add(f"in {self._ranks.rank}", 1) == 1)
+            is_given_up = keys.add("members", _JOINED * joins) >= _GIVEN_UP
             memory.rounds[self._name] += take or is_given_up
             if not is_given_up:
                 break
-        if self._cast and board.name != self._board.name:
+        if self._cast and keys.name != self._keys.name:
             self._take_back()
-        self._board, self._has_round, self._deadline = board, take, math.inf
+        self._keys, self._has_round, self._deadline = keys, take, math.inf
         for step in [step for step in self._first if step not in self._cast]:
             self._vote(step, self._first[step])
         if self._step > self._base and self._cast[self._step] >= _WAITING:
@@ -205,47 +205,47 @@ class EndAgreement:
     def _take_back(self) -> None:
         cast, self._cast, self._answers, self._heights = self._cast, {}, {}, {}
         for step, amount in cast.items():
-            self._board.add(str(step), -amount)
+            self._keys.add(str(step), -amount)
         if self._shares_rank and any(amount % _WAITING for amount in cast.values()):
-            self._board.store.delete_key(f"voted {self._ranks.rank}")
+            self._keys.store.delete_key(f"voted {self._ranks.rank}")
         if cast:
             self._forget_unheard()
 
     def _forget_unheard(self) -> None:
-        if (board := self._memory.unheard.pop(self._name, None)) is not None:
-            board.store.delete_key("unheard")
+        if (keys := self._memory.unheard.pop(self._name, None)) is not None:
+            keys.store.delete_key("unheard")
 
     def _is_deserted(self) -> bool:
         """Whether a rank has left this round. It also learns whether all have taken it."""
-        joined, left, _ = _counts(self._board.count("members"))
+        joined, left, _ = _counts(self._keys.count("members"))
         if joined >= self._size and not self._has_met:
             self._has_met, self._deadline = True, math.inf
             has_rows = self.rule == "longest" and self._first[self._base]
-            if has_rows and (whose := self._board.read("empty")) is not None:
+            if has_rows and (whose := self._keys.read("empty")) is not None:
                 raise _Refusal(_no_batch(whose))
         return left > 0
 
     def _give_notice(self) -> None:
-        board = self._board
-        self.is_alone = _counts(board.add("members", _LEFT))[0] < self._size
+        keys = self._keys
+        self.is_alone = _counts(keys.add("members", _LEFT))[0] < self._size
         if self.is_alone:
-            board.add("members", _GIVEN_UP)
+            keys.add("members", _GIVEN_UP)
             for step in range(max(self._base, self._step - _ROLL_CALL), self._step + 2):
-                board.store.delete_key(str(step))
+                keys.store.delete_key(str(step))
         elif self.rule == "shortest" and False not in self._answers.values():
-            board.first(f"gate {max(self._cast) + 1}", "left")
+            keys.first(f"gate {max(self._cast) + 1}", "left")
 
     def _finish(self, end: int) -> None:
         """The ranks do not take step `end`."""
 
         def all_know(waited: float) -> bool | None:
-            yes, no, waiting = _counts(self._board.count(str(end)))
+            yes, no, waiting = _counts(self._keys.count(str(end)))
             return (yes + no >= self._size and not waiting) or waited > GRACE or None
 
         with suppress(RuntimeError):
             if not self._has_round:
                 self._find_round(take=True)
-            if self.rule != "equal" and int(self._board.read("unheard") or -1) >= end:
+            if self.rule != "equal" and int(self._keys.read("unheard") or -1) >= end:
                 raise _Refusal(
                     f"The ranks' streams end after {end} batches, but one rank has come so late "
                     "that another has gone past that step, so they cannot end together. Call "
@@ -254,12 +254,12 @@ class EndAgreement:
             for step in self._cast:
                 self._release(step)
             if not self._has_met and self.rule != "longest":  # A later rank needs this round.
-                self._board.wait(
+                self._keys.wait(
                     lambda _: self._is_deserted() or self._has_met or self._is_tired() or None,
                     _WHAT,
                 )
             if dist.get_rank() == 0 and (self._has_met or self.rule == "longest"):
-                self._board.wait(all_know, _WHAT)  # This process may be serving the store.
+                self._keys.wait(all_know, _WHAT)  # This process may be serving the store.
         self.leave()
 
     # One step's counter.
@@ -280,27 +280,27 @@ class EndAgreement:
 
     def _add(self, step: int, amount: int) -> None:
         """Add to a step's counter, and note the answer if there is one."""
-        board, is_later = self._board, step > self._base + 1
-        total = board.add(str(step), amount)
+        keys, is_later = self._keys, step > self._base + 1
+        total = keys.add(str(step), amount)
         answer, (yes, no, _) = self._verdict(total), _counts(total)
         is_full = is_later and yes + no >= self._size
         # A process may lag so far behind another of its rank that the counter has been deleted.
         if self._shares_rank and not amount % _WAITING and self._has_passed(step):
             answer = is_full = True
         elif self.rule == "equal":
-            if no and amount == _YES and board.read("unheard") == str(step):
+            if no and amount == _YES and keys.read("unheard") == str(step):
                 raise _Refusal(_uneven("Another rank's stream", step))
         elif is_later and total - amount >= _WAITING and answer != self._verdict(total - amount):
-            board.store.set(f"gate {step}", "open")
+            keys.store.set(f"gate {step}", "open")
         if answer is not None:
             self._answers[step] = answer
         self._has_met |= is_full and self.rule == "shortest"
         if answer and is_full and total < _WAITING:
             if self._shares_rank:
                 self._lift("passed", step)
-            board.store.delete_key(str(step))
+            keys.store.delete_key(str(step))
             if self.rule != "equal":
-                board.store.delete_key(f"gate {step}")
+                keys.store.delete_key(f"gate {step}")
 
     def _verdict(self, total: int) -> bool | None:
         yes, no, _ = _counts(max(total, 0))
@@ -322,9 +322,9 @@ class EndAgreement:
             return step in self._answers or may_block() or self._is_tired() or None
 
         if not may_block():
-            self._board.wait(ask, _WHAT)
+            self._keys.wait(ask, _WHAT)
         if step not in self._answers and may_block():
-            if self._board.wait_for(f"gate {step}", _WHAT) == "left":
+            if self._keys.wait_for(f"gate {step}", _WHAT) == "left":
                 raise _Apart
             self._release(step)
 
@@ -339,18 +339,18 @@ class EndAgreement:
             return GRACE
         if self.rule != "equal":
             return math.inf if self._has_met or self.rule == "longest" else PATIENCE
-        if self._has_met or sum(_counts(self._board.count(str(self._base)))[:2]) >= self._size:
+        if self._has_met or sum(_counts(self._keys.count(str(self._base)))[:2]) >= self._size:
             return PATIENCE
         return 0 if self.is_alone else GRACE
 
     def _has_passed(self, step: int) -> bool:
-        return int(self._board.first("passed", "-1 nobody").split()[0]) >= step
+        return int(self._keys.first("passed", "-1 nobody").split()[0]) >= step
 
     def _lift(self, key: str, number: int) -> bool:
         """Make a key at least `number`, and say whether it was this process that did."""
         mine, seen = f"{number} {dist.get_rank()}", self._heights.get(key, "")
         while not seen or int(seen.split()[0]) < number:
-            seen = self._heights[key] = self._board.store.compare_set(key, seen, mine).decode()
+            seen = self._heights[key] = self._keys.store.compare_set(key, seen, mine).decode()
             if seen == mine:
                 return True
         return False
@@ -373,7 +373,7 @@ class EndAgreements:
         """That for `epoch`, which begins at step `base` if it is new. None if ranks cannot talk."""
         if self._epoch != epoch:
             self.leave()
-        if self._current is None and board_of(ranks) is not None:
+        if self._current is None and shared_keys(ranks) is not None:
             self._current, self._epoch = (
                 EndAgreement(ranks, name, base, rule, self._was_alone),
                 epoch,

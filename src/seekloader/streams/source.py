@@ -13,7 +13,7 @@ from seekloader.objects.copies import StandIns, as_is
 from seekloader.objects.plain import from_plain, to_plain
 from seekloader.orders.dealing import Layout, count_steps
 from seekloader.ranks.binding import Binding
-from seekloader.ranks.store import board_of
+from seekloader.ranks.store import shared_keys
 from seekloader.sources.run import Run, Settings
 from seekloader.sources.source import (
     Draft,
@@ -407,7 +407,7 @@ def _traits_of(dataset: Any) -> StreamTraits:
 
 
 def _lacks_group(sharing: Sharing) -> str | None:
-    if sharing.rule in (None, "equal") or board_of(sharing.topology) is not None:
+    if sharing.rule in (None, "equal") or shared_keys(sharing.topology) is not None:
         return None
     return (
         f"There is no process group for the {sharing.topology.world_size} ranks, so they cannot "

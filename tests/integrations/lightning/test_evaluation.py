@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("error::seekloader.DataWarning")
 
 MAKERS = {
     "native": shuffled,
-    "foreign": lambda: plain(16, sampler=Countdown(16)),
+    "custom": lambda: plain(16, sampler=Countdown(16)),
     "stream": lambda: DataLoader(Stream(16), 4, seed=0),
 }
 
@@ -54,7 +54,7 @@ def test_one_loader_may_be_validated_twice(kind, mode):
     assert batches == take(MAKERS[kind]()) * 2
 
 
-@pytest.mark.parametrize("kind", ["native", "foreign"])
+@pytest.mark.parametrize("kind", ["native", "custom"])
 def test_one_loader_in_both_roles_validates_in_mid_epoch_and_resumes(tmp_path, kind):
     made = []
 

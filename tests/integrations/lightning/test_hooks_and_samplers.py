@@ -107,10 +107,10 @@ def test_what_comes_too_late_for_the_batch_that_was_read_ahead_is_refused(tmp_pa
     with pytest.raises(RuntimeError, match=r"had read rows \[3\]"):
         fit(beside_a_stream(plain(16, 2)), hook=hook, max_steps=3)
 
-    def foreign():
+    def custom():
         return beside_a_stream(plain(16, 2, sampler=torch.arange(16).tolist()))
 
     skip = at_first_step(lambda loader: loader.skip(3))
-    fit(foreign(), hook=skip, max_steps=3)
+    fit(custom(), hook=skip, max_steps=3)
     with pytest.raises(RuntimeError, match="would lack its skip"):
-        fit(foreign(), hook=Saver(tmp_path, STEP_ENDS, skip), max_steps=3)
+        fit(custom(), hook=Saver(tmp_path, STEP_ENDS, skip), max_steps=3)

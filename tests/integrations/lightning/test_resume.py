@@ -143,7 +143,7 @@ def test_several_loaders_without_lengths(tmp_path):
 @pytest.mark.parametrize(
     "make",
     [lambda: shuffled(12), ORDERS["custom"], lambda: DataLoader(Stream(12), 4)],
-    ids=["native", "foreign", "stream"],
+    ids=["native", "custom", "stream"],
 )
 def test_one_loader_may_be_given_twice(tmp_path, make):
     def twice():

@@ -108,7 +108,7 @@ def test_an_order_that_needs_data_points_to_the_loader(tmp_path, inspect):
     assert "weighted" in inspect(path)
 
 
-class Foreign:
+class Custom:
     """Unpickling it would write a file."""
 
     def __init__(self, path, state):
@@ -130,7 +130,7 @@ def pickled(protocol):
         *map(pickled, range(6)),
     ],
 )
-def test_states_are_found_among_foreign_objects_that_never_run(save, tmp_path, inspect):
+def test_states_are_found_among_custom_objects_that_never_run(save, tmp_path, inspect):
     (train, batches), (other, _) = trained(), trained(2, shuffle=False)
     loop = [{1, 2}, frozenset("a"), np.arange(3), b"x" * 5000, 2**99, 1.5, {(1, 2): None}]
     loop.append(loop)
@@ -139,7 +139,7 @@ def test_states_are_found_among_foreign_objects_that_never_run(save, tmp_path, i
         "weights": OrderedDict(layer=torch.ones(2, 2)),
         "run": argparse.Namespace(loaders=({"train": OrderedDict(train.state_dict())},)),
         "again": train.state_dict(),
-        "foreign": Foreign(tmp_path / "touched", other.state_dict()),
+        "custom": Custom(tmp_path / "touched", other.state_dict()),
     }
     save(value, tmp_path / "checkpoint")
     found = inspect(tmp_path / "checkpoint", "--step", 4, "--json")
@@ -190,7 +190,7 @@ def test_json_as_an_editor_or_a_shell_saves_it(encoding, tmp_path, inspect):
 
 
 def test_the_index_of_a_distributed_checkpoint_never_runs(tmp_path, inspect):
-    (tmp_path / ".metadata").write_bytes(pickle.dumps(Foreign(tmp_path / "touched", {})))
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Custom(tmp_path / "touched", {})))
     assert "holds no seekloader state" in inspect(tmp_path, status=2)
     assert not (tmp_path / "touched").exists()
 
@@ -223,7 +223,7 @@ def test_bad_files_get_one_line(tmp_path, inspect):
     assert "no such file" in inspect(tmp_path / "absent", status=2)
     assert "holds no seekloader state" in inspect(tmp_path, status=2)
     torch.save({"state": state}, tmp_path / "whole.pt")
-    torch.save({"weights": torch.ones(3)}, tmp_path / "foreign.pt")
+    torch.save({"weights": torch.ones(3)}, tmp_path / "custom.pt")
     with zipfile.ZipFile(tmp_path / "other.zip", "w") as archive:
         archive.writestr("a.txt", "hello")
     for content, message in [
@@ -236,7 +236,7 @@ def test_bad_files_get_one_line(tmp_path, inspect):
         (b"\x80\x04\x8e" + (2**60).to_bytes(8, "little"), "cut short"),
         ((tmp_path / "whole.pt").read_bytes()[:-40], "cut short"),
         ((tmp_path / "other.zip").read_bytes(), "not one of torch.save"),
-        ((tmp_path / "foreign.pt").read_bytes(), "holds no seekloader state"),
+        ((tmp_path / "custom.pt").read_bytes(), "holds no seekloader state"),
     ]:
         (tmp_path / "bad.pt").write_bytes(content)
         assert message in inspect(tmp_path / "bad.pt", status=2)

@@ -27,7 +27,7 @@ import torch
 import torch.distributed as dist
 
 from seekloader.errors import DataWarning
-from seekloader.ranks.store import Board
+from seekloader.ranks.store import SharedKeys
 from seekloader.ranks.topology import has_process_group
 from seekloader.tools.audit.parts import CPU_VARIABLES, forget_frameworks
 
@@ -311,7 +311,7 @@ def _watchdog(pipe: Connection, parent: int, stack: Path) -> None:
 
 def _awaited(innermost: FrameType) -> str:
     """What the loader is waiting for there, in the words of its own timeout."""
-    waits = (Board.wait.__code__, Board.wait_for.__code__)
+    waits = (SharedKeys.wait.__code__, SharedKeys.wait_for.__code__)
     frames = (frame for frame, _ in traceback.walk_stack(innermost) if frame.f_code in waits)
     return next((str(frame.f_locals["what"]) for frame in frames), "")
 
