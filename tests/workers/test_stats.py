@@ -1,6 +1,7 @@
 """`loader.stats` says where the time went, and a profiler sees the loader as it sees torch's."""
 
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -81,6 +82,17 @@ def test_the_advice_follows_what_was_measured(clock):
     assert ("workers" in for_waiting, "concurrency=" in for_waiting) == (False, True)
     assert advice(clock, clock.work, 100) == advice(clock, clock.wait, 100) == ""
     assert "concurrency" not in advice(clock, clock.wait, 1, "stream")  # It would be refused.
+
+
+def test_the_advice_counts_a_call_of_getitems_as_a_batch(clock):
+    class Batched(Rows):
+        def __getitems__(self, indices):
+            return clock.wait(1, indices)
+
+    take(loader := DataLoader(Batched(800), 100))
+    assert "concurrency=8 * batch_size" in loader.stats.advice
+    take(loader := DataLoader(data.Subset(rows_of("table", partial(clock.wait, 1)), range(9))))
+    assert "concurrency=64" in loader.stats.advice
 
 
 @pytest.mark.parametrize("kind", KINDS)

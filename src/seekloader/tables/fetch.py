@@ -17,6 +17,7 @@ from seekloader.tables.reads import (
     DatasetMethods,
     Reads,
     may_be_async,
+    reads_row_by_row,
     refuse_coroutines,
 )
 from seekloader.workers import collate
@@ -66,6 +67,8 @@ class Fetcher(Reader):
             self._rng = "batch"  # It gives a batch as one table, and draws nothing for a row.
         self._knows_generators = self._rng is None
         self._has_state = has_state(self.dataset) and not is_tensordict(self.dataset)
+        is_whole = self._batching and self._rng != "sample"
+        options.timings.reads_batches = is_whole and not reads_row_by_row(self.dataset)
         self._concurrent: ConcurrentReads | None = None
         if options.concurrency and self.draws:
             stateful = self.dataset if self._has_state else None

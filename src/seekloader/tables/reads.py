@@ -44,7 +44,7 @@ class DatasetMethods:
         dataset, self._one_by_one = options.dataset, one_by_one
         needs_rows = options.concurrency is not None or options.transform is not None
         self.read_many: Callable[[list[Any]], Any] | None = None
-        if options.batching and not (needs_rows and _reads_row_by_row(dataset)):
+        if options.batching and not (needs_rows and reads_row_by_row(dataset)):
             self.read_many = getattr(dataset, "__getitems__", None) or None
         self.read_one: Callable[[Any], Any] = partial(getitem, dataset)
         """It gives a row, or if there is `read_many`, a list of one."""
@@ -157,13 +157,13 @@ def _same_state(one: bytes, other: bytes) -> bool:
     return one == other or same(pickle.loads(one), pickle.loads(other))
 
 
-def _reads_row_by_row(dataset: Any) -> bool:
+def reads_row_by_row(dataset: Any) -> bool:
     """Whether it has no `__getitems__`, or only that of torch's wrappers, which loops over rows."""
     if _is_stock(dataset, Subset):
-        return _reads_row_by_row(dataset.dataset)
+        return reads_row_by_row(dataset.dataset)
     if _is_stock(dataset, StackDataset):
         parts = dataset.datasets
-        return all(map(_reads_row_by_row, parts.values() if isinstance(parts, dict) else parts))
+        return all(map(reads_row_by_row, parts.values() if isinstance(parts, dict) else parts))
     return not getattr(dataset, "__getitems__", None)
 
 

@@ -61,6 +61,8 @@ class Timings:
         self.sampled = self.busy = 0.0  # some reads' time, and the part that they needed a core for
         self.reads_ahead = True
         """Whether the sampler lets `concurrency` read beyond the next batches."""
+        self.reads_batches = False
+        """Whether one call of the dataset reads a whole batch, and so counts as that many rows."""
         self._sample_at: float | None = None
         self._is_threaded = False
 
@@ -116,6 +118,8 @@ class Timings:
         cause = "Reading mostly waits, as for a disk or a network:"
         if not can_overlap:
             return f"{cause} raise num_workers from {workers}, or use a ShardedStream."
+        if concurrency is None and self.reads_batches:
+            return f"{cause} pass concurrency=8 * batch_size, to run 8 __getitems__ at a time."
         if concurrency is None:
             return f"{cause} pass concurrency=64, to read that many rows at a time."
         if not self.reads_ahead:
@@ -124,7 +128,8 @@ class Timings:
                 "or in a dataset with a state. Use a sampler whose __iter__ returns iter(a_list), "
                 "or raise num_workers and prefetch_factor."
             )
-        return f"{cause} raise concurrency from {concurrency}."
+        by = ", by several times the batch size" if self.reads_batches else ""
+        return f"{cause} raise concurrency from {concurrency}{by}."
 
     def _sampled_read(self, read: Callable[..., T], *args: Any) -> T:
         busy, start, collate = _busy_time(self._is_threaded), perf_counter(), self.collate
