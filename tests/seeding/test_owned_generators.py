@@ -132,6 +132,9 @@ def test_the_loop_gets_a_shared_generator_back_as_it_was(name):
     dataset.transform(0)
     copied = Transform(name)
     copied.generator = copy.deepcopy(dataset.transform.generator)
+    if name == "spawn":  # NumPy 1 copies a generator without its seed sequence.
+        spawner = copy.deepcopy(dataset.transform.generator.bit_generator.seed_seq)
+        copied.generator = np.random.default_rng(spawner)
     for _ in DataLoader(dataset, 4):
         assert dataset.transform(0) == copied(0)
 

@@ -24,7 +24,8 @@ print(len([*map(next, kept)]))
 
 
 def run(script):
-    command = [sys.executable, "-c", script]
+    forking = "import multiprocessing; multiprocessing.set_start_method('fork')"
+    command = [sys.executable, "-c", forking + script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     return done.returncode, done.stdout, done.stderr
 
