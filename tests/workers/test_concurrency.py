@@ -308,6 +308,22 @@ def test_a_worker_that_dies_is_replaced_and_the_right_batch_is_blamed(name):
     assert flat(found + take(loader)) == list(range(24))
 
 
+@pytest.mark.parametrize("kind", [DataLoader, data.DataLoader])
+@pytest.mark.filterwarnings("error:DataLoader worker")
+def test_workers_forked_in_the_middle_of_a_pass_get_no_lock_that_a_read_holds(kind):
+    lock = threading.Lock()
+
+    class Locking(Rows):
+        def __getitem__(self, index):
+            with lock:
+                time.sleep(0.01)
+            return index
+
+    next(training := iter(DataLoader(Locking(20), 2, concurrency=8)))
+    assert take(kind(Locking(2), num_workers=1, timeout=10)) == [[0], [1]]
+    assert flat(take(training)) == list(range(2, 20))
+
+
 def test_out_of_order_workers_lose_nothing():
     loader = DataLoader(Late(50), 3, num_workers=2, concurrency=12, in_order=False)
     assert sorted(flat(take(loader))) == list(range(50))

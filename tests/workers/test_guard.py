@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import io
+import logging
 import multiprocessing
 import os
 import random
+import sys
 import threading
 import time
+import zipfile
 from functools import partial
 from random import random as imported_random
 
@@ -16,6 +19,7 @@ import pytest
 import torch
 
 from seekloader import DataLoader
+from seekloader.workers import guard
 from tests.support.data import Rows, flat, take
 from tests.workers.test_concurrency import Augment
 
@@ -203,3 +207,115 @@ def test_a_file_is_shared_only_in_ways_that_are_safe(tmp_path):
     with pytest.raises(RuntimeError, match=r"seeks in .*rows.*os\.pread"):
         run(seeking)
     assert found == list(range(len(found)))
+
+
+class Reading(Rows):
+    def __init__(self, read):
+        super().__init__(24)
+        self.read = read
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+
+class PythonFile(io.RawIOBase):
+    """As fsspec's files, it keeps its position in Python, and uses locks while it waits."""
+
+    def seek(self, position):
+        self.position = position
+
+    def read(self, size):
+        threading.Event().wait(0.002)
+        return bytes([self.position])
+
+
+def after_a_log(file, index):
+    file.seek(index)
+    logging.getLogger(__name__).critical("reading %d", index)
+    time.sleep(0.002)
+    return file.read(1)[0]
+
+
+async def across_an_await(file, index):
+    file.seek(index)
+    await asyncio.sleep(0.002)
+    return file.read(1)[0]
+
+
+async def in_helpers(file, index):
+    await asyncio.get_running_loop().run_in_executor(None, partial(file.seek, index))
+    await asyncio.sleep(0.002)
+    return (await asyncio.to_thread(file.read, 1))[0]
+
+
+@pytest.mark.parametrize("make", [PythonFile, partial(io.BytesIO, bytes(range(24)))])
+@pytest.mark.parametrize("read", [after_a_log, across_an_await, in_helpers])
+def test_no_read_goes_on_from_anothers_position(read, make):
+    found = []
+    with pytest.raises(RuntimeError, match="seeks in"):
+        found.extend(map(int, DataLoader(Reading(partial(read, make())), concurrency=8)))
+    assert found == list(range(len(found)))
+
+
+def test_no_false_alarm_for_a_file_that_a_lock_protects(tmp_path):
+    file, lock, turns, opened = io.BytesIO(bytes(range(24))), threading.Lock(), asyncio.Lock(), []
+    with zipfile.ZipFile(tmp_path / "rows.zip", "w") as archive:
+        for index in range(24):
+            archive.writestr(str(index), str(index))
+
+    def failing_under_the_lock(index):
+        with contextlib.suppress(ValueError), lock:
+            file.seek(index)
+            raise ValueError
+        time.sleep(0.002)
+        return index
+
+    def opening_late(index):
+        if index == 0:
+            opened.append(zipfile.ZipFile(tmp_path / "rows.zip"))
+            time.sleep(0.05)
+        while not opened:
+            time.sleep(0.001)
+        return int(opened[0].read(str(index)))
+
+    async def taking_turns(index):
+        async with turns:
+            return await in_helpers(file, index)
+
+    async def waiting_afterwards(index):
+        file.seek(index)
+        return await asyncio.sleep(0.002, file.read(1)[0])
+
+    for read in (failing_under_the_lock, opening_late, taking_turns, waiting_afterwards):
+        assert flat(take(DataLoader(Reading(read), 4, concurrency=8))) == list(range(24))
+    opened[0].close()
+
+
+@pytest.mark.parametrize(
+    ("library", "owner", "name", "stand_in"),
+    [
+        ("random", sys, "setprofile", lambda _: None),
+        ("NumPy", guard, "_watch_lock", lambda *_: None),
+        ("torch", guard, "_parameters_if_random", lambda _: None),
+        ("torch", torch._C, "_push_on_torch_dispatch_stack", None),
+    ],
+)
+def test_a_library_that_cannot_be_watched_is_refused(library, owner, name, stand_in, monkeypatch):
+    monkeypatch.setattr(guard, "_unseen_draws", guard._unseen_draws.__wrapped__)
+    monkeypatch.setattr(owner, name, stand_in)
+    with pytest.raises(RuntimeError, match=f"generator of {library} would go unnoticed.*rng=None"):
+        take(DataLoader(Rows(4), concurrency=2, max_errors=9))
+    assert flat(take(DataLoader(Rows(4), concurrency=2, rng=None))) == [0, 1, 2, 3]
+
+
+def test_a_thread_is_unwatched_before_it_ends(monkeypatch):
+    left, run = [], threading.Thread.run
+
+    def noting(thread):
+        run(thread)
+        left.append((sys.getprofile(), torch._C._len_torch_dispatch_stack()))
+
+    monkeypatch.setattr(threading.Thread, "run", noting)
+    for kind in (Drawing, ThreadedDrawing):
+        take(DataLoader(kind(id), 20, concurrency=2))
+    assert set(left) == {(None, 0)}

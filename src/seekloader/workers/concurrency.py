@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from inspect import iscoroutinefunction
@@ -26,13 +27,14 @@ from torch.utils.data import get_worker_info
 
 from seekloader.errors import show
 from seekloader.workers.event_loop import GRACE, EventLoop, join, start_thread
-from seekloader.workers.guard import ReadGuard, Stop, release_files
+from seekloader.workers.guard import ReadGuard, Stop
 from seekloader.workers.options import Options
 
 MOST_CONCURRENT = 2**14
 LONG_WAIT = 20.0
 """After this many seconds without news of a batch, the log says what it is waiting for."""
 _LOOK_UP_EVERY = 0.005
+_BEFORE_A_FORK = 10.0  # seconds for the reads that have been started to end
 
 _log = logging.getLogger("seekloader")
 
@@ -86,7 +88,7 @@ class ReadPool:
     """
 
     def __init__(self, options: Options, owner: Callable[[], object]) -> None:
-        self.guard = None if options.rng is None else ReadGuard(options)
+        self.guard = None if options.rng is None else ReadGuard.of(options)
         self._size, self._owner, self._pid = options.concurrency or 1, owner, os.getpid()
         self._in_worker = get_worker_info() is not None  # The main process keeps time for one.
         self._timeout, self._has_logged = options.timeout, False
@@ -103,6 +105,8 @@ class ReadPool:
         self._deadline, self._has_cancelled_tasks = 0.0, False
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         torch.get_num_threads()  # Until it is first asked, another thread's setting would count.
+        self._has_outlasted_a_fork = False
+        _POOLS.add(self)
 
     def start(
         self,
@@ -169,6 +173,14 @@ class ReadPool:
                 self._has_cancelled_tasks = True
             self._events.release(self, deadline)
         join(self._threads, deadline)
+
+    def drain(self, deadline: float) -> None:
+        """Wait until no read is under way. One that has been given up on is not waited for."""
+        if self._pid != os.getpid() or self._has_outlasted_a_fork:
+            return
+        while self._rows and not self.is_stopped and time.monotonic() < deadline:
+            time.sleep(_LOOK_UP_EVERY)
+        self._has_outlasted_a_fork = bool(self._rows)
 
     def _keep_time(self, calls: Calls, waited: float) -> None:
         is_late = 0 < self._timeout <= waited
@@ -248,7 +260,7 @@ class ReadPool:
             outcome = calls.function(argument)
         except BaseException as error:
             outcome = _Raised(error)
-        release_files()
+        ReadGuard.leave()
         if type(outcome) is CoroutineType:
             del calls.threads[offset]
             self._send_to_loop(calls, offset, outcome)
@@ -293,9 +305,28 @@ class ReadPool:
                 outcome.error.__cause__ = error
             except BaseException as error:
                 outcome = _Raised(error)
-            release_files()
+            ReadGuard.leave()
             calls.finish(offset, outcome)
             if coroutine is not None or (following := self._next_like(calls)) is None:
                 break
             calls, offset = following
         self._admit(calls.rows)
+
+
+_POOLS: weakref.WeakSet[ReadPool] = weakref.WeakSet()
+
+
+def finish_reads() -> None:
+    """Before a fork, as for a validation loader's workers in the middle of a pass.
+
+    A lock that a read holds at that moment would stay locked in the child, and a file that it is
+    reading would be left halfway.
+    """
+    if _POOLS and not threading.current_thread().name.startswith("seekloader-"):
+        deadline = time.monotonic() + _BEFORE_A_FORK
+        for pool in list(_POOLS):
+            pool.drain(deadline)
+
+
+if hasattr(os, "register_at_fork"):  # The workers may be those of torch's own loader.
+    os.register_at_fork(before=finish_reads)

@@ -14,9 +14,10 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from seekloader.workers.guard import release_files, watch_this_thread
+from seekloader.workers.guard import unwatch_this_thread, watch_this_thread
 
 GRACE = 2.0
 """Seconds for the reads that are under way to end. After that they are left behind."""
@@ -24,7 +25,14 @@ GRACE = 2.0
 
 def start_thread(target: Callable[[], None], name: str) -> threading.Thread:
     """As a daemon, since a read that hangs must not keep the program from ending."""
-    thread = threading.Thread(target=target, name=f"seekloader-{name}", daemon=True)
+
+    def run() -> None:
+        try:
+            target()
+        finally:
+            unwatch_this_thread()
+
+    thread = threading.Thread(target=run, name=f"seekloader-{name}", daemon=True)
     thread.start()
     return thread
 
@@ -132,10 +140,18 @@ class _Helpers(ThreadPoolExecutor):
                 return
             try:
                 context.run(watch_this_thread)
-                future.set_result(context.run(function, *args, **kwargs))
+                future.set_result(context.run(_call_plainly, function, *args, **kwargs))
             except BaseException as error:
                 future.set_exception(error)
-            release_files()
 
         self.threads.add(start_thread(run, "helper"))
         return future
+
+
+def _call_plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The guard sees no call that is made from C, as in `to_thread(file.seek, 0)` and aiofiles."""
+    if type(function) is partial:
+        return _call_plainly(function.func, *function.args, *args, **function.keywords | kwargs)
+    if type(getattr(function, "__self__", None)) is contextvars.Context:
+        return function(_call_plainly, *args, **kwargs)
+    return function(*args, **kwargs)

@@ -10,16 +10,22 @@ from the loop's dropout. So each draw is intercepted in the thread that makes it
 
 A generator that a read makes for itself is not watched, nor is a thread that a read starts.
 
-The profile function also sees two threads seek in one file, after which both would read there.
+All three rest on the insides of a library, so they are tried out before they are relied on.
+
+The profile function also shows `seeks` what reads do with files.
 """
 
 import ctypes
+import io
+import random
 import struct
 import sys
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
 from queue import SimpleQueue
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -29,14 +35,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from seekloader.errors import show
 from seekloader.objects.generators import find_generators, global_generators, spawner_of
 from seekloader.workers.options import Options
+from seekloader.workers.seeks import OVERTAKEN, Seeker, release_files
 
 _MOVES_A_GENERATOR = {"random", "getrandbits", "seed", "setstate", "manual_seed", "set_state"}
 _HANDS_OVER = {"__exit__", "release", "put"}
 _WATCHED_CALLS = frozenset({"seek", *_MOVES_A_GENERATOR, *_HANDS_OVER})
+_READS_A_FILE = {"read", "read1", "readinto", "readline", "readlines"}
 _TURNS_DRAWS_OFF = ("train", "training", "dropout", "dropout_p")  # an operator's, when it is zero
 
-_READ: "ContextVar[tuple[ReadGuard, Any] | None]" = ContextVar("seekloader_read", default=None)
-"""The guard and the argument of the read that this thread or task is in."""
+_READ: "ContextVar[_Read | None]" = ContextVar("seekloader_read", default=None)
+"""The read that this thread or task is in."""
 
 
 class Stop(BaseException):
@@ -46,30 +54,39 @@ class Stop(BaseException):
         self.error = error
 
 
-class _Thread(threading.local):
-    has_mode = False
+class _Read(Seeker):
+    def __init__(self, guard: "ReadGuard", argument: Any) -> None:
+        self.guard, self.argument = guard, argument
 
-    def __init__(self) -> None:
-        self.files: list[Any] = []
-        """Those in which it has sought, since it last let go of a lock."""
+
+class _Thread(threading.local):
+    mode: "_TorchDraws | None" = None
 
 
 _THREAD = _Thread()
-_SEEKERS: dict[int, list[Any]] = {}
-"""By a file's id, the `files` of the thread that relies on its position."""
 
 
 class ReadGuard:
-    """Watches the reads of one `ReadPool`. Once one has been stopped, `check` always raises."""
+    """Watches the reads of one `ReadPool`. Once one has been stopped, `check` always raises.
 
-    def __init__(self, options: Options) -> None:
-        self._dataset, self._users = options.dataset, (options.collate_fn, options.transform)
-        self._concurrency = options.concurrency
+    Args:
+        users: What may draw between the reads, such as `transform`.
+    """
+
+    def __init__(self, dataset: Any, users: tuple[Any, ...], concurrency: int | None) -> None:
+        self._dataset, self._users, self._concurrency = dataset, users, concurrency
         self._names: dict[int, str] = {}  # by each key under which a generator shows in a draw
         self._generators: dict[int, Any] = {}
         self._spawners: list[tuple[np.random.SeedSequence, int, Any]] = []
         self._error: RuntimeError | None = None
         self.search()
+
+    @staticmethod
+    def of(options: Options) -> "ReadGuard":
+        if unseen := _unseen_draws():
+            raise _unwatchable(" and ".join(unseen))
+        users = (options.collate_fn, options.transform)
+        return ReadGuard(options.dataset, users, options.concurrency)
 
     def search(self) -> bool:
         """Watch the generators that there are now, and say whether any is new."""
@@ -88,8 +105,15 @@ class ReadGuard:
 
     def enter(self, argument: Any) -> None:
         """From now on, this thread or task is in the read of `argument`."""
-        _READ.set((self, argument))
+        _READ.set(_Read(self, argument))
         watch_this_thread()
+
+    @staticmethod
+    def leave() -> None:
+        """The read that was entered last in this thread or task is over."""
+        if (read := _READ.get()) is not None:
+            read.forget()
+        release_files()
 
     def check(self) -> None:
         """Raise `Stop` if a read has been stopped, even one that caught that and went on."""
@@ -110,10 +134,10 @@ class ReadGuard:
     def refuse_seek(self, file: Any, argument: Any) -> NoReturn:
         self._stop(
             RuntimeError(
-                f"The read of {show(argument)} seeks in {show(getattr(file, 'name', file))} while "
-                f"another read is using that file. With concurrency={self._concurrency} they would "
-                "get each other's bytes. Read with os.pread(), hold a threading.Lock from the seek "
-                "to the read, or use num_workers in place of concurrency."
+                f"The read of {show(argument)} seeks in {show(getattr(file, 'name', file))}, and "
+                f"so does another. With concurrency={self._concurrency} they would get each "
+                "other's bytes. Open the file in each read, read with os.pread(), hold a lock from "
+                "the seek to the read, or use num_workers in place of concurrency."
             )
         )
 
@@ -143,45 +167,106 @@ class ReadGuard:
         self._names[key] = name
 
 
+def _unwatchable(library: str) -> RuntimeError:
+    return RuntimeError(
+        f"With these versions (Python {sys.version.split()[0]}, torch {torch.__version__}, NumPy "
+        f"{np.__version__}), concurrent reads that draw from a generator of {library} would go "
+        "unnoticed. If yours draw nothing, pass rng=None. Otherwise leave concurrency out."
+    )
+
+
+@cache
+def _unseen_draws() -> list[str]:
+    """The libraries whose draws are not stopped here, if any."""
+    legacy, modern = np.random.RandomState(0), np.random.default_rng(0)
+    python, torchs = random.Random(0), torch.Generator()
+    draws: list[tuple[str, Callable[[], object]]] = [
+        ("random", lambda: python.randint(0, 9)),
+        ("NumPy", legacy.rand),
+        ("NumPy", modern.random),
+        ("torch", lambda: torch.rand(1, generator=torchs)),
+    ]
+    guard, unseen = ReadGuard((python, legacy, modern, torchs), (), 1), []
+
+    def try_each() -> None:
+        for library, draw in draws:
+            try:
+                guard.enter(library)
+                draw()
+            except Stop:
+                continue
+            except Exception:  # A private function of torch's has gone.
+                library = "torch"
+            unseen.append(library)
+        unwatch_this_thread()
+
+    thread = threading.Thread(target=try_each, name="seekloader-probe", daemon=True)
+    thread.start()
+    thread.join()
+    return sorted(set(unseen))
+
+
 def watch_this_thread() -> None:
-    """Have its calls checked whenever its context is that of a read."""
+    """If its context is that of a read, have its calls checked from now on."""
+    if _READ.get() is None:
+        return
     if sys.getprofile() is not _on_call:  # Python removes a profile function that has raised.
         sys.setprofile(_on_call)
-    if not _THREAD.has_mode:
-        _THREAD.has_mode = True
+    if _THREAD.mode is None:
         # `with mode` also sets a flag for all threads, which stops torch.compile in the loop.
-        torch._C._push_on_torch_dispatch_stack(_TorchDraws())  # type: ignore[no-untyped-call]
+        torch._C._push_on_torch_dispatch_stack(mode := _TorchDraws())  # type: ignore[no-untyped-call]
+        _THREAD.mode = mode
 
 
-def release_files() -> None:
-    """This thread no longer relies on the position of any file."""
-    files = _THREAD.files
-    while files:
-        _SEEKERS.pop(id(files[-1]), None)
-        files.pop()
+def unwatch_this_thread() -> None:
+    """A thread must do this before it ends.
+
+    From Python 3.12, every thread's code stays instrumented until the last profile function is
+    removed. And torch would drop the mode only once the thread has been joined, for which it takes
+    the GIL: if Python is ending by then, that aborts the program.
+    """
+    release_files()
+    if sys.getprofile() is _on_call:
+        sys.setprofile(None)
+    if _THREAD.mode is not None:  # Unless it is held, torch 2.6 frees it before it returns it.
+        torch._C._pop_torch_dispatch_stack(None)
+        _THREAD.mode = None
 
 
 def _on_draw(key: int) -> None:
     if (read := _READ.get()) is not None:
-        read[0].refuse_draw(key, read[1])
+        read.guard.refuse_draw(key, read.argument)
 
 
-def _on_call(frame: Any, event: str, function: Any) -> None:
-    if event == "c_call" and function.__name__ in _WATCHED_CALLS:
-        name, owner = function.__name__, function.__self__
-        if name in _MOVES_A_GENERATOR:
-            _on_draw(id(owner))
-        elif name == "seek":
-            _on_seek(owner)
-        elif hasattr(type(owner), "acquire") or type(owner) is SimpleQueue:
-            release_files()
+def _on_call(frame: FrameType, event: str, function: Any) -> None:
+    if event == "c_call":
+        if function.__name__ in _WATCHED_CALLS:
+            name, owner = function.__name__, function.__self__
+            if name in _MOVES_A_GENERATOR:
+                _on_draw(id(owner))
+            elif name == "seek":
+                _on_seek(owner, frame)
+            elif hasattr(type(owner), "acquire") or type(owner) is SimpleQueue:
+                release_files()
+    elif event == "call" and frame.f_code.co_name == "seek":
+        file = frame.f_locals.get("self")
+        if isinstance(file, io.IOBase):  # one that is written in Python, as fsspec's are
+            _on_seek(file, frame)
+    if OVERTAKEN and (read := _READ.get()) in OVERTAKEN:
+        _while_overtaken(read, frame, function if event.startswith("c_") else None)
 
 
-def _on_seek(file: Any) -> None:
-    if (read := _READ.get()) is not None and _SEEKERS.get(id(file)) is not _THREAD.files:
-        if _SEEKERS.setdefault(id(file), _THREAD.files) is not _THREAD.files:
-            read[0].refuse_seek(file, read[1])
-        _THREAD.files.append(file)
+def _on_seek(file: Any, frame: FrameType) -> None:
+    if (read := _READ.get()) is not None and not read.seek(file, frame):
+        read.guard.refuse_seek(file, read.argument)
+
+
+def _while_overtaken(read: _Read, frame: FrameType, builtin: Any) -> None:
+    """Refuse to begin reading in its file, or to return from that."""
+    if (frame.f_code.co_name if builtin is None else builtin.__name__) in _READS_A_FILE:
+        file = frame.f_locals.get("self") if builtin is None else builtin.__self__
+        if file is not None and file is read.file:
+            read.guard.refuse_seek(file, read.argument)
 
 
 class _TorchDraws(TorchDispatchMode):
@@ -243,10 +328,7 @@ def _watch_lock(generator: Any, bits: Any) -> _WatchedLock:
             if struct.pack("P", id(watched)) in fields:
                 continue
             if (offset := fields.find(struct.pack("P", id(watched.lock)))) < 0:
-                raise RuntimeError(
-                    f"With this version of NumPy, draws from a {type(generator).__name__} in "
-                    "concurrent reads cannot be noticed. Pass rng=None, or leave concurrency out."
-                )
+                raise _unwatchable("NumPy")
             # The field is read-only in Python. Its old lock is left with one reference too many.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(watched))
             ctypes.c_void_p.from_address(id(holder) + offset).value = id(watched)

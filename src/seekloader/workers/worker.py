@@ -23,7 +23,7 @@ from torch.utils.data._utils import worker as torch_worker
 from seekloader.seeding.rng import seed_every_device
 from seekloader.workers import collate, open_files
 from seekloader.workers.channel import Channel, readable
-from seekloader.workers.concurrency import ReadPool
+from seekloader.workers.concurrency import ReadPool, finish_reads
 from seekloader.workers.failures import Portable, explain
 from seekloader.workers.options import Options
 from seekloader.workers.pickling import dumps
@@ -224,12 +224,14 @@ class Worker:
         self.started, self.gone, self.last_message_at = False, False, time.monotonic()
         self.inbox: deque[Response] = deque()
         self._start: tuple[Any, ...] = ()
+        offsets = {}
+        if context.get_start_method() == "fork":
+            finish_reads()  # They move the offsets.
+            offsets = open_files.offsets_for_reading(options.dataset)
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         self._receiver = Receiver(self.channel.detach)
         self._stacks, their_stacks = socket.socketpair()
-        forks = context.get_start_method() == "fork"
-        offsets = open_files.offsets_for_reading(options.dataset) if forks else {}
         with theirs, their_stacks, _ctrl_c_held_back():
             arguments = (reader, options, identity, theirs, their_stacks, offsets)
             self.process = context.Process(target=_run_worker, args=arguments, daemon=True)
