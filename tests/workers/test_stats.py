@@ -84,6 +84,14 @@ def test_the_advice_follows_what_was_measured(clock):
     assert "concurrency" not in advice(clock, clock.wait, 1, "stream")  # It would be refused.
 
 
+def test_a_slow_sampler_is_not_put_down_to_reading(clock):
+    class Slow:
+        def __iter__(self):
+            return (clock.work(100, index) for index in range(40))
+
+    assert "sampler" in advice(clock, clock.work, 1, sampler=Slow())
+
+
 def test_the_advice_counts_a_call_of_getitems_as_a_batch(clock):
     class Batched(Rows):
         def __getitems__(self, indices):

@@ -105,7 +105,12 @@ class Timings:
         total, later_wait, advice = self.wait + self.step, self.wait - self.first_wait, ""
         slow_start = self.first_wait > _WORTH_ADVICE * total
         if self.sampled and later_wait > _WORTH_ADVICE * (later_wait + self.step):
-            if self.busy > self.sampled / 2:
+            if self.read + self.collate < later_wait / 4:
+                advice = (
+                    "Little of that wait is spent on the rows. Look at the sampler, and at the "
+                    "size of the batches if they are sent, pinned or copied."
+                )
+            elif self.busy > self.sampled / 2:
                 advice = _for_the_cpu(workers)
             else:
                 advice = self._for_waiting(workers, concurrency, can_overlap)
@@ -129,7 +134,10 @@ class Timings:
                 "or raise num_workers and prefetch_factor."
             )
         by = ", by several times the batch size" if self.reads_batches else ""
-        return f"{cause} raise concurrency from {concurrency}{by}."
+        return (
+            f"{cause} raise concurrency from {concurrency}{by}. That does not help if the wait is "
+            "in transform, in collate_fn or in a blocking call of an async def."
+        )
 
     def _sampled_read(self, read: Callable[..., T], *args: Any) -> T:
         busy, start, collate = _busy_time(self._is_threaded), perf_counter(), self.collate
