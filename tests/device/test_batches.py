@@ -34,6 +34,13 @@ class Plain:
         self.x = x
 
 
+class Pair(tuple):
+    def __new__(cls, first, second):
+        pair = super().__new__(cls, (first, second))
+        pair.second = second
+        return pair
+
+
 class InPlace:
     def __init__(self, x):
         self.parts, self.lengths = {"x": x}, torch.tensor([3])
@@ -65,6 +72,9 @@ CASES = {
     "dataclass": (lambda x: Frozen([x]), lambda b: b.x[0]),
     "namespace": (lambda x: SimpleNamespace(x={"y": x}), lambda b: b.x["y"]),
     "plain": (Plain, lambda b: b.x),
+    "plain with lists": (lambda x: Plain({"a": [None, x]}), lambda b: b.x["a"][1]),
+    "own tuple": (lambda x: Pair(1, x), lambda b: b[1]),
+    "own tuple's attribute": (lambda x: Pair(1, x), lambda b: b.second),
     "in place": (InPlace, lambda b: b.parts["x"]),
     "packed": (lambda x: pack_sequence([x]), lambda b: b.data),
     "sparse": (lambda x: [x.to_sparse()], lambda b: b[0]),
@@ -84,6 +94,7 @@ def test_a_batch_is_moved_whole_and_the_datasets_own_stays(case):
 def test_what_is_no_tensor_stays_the_same_object():
     far = Plain(Plain(torch.ones(1)))  # as a reference to a tokenizer or a dataset would be
     others = ["a", b"b", np.ones(2), range(3), [1, 2], {"a": (1,)}, far, torch, Plain, len, {3}]
+    others.append(data.TensorDataset(torch.ones(1)))
     batch = moved([torch.ones(1), *others])
     assert all(now is before for now, before in zip(batch[1:], others, strict=True))
 

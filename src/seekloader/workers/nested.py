@@ -6,15 +6,18 @@ A leaf is a tensor, or an object whose class has a `to` method and so decides fo
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence
 from dataclasses import is_dataclass
+from itertools import islice
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import Dataset
 
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 _OPAQUE = (str, bytes, bytearray, np.ndarray, np.generic, type, ModuleType)
 _SEQUENCES = (tuple, MutableSequence)
+_LOOKED_AT = 16
 
 Path = tuple[int, ...]
 """The ids of the objects around a value. A part that refers back to one of them is left alone."""
@@ -72,15 +75,25 @@ def _has_to(value: Any) -> bool:
 
 
 def _is_container(value: Any, path: Path) -> bool:
-    """An object of any other class must be the batch, or hold a tensor itself.
+    """An object of any other class must be the batch, or hold a tensor itself or in plain lists.
 
-    So a tokenizer or a file that a batch refers to is not searched.
+    So a tokenizer, a file or a dataset that a batch refers to is not searched.
     """
     if isinstance(value, _OPAQUE) or id(value) in path:
         return False
     if not path or isinstance(value, (Mapping, *_SEQUENCES, SimpleNamespace)):
         return True
-    return is_dataclass(value) or any(isinstance(p, Tensor) for p in _attributes(value).values())
+    if is_dataclass(value):
+        return True
+    return not isinstance(value, Dataset) and any(map(_has_tensor, _attributes(value).values()))
+
+
+def _has_tensor(value: Any, depth: int = 3) -> bool:
+    """Whether it is one, or has one among the first items of lists, tuples and dicts."""
+    if depth and type(value) in (dict, list, tuple):
+        items = islice(value.values() if type(value) is dict else value, _LOOKED_AT)
+        return any(_has_tensor(item, depth - 1) for item in items)
+    return isinstance(value, Tensor)
 
 
 def _parts(value: Any) -> dict[Any, Any]:
@@ -102,7 +115,14 @@ def _attributes(value: Any) -> dict[str, Any]:
 def _rebuilt(value: Any, changed: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
         parts = [changed.get(index, part) for index, part in enumerate(value)]
-        return getattr(value, "_make", type(value))(parts)
+        try:  # A subclass's constructor may take anything.
+            rebuilt = tuple.__new__(type(value), parts)
+        except TypeError:  # It is written in C, as torch's return types are.
+            return type(value)(parts)
+        moved = {id(value[index]): part for index, part in changed.items()}
+        for name, part in _attributes(value).items():
+            object.__setattr__(rebuilt, name, moved.get(id(part), part))
+        return rebuilt
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
         whole = {**value, **changed}
         try:
