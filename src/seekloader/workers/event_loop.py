@@ -108,10 +108,11 @@ class EventLoop:
         if self._owners or self.is_stuck or self._pid != os.getpid():
             return
         with suppress(RuntimeError):  # A Python that is ending may refuse to start a thread.
-            if asyncio.all_tasks(self.loop):
+            # Asked on the loop, Python 3.14 leaves out the tasks of its earlier threads.
+            if tasks := asyncio.all_tasks(self.loop):
                 deadline = time.monotonic() + GRACE
                 self.acquire(self)
-                self.cancel(asyncio.all_tasks, deadline)
+                self.cancel(lambda: tasks | asyncio.all_tasks(), deadline)
                 self.release(self, deadline)
 
     def _close(self) -> None:

@@ -16,6 +16,7 @@ The profile function also shows `seeks` what reads do with files.
 """
 
 import ctypes
+import gc
 import io
 import random
 import struct
@@ -35,7 +36,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from seekloader.errors import show
 from seekloader.objects.generators import find_generators, global_generators, spawner_of
 from seekloader.workers.options import Options
-from seekloader.workers.seeks import OVERTAKEN, Seeker, release_files
+from seekloader.workers.seeks import LOCK_TYPES, OVERTAKEN, Seeker, release_files
 
 _MOVES_A_GENERATOR = {"random", "getrandbits", "seed", "setstate", "manual_seed", "set_state"}
 _HANDS_OVER = {"__exit__", "release", "put"}
@@ -77,6 +78,7 @@ class ReadGuard:
         self._dataset, self._users, self._concurrency = dataset, users, concurrency
         self._names: dict[int, str] = {}  # by each key under which a generator shows in a draw
         self._generators: dict[int, Any] = {}
+        self._locks: list[_WatchedLock] = []  # held, so that their ids are not reused
         self._spawners: list[tuple[np.random.SeedSequence, int, Any]] = []
         self._error: RuntimeError | None = None
         self.search()
@@ -157,14 +159,18 @@ class ReadGuard:
 
     def _watch(self, generator: Any, name: str) -> None:
         self._generators[id(generator)] = generator
-        key = id(generator)
+        self._names[id(generator)] = name
         if isinstance(generator, torch.Generator):
             self._names[generator._cdata] = name  # type: ignore[attr-defined]
         elif isinstance(generator, np.random.RandomState | np.random.Generator):
-            key = id(_watch_lock(generator, generator._bit_generator))  # type: ignore[union-attr]
+            for holder in (generator, generator._bit_generator):  # type: ignore[union-attr]
+                self._watch_lock_of(holder, name)  # On NumPy 1, seeding parts their locks.
         elif isinstance(generator, np.random.BitGenerator):
-            key = id(_watch_lock(generator, generator))
-        self._names[key] = name
+            self._watch_lock_of(generator, name)
+
+    def _watch_lock_of(self, holder: Any, name: str) -> None:
+        self._locks.append(lock := _watch_lock(holder))
+        self._names[id(lock)] = name
 
 
 def _unwatchable(library: str) -> RuntimeError:
@@ -319,17 +325,18 @@ class _WatchedLock:
 _SWAPPING = threading.Lock()
 
 
-def _watch_lock(generator: Any, bits: Any) -> _WatchedLock:
-    """Give a generator and its bit generator, which share a lock, a watched one for good."""
+def _watch_lock(holder: Any) -> _WatchedLock:
+    """Give a generator or a bit generator a watched lock for good."""
     with _SWAPPING:
-        watched = bits.lock if type(bits.lock) is _WatchedLock else _WatchedLock(bits.lock)
-        for holder in (generator, bits):
-            fields = ctypes.string_at(id(holder), type(holder).__basicsize__)
-            if struct.pack("P", id(watched)) in fields:
-                continue
-            if (offset := fields.find(struct.pack("P", id(watched.lock)))) < 0:
-                raise _unwatchable("NumPy")
-            # The field is read-only in Python. Its old lock is left with one reference too many.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(watched))
-            ctypes.c_void_p.from_address(id(holder) + offset).value = id(watched)
-    return watched
+        fields = ctypes.string_at(id(holder), type(holder).__basicsize__)
+        for lock in gc.get_referents(holder):
+            offset = fields.find(struct.pack("P", id(lock)))
+            if offset >= 0 and type(lock) is _WatchedLock:
+                return lock
+            if offset >= 0 and type(lock) in LOCK_TYPES:
+                # Python cannot write the field. Its old lock is left with one reference too many.
+                watched = _WatchedLock(lock)
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(watched))
+                ctypes.c_void_p.from_address(id(holder) + offset).value = id(watched)
+                return watched
+    raise _unwatchable("NumPy")

@@ -15,7 +15,7 @@ from typing import Any
 
 from seekloader.objects.walk import attributes_of
 
-_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
+LOCK_TYPES = _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 
 
 class _Thread(threading.local):
