@@ -17,7 +17,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from seekloader.workers.guard import unwatch_this_thread, watch_this_thread
+from seekloader.workers.guard import unwatch_this_thread, watch_if_reading
 
 GRACE = 2.0
 """Seconds for the reads that are under way to end. After that they are left behind."""
@@ -140,7 +140,7 @@ class _Helpers(ThreadPoolExecutor):
             if not future.set_running_or_notify_cancel():
                 return
             try:
-                context.run(watch_this_thread)
+                context.run(watch_if_reading)
                 future.set_result(context.run(_call_plainly, function, *args, **kwargs))
             except BaseException as error:
                 future.set_exception(error)

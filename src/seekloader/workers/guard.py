@@ -56,8 +56,10 @@ class Stop(BaseException):
 
 
 class _Read(Seeker):
-    def __init__(self, guard: "ReadGuard", argument: Any) -> None:
-        self.guard, self.argument = guard, argument
+    """It has no constructor, since each call in a watched thread costs a microsecond."""
+
+    guard: "ReadGuard"
+    argument: Any
 
 
 class _Thread(threading.local):
@@ -107,15 +109,17 @@ class ReadGuard:
 
     def enter(self, argument: Any) -> None:
         """From now on, this thread or task is in the read of `argument`."""
-        _READ.set(_Read(self, argument))
+        read = _Read()
+        read.guard, read.argument = self, argument
+        _READ.set(read)
         watch_this_thread()
 
     @staticmethod
     def leave() -> None:
         """The read that was entered last in this thread or task is over."""
-        if (read := _READ.get()) is not None:
+        if (read := _READ.get()) is not None and read.file is not None:
             read.forget()
-        release_files()
+            release_files()
 
     def check(self) -> None:
         """Raise `Stop` if a read has been stopped, even one that caught that and went on."""
@@ -213,15 +217,19 @@ def _unseen_draws() -> list[str]:
 
 
 def watch_this_thread() -> None:
-    """If its context is that of a read, have its calls checked from now on."""
-    if _READ.get() is None:
-        return
+    """Have its calls checked whenever its context is that of a read."""
     if sys.getprofile() is not _on_call:  # Python removes a profile function that has raised.
         sys.setprofile(_on_call)
     if _THREAD.mode is None:
         # `with mode` also sets a flag for all threads, which stops torch.compile in the loop.
         torch._C._push_on_torch_dispatch_stack(mode := _TorchDraws())  # type: ignore[no-untyped-call]
         _THREAD.mode = mode
+
+
+def watch_if_reading() -> None:
+    """For a thread that does part of a read's work, in a copy of its context."""
+    if _READ.get() is not None:
+        watch_this_thread()
 
 
 def unwatch_this_thread() -> None:
