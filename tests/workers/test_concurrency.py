@@ -355,7 +355,11 @@ def test_a_read_that_hangs_is_logged_and_times_out(hang, monkeypatch, caplog):
     assert flat(found + take(loader)) == list(range(8))
 
 
-def test_ctrl_c_ends_a_wait_and_loses_nothing(hang):
+def test_ctrl_c_ends_a_wait_and_loses_nothing(hang, request):
+    # A shell starts a job in the background with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     class Hanging(Rows):
         def __getitem__(self, index):
             if index == 4 and not hang.is_set():

@@ -73,9 +73,7 @@ def refuse_manual_commits(loader: Loader, framework: str) -> None:
 def leave_uncollated(loader: Loader, patches: Patches) -> Callable[[Any], Any]:
     """Have passes give lists of rows, to be cut anew. Returns what would have collated them."""
     collate = quicker(loader.collate_fn)
-    patches.set(loader, "collate_fn", list)
-    patches.set(loader, "pin_memory", False)
-    patches.set(loader, "_batch_device", None)  # The framework moves what is collated.
+    patches.enter(Driver(loader).override(collate=False))
     return collate
 
 

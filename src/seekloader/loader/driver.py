@@ -250,7 +250,12 @@ class Driver:
 
     @contextmanager
     def override(
-        self, *, batch: BatchInfo | None = None, pad_alone: bool = False, **arguments: Any
+        self,
+        *,
+        batch: BatchInfo | None = None,
+        pad_alone: bool = False,
+        collate: bool = True,
+        **arguments: Any,
     ) -> Iterator[None]:
         """A context in which the loader differs, for `len` and for passes that begin in it.
 
@@ -259,6 +264,7 @@ class Driver:
                 its loop. Read no batch meanwhile.
             pad_alone: Give a map-style loader's padding a step of its own, so that each batch is
                 all real or all padding.
+            collate: False gives plain lists of rows, on the host, for a framework to cut anew.
             arguments: Others for the constructor. A stream keeps its place through a `batch_size`
                 alone. With any others, it reads as a new loader around its dataset and sampler
                 would, and needs `bind` again.
@@ -270,6 +276,9 @@ class Driver:
                 run.ledger.show(batch)
             if pad_alone:
                 _swap(stack, run.settings, {"pads_alone": True})
+            if not collate:
+                _swap(stack, loader, {"collate_fn": list, "pin_memory": False})
+                _swap(stack, loader, {"_batch_device": None})
             is_stream = isinstance(self.info._source, StreamSource | HuggingFaceSource)
             if set(arguments) == {"batch_size"} and is_stream:
                 stack.callback(resizing.rebuild_with, run, loader.batch_size or 1)
