@@ -10,7 +10,9 @@ import torch
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import seekloader
 from seekloader import DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler, Topology
+from seekloader.state.ledger import Ledger
 from tests.support.data import Rows, flat, interleave, take
 from tests.support.ranks import run_apart
 
@@ -161,3 +163,10 @@ def test_torchs_workers_end_when_their_iterator_is_dropped():
         assert set(multiprocessing.active_children()) <= before
     finally:
         gc.enable()
+
+
+def test_a_long_epoch_is_dealt_in_long_stretches(monkeypatch):
+    moves, advance = [], Ledger.advance
+    monkeypatch.setattr(Ledger, "advance", lambda *args: (moves.append(args), advance(*args)))
+    assert len(set(seekloader.RandomSampler(range(100_000), seed=0))) == 100_000
+    assert len(moves) < 20

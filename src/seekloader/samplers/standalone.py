@@ -130,13 +130,7 @@ class SamplerPass:
             while not self._ended and ledger.progress.cursor.epoch <= first_epoch:
                 if ledger.progress.passes != number:
                     raise RuntimeError(SUPERSEDED)
-                for items in self._until_disturbed():
-                    yield items
-                    self.settle()
-                    progress = ledger.progress
-                    if progress.passes == number and (self._ended or not progress.peeking):
-                        self._agreement.go_on(binding)
-                        self._agreement.confirm(binding)
+                yield from self._until_disturbed(number)
         finally:
             if not self._at_exit():  # By then, modules have lost their names.
                 self._close(number)
@@ -162,15 +156,19 @@ class SamplerPass:
             self._agreement.withdraw()  # To leave that pass has moved this rank's epoch.
         self._agreement.sign(binding, facts, required=False, announced=progress.announced)
 
-    def _until_disturbed(self) -> Iterator[Iterator[Any]]:
-        ledger = self._traversal.ledger
+    def _until_disturbed(self, number: int) -> Iterator[Iterator[Any]]:
+        ledger, binding = self._traversal.ledger, self._traversal.binding
         queue = self._traversal.queue(ledger.progress.cursor)
         for stretch in stretches(queue, self._layout, self._rank):
             self._out = (stretch, iter(stretch.items))
             yield self._out[1]
-            if self._out is None:  # Somebody has asked for the place, and may have moved it.
-                return
+            is_disturbed = self._out is None  # Somebody has asked for the place, and may move it.
             self.settle()
+            if ledger.progress.passes == number and (self._ended or not ledger.progress.peeking):
+                self._agreement.go_on(binding)
+                self._agreement.confirm(binding)
+            if is_disturbed or ledger.progress.passes != number:
+                return
         if not self._ended:
             self._ended = True
             ledger.roll_over()
