@@ -11,7 +11,7 @@ SIDE_BY_SIDE := $(MAKE) --no-print-directory --jobs 2
 
 # These need other people's packages, or take minutes. `make test` leaves them to `make test-rest`.
 SLOW_TESTS := tests/integrations tests/peers tests/gpu tests/test_benchmarks.py \
-	tests/test_docs.py tests/test_train_ddp.py tests/test_train_fsdp.py \
+	tests/test_docs.py tests/test_train_ddp.py tests/test_train_fsdp.py tests/test_remote_data.py \
 	tests/tools/audit tests/tools/cli/test_check.py \
 	tests/tools/cli/test_demo.py tests/tools/cli/test_inspect_frameworks.py
 

@@ -24,6 +24,14 @@ def _mixture(size, **arguments):
     return seekloader.MixtureSampler(sources_of(*sizes), weights, **arguments)
 
 
+def _balanced_packs(size, **arguments):
+    """Each document is over half a pack, and so has one to itself."""
+    documents = [[1] * (24 + length) for length in lengths_of(size)]
+    return seekloader.BalancedPackSampler(
+        seekloader.PackedDataset(documents, 48), 24, 4, **arguments
+    )
+
+
 NATIVES = {
     "sequential": lambda n, **k: seekloader.SequentialSampler(range(n), **k),
     "random": lambda n, **k: seekloader.RandomSampler(range(n), **k),
@@ -39,6 +47,8 @@ NATIVES = {
     "length-grouped": lambda n, **k: seekloader.LengthGroupedSampler(lengths_of(n), 24, 4, **k),
     "token-budget": lambda n, **k: seekloader.TokenBudgetBatchSampler(lengths_of(n), 64, **k),
 }
+# The golden files of these suites lack this one. Its order is pinned beside the packs' tests.
+ALL = NATIVES | {"balanced-packs": _balanced_packs}
 EACH_ROW_ONCE = (
     *("sequential", "random", "weighted-distinct"),
     *("blocks", "length-grouped", "token-budget"),
@@ -59,7 +69,7 @@ def ranks_of(name, size, world_size, batch_size=4, **arguments):
     """One loader for each rank, all in this process."""
     return [
         loader_around(
-            NATIVES[name](size), size, batch_size, topology=Topology(rank, world_size), **arguments
+            ALL[name](size), size, batch_size, topology=Topology(rank, world_size), **arguments
         )
         for rank in range(world_size)
     ]

@@ -28,17 +28,7 @@ from tests.samplers.natives import (
 from tests.support.data import flat, global_steps, interleave, take, through_json
 from tests.support.ranks import run_ranks
 
-
-def balanced_packs(size, **arguments):
-    """Each document is over half a pack, and so has one to itself."""
-    documents = [[1] * (24 + length) for length in natives.lengths_of(size)]
-    return seekloader.BalancedPackSampler(
-        seekloader.PackedDataset(documents, 48), 24, 4, **arguments
-    )
-
-
-MAKERS = natives.NATIVES | {"balanced-packs": balanced_packs}
-NATIVES = {name: partial(make, seed=0) for name, make in MAKERS.items()}
+NATIVES = {name: partial(make, seed=0) for name, make in natives.ALL.items()}
 every_sampler = pytest.mark.parametrize("name", NATIVES)
 SIZES = st.one_of(st.integers(1, 40), st.sampled_from([63, 64, 65, 129]))
 LEGS = st.lists(
