@@ -12,7 +12,10 @@ SIDE_BY_SIDE := $(MAKE) --no-print-directory --jobs 2
 # These need other people's packages, or take minutes. `make test` leaves them to `make test-rest`.
 SLOW_TESTS := tests/integrations tests/peers tests/gpu tests/test_benchmarks.py \
 	tests/test_docs.py tests/test_train_ddp.py tests/test_train_fsdp.py tests/test_remote_data.py \
-	tests/tools/audit tests/tools/cli/test_check.py \
+	tests/changes/test_regrouping.py tests/changes/test_state_machine.py \
+	tests/loader/test_interrupts.py tests/loader/test_soak.py \
+	tests/ranks/test_differential_ranks.py tests/streams/test_stream_ending.py \
+	tests/streams/test_stream_resizing.py tests/tools/audit tests/tools/cli/test_check.py \
 	tests/tools/cli/test_demo.py tests/tools/cli/test_inspect_frameworks.py
 
 # An overlay is a folder of other package versions, which PYTHONPATH puts in front of .venv's.

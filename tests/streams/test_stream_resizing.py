@@ -505,7 +505,7 @@ def test_a_change_that_cannot_be_exact_raises_and_changes_nothing():
         loader.batch_size = 3
     with pytest.raises(StateError, match='tail="exact" and several workers'):
         make(3).load_state_dict(loader.state_dict())
-    with pytest.raises(StateError, match=r"in 2 part.*ShardedStream"):
+    with pytest.raises(StateError, match=r"on 2 ranks with tail.*ShardedStream"):
         loader.topology = Topology(0, 3)
     assert loader.batch_size == 2 and seen + take(batches) == take(make())
     loader.batch_size = 3

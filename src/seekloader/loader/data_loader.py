@@ -257,7 +257,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         found = self._watcher and self._watcher(self)
         if isinstance(found, Iterator):
             return found
-        source, options = self._source(), Options.of(self)
+        source, options = self._resized_source(), Options.of(self)
         if source.run.ledger.progress.repeats_pass:
             if torch.is_grad_enabled():  # It may be one that trains, and has had all its rows.
                 source.run.ledger.repeat_pass()
@@ -268,9 +268,9 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        return self._source().count(whole=True)
+        return self._resized_source().count(whole=True)
 
-    def _source(self) -> Source:
+    def _resized_source(self) -> Source:
         """The source, once it has followed an assignment to `batch_sampler.batch_size`."""
         resizing.follow_batch_sampler(self._batch_source)
         return self._batch_source
@@ -359,17 +359,17 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     @member
     def epoch(self) -> int:
         """The epoch that the next batch comes from."""
-        return self._source().place().epoch
+        return self._resized_source().place().epoch
 
     @member
     def position(self) -> int:
         """Samples of this epoch that all ranks together have been handed."""
-        return self._source().place().position
+        return self._resized_source().place().position
 
     @member
     def remaining(self) -> int:
         """This rank's batches left in this epoch."""
-        return self._source().count(whole=False)
+        return self._resized_source().count(whole=False)
 
     @member
     def last_batch(self) -> LastBatch | None:
@@ -562,7 +562,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             [tensor([6, 7])]
         """
         need_commits(self._batch_source, "seek()")
-        self._source().move(Seek(epoch, position))
+        self._resized_source().move(Seek(epoch, position))
 
     def skip(self, samples: int) -> None:
         """Pass over samples, into the next epoch if need be. Call it on all ranks alike.
@@ -578,7 +578,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             (1, 2)
         """
         need_commits(self._batch_source, "skip()")
-        self._source().move(Skip(samples))
+        self._resized_source().move(Skip(samples))
 
     def preview(self) -> Iterator[Any]:
         """This rank's batches of the current epoch, from its start. It moves nothing.
@@ -591,7 +591,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             >>> list(loader.preview()), loader.epoch
             ([tensor([0, 1]), tensor([2, 3])], 0)
         """
-        return side_pass(self._source(), Options.of(self), self._batch_source.place().epoch)
+        return side_pass(self._resized_source(), Options.of(self), self._batch_source.place().epoch)
 
     def indices_at(self, step: int) -> list[Any]:
         """The samples of all ranks at a past or future step, in order and without padding.
@@ -608,7 +608,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             >>> seekloader.DataLoader(range(8), batch_size=2).indices_at(2)
             [4, 5]
         """
-        if not isinstance(source := self._source(), TableSource):
+        if not isinstance(source := self._resized_source(), TableSource):
             raise TypeError(
                 f"{type(self.dataset).__name__} is a stream, whose samples have no indices. To see "
                 "a step's batch again, load a state from before it and read on, or call skip()."
@@ -642,7 +642,7 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
 
             >>> seekloader.DataLoader(range(8), shuffle=True, shard=True).verify()
         """
-        gathering.verify(self._source())
+        gathering.verify(self._resized_source())
 
 
 def _is_plain_stream(dataset: object) -> bool:
