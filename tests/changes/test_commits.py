@@ -15,7 +15,16 @@ from torch.utils import data
 from seekloader import DataLoader, DataWarning, ShardedStream, StateError, Topology
 from seekloader.state import commits
 from tests.samplers.natives import NATIVES, loader_around, ranks_of
-from tests.support.data import Countdown, Noisy, Rows, flat, loaders_of, take, through_json
+from tests.support.data import (
+    Countdown,
+    Counting,
+    Noisy,
+    Rows,
+    flat,
+    loaders_of,
+    take,
+    through_json,
+)
 from tests.support.ranks import run_ranks
 from tests.support.shards import stream_of
 from tests.support.states import fields, forged
@@ -25,22 +34,6 @@ class Stream(data.IterableDataset):
     def __iter__(self):
         info = data.get_worker_info()
         return iter(range(info.id, 22, info.num_workers) if info else range(22))
-
-
-class Counting(Rows):
-    """A map-style dataset whose rows depend on its state."""
-
-    reads = 0
-
-    def __getitem__(self, index):
-        self.reads += 1
-        return 100 * self.reads + index
-
-    def state_dict(self):
-        return {"reads": self.reads}
-
-    def load_state_dict(self, state):
-        self.reads = state["reads"]
 
 
 class Pairs(data.Sampler):

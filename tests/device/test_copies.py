@@ -12,7 +12,7 @@ from seekloader import DataLoader, ShardedStream
 from seekloader.workers.device import DeviceCopier
 from tests.device.pretended import OnGpu, Stream
 from tests.device.test_batches import InPlace
-from tests.support.data import Rows, flat, take
+from tests.support.data import Counting, Rows, flat, take
 
 
 class Dealt(data.IterableDataset):
@@ -33,20 +33,6 @@ class Dealt(data.IterableDataset):
 
     def load_state_dict(self, state):
         self.done = state["done"]
-
-
-class Counting(Rows):
-    reads = 0
-
-    def __getitem__(self, index):
-        self.reads += 1
-        return 100 * self.reads + index
-
-    def state_dict(self):
-        return {"reads": self.reads}
-
-    def load_state_dict(self, state):
-        self.reads = state["reads"]
 
 
 KINDS = {

@@ -32,6 +32,22 @@ class Noisy(Rows):
         return torch.tensor([index, *noise], dtype=torch.float64)
 
 
+class Counting(Rows):
+    """A map-style dataset whose rows depend on its state."""
+
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return 100 * self.reads + index
+
+    def state_dict(self):
+        return {"reads": self.reads}
+
+    def load_state_dict(self, state):
+        self.reads = state["reads"]
+
+
 class Countdown(Sampler):
     """A custom sampler: the rows backwards."""
 
