@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seekloader.orders.dealing import Layout
-from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds, ShardOrder, default_lanes
+from seekloader.sharded.arrangement import default_lanes
+from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds
+from seekloader.sharded.slots import ShardOrder
 
 lanes_, ranks_, sizes_ = st.integers(1, 12), st.integers(1, 7), st.integers(1, 9)
 

@@ -15,8 +15,9 @@ from seekloader import DataLoader, DataWarning, ShardedStream, StateError
 from seekloader.orders.dealing import Layout
 from seekloader.ranks.store import SharedKeys
 from seekloader.sharded import cursor, lengths, pass_store, saving
+from seekloader.sharded.arrangement import Arrangement
 from seekloader.sharded.lane_state import LaneState
-from seekloader.sharded.lanes import Arrangement, Front, LaneDealer, LaneEnds
+from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds
 from tests.support.ranks import run_ranks
 from tests.support.shards import flat, loader_of, real_rows, samples_of, simulate, stream_of
 from tests.support.states import fields

@@ -22,15 +22,9 @@ from seekloader.errors import MAX_COUNT
 from seekloader.orders.dealing import Layout
 from seekloader.orders.keys import derive_key, hash_counters
 from seekloader.orders.mixture import MixtureOrder, Shares
-from seekloader.sharded.lanes import (
-    Front,
-    LaneDealer,
-    LaneEnds,
-    LaneStep,
-    ShardOrder,
-    ShardVisit,
-)
+from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds, LaneStep
 from seekloader.sharded.shards import ShardList
+from seekloader.sharded.slots import ShardOrder, ShardVisit
 
 Stop = Literal["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"]
 """The epoch ends when a source is due that has run out. Or when all have, and until then those

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from seekloader.errors import MAX_COUNT, StateError
-from seekloader.sharded.lanes import Appends, Arrangement, Front
+from seekloader.sharded.arrangement import Arrangement
+from seekloader.sharded.lanes import Front
 from seekloader.sharded.mixture import LaneMixture, SourceCounts
+from seekloader.sharded.slots import Appends
 from seekloader.sharded.windows import Anchor
 from seekloader.state.history import Place
 

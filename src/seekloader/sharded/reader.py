@@ -14,10 +14,11 @@ import torch
 from torch.utils.data import get_worker_info
 
 from seekloader.packing.batches import Pack
+from seekloader.sharded.arrangement import Arrangement
 from seekloader.sharded.faults import Crashes, CrashTrace, Fault
 from seekloader.sharded.lane import Lane
-from seekloader.sharded.lanes import Appends, Arrangement
 from seekloader.sharded.shards import ShardList
+from seekloader.sharded.slots import Appends
 from seekloader.sharded.stream import ShardedStream
 from seekloader.sharded.windows import Anchor, Extent, LaneSource
 from seekloader.workers.concurrency import Calls, ReadPool

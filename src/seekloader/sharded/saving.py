@@ -15,17 +15,12 @@ import numpy as np
 
 from seekloader.errors import START_OVER, StateError
 from seekloader.orders.keys import Indices
+from seekloader.sharded.arrangement import MAX_LANES, Arrangement, default_window
 from seekloader.sharded.lane_state import Anchors, JoinedLanes, LaneState, PastStep
-from seekloader.sharded.lanes import (
-    MAX_LANES,
-    Arrangement,
-    Front,
-    LaneDealer,
-    ShardOrder,
-    default_window,
-)
+from seekloader.sharded.lanes import Front, LaneDealer
 from seekloader.sharded.mixture import SourceCounts
 from seekloader.sharded.shards import Traits, check_order
+from seekloader.sharded.slots import ShardOrder
 from seekloader.sharded.stream import MixedStream, ShardedStream
 from seekloader.sharded.windows import Anchor
 from seekloader.state.format import SHARDED, Identity, State, check_identity

@@ -20,26 +20,24 @@ from seekloader.orders.keys import derive_key
 from seekloader.orders.mixture import Shares, as_shares
 from seekloader.ranks.seed import DrawnSeed
 from seekloader.samplers.columns import Column, read_weights
+from seekloader.sharded.arrangement import (
+    MAX_LANES,
+    MAX_LANES_A_RANK,
+    MAX_LANES_A_SHARD,
+    Arrangement,
+    default_lanes,
+    default_window,
+)
 from seekloader.sharded.interleaving import (
     GroupedOrder,
     Interleaving,
     PipelineShards,
     interleaving_dealer,
 )
-from seekloader.sharded.lanes import (
-    MAX_LANES,
-    MAX_LANES_A_RANK,
-    MAX_LANES_A_SHARD,
-    Appends,
-    Arrangement,
-    LaneDealer,
-    ShardOrder,
-    ShardVisit,
-    default_lanes,
-    default_window,
-)
+from seekloader.sharded.lanes import LaneDealer
 from seekloader.sharded.mixture import LaneMixture, SourceCounts, WeightCalls
 from seekloader.sharded.shards import ShardList, is_sequence, row_of
+from seekloader.sharded.slots import Appends, ShardOrder, ShardVisit
 
 _MAX_SHARDS, _MAX_UNCOUNTED_SHARDS = 2**24, 2**20
 

@@ -14,8 +14,8 @@ from seekloader.errors import MAX_COUNT, StateError
 from seekloader.orders.keys import derive_key
 from seekloader.seeding.rng import PrivateStreams, Seeder
 from seekloader.sharded.faults import CrashTrace, Fault
-from seekloader.sharded.lanes import ShardOrder, ShardVisit
 from seekloader.sharded.shards import ShardList, file_size, is_sequence, name_of, row_of
+from seekloader.sharded.slots import ShardOrder, ShardVisit
 from seekloader.sources.fingerprints import Fingerprint, fingerprint, unmasked_fingerprint
 from seekloader.workers.failures import explain, over_budget
 
