@@ -202,7 +202,7 @@ def test_lanes_that_share_a_shard_must_find_it_in_one_order():
     assert "share a shard" in str(found)
 
 
-@pytest.mark.parametrize("options", [{}, {"endless": True}, {"lanes": 32}])
+@pytest.mark.parametrize("options", [{}, {"endless": True}, {"lanes": 32}, {"window": 1024}])
 def test_a_process_holds_no_more_samples_than_with_one_lane(options):
     alive = Counter()
 
@@ -246,6 +246,16 @@ def test_a_loaded_states_window_wins_unless_one_is_given():
     assert simulate(make, 1, 16, 30, first.states).steps == whole.steps[30:]
     with pytest.raises(StateError, match="window"):
         simulate(partial(make, window=1024), 1, 16, 1, first.states)
+
+
+def test_a_window_that_lanes_have_divided_must_stay_as_it_was_passed():
+    make = partial(stream_of, [300] * 10, window=100)
+    whole, first = simulate(make, 2, 8, 60), simulate(make, 2, 8, 30)
+    for window in (100, None):
+        rest = simulate(partial(make, window=window), 1, 16, 30, first.states)
+        assert rest.steps == whole.steps[30:]
+    with pytest.raises(StateError, match="window"):
+        simulate(partial(make, window=20), 1, 16, 1, first.states)
 
 
 def test_what_would_never_end_is_refused_at_once():

@@ -111,7 +111,7 @@ def test_nothing_doubles_once_lanes_have_ended_either():
             ends.add(lane, 1000)
         front = dealer.step(Front(ranks, 999 * ranks), ends).after
         fields = saving.shared_part(
-            LaneState.blank(Arrangement(ranks, (1,), (16,)), 0, False)._replace(front=front),
+            LaneState.blank(Arrangement(ranks, (1,), (16,), (16,)), 0, False)._replace(front=front),
             *(False, None, source()),
         )
         return lines_run(partial(dealer.step, front, ends)), len(json.dumps(fields))

@@ -9,7 +9,7 @@ from seekloader.sharded.slots import NEARLY_ALL
 MAX_LANES = 2**20
 MAX_LANES_A_SHARD, MAX_LANES_A_RANK = 2**14, 2**12
 _MIXED = 10  # shards that a step draws on by default
-_HELD, _LEAST_WINDOW = 1024, 8  # samples in the default windows of one process, and in each
+_HELD, _LEAST_WINDOW = 1024, 8  # samples in the windows of one process by default, and in each
 
 
 class Arrangement(NamedTuple):
@@ -23,6 +23,9 @@ class Arrangement(NamedTuple):
     of `lanes` gives a source's next sample, so the fewer they are, the later one of them repeats.
     """
     windows: tuple[int, ...]
+    """For each lane of each source."""
+    passed: tuple[int, ...]
+    """The sources' `window` arguments, which a process's lanes may divide. If none, `windows`."""
     has_parts: bool = True
     """If not, lanes never share a shard, and sequences are read like any iterable."""
     pads_apart: bool = False
@@ -66,6 +69,7 @@ def default_lanes(
     return min(range(_MIXED + -_MIXED % readers, 2 * _MIXED + 1, readers), key=left_over)
 
 
-def default_window(lanes: int, readers: int, held: int | None = None) -> int:
+def lane_window(lanes: int, readers: int, held: int | None = None) -> int:
     """One that shrinks as a process's lanes grow, so that its memory does not."""
-    return max((held or _HELD) // -(-lanes // readers), _LEAST_WINDOW)
+    held = held or _HELD
+    return max(held // -(-lanes // readers), min(held, _LEAST_WINDOW))

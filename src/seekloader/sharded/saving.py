@@ -15,7 +15,7 @@ import numpy as np
 
 from seekloader.errors import START_OVER, StateError
 from seekloader.orders.keys import Indices
-from seekloader.sharded.arrangement import MAX_LANES, Arrangement, default_window
+from seekloader.sharded.arrangement import MAX_LANES, Arrangement
 from seekloader.sharded.lane_state import Anchors, JoinedLanes, LaneState, PastStep
 from seekloader.sharded.lanes import Front, LaneDealer
 from seekloader.sharded.mixture import SourceCounts
@@ -43,13 +43,15 @@ def identity_of(stream: ShardedStream, arrangement: Arrangement) -> Identity:
         "endless": stream.endless,
         "mixed": isinstance(stream, MixedStream),
         "shuffle": [source.shuffle for source in sources],
-        "window": list(arrangement.windows),
+        "window": list(arrangement.passed),
         "shards": [len(source.shards) for source in sources],
         "names": [source.summary for source in sources],
     }
     params |= stream._params()
     if arrangement.has_parts:
         params["parts"] = True
+    if arrangement.windows != arrangement.passed:
+        params["lane_window"] = list(arrangement.windows)
     if arrangement.groups:
         params["groups"] = {"lanes": list(arrangement.groups)}
     if max(arrangement.widths) > 1:
@@ -151,11 +153,9 @@ def check_stream(state: State, stream: ShardedStream, appended: bool) -> None:
     for source, size, digest in zip(sources, sizes, details, strict=False):
         source.check_details(size, digest)
     then = arrangement_of(state)
-    windows = (
-        source.window or window for source, window in zip(sources, then.windows, strict=False)
-    )
-    here = identity_of(stream, then._replace(windows=tuple(windows)))
-    params = {k: v[:count] if isinstance(v, list) else v for k, v in here.params.items()}
+    params = identity_of(stream, then).params
+    params = {k: v[:count] if isinstance(v, list) else v for k, v in params.items()}
+    params["window"] = [one.window or old for one, old in zip(sources, then.passed, strict=False)]
     check_identity(saved, Identity(SHARDED, sum(sizes), params | {"shards": sizes, "names": names}))
     check_order(sources, traits[:count], sizes, names)
 
@@ -170,6 +170,7 @@ def arrangement_of(state: State) -> Arrangement:
     return Arrangement(
         lanes,
         tuple(read_ints("widths", params.get("widths", [1] * sources), 1, most, length=sources)),
+        tuple(read_ints("window", params.get("lane_window", params["window"]), 1, length=sources)),
         tuple(read_ints("window", params["window"], 1, length=sources)),
         has_parts=read_as("parts", params.get("parts", False), bool),
         pads_apart=bool(state.extra.get("pads_apart")),
@@ -432,9 +433,12 @@ def with_new_sources(
         assert counts is not None
         wanted = 1 if stream.lanes else stream._default_lanes(source, ranks, workers)
         width = -(-wanted // arrangement.lanes)
-        window = source.window or default_window(arrangement.lanes * width, ranks * max(workers, 1))
-        widths, windows = (*arrangement.widths, width), (*arrangement.windows, window)
-        arrangement = arrangement._replace(widths=widths, windows=windows)
+        window, passed = stream._windows(source, arrangement.lanes * width, ranks * max(workers, 1))
+        arrangement = arrangement._replace(
+            widths=(*arrangement.widths, width),
+            windows=(*arrangement.windows, window),
+            passed=(*arrangement.passed, passed),
+        )
         counts = counts._replace(table=np.pad(counts.table, ((0, 1), (0, 0))))
         lanes = lanes._replace(arrangement=arrangement, counts=counts, appends=(*lanes.appends, ()))
     return lanes

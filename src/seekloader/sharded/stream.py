@@ -26,7 +26,7 @@ from seekloader.sharded.arrangement import (
     MAX_LANES_A_SHARD,
     Arrangement,
     default_lanes,
-    default_window,
+    lane_window,
 )
 from seekloader.sharded.interleaving import (
     GroupedOrder,
@@ -62,8 +62,8 @@ class ShardedStream(IterableDataset[Any]):
         transform: Applied to each sample that this rank is about to get, with the global
             generators seeded. Decoding and augmentation belong here.
         shuffle: Whether to shuffle the shards each epoch, and the samples in each window.
-        window: How many samples of a shard each lane reads, holds and shuffles together. By
-            default, 1,024 divided among the lanes of a process.
+        window: How many samples a process holds in order to shuffle them, 1,024 by default. Its
+            lanes divide them. If you pass `lanes` too, each lane holds so many.
         lanes: How many shards are open at a time, on all ranks together. By default one for each
             worker of each rank, and at least 10 if it is shuffled and has that many shards. Where
             shards are fewer, lanes share them. A loaded state's number wins.
@@ -185,8 +185,15 @@ class ShardedStream(IterableDataset[Any]):
         is_mixed, readers = isinstance(self, MixedStream), ranks * max(workers, 1)
         lanes = ranks if is_mixed and not self.lanes else each[0]
         pairs = zip(self._sources, each, strict=True)
-        windows = tuple(one.window or default_window(n, readers, one.held) for one, n in pairs)
-        return Arrangement(lanes, tuple(own // lanes for own in each), windows)
+        windows, passed = zip(*(self._windows(one, n, readers) for one, n in pairs), strict=True)
+        return Arrangement(lanes, tuple(own // lanes for own in each), windows, passed)
+
+    def _windows(self, source: ShardList, lanes: int, readers: int) -> tuple[int, int]:
+        """Its entries of `Arrangement.windows` and `Arrangement.passed`."""
+        if source.window and self.lanes:  # The order is then the same on any layout.
+            return source.window, source.window
+        window = lane_window(lanes, readers, source.window or source.held)
+        return window, source.window or window
 
     def _default_lanes(self, source: ShardList, ranks: int, workers: int) -> int:
         return default_lanes(
@@ -222,6 +229,7 @@ class ShardedStream(IterableDataset[Any]):
         key, empty = shards.key(seed, 0, source), set[int]()
         order = ShardOrder(size, 1, shards.shuffle, self.endless, key)
         slots = iter(count() if self.endless else range(size))
+        window, _ = self._windows(shards, lanes, 1)
 
         def lane() -> Iterator[Any]:
             for slot in slots:
@@ -230,7 +238,7 @@ class ShardedStream(IterableDataset[Any]):
                 if (visit.shard + slot // size) % workers != worker:
                     continue
                 empty.add(visit.shard)
-                for sample in _shuffled(shards, visit, shards.window or default_window(lanes, 1)):
+                for sample in _shuffled(shards, visit, window):
                     empty.clear()
                     yield sample if shards.transform is None else shards.transform(sample)
                 if self.endless and len(empty) == size:
@@ -364,10 +372,9 @@ class InterleavedStream(ShardedStream):
 
     def _arrange(self, ranks: int, workers: int) -> Arrangement:
         groups = tuple(part._arrange(ranks, workers).lanes for part in self._parts)
-        source, readers = self._sources[0], ranks * max(workers, 1)
-        window = source.window or default_window(sum(groups), readers, source.held)
+        window, passed = self._windows(self._sources[0], sum(groups), ranks * max(workers, 1))
         groups *= 2 if self._interleaving.stop == "all_exhausted" else 1
-        return Arrangement(sum(groups), (1,), (window,), groups=groups)
+        return Arrangement(sum(groups), (1,), (window,), (passed,), groups=groups)
 
     def _order(
         self, source: int, seed: int, epoch: int, arrangement: Arrangement, appends: Appends = ()
