@@ -85,6 +85,18 @@ def unpermute(values: Indices, size: int, key: int) -> Indices:
     return _walk(values, size, key, _feistel_backwards)
 
 
+def sort_keys(values: Indices, sizes: Indices, keys: Words) -> Words:
+    """Return words that put values in the order in which `permute` has them.
+
+    Each value has the size and the key of its own permutation. The other values cost nothing.
+    """
+    words = hash_counters(values, keys)
+    for key in set(keys[sizes > _SORT_UP_TO].tolist()):
+        own = keys == np.uint64(key)
+        words[own] = unpermute(values[own], int(sizes[own][0]), key)
+    return words
+
+
 def _table(size: int, key: int) -> Indices:
     return np.argsort(hash_counters(np.arange(size), key)).astype(np.int64, copy=False)
 

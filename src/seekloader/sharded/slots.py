@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seekloader.orders.keys import Indices, derive_key, permute
+from seekloader.orders.keys import Indices, derive_key, permute, sort_keys
 
 NEARLY_ALL = 20  # An endless stream may begin to repeat with one in so many shards left.
+_READ_AT_ONCE = 128  # rows of a part
 
 
 class Part(NamedTuple):
@@ -26,10 +27,21 @@ class Part(NamedTuple):
     stride: int
     """The shares that a lane has in all. To step by it gives each lane evenly spaced rows."""
 
-    def among(self, rows: Indices) -> Indices:
-        shares = rows % self.period * self.stride % self.period
-        own: Indices = rows[(self.start <= shares) & (shares < self.stop)]
+    def among(self, start: int, stop: int) -> Indices:
+        """Its rows from `start` to `stop`. Row `n` is of the share `n * stride % period`."""
+        period = self.period
+        offsets = np.arange(self.start, self.stop) * pow(self.stride, -1, period) - start
+        rows = (np.arange(start, stop, period)[:, None] + np.sort(offsets % period)).ravel()
+        own: Indices = rows[rows < stop]
         return own
+
+    def span(self, window: int) -> int:
+        """The rows to read at a time: whole windows, with enough of its own to repay the work.
+
+        To fill a large window would hold up the first batch for as many as lanes share the shard.
+        """
+        wanted = min(window, _READ_AT_ONCE) * self.period // (self.stop - self.start)
+        return max(wanted // window, 1) * window
 
     def within(self, size: int) -> range:
         """For a shard whose size is known. Without shuffling, lanes in turn keep its order."""
@@ -48,13 +60,21 @@ class ShardVisit(NamedTuple):
     part: Part | None
     in_first_lap: bool
 
-    def window(self, start: int, size: int) -> list[int]:
-        """This lane's rows among the `size` from `start` on, in the order to give them."""
-        rows = np.arange(size)
-        if self.shuffle and size > 1:
-            rows = permute(rows, size, derive_key(self.key, start))
-        rows += start
-        order: list[int] = (rows if self.part is None else self.part.among(rows)).tolist()
+    def window(self, start: int, size: int, each: int | None = None) -> list[int]:
+        """This lane's rows among the `size` from `start` on, in the order to give them.
+
+        For a part, they may be several windows of `each` rows. Its rows come as in the whole shard.
+        """
+        if self.part is None:
+            rows = np.arange(size)
+            if self.shuffle and size > 1:
+                rows = permute(rows, size, derive_key(self.key, start))
+            rows += start
+        else:
+            rows = self.part.among(start, start + size)
+            if self.shuffle and len(rows) > 1:
+                rows = self._shuffled(rows, start, start + size, min(each or size, size))
+        order: list[int] = rows.tolist()
         return order
 
     def rows(self, places: range, size: int) -> list[int]:
@@ -62,6 +82,13 @@ class ShardVisit(NamedTuple):
         rows: Indices = np.arange(places.start, places.stop, places.step)
         order: list[int] = (permute(rows, size, self.key) if self.shuffle else rows).tolist()
         return order
+
+    def _shuffled(self, rows: Indices, start: int, stop: int, each: int) -> Indices:
+        firsts = rows - (rows - start) % each
+        windows, which = np.unique(firsts, return_inverse=True)
+        keys = np.array([derive_key(self.key, first) for first in windows.tolist()], np.uint64)
+        places = sort_keys(rows - firsts, np.minimum(stop - firsts, each), keys[which])
+        return rows[np.lexsort((places, firsts))]
 
 
 Appends = tuple[tuple[int, int], ...]

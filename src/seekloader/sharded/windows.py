@@ -14,6 +14,7 @@ from seekloader.errors import MAX_COUNT, StateError
 from seekloader.orders.keys import derive_key
 from seekloader.seeding.rng import PrivateStreams, Seeder
 from seekloader.sharded.faults import CrashTrace, Fault
+from seekloader.sharded.parts import PASSING, PartRows
 from seekloader.sharded.shards import ShardList, file_size, is_sequence, name_of, row_of
 from seekloader.sharded.slots import ShardOrder, ShardVisit
 from seekloader.sources.fingerprints import Fingerprint, fingerprint, unmasked_fingerprint
@@ -155,12 +156,27 @@ class _OpenShard:
         self.streams: PrivateStreams | None = None
         self.samples: Any = None  # what `read` gave
         self.rows: Iterator[Any] | None = None  # over those, unless they are a sequence
-        self.start = 0  # the row of the first that is waiting
-        self.waiting: list[Any] = []
-        self.first = Fingerprint()  # of that one, as it came
+        self.part: PartRows | None = None  # if other lanes have some of them
+        self.start = 0  # the row at which the next window begins
+        self.waiting: list[Any] = []  # this lane's rows from there on
+        self.first = Fingerprint()  # of the first of those, as it came
         self.seen = Fingerprint()  # of this lane's rows before it
         self.unmasked = Fingerprint()  # likewise, as an earlier release may have saved it
         self.seconds = 0.0  # spent on the window that is being read
+
+    @property
+    def count(self) -> int:
+        """The rows that have been read, those of other lanes included."""
+        return self.start + len(self.waiting) if self.part is None else self.part.count
+
+    def span(self, window: int) -> int:
+        """The rows to read for a window."""
+        return window if self.visit.part is None else self.visit.part.span(window)
+
+    def due(self, window: int) -> int:
+        """How many of those are this lane's, unless the shard ends first."""
+        part, start = self.visit.part, self.start
+        return window if part is None else len(part.among(start, start + part.span(window)))
 
 
 class LaneSource(NamedTuple):
@@ -214,6 +230,7 @@ class WindowReader:
         The global generators are `seeded` for the shard, which a thread must not do.
         """
         shard, fault, started = self._open, None, time.monotonic()
+        digest: int | None
         assert shard is not None
         if shard.expected.seen and min(shard.size, shard.expected.size) >= 0:
             self._check(shard, shard.size == shard.expected.size)
@@ -234,7 +251,8 @@ class WindowReader:
         if shard.rows is None and fault is None:
             window, digest = self._whole(shard)
         else:
-            window, digest = self._next_window(shard, broken)
+            window = self._next_window(shard, broken)
+            digest = None if shard.part is None else shard.part.digest
         self._known = window.indices.stop
         if not shard.waiting:
             self._leave(shard, window.anchor(self._known))
@@ -260,15 +278,18 @@ class WindowReader:
         """One sample more than a window is read, to know whether the shard ends with it."""
         if shard.samples is None:
             self._start(shard)
-        waiting, size = shard.waiting, self._source.window
-        for sample in shard.rows or ():
-            if not waiting:
-                shard.first = _contents(sample)
-            elif sample is waiting[0]:
-                self._check_unchanged(shard)
-            waiting.append(sample)
-            if len(waiting) > size:
-                break
+        if shard.rows is None:
+            return True
+        waiting, size = shard.waiting, shard.due(self._source.window)
+        for sample in shard.rows if len(waiting) <= size else ():
+            if sample is not PASSING:
+                if not waiting:
+                    shard.first = _contents(sample)
+                elif sample is waiting[0]:
+                    self._check_unchanged(shard)
+                waiting.append(sample)
+                if len(waiting) > size:
+                    break
             if go_on() is False:
                 return False
         return True
@@ -285,34 +306,39 @@ class WindowReader:
         rows = shard.samples = iter(samples)
         if trace is not None:
             rows = trace.rows(shard.visit.shard, rows)
-        # Through `islice` in any case, which is true whatever the iterator's length is.
-        shard.rows = islice(rows, expected.seen + expected.broken - 1 if expected.broken else None)
+        if expected.broken:
+            rows = islice(rows, expected.seen + expected.broken - 1)
+        if (visit := shard.visit).part is not None:
+            shard.part = PartRows(rows, visit.part, self._source.window * visit.in_first_lap)
+            rows = shard.part.own
+        shard.rows = islice(rows, None)  # It stays ended, whatever the iterator does.
 
-    def _next_window(self, shard: _OpenShard, broken: bool) -> tuple[Window, int]:
+    def _next_window(self, shard: _OpenShard, broken: bool) -> Window:
         expected, size, before = shard.expected, self._source.window, shard.seen.rows
         if shard.waiting:
             self._check_unchanged(shard)
-        count, last = min(len(shard.waiting), size), len(shard.waiting) <= size
-        rows, waiting, first = shard.visit.window(shard.start, count), shard.waiting, shard.start
-        start = fingerprint(waiting[:size] if shard.visit.part and not first else (), whole=True)
-        for row in sorted(rows):
-            sample = [waiting[row - first]]
-            shard.seen = shard.seen.then(found := fingerprint(sample, whole=True))
-            if before < expected.seen:
-                shard.unmasked = shard.unmasked.then(unmasked_fingerprint(sample, True) or found)
+        stop = min(shard.start + shard.span(size), shard.count)
+        rows = shard.visit.window(shard.start, stop - shard.start, size)
+        own, last = sorted(rows), len(shard.waiting) == len(rows)
+        samples, unseen = dict(zip(own, shard.waiting, strict=False)), expected.seen - before
+        for number, sample in enumerate(samples.values(), 1):
+            shard.seen = shard.seen.then(found := fingerprint([sample], whole=True))
+            if number <= unseen:
+                shard.unmasked = shard.unmasked.then(unmasked_fingerprint([sample], True) or found)
+            if number == unseen:  # With more rows in its window, that would have another order.
+                ends = number == len(own) or own[number] // size > own[number - 1] // size
+                digests = (one.discrete ^ one.floats for one in (shard.seen, shard.unmasked))
+                self._check(shard, ends and expected.fingerprint in digests)
         seen, digest = shard.seen.rows, shard.seen.discrete ^ shard.seen.floats
-        if before < expected.seen and (last or seen >= expected.seen):
-            digests = digest, shard.unmasked.discrete ^ shard.unmasked.floats
-            self._check(shard, seen == expected.seen and expected.fingerprint in digests)
+        self._check(shard, seen >= expected.seen or not last)
         indices = range(self._known, self._known + len(rows))
-        cut = 1 + first + count - seen if last and broken else 0
+        cut = 1 + shard.count - seen if last and broken else 0
         within = Anchor(expected.first, expected.slot, seen, digest, shard.size, cut)
         anchors = _Anchors(within, self._after(shard, indices) if last else within)
-        samples = [waiting[row - first] for row in rows]
-        shard.start, shard.waiting = first + count, waiting[size:]
+        shard.start, shard.waiting = stop, shard.waiting[len(rows) :]
         if shard.waiting:
             shard.first = _contents(shard.waiting[0])
-        return Window(shard.visit, rows, samples, indices, anchors), start.discrete or start.floats
+        return Window(shard.visit, rows, [samples[row] for row in rows], indices, anchors)
 
     def _whole(self, shard: _OpenShard) -> tuple[Window, int]:
         expected, samples, part = shard.expected, shard.samples, shard.visit.part
@@ -361,10 +387,9 @@ class WindowReader:
 
     def _pass_over(self, shard: _OpenShard, error: Exception) -> Fault:
         source, name = self._source, self._source.name(shard.visit)
-        where = f"while reading shard {name!r}, after {shard.start + len(shard.waiting)} samples"
+        where = f"while reading shard {name!r}, after {shard.count} samples"
         # Without these, nothing tells where the saved run stood.
-        own = shard.visit.window(shard.start, len(shard.waiting))
-        if shard.seen.rows + len(own) < shard.expected.seen:
+        if shard.seen.rows + len(shard.waiting) < shard.expected.seen:
             raise explain(error, f"{where}; the saved run had read {shard.expected.seen}")
         fault = source.fault(f"the rest of shard {name!r}", error, where)
         self._broken.add(shard.visit.shard)
