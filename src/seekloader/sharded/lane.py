@@ -84,7 +84,7 @@ class Lane:
                 raise
             if found is None:
                 return
-            self._add(found)
+            self._add(found, go_on)
 
     def lacks(self, count: int) -> bool:
         """Whether it takes another window to have so many samples, or to know that it has not."""
@@ -94,12 +94,12 @@ class Lane:
         if self.under_way is None:
             self.under_way = pool.start(self._read_in_thread, [self.shard_name])
 
-    def finish_window(self) -> None:
+    def finish_window(self, go_on: Callable[[], object]) -> None:
         """Take in the window under way, if it has come. An error waits until it is due."""
         if (calls := self.under_way) is not None and calls.done.is_set():
             self.under_way = None
             try:
-                self._add(next(calls))
+                self._add(next(calls), go_on)
             except Exception as error:
                 self._failure = error
 
@@ -192,13 +192,19 @@ class Lane:
             return not self._is_closed
 
         try:
-            return None if self._is_closed else self._reader.read(go_on, seeded=False)
+            found = None if self._is_closed else self._reader.read(go_on, seeded=False)
+            # It cannot wait for `_add`: by then, the threads may have read a shard for every lane.
+            if found is not None and self._source.spills.are_needed:
+                found.window.release(self.floor)
+                if found.window.held is not None:
+                    found.window.held.spill(go_on)
+            return found
         finally:
             if self._is_closed:
                 with suppress(ValueError):  # The lane's own thread is closing it too.
                     self._reader.close()
 
-    def _add(self, found: WindowRead) -> None:
+    def _add(self, found: WindowRead, go_on: Callable[[], object]) -> None:
         window, self.extent = found.window, found.extent
         self.draws |= found.draws
         if found.is_slow:
@@ -209,3 +215,6 @@ class Lane:
             self.digests[window.visit.key] = found.digest
         if window.indices and window.indices.stop >= self.floor:
             self._windows.append(window)
+            window.release(self.floor)
+            if window.held is not None:
+                self._source.spills.add(window.held, go_on)

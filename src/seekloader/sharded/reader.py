@@ -19,6 +19,7 @@ from seekloader.sharded.faults import Crashes, CrashTrace, Fault
 from seekloader.sharded.lane import Lane
 from seekloader.sharded.shards import ShardList
 from seekloader.sharded.slots import Appends
+from seekloader.sharded.spill import Spills
 from seekloader.sharded.stream import ShardedStream
 from seekloader.sharded.windows import Anchor, Extent, LaneSource
 from seekloader.workers.concurrency import Calls, ReadPool
@@ -115,7 +116,7 @@ class LaneReader(Reader):
             self._close_lanes()  # What they wait for has ended with the old one.
             self._pool = pool
         for ask in work:
-            self._prepare(ask)
+            self._prepare(ask, context)
         try:
             if pool is not None:
                 self._read_side_by_side(work, pool, context)
@@ -179,18 +180,18 @@ class LaneReader(Reader):
         while short := [lane for lane, count in needs.items() if lane.lacks(count)]:
             for lane in short:
                 lane.begin_window(pool)
-            self._read_ahead(pool)
+            self._read_ahead(pool, context)
             for lane in short:
                 wait(lane.under_way if lane.lacks(needs[lane]) else None)
-                lane.finish_window()
+                lane.finish_window(context.heartbeat)
         due = {lane: own for lane in needs if (own := lane.unfetched(indices[lane]))}
         for calls in [pool.start(lane.fetch, [own], urgent=True) for lane, own in due.items()]:
             wait(calls)
-        self._read_ahead(pool)
+        self._read_ahead(pool, context)
 
-    def _read_ahead(self, pool: ReadPool) -> None:
+    def _read_ahead(self, pool: ReadPool, context: ReadContext) -> None:
         for lane in self._lanes.values():
-            lane.finish_window()
+            lane.finish_window(context.heartbeat)
             if lane.has_room():
                 lane.begin_window(pool)
 
@@ -244,15 +245,17 @@ class LaneReader(Reader):
             max_errors=settings.max_errors,
             trace=CrashTrace(crashes, number) if any(crashes) else None,
             latest=[],
+            spills=Spills(),
         )
 
-    def _prepare(self, ask: LaneRequest) -> None:
+    def _prepare(self, ask: LaneRequest, context: ReadContext) -> None:
         key, source = (ask.source, ask.lane), self._sources[ask.source]
         lane = self._lanes.get(key)
         if lane is None or lane.floor > ask.floor or lane.extent.known < ask.anchor.first:
             if lane is not None:
                 lane.close()
             lane = self._lanes[key] = Lane(source, ask.anchor)
+            source.spills.add_lane(ask.lane, context.heartbeat)
             if self._is_successor:  # What killed the last worker would do so again at every step.
                 lane.waits_until = ask.stop + _MOST_AHEAD * source.window
         lane.asked = ask.stop

@@ -17,6 +17,7 @@ from seekloader.sharded.faults import CrashTrace, Fault
 from seekloader.sharded.parts import PASSING, PartRows
 from seekloader.sharded.shards import ShardList, file_size, is_sequence, name_of, row_of
 from seekloader.sharded.slots import ShardOrder, ShardVisit
+from seekloader.sharded.spill import HELD, HeldPart, Spills
 from seekloader.sources.fingerprints import Fingerprint, fingerprint, unmasked_fingerprint
 from seekloader.workers.failures import explain, over_budget
 
@@ -72,6 +73,8 @@ class Window:
 
     runs_code = False
     """Whether to get a sample calls the user's code."""
+    held: HeldPart | None = None
+    """It takes the place of a list or an array."""
 
     def __init__(
         self, visit: ShardVisit, rows: Any, samples: Any, indices: range, anchors: _Anchors
@@ -105,10 +108,12 @@ class _SequenceWindow(Window):
     _block: tuple[int, list[int]] = (-1, [])
 
     def __init__(
-        self, visit: ShardVisit, rows: range, samples: Any, indices: range, anchors: _Anchors
+        self, shard: "_OpenShard", rows: range, indices: range, anchors: _Anchors, window: int
     ) -> None:
-        super().__init__(visit, rows, samples, indices, anchors)
+        super().__init__(shard.visit, rows, samples := shard.samples, indices, anchors)
         self._size, self.runs_code = len(samples), type(samples) not in _PLAIN_SEQUENCES
+        if type(samples) in HELD:
+            self._samples, self.held = None, HeldPart(samples, shard.visit, rows, window)
 
     def row(self, index: int) -> int:
         number, place = divmod(index - self.indices.start, _BLOCK)
@@ -118,15 +123,21 @@ class _SequenceWindow(Window):
         return self._block[1][place]
 
     def sample(self, index: int) -> Any:
-        return row_of(self._samples, self.row(index))
+        if self.held is None:
+            return row_of(self._samples, self.row(index))
+        if (array := self.held.array) is not None:
+            return row_of(array, self.row(index))
+        return self.held[index - self.indices.start]
 
     def release(self, floor: int) -> None:
         if floor >= self.indices.stop:
-            self._samples = None
+            self._samples = self.held = None
+        elif self.held is not None:
+            self.held.release(floor - self.indices.start)
 
     def has_changed(self) -> bool:
         """Whether it is an array that no longer holds what it did."""
-        if self.runs_code or (samples := self._samples) is None:
+        if (held := self.held) is None or (samples := held.array) is None:
             return False
         return _digest(samples) != self._anchors.within.fingerprint
 
@@ -192,6 +203,7 @@ class LaneSource(NamedTuple):
     trace: CrashTrace | None
     latest: list[weakref.ref[_SequenceWindow]]
     """The sequence that any of them has opened last, once there is one."""
+    spills: Spills
 
     def name(self, visit: ShardVisit) -> str:
         return name_of(self.shards.shards[visit.shard])
@@ -356,13 +368,10 @@ class WindowReader:
         indices = range(self._known, self._known + len(places))
         within = Anchor(expected.first, expected.slot, len(places), digest, shard.size)
         anchors = _Anchors(within, self._after(shard, indices))
+        window = _SequenceWindow(shard, places, indices, anchors, self._source.window)
         if type(samples) not in (list, tuple):
-            window = _SequenceWindow(shard.visit, places, samples, indices, anchors)
             self._source.latest[:] = [weakref.ref(window)]
-            return window, digest
-        # The list itself is let go, so that its samples can be, and `read` may fill it again.
-        rows = shard.visit.rows(places, size)
-        return Window(shard.visit, rows, [samples[row] for row in rows], indices, anchors), digest
+        return window, digest
 
     def _after(self, shard: _OpenShard, last: range) -> Anchor:
         return Anchor(last.stop, shard.expected.slot + self._source.order.lanes)
