@@ -86,10 +86,10 @@ class HeldPart:
         self._array = [samples]  # `is_kept_elsewhere` needs a holder.
         self._no_rows: Any = None  # of an array that is in the file, for its type and shape
         if type(samples) in ARRAYS:
-            self._is_large = self._size > window or samples.nbytes > _SMALL
+            self._may_spill = self._size > window or samples.nbytes > _SMALL
         else:
             first = bytes_in(samples[0]) if 0 < self._size <= window else 0
-            self._is_large = self._size > window or self._size * first > _SMALL
+            self._may_spill = self._size > window or self._size * first > _SMALL
             # The list itself is let go, so that its samples can be, and `read` may fill it again.
             self._take_samples()
 
@@ -125,7 +125,7 @@ class HeldPart:
 
     def spill(self, go_on: Callable[[], object]) -> None:
         """Move to the file what is yet to be given, as far as that frees memory."""
-        if self._file is not None or not self._is_large:
+        if self._file is not None or not self._may_spill:
             return
         if self.array is not None and is_kept_elsewhere(self._array):
             return
@@ -154,7 +154,8 @@ class HeldPart:
         self._array[0] = None
 
     def _write_array(self, pickler: SamplePickler, go_on: Callable[[], object]) -> None:
-        if not (pickler.can_copy(array := self.array) and array.nbytes):
+        array, self._may_spill = self.array, False  # Another try would find the same.
+        if not (pickler.can_copy(array) and array.nbytes):
             return
         enough = min(_CHUNK_BYTES * self._size // max(array.nbytes, 1), _BLOCK)
         length = min(self._size // _CHUNKS + 1, max(self._window, enough))

@@ -10,7 +10,6 @@ import gc
 import io
 import mmap
 import pickle
-import re
 import weakref
 from bisect import bisect_right
 from collections import Counter
@@ -36,7 +35,6 @@ _VALUES = (dict, list, tuple, np.generic, array.array)  # though they may have n
 _SHORT = 64  # characters of a text that is copied even if it is shared
 _MOST_COPIES = 4  # of memory that views overlap in, as sliding windows do
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) \S+ \S+ \S+ [1-9]", re.MULTILINE)
 
 
 def _references(holder: Any) -> tuple[list[Any], Iterator[int]]:
@@ -144,16 +142,21 @@ class SamplePickler:
                 return None
             is_own, size = value.base is None, value.nbytes
             address = id(value) if is_own else value.__array_interface__["data"][0]
-        return (address, size) if is_own or not bisect_right(self._mapped, address) % 2 else None
+        return None if not is_own and self._may_be_mapped(address) else (address, size)
+
+    def _may_be_mapped(self, address: int) -> bool:
+        """A tensor does not say whose memory it has got, so the system is asked."""
+        lines = self._mappings
+        after = bisect_right(lines, address, key=lambda line: int(line[: line.index(b"-")], 16))
+        return not after or lines[after - 1].split()[4] != b"0"  # It is a file's inode.
 
     @cached_property
-    def _mapped(self) -> list[int]:
-        """The starts and ends of mapped files. A tensor does not say whose memory it has got."""
+    def _mappings(self) -> list[bytes]:
         try:
             with open("/proc/self/maps", "rb") as file:
-                return [int(end, 16) for ends in _FILE_MAPPING.findall(file.read()) for end in ends]
+                return file.read().split(b"\n")[:-1]
         except OSError:
-            return [0]
+            return []
 
 
 def _cleans_up(kind: Any) -> bool:
