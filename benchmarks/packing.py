@@ -39,17 +39,37 @@ def measure_shards(count):
 
 
 def measure_balance(count):
-    """By the cost model: the slowest rank's time over the mean, at one pack a rank."""
+    """By the cost model: the slowest rank's time over the mean, in 8 epochs with their padding."""
     lengths = np.random.default_rng(0).lognormal(7, 1.3, count).astype(int) + 1
     packs = seekloader.PackedDataset(range(count), LONG, lengths=lengths)
-    print(f"\n| {len(packs):,} packs, ranks | 8 | 48 | 64 | 64, resumed from 8 | 256 | 512 |")
-    print("| --- " * 7 + "|")
-    for kind in (seekloader.RandomSampler, seekloader.BalancedPackSampler):
-        costs, cells = packs.attention_costs()[list(kind(packs, seed=0))], []
-        for ranks, start in ((8, 0), (48, 0), (64, 0), (64, 24), (256, 0), (512, 0)):
-            steps = costs[start:][: (len(costs) - start) // ranks * ranks].reshape(-1, ranks)
-            cells.append(f"{steps.max(1).sum() / steps.mean(1).sum():.3f}")
-        print(f"| {kind.__name__} | {' | '.join(cells)} |")
+    costs = packs.attention_costs()
+    layouts = [(ranks, size, 0) for ranks in (8, 64, 256) for size in (1, 2, 4)]
+    layouts += [(48, 1, 0), (64, 1, 24)]  # The last is resumed after 3 steps on 8 ranks.
+    names = (f"{ranks} x {size}" + " resumed" * bool(start) for ranks, size, start in layouts)
+    print(f"\n| {len(packs):,} packs, ranks x batch | {' | '.join(names)} |")
+    print("| --- " * (len(layouts) + 1) + "|")
+    for name, sampler in {
+        "shuffled": seekloader.RandomSampler(packs, seed=0),
+        "balanced": seekloader.BalancedPackSampler(packs, seed=0),
+        "ranks=256": seekloader.BalancedPackSampler(packs, ranks=256, seed=0),
+    }.items():
+        epochs = [costs[list(sampler)] for _ in range(8)]
+        cells = (np.mean([slowest(epoch, *layout) for epoch in epochs]) for layout in layouts)
+        print(f"| {name} | {' | '.join(f'{cell:.3f}' for cell in cells)} |")
+    # In any order, the k-th slowest step takes at least as long as pack k * ranks of these. This
+    # leaves out the repeats in the last step, which raise an order's mean a little.
+    falling = np.sort(costs)[::-1]
+    bounds = (
+        f"{falling[::ranks].sum() * ranks / costs.sum():.3f}" if size == 1 and not start else ""
+        for ranks, size, start in layouts
+    )
+    print(f"| the best possible | {' | '.join(bounds)} |")
+
+
+def slowest(costs, ranks, size, start):
+    rows = np.resize(costs, len(costs) + (start - len(costs)) % ranks)[start:].reshape(-1, ranks)
+    steps = np.add.reduceat(rows, np.arange(0, len(rows), size))
+    return steps.max(1).sum() / steps.mean(1).sum()
 
 
 def measure_pack(count):

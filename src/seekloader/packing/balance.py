@@ -7,6 +7,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from seekloader.errors import whole_number
 from seekloader.orders.costs import CostGroupedOrder
+from seekloader.orders.dealing import MAX_RANKS
 from seekloader.orders.keys import Indices
 from seekloader.packing.packs import PackedDataset
 from seekloader.ranks.topology import TopologyLike
@@ -19,7 +20,7 @@ class BalancedPackSampler(NativeSampler[int]):
 
     Packs have equally many tokens, but attention costs the sum of their pieces' squared lengths,
     and a step waits for its slowest rank. This is `LengthGroupedSampler`'s order over those costs.
-    It does not depend on the number of ranks, so a run may resume on others.
+    It does not depend on the ranks that it runs on, so a run may resume on others.
 
     Args:
         packs: A `PackedDataset`, or a `Subset` or `ConcatDataset` of them. No document is read.
@@ -27,6 +28,8 @@ class BalancedPackSampler(NativeSampler[int]):
         group: Packs of like cost that stay together when a window is shuffled. It is best a
             multiple of the global batch, or many times as large. A smaller one mixes long and
             short documents sooner.
+        ranks: On this many ranks, each rank's dear packs alternate with its cheap ones, which
+            evens out batches of several packs. The order suits any other number too.
         seed: The same on all ranks. By default the loader's, else one drawn from torch's generator.
         topology: The data-parallel ranks. By default the loader's, else the default process group.
 
@@ -49,13 +52,16 @@ class BalancedPackSampler(NativeSampler[int]):
         window: int = 49152,
         group: int = 1536,  # whole steps of up to 512 packs, by powers of two or three times those
         *,
+        ranks: int = 64,
         seed: int | None = None,
         topology: "TopologyLike | None" = None,
     ) -> None:
         window, group = whole_number("window", window, 1), whole_number("group", group, 1)
+        ranks = whole_number("ranks", ranks, 1, MAX_RANKS)
         if not len(costs := _costs_of(packs)):
             raise ValueError("There are no packs to sample. Pack at least one document.")
-        super().__init__(OrderSampling(CostGroupedOrder(costs, window, group)), seed, topology)
+        order = CostGroupedOrder(costs, window, group, ranks)
+        super().__init__(OrderSampling(order), seed, topology)
 
 
 def _costs_of(packs: Dataset[Any]) -> Indices:

@@ -16,6 +16,7 @@ from seekloader.integrations.transformers.checkpoints import data_seed
 from seekloader.integrations.transformers.packs import PackCollator, only_joins, with_collator
 from seekloader.loader.driver import NativeSampler
 from seekloader.objects.recognise import is_a
+from seekloader.packing.balance import BalancedPackSampler
 
 OPTIONS = (
     *("shard", "rng", "max_errors", "timeout", "topology", "split", "seed_fn", "appended"),
@@ -74,6 +75,8 @@ def data_options(trainer: Any, dataset: Any, sampler: Any) -> dict[str, Any]:
             options["split"] = "block"
     else:
         options["rng"] = "batch" if _reads_batches(dataset) else "sample"
+    if isinstance(sampler, BalancedPackSampler):  # A block would give one rank all the dearest.
+        options["split"] = "stride"
     if not any(Driver(each).info.has_given_seed for each in samplers_in(sampler)):
         options["seed"] = data_seed(trainer.args)
     return options
