@@ -74,6 +74,18 @@ def test_a_hugging_face_stream_of_packs():
     assert_as_singly(make_model(), DataLoader(stream, 2))
 
 
+@pytest.mark.parametrize("form", [None, "numpy", "torch"])
+def test_packs_in_a_table(form):
+    stored = datasets.Dataset.from_list([dict(sorted(row.items())) for row in whole_packs()])
+    assert_as_singly(make_model(), DataLoader(stored.with_format(form), 2))
+
+
+def test_positions_may_count_from_another_number(model):
+    shifted = [{**row, "position_ids": row["position_ids"] + 2} for row in whole_packs()]
+    wanted = [b | {"position_ids": torch.arange(b["labels"].numel())[None] + 2} for b in singly()]
+    assert_as_singly(model, data.DataLoader(shifted, 2), wanted)
+
+
 @Scenarios(1)
 def test_under_accelerate():
     accelerator = Accelerator(cpu=True)

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from collections import OrderedDict, UserDict
 from itertools import pairwise
 
 import numpy as np
@@ -91,12 +92,100 @@ def test_the_users_own_collate_fn_wins():
     assert list(next(iter(DataLoader(packs, None)))) == KEYS
 
 
-def test_other_samples_with_these_keys_are_collated_as_in_torch():
-    first, _ = rows = list(pack(DOCUMENTS[:4], 8))
-    unmasked = {**first, "labels": first["input_ids"]}
-    reordered = {key: first[key] for key in sorted(first)}
-    for sample in (unmasked, reordered, {**first, "attention_mask": torch.ones(8)}):
-        assert list(next(iter(DataLoader([sample] * len(rows), 2)))) == list(sample)
+def example(positions, labels=(-100, -100, 7, 8), **more):
+    return {"input_ids": [5, 6, 7, 8], "labels": labels, "position_ids": positions, **more}
+
+
+NO_PACKS = {
+    "one example": example([0, 1, 2, 3]),
+    "unpadded": example([0, 1, 2, 3], attention_mask=[1, 1, 1, 1]),
+    "padded right": example([0, 1, 0, 0], [-100, 6, -100, -100], attention_mask=[1, 1, 0, 0]),
+    "padded, no mask": example([0, 1, 0, 0], [-100, 6, -100, -100]),
+    "padded left": example([0, 0, 0, 1], [-100, -100, -100, 8], attention_mask=[0, 0, 1, 1]),
+    "other labels": example([0, 1, 0, 1], [6, 7, 8, 9]),
+    "numbered pieces": example([0, 1, 0, 1], [-100, 6, -100, 8], attention_mask=[1, 1, 2, 2]),
+    "a grid": example([[0, 0, 1, 1], [0, 1, 0, 1]]),
+    "jumps": example([0, 2, 0, 1], [-100, 6, -100, 8]),
+    "no positions": {"input_ids": [5, 6], "labels": [-100, 6]},
+}
+
+
+@pytest.mark.parametrize("convert", [torch.tensor, np.array, list])
+def test_other_samples_with_these_keys_are_collated_as_in_torch(convert):
+    alive = next(pack(DOCUMENTS, 8))
+    for name, given_row in NO_PACKS.items():
+        rows = [{key: convert(part) for key, part in given_row.items()}] * 2
+        wanted = {key: data.default_collate([row[key] for row in rows]) for key in given_row}
+        for loader in (DataLoader, data.DataLoader):
+            assert repr(next(iter(loader(rows, 2)))) == repr(wanted), name
+    # Torch's loader is anybody's, so there the form alone does not count.
+    alike = {key: part.clone() for key, part in alive.items()}
+    assert list(data.default_collate([alike])) == KEYS
+
+
+REBUILT = {
+    "dict": dict,
+    "sorted": lambda row: dict(sorted(row.items())),
+    "ordered": OrderedDict,
+    "user": UserDict,
+    "added": lambda row: {"weight": 2, **row},
+    "ones": lambda row: {**row, "attention_mask": torch.ones(8)},
+    "padding": lambda row: {**row, "attention_mask": row["input_ids"] != 0},
+    "no labels": lambda row: {key: row[key] for key in KEYS[1::-1]},
+    "new labels": lambda row: {**row, "labels": row["input_ids"].clone()},
+    "sliced": lambda row: {key: part[:-1] for key, part in row.items()},
+    "narrowed": lambda row: {**row, "input_ids": row["input_ids"].int()},
+}
+
+
+def rebuilt_batch(loader, rows):
+    batch = next(iter(loader(rows, len(rows))))
+    assert "attention_mask" not in batch
+    return {"labels": batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100), **batch}
+
+
+@pytest.mark.parametrize("loader", [DataLoader, data.DataLoader])
+@pytest.mark.parametrize("name", REBUILT)
+def test_a_rebuilt_pack_keeps_its_boundaries_in_any_loader(name, loader):
+    packs = list(PackedDataset(DOCUMENTS, 8))
+    for some in (packs, pickle.loads(pickle.dumps(packs)), *([row] for row in packs)):
+        batch = rebuilt_batch(loader, [REBUILT[name](row) for row in some])
+        assert_has_boundaries(batch)
+        assert (batch["labels"][batch["position_ids"] == 0] == -100).all()
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.tolist, torch.Tensor.numpy, torch.clone])
+@pytest.mark.parametrize("name", ["dict", "sorted", "added", "ones", "padding", "no labels"])
+def test_our_loader_knows_a_stored_pack_by_its_form(name, convert):
+    packs = pack([range(1, 9), [1, 2, 3], [4, 5, 6]], 8)  # The first has only one piece.
+    rows = [REBUILT[name](row) for row in packs]
+    rows = [{k: convert(torch.as_tensor(part)) for k, part in row.items()} for row in rows]
+    assert_has_boundaries(rebuilt_batch(DataLoader, rows))
+
+
+def test_other_labels_and_a_mask_for_each_pair_of_tokens_are_kept():
+    row = next(pack(DOCUMENTS, 8))
+    for key, part in (
+        ("labels", row["input_ids"].roll(-1)),
+        ("labels", torch.tensor(0.5)),
+        ("attention_mask", torch.eye(8)[None]),
+    ):
+        assert torch.equal(data.default_collate([{**row, key: part}])[key], part[None])
+
+
+@pytest.mark.parametrize("loader", [DataLoader, data.DataLoader])
+def test_a_pack_without_its_positions_is_refused(loader):
+    ids = next(pack(DOCUMENTS, 8))["input_ids"]
+    for row in ({"input_ids": ids}, {"input_ids": ids[:-1], "labels": ids[1:]}):
+        with pytest.raises(ValueError, match="lost their position_ids"):
+            list(loader([row]))
+    assert list(next(iter(loader([{"input_ids": ids.clone()}])))) == ["input_ids"]
+
+
+@pytest.mark.parametrize("name", ["sorted", "padding", "no labels"])
+def test_packs_that_are_rebuilt_in_workers_keep_their_boundaries(name):
+    loader = DataLoader(sharded(transform=REBUILT[name]), 3, num_workers=1)
+    assert_has_boundaries(rebuilt_batch(lambda *_: loader, []))
 
 
 def test_a_pack_stays_one_when_it_is_copied_extended_or_saved():

@@ -172,6 +172,7 @@ def test_every_kind_of_document_gives_the_same_packs(packer, convert):
         ({"input_ids": [1, 2], "labels": [1]}, "2 input_ids and 1 labels"),
         ({"input_ids": [1, 0], "attention_mask": torch.tensor([1, 0])}, "padding=False"),
         (next(pack([[5, 6], [7]], 4)), "packed already"),
+        ({"input_ids": [5, 6, 7], "seq_lengths": [2, 1]}, "packed already"),  # as TRL packs
         ({"input_ids": [1, 2], "completion_mask": [1]}, "completion_mask"),
         ({"input_ids": [1, 2], "assistant_masks": [0, -100]}, "assistant_masks"),
     ],

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -13,14 +14,21 @@ NO_LOSS = -100
 """The label that torch's cross entropy ignores."""
 LOSS_MASKS = ("assistant_masks", "completion_mask")  # of chat templates, and of TRL
 PACK_KEYS = ("input_ids", "position_ids", "labels")
-_ARRAYS = (Tensor, np.ndarray)
 _MAX_BATCH_TOKENS = 2**31 - 1  # Flash attention counts them in 32 bits.
+_PACKED: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+"""By their `id`, the packs' living tensors of tokens and positions, which a copy still holds."""
 
 
 class Pack(dict[str, Any]):
     """A dict whose type tells `default_collate` to batch it with `collate_packs`."""
 
     __slots__ = ()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for part in (self.get("input_ids"), self.get("position_ids")):
+            if isinstance(part, Tensor):
+                _PACKED[id(part)] = part
 
     def copy(self) -> "Pack":
         return Pack(self)
@@ -38,14 +46,14 @@ class Pack(dict[str, Any]):
 def collate_packs(packs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Batch packs with their boundaries, so that `model(**batch)` keeps the documents apart.
 
-    Loaders do this by default for what `pack` and `PackedDataset` give. Pass it as `collate_fn`
-    for packs that have been stored in a table, or to another loader if they have been copied
-    into plain dicts.
+    Loaders do this by default for what `pack` and `PackedDataset` give, and for copies of that.
+    Pass it as `collate_fn` to another loader than ours for packs that have been stored in a table.
 
     Args:
         packs: Mappings with `input_ids`, `position_ids` and perhaps `labels`, as tensors, arrays
-            or lists. Other keys are collated as torch does, but for `attention_mask`, which would
-            hide the boundaries and is left out.
+            or lists. Labels that copy the tokens get -100 on each piece's first. Other keys are
+            collated as torch does, but for a flat `attention_mask`, which would hide the
+            boundaries and is left out.
 
     Returns:
         Those keys, with shape (batch, length), and the keywords by which a model of transformers
@@ -68,14 +76,19 @@ def collate_packs(packs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     for key in packs[0]:
         if key in PACK_KEYS:
             batch[key] = default_collate([_as_tokens(pack[key]) for pack in packs])
-        elif key != "attention_mask":
+        elif key != "attention_mask" or np.ndim(packs[0][key]) > 1:
             batch[key] = default_collate([pack[key] for pack in packs])
-    return batch | boundaries(batch["position_ids"])
+    ids, positions, labels = batch["input_ids"], batch["position_ids"], batch.get("labels")
+    # A pack's own labels never begin with a token. These would train across the boundaries.
+    is_relabelled = labels is not None and labels.shape == ids.shape and labels[:, 0].max() >= 0
+    if is_relabelled and ((batch["labels"] == ids) | (batch["labels"] == NO_LOSS)).all():
+        batch["labels"].masked_fill_(positions == positions.min(), NO_LOSS)
+    return batch | boundaries(positions)
 
 
 def boundaries(position_ids: Tensor) -> dict[str, Tensor]:
     """Where the documents of a batch begin, in each form that transformers looks for."""
-    starts = position_ids == 0
+    starts = position_ids == position_ids.min()  # Some models count from another number than 0.
     starts[:, 0] = True
     firsts = starts.flatten().nonzero().flatten()
     edges = torch.cat([firsts, firsts.new_tensor([starts.numel()])]).int()
@@ -93,46 +106,78 @@ def boundaries(position_ids: Tensor) -> dict[str, Tensor]:
     }
 
 
-def is_pack(sample: Any) -> bool:
-    """Whether it is a pack, or has the very form of one, as after a stay in a table."""
+def is_from_pack(sample: Any) -> bool:
+    """Whether it is a `Pack`, or a mapping with a pack's very tensors or slices of them."""
     if isinstance(sample, Pack):
         return True
-    if not isinstance(sample, Mapping) or any(sample.get(key) is None for key in PACK_KEYS):
+    if not (_PACKED and isinstance(sample, Mapping) and "input_ids" in sample):
         return False
+    ids, positions = sample["input_ids"], sample.get("position_ids")
+    parts = [part for part in (ids, positions) if isinstance(part, Tensor)]
+    is_known = any(id(part) in _PACKED or id(part._base) in _PACKED for part in parts)
+    # One that has been given another shape is laid out for a model that we do not know.
+    return is_known and all(part.dim() == 1 for part in parts)
+
+
+def is_pack(sample: Any) -> bool:
+    """Whether it has a pack's three keys, in a pack's form, as also after a stay in a table."""
+    return isinstance(sample, Mapping) and sample.get("labels") is not None and _has_form(sample)
+
+
+def _has_form(sample: Mapping[str, Any]) -> bool:
+    """Positions that count up from 0 in each piece, where labels, if any, begin with -100."""
     try:
-        ids, positions, labels = (_as_tokens(sample[key]) for key in PACK_KEYS)
-    except (TypeError, ValueError, RuntimeError):
+        ids, positions = _as_tokens(sample["input_ids"]), _as_tokens(sample["position_ids"])
+        labels = torch.full_like(ids, NO_LOSS) if "labels" not in sample else sample["labels"]
+        mask = ids.new_ones(1) if sample.get("attention_mask") is None else sample["attention_mask"]
+        labels, mask = _as_tokens(labels), _as_tokens(mask)
+    except (KeyError, TypeError, ValueError, RuntimeError):
         return False
     if not (ids.dim() == 1 and len(ids) and ids.shape == positions.shape == labels.shape):
         return False
-    starts = positions == 0
-    counts_up = starts[0] and (starts[1:] | (positions.diff() == 1)).all()
-    unpadded = (mask := sample.get("attention_mask")) is None or _is_all_ones(mask)
-    return bool(counts_up and (labels[starts] == NO_LOSS).all() and unpadded)
+    starts = positions == positions.min()
+    if not (labels[starts] == NO_LOSS).all():
+        return False
+    if is_from_pack(sample):
+        return True
+    if positions[0] != 0 or not ((positions[1:] == 0) | (positions.diff() == 1)).all():
+        return False
+    if mask.dim() != 1 or not len(mask) or mask[0] != 1 or mask.max() != 1:
+        return False
+    return bool(mask.all()) or _starts_over(positions)
 
 
-def _is_all_ones(mask: Any) -> bool:
-    values = torch.as_tensor(mask)
-    return values.dim() == 1 and bool((values == 1).all())
-
-
-def is_copy_of_pack(sample: dict[Any, Any]) -> bool:
-    """Whether a plain dict has a pack's arrays in a pack's order, as `{**pack}` has.
-
-    Our loader gives torch's very batches for anyone else's samples, so this is strict.
-    """
-    keys = tuple(key for key in sample if key in PACK_KEYS and isinstance(sample[key], _ARRAYS))
-    return keys == PACK_KEYS and "attention_mask" not in sample and is_pack(sample)
+def _starts_over(positions: Any) -> bool:
+    """Whether a second piece counts up, as the zeros that pad a single example do not."""
+    try:
+        return bool(positions[-1] != len(positions) - 1 and 1 in positions[2:])
+    except (IndexError, KeyError, TypeError, ValueError, RuntimeError):  # They are not flat.
+        return False
 
 
 def holds_pack(samples: Sequence[Any]) -> bool:
-    """For a batch that begins with a plain dict, whose keys alone torch would collate."""
+    """For a batch that begins with a plain dict with `input_ids`, which torch would collate.
+
+    A row that has been stored shows only by its form. Our loader gives torch's very batches for
+    single examples, so a row of one piece must also have a pack's keys in their order.
+    """
+    if Pack in map(type, samples) or (_PACKED and any(map(is_from_pack, samples))):
+        return True
     first = samples[0]
-    if "input_ids" not in first:
-        return False
-    others = (row for row in samples if type(row) is dict and "position_ids" in row)
-    suspects = [first] if "position_ids" in first else others
-    return Pack in map(type, samples) or any(map(is_copy_of_pack, suspects))
+    in_order = tuple(key for key in first if key in PACK_KEYS) == PACK_KEYS
+    if in_order and "attention_mask" not in first and is_pack(first):
+        return True
+    rows = (row for row in samples if isinstance(row, dict) and "position_ids" in row)
+    return any(_starts_over(row["position_ids"]) and _has_form(row) for row in rows)
+
+
+def refuse_lost_positions(samples: Sequence[Any]) -> None:
+    if any(is_from_pack(sample) and "position_ids" not in sample for sample in samples):
+        raise ValueError(
+            "These packs have lost their position_ids, so their documents would attend to each "
+            "other. Keep that key when you rebuild a pack. To train across the boundaries on "
+            'purpose, put pack["input_ids"].clone() into a new dict.'
+        )
 
 
 def _check(packs: Sequence[Any]) -> None:
@@ -140,13 +185,14 @@ def _check(packs: Sequence[Any]) -> None:
         isinstance(pack, Mapping) and "input_ids" in pack and "position_ids" in pack
         for pack in packs
     ):
+        refuse_lost_positions(packs)
         raise ValueError(
             "A batch of packs needs a list of samples that all have input_ids and position_ids. "
             "Make them with seekloader.pack() or PackedDataset, for every source of a mixture."
         )
     if len({"labels" in pack for pack in packs}) > 1:
         raise ValueError("Only some of this batch's packs have labels. Give them to all or none.")
-    lengths = {len(pack[key]) for pack in packs for key in PACK_KEYS if key in pack}
+    lengths = {len(pack[key]) for pack in packs for key in ("input_ids", "position_ids")}
     if len(lengths) > 1:
         raise ValueError(
             f"The packs of a batch must be equally long, but these have {min(lengths)} to "
@@ -161,14 +207,24 @@ def _check(packs: Sequence[Any]) -> None:
 
 def _as_tokens(values: Any) -> Tensor:
     # A table may have narrowed them, and a default device has no say in what a loader gives.
-    return (values if isinstance(values, Tensor) else torch.tensor(values, device="cpu")).long()
+    tokens = values if isinstance(values, Tensor) else torch.tensor(values, device="cpu")
+    return tokens if tokens.is_floating_point() else tokens.long()
 
 
-def _collate_by_default(packs: Sequence[Pack], *, collate_fn_map: Any = None) -> dict[str, Any]:
+def _collate_by_default(packs: Sequence[Any], *, collate_fn_map: Any = None) -> dict[str, Any]:
     return collate_packs(packs)
 
 
-# No loader can know beforehand that a stream gives packs, so it goes by each sample's type. That
-# also holds for torch's own loader.
-default_collate_fn_map[Pack] = _collate_by_default
+class _ByContent(type):
+    def __instancecheck__(cls, sample: Any) -> bool:
+        return is_from_pack(sample)
+
+
+class _FromPack(metaclass=_ByContent):
+    """As a type, what `is_from_pack` accepts. No other sample's way through torch changes."""
+
+
+# No loader can know beforehand that a stream gives packs, so it goes by each sample. That also
+# holds for torch's own loader.
+default_collate_fn_map[Pack] = default_collate_fn_map[_FromPack] = _collate_by_default
 torch.serialization.add_safe_globals([Pack])

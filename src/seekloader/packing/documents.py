@@ -54,10 +54,12 @@ def read_document(document: Any, number: int) -> Document:
             "trained on as text. Tokenise with padding=False."
         )
     positions = document.get("position_ids")
-    if positions is not None and np.shape(positions) == ids.shape and 0 in positions[1:]:
+    restarts = positions is not None and np.shape(positions) == ids.shape and 0 in positions[1:]
+    if restarts or ((pieces := document.get("seq_lengths")) is not None and np.size(pieces) > 1):
         raise ValueError(
-            f"Document {number} is packed already: its position_ids start over. As one document, "
-            "its pieces would attend to each other. Pack the documents that it was made from."
+            f"Document {number} is packed already, by its position_ids or seq_lengths. As one "
+            "document, its pieces would attend to each other. Pack the documents that it was made "
+            "from."
         )
     masks, given = [name for name in LOSS_MASKS if document.get(name) is not None], labels
     for name in masks:

@@ -20,7 +20,15 @@ from seekloader.integrations.transformers.trl import (
     refuse_positions,
 )
 from seekloader.objects.recognise import is_a
-from seekloader.packing.batches import NO_LOSS, PACK_KEYS, Pack, boundaries, is_pack
+from seekloader.packing.batches import (
+    NO_LOSS,
+    PACK_KEYS,
+    Pack,
+    boundaries,
+    is_from_pack,
+    is_pack,
+    refuse_lost_positions,
+)
 
 Collator = Callable[[Any], Any]
 
@@ -28,6 +36,10 @@ _OF_WHOLE_BATCH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length
 _JOINERS = (
     *("DefaultDataCollator", "DataCollatorWithPadding", "DataCollatorForSeq2Seq"),
     *("DataCollatorForLanguageModeling", "DataCollatorWithFlattening"),
+)
+_MIXED = (
+    "This batch has packs beside samples of another form or length, so the packs would lose their "
+    "boundaries. Pack every source of the dataset, to one length."
 )
 
 
@@ -76,16 +88,24 @@ class PackCollator:
         if _are_packs(samples, self.data_collator):
             batch = self._of_packs(samples)
         else:
-            for check in self.checks:
-                for sample in samples:
-                    check(sample)
-            plain = _relabelled(samples) if only_joins(self.data_collator) else None
-            batch = self.for_others(samples)
-            batch = batch if plain is None else _restored(batch, plain)
+            batch = self._of_others(samples)
         if not self.whole and is_packed(batch):  # `model_inputs` works the rest out again.
             batch = {key: value for key, value in batch.items() if key not in _OF_WHOLE_BATCH}
             batch["use_cache"] = batch["use_cache"].repeat(len(batch["input_ids"]))
         return batch
+
+    def _of_others(self, samples: list[Any]) -> Any:
+        """They may be packs whose labels were removed or replaced."""
+        is_stock, were_packs = only_joins(self.data_collator), any(map(is_from_pack, samples))
+        plain = _relabelled(samples) if is_stock or were_packs else None
+        if plain is None and were_packs and is_stock:
+            refuse_lost_positions(samples)
+            raise ValueError(_MIXED)
+        for check in () if plain is not None and were_packs else self.checks:
+            for sample in samples:
+                check(sample)
+        batch = self.for_others(samples)
+        return batch if plain is None else _restored(batch, plain)
 
     def _of_packs(self, samples: list[Any]) -> Any:
         kept = {*PACK_KEYS, *(samples[0] if self.columns is None else self.columns)}
@@ -104,7 +124,7 @@ def _relabelled(samples: list[Any]) -> dict[str, Tensor] | None:
             return None
         packs.append({**sample, "labels": [NO_LOSS] * len(sample["position_ids"])})
     is_regular = all(map(is_pack, packs)) and len({len(each["labels"]) for each in packs}) == 1
-    if not (is_regular and any(map(_is_stored_pack, packs))):
+    if not (is_regular and any(is_from_pack(each) or _is_stored_pack(each) for each in packs)):
         return None
     plain = collate_packs([{key: pack[key] for key in PACK_KEYS} for pack in packs])
     return plain | {"labels": plain["input_ids"].masked_fill(plain["position_ids"] == 0, NO_LOSS)}
@@ -116,11 +136,8 @@ def _are_packs(samples: list[Any], collator: Any) -> bool:
         return True
     # A collator of the user's own may be made for rows that someone else has packed.
     is_ignored = only_joins(collator) and any(map(_is_stored_pack, samples))
-    if is_ignored or any(isinstance(sample, Pack) for sample in samples):
-        raise ValueError(
-            "This batch has packs beside samples of another form or length, so the packs would "
-            "lose their boundaries. Pack every source of the dataset, to one length."
-        )
+    if is_ignored or any(isinstance(sample, Pack) and is_pack(sample) for sample in samples):
+        raise ValueError(_MIXED)
     return False
 
 
@@ -162,9 +179,9 @@ def _restored(batch: Any, plain: dict[str, Tensor]) -> Any:
             "The data_collator reshapes packs and drops their position_ids, so attention would "
             "cross from one document to the next. Have it keep them, or leave data_collator out."
         )
-    # Its `position_ids` may count from another number, or have a dimension more.
+    # Its `position_ids` may have a dimension more.
     positions = batch["position_ids"]
-    return batch | boundaries(positions - positions.min()) if positions.dim() == 2 else batch
+    return batch | boundaries(positions) if positions.dim() == 2 else batch
 
 
 def _pieces(positions: Tensor) -> int:
@@ -181,7 +198,7 @@ def model_inputs(trainer: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     """A batch of packs, as this trainer's model takes it."""
     inputs = dict(batch)
     if "cu_seq_lens_q" not in inputs:
-        inputs |= boundaries(inputs["position_ids"] - inputs["position_ids"].min())
+        inputs |= boundaries(inputs["position_ids"])
     # As tensors on a GPU, these three would make every layer wait for it.
     longest = int(inputs["max_length_q"])
     inputs.update(use_cache=False, max_length_q=longest, max_length_k=longest)
