@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 import trl
+from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from torch.utils import data
 
 from seekloader import BalancedPackSampler, DataWarning, PackedDataset, ShardedStream, pack
@@ -158,6 +159,38 @@ def test_a_subclass_may_bring_its_own_loader_or_sampler(tmp_path):
         assert_as_singly(make(tmp_path, make_model(), kind))
 
 
+@on_two
+def test_balanced_packs_are_dealt_in_turns(tmp_path):
+    class Balancing(Trainer):
+        def _get_train_sampler(self, dataset=None):
+            return BalancedPackSampler(self.train_dataset, group=4, ranks=2)
+
+    rising = PackedDataset([[5] * size for size in (13, 16, 19, 22)], LENGTH)
+    trainer = make(tmp_path, make_model(), Balancing, lambda: rising, batch=2)
+    batch = next(iter(trainer.get_train_dataloader()))
+    assert (batch["input_ids"] == 5).sum() == 13 + 22 == 16 + 19
+
+
+@pytest.mark.parametrize("kind", [Trainer, SFTTrainer])
+@alone
+def test_rebuilt_packs_stay_apart_or_are_refused(kind, tmp_path):
+    def with_padding_mask(row):
+        return {**row, "attention_mask": torch.as_tensor(row["input_ids"]) != 0}
+
+    for dataset in (
+        lambda: [dict(sorted(row.items())) for row in packs()],
+        lambda: [with_padding_mask(row) for row in packs()],
+        lambda: stored().map(with_padding_mask),
+    ):
+        assert_as_singly(make(tmp_path, make_model(), kind, dataset))
+
+    def without_positions(shard):
+        return ({key: row[key] for key in ("input_ids", "labels")} for row in packs())
+
+    with pytest.raises(ValueError, match="lost their position_ids"):
+        make(tmp_path, make_model(), kind, lambda: ShardedStream([0], without_positions)).train()
+
+
 @alone
 def test_sft_refuses_a_stream_that_it_cannot_prepare(tmp_path):
     class Unlabelled(data.IterableDataset):
@@ -192,6 +225,7 @@ def test_packs_stay_apart_when_their_labels_are_removed_or_replaced(tmp_path):
     for dataset, keywords in (
         (lambda: whole.map(lambda row: {"labels": row["input_ids"]}), {}),
         (lambda: [{**row, "labels": row["input_ids"]} for row in pack(texts, 8)], {}),
+        (lambda: [row | {"labels": row["input_ids"]} for row in pack(texts, 8)], {}),
         (lambda: whole.remove_columns("labels"), {"data_collator": labelling}),
     ):
         trainer = make(tmp_path, make_model(), dataset=dataset, keywords=keywords)
@@ -274,6 +308,59 @@ def test_a_sharded_model_is_judged_by_its_outputs(tmp_path):
         for model in (make_model("bloom"), make_model("bloom").bfloat16()):
             with pytest.raises(ValueError, match="leaks between"):
                 make(tmp_path, model).train()
+
+
+@alone
+def test_context_parallelism_is_refused(tmp_path):
+    trainer = make(tmp_path, make_model())
+    with (
+        mock.patch.object(trainer, "get_cp_size", return_value=2),
+        pytest.raises(ValueError, match="Context parallelism"),
+    ):
+        trainer.train()
+
+
+def under_fsdp(trainer, version):
+    """Accelerate chooses FSDP only on accelerators, but does the rest as well on the CPU."""
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=version, auto_wrap_policy="transformer_based_wrap", use_orig_params=True
+    )
+    state = trainer.accelerator.state
+    state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, plugin
+    state.device, trainer.is_fsdp_enabled = torch.device("cpu"), True  # not "cpu:0"
+    return trainer
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("version", [2, 1])
+@on_two
+def test_under_fsdp_all_ranks_try_the_model_when_any_has_packs(version, tmp_path):
+    example = {"input_ids": [5, 6, 7], "labels": [5, 6, 7]}
+    mixed = [example, example, example, next(packs()), next(packs()), example]
+
+    def run(name, dataset, check=True, **arguments):
+        settings = {"train_sampling_strategy": "sequential", "per_device_eval_batch_size": 1}
+        keywords, settings = {"check_packs": check}, settings | arguments
+        trainer = make(tmp_path, make_model(name), Trainer, dataset, keywords, **settings)
+        return under_fsdp(trainer, version)
+
+    trainer = run("llama", table, batch=2)
+    own = torch.tensor(trainer.train().training_loss)
+    assert trainer.accelerator.reduce(own, "mean") == pytest.approx(mean_loss(make_model()), 1e-5)
+
+    steps, losses = {"batch": 1, "max_steps": 3, "learning_rate": 0.01}, []
+    with mock.patch.object(leaks, "_output_leaks", wraps=leaks._output_leaks) as tried:
+        for check in (True, False):
+            trainer = run("llama", lambda: mixed, check, **steps)
+            losses.append((trainer.train().training_loss, trainer.evaluate()["eval_loss"]))
+    assert tried.call_count == 1
+    assert losses[0] == losses[1]
+
+    trainer = run("bloom", lambda: mixed, **steps)
+    for call in (trainer.train, trainer.evaluate):
+        with pytest.raises(ValueError, match="leaks between"):
+            call()
+    assert trainer.state.global_step == 1
 
 
 class Summing(torch.nn.Module):

@@ -1,16 +1,16 @@
 """Trying a model on two tiny packed documents, to see that it keeps them apart."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from seekloader.errors import warn
-from seekloader.integrations.transformers.packs import model_inputs, signature_of
+from seekloader.integrations.transformers.packs import is_packed, model_inputs, signature_of
 from seekloader.objects.recognise import is_a
 from seekloader.packing.batches import NO_LOSS
 
@@ -18,14 +18,44 @@ _SIZE = 4  # tokens in each
 _ROUNDING = 1e-6  # of a gradient, beside the largest
 
 
-def refuse_leaks(trainer: Any, known: Tensor, rows: int) -> None:
+class LeakTrial:
+    """Tries a trainer's model before the first step in which it meets packs."""
+
+    def __init__(self) -> None:
+        self._model, self._rows = 0, 0  # the model's id, and the rows that it was tried on
+
+    def before(self, trainer: Any, batches: Sequence[Any], is_training: bool) -> None:
+        """All ranks must call it for each step, with or without packs."""
+        args = trainer.args
+        size = args.train_batch_size if is_training else args.eval_batch_size
+        if is_training and trainer.get_cp_size() > 1 and any(map(is_packed, batches)):
+            raise ValueError(
+                "Context parallelism drops the attention mask, so packed documents would attend to "
+                "each other. Train without it, or on unpacked examples. To accept the leak, pass "
+                "check_packs=False to the Trainer."
+            )
+        # Some kernels find the documents only in a batch of one pack, and some take no other.
+        rows = min(size // max(args.n_gpu, 1), 2)
+        if self._model == id(trainer.model) and self._rows >= rows:
+            return
+        tokens = (int(batch["input_ids"].max()) for batch in batches if is_packed(batch))
+        largest = max(tokens, default=-1)
+        if args.world_size > 1 and _is_sharded(trainer):
+            # Its forward pass needs every rank, also those whose rows are no packs.
+            shared = torch.tensor(largest, device=args.device)
+            distributed.all_reduce(shared, distributed.ReduceOp.MAX)
+            largest = int(shared)
+        if largest >= 0:
+            _refuse_leaks(trainer, max(largest + 1, 2), rows)
+            self._model, self._rows = id(trainer.model), rows
+
+
+def _refuse_leaks(trainer: Any, vocabulary: int, rows: int) -> None:
     """Raise if the second document of a pack depends on the first, in a batch of `rows` packs.
 
-    The model takes the `known` tokens, on their device. Ranks have the same weights, so they reach
-    the same verdict with no exchange.
+    Ranks have the same weights, so they reach the same verdict with no exchange.
     """
-    places = torch.arange(2 * _SIZE, device=known.device).repeat(rows, 1)
-    vocabulary = max(int(known.max()) + 1, 2)
+    places = torch.arange(2 * _SIZE, device=trainer.args.device).repeat(rows, 1)
 
     def inputs(first: int) -> Mapping[str, Any]:
         """With `first` as the first document's first token."""
@@ -43,7 +73,7 @@ def refuse_leaks(trainer: Any, known: Tensor, rows: int) -> None:
             "keeps their documents apart. Pass check_packs=False to the Trainer if it does."
         )
         return
-    with _leaving_no_trace(trainer.model, known.device), trainer.compute_loss_context_manager():
+    with _leaving_no_trace(trainer.model, places.device), trainer.compute_loss_context_manager():
         try:
             leaks = None if _is_sharded(trainer) else _gradient_leaks(trainer.model, inputs(3))
             leaks = _output_leaks(trainer, inputs(3), inputs(4)) if leaks is None else leaks
@@ -115,8 +145,11 @@ def _second_scores(output: Any) -> Tensor:
 
 def _is_sharded(trainer: Any) -> bool:
     """Whether a backward pass would run hooks that gather weights and reduce gradients."""
-    by_rank = any(is_a(each, "DTensor") for each in trainer.model.parameters())
-    return bool(by_rank or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        return True
+    # Between passes, the outermost module of `fully_shard` may hold whole, plain weights.
+    kinds = {type(each): each for each in (trainer.model, *trainer.model.parameters())}
+    return any(is_a(each, "DTensor", "FSDPModule") for each in kinds.values())
 
 
 @contextmanager

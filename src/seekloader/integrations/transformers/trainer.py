@@ -24,7 +24,7 @@ from seekloader.integrations.transformers.checkpoints import (
     data_seed,
     read_checkpoint,
 )
-from seekloader.integrations.transformers.leaks import refuse_leaks
+from seekloader.integrations.transformers.leaks import LeakTrial
 from seekloader.integrations.transformers.loader import (
     OPTIONS,
     build_loader,
@@ -82,7 +82,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     loader_options: Mapping[str, Any] = MappingProxyType({})
     check_packs = True
-    __tried: tuple[int, int] = (0, 0)  # the model's id, and the rows that it was tried on
     __saved: TrainerCheckpoint | None = None
     __run: TrainingRun | None = None
     control: Any
@@ -106,7 +105,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         check_seams()
-        self.check_packs = self.check_packs and check_packs
+        self.check_packs, self.__trial = self.check_packs and check_packs, LeakTrial()
         if loader_options is not None:
             self.loader_options = dict(loader_options)
         if unknown := [name for name in self.loader_options if name not in OPTIONS]:
@@ -167,22 +166,19 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 self.accelerator.gather_for_metrics,
                 use_gather_object=self.args.eval_use_gather_object,
             )
-        return super().evaluation_loop(dataloader, *args, **kwargs)
+        with Patches() as patches:  # A subclass's `prediction_step` need not call ours.
+            patches.around(self, "prediction_step", self.__tried_first)
+            return super().evaluation_loop(dataloader, *args, **kwargs)
 
     # Packs, in training and evaluation alike.
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        if not is_packed(inputs):
-            return super()._prepare_inputs(inputs)
-        inputs = super()._prepare_inputs(model_inputs(self, inputs))
-        # Some kernels find the documents only in a batch of one pack, and some take no other.
-        args, (model, tried) = self.args, self.__tried
-        size = args.train_batch_size if self.model.training else args.eval_batch_size
-        rows = min(size // max(args.n_gpu, 1), 2)
-        if self.check_packs and (model != id(self.model) or tried < rows):
-            refuse_leaks(self, inputs["input_ids"], rows)
-            self.__tried = id(self.model), rows
-        return inputs
+        return super()._prepare_inputs(model_inputs(self, inputs) if is_packed(inputs) else inputs)
+
+    def __tried_first(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.check_packs:
+            self.__trial.before(self, [inputs], is_training=False)
+        return step(model, inputs, *args, **kwargs)
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if is_sft(self) and is_prepared(dataset):
@@ -313,6 +309,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             if batches is not None:
                 epoch_iterator, num_batches = chain(batches, extra), len(batches) + len(extra)
             samples = super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
+        if self.check_packs and samples[0]:
+            self.__trial.before(self, samples[0], is_training=True)
         if extra:
             taken, *rest = samples
             samples = taken[: -len(extra)], *rest
