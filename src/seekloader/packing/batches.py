@@ -119,6 +119,11 @@ def is_from_pack(sample: Any) -> bool:
     return is_known and all(part.dim() == 1 for part in parts)
 
 
+def as_pack(sample: Any) -> Any:
+    """A `Pack` for a plain copy of one, before it goes to where its tensors are not known."""
+    return Pack(sample) if type(sample) is dict and is_from_pack(sample) else sample
+
+
 def is_pack(sample: Any) -> bool:
     """Whether it has a pack's three keys, in a pack's form, as also after a stay in a table."""
     return isinstance(sample, Mapping) and sample.get("labels") is not None and _has_form(sample)
