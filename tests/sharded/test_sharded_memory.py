@@ -15,7 +15,7 @@ import pytest
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from seekloader import ShardedStream
+from seekloader import DataLoader, ShardedStream, pack
 from seekloader.packing.batches import Pack
 from seekloader.sharded import spill
 from seekloader.sharded.slots import ShardVisit
@@ -157,6 +157,18 @@ def test_so_do_the_rows_of_an_array(make, shape, written):
 
     expected = rows_of(lambda shard: Indexed(read(shard)))
     assert described(rows_of(read)) == described(expected) and written
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_copies_of_packs_keep_their_boundaries(workers, written):
+    def read(shard):
+        return [
+            {"input_ids": one["input_ids"], "position_ids": one["position_ids"]}
+            for one in pack([[5, 6, 7]] * 40, 4)
+        ]
+
+    loader = DataLoader(ShardedStream(range(3), read, window=12), 6, num_workers=workers)
+    assert all("cu_seq_lens_q" in batch for batch in loader) and (written or workers)
 
 
 def test_what_samples_share_is_not_copied(written):

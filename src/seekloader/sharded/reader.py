@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from seekloader.packing.batches import Pack
+from seekloader.packing.batches import Pack, as_pack
 from seekloader.sharded.arrangement import Arrangement
 from seekloader.sharded.faults import Crashes, CrashTrace, Fault
 from seekloader.sharded.lane import Lane
@@ -154,7 +154,8 @@ class LaneReader(Reader):
             lane.slow_window, lane.digests = 0, {}
         if (trace := self._sources[0].trace) is not None:
             trace.leave()
-        return Reply(samples if get_worker_info() is None else _stacked(samples), True, replies)
+        sent = samples if get_worker_info() is None else _stacked(list(map(as_pack, samples)))
+        return Reply(sent, True, replies)
 
     def _read_side_by_side(
         self, work: list[LaneRequest], pool: ReadPool, context: ReadContext

@@ -24,6 +24,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seekloader.packing.batches import Pack, is_from_pack
+
 ARRAYS = (np.ndarray, np.memmap, Tensor)
 
 _NUMPY_NUMBERS = (np.dtype(code).type for code in "?bBhHiIlLefd")
@@ -217,17 +219,20 @@ class _Unpickler(pickle.Unpickler):
 
 def _pickled_array(value: Any) -> bytes:
     """Only its own elements: torch would write all of its storage."""
-    kind = str(value.dtype)[len("torch.") :] if isinstance(value, Tensor) else type(value).__name__
-    if isinstance(value, Tensor):  # NumPy lacks some of its types.
-        value = value.view(_INTEGERS.get(value.itemsize, value.dtype)).numpy()
+    kind, is_packed = type(value).__name__, False
+    if isinstance(value, Tensor):
+        kind, is_packed = str(value.dtype)[len("torch.") :], is_from_pack({"input_ids": value})
+        value = value.view(_INTEGERS.get(value.itemsize, value.dtype)).numpy()  # as for bfloat16
     dtype = value.dtype.str if value.dtype.isbuiltin == 1 else value.dtype
-    data = value.tobytes()
-    return pickle.dumps((kind, dtype, value.shape, data, value.flags.writeable), 5)
+    layout = value.shape, dtype, value.tobytes()
+    return pickle.dumps((kind, layout, value.flags.writeable, is_packed), 5)
 
 
-def _array(kind: str, dtype: Any, shape: tuple[int, ...], data: bytes, is_writable: bool) -> Any:
-    found = np.ndarray(shape, dtype, data).copy()
-    if kind not in ("ndarray", "memmap"):
-        return torch.from_numpy(found).view(getattr(torch, kind)).clone()  # It can be resized.
-    found.flags.writeable = is_writable
-    return found if kind == "ndarray" else found.view(np.memmap)
+def _array(kind: str, layout: tuple[Any, ...], is_writable: bool, is_packed: bool) -> Any:
+    found = np.ndarray(*layout).copy()
+    if kind in ("ndarray", "memmap"):
+        found.flags.writeable = is_writable
+        return found if kind == "ndarray" else found.view(np.memmap)
+    tensor = torch.from_numpy(found).view(getattr(torch, kind)).clone()  # It can be resized.
+    # A dict that was made from a pack is known by its tensors, and would lose its boundaries.
+    return Pack(input_ids=tensor)["input_ids"] if is_packed else tensor
