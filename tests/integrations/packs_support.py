@@ -28,6 +28,7 @@ CONFIGS = {
     "lfm2": ("Lfm2Config", {**_GROUPED, "layer_types": ["conv", "full_attention"]}),
     "qwen3.5": ("Qwen3_5TextConfig", _LINEAR),
     "qwen3-next": ("Qwen3NextConfig", {**_LINEAR, **_EXPERTS, "num_experts_per_tok": 2}),
+    "roberta": ("RobertaConfig", {**_SIZE, "intermediate_size": 16, "is_decoder": True}),
     "bloom": ("BloomConfig", _SIZE),  # It has no use for position_ids.
 }
 

@@ -80,10 +80,15 @@ def test_packs_in_a_table(form):
     assert_as_singly(make_model(), DataLoader(stored.with_format(form), 2))
 
 
-def test_positions_may_count_from_another_number(model):
-    shifted = [{**row, "position_ids": row["position_ids"] + 2} for row in whole_packs()]
-    wanted = [b | {"position_ids": torch.arange(b["labels"].numel())[None] + 2} for b in singly()]
-    assert_as_singly(model, data.DataLoader(shifted, 2), wanted)
+@pytest.mark.parametrize("attention", ATTENTIONS)
+def test_positions_may_count_from_another_number(attention):
+    texts = [document["input_ids"] for document in documents()]
+    rows = [
+        {**row, "position_ids": row["position_ids"] + 2} for row in PackedDataset(texts, LENGTH)
+    ]
+    wanted = [alone(ids, [1] * len(ids)) for ids in texts]
+    with flash_on_the_cpu():
+        assert_as_singly(make_model("roberta", attention), data.DataLoader(rows, 2), wanted)
 
 
 @Scenarios(1)

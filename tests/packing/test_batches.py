@@ -182,10 +182,16 @@ def test_a_pack_without_its_positions_is_refused(loader):
     assert list(next(iter(loader([{"input_ids": ids.clone()}])))) == ["input_ids"]
 
 
-@pytest.mark.parametrize("name", ["sorted", "padding", "no labels"])
+@pytest.mark.parametrize("name", ["sorted", "padding", "no labels", "new labels"])
 def test_packs_that_are_rebuilt_in_workers_keep_their_boundaries(name):
     loader = DataLoader(sharded(transform=REBUILT[name]), 3, num_workers=1)
     assert_has_boundaries(rebuilt_batch(lambda *_: loader, []))
+
+
+def test_packs_that_lose_their_positions_in_workers_are_refused():
+    stream = sharded(transform=lambda row: {"input_ids": row["input_ids"]})
+    with pytest.raises(ValueError, match="lost their position_ids"):
+        list(DataLoader(stream, 3, num_workers=1))
 
 
 def test_a_pack_stays_one_when_it_is_copied_extended_or_saved():

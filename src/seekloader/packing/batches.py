@@ -155,7 +155,7 @@ def _has_form(sample: Mapping[str, Any]) -> bool:
 def _starts_over(positions: Any) -> bool:
     """Whether a second piece counts up, as the zeros that pad a single example do not."""
     try:
-        return bool(positions[-1] != len(positions) - 1 and 1 in positions[2:])
+        return int(positions[-1]) != len(positions) - 1 and 1 in positions[2:]
     except (IndexError, KeyError, TypeError, ValueError, RuntimeError):  # They are not flat.
         return False
 

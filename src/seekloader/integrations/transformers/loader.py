@@ -8,7 +8,14 @@ from torch.utils import data
 from transformers import trainer_pt_utils
 from transformers.trainer_utils import seed_worker
 
-from seekloader import DataLoader, Driver, LengthGroupedSampler, RandomSampler, SequentialSampler
+from seekloader import (
+    BalancedPackSampler,
+    DataLoader,
+    Driver,
+    LengthGroupedSampler,
+    RandomSampler,
+    SequentialSampler,
+)
 from seekloader.integrations.accelerate.prepare import adopt, data_ranks
 from seekloader.integrations.common import Loader, sampler_of, samplers_in
 from seekloader.integrations.patching import Patches
@@ -16,7 +23,6 @@ from seekloader.integrations.transformers.checkpoints import data_seed
 from seekloader.integrations.transformers.packs import PackCollator, only_joins, with_collator
 from seekloader.loader.driver import NativeSampler
 from seekloader.objects.recognise import is_a
-from seekloader.packing.balance import BalancedPackSampler
 
 OPTIONS = (
     *("shard", "rng", "max_errors", "timeout", "topology", "split", "seed_fn", "appended"),
