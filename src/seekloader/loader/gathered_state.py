@@ -1,15 +1,14 @@
 """A loader in the form that torch.distributed.checkpoint needs: one state, equal on all ranks."""
 
-import sys
 import threading
 from dataclasses import replace
-from traceback import walk_stack
 from typing import Any
 
 import torch.distributed as dist
 
 from seekloader.loader import saving
 from seekloader.loader.data_loader import DataLoader
+from seekloader.objects.recognise import calls_from
 from seekloader.ranks.topology import Topology
 from seekloader.state.format import KEYS
 
@@ -76,12 +75,8 @@ class GatheredState:
 
 def _is_asked_for_keys() -> bool:
     """Whether `dcp.load` asks before it reads. It has no other way to tell a `Stateful` so."""
-    for frame, _ in walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "load_state_dict":
-            return False
-        if frame.f_globals.get("__name__") == _DCP_LOADER:
-            return frame.f_code.co_name == "load"
-    return False
+    calls = calls_from(_DCP_LOADER, until="load_state_dict")
+    return bool(calls) and calls[0].f_code.co_name == "load"
 
 
 def _in_own_group(ranks: Topology) -> Topology:

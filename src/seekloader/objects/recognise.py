@@ -1,7 +1,7 @@
 """Telling what other people's objects and calls are, without importing their libraries."""
 
 import sys
-from itertools import islice
+from itertools import islice, takewhile
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
@@ -20,13 +20,16 @@ def is_a(value: Any, *names: str, of: tuple[str, ...] = ()) -> bool:
     )
 
 
-def calls_from(*modules: str) -> list[FrameType]:
+def calls_from(*modules: str, until: str = "") -> list[FrameType]:
     """The nearest running calls of functions of these modules, innermost first.
+
+    It looks no further than to a function of any module that is called `until`.
 
     The last resort, for a library that wraps or steers a sampler and has no hook to say so. It
     never returns a frame of the program's: reading `f_locals` keeps that frame's values alive.
     """
-    frames = islice(walk_stack(sys._getframe()), _CALL_DEPTH)
+    stack = islice(walk_stack(sys._getframe()), _CALL_DEPTH)
+    frames = takewhile(lambda call: call[0].f_code.co_name != until, stack)
     return [frame for frame, _ in frames if frame.f_globals.get("__name__") in modules]
 
 
