@@ -157,13 +157,10 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
         self.checks = checks
         # Frameworks rebuild a loader from vars(loader), and must find the arguments as given.
         self.__dict__.update(seed=seed, topology=ranks, seed_fn=seed_fn)
-        self.__dict__.setdefault("split", split)  # A subclass may have its own use for the word.
-        self.__dict__.setdefault("transform", transform)
-        self.__dict__.setdefault("concurrency", concurrency)
-        self._batch_device = checked_device(device)
-        self.__dict__.setdefault("device", self._batch_device)
-        self._concurrency = _checked_concurrency(concurrency, dataset, seed_fn)
-        self._row_transform, self._timings = _checked_transform(transform), Timings()
+        self._fetch_options = _fetch_options(dataset, seed_fn, transform, concurrency, device)
+        for name, value in (self._fetch_options | {"split": split}).items():
+            self.__dict__.setdefault(name, value)  # A subclass may have its own use for the word.
+        self._timings = Timings()
 
         indexed = not isinstance(dataset, data.IterableDataset)
         own_sampler = indexed and sampler is None and batch_sampler is None
@@ -193,15 +190,15 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             tail=tail,
             split=split,
             checks=checks,
-            auto_commit=auto_commit,
             max_errors=self.max_errors,
             num_workers=self.num_workers,
             persistent_workers=self.persistent_workers,
             in_order=in_order,
         )
         self._batch_source = source = make_source(self, batch_sampler, settings)
-        source.run.batch_sampler = batcher
-        binding = source.run.binding
+        run, binding = source.run, source.run.binding
+        run.batch_sampler = batcher
+        run.ledger.configure(auto_commit, run.threads.before_saving if checks else None)
         if split is not None:
             binding.ask_to_split()
         binding.give(seed, ranks, generator)
@@ -286,13 +283,9 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             self._regroup(as_topology(value))
         else:
             # A subclass that did not give us one of these has its own use for the word.
-            is_plain = type(self) is DataLoader
-            if name == "transform" and (is_plain or self._row_transform is not None):
-                self._row_transform = _checked_transform(value)
-            if name == "concurrency" and (is_plain or self._concurrency is not None):
-                self._concurrency = _checked_concurrency(value, self.dataset, vars(self)["seed_fn"])
-            if name == "device" and (is_plain or self._batch_device is not None):
-                self._batch_device = checked_device(value)
+            ours, seed_fn = self._fetch_options, vars(self)["seed_fn"]
+            if name in ours and (type(self) is DataLoader or ours[name] is not None):
+                self._fetch_options = _fetch_options(self.dataset, seed_fn, **ours | {name: value})
             super().__setattr__(name, value)
             if name in ("num_workers", "in_order"):
                 setattr(self._batch_source.run.settings, name, value)
@@ -380,9 +373,9 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
     @member
     def stats(self) -> LoaderStats:
         """Where the time has gone so far. `print(loader.stats)` also says what to change."""
-        can_overlap = not _is_plain_stream(self.dataset)
+        can_overlap, reads = not _is_plain_stream(self.dataset), self._fetch_options["concurrency"]
         workers, persistent = self.num_workers, self.persistent_workers
-        return self._timings.report(workers, persistent, self._concurrency, can_overlap)
+        return self._timings.report(workers, persistent, reads, can_overlap)
 
     def epochs(self, count: int) -> Iterable[int]:
         """The epochs from the restored one, or 0, to `count - 1`. Call it on all ranks alike.
@@ -667,10 +660,13 @@ def _checked_concurrency(concurrency: int | None, dataset: object, seed_fn: obje
     return whole_number("concurrency", concurrency, 1, MOST_CONCURRENT)
 
 
-def _checked_transform(transform: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
+def _fetch_options(
+    dataset: object, seed_fn: object, transform: Any, concurrency: int | None, device: Any
+) -> dict[str, Any]:
     if transform is not None and (not callable(transform) or iscoroutinefunction(transform)):
         raise TypeError(f"transform must be a plain function of a row, but got {transform!r}.")
-    return transform
+    concurrency = _checked_concurrency(concurrency, dataset, seed_fn)
+    return {"transform": transform, "concurrency": concurrency, "device": checked_device(device)}
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -278,7 +278,7 @@ class Driver:
                 _swap(stack, run.settings, {"pads_alone": True})
             if not collate:
                 _swap(stack, loader, {"collate_fn": list, "pin_memory": False})
-                _swap(stack, loader, {"_batch_device": None})
+                _swap(stack, loader, {"_fetch_options": loader._fetch_options | {"device": None}})
             is_stream = isinstance(self.info._source, StreamSource | HuggingFaceSource)
             if set(arguments) == {"batch_size"} and is_stream:
                 stack.callback(resizing.rebuild_with, run, loader.batch_size or 1)
@@ -297,7 +297,7 @@ class Driver:
         """
         loader = self.info._loader
         shared = [loader.collate_fn, loader.worker_init_fn, vars(loader)["seed_fn"]]
-        shared += [loader.generator, loader.multiprocessing_context, loader._row_transform]
+        shared += [loader.generator, loader.multiprocessing_context, Options.of(loader).transform]
         if isinstance(loader._batch_source, TableSource):
             shared.append(loader.dataset)
         second = copy_for_look(loader, as_is(*shared))

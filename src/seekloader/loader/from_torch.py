@@ -10,7 +10,6 @@ from seekloader.errors import warn
 _ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation", "set_epoch")
 _BESIDE = ("__len__", "state_dict")  # They have no say in the batches.
 _OF_WORKERS = ("prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout")
-_KEPT_AS = {"transform": "_row_transform", "concurrency": "_concurrency", "device": "_batch_device"}
 
 
 def arguments_of(loader: data.DataLoader[Any], kind: type = data.DataLoader) -> dict[str, Any]:
@@ -19,9 +18,8 @@ def arguments_of(loader: data.DataLoader[Any], kind: type = data.DataLoader) -> 
     found = {name: value for name, value in vars(loader).items() if name in names}
     # A subclass's own attribute may be called `shuffle`. The sampler says what it meant.
     found.pop("shuffle", None)
-    for name, ours in _KEPT_AS.items():
-        if name in found:  # So may these be a subclass's own.
-            found[name] = vars(loader).get(ours)
+    for name in found.keys() & {"transform", "concurrency", "device"}:  # So may these be its own.
+        found[name] = vars(loader).get("_fetch_options", {}).get(name)
     for name in inspect.signature(data.DataLoader).parameters.keys() - {"shuffle"}:
         found[name] = getattr(loader, name)  # It may be a property.
     # Torch goes by the batch sampler alone, which may have been changed since it was built.

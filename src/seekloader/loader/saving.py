@@ -46,7 +46,7 @@ def own_state(source: Source) -> dict[str, Any]:
 
 def gathered_state(source: Source, ranks: Topology | None = None) -> dict[str, Any]:
     """Collective: one state that holds every rank's part. `ranks` may name another group."""
-    is_checked = not source.run.settings.auto_commit or isinstance(source.chosen, ShardedSource)
+    is_checked = source.run.ledger.commits is not None or isinstance(source.chosen, ShardedSource)
     joiner = partial(_join_all, source, loading=False) if is_checked else join
     return _gathered(source, own_state(source), ranks or source.run.topology, joiner)
 

@@ -29,7 +29,6 @@ class Settings:
     split: Split | None
     """Which rows of a step a rank gets, if not the source's own choice."""
     checks: bool
-    auto_commit: bool
     max_errors: int
     num_workers: int
     persistent_workers: bool
@@ -79,8 +78,6 @@ class Run:
         self.ranks_in_use: Topology | None = None
         """Those that the place is of, once a pass has begun or a state has been loaded."""
         self._iterator: weakref.ref[RunningIterator] | None = None
-        check_saver = self.threads.before_saving if settings.checks else None
-        ledger.configure(settings.auto_commit, check_saver)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None}

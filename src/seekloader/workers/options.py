@@ -43,10 +43,9 @@ class Options:
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "Options":
-        own = vars(loader)  # A subclass may have another use for the names of these three.
-        found = {"transform": own["_row_transform"], "concurrency": own["_concurrency"]}
-        found["device"] = own["_batch_device"]
-        found |= {"timings": own["_timings"], "batching": loader.batch_sampler is not None}
+        own = vars(loader)  # A subclass may have another use for the names of these.
+        found = own["_fetch_options"] | {"timings": own["_timings"]}
+        found["batching"] = loader.batch_sampler is not None
         names = {field.name for field in fields(cls)} - found.keys()
         return cls(**found, **{name: getattr(loader, name) for name in names})
 
