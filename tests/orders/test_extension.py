@@ -285,6 +285,9 @@ def test_an_order_must_know_the_datasets_size():
         DataLoader(range(9), sampler=type("Mine", (Shuffle,), {"__init__": lambda self: None})())
     with pytest.raises(ValueError, match="Pass a Shuffle as sampler="):
         DataLoader(range(8), batch_sampler=Shuffle(8))
+    for name in ("sampler", "batch_sampler"):
+        with pytest.raises(ValueError, match=r"Shuffle is an Order.*as sampler=, with batch_size="):
+            DataLoader(range(8), **{name: torch.utils.data.BatchSampler(Shuffle(8), 2, False)})
     assert take(loader_of(Shuffle(0))) == []
 
 

@@ -169,6 +169,13 @@ class DataLoader(AccelerateMixin, data.DataLoader[T_co]):
             shuffle = None
         if isinstance(batch_sampler, Order):
             raise ValueError(f"Pass a {type(batch_sampler).__name__} as sampler=.")
+        for outer in (sampler, batch_sampler):
+            inner = getattr(outer, "sampler", None)  # A subclass need not have one.
+            if isinstance(outer, data.BatchSampler) and isinstance(inner, Order):
+                raise ValueError(
+                    f"{type(inner).__name__} is an Order, which a BatchSampler cannot "
+                    "iterate. Pass it to the loader as sampler=, with batch_size= and drop_last=."
+                )
         if isinstance(sampler, Order):
             sampler = OrderSampler(sampler)
         super().__init__(
