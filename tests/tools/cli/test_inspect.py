@@ -18,6 +18,7 @@ import seekloader
 from seekloader.state.format import decode, encode
 from seekloader.tools.cli.main import main
 from tests.golden import runs
+from tests.support import streams
 from tests.support.data import Rows, global_steps, interleave, loaders_of, take
 from tests.support.ranks import run_apart
 from tests.support.states import forged
@@ -300,3 +301,9 @@ def test_text_from_a_file_is_only_text(tmp_path, inspect):
     ):
         assert "[bold red]x[/]\\x1b[2J" in text
         assert text.replace("\n", "").isprintable()
+
+
+def test_a_stream_is_shown_without_a_size(tmp_path, inspect):
+    take(loader := seekloader.DataLoader(streams.Plain(20), 4), 2)
+    lines = inspect(as_json(tmp_path, loader.state_dict())).splitlines()
+    assert ["order", "stream"] in [line.split() for line in lines]

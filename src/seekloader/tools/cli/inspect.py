@@ -140,7 +140,8 @@ def _table(entry: dict[str, Any]) -> Iterator[tuple[str, object]]:
     shown = list(entry["params"].items())[:8]
     params = "".join(f", {name[:40]}={reprlib.repr(value)}" for name, value in shown)
     unit = "shards" if "lanes" in entry else "rows"
-    yield "order", f"{entry['order'][:80]}, {entry['size']} {unit}{params}"
+    size = "" if entry["order"] == "stream" else f", {entry['size']} {unit}"  # It has none.
+    yield "order", f"{entry['order'][:80]}{size}{params}"
     if "lanes" in entry:
         held, saved = entry["ranks_held"], entry["ranks_saved"]
         alone = "; alone, it resumes the others' lanes by replay" if held < saved else ""
