@@ -5,12 +5,12 @@ import re
 import time
 from datetime import timedelta
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DistributedSampler, Subset
+from torch.utils.data import BatchSampler, DistributedSampler, Subset
 
 from seekloader import DataLoader, RandomSampler, ShardedStream, Topology
 from seekloader.ranks import handshake, store
@@ -415,3 +415,31 @@ def test_a_spare_loader_whose_look_is_kept_on_one_rank_gives_an_error_and_no_han
         return outcome(take, shuffled())
 
     assert "disagree" in str(run_ranks(2, run, timeout=60)[0])
+
+
+def test_with_an_exact_tail_new_batch_sizes_are_compared_where_all_ranks_have_a_batch():
+    def ramp(make, rows, size):
+        loader, seen = make(rows), []
+        for step, batch in enumerate(loader):
+            seen += batch.tolist()
+            if step == 4:
+                loader.batch_size = size
+        return seen
+
+    exact = partial(split, tail="exact")
+    kinds = [
+        lambda rows: exact(Rows(rows), 2),
+        lambda rows: exact(Rows(rows), 2, split="block"),
+        lambda rows: exact(streams.Plain(rows), 2),
+        lambda rows: exact(Rows(rows), batch_sampler=BatchSampler(range(rows), 2, False)),
+    ]
+    cases = [*product(kinds[:3], (21, 22, 26, 27)), *product(kinds[3:], (23, 26, 27))]
+
+    def member(rank):
+        alike = [outcome(ramp, make, rows, 3) for make, rows in cases]
+        return alike, [outcome(ramp, make, 60, 3 + rank) for make in kinds]
+
+    (first, apart), (second, also_apart) = run_ranks(2, member, timeout=60)
+    for (_, rows), one, other in zip(cases, first, second, strict=True):
+        assert sorted(one + other) == list(range(rows))
+    assert all("disagree on the loader's batch size" in str(error) for error in apart + also_apart)

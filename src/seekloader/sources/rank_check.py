@@ -53,7 +53,7 @@ class RankCheck:
         """Before a batch is handed over. If it raises, it does so again for the same batch."""
         steps, run, binding = self._steps + 1, source.run, source.run.binding
         if steps > 1 and self._compares and step.layout.batch_size != self._batch_size:
-            self._compare_sizes(run, step)
+            self._compare_sizes(source, step)
         self._batch_size = step.layout.batch_size
         if steps == 1:
             if binding.may_draw_apart and source.describe().follows_seed:
@@ -75,9 +75,10 @@ class RankCheck:
         """The next step may have another batch size."""
         self.is_done = False
 
-    def _compare_sizes(self, run: Run, step: BatchInfo) -> None:
+    def _compare_sizes(self, source: Source, step: BatchInfo) -> None:
         """Ranks that cut one order in different sizes would lose rows until the next pass."""
-        if run.tail == "exact" or step.layout.world_size == 1:  # Some need not come this far.
+        run = source.run
+        if step.layout.world_size == 1 or (run.tail == "exact" and _may_lack_ranks(source, step)):
             return
         self.confirm(run)
         facts = {"step at which the batch size changes": step.step}
@@ -123,3 +124,10 @@ class RankCheck:
         """The pass is no look. Raise if the ranks differ."""
         self._agreement.confirm(run.binding)
         self._is_confirmed = True
+
+
+def _may_lack_ranks(source: Source, step: BatchInfo) -> bool:
+    """Whether, without padding, some rank may have no batch in this step, and so never come."""
+    parts = len(step.span.ends) if step.layout.split == "whole" else step.span.size
+    # A rank's lanes can end long before those of the others.
+    return parts < step.layout.world_size or source.describe().resume == "shards"
