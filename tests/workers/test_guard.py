@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import zipfile
+from collections import defaultdict
 from functools import partial
 from random import random as imported_random
 
@@ -319,3 +320,53 @@ def test_a_thread_is_unwatched_before_it_ends(monkeypatch):
     for kind in (Drawing, ThreadedDrawing):
         take(DataLoader(kind(id), 20, concurrency=2))
     assert set(left) == {(None, 0)}
+
+
+def test_a_dataset_that_holds_a_draw_which_cannot_be_seen_is_refused():
+    own = random.Random(0)
+    for hidden, draw in [
+        (partial(random.random), lambda it: it.hidden()),
+        (partial(own.getrandbits, 8), lambda it: it.hidden()),
+        (iter(random.random, None), lambda it: next(it.hidden)),
+        (defaultdict(random.random), lambda it: it.hidden[0]),
+    ]:
+        (dataset := Drawing(draw)).hidden = hidden
+        with pytest.raises(RuntimeError, match=r"can draw from .* through hidden.*transform="):
+            next(iter(DataLoader(dataset, 4, concurrency=8, max_errors=5)))
+        assert flat(take(DataLoader(dataset, 4, concurrency=8, rng=None))) == list(range(60))
+    noise = partial(random.random)
+    loader = DataLoader(Rows(8), 4, concurrency=8, transform=lambda row: row + noise())
+    assert [*map(int, flat(take(loader)))] == list(range(8))
+
+
+def test_a_descriptor_is_shared_only_in_ways_that_are_safe(tmp_path):
+    (path := tmp_path / "rows").write_bytes(bytes(range(24)))
+    lock = threading.Lock()
+
+    def seeking(descriptor, index):
+        os.lseek(descriptor, index, os.SEEK_SET)
+        time.sleep(0.002)
+        return os.read(descriptor, 1)[0]
+
+    async def awaiting(descriptor, index):
+        os.lseek(descriptor, index, os.SEEK_SET)
+        await asyncio.sleep(0.002)
+        return os.read(descriptor, 1)[0]
+
+    def locked(descriptor, index):
+        with lock:
+            return seeking(descriptor, index)
+
+    def opening(_, index):
+        with path.open("rb") as own:
+            return seeking(own.fileno(), index)
+
+    with path.open("rb") as file:
+        for read in (locked, opening):
+            loader = DataLoader(Reading(partial(read, file.fileno())), 4, concurrency=8)
+            assert flat(take(loader)) == list(range(24))
+        for read in (seeking, awaiting):
+            loader, found = DataLoader(Reading(partial(read, file.fileno())), concurrency=8), []
+            with pytest.raises(RuntimeError, match=r"seeks in a descriptor.*os\.pread"):
+                found.extend(map(int, loader))
+            assert found == list(range(len(found)))

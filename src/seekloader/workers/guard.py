@@ -8,7 +8,9 @@ from the loop's dropout. So each draw is intercepted in the thread that makes it
 - torch's by a dispatch mode, which is also a thread's own;
 - NumPy's by the lock that a generator takes for each draw, since nothing sees Cython's calls.
 
-A generator that a read makes for itself is not watched, nor is a thread that a read starts.
+A generator that a read makes for itself is not watched, nor is a thread that a read starts. A
+profile function misses a call that is made from C, so a dataset that holds such a caller of a draw,
+as `partial(random.random)` is, is refused.
 
 All three rest on the insides of a library, so they are tried out before they are relied on.
 
@@ -18,15 +20,17 @@ The profile function also shows `seeks` what reads do with files.
 import ctypes
 import gc
 import io
+import os
 import random
 import struct
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from queue import SimpleQueue
-from types import FrameType
+from types import BuiltinMethodType, FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -35,13 +39,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from seekloader.errors import show
 from seekloader.objects.generators import find_generators, global_generators, spawner_of
+from seekloader.objects.walk import search
 from seekloader.workers.options import Options
 from seekloader.workers.seeks import LOCK_TYPES, OVERTAKEN, Seeker, release_files
 
 _MOVES_A_GENERATOR = {"random", "getrandbits", "seed", "setstate", "manual_seed", "set_state"}
+_CALLERS = partial, defaultdict, map, type(iter(int, 0))  # that call a function from C
 _HANDS_OVER = {"__exit__", "release", "put"}
-_WATCHED_CALLS = frozenset({"seek", *_MOVES_A_GENERATOR, *_HANDS_OVER})
+_WATCHED_CALLS = frozenset({"seek", "lseek", "open", *_MOVES_A_GENERATOR, *_HANDS_OVER})
 _READS_A_FILE = {"read", "read1", "readinto", "readline", "readlines"}
+_DESCRIPTORS = getattr(os.lseek, "__self__", None)
+"""The owner of `os.lseek` and `os.read`. No call shows its arguments, so it is all descriptors."""
 _TURNS_DRAWS_OFF = ("train", "training", "dropout", "dropout_p")  # an operator's, when it is zero
 
 _READ: "ContextVar[_Read | None]" = ContextVar("seekloader_read", default=None)
@@ -60,6 +68,7 @@ class _Read(Seeker):
 
     guard: "ReadGuard"
     argument: Any
+    has_opened = False
 
 
 class _Thread(threading.local):
@@ -105,7 +114,21 @@ class ReadGuard:
             spawner = spawner_of(generator)
             if spawner is not None and not any(generator is each for each in of_others.values()):
                 self._spawners.append((spawner, spawner.n_children_spawned, spawner.pool))
+        self._refuse_hidden_draws()
         return len(self._generators) > known
+
+    def _refuse_hidden_draws(self) -> None:
+        for path, part in search(self._dataset):
+            for draw in gc.get_referents(part) if issubclass(type(part), _CALLERS) else ():
+                is_draw = type(draw) is BuiltinMethodType and draw.__name__ in _MOVES_A_GENERATOR
+                if is_draw and id(draw.__self__) in self._names:
+                    self._error = self._error or RuntimeError(
+                        f"The dataset can draw from {self._names[id(draw.__self__)]} through "
+                        f"{path.lstrip('.@')}, a {type(part).__name__}, whose calls the loader "
+                        f"cannot see. With concurrency={self._concurrency}, a read that did would "
+                        "get numbers that no resume could repeat. Write it as a function or a "
+                        "lambda, and call that only in transform=."
+                    )
 
     def enter(self, argument: Any) -> None:
         """From now on, this thread or task is in the read of `argument`."""
@@ -138,12 +161,15 @@ class ReadGuard:
             self._stop(self._drew(f"The read of {show(argument)}", name))
 
     def refuse_seek(self, file: Any, argument: Any) -> NoReturn:
+        name = show(getattr(file, "name", file))
+        if file is _DESCRIPTORS:
+            name = "a descriptor that it has not opened, which may be shared"
         self._stop(
             RuntimeError(
-                f"The read of {show(argument)} seeks in {show(getattr(file, 'name', file))}, and "
-                f"so does another. With concurrency={self._concurrency} they would get each "
-                "other's bytes. Open the file in each read, read with os.pread(), hold a lock from "
-                "the seek to the read, or use num_workers in place of concurrency."
+                f"The read of {show(argument)} seeks in {name}, and so does another. With "
+                f"concurrency={self._concurrency} they would get each other's bytes. Open the file "
+                "in each read, read with os.pread(), hold a lock from the seek to the read, or use "
+                "num_workers in place of concurrency."
             )
         )
 
@@ -260,6 +286,8 @@ def _on_call(frame: FrameType, event: str, function: Any) -> None:
                 _on_draw(id(owner))
             elif name == "seek":
                 _on_seek(owner, frame)
+            elif name in ("open", "lseek"):
+                _on_descriptor(name, frame)
             elif hasattr(type(owner), "acquire") or type(owner) is SimpleQueue:
                 release_files()
     elif event == "call" and frame.f_code.co_name == "seek":
@@ -273,6 +301,13 @@ def _on_call(frame: FrameType, event: str, function: Any) -> None:
 def _on_seek(file: Any, frame: FrameType) -> None:
     if (read := _READ.get()) is not None and not read.seek(file, frame):
         read.guard.refuse_seek(file, read.argument)
+
+
+def _on_descriptor(name: str, frame: FrameType) -> None:
+    if (read := _READ.get()) is not None:
+        read.has_opened |= name == "open"
+        if not read.has_opened:
+            _on_seek(_DESCRIPTORS, frame)
 
 
 def _while_overtaken(read: _Read, frame: FrameType, builtin: Any) -> None:
