@@ -179,3 +179,38 @@ def test_rows_that_are_open_when_an_epoch_is_left_come_first_and_then_the_next(k
     resumed.load_state_dict(through_json(loader.state_dict()))
     assert resumed.sampler.consumed == [20, 20]
     assert flat(take(resumed) + take(resumed))[:150] == endless(170)[20:]
+
+
+class Wrapper:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        return iter(self.sampler)
+
+
+def wrapped():
+    inner = build()
+    return DataLoader(inner.dataset, BATCH, sampler=Wrapper(inner.sampler))
+
+
+@pytest.mark.parametrize("loop", [counted, LOOPS[2]])
+def test_inside_a_wrapper_it_raises_before_it_skips_rows(loop):
+    loader, seen = wrapped(), []
+    with pytest.raises(RuntimeError, match=r"Epoch 0 was left early.*Wrapper.*seek\(1\)"):
+        seen.extend(rows for rows, _ in train(loader, loop))
+    assert flat(seen) == endless(40)
+    loader.seek(1)
+    assert flat(take(loader)) == endless(400)[200:]
+
+
+def test_looks_whole_epochs_and_a_last_break_are_no_such_gap():
+    loader, seen = wrapped(), []
+    take(loader, 3)
+    for epoch in loader.epochs(3):
+        take(loader, 1)
+        seen += take(loader, STEPS if epoch == 2 else None)
+    assert flat(seen) == endless(440)
+    inner = build()
+    loader = DataLoader(inner.dataset, batch_sampler=data.BatchSampler(inner.sampler, BATCH, False))
+    assert flat(take(loader, STEPS) + take(loader, STEPS)) == endless(80)

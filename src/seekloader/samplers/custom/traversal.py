@@ -1,6 +1,6 @@
 """The traversal of somebody's sampler, which sees how the program gives that its epochs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from seekloader.errors import StateError
@@ -10,6 +10,7 @@ from seekloader.samplers.custom.distributed import DistributedSampling
 from seekloader.samplers.custom.epochs import Call, SamplerEpochs
 from seekloader.samplers.custom.relay import Request, has_set_epoch, listen
 from seekloader.samplers.custom.replay import ReplaySampling
+from seekloader.samplers.mixture import MixtureSampler
 from seekloader.samplers.traversal import Traversal
 from seekloader.state.format import State
 from seekloader.state.history import Place
@@ -27,6 +28,7 @@ class CustomTraversal(Traversal):
     ) -> None:
         super().__init__(sampling, binding, deals, doubt)
         self._began = 0  # the latest pass's first step
+        self._left: Place | None = None  # where a pass was last seen to stand in mid-epoch
         self._listen(fresh=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -80,6 +82,7 @@ class CustomTraversal(Traversal):
         return wanted if shifted and progress.is_restored and number > place.epoch else number
 
     def set_epoch(self, epoch: int) -> None:
+        self._note_left()
         if not self._makes_look_count(epoch):
             self._leave_restored_epoch(epoch)
         super().set_epoch(epoch)
@@ -90,6 +93,7 @@ class CustomTraversal(Traversal):
     def seek(self, epoch: int, position: int) -> None:
         self._leave_restored_epoch(epoch)
         super().seek(epoch, position)
+        self._left = None
 
     def refresh(self, at_once: bool = False) -> None:
         self._leave_epoch()
@@ -121,7 +125,9 @@ class CustomTraversal(Traversal):
                 self.sampling.catch_up(self.binding.seed, place)
 
     def begin(self, peek_steps: int = 1) -> bool:
+        self._note_left()
         self._follow_assignment()
+        self._refuse_gap_in_mixture()
         has_batches = super().begin(peek_steps)
         progress = self.ledger.progress
         self._began, place = progress.cursor.step, progress.cursor
@@ -129,6 +135,26 @@ class CustomTraversal(Traversal):
         if starts and isinstance(self.sampling, DistributedSampling):
             self.sampling.begin(place.epoch)
         return has_batches
+
+    def _note_left(self) -> None:
+        progress, latest = self.ledger.progress, self.ledger.entry.latest
+        if progress.midway and not progress.peeking and latest and not latest.ends_pass:
+            self._left = progress.cursor
+
+    def _refuse_gap_in_mixture(self) -> None:
+        """Inside a wrapper, a mixture cannot learn where an epoch was left, to go on from there."""
+        left, place = self._left, self.ledger.progress.place_of_next_pass
+        if left is None or place.step != left.step or place.epoch <= left.epoch:
+            return
+        top, chain = self.epochs.chain[0], self.epochs.chain
+        reads_on = isinstance(top, Iterator)
+        if not reads_on and any(isinstance(each, MixtureSampler) for each in chain):
+            raise RuntimeError(
+                f"Epoch {left.epoch} was left early, and a MixtureSampler that is run by "
+                f"{type(top).__name__} cannot go on from there, so its sources would skip rows. "
+                "Give it to the loader itself, as sampler=, or set its num_samples so that each "
+                f"epoch is run to its end. To skip them, call loader.seek({place.epoch})."
+            )
 
     def _follow_assignment(self) -> None:
         """At a restored place, an assignment does what `set_epoch` does."""
