@@ -131,6 +131,8 @@ def test_after_a_restarting_part_a_list_goes_on_too_and_an_iterator_raises():
     assert leave(UsesUpAList(60)) == [*range(100, 105), 10]
     with pytest.raises(StateError, match="cannot be put back"):
         leave(HoldsAnIterator(0))
+    with pytest.raises(StateError, match=r"over 4096 entries.*state_dict"):
+        leave(UsesUpAList(5000))
 
 
 @pytest.mark.parametrize("passes", [0, 2])

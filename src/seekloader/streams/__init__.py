@@ -15,7 +15,8 @@ In each reader's:
 - `reader` replies with batches, which `chunks` reads ahead and `collating` makes. After a change of
   batch size, `recutting` chooses their rows.
 - `opener` brings the dataset to the start of a pass, and `resuming` to a place in one.
-- `attributes` undoes what was read ahead of a dataset that has no state.
+- `attributes` undoes what was read ahead of a dataset that has no state, and `files` finds where
+  that cannot be done.
 
 `traits` and `hugging_face` say what is known of a stream from its class.
 """

@@ -288,13 +288,20 @@ class AttributeLog:
         then = next(found for count, found in self._seen if count == chunks)
         for each in self._iterators:  # What they gave at first has not been kept.
             each.lost |= self._seen[-1][1].taken.get(each) != then.taken.get(each)
-        is_on_record = not (self._iterators or self._shrunk)
-        return is_on_record and self._restore(self._first, then, self._now())
+        if self._shrunk:
+            raise StateError(
+                f"{type(self._dataset).__name__} starts over in part and uses up a container of "
+                f"over {_LONGEST} entries. After a pass that was left at a new batch size, it "
+                "cannot be put back to the row where that was, and would repeat some. Give the "
+                "dataset state_dict() and load_state_dict()."
+            )
+        return not self._iterators and self._restore(self._first, then, self._now())
 
     def _restore(self, then: "_Moment", latest: "_Moment", now: "_Moment") -> bool:
         """Unless more has changed than these, which would then no longer fit."""
         values = values_of(self._dataset)
-        if holds_iterator(self._dataset) and not self._iterators:
+        held = (value for value in values if isinstance(value, Iterator))
+        if not (self._iterators or all(isinstance(value, io.IOBase) for value in held)):
             return False
         changed = {key for key, seen in _others(self._dataset) if (key, seen) not in self._others}
         changed -= {

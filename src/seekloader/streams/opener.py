@@ -8,6 +8,7 @@ from seekloader.errors import MAX_COUNT, StateError
 from seekloader.sources.fingerprints import Fingerprint
 from seekloader.streams.attributes import AttributeLog, PeekUndo, iterators_of, memory_of
 from seekloader.streams.chunks import ChunkIterator, ChunkSpec
+from seekloader.streams.files import files_of, read_on
 from seekloader.streams.resuming import ReplayLog, Warnings, by_replay, by_state, drain, may_lag
 from seekloader.streams.state import Carryover, DatasetState, ReaderState, Stop
 from seekloader.streams.traits import StreamTraits
@@ -53,6 +54,7 @@ class StreamOpener:
         self._memory: list[Any] = []  # its attributes, likewise
         self._iterators: list[Any] = []  # among them
         self._attributes: AttributeLog | None = None  # of the latest pass
+        self._head: list[Fingerprint] = []  # its first rows
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy knows what its dataset has been through, but cannot read on."""
@@ -117,7 +119,7 @@ class StreamOpener:
             if self._holds is None and self.traits.carries:
                 self._load_fresh()
             return self._open(spec)
-        resumed_with, self._resumed_with = self._resumed_with, None
+        resumed_with, self._resumed_with, files = self._resumed_with, None, []
         if self.peek_undo is not None and self._passes == carryover.passes + 1:  # The same again.
             self.close()
             if self._attributes is not None and self._size != spec.size:
@@ -125,7 +127,10 @@ class StreamOpener:
             self.peek_undo.restore()
             self._passes = carryover.passes
         elif self._passes == carryover.passes:
-            self._take_back(spec, carryover.left_at(carryover.passes - 1))
+            stop = carryover.left_at(carryover.passes - 1)
+            if stop and self._attributes is not None and spec.compares:
+                files = files_of(self.options.dataset)
+            self._take_back(spec, stop)
         if self._holds is None or self._holds.saved != carryover.saved:
             resumed_with = self._finish_earlier_pass(spec, carryover) or resumed_with
         # A resume finds its pass by trying, unless the earlier ones were left in the middle.
@@ -133,6 +138,8 @@ class StreamOpener:
         if is_behind and (carryover.left or not resumed):
             self._repeat_earlier_passes(spec, carryover)
         self._passes = max(self._passes, carryover.passes)
+        if files:
+            return self._open_over_files(spec, files, unwanted)
         used = self._holds != Carryover()
         chunks = self._open(spec, undoable=True)
         if not (used and chunks.stateful) or chunks.fill(unwanted).error:
@@ -280,13 +287,28 @@ class StreamOpener:
             if is_there:
                 break
 
+    def _open_over_files(self, spec: ChunkSpec, files: list[Any], unwanted: int) -> ChunkIterator:
+        """After a pass that was left early, and may have read ahead in them."""
+        head = self._head
+        found = read_on(files, lambda: self._open(spec, undoable=True).fill(unwanted).ended)
+        # If it begins as before, the program has taken the file back between the passes.
+        if found and self._head != head:
+            raise StateError(
+                f"{self.traits.name} reads on in {getattr(found[0], 'name', 'a file')} from a pass "
+                "that was left early, so the rows that the loader had read ahead would be lost. "
+                "Give the dataset state_dict() and load_state_dict(), or keep its offset in an "
+                "attribute and seek there in __iter__. To go on without them, pass checks=False."
+            )
+        assert self.chunks is not None
+        return self.chunks
+
     def _open(self, spec: ChunkSpec, undoable: bool = False) -> ChunkIterator:
         """An iterator that counts as a pass."""
         chunks, dataset = self._new(spec), self.options.dataset
         self._passes += 1
         if self._carries and not self.traits.stateful:
             chunks.log = self._attributes = AttributeLog(dataset, self.in_worker)
-            self._iterators = iterators_of(dataset)
+            self._iterators, self._head = iterators_of(dataset), chunks.head
             self.peek_undo = PeekUndo(dataset) if undoable else None
         return chunks.start()
 
