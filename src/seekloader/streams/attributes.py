@@ -300,8 +300,8 @@ class AttributeLog:
     def _restore(self, then: "_Moment", latest: "_Moment", now: "_Moment") -> bool:
         """Unless more has changed than these, which would then no longer fit."""
         values = values_of(self._dataset)
-        held = (value for value in values if isinstance(value, Iterator))
-        if not (self._iterators or all(isinstance(value, io.IOBase) for value in held)):
+        iterators = (value for value in values if isinstance(value, Iterator))
+        if not (self._iterators or all(isinstance(value, io.IOBase) for value in iterators)):
             return False
         changed = {key for key, seen in _others(self._dataset) if (key, seen) not in self._others}
         changed -= {
