@@ -114,6 +114,11 @@ class DatasetEpochs:
         for listener, watch in self._watched:
             watch.leave(listener)
 
+    @property
+    def calls(self) -> int:
+        """Grows whenever any loader tells one of the datasets an epoch."""
+        return sum([watch.calls for _, watch in self._watched])
+
     def shifts(self, epoch: int) -> Shifts:
         """For a pass over the loader's `epoch`. Empty if all are 0, so that equal ones compare."""
         found: list[Any] = []

@@ -88,6 +88,8 @@ class EpochWatch:
         self.can_tell = _takes_an_epoch_alone(dataset.set_epoch)
         self.told: int | None = None
         """By the latest loader."""
+        self.calls = 0
+        """How often loaders have told it."""
         self.already_at: int | None = None
         """The program has called `set_epoch` just as a loader would, so none need do it."""
         self.by_program = False
@@ -144,6 +146,7 @@ class EpochWatch:
         if self._pending or self.by_program:  # The program has set it since the pass began.
             return
         before = self._left if self._has_found_stores else survey(dataset)
+        self.calls += 1
         dataset.set_epoch(stamped(epoch))
         self._left, self.told, self.already_at = survey(dataset), epoch, None
         if not self._has_found_stores:
