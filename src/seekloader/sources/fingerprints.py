@@ -66,6 +66,14 @@ def _fingerprint(rows: Sequence[Any], parts: "_Parts") -> Fingerprint:
     return Fingerprint(count, crc32(b",".join(parts.discrete)), floats)
 
 
+def long_fingerprint(rows: Sequence[Any]) -> Fingerprint:
+    """As `fingerprint` of the whole rows, without holding copies of all that they have."""
+    parts: Any = _Parts(whole=True)
+    parts.discrete, parts.floats = _Checksum(b","), _Checksum(b"")
+    parts.read(rows if len(rows) <= 3 else (rows[0], rows[len(rows) // 2], rows[-1]), _DEPTH)
+    return Fingerprint(len(rows), parts.discrete.value, parts.floats.value | parts.widened)
+
+
 def row_fingerprints(rows: Iterable[Any]) -> list[Fingerprint]:
     return [fingerprint([row], whole=True) for row in rows]
 
@@ -106,6 +114,25 @@ def bytes_in(row: Any) -> int:
     parts = _Parts(whole=True)
     parts.read([row], _DEPTH)
     return parts.summed + sum(map(len, parts.discrete + parts.floats))
+
+
+class _Checksum:
+    """Takes the place of a list of bytes that would only be joined and summed."""
+
+    def __init__(self, separator: bytes) -> None:
+        self.value, self._count, self._separator = 0, 0, separator
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iadd__(self, parts: Iterable[bytes]) -> "_Checksum":
+        for part in parts:
+            self.append(part)
+        return self
+
+    def append(self, part: bytes) -> None:
+        self.value = crc32(part, crc32(self._separator, self.value) if self._count else 0)
+        self._count += 1
 
 
 class _Parts:
