@@ -4,6 +4,7 @@ import os
 import pickle
 import tempfile
 import threading
+import tracemalloc
 import weakref
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from seekloader import DataLoader, ShardedStream, pack
 from seekloader.packing.batches import Pack
 from seekloader.sharded import spill
 from seekloader.sharded.slots import ShardVisit
+from seekloader.sources.fingerprints import fingerprint, long_fingerprint
 from tests.support.shards import Logged, count_up, flat, loader_of, noisy, simulate, stream_of
 
 Pair = namedtuple("Pair", "number text")
@@ -118,6 +120,17 @@ def test_few_large_samples_go_to_a_file_and_few_small_ones_do_not(written):
     assert not written
     list(loader_of(ShardedStream(range(2), lambda _: [os.urandom(2**18) for _ in range(9)]), 20))
     assert sum(written) > 18 * 2**18
+
+
+def test_the_digest_of_a_list_is_as_saved_and_holds_no_copy_of_it():
+    rows = [{"text": f"{n}" * 999, "x": [0.5] * 9, "y": np.ones(n % 2 * 9000)} for n in range(500)]
+    for some in ([], [[b"", 1.5]], [torch.ones(10**5), 2, 3, 4], [rows]):
+        assert long_fingerprint(some) == fingerprint(some, whole=True)
+    tracemalloc.start()
+    long_fingerprint([rows])
+    most = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert most < 2**18
 
 
 def described(value):

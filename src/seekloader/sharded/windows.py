@@ -18,7 +18,12 @@ from seekloader.sharded.parts import PASSING, PartRows
 from seekloader.sharded.shards import ShardList, file_size, is_sequence, name_of, row_of
 from seekloader.sharded.slots import ShardOrder, ShardVisit
 from seekloader.sharded.spill import HELD, HeldPart, Spills
-from seekloader.sources.fingerprints import Fingerprint, fingerprint, unmasked_fingerprint
+from seekloader.sources.fingerprints import (
+    Fingerprint,
+    fingerprint,
+    long_fingerprint,
+    unmasked_fingerprint,
+)
 from seekloader.workers.failures import explain, over_budget
 
 _SLOW = 0.1  # seconds for a window
@@ -422,7 +427,7 @@ def _digest(samples: Any) -> int:
     some = samples if type(samples) in _PLAIN_SEQUENCES else ()
     if isinstance(some, list | tuple):  # Of any other, it takes three rows.
         some = [some[:: len(some) // _CHECKED + 1]]
-    found = fingerprint(some, whole=True)
+    found = long_fingerprint(some)
     return derive_key(len(samples), found.discrete, found.floats) % 2**32
 
 
