@@ -85,6 +85,8 @@ class TablePass(Pass):
         self._facts: Facts = {}
         self._first_step: int | None = None  # a fingerprint of a custom sampler's
         self._failed: FailedBatch | None = None
+        is_checked = self._run.settings.checks and not self._run.is_copy
+        self._watches_rows = is_checked and bool(epoch_listeners(source.dataset))
 
         progress = self._ledger.progress
         if progress.place_of_next_pass.step == progress.cursor.step:  # The last pass was no peek.
@@ -125,7 +127,7 @@ class TablePass(Pass):
         announce(self._options, run.binding.seed, epoch, self._shifts)
         self._traversal.refresh()
         place = self._ledger.progress.cursor
-        if run.settings.checks and not run.is_copy and epoch_listeners(source.dataset):
+        if self._watches_rows:
             source.rows.enter(place)
         if self._is_compared and not self._facts:
             self._facts = self._order_facts(place) | {ROWS: source.rows.to_compare(place.step)}
@@ -178,7 +180,11 @@ class TablePass(Pass):
         if not options.in_order:  # The cursor counts the steps as if they had come in order.
             spans = self._traversal.queue(ledger.progress.cursor).steps(layout, rank)
         records = ledger.commits is not None
+        epochs, calls, watches = self._run.dataset_epochs, None, self._watches_rows
         for result in results:
+            if watches and calls != epochs.calls:
+                source.rows.need_same_order(ledger.progress.cursor)
+                calls, watches = epochs.calls, not prefetches  # Workers have their own copies.
             job: Job = result.work
             number, indices = ledger.progress.cursor.step, job.indices
             span = job.span if spans is None else next(spans)[0]

@@ -51,6 +51,12 @@ _REORDERED = (
     "make the order from the epoch alone and not from the last order, or give the dataset a "
     "state_dict. If the rows are the same after all, pass checks=False."
 )
+_RESHUFFLED = (
+    "The dataset's set_epoch has put its rows in another order in mid-epoch, so some would be lost "
+    "and others repeated. It is called again after an error or a change of plan, and by any other "
+    "loader over the dataset. Have it make the order from the epoch alone and not from the last "
+    "order, or leave the shuffling to the loader with shuffle=True."
+)
 _REPACKED = (
     "This state is from a PackedDataset with fewer documents. More documents change what every "
     "pack holds, so some would be lost and others repeated. Pack the new documents by themselves, "
@@ -85,6 +91,7 @@ class RowsOfRun:
         self._dataset = dataset
         self._built: Rows | None = None
         self._in_epoch = self._expected = ""
+        self._read_in: tuple[int, str | None] | None = None  # an epoch, and its batches' order
         self._compared: tuple[int, int, str | None] | None = None
         self.has_state = False
         """Whether the dataset's own state may hold their order."""
@@ -121,7 +128,16 @@ class RowsOfRun:
             raise StateError(_REORDERED)
         self._in_epoch, self._expected = "" if now in (built, None) else f"{place.epoch}:{now}", ""
 
+    def need_same_order(self, place: Place) -> None:
+        """Before the batch at `place`, if `set_epoch` may have been called since the last one."""
+        if self._in_epoch:
+            before, now = self._read_in, (place.epoch, _Look().at(self._dataset))
+            if place.position and before and before[0] == place.epoch and before != now:
+                raise RuntimeError(_RESHUFFLED)
+            self._read_in = now
+
     def restore(self, saved: Rows | None) -> None:
+        self._read_in = None
         self._expected = saved.fingerprint.partition("/")[2] if saved else ""
 
     def differ(self, state: State, appended: bool) -> bool:
