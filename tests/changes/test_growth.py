@@ -20,12 +20,13 @@ from seekloader import DataLoader, StateError, Topology
 from seekloader.orders import edits, order
 from seekloader.samplers import editing
 from seekloader.state import commits
-from seekloader.state.format import decode
+from seekloader.state.format import decode, encode
 from seekloader.tools.cli.main import main
 from tests.samplers.natives import NATIVES, loader_around, sources_of
-from tests.support.data import Countdown, Rows, flat, take, through_json
+from tests.support.data import Countdown, Counting, Rows, flat, take, through_json
 from tests.support.ranks import run_ranks
 from tests.support.states import fields, forged
+from tests.support.streams import Continues
 
 
 def size_of(state):
@@ -45,8 +46,8 @@ def cost_of(function):
         tracemalloc.stop()
 
 
-def by_hand(rank, ranks, kind="shuffle", batch_size=8):
-    size = 10**8
+def by_hand(rank, ranks, kind="shuffle", batch_size=8, grown=False):
+    size = 10**8 + 10**6 * grown
     arguments = {"auto_commit": False, "seed": 0, "rng": None, "collate_fn": list}
     arguments |= {"topology": Topology(rank, ranks)}
     if kind == "mixture":
@@ -72,6 +73,93 @@ def test_one_ranks_state_and_step_do_not_grow_with_the_ranks(kind):
                 loader.commit(loader.last_batch.step, [0])
 
         return [size_of(loader.state_dict()), *cost_of(steps), *cost_of(loader.state_dict)]
+
+    few, many = costs(64), costs(4096)
+    assert all(np.array(many) <= 2 * np.array(few)), (few, many)
+
+
+def costs_with_steps_out_of_order(ranks, kind, change):
+    """Sizes, calls and bytes held: in the run that saves, and in one that takes its rows over."""
+    loader, resumed = by_hand(3, ranks, kind), by_hand(3, ranks, kind, grown=change == "appended")
+    if change == "excluded before":
+        loader.exclude(range(0, 10**6, 10**4))
+    if change == "epoch's end":
+        loader.seek(0, 10**8 - 8 * ranks * 8 + 5)
+    batches, handed = with_open_steps(loader, rows=None)
+    if change == "excluded":
+        loader.exclude(handed[2])
+    elif change == "batch size":
+        loader.batch_size = 4
+    elif change == "weights":
+        loader.sampler.set_weights([2] + [1] * 9)
+    next(batches, None)
+    costs = [*cost_of(loader.state_dict), size_of(state := loader.state_dict())]
+    costs += [*cost_of(lambda: resumed.load_state_dict(state, appended=change == "appended"))]
+    return costs + costs_of_going_on(resumed, iter(resumed), None)
+
+
+def costs_of_going_on(loader, batches, rows):
+
+    def steps():
+        for _ in islice(batches, 2):
+            loader.commit(loader.last_batch.step, rows)
+
+    steps(), loader.state_dict()
+    return [*cost_of(steps), *cost_of(loader.state_dict), size_of(loader.state_dict())]
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        *(("shuffle", change) for change in (None, "appended", "batch size", "epoch's end")),
+        *(("shuffle", change) for change in ("excluded before", "excluded")),
+        *(("mixture", change) for change in (None, "weights", "excluded")),
+        ("blocks", None),
+    ],
+)
+def test_whole_steps_out_of_order_do_not_grow_with_the_ranks(kind, change):
+    few, many = (costs_with_steps_out_of_order(ranks, kind, change) for ranks in (64, 4096))
+    assert all(np.array(many) <= 2 * np.array(few)), (few, many)
+
+
+def with_rows_left_open(ranks, share):
+    """What a join gives where a random `share` of the rows of 8 steps is open."""
+    _running = with_open_steps(loader := by_hand(0, ranks), rows=None)
+    state = decode(loader.state_dict())
+    rows = state.place.backlog
+    rows = rows.only(np.flatnonzero(np.random.default_rng(0).random(rows.size) < share))
+    place = state.place._replace(backlog=rows).recorded()
+    return encode(state._replace(place=place, open_rows=None))
+
+
+@pytest.mark.parametrize("excludes", [False, True])
+def test_a_rank_that_commits_single_rows_saves_only_its_share_of_a_backlog(excludes):
+    def costs(ranks):
+        state = with_rows_left_open(ranks, 0.9)
+        assert size_of(state) < 1000 + ranks * 8 * 7 / 5  # Nothing takes less than a bit a row.
+        (loader := by_hand(3, ranks)).load_state_dict(state)
+        found = costs_of_going_on(loader, batches := iter(loader), [1])
+        if excludes:
+            loader.exclude(next(batches))
+        return [*found, size_of(loader.state_dict())]
+
+    few, many = costs(64), costs(4096)
+    assert all(np.array(many) <= 2 * np.array(few)), (few, many)
+
+
+@pytest.mark.parametrize("kind", ["stateful", "stream"])
+def test_data_that_is_committed_in_order_does_not_grow_with_the_ranks(kind):
+    def costs(ranks):
+        dataset = partial(Counting, 10**8) if kind == "stateful" else partial(Continues, 10**3)
+        arguments = {"topology": Topology(3, ranks), "shard": kind == "stateful", "seed": 0}
+        loader, resumed = (DataLoader(dataset(), 8, auto_commit=False, **arguments) for _ in "12")
+        _running = with_open_steps(loader, 0, None)
+        load = partial(resumed.load_state_dict, loader.state_dict())
+        return [
+            *cost_of(loader.commit),
+            *cost_of(load),
+            *costs_of_going_on(resumed, iter(resumed), None),
+        ]
 
     few, many = costs(64), costs(4096)
     assert all(np.array(many) <= 2 * np.array(few)), (few, many)

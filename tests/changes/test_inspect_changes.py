@@ -3,7 +3,7 @@ import json
 from seekloader import DataLoader
 from seekloader.tools.cli.main import main
 from tests.samplers.natives import NATIVES, loader_around
-from tests.support.data import Rows, take
+from tests.support.data import Rows, flat, take
 
 
 def inspect(tmp_path, capsys, loader, *arguments):
@@ -30,6 +30,16 @@ def test_it_shows_open_appended_and_excluded_rows(tmp_path, capsys):
         found = json.loads(inspect(tmp_path, capsys, loader, "--json", "--step", str(step)))
         assert found["indices"] == loader.indices_at(step)
     assert (found["open"], len(found["excluded"])) == (still_open, 26)
+
+
+def test_it_lists_open_positions_if_the_state_tells_their_rows(tmp_path, capsys):
+    for name in ("random", "token-budget"):
+        loader = loader_around(NATIVES[name](400), 400, auto_commit=False)
+        rows = flat(take(loader, 20)[:19])
+        loader.commit(19)
+        found = json.loads(inspect(tmp_path, capsys, loader, "--json"))
+        assert (found["open"], found["open_count"]) == (rows * (name == "random"), len(rows))
+    assert f"open       {len(rows)} row(s) that" in inspect(tmp_path, capsys, loader)
 
 
 def test_it_shows_which_source_of_a_mixture_grew(tmp_path, capsys):

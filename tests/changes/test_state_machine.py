@@ -15,6 +15,7 @@ from seekloader.orders.edits import Growth
 from seekloader.orders.mixture import MixtureOrder, as_shares
 from seekloader.state.history import Place
 from tests.samplers.natives import sources_of
+from tests.support.backlogs import as_if_large
 from tests.support.data import Rows, interleave, through_json, trained
 
 
@@ -387,5 +388,14 @@ class Machine:
 @pytest.mark.parametrize("kind", SAMPLERS)
 def test_a_random_run_matches_the_lists(kind):
     for seed in range(6 if kind == "mixture" else 12):
+        print("seed", seed)
+        Machine(kind, seed).run(70)
+
+
+@pytest.mark.parametrize("bulky", [False, True])
+@pytest.mark.parametrize("kind", SAMPLERS)
+def test_so_does_one_that_saves_positions_and_shares(kind, bulky, monkeypatch):
+    as_if_large(monkeypatch, bulky)
+    for seed in (213, 225, 227) if kind == "mixture" else (218, 219, 220, 221, 223, 246):
         print("seed", seed)
         Machine(kind, seed).run(70)

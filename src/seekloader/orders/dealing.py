@@ -5,16 +5,15 @@ an order.
 """
 
 import copy
-from bisect import bisect_right
+from array import array
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from seekloader.orders.backlog import Backlog, EpochRows, Part
 from seekloader.orders.edits import ThinnedOrder
-from seekloader.orders.keys import Indices
-from seekloader.orders.order import PureEpoch, SequentialOrder, among
+from seekloader.orders.order import PureEpoch, SequentialOrder
 
 MAX_RANKS = 2**24
 MAX_BATCH_ROWS = 2**26
@@ -206,36 +205,6 @@ def steps_left(epoch: PureEpoch, position: int, layout: Layout, rank: int = 0) -
     return count_steps(len(epoch.ends) - done, layout, rank)
 
 
-class Backlog(NamedTuple):
-    """Rows that an earlier run was handed and did not commit. They come before all others.
-
-    They are kept as indices and not as positions, so that nothing that happens to the order later
-    can change them.
-    """
-
-    rows: tuple[Any, ...] = ()
-    sizes: tuple[int, ...] = ()
-    """The sizes of their batches, if the sampler makes its own."""
-
-    def after(self, count: int) -> "Backlog":
-        if not count:
-            return self
-        left = (
-            min(size, end - count)
-            for size, end in zip(self.sizes, accumulate(self.sizes), strict=True)
-        )
-        return Backlog(self.rows[count:], tuple(size for size in left if size > 0))
-
-    def without(self, excluded: Indices) -> "Backlog":
-        if not (self.rows and excluded.size):
-            return self
-        rows = np.array(self.rows, dtype=np.int64)
-        kept = ~among(rows, excluded)
-        starts = [0, *accumulate(self.sizes)][:-1]
-        sizes = np.add.reduceat(kept, starts, dtype=np.int64).tolist() if starts else []
-        return Backlog(tuple(rows[kept].tolist()), tuple(filter(None, sizes)))
-
-
 NO_BACKLOG = Backlog()
 _NO_EPOCH = PureEpoch(SequentialOrder(0), 0, 0)
 
@@ -254,27 +223,36 @@ class SampleQueue:
         order = epoch.order if isinstance(epoch, PureEpoch) else None
         self._thinned = order if isinstance(order, ThinnedOrder) else None
         self._joint = self._thinned.thinned(position) if self._thinned else position
-        self.start = self._joint - len(backlog.rows)
-        self._ends = [self.start + end for end in accumulate(backlog.sizes)]
+        self.start = self._joint - backlog.size
 
     def reach(self, position: int) -> int:
         return position if position <= self._joint else max(self.epoch.reach(position), self._joint)
 
     def batch_ends(self, position: int, count: int) -> Sequence[int]:
-        first = bisect_right(self._ends, position)
-        if len(ends := self._ends[first : first + count]) == count:
-            return ends
-        more = self.epoch.batch_ends(max(position, self._joint), count - len(ends))
-        return [*ends, *more] if ends else more
+        if position >= self._joint:
+            return self.epoch.batch_ends(position, count)
+        first = int(np.searchsorted(self.backlog.ends, position - self.start, side="right"))
+        ends = array("q", (self.start + self.backlog.ends[first : first + count]).tobytes())
+        if len(ends) < count:
+            ends.extend(self.epoch.batch_ends(self._joint, count - len(ends)))
+        return ends
 
     def take(self, positions: range) -> list[Any]:
-        count = len(range(positions.start, min(positions.stop, self._joint), positions.step))
-        rows = [self.backlog.rows[position - self.start] for position in positions[:count]]
-        return rows + self.epoch.take(positions[count:]) if positions[count:] else rows
+        stop = min(positions.stop, self._joint)
+        rows = self.backlog.take(
+            range(positions.start - self.start, stop - self.start, positions.step)
+        )
+        return rows + self.epoch.take(rest) if (rest := positions[len(rows) :]) else rows
+
+    def rows_of(self, step: Step) -> Backlog:
+        """A step's rows, none of which is looked up. The epoch must be a pure one."""
+        assert isinstance(self.epoch, PureEpoch)
+        fresh = Part(EpochRows.of(self.epoch), range(max(step.start, self._joint), step.stop))
+        return self.backlog.cut(step.start - self.start, step.stop - self.start) + Backlog([fresh])
 
     def steps(self, layout: Layout, rank: int) -> Iterator[tuple[Step, RankSlice | None]]:
         """Each step as it moves the cursor, with this rank's part of it."""
-        at, plain = self.start, not (self._thinned or self.backlog.rows)
+        at, plain = self.start, not (self._thinned or self.backlog.size)
         while step := next_step(rows := self.epoch if plain else self.epoch_at(at), at, layout):
             yield step if plain else self.as_move(step), deal(rows, step, layout, rank)
             if step.last:
@@ -299,7 +277,7 @@ class SampleQueue:
     def holding(self, step: Step) -> tuple["SampleQueue", Step]:
         """A queue that holds the rows of `step` itself, and the step in that queue's positions."""
         rows = self.take(range(step.start, step.stop))
-        queue = SampleQueue(_NO_EPOCH, 0, Backlog(tuple(rows)))
+        queue = SampleQueue(_NO_EPOCH, 0, Backlog.of(rows))
         return queue, Step(queue.start, 0, True, [end - step.stop for end in step.ends])
 
     def aside(self) -> "SampleQueue":
@@ -314,7 +292,7 @@ class SampleQueue:
         if layout.batch_size:
             return steps_left(self.epoch, self.start, layout, rank)
         batches = steps_left(self.epoch, self._joint, Layout(0, split="whole"))
-        return count_steps(len(self._ends) + batches, layout, rank)
+        return count_steps(len(self.backlog.ends) + batches, layout, rank)
 
     def as_move(self, step: Step) -> Step:
         """A step in the cursor's terms: positions of the whole order, and rows of the backlog."""
@@ -333,3 +311,12 @@ class SampleQueue:
     def epoch_at(self, at: int) -> Epoch:
         """What to deal a step from. Padding depends on it, and must be the same after a resume."""
         return self if at < self._joint else self.epoch
+
+
+def rank_slices(rows: Backlog, layout: Layout) -> list[list[Any]]:
+    """Each rank's rows, without padding, of a step that had these."""
+    queue = SampleQueue(_NO_EPOCH, 0, Backlog.of(rows.rows, rows.sizes))
+    step = queue.step(layout._replace(drop_last=False))
+    if step is None or step.size != rows.size:
+        raise ValueError("Its rows do not make one step.")
+    return [queue.real_rows(step, layout, rank) for rank in range(layout.world_size)]

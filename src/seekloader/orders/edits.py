@@ -9,6 +9,7 @@ length are merged. The positions that they leave empty in an epoch are kept like
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -117,6 +118,41 @@ def _merged(parts: Iterable[Indices]) -> Indices:
     return np.sort(np.concatenate([np.empty(0, np.int64), *parts]), kind="stable")
 
 
+def count_excluded(edits: Edits) -> int:
+    return sum(len(edit.rows) for edit in edits if isinstance(edit, Exclusion))
+
+
+def revisions_with(count: int, edits: Edits) -> list[int]:
+    """Those at which `count` rows were excluded."""
+    counts = accumulate((len(e.rows) if isinstance(e, Exclusion) else 0 for e in edits), initial=0)
+    return [revision for revision, so_far in enumerate(counts) if so_far == count]
+
+
+class Version(NamedTuple):
+    """What edits had made of an epoch. Unlike a revision, it holds when edits are merged."""
+
+    size: int
+    cuts: tuple[Cut, ...]
+    excluded: int
+
+
+def version_of(size: int, epoch: int, edits: Edits, revision: int) -> Version:
+    """The data has `size` rows today."""
+    size = next((edit.size for edit in edits[revision:] if isinstance(edit, Growth)), size)
+    cuts: list[Cut] = []
+    for edit in reversed([edit for edit in edits[:revision] if isinstance(edit, Growth)]):
+        if edit.epoch != epoch or not edit.position:
+            break
+        cuts.insert(0, Cut(edit.position, edit.size, cuts[0].before if cuts else size))
+    return Version(size, tuple(cuts), count_excluded(edits[:revision]))
+
+
+def revision_of(version: Version, size: int, epoch: int, edits: Edits) -> int | None:
+    """Undo `version_of`, if `edits` still tell that version apart."""
+    revisions = revisions_with(version.excluded, edits)
+    return next((one for one in revisions if version_of(size, epoch, edits, one) == version), None)
+
+
 def edited(
     order: NativeOrder,
     seed: int,
@@ -131,13 +167,7 @@ def edited(
     """
     if not edits:
         return PureEpoch(order, seed, epoch)
-    later = (edit.size for edit in edits[revision:] if isinstance(edit, Growth))
-    size = next(later, order.size)
-    cuts: list[Cut] = []
-    for edit in reversed([edit for edit in edits[:revision] if isinstance(edit, Growth)]):
-        if edit.epoch != epoch or not edit.position:
-            break
-        cuts.insert(0, Cut(edit.position, edit.size, cuts[0].before if cuts else size))
+    size, cuts, _ = version_of(order.size, epoch, edits, revision)
     origin, rows = (order, seed, epoch, size, cuts), excluded_rows(edits[:revision])
     for known in at_hand:
         if isinstance(known, _EpochWithout) and known.origin == origin:
@@ -149,7 +179,7 @@ def edited(
 
 # Excluded rows.
 
-_Origin = tuple[NativeOrder, int, int, int, list[Cut]]
+_Origin = tuple[NativeOrder, int, int, int, tuple[Cut, ...]]
 """An order, the seed and the epoch, and how many rows the data had then, and since when."""
 
 
@@ -160,6 +190,27 @@ class _EpochWithout(PureEpoch):
         _, seed, epoch, _, _ = origin
         super().__init__(order, seed, epoch)
         self.origin, self.rows = origin, rows
+
+
+def origin_of(epoch: PureEpoch) -> tuple[NativeOrder, Version]:
+    """What `edited` has made it of."""
+    if not isinstance(epoch, _EpochWithout):
+        return epoch.order, Version(epoch.order.size, (), 0)
+    order, _, _, size, cuts = epoch.origin
+    return order, Version(size, cuts, len(epoch.rows))
+
+
+def thinned_range(epoch: PureEpoch, positions: range, later: PureEpoch) -> range | None:
+    """What is left of these positions, if `later` is the same epoch with more rows taken out."""
+    (order, version), then, now = origin_of(epoch), epoch.order, later.order
+    origin = order, epoch.seed, epoch.epoch, version.size, version.cuts
+    if not (isinstance(later, _EpochWithout) and later.origin == origin):
+        return None
+    if isinstance(then, RedrawnOrder) or not isinstance(now, ThinnedOrder):
+        return None
+    edges = [positions.start, positions.stop]
+    whole = map(then.whole_position, edges) if isinstance(then, ThinnedOrder) else edges
+    return range(*map(now.thinned, whole))
 
 
 def _without(order: NativeOrder, seed: int, epoch: int, gone: ExcludedRows) -> NativeOrder:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from seekloader.errors import START_OVER, StateError, damaged
+from seekloader.orders.backlog import EpochRows, ListedRows, Part
 from seekloader.orders.edits import MAX_EXCLUDED, Edits, Growth, excluded_rows
 from seekloader.orders.keys import Indices
 from seekloader.orders.order import NativeOrder, SubsetOrder
@@ -97,10 +98,20 @@ def check_edits(place: Place, order: NativeOrder | None, batched: bool) -> None:
         sound &= [*sizes, order.size] == sorted({*sizes, order.size})
         sound &= not sizes or order.part(0, 1) is not None
     for backlog in (place.backlog, *(record.backlog for record in place.history)):
-        sound &= bool(backlog.sizes) == (batched and bool(backlog.rows))
-        sound &= order is None or all(_is_row(row, order) for row in backlog.rows)
+        sound &= all(_fits(part, order, batched) for part in backlog.parts)
     if not sound:
         raise damaged("its open, appended or excluded rows do not fit this sampler")
+
+
+def _fits(part: Part, order: NativeOrder | None, batched: bool) -> bool:
+    source, picks = part
+    if isinstance(source, EpochRows):
+        return order is not None and source.positions(picks[-1:])[0] < order.length_of(
+            source.number
+        )
+    rows = part.rows if isinstance(source, ListedRows) else []
+    in_range = order is None or all(_is_row(row, order) for row in rows)
+    return in_range and bool(source.ends.size) == batched
 
 
 def _is_row(row: Any, order: NativeOrder) -> bool:

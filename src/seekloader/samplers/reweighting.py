@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from seekloader.errors import MAX_COUNT, START_OVER, StateError
+from seekloader.orders.backlog import EpochRows, Part
 from seekloader.orders.dealing import Layout
 from seekloader.orders.edits import Exclusion
 from seekloader.orders.mixture import MAX_CHANGES, MixtureOrder, Shares, same_shares
@@ -14,7 +15,8 @@ from seekloader.ranks.binding import Binding
 from seekloader.samplers.editing import check_edits
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.traversal import Traversal
-from seekloader.state.commits import Commits, with_rows
+from seekloader.state.backlogs import epoch_finder, with_parts, with_rows
+from seekloader.state.commits import Commits
 from seekloader.state.format import State
 from seekloader.state.history import Place, Record
 from seekloader.state.lookup import locate, rebuild_order
@@ -177,7 +179,8 @@ class MixtureTraversal(Traversal):
                 break
         if order is not old:
             place = state.place._replace(history=_records_kept(old, order, state.seed, state.place))
-            state = state._replace(place=place, extra=order.extra())
+            place, listing = self.for_order((place, state.open_rows), order.extra())
+            state = state._replace(place=place, extra=order.extra(), open_rows=listing)
         if not (self.ledger.commits or commits):
             return state
         # A change that was made behind open steps has to stay there, and so must not look unused.
@@ -208,7 +211,7 @@ class MixtureTraversal(Traversal):
         order = then.grown(seed, place.epoch, place.position, now.sizes, now.length)
         return state._replace(
             identity=self.sampling.identity(),
-            place=_renumbered(place, then, order),
+            place=_renumbered(place, then, order, seed),
             extra=order.extra(),
         )
 
@@ -316,13 +319,21 @@ def _records_after(
     return place.history
 
 
-def _renumbered(place: Place, before: MixtureOrder, after: MixtureOrder) -> Place:
+def _renumbered(place: Place, before: MixtureOrder, after: MixtureOrder, seed: int) -> Place:
     """When a source grows, the rows behind it move."""
     shifts = np.array(after.starts[: len(before.starts)]) - before.starts
 
     def moved(rows: Any) -> Any:
         return rows + shifts[np.searchsorted(before.starts, rows, side="right") - 1]
 
-    place, _ = with_rows(place, None, lambda rows: moved(rows).tolist())
-    edits = (Exclusion(moved(e.rows)) if isinstance(e, Exclusion) else e for e in place.edits)
-    return place._replace(edits=tuple(edits))
+    edits = tuple(Exclusion(moved(e.rows)) if isinstance(e, Exclusion) else e for e in place.edits)
+
+    def renumbered(source: EpochRows, picks: range) -> list[Part]:
+        """The past has mostly stayed where it was, and then needs no list."""
+        listed = Part(source, picks).listed(lambda rows: moved(rows).tolist())
+        found = find(source)
+        return [Part(found, picks) if found and found.take(picks) == listed.rows else listed]
+
+    find = epoch_finder(after, seed, edits, before.size)
+    saved = with_rows(place._replace(edits=edits), None, lambda rows: moved(rows).tolist())
+    return with_parts(saved, EpochRows, renumbered)[0]

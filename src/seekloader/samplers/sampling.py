@@ -167,7 +167,7 @@ class OrderSampling(Sampling):
         epoch, position = state.place.epoch, state.place.position
         order = self.order.restored(saved, epoch, position)
         # With a backlog the cursor may stand at the epoch's end, and stays if that is excluded.
-        last = order.length_of(epoch) - (not (state.place.backlog.rows or state.place.edits))
+        last = order.length_of(epoch) - (not (state.place.backlog.size or state.place.edits))
         if position and position > last:
             raise damaged(f"position {position} is not inside an epoch of {order.length}")
         check_edits(state.place, order, self.batched)

@@ -14,7 +14,16 @@ from seekloader.ranks.topology import ALONE, Topology
 from seekloader.samplers.editing import check_edits, new_exclusions
 from seekloader.samplers.sampling import OrderSampling, Sampling
 from seekloader.state import format as format_
-from seekloader.state.commits import Commits, SavePoint, committed, with_rows
+from seekloader.state.backlogs import (
+    Saved,
+    for_order,
+    has_positions,
+    in_order,
+    with_rows,
+    without_old_backlogs,
+)
+from seekloader.state.commits import Commits, SavePoint
+from seekloader.state.committed import committed
 from seekloader.state.format import Rows, State
 from seekloader.state.history import Place
 from seekloader.state.ledger import Ledger
@@ -120,7 +129,7 @@ class Traversal:
             return self.sampling.queue(seed, place).count(layout, rank)
         singly = Layout(min(layout.batch_size, 1), split="whole")
         left = self.sampling.count(seed, place.epoch, place.position, singly, 0)
-        return count_steps(left + len(place.backlog.sizes or place.backlog.rows), layout, rank)
+        return count_steps(left + (len(place.backlog.ends) or place.backlog.size), layout, rank)
 
     def seed_for_counting(self, place: Place) -> int:
         """Where the seed has no say in a length, to ask for one is not the loader's first use."""
@@ -146,7 +155,7 @@ class Traversal:
         length = self._length_of(epoch) if sampling.pure else sampling.length()
         stays = (epoch, position) == (origin.epoch, origin.position)
         backlog = origin.backlog if stays else NO_BACKLOG
-        if position and length is not None and position >= length + bool(backlog.rows):
+        if position and length is not None and position >= length + bool(backlog.size):
             if position > length:
                 raise ValueError(
                     f"position {position} is past the end of an epoch of {length} samples. Name "
@@ -195,13 +204,31 @@ class Traversal:
                 break
         place, listing = progress.place, None
         if log is not None:
-            place, kept, listing = committed(log, SavePoint(place, saved), self._length_of)
+            now = SavePoint(place, saved)
+            place, kept, listing = committed(log, now, self._length_of, self._pure_epoch)
             saved = saved if sampling.pure else kept
+        place, listing = self.for_order((place, listing), saved)
+        place = without_old_backlogs(place)
         if not sampling.pure:
             place, listing = with_rows(place, listing, to_plain)
         return self.describe(place, saved)._replace(
             borrowed=sampling.inherited(), open_rows=listing
         )
+
+    def for_order(self, backlogs: Saved, saved: Any) -> Saved:
+        """As a state has to hold them, if `saved` is what it holds of the order."""
+        sampling, place = self.sampling, backlogs[0]
+        if not (isinstance(sampling, OrderSampling) and has_positions(backlogs)):
+            return backlogs
+        if (order := sampling.order).extra() != saved:
+            order = order.restored(saved, place.epoch, place.position)
+        # Ranks that do not share an order may each have a seed of their own.
+        shared = order if self.splits else None
+        return for_order(backlogs, shared, self.binding.seed, sampling.inherited())
+
+    def _pure_epoch(self, place: Place) -> PureEpoch | None:
+        epoch = self.queue(place).epoch if self.sampling.pure else None
+        return epoch if isinstance(epoch, PureEpoch) else None
 
     def _length_of(self, epoch: int) -> int | None:
         sampling = self.sampling
@@ -285,7 +312,8 @@ class Traversal:
                 "single rows, so it does not tell what the other ranks have trained on. Load the "
                 "list of all ranks' states, or save loader.gather_state()."
             )
-        place = state.place
+        if not (place := state.place).backlog.is_known:
+            raise damaged("it lacks open rows")
         if not self.sampling.pure:
             check_edits(place, None, self.sampling.batched)
             place, _ = with_rows(place, None, from_plain)
@@ -295,6 +323,8 @@ class Traversal:
         saved, own = self._saved_for_this_rank(state)
         seed, is_own_seed = self._seed_for_this_rank(state)
         self.sampling.restore(state._replace(seed=seed), saved, own)
+        if isinstance(self.sampling, OrderSampling):
+            place, _ = in_order((place, None), self.sampling.order, seed)
         self.binding.restore_seed(seed, is_own_seed)
         self.ledger.restore(place)
         self._named = None

@@ -1,31 +1,27 @@
-"""`auto_commit=False`: the steps that are handed over and not yet committed, and the place to save.
-
-Whole steps committed in order need only an earlier place. Otherwise the cursor stands after the
-last step of which anything is committed, and the open rows before it become the backlog.
-"""
+"""`auto_commit=False`: the steps that are handed over and not yet committed."""
 
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import Any, NamedTuple
 
 from seekloader.errors import Notices, whole_number
-from seekloader.orders.dealing import Backlog, Layout, SampleQueue, Step
-from seekloader.orders.edits import excluded
+from seekloader.orders.backlog import Backlog
+from seekloader.orders.dealing import Layout, SampleQueue, Step
 from seekloader.orders.order import PureEpoch
-from seekloader.state.history import MAX_RECORDS, Place, Record
+from seekloader.state.backlogs import (
+    StepRows,
+    TakenOver,
+)
+from seekloader.state.history import Place
 
 MAX_OPEN_STEPS, MAX_OPEN_ROWS = 8192, 2**21
 _PATIENCE, _LEAST_PATIENCE = 2500, 64  # steps without a commit
 _PADDED_STEPS = 64
-_OLD_ROWS = 4096  # of earlier backlogs, which only serve to look their steps up
 _FEW_ROWS = 1024  # A custom sampler is not run again to find a step of up to this many.
 _REMEDY = "Call loader.commit() for every batch once it is trained on, or leave auto_commit out."
-
-EndOf = Callable[[int], int | None]
-"""Gives an epoch's length, if the cursor can be put back there."""
 
 
 class SavePoint(NamedTuple):
@@ -35,63 +31,31 @@ class SavePoint(NamedTuple):
     kept: Any = None
 
 
-class StepRows(NamedTuple):
-    """A step's rows as a state lists them, without padding. A committed row is None."""
-
-    rank_slices: list[list[Any]]
-    """Those of all ranks, or only of the one that saves them."""
-    strided: bool
-    """The ranks took rows in turn, and not one run each."""
-    whole: bool
-    """Each rank's slice is one of the sampler's own batches."""
-    world_size: int
-
-    @property
-    def has_all_ranks(self) -> bool:
-        return len(self.rank_slices) == self.world_size
-
-    def of_rank(self, rank: int) -> list[Any]:
-        return self.rank_slices[rank if self.has_all_ranks else 0]
-
-
-class OpenRows(NamedTuple):
-    """Whose rows a backlog holds, so that the states of several ranks can be joined."""
-
-    frontier: int
-    """The first step that lies ahead of the cursor. Earlier ones are listed, or committed."""
-    carried: int
-    """Rows at the backlog's end that are from none of these steps."""
-    rank: int | None
-    """Who saved it, if single rows were committed: nothing is known of the other ranks' then."""
-    steps: dict[int, StepRows]
-
-
 class DealtStep:
     """A table's step. Its rows are looked up only when a state needs them, and only those."""
 
     def __init__(self, queue: SampleQueue, step: Step, layout: Layout) -> None:
         """`step` is in the queue's positions."""
-        is_pure = isinstance(queue.epoch, PureEpoch)
+        self.is_pure = is_pure = isinstance(queue.epoch, PureEpoch)
         self._queue, self._step = (queue, step) if is_pure else queue.holding(step)
         self._slices: dict[int, list[Any]] = {}
         self.layout, self.is_last = layout, step.last
         self.is_found_again = is_pure or step.size > _FEW_ROWS
         """Whether a state may leave it to a look-up to find the other ranks' rows."""
 
-    def own_rows(self, rank: int) -> StepRows:
+    def own_rows(self, rank: int) -> list[Any]:
         if rank not in self._slices:
             self._slices[rank] = self._queue.aside().real_rows(self._step, self.layout, rank)
-        return self._listed([self._slices[rank]])
+        return self._slices[rank]
 
     @cached_property
     def all_rows(self) -> StepRows:
-        queue, step = self._queue.aside().holding(self._step)
-        ranks = range(self.layout.world_size)
-        return self._listed([queue.real_rows(step, self.layout, rank) for rank in ranks])
-
-    def _listed(self, slices: list[list[Any]]) -> StepRows:
-        layout = self.layout
-        return StepRows(slices, layout.split == "stride", not layout.batch_size, layout.world_size)
+        """A native order's are named by their positions, and a custom sampler's are listed."""
+        queue, step, layout = self._queue, self._step, self.layout
+        if self.is_pure:
+            return StepRows.of([], layout, queue.rows_of(step))
+        ranks = range(layout.world_size)
+        return StepRows.of([queue.real_rows(step, layout, rank) for rank in ranks], layout)
 
 
 class OpenStep(NamedTuple):
@@ -141,6 +105,7 @@ class CommitLog(NamedTuple):
     """Steps since the last commit."""
     by_rows: bool = False
     """Whether a part of a batch has ever been committed."""
+    taken_over: TakenOver = TakenOver(0, 0, Backlog())
 
     def open_before(self, step: int) -> tuple[OpenStep, ...]:
         return self.open[: bisect_left(self.open, step, key=lambda one: one.number)]
@@ -170,9 +135,9 @@ class Commits:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _lock=threading.RLock())
 
-    def restart(self, step: int) -> None:
+    def restart(self, place: Place) -> None:
         with self._lock:
-            self.log = CommitLog(step, newest=step - 1)
+            self.log = CommitLog(place.step, newest=place.step - 1, taken_over=TakenOver.at(place))
 
     def record(self, step: OpenStep, after: Place, epoch_end: SavePoint | None = None) -> None:
         """`step` is about to be handed over. If this rank has no part in it, its size is 0."""
@@ -279,7 +244,7 @@ def _with_commit(
     log = log._replace(newest=max(log.newest, step.number), waited=0)
     if first_open >= 0 and step.dealt is not None:
         # Only an epoch's last step can have padding.
-        if not step.dealt.is_last or first_open < len(step.dealt.own_rows(step.rank).of_rank(0)):
+        if not step.dealt.is_last or first_open < len(step.dealt.own_rows(step.rank)):
             step = step._replace(done=bytes(done))
             return log._replace(open=(*log.open[:at], step, *log.open[at + 1 :]), by_rows=True)
         log = log._replace(padding=(*log.padding[1 - _PADDED_STEPS :], (step.number, bytes(done))))
@@ -308,116 +273,3 @@ def _with_padding_committed(
         raise ValueError(f"Step {number} is committed already.")
     done = bytes(is_done or place in named for place, is_done in enumerate(done))
     return log._replace(padding=(*padding.items(), (number, done)))
-
-
-# The place to save.
-
-
-class Committed(NamedTuple):
-    place: Place
-    kept: Any = None
-    """What the source kept of that place."""
-    open_rows: OpenRows | None = None
-
-
-def committed(log: CommitLog, now: SavePoint, end_of: EndOf) -> Committed:
-    """What a state holds of a map-style run that has been handed everything up to `now`."""
-    live = now.place
-    if not (steps := log.open_before(live.step)) or (first := steps[0].dealt) is None:
-        return Committed(*now)
-    # Numbers of committed steps are never used again, so that those can still be looked up.
-    number = next((step.number for step in steps if step.number > log.newest), live.step)
-    # An earlier place would lose a later jump, and is no use if its steps have changed since.
-    unchanged = live.history[0].step if live.history else live.step
-    frontier = max(number, log.last_jump(live), unchanged)
-    listed = log.open_before(frontier if log.lost is None else min(frontier, log.lost))
-    following = steps[len(listed)] if len(listed) < len(steps) else None
-    then = following.before if following else now
-    frontier, gone = then.place.step, excluded(live.edits)
-    # After single rows, only all ranks' states together can be loaded. So each lists just its own
-    # rows of the steps that the join can look up.
-    records = _records_to_keep(live, number)
-    if len(records) >= MAX_RECORDS:
-        records = records[3:]  # The saved place's own record may push these out.
-    on_record = range(records[0].step, number) if log.by_rows and records else range(0)
-    still_open = {step.number: _still_open(step, step.number in on_record) for step in listed}
-    carried = then.place.backlog.without(gone)
-    backlog = backlog_of(still_open.values(), carried).without(gone)
-    if len(backlog.rows) > len(carried.rows):
-        landing = log.landing(frontier) if log.last_jump(live) < frontier else None
-        epoch_end = following.epoch_end if following else landing and landing.epoch_end
-        then = epoch_end or then._replace(place=inside_last_epoch(then.place, end_of))
-    place = resumed(live, then.place, number, backlog, jumped=bool(listed))
-    if first.layout.world_size == 1 or not (listed or log.by_rows):
-        return Committed(place, then.kept)
-    rank = steps[0].rank if log.by_rows else None
-    return Committed(place, then.kept, OpenRows(frontier, len(carried.rows), rank, still_open))
-
-
-def _still_open(step: OpenStep, only_own: bool) -> StepRows:
-    dealt = step.dealt
-    assert dealt is not None
-    rows = dealt.own_rows(step.rank) if only_own and dealt.is_found_again else dealt.all_rows
-    if not step.done:
-        return rows
-    slices, own = list(rows.rank_slices), step.rank if rows.has_all_ranks else 0
-    slices[own] = [None if done else row for row, done in zip(slices[own], step.done, strict=False)]
-    return rows._replace(rank_slices=slices)
-
-
-def backlog_of(steps: Iterable[StepRows], carried: Backlog) -> Backlog:
-    """The open rows in the order in which they were dealt, and then `carried`."""
-    rows: list[Any] = []
-    sizes: list[int] = []
-    for step in steps:
-        for run in zip_longest(*step.rank_slices) if step.strided else step.rank_slices:
-            kept = [row for row in run if row is not None]
-            rows += kept
-            sizes += [len(kept)] if step.whole and kept else []
-    return Backlog((*rows, *carried.rows), (*sizes, *carried.sizes))
-
-
-def inside_last_epoch(place: Place, end_of: EndOf) -> Place:
-    """With open rows, an epoch is not over: `range(loader.epoch, epochs)` must still enter it."""
-    end = None if place.position or not place.epoch else end_of(place.epoch - 1)
-    return place._replace(epoch=place.epoch - 1, position=end) if end else place
-
-
-def resumed(live: Place, then: Place, step: int, backlog: Backlog, jumped: bool) -> Place:
-    """`then`'s cursor as step `step`, with the edits and the record of steps of `live`."""
-    history = _records_to_keep(live, step)
-    place = Place(then.epoch, then.position, step, history, backlog, live.edits)
-    last = then.history[-1] if then.history else None
-    if last is None:
-        return place.recorded()
-    leads_here = history and last.step < step and history[-1].revision == len(live.edits)
-    return place if leads_here and not jumped else place.dealt_in(last.layout, jumped=True)
-
-
-def _records_to_keep(live: Place, step: int) -> tuple[Record, ...]:
-    history, room = live.records_before(step), _OLD_ROWS
-    for number in reversed(range(len(history) - 1)):
-        if (room := room - len(history[number].backlog.rows)) < 0:
-            return history[number + 1 :]
-    return history
-
-
-def with_rows(
-    place: Place, open_rows: OpenRows | None, convert: Callable[[Any], Any]
-) -> tuple[Place, OpenRows | None]:
-    """The same, with `convert` applied to each list of indices."""
-
-    def converted(backlog: Backlog) -> Backlog:
-        return backlog._replace(rows=tuple(convert(list(backlog.rows))) if backlog.rows else ())
-
-    history = tuple(
-        one._replace(backlog=converted(one.backlog)) if one.backlog.rows else one
-        for one in place.history
-    )
-    if open_rows is not None:
-        steps = {
-            number: step._replace(rank_slices=convert(step.rank_slices))
-            for number, step in open_rows.steps.items()
-        }
-        open_rows = open_rows._replace(steps=steps)
-    return place._replace(history=history, backlog=converted(place.backlog)), open_rows

@@ -13,17 +13,19 @@ import json
 import zlib
 from base64 import b85decode, b85encode
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any, NamedTuple, get_args
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from seekloader.errors import MAX_COUNT, START_OVER, StateError, damaged, show
-from seekloader.orders.dealing import MAX_RANKS, NO_BACKLOG, Backlog, Layout, Split, Tail
-from seekloader.orders.edits import MAX_EXCLUDED, Exclusion, Growth
+from seekloader.orders.dealing import MAX_RANKS, NO_BACKLOG
+from seekloader.orders.edits import MAX_EXCLUDED, Edits, Exclusion, Growth
 from seekloader.orders.keys import MAX_SEED, MIN_SEED
-from seekloader.state.commits import OpenRows, StepRows
+from seekloader.state.backlog_format import MAX_BATCH, BacklogReader, BacklogWriter, read_layout
+from seekloader.state.backlogs import OpenRows
 from seekloader.state.history import MAX_RAMP_RECORDS, MAX_RECORDS, Place, Record
+from seekloader.state.rebuilding import rebuilt
 from seekloader.state.upgrade import upgrade
 from seekloader.validate import (
     expect,
@@ -51,7 +53,7 @@ Fields = dict[str, Any]
 _SHOWN = ("order", "size", "seed", "epoch", "position", "step")
 _ALWAYS = (*_SHOWN, "params", "history")
 _BLANK = dict.fromkeys(KEYS, "") | {"format": FORMAT, "version": VERSION}
-_MAX_BATCH = 2**63  # People pass sys.maxsize for one batch of all rows.
+_EDITED = "its record of open, appended or excluded rows"
 _MAX_PACKED_BYTES = 256 * MAX_RAMP_RECORDS
 
 
@@ -144,14 +146,16 @@ def fields_of(state: State) -> Fields:
     fields |= {"epoch": place.epoch, "position": place.position, "step": place.step}
     records = [(one.step, one.epoch, one.position, *one.layout) for one in place.history]
     fields["history"] = [*map(list, records[-MAX_RECORDS:])]
-    backlogs = {one.step: one.backlog for one in place.history if one.backlog.rows}
+    backlogs = {one.step: one.backlog for one in place.history if one.backlog.size}
     backlogs[place.step] = place.backlog
+    write = BacklogWriter(size, place.edits)
     rare = {
         "earlier": _pack_records(tuple(records[:-MAX_RECORDS])),
         "edits": [_write_edit(edit) for edit in place.edits],
         "revisions": [record.revision for record in place.history] if place.edits else [],
-        "backlogs": [[step, *backlog] for step, backlog in backlogs.items() if backlog.rows],
-        "listing": state.open_rows and _write_open_rows(state.open_rows),
+        "backlogs": [[step, *write.backlog(one)] for step, one in backlogs.items() if one.size],
+        "listing": state.open_rows and write.open_rows(state.open_rows),
+        "bitmaps": list(write.bitmaps),
     }
     if state.rows is not None and not state.rows.fingerprint:
         state = state._replace(rows=None)
@@ -202,15 +206,6 @@ def _write_edit(edit: Exclusion | Growth) -> dict[str, Any]:
     return {"excluded": np.diff(edit.rows, prepend=0).tolist()}
 
 
-def _write_open_rows(rows: OpenRows) -> list[Any]:
-    steps = [
-        [number, one.rank_slices, one.strided, one.whole]
-        + ([] if one.has_all_ranks else [one.world_size])
-        for number, one in rows.steps.items()
-    ]
-    return [rows.frontier, rows.carried, rows.rank, steps]
-
-
 # Reading.
 
 
@@ -231,16 +226,21 @@ def decode(saved: Any) -> State:
 
     kind, size = read_as("order", take("order"), str), read_int("size", take("size"))
     identity = Identity(kind, size, read_as("params", take("params"), dict))
-    seed, place = read_seed(take("seed")), _take_place(fields)
+    seed, extra = read_seed(take("seed")), unless_absent("extra", read_as, dict)
+    order = partial(rebuilt, identity, extra, fields["epoch"], fields["position"])
+    with reading(_EDITED):
+        edits = tuple(map(_read_edit, take("edits", ())))
+        read = BacklogReader(size, seed, order, edits, take("bitmaps", ()))
+    place = _take_place(fields, edits, read)
     batch_sizes = unless_absent("batch_sizes", read_ints, 1, length=2)
     state = State(
         identity,
         seed,
         place,
-        extra=unless_absent("extra", read_as, dict),
+        extra=extra,
         borrowed=unless_absent("borrowed", read_as, dict),
         ranks=tuple(map(_read_entry, unless_absent("ranks", read_list))),
-        open_rows=_read_open_rows(take("listing"), place) if "listing" in fields else None,
+        open_rows=read.open_rows(take("listing"), place.backlog) if "listing" in fields else None,
         rows=read_rows(take("rows", None)),
         split=unless_absent("split", read_as, bool),
         draws_by_rank=unless_absent("draws_by_rank", read_as, bool),
@@ -306,15 +306,14 @@ def read_rows(saved: Any) -> Rows | None:
     return Rows(read_int("the number of rows", size), read_as("the rows' fingerprint", text, str))
 
 
-def _take_place(fields: Fields) -> Place:
+def _take_place(fields: Fields, edits: Edits, read: BacklogReader) -> Place:
     """It takes what it reads out of `fields`."""
     take = fields.pop
     epoch, position, step = (read_int(name, take(name)) for name in ("epoch", "position", "step"))
     rows = _unpack_records(take("earlier", "")) + read_list("history", take("history"))
     expect(len(rows) <= MAX_RAMP_RECORDS, f"history has {len(rows)} records")
-    with reading("its record of open, appended or excluded rows"):
-        edits = tuple(map(_read_edit, take("edits", ())))
-        backlogs = {at: _read_backlog(*rest) for at, *rest in take("backlogs", ())}
+    with reading(_EDITED):
+        backlogs = {at: read.backlog(*rest) for at, *rest in take("backlogs", ())}
     revisions = read_ints("revisions", take("revisions", [0] * len(rows)), length=len(rows))
     in_order = revisions == sorted(revisions) and revisions[-1:] in ([], [len(edits)])
     expect(in_order, "its history does not fit its appended or excluded rows")
@@ -336,26 +335,19 @@ def _unpack_records(text: Any) -> list[Any]:
         raise ValueError from error
     records, last = [], _NO_RECORD
     for row in zip(*json.loads(columns), strict=True):
-        numbers = read_ints("a record of history", row[:5], -_MAX_BATCH * 2, _MAX_BATCH * 2)
+        numbers = read_ints("a record of history", row[:5], -MAX_BATCH * 2, MAX_BATCH * 2)
         expected = _expected(last, last[0] + numbers[0], last[1] + numbers[1])
         records.append(last := (*map(sum, zip(numbers, expected, strict=True)), *row[5:]))
     return records
 
 
 def _read_record(row: Any, first_step: int, last_step: int) -> Record:
-    step, epoch, position, size, ranks, tail, drop_last, split = read_list("history", row, 8)
-    layout = Layout(
-        read_int("a batch size in history", size, int(split != "whole"), _MAX_BATCH),
-        read_int("a world size in history", ranks, 1, MAX_RANKS),
-        read_choice("a tail in history", tail, get_args(Tail)),
-        read_as("drop_last in history", drop_last, bool),
-        read_choice("a split in history", split, get_args(Split)),
-    )
+    step, epoch, position, *layout = read_list("history", row, 8)
     return Record(
         read_int("a step in history", step, first_step, last_step),
         read_int("an epoch in history", epoch),
         read_int("a position in history", position),
-        layout,
+        read_layout(*layout),
     )
 
 
@@ -369,29 +361,6 @@ def _read_edit(saved: Any) -> Exclusion | Growth:
     return Exclusion(np.cumsum(np.array(gaps, dtype=np.int64)))
 
 
-def _read_backlog(rows: Any, sizes: Any) -> Backlog:
-    rows, sizes = read_list("the list of open rows", rows), read_ints("their batches", sizes, 1)
-    expect(sum(sizes) in (0, len(rows)), "its open rows do not fill their batches")
-    return Backlog(tuple(rows), tuple(sizes))
-
-
-@reading("its record of whose rows are open")
-def _read_open_rows(saved: Any, place: Place) -> OpenRows:
-    frontier, carried, rank, listed = saved
-    steps = {}
-    for number, rank_slices, strided, whole, *ranks in listed:
-        slices = read_list("an open step", rank_slices, 1 if ranks else None)
-        slices = [read_list("a rank's open rows", rows) for rows in slices]
-        (world_size,) = read_ints("an open step's ranks", ranks, 2, MAX_RANKS) or [len(slices)]
-        steps[read_int("an open step", number)] = StepRows(slices, strided, whole, world_size)
-    return OpenRows(
-        read_int("the step after the open ones", frontier),
-        read_int("the number of carried rows", carried, 0, len(place.backlog.rows)),
-        None if rank is None else read_int("the rank of the open rows", rank),
-        steps,
-    )
-
-
 def _read_entry(entry: Any) -> dict[str, Any]:
     entry = read_as("an entry in ranks", entry, dict)
     world_size = read_int("a world size in ranks", entry.get("world_size"), 1, MAX_RANKS)
@@ -402,5 +371,5 @@ def _read_entry(entry: Any) -> dict[str, Any]:
 def _read_datasets(name: str, saved: Any) -> list[Any]:
     for one in (datasets := read_list(name, saved)):
         if not isinstance(one, dict | None):
-            read_ints("a dataset's epoch", one, -_MAX_BATCH, _MAX_BATCH, length=2)
+            read_ints("a dataset's epoch", one, -MAX_BATCH, MAX_BATCH, length=2)
     return datasets

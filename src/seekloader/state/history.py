@@ -6,8 +6,17 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
-from seekloader.orders.dealing import NO_BACKLOG, Backlog, Layout, Step
-from seekloader.orders.edits import Edits, Exclusion, Growth, compacted, excluded, with_edit
+from seekloader.orders.backlog import Backlog, EpochRows
+from seekloader.orders.dealing import NO_BACKLOG, Layout, Step
+from seekloader.orders.edits import (
+    Edits,
+    Exclusion,
+    Growth,
+    compacted,
+    excluded,
+    revisions_with,
+    with_edit,
+)
 from seekloader.orders.keys import digest
 
 MAX_RECORDS = 64
@@ -15,6 +24,7 @@ MAX_EDITED_RECORDS = 1024
 """Each edit adds a record, and a loop may exclude rows at every step."""
 MAX_RAMP_RECORDS = 4096
 """Each change of layout makes room for itself and for one jump, up to this many records."""
+_COMPARED_ROWS = 8192  # of a backlog, spread evenly: one for each step that can have been open
 
 
 class Record(NamedTuple):
@@ -50,7 +60,7 @@ class Place(NamedTuple):
     @property
     def ahead(self) -> tuple[int, int, int]:
         """What tells two places of one run apart, if other rows come next."""
-        return self.epoch, self.position, len(self.backlog.rows)
+        return self.epoch, self.position, self.backlog.size
 
     def records_before(self, step: int) -> tuple[Record, ...]:
         return self.history[: bisect_left(self.history, step, key=attrgetter("step"))]
@@ -70,7 +80,8 @@ class Place(NamedTuple):
     def forgetting(self) -> "Place":
         """The same place in another order, in which earlier steps cannot be looked up."""
         exclusions = tuple(edit for edit in self.edits if isinstance(edit, Exclusion))
-        return self._replace(history=(), edits=exclusions)
+        backlog = Backlog(part.listed() for part in self.backlog.parts)
+        return self._replace(history=(), backlog=backlog, edits=exclusions)
 
     def recorded(self) -> "Place":
         """The same place, on record as one that the steps before it do not lead to."""
@@ -90,11 +101,14 @@ class Place(NamedTuple):
     def edited(self, edit: Exclusion | Growth) -> "Place":
         """The same place with the data changed. Edits that no record tells apart are merged."""
         backlog = self.backlog.without(edit.rows) if isinstance(edit, Exclusion) else self.backlog
-        earlier = self.records_before(self.step)
-        edits = with_edit(self.edits, edit, earlier[-1].revision if earlier else 0)
+        # A state names the backlog's rows by their positions at these revisions.
+        counts = {one.version.excluded for one, _ in backlog.parts if isinstance(one, EpochRows)}
+        needed = [revision for count in counts for revision in revisions_with(count, self.edits)]
+        recorded = [record.revision for record in self.records_before(self.step)[-1:]]
+        edits = with_edit(self.edits, edit, max(needed + recorded, default=0))
         place = self._replace(edits=edits, backlog=backlog).recorded()
         past = place.history[0].revision if place.history else len(place.edits)
-        if past <= len(place.history) // 16:  # It would not pay to renumber all the records.
+        if needed or past <= len(place.history) // 16:  # Too few pay for renumbering all records.
             return place
         first_epoch = min([place.epoch, *(record.epoch for record in place.history)])
         merged = compacted(place.edits[:past], first_epoch)
@@ -106,7 +120,9 @@ class Place(NamedTuple):
 
 def fingerprint(place: Place) -> int:
     """Equal on ranks that have the same edits and backlog."""
-    if not (place.edits or place.backlog.rows):
+    if not (place.edits or place.backlog.size):
         return 0
     growths = [edit for edit in place.edits if isinstance(edit, Growth)]
-    return zlib.crc32(repr((growths, digest(excluded(place.edits)), place.backlog)).encode())
+    backlog = place.backlog
+    rows = backlog.size, backlog.take(range(0, backlog.size, 1 + backlog.size // _COMPARED_ROWS))
+    return zlib.crc32(repr((growths, digest(excluded(place.edits)), rows)).encode())

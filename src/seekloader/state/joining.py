@@ -12,17 +12,23 @@ from typing import Any, Protocol
 import numpy as np
 
 from seekloader.errors import MAX_COUNT, START_OVER, StateError
-from seekloader.orders.dealing import Backlog
+from seekloader.orders.backlog import Backlog
+from seekloader.orders.dealing import NO_BACKLOG, rank_slices
 from seekloader.orders.edits import Edits, excluded
-from seekloader.state.commits import (
-    DealtStep,
+from seekloader.orders.order import NativeOrder
+from seekloader.state.backlogs import (
     OpenRows,
+    Saved,
     StepRows,
-    backlog_of,
-    inside_last_epoch,
-    resumed,
+    carried_of,
+    for_order,
+    in_order,
     with_rows,
+    with_unsaved_rows,
+    without_old_backlogs,
 )
+from seekloader.state.commits import DealtStep
+from seekloader.state.committed import inside_last_epoch, resumed
 from seekloader.state.format import (
     SHARDED,
     Fields,
@@ -35,6 +41,7 @@ from seekloader.state.format import (
 )
 from seekloader.state.history import Place
 from seekloader.state.lookup import EpochLookup, locate
+from seekloader.state.rebuilding import REBUILT_KINDS
 from seekloader.validate import reading
 
 _SAME_STEPS = "Save when all ranks have committed the same steps."
@@ -53,6 +60,10 @@ class Table(Protocol):
         self, slowest: State, furthest: State
     ) -> AbstractContextManager[Callable[[Edits], EpochLookup]]:
         """A context in which the saved run's steps between these two can be looked up."""
+
+    @property
+    def order(self) -> NativeOrder | None:
+        """In that context: the order of `furthest`, unless it is a custom sampler's."""
 
     def extra_at(self, place: Place, states: Sequence[State]) -> Any:
         """In that context: the `extra` for `place`, from the first of `states` that has it."""
@@ -191,34 +202,39 @@ def _with_all_open_rows(states: Sequence[State], table: Table) -> State:
         check_identity(state.identity, states[0].identity)
     slowest = min(states, key=lambda state: state.place.step)
     far = max(states, key=lambda state: (_open_rows(state).frontier, state.place.step))
-    with table.epochs(slowest._replace(open_rows=None), far) as epochs:
+    slowest = slowest._replace(place=slowest.place._replace(backlog=NO_BACKLOG), open_rows=None)
+    with table.epochs(slowest, far) as epochs:
         with reading("the ranks' open rows"):
-            ranks = [_converted(state, table.from_plain) for state in states]
-            furthest = _converted(far, table.from_plain)
+            filled = with_unsaved_rows([_as_read(state, table) for state in states])
+            pairs = list(zip(states, filled, strict=True))
+            ranks = [state._replace(place=place, open_rows=rows) for state, (place, rows) in pairs]
+            furthest = next(rank for rank, state in zip(ranks, states, strict=True) if state is far)
             steps = _open_steps(ranks, furthest, epochs(far.place.edits), table)
-            place = _joined_place(ranks, furthest, steps, epochs(()))
-            place, _ = with_rows(place, None, table.to_plain)
+            place = without_old_backlogs(_joined_place(ranks, furthest, steps, epochs(())))
+            saved = for_order((place, None), table.order, far.seed, far.borrowed)
+            place, _ = with_rows(*saved, table.to_plain)
         extra = table.extra_at(place, [far, *states])
     return far._replace(place=place, extra=extra, open_rows=None)
 
 
-def _converted(state: State, convert: Callable[[Any], Any]) -> State:
-    place, open_rows = with_rows(state.place, state.open_rows, convert)
-    return state._replace(place=place, open_rows=open_rows)
+def _as_read(state: State, table: Table) -> Saved:
+    saved = with_rows(state.place, state.open_rows, table.from_plain)
+    # Other orders are read from the state, since a mixture's may differ from the furthest rank's.
+    if table.order is not None and table.order.kind not in REBUILT_KINDS:
+        return in_order(saved, table.order, state.seed)
+    return saved
 
 
-def _open_steps(
-    states: Sequence[State], far: State, epochs: EpochLookup, table: Table
-) -> list[StepRows]:
-    """Each step before the furthest rank's cursor, with what all ranks have left open of it."""
+def _open_steps(states: Sequence[State], far: State, epochs: EpochLookup, table: Table) -> Backlog:
+    """What all ranks have left open of the steps before the furthest rank's cursor."""
     ranks, steps = [_open_rows(state) for state in states], []
     behind = range(min(one.frontier for one in ranks), _open_rows(far).frontier)
     earlier = {number for one in ranks for number in one.steps if number < behind.start}
     for number in chain(sorted(earlier), behind):
         listed = {rank: one.steps[number] for rank, one in enumerate(ranks) if number in one.steps}
         # A rank whose cursor stands before this step has all its rows open, and lists none.
-        usable = (rows for rows in listed.values() if rows.has_all_ranks or number not in behind)
-        step = next(usable, None) or _look_up(far.place, number, epochs)
+        is_needed = number in behind or not all(rows.rank_slices for rows in listed.values())
+        step = _whole_step(number, list(listed.values()), far, epochs, is_needed, table)
         if any(rows.world_size != len(ranks) for rows in (step, *listed.values())):
             raise StateError(
                 f"These {len(ranks)} states differ in what they have committed, but step {number} "
@@ -227,22 +243,42 @@ def _open_steps(
             )
         slices = []
         for rank, one in enumerate(ranks):
-            source = step if number >= one.frontier else listed.get(rank)
-            slices.append([] if source is None else source.of_rank(rank))
-            if step.has_all_ranks and rank in listed and not listed[rank].has_all_ranks:
+            if (own := listed.get(rank)) is None or not own.rank_slices:
+                slices.append(step.of_rank(rank) if own or number >= one.frontier else [])
+                continue
+            slices.append(own.of_rank(rank))
+            if step.has_all_ranks and not own.has_all_ranks:
                 _check_same_rows(number, slices[-1], step.of_rank(rank), table)
-        steps.append(step._replace(rank_slices=slices))
-    return steps
+        left = step._replace(rank_slices=slices).backlog()
+        steps.append(left if step.dealt is None else _found_in(step.dealt.rows, left))
+    return Backlog(part for rows in steps for part in rows.parts)
 
 
-def _look_up(place: Place, number: int, epochs: EpochLookup) -> StepRows:
+def _whole_step(
+    number: int, listed: list[StepRows], far: State, epochs: EpochLookup, needed: bool, table: Table
+) -> StepRows:
+    """With the slices of all ranks. Unless those are `needed`, they only serve to save room."""
+    whole = (one for one in listed if one.has_all_ranks or (one.dealt and one.dealt.rows.is_known))
     try:
-        if number >= place.step:
-            raise ValueError("It is not on record.")
-        found = locate(place, number, epochs)
+        if (step := next(whole, None)) is None:
+            if not needed and table.order is None:
+                return listed[0]
+            if number >= far.place.step:
+                raise ValueError("It is not on record.")
+            found = locate(far.place, number, epochs)
+            step = DealtStep(found.queue, found.step, found.layout).all_rows
+        return step._replace(rank_slices=rank_slices(*step.dealt)) if step.dealt else step
     except ValueError as error:
-        raise _unknown_step(number, str(error)) from error
-    return DealtStep(found.queue, found.step, found.layout).all_rows
+        if needed:
+            raise _unknown_step(number, str(error)) from error
+        return listed[0]._replace(dealt=None)
+
+
+def _found_in(whole: Backlog, some: Backlog) -> Backlog:
+    """`some` as a selection from `whole`, so that it need not be listed."""
+    rows, at = whole.rows, -1
+    found = whole.only(np.array([at := rows.index(row, at + 1) for row in some.rows], np.int64))
+    return found if found.sizes == some.sizes else some  # A row may come in several batches.
 
 
 def _check_same_rows(number: int, still_open: list[Any], dealt: list[Any], table: Table) -> None:
@@ -262,9 +298,15 @@ def _unknown_step(number: int, why: str) -> StateError:
 
 
 def _joined_place(
-    states: Sequence[State], far: State, steps: list[StepRows], epochs: EpochLookup
+    states: Sequence[State], far: State, steps: Backlog, epochs: EpochLookup
 ) -> Place:
     carried, frontier = _carried(far), _open_rows(far).frontier
+    if not carried.is_known:
+        raise StateError(
+            "These states each hold a share of the open rows that their run took over, and the "
+            "shares do not fit together. Pass the state of each rank of one run, in which all "
+            "ranks have loaded the same state."
+        )
     if any(_carried(one) != carried for one in states if _open_rows(one).frontier == frontier):
         raise StateError(
             "These states are from one step and have different rows open, but the loader did not "
@@ -275,16 +317,15 @@ def _joined_place(
     lost = any(one.edits and not np.isin(excluded(one.edits), gone).all() for one in places)
     if lost or (len(latest.edits), len(excluded(latest.edits))) != (len(then.edits), len(gone)):
         raise StateError("These states differ in their excluded rows. Call exclude on all ranks.")
-    backlog = backlog_of(steps, carried).without(gone)
-    if len(backlog.rows) > len(carried.rows):
+    backlog = steps.without(gone) + carried
+    if backlog.size > carried.size:
         then = inside_last_epoch(then, lambda epoch: epochs(epoch, 0).reach(MAX_COUNT))
     return resumed(latest, then, latest.step, backlog, jumped=backlog != then.backlog)
 
 
 def _open_rows(state: State) -> OpenRows:
-    return state.open_rows or OpenRows(state.place.step, len(state.place.backlog.rows), None, {})
+    return state.open_rows or OpenRows(state.place.step, state.place.backlog.size, None, {})
 
 
 def _carried(state: State) -> Backlog:
-    backlog = state.place.backlog
-    return backlog.after(len(backlog.rows) - _open_rows(state).carried)
+    return carried_of((state.place, state.open_rows))

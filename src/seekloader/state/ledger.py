@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from seekloader.errors import Notices, whole_number
-from seekloader.orders.dealing import Backlog, Layout, Step
+from seekloader.orders.backlog import Backlog
+from seekloader.orders.dealing import Layout, Step
 from seekloader.orders.edits import Exclusion
 from seekloader.state.commits import Commits
 from seekloader.state.history import Place, Record
@@ -206,7 +207,7 @@ class Ledger:
         """Go on from a saved place. The steps that were open are no longer this run's."""
         self._put(Entry(self.progress.restored(place), readers))
         if self._commits is not None:
-            self._commits.restart(place.step)
+            self._commits.restart(place)
 
     def regroup(self, before: Entry) -> None:
         """What has just been restored is the state of `before`, on other ranks."""
@@ -240,7 +241,7 @@ class Ledger:
         """The cursor has been taken back to `start`. The steps since were no part of the run."""
         self._update(self.progress.renumbered(start))
         if self._commits is not None:
-            self._commits.restart(start.step)
+            self._commits.restart(self.progress.cursor)
 
     def _update(self, progress: Progress, readers: Any = _SAME) -> None:
         entry = self.entry

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from seekloader.orders.dealing import (
-    NO_BACKLOG,
     Epoch,
     Layout,
     SampleQueue,
@@ -12,14 +11,12 @@ from seekloader.orders.dealing import (
     count_steps,
     next_step,
 )
-from seekloader.orders.mixture import MixtureOrder
-from seekloader.orders.order import BlockOrder, NativeOrder, PureEpoch, RandomOrder, SequentialOrder
+from seekloader.orders.order import NativeOrder, PureEpoch
 from seekloader.state.format import State
 from seekloader.state.history import MAX_RAMP_RECORDS, MAX_RECORDS, Place
-from seekloader.validate import expect, read_int, read_ints, reading
+from seekloader.state.rebuilding import rebuilt
 
 MAX_COUNTED_EPOCHS = 2**16
-_MAX_SOURCES = 2**16
 
 EpochLookup = Callable[[int, int], Epoch]
 """Gives an epoch by its number, as it was at a revision of the data."""
@@ -57,7 +54,7 @@ def locate(place: Place, step: int, epochs: EpochLookup) -> LocatedStep:
         queue = SampleQueue(epoch, position, backlog)
         if isinstance(epoch, PureEpoch):
             steps = queue.count(layout)
-            if not (position or backlog.rows) and ahead >= steps > 0:
+            if not (position or backlog.size) and ahead >= steps > 0:
                 if layout.batch_size and epoch.order.steady_from(number):
                     whole_epochs, ahead = divmod(ahead, steps)  # All have this many steps.
                     number += whole_epochs
@@ -72,7 +69,7 @@ def locate(place: Place, step: int, epochs: EpochLookup) -> LocatedStep:
             return LocatedStep(number, queue, found, layout)
         if position == 0 and steps == 0:
             raise ValueError(f"There is no step {step}: epoch {number} has no batches.")
-        if backlog.rows and steps:  # What makes no whole step waits for the next epoch.
+        if backlog.size and steps:  # What makes no whole step waits for the next epoch.
             last = queue.step(layout, steps - 1)
             assert last is not None
             backlog = backlog.after(last.stop - queue.start)
@@ -97,7 +94,7 @@ def _walk(queue: SampleQueue, layout: Layout, ahead: int) -> tuple[Step | None, 
 
 def contradicts_history(place: Place, length: int | None) -> bool:
     """Whether the last record cannot lead to `place`, in epochs of `length` if that is known."""
-    if not place.history or place.edits or (last := place.history[-1]).backlog != NO_BACKLOG:
+    if not place.history or place.edits or (last := place.history[-1]).backlog.size:
         return False
     layout, position = last.layout, last.position
     steps, stride = place.step - last.step, layout.batch_size * layout.world_size
@@ -117,20 +114,4 @@ def contradicts_history(place: Place, length: int | None) -> bool:
 
 def rebuild_order(state: State) -> NativeOrder | None:
     """The saved run's order, or None if it takes data such as weights or a custom sampler."""
-    kind, size, params = state.identity
-    with reading(f"the parameters of its {kind!r} order"):
-        if kind == SequentialOrder.kind:
-            return SequentialOrder(size)
-        if kind == RandomOrder.kind:
-            length = read_int("num_samples", params["num_samples"]) if size else 0
-            return RandomOrder(size, length, bool(params["replacement"]))
-        if kind == BlockOrder.kind:
-            block_size = read_int("block_size", params["block_size"], 1)
-            return BlockOrder(size, block_size, read_int("window", params["window"], 1))
-        if kind == MixtureOrder.kind:
-            sizes = read_ints("sizes", params["sizes"])
-            expect(0 < len(sizes) <= _MAX_SOURCES, f"it has {len(sizes)} sources")
-            expect(sum(sizes) == size, "its sources do not add up to the dataset")
-            blank = MixtureOrder(sizes, read_int("num_samples", params["num_samples"], 1), ())
-            return blank.restored(state.extra, state.place.epoch, state.place.position)
-    return None
+    return rebuilt(state.identity, state.extra, state.place.epoch, state.place.position)

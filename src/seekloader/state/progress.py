@@ -9,7 +9,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from seekloader.errors import StateError
-from seekloader.orders.dealing import Backlog, Layout, Step
+from seekloader.orders.backlog import Backlog
+from seekloader.orders.dealing import Layout, Step
 from seekloader.orders.edits import Exclusion
 from seekloader.state.history import Place
 

@@ -8,6 +8,7 @@ from typing import Any
 from seekloader.errors import StateError
 from seekloader.objects import plain
 from seekloader.orders.edits import Edits
+from seekloader.orders.order import NativeOrder
 from seekloader.samplers.sampling import OrderSampling
 from seekloader.samplers.traversal import Traversal
 from seekloader.state.format import State, check_identity
@@ -23,6 +24,7 @@ class JoinedTable:
 
     def __init__(self, traversal: Traversal, loading: bool) -> None:
         self._traversal, self._loading = traversal, loading
+        self.order: NativeOrder | None = None
 
     def has_place_of_its_own(self, entry: dict[str, Any]) -> bool:
         return entry.keys() != {"rank", "world_size", KEY}
@@ -53,6 +55,7 @@ class JoinedTable:
         traversal.refresh(at_once=self._loading)
         if isinstance(sampling, OrderSampling):
             sampling = _as_saved(furthest, sampling)
+            self.order = sampling.order
         # A custom sampler can be looked up ahead of its place, but not always behind it.
         before = traversal.state() if self._loading and not sampling.pure else None
         if before is not None:

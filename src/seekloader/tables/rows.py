@@ -167,7 +167,7 @@ def _begins_otherwise(dataset: Any, state: State, then: str, size: int) -> bool:
         dataset = copy.copy(dataset)
         dataset.cumulative_sizes = order.starts[1:]
     if _is_repacked(dataset, size):
-        if isinstance(order, MixtureOrder) or place.position or place.edits or place.backlog.rows:
+        if isinstance(order, MixtureOrder) or place.position or place.edits or place.backlog.size:
             raise StateError(_REPACKED)
         return False  # Between epochs, the next one takes the new packs whole.
     if then.startswith("="):  # A name stands for all rows, and says nothing of the first of them.

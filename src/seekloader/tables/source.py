@@ -268,7 +268,7 @@ class TableSource(TableBase):
             return state
         ledger, rank = self.run.ledger, self.dealing().rank
         commits, latest = Commits(ledger.notices), ledger.entry.latest
-        commits.restart(then.step)
+        commits.restart(then)
         if latest is not None and ledger.progress.cursor.step > then.step:  # Else none was left.
             if latest.step != then.step:
                 return state

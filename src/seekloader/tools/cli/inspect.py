@@ -82,7 +82,8 @@ def _entry(found: StoredState, state: State, step: int | None) -> dict[str, Any]
         "layouts": [_layout(record) for record in place.history],
         "borrowed_epoch": borrowed if type(borrowed) is int else None,
         "optimizer_steps": _optimizer_steps(found, state),
-        "open": list(place.backlog.rows),
+        "open": place.backlog.shown(_MAX_ROWS),
+        "open_count": place.backlog.size,
         "appended": _appended(state),
         "excluded": excluded(place.edits).tolist(),
     }
@@ -160,6 +161,8 @@ def _table(entry: dict[str, Any]) -> Iterator[tuple[str, object]]:
         yield "" if number else "layouts", text
     if entry["open"]:
         yield "open", f"{_rows_text(entry['open'])}; they come first"
+    if untold := entry["open_count"] - len(entry["open"]):
+        yield "" if entry["open"] else "open", f"{untold} row(s) that this state alone cannot list"
     for number, growth in enumerate(entry["appended"]):
         yield "" if number else "appended", _growth_text(growth)
     if entry["excluded"]:
