@@ -2,10 +2,18 @@
 
 import pytest
 
-from tests.golden import cases, checkpoints, jobs, runs, scripts, scripts_format_3
+from tests.golden import (
+    cases,
+    checkpoints,
+    jobs,
+    runs,
+    scripts,
+    scripts_format_3,
+    scripts_release_3,
+)
 from tests.support.ranks import run_ranks
 
-SCRIPTS = scripts.SCRIPTS | scripts_format_3.SCRIPTS
+SCRIPTS = scripts.SCRIPTS | scripts_format_3.SCRIPTS | scripts_release_3.SCRIPTS
 
 
 @pytest.mark.parametrize(

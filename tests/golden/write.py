@@ -5,7 +5,8 @@
 
 A name is that of a golden file. Cases that a file holds already are left as they are.
 `scripts_first_release` is for the release of format 1, commit 4d1cd37, the names that begin with
-`format_3` are for commit 012e6d6, and the others for the release of format 2, commit 559275a.
+`format_3` are for commit 012e6d6, those with `release_3` for release 0.3, and the others for the
+release of format 2, commit 559275a.
 """
 
 import sys
@@ -23,7 +24,15 @@ if not hasattr(seekloader, "Driver"):
     seekloader.Driver = None
     sys.modules["seekloader.tools.audit.launch"] = import_module("seekloader.audit.ports")
 
-from tests.golden import cases, checkpoints, jobs, runs, scripts, scripts_format_3
+from tests.golden import (
+    cases,
+    checkpoints,
+    jobs,
+    runs,
+    scripts,
+    scripts_format_3,
+    scripts_release_3,
+)
 from tests.support.ranks import run_apart, run_ranks
 
 
@@ -59,6 +68,7 @@ def write_scripts(name, table):
 FILES = {
     **{name: (write_scripts, table) for name, table in scripts.SCRIPTS.items()},
     **{name: (write_scripts, table) for name, table in scripts_format_3.SCRIPTS.items()},
+    **{name: (write_scripts, table) for name, table in scripts_release_3.SCRIPTS.items()},
     **{name: (write_apart, table) for name, table in cases.ONE_PROCESS.items()},
     "hugging_face": (write_apart, cases.HUGGING_FACE),
     "two_ranks": (write_ranks, cases.TWO_RANKS),
