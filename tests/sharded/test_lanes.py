@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from seekloader.orders.dealing import Layout
 from seekloader.sharded.arrangement import default_lanes
-from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds
+from seekloader.sharded.front import Front, LaneEnds
+from seekloader.sharded.lanes import LaneDealer
 from seekloader.sharded.slots import ShardOrder
 
 lanes_, ranks_, sizes_ = st.integers(1, 12), st.integers(1, 7), st.integers(1, 9)
@@ -113,7 +114,9 @@ def test_each_partition_takes_its_lowest_turns(data, ranks, each, size):
     for rank in range(ranks):
         own = range(rank, lanes, ranks)
         turns = sorted(n * lanes + lane for lane in own for n in range(counts[lane], ends[lane]))
-        step = LaneDealer(lanes, Layout(size, ranks, "exact"), rank).step(Front.of(counts), ends)
+        step = LaneDealer(lanes, Layout(size, ranks, "exact"), rank).step(
+            Front(lanes).with_counts(counts), ends
+        )
         assert list(step.turns if step else ()) == turns[:size]
 
 

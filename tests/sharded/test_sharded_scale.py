@@ -1,6 +1,7 @@
 """One rank's state, requests and work do not grow with the number of ranks."""
 
 import json
+import math
 import sys
 import tracemalloc
 import warnings
@@ -8,16 +9,16 @@ from collections import Counter
 from functools import partial
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch.distributed as dist
 
 from seekloader import DataLoader, DataWarning, ShardedStream, StateError
-from seekloader.orders.dealing import Layout
 from seekloader.ranks.store import SharedKeys
-from seekloader.sharded import cursor, lengths, pass_store, saving
-from seekloader.sharded.arrangement import Arrangement
-from seekloader.sharded.lane_state import LaneState
-from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds
+from seekloader.sharded import cursor, lengths, pass_store
+from seekloader.sharded.interleaving import Interleaving
+from seekloader.sharded.stream import InterleavedStream
+from tests.support.many_ranks import OtherRanks
 from tests.support.ranks import run_ranks
 from tests.support.shards import flat, loader_of, real_rows, samples_of, simulate, stream_of
 from tests.support.states import fields
@@ -103,37 +104,82 @@ def test_from_64_to_4096_ranks_nothing_doubles(kind, monkeypatch):
     assert (few["requests"] > 0) == (kind in ("finite", "shared lanes"))
 
 
-def test_nothing_doubles_once_lanes_have_ended_either():
-    def costs(ranks):
-        """Of a step, and of a state, in a round that has shards for a quarter of the lanes."""
-        dealer, ends = LaneDealer(ranks, Layout(8, ranks), 1), LaneEnds(ranks)
-        for lane in range(ranks // 4, ranks):
-            ends.add(lane, 1000)
-        front = dealer.step(Front(ranks, 999 * ranks), ends).after
-        fields = saving.shared_part(
-            LaneState.blank(Arrangement(ranks, (1,), (16,), (16,)), 0, False)._replace(front=front),
-            *(False, None, source()),
-        )
-        return lines_run(partial(dealer.step, front, ends)), len(json.dumps(fields))
+def of_lengths(sizes, opened, interleaves=False):
+    """Lane `n` has shard `n`, of `sizes[n]` samples."""
 
-    assert all(many <= 2 * few for few, many in zip(costs(64), costs(4096), strict=True))
+    def read(shard):
+        opened.append(shard)
+        return range(sizes[shard])
+
+    def part(shards):
+        return ShardedStream(shards, read, shuffle=False, lanes=len(shards), window=1024)
+
+    if not interleaves:
+        return part(range(len(sizes)))
+    halves = range(len(sizes) // 2), range(len(sizes) // 2, len(sizes))
+    mix = Interleaving((0.75, 0.25), "all_exhausted_without_replacement", 1)
+    return InterleavedStream([*map(part, halves)], mix)
+
+
+def costs_later(ranks, each, shortest, longest, steps, interleaves=False, **options):
+    """Those of 128 steps and a save after so many `steps`, with `each` lanes for each rank."""
+    sizes, opened = np.random.default_rng(0).integers(shortest, longest, ranks * each).tolist(), []
+    sizes[rank := ranks // 3] = shortest
+    loader = loader_of(of_lengths(sizes, opened, interleaves), 8, rank, ranks, **options)
+    with pytest.MonkeyPatch.context() as patch:
+        others, batches = OtherRanks(loader.topology, sizes, 1024, patch), iter(loader)
+        assert sum(1 for _ in islice(batches, steps)) == steps
+        loader.state_dict(), others.costs.clear()  # The first digests the shards' names.
+        found = {"lines": lines_run(lambda: list(islice(batches, 128))), **others.costs}
+        tracemalloc.start()
+        assert sum(1 for _ in islice(batches, 16)) == 16
+        state = loader.state_dict()
+        found["memory"] = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return found | {"state": len(json.dumps(state)), "shards opened": len(opened)}
+
+
+def doubled(few, many):
+    return {name for name in few if many[name] > 2 * few[name]}
+
+
+def test_nothing_doubles_for_a_rank_that_goes_on_by_itself_once_a_lane_has_ended():
+    few, many = (costs_later(n, 4, 50, 10**4, 40, tail="exact") for n in (64, 4096))
+    assert not doubled(few, many) and "requests" not in many, (few, many)
+
+
+def test_nothing_doubles_in_an_interleaving_until_a_lane_ends():
+    few, many = (costs_later(n, 2, 10**5, 2 * 10**5, 20, interleaves=True) for n in (64, 4096))
+    assert not doubled(few, many) and few["requests"], (few, many)
+
+
+@pytest.mark.parametrize(("each", "interleaves"), [(1, False), (2, False), (2, True)])
+def test_in_a_shared_tail_only_arrays_and_the_news_of_ends_grow(each, interleaves):
+    """Each rank hears once of each lane that ends, and plans a step in arrays over all lanes."""
+    few, many = (
+        costs_later(n, each, 300 // each, 20_000 // each, 500, interleaves) for n in (64, 4096)
+    )
+    assert doubled(few, many) <= {"bytes", "memory", "shards opened"}, (few, many)
+    assert many["shards opened"] <= each * math.log2(4096) / 2
+    assert many["bytes"] < few["bytes"] + 10 * 4096 * each
+    assert many["memory"] < few["memory"] + 300 * 4096 * each
 
 
 def test_a_state_with_runs_of_equal_lanes_resumes():
-    make = partial(stream_of, [3] * 40 + [30] * 2, lanes=40, shuffle=False)
-    first = simulate(make, 2, 10, 7)
-    assert fields(first.states[0])["extra"]["uneven"] == [[13, 2], [3, 38]]
+    make = partial(stream_of, [3] * 32 + [30] * 2, lanes=32, shuffle=False)
+    first = simulate(make, 2, 8, 7)
+    assert fields(first.states[0])["extra"]["uneven"] == [[11, 2], [3, 30]]
     rest = simulate(make, 1, 7, None, first.states)
-    assert sorted(flat(first.steps + rest.steps)) == samples_of([3] * 40 + [30] * 2)
+    assert sorted(flat(first.steps + rest.steps)) == samples_of([3] * 32 + [30] * 2)
 
 
 def test_real_ranks_read_each_others_posts_only_at_an_epochs_end(monkeypatch):
     monkeypatch.setattr(lengths, "PATIENCE", dict.fromkeys(lengths.PATIENCE, 60) | {"gone": 0})
-    sizes, read_all, asked = [200, 210, 220], lengths._read_all, []
+    sizes, read_all, asked = [200, 210, 220], lengths.read_all, []
 
     def run(rank):
         loader = DataLoader(stream_of(sizes, window=16), 4, collate_fn=list, seed=0)
-        lengths._read_all = lambda *args: asked.append(loader.position) or read_all(*args)
+        lengths.read_all = lambda *args: asked.append(loader.position) or read_all(*args)
         return real_rows(loader), asked
 
     batches, positions = zip(*run_ranks(3, run, timeout=50), strict=True)

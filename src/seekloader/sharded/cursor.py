@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from seekloader.orders.dealing import Layout, Tail
 from seekloader.orders.keys import derive_key
 from seekloader.ranks.store import shared_keys
+from seekloader.sharded import lane_state
 from seekloader.sharded.faults import FaultLog
+from seekloader.sharded.front import Front
 from seekloader.sharded.lane_state import JoinedLanes, LaneState
 from seekloader.sharded.lanes import LaneDealer
 from seekloader.sharded.mixture import LaneMixture, WeightSchedule
@@ -45,6 +47,8 @@ class LaneCursor:
         """For a stream that has an epoch of its own: what that was in each of the loader's."""
         self.joined: JoinedLanes | None = None
         """Those of the state that was last loaded or gathered."""
+        self.saved_front: Front | None = None
+        """That of the latest state, which may hold only a part of it. A live change loads that."""
         self._store: tuple[object, PassStore] | None = None  # with the order that it is of
 
     def __getstate__(self) -> dict[str, Any]:
@@ -65,7 +69,11 @@ class LaneCursor:
             arrangement = stream._arrange(
                 self.run.topology.world_size, self.run.settings.num_workers
             )
-            lanes = LaneState.blank(arrangement, place.epoch, mixed=weights is not None)
+            is_wide = not stream.endless and arrangement.lanes > lane_state.FEW_LANES
+            dealer = stream._dealer(arrangement, self.layout(), self.run.topology.rank)
+            lanes = LaneState.blank(
+                arrangement, dealer.start(is_wide), place.epoch, mixed=weights is not None
+            )
         mixture, seed = None if weights is None else weights.mixture, self.run.binding.seed
         if (own := self.dealer(lanes).own_lanes) != lanes.own:
             lanes = lanes.taken_over(own, stream.endless, mixture, seed, self.joined)

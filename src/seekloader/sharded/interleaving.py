@@ -9,10 +9,10 @@ Where sources that have run out are to start over, each has a second group of la
 never end, and are not read until then.
 """
 
-import heapq
 import math
-from bisect import bisect_right
-from functools import cached_property, lru_cache
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -20,9 +20,11 @@ import numpy as np
 
 from seekloader.errors import MAX_COUNT
 from seekloader.orders.dealing import Layout
-from seekloader.orders.keys import derive_key, hash_counters
+from seekloader.orders.keys import Indices, derive_key, hash_counters
 from seekloader.orders.mixture import MixtureOrder, Shares
-from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds, LaneStep
+from seekloader.sharded.columns import Columns
+from seekloader.sharded.front import Front, LaneEnds
+from seekloader.sharded.lanes import LaneDealer, LaneStep
 from seekloader.sharded.shards import ShardList
 from seekloader.sharded.slots import ShardOrder, ShardVisit
 
@@ -41,7 +43,26 @@ class Interleaving(NamedTuple):
     key: int
 
     def due(self, position: int, lanes: int) -> int:
-        return _due(self, lanes > 1, position // _CHUNK)[position % _CHUNK]
+        return int(_due(self, lanes > 1, position // _CHUNK)[position % _CHUNK])
+
+    def sources(self, has_lanes: bool, positions: Indices) -> Indices:
+        """`due` for many positions."""
+        if len(set(self.shares)) == 1:
+            # By turns. Unless each round began with any source, some lanes would never be due.
+            count = len(self.shares)
+            firsts = hash_counters(positions // count, self.key) % np.uint64(count)
+            return (positions + firsts.astype(np.int64) * has_lanes) % count
+        sources = np.empty(len(positions), np.int64)
+        for source, own, _ in _order(self.shares).sources_of(self.key, positions):
+            sources[own] = source
+        return sources
+
+    def amounts(self, has_lanes: bool, start: int, stop: int) -> Indices:
+        """How many of the positions from `start` to `stop` each source is due at."""
+        if (chunk := start // _CHUNK) == (stop - 1) // _CHUNK and stop - start < _CHUNK // 8:
+            sources = _due(self, has_lanes, chunk)[start % _CHUNK :][: stop - start]
+            return np.bincount(sources, minlength=len(self.shares))
+        return _due_before(self, has_lanes, stop) - _due_before(self, has_lanes, start)
 
     def instead(self, position: int, without: set[int]) -> int | None:
         """One of the other sources, by their shares. None if there is none."""
@@ -61,20 +82,23 @@ class PipelineShards(NamedTuple):
     """None if there is only one."""
 
 
-@lru_cache(maxsize=8)
-def _due(interleaving: Interleaving, has_lanes: bool, chunk: int) -> list[int]:
-    shares, key = interleaving.shares, interleaving.key
-    positions, sources = np.arange(_CHUNK) + chunk * _CHUNK, np.empty(_CHUNK, np.int64)
-    if len(set(shares)) == 1:
-        # By turns. Unless each round began with any source, some lanes would never be due.
-        firsts = hash_counters(positions // len(shares), key) % np.uint64(len(shares))
-        sources = (positions + firsts.astype(np.int64) * has_lanes) % len(shares)
-    else:
-        order = MixtureOrder([1] * len(shares), MAX_COUNT // 2, shares)
-        for source, own, _ in order.sources_of(key, positions):
-            sources[own] = source
-    found: list[int] = sources.tolist()
-    return found
+@lru_cache(maxsize=16)
+def _order(shares: Shares) -> MixtureOrder:
+    return MixtureOrder([1] * len(shares), MAX_COUNT // 2, shares)
+
+
+@lru_cache(maxsize=16)
+def _due(mix: Interleaving, has_lanes: bool, chunk: int) -> Indices:
+    return mix.sources(has_lanes, np.arange(_CHUNK) + chunk * _CHUNK)
+
+
+@lru_cache(maxsize=16)
+def _due_before(mix: Interleaving, has_lanes: bool, position: int) -> Indices:
+    if len(set(mix.shares)) > 1:
+        return np.array(_order(mix.shares).counts_at(mix.key, position))
+    rounds, more = divmod(position, len(mix.shares))
+    last = mix.sources(has_lanes, np.arange(position - more, position))
+    return rounds + np.bincount(last, minlength=len(mix.shares))
 
 
 class GroupedOrder(ShardOrder):
@@ -103,46 +127,26 @@ class GroupedOrder(ShardOrder):
         return group, row * self._orders[group].lanes + lane - self._starts[group]
 
 
-class _Taking:
-    """The lanes' counts while a step is planned. A lane that is not known to end goes on."""
-
-    def __init__(self, front: Front, lengths: LaneEnds) -> None:
-        self.counts, self._lengths = [front.taken(lane) for lane in range(front.lanes)], lengths
-        self._heaps: dict[range, list[tuple[int, int]]] = {}
-
-    def least_taken(self, lanes: range) -> int | None:
-        """Of those that go on. None if none does."""
-        if (heap := self._heaps.get(lanes)) is None:
-            heap = self._heaps[lanes] = sorted((self.counts[lane], lane) for lane in lanes)
-        while heap:
-            noted, lane = heap[0]
-            if self.counts[lane] >= self._lengths.get(lane, MAX_COUNT):
-                heapq.heappop(heap)
-            elif noted < self.counts[lane]:
-                heapq.heapreplace(heap, (self.counts[lane], lane))
-            else:
-                return lane
-        return None
-
-
 class _InterleavingDealer(LaneDealer):
-    """Lanes of all groups with one remainder make a *column*, and ranks divide up the columns.
+    """Ranks divide up the columns, of which `columns.py` tells.
 
-    The columns take turns, as the lanes of another stream do. So until a lane ends, a rank reads
-    only its own, and the global order does not depend on the ranks.
+    So until a lane ends, a rank reads only its own, and the global order does not depend on the
+    ranks. After that, a step still has the same amount of each source, and the ranks share each
+    amount evenly.
     """
 
-    keeps_even = False
+    looks_beyond = 1
 
     def __init__(
         self, interleaving: Interleaving, groups: tuple[int, ...], layout: Layout, rank: int
     ) -> None:
         super().__init__(sum(groups), layout, rank)
         self._mix, self._columns = interleaving, LaneDealer(math.gcd(*groups), layout, rank)
-        starts = accumulate(groups, initial=0)
-        self._groups = [range(at, at + size) for at, size in zip(starts, groups, strict=False)]
-        self._first_laps = range(self._groups[len(interleaving.shares) - 1].stop)
+        self._starts = [*accumulate(groups[:-1], initial=0)]
+        self._groups = [range(at, at + size) for at, size in zip(self._starts, groups, strict=True)]
+        self._first_laps = self._groups[len(interleaving.shares) - 1].stop
         self._partitions = math.gcd(self._columns.lanes, layout.world_size)
+        self.reporters = self._columns.reporters
         # Whether a source has run out depends on all lanes, so no rank can end by itself.
         self.partition_lanes = self.counted_lanes = range(self.lanes)
         self.apart, self.shares_lanes = False, layout.world_size > 1
@@ -150,83 +154,104 @@ class _InterleavingDealer(LaneDealer):
 
     @cached_property
     def own_lanes(self) -> tuple[int, ...]:
-        columns = set(self._columns.own_lanes)
-        return tuple(lane for lane in range(self.lanes) if lane % self._columns.lanes in columns)
+        firsts = range(0, self.lanes, self._columns.lanes)
+        return tuple(first + column for first in firsts for column in self._columns.own_lanes)
 
     def reporter(self, lane: int) -> int:
         return self._columns.reporter(lane % self._columns.lanes)
 
+    def start(self, is_wide: bool) -> Front:
+        due = partial(self._mix.sources, self._columns.lanes > 1)
+        columns = Columns([*map(len, self._groups)], due)
+        return Front(self.lanes, columns=columns, is_wide=is_wide)
+
+    def stays_even(self, front: Front, lengths: LaneEnds, samples: int) -> bool:
+        if front.uneven is not None or not lengths:
+            return front.uneven is None
+        assert front.columns is not None
+        lanes = np.fromiter(lengths, np.int64, len(lengths))
+        taken = front.columns.counts(front.total + samples, lanes)
+        return bool((taken <= lengths.limits[lanes]).all())
+
     def step(self, front: Front, lengths: LaneEnds) -> LaneStep | None:
-        full = self.layout.batch_size * self.layout.world_size
-        turns = self._next_turns(front, lengths, full)
-        if len(turns) < (full if self.layout.drop_last else 1):
-            return None
-        size = -(-len(turns) // self.layout.world_size)
-        return LaneStep(front.after(turns), self._own(turns), size)
+        size, ranks = self.layout.batch_size, self.layout.world_size
+        if self.stays_even(front, lengths, size * ranks):
+            assert front.columns is not None
+            turns = map(front.columns.lane_turn, self._columns.even_turns(front.total))
+            return LaneStep(front.at(front.total + size * ranks), sorted(turns), size)
+        return self._uneven_step(front, lengths, size * ranks, self.layout.drop_last)
 
     def passed(self, front: Front, lengths: LaneEnds, most: int) -> Front | None:
         if most >= self.layout.batch_size * self.layout.world_size:
             return super().passed(front, lengths, most)
-        return front.after(turns) if (turns := self._next_turns(front, lengths, most)) else None
+        if self.stays_even(front, lengths, most):
+            return front.at(front.total + most)
+        step = self._uneven_step(front, lengths, most, drop_last=False)
+        return None if step is None else step.after
 
     def relies_on(self, front: Front, lengths: LaneEnds) -> Front:
         """A source starts over only while another has a sample left that has not yet come."""
-        if self._mix.stop != "all_exhausted":
+        if self._mix.stop != "all_exhausted" or front.is_even:
             return front
-        lane = _Taking(front, lengths).least_taken(self._first_laps)
-        return front if lane is None else front.after([lane])
+        counts = front.counts().copy()
+        goes_on = (counts < lengths.limits)[: self._first_laps]
+        if not goes_on.any():
+            return front
+        counts[goes_on.argmax()] += 1
+        return front.with_counts(counts)
 
-    def _next_turns(self, front: Front, lengths: LaneEnds, most: int) -> list[int]:
-        taking, turns = _Taking(front, lengths), []
-        for position in range(front.total, front.total + most):
-            if (lane := self._lane_for(position, taking)) is None:
-                break
-            turns.append(taking.counts[lane] * self.lanes + lane)
-            taking.counts[lane] += 1
-        return turns
+    def _uneven_step(
+        self, front: Front, lengths: LaneEnds, most: int, drop_last: bool
+    ) -> LaneStep | None:
+        ranks, counts = self.layout.world_size, front.counts()
+        room = np.minimum(lengths.limits - counts, most + 1)
+        left, taken = (np.add.reduceat(values, self._starts) for values in (room, counts))
+        amounts = self._amounts(front.total, most, left, taken).tolist()
+        if sum(amounts) < (most if drop_last else 1):
+            return None
+        # They are dealt round the ranks, and from another rank on each time.
+        gains, own = np.zeros_like(counts), list[int]()
+        dealt = derive_key(front.total, "first rank") % ranks
+        for lanes, amount in zip(self._groups, amounts, strict=True):
+            if amount:
+                wants = Front(ranks, dealt + amount).counts() - Front(ranks, dealt).counts()
+                part, dealt = slice(lanes.start, lanes.stop), dealt + amount
+                gains[part], turns = self._lent(wants, counts[part], room[part], lanes)
+                own += turns
+        return LaneStep(front.after(gains, self.layout), sorted(own), -(-sum(amounts) // ranks))
 
-    def _lane_for(self, position: int, taking: _Taking) -> int | None:
-        """None if the epoch ends here."""
-        mix, gone = self._mix, set[int]()
-        source: int | None = mix.due(position, self._columns.lanes)
-        while source is not None:
-            if (lane := self._nearest(source, position, taking)) is not None:
-                return lane
-            if mix.stop == "first_exhausted" or taking.least_taken(self._first_laps) is None:
-                return None
-            if mix.stop == "all_exhausted" and any(taking.counts[n] for n in self._groups[source]):
-                return self._nearest(source + len(mix.shares), position, taking)
-            gone.add(source)
-            source = mix.instead(position, gone)
-        return None
+    def _amounts(self, start: int, most: int, left: Indices, taken: Indices) -> Indices:
+        """What each group gives of the next `most` samples, or of those until the epoch ends."""
+        mix, sources = self._mix, len(self._mix.shares)
+        left, has_lanes = left[:sources], self._columns.lanes > 1
+        starts_over = (left + taken[:sources] > 0) & (mix.stop == "all_exhausted")
 
-    def _nearest(self, group: int, position: int, taking: _Taking) -> int | None:
-        """A lane of the column whose turn it is, or else of the same ranks, or else any."""
-        lanes = self._groups[group]
-        for stride in (self._columns.lanes, self._partitions, 1):
-            if (lane := taking.least_taken(lanes[position % stride :: stride])) is not None:
-                return lane
-        return None
+        def due(count: int) -> Indices:
+            """A source that lacks some of its share leaves them to the others, if it may."""
+            amounts, is_out = mix.amounts(has_lanes, start, start + count), np.zeros(sources, bool)
+            while mix.stop != "first_exhausted" and (over := (amounts > left) & ~starts_over).any():
+                spare, is_out = int((amounts - left)[over].sum()), is_out | over
+                amounts = np.where(over, left, amounts)
+                if others := np.flatnonzero(~is_out).tolist():
+                    rest = mix._replace(shares=_only(mix.shares, others))
+                    amounts[others] += rest.amounts(has_lanes, start, start + spare)
+            return amounts
 
-    def _own(self, turns: list[int]) -> list[int]:
-        """Each partition keeps what it has room for, and those that are short share the rest."""
-        ranks, partitions, columns = self.layout.world_size, self._partitions, self._columns.lanes
-        each, more = divmod(len(turns), ranks)
-        sizes = [each + (rank < more) for rank in range(ranks)]
-        room = [sum(sizes[number::partitions]) for number in range(partitions)]
-        member, partition = divmod(self.rank, partitions)
-        kept, spare = [], []
-        for turn in turns:
-            if not room[home := turn % partitions]:
-                spare.append(turn)
-                continue
-            room[home] -= 1
-            if home == partition:
-                kept.append(turn)
-        spare.sort(key=lambda turn: turn % self.lanes)
-        kept += spare[sum(room[:partition]) :][: room[partition]]
-        kept.sort(key=lambda turn: turn % columns)
-        return sorted(kept[sum(sizes[partition::partitions][:member]) :][: sizes[self.rank]])
+        def is_past_end(count: int) -> bool:
+            if mix.stop == "first_exhausted":
+                return bool((due(count) > left).any())
+            return bool((due(count - 1) >= left).all())
+
+        amounts = due(most)
+        if (amounts > left).any() if mix.stop == "first_exhausted" else (amounts >= left).all():
+            amounts = due(bisect_left(range(1, most + 1), True, key=is_past_end))
+        again = np.maximum(amounts - left, 0)
+        return np.concatenate([amounts - again, again])[: len(self._groups)]
+
+
+def _only(shares: Shares, sources: Sequence[int]) -> Shares:
+    whole = math.fsum(shares[source] for source in sources)
+    return tuple(shares[source] / whole for source in sources)
 
 
 interleaving_dealer = lru_cache(maxsize=8)(_InterleavingDealer)

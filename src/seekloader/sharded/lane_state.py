@@ -7,7 +7,7 @@ import numpy as np
 
 from seekloader.errors import MAX_COUNT, StateError
 from seekloader.sharded.arrangement import Arrangement
-from seekloader.sharded.lanes import Front
+from seekloader.sharded.front import Front
 from seekloader.sharded.mixture import LaneMixture, SourceCounts
 from seekloader.sharded.slots import Appends
 from seekloader.sharded.windows import Anchor
@@ -18,7 +18,7 @@ Anchors = Mapping[tuple[int, int], Anchor]
 
 _NO_ANCHORS: Anchors = {}
 _KEPT_EPOCHS = 64
-_FEW_LANES = 32  # Each rank keeps track of all, so that its state always resumes on other ranks.
+FEW_LANES = 32  # Each rank keeps track of all, so that its state always resumes on other ranks.
 _PAST_ALL_SHARDS = MAX_COUNT // 4  # a slot
 _EARLIER = "Load a checkpoint from before that place."
 
@@ -65,10 +65,10 @@ class LaneState(NamedTuple):
     """The anchors when an endless stream's epoch began, for another pass over it."""
 
     @classmethod
-    def blank(cls, arrangement: Arrangement, epoch: int, mixed: bool) -> "LaneState":
+    def blank(cls, arrangement: Arrangement, front: Front, epoch: int, mixed: bool) -> "LaneState":
         lanes, sources = arrangement.lanes, len(arrangement.widths)
         counts = SourceCounts.zeros(lanes, range(lanes), sources) if mixed else None
-        return cls(arrangement, epoch, Front(lanes), epoch, 0, ((),) * sources, counts, {})
+        return cls(arrangement, epoch, front, epoch, 0, ((),) * sources, counts, {})
 
     @property
     def position(self) -> int:
@@ -76,6 +76,8 @@ class LaneState(NamedTuple):
 
     def knows(self, lane: int) -> bool:
         """Whether `taken` can be asked of it."""
+        if self.front.partial is not None:
+            return lane in self.front.partial.taken
         return self.counts is None or self.counts.has(lane % self.front.lanes)
 
     def taken(self, source: int, lane: int) -> int:
@@ -87,11 +89,17 @@ class LaneState(NamedTuple):
     def anchor(self, source: int, lane: int) -> Anchor:
         return self.anchors.get((source, lane)) or Anchor(0, lane)
 
-    def with_anchors(self, found: Iterable[tuple[tuple[int, int], Anchor]]) -> "LaneState":
-        """With the latest of `found` for each lane, of those that it has come to."""
+    def with_anchors(
+        self, found: Iterable[tuple[tuple[int, int], Anchor]], are_behind: bool = False
+    ) -> "LaneState":
+        """With the latest of `found` for each lane, of those that it has come to.
+
+        A partial front keeps all until it is whole.
+        """
         anchors: dict[tuple[int, int], Anchor] = {}
+        are_behind |= self.front.partial is not None
         for (source, lane), anchor in found:
-            if self.knows(lane) and anchor.first <= self.taken(source, lane):
+            if are_behind or (self.knows(lane) and anchor.first <= self.taken(source, lane)):
                 anchors[source, lane] = max(anchor, anchors.get((source, lane), anchor))
         return self._replace(anchors=anchors)
 
@@ -114,14 +122,17 @@ class LaneState(NamedTuple):
         Of many endless lanes it keeps only those, so that a step costs the same on any ranks.
         """
         state, lanes = self, self.front.lanes
-        kept = own if endless and lanes > _FEW_LANES else range(lanes)
+        kept = own if endless and lanes > FEW_LANES else range(lanes)
         joined = joined if joined is not None and joined.is_of(self, seed) else None
         if mixture is not None:
             state = self._replace(counts=self._counts_in(kept, mixture, seed, joined))
         known = [self.anchors, *([joined.lanes.anchors] if joined else [])]
         keys = self.arrangement.within(kept)
         found = ((key, anchors[key]) for anchors in known for key in keys if key in anchors)
-        return state.with_anchors(found)._replace(own=own)
+        # To check them would mean to count in all columns.
+        has_columns = self.front.columns is not None and self.front.is_even
+        are_behind = has_columns and not (joined and joined.lanes.front.total > self.front.total)
+        return state.with_anchors(found, are_behind)._replace(own=own)
 
     def _counts_in(
         self, lanes: Sequence[int], mixture: LaneMixture, seed: int, joined: "JoinedLanes | None"
@@ -149,7 +160,7 @@ class LaneState(NamedTuple):
 
     def _blank(self, epoch: int) -> "LaneState":
         counts = self.counts and self.counts._replace(table=np.zeros_like(self.counts.table))
-        blank = self.blank(self.arrangement, epoch, mixed=False)
+        blank = self.blank(self.arrangement, self.front.at(0), epoch, mixed=False)
         return blank._replace(counts=counts, own=self.own)
 
     def toward(

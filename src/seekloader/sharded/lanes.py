@@ -16,58 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seekloader.errors import MAX_COUNT
 from seekloader.orders.dealing import Layout
 from seekloader.orders.keys import Indices
+from seekloader.sharded.filling import by_partition, lend, lowest, turns_in
+from seekloader.sharded.front import Front, LaneEnds
 
 _SHARDS_A_RANK, _SHARDS_A_LANE = 32, 4
 _LONG_PADDING = 16  # steps
-
-
-class Front(NamedTuple):
-    """How many samples have been taken from each lane."""
-
-    lanes: int
-    total: int = 0
-    uneven: bytes | None = None
-    """The bytes of `counts`. None while the turns taken are exactly those below `total`."""
-
-    def taken(self, lane: int) -> int:
-        if self.uneven is not None:
-            return memoryview(self.uneven).cast("q")[lane]
-        return (self.total - lane - 1) // self.lanes + 1
-
-    def counts(self, among: range | None = None) -> Indices:
-        """`taken` for many lanes, by default for all. It is not to be written to."""
-        among = among or range(self.lanes)
-        if self.uneven is not None:
-            return np.frombuffer(self.uneven, np.int64)[among.start :: among.step]
-        each, more = divmod(self.total, self.lanes)
-        return each + (np.arange(among.start, self.lanes, among.step) < more)
-
-    def after(self, turns: Sequence[int]) -> "Front":
-        lanes = np.array([turn % self.lanes for turn in turns], np.int64)
-        return Front.of(self.counts() + np.bincount(lanes, minlength=self.lanes))
-
-    @classmethod
-    def of(cls, counts: Sequence[int] | Indices) -> "Front":
-        array = np.asarray(counts, np.int64)
-        even, uneven = cls(len(array), int(array.sum())), array.tobytes()
-        return even if uneven == even.counts().tobytes() else even._replace(uneven=uneven)
-
-
-class LaneEnds(dict[int, int]):
-    """The lengths of the lanes that are known to end. They are entered with `add`."""
-
-    def __init__(self, lanes: int) -> None:
-        self.limits = np.full(lanes, MAX_COUNT)
-        """By lane, for all of them."""
-        self.first_gap = MAX_COUNT
-        """The lowest turn that is known to have no sample."""
-
-    def add(self, lane: int, length: int) -> None:
-        self[lane] = self.limits[lane] = length
-        self.first_gap = min(self.first_gap, length * len(self.limits) + lane)
 
 
 class LaneStep(NamedTuple):
@@ -83,13 +38,14 @@ class LaneStep(NamedTuple):
 class LaneDealer:
     """Deals the lanes' samples to one rank.
 
-    Once a partition has run short, all ranks share the lanes that are left, so that only the
-    epoch's last step is padded. A run that `pads_apart`, over so many shards, pads a few steps
-    first unless the shards are many.
+    Once a partition has run short, its ranks take from the lanes that are left, so that only the
+    epoch's last step is padded. In a wide run they join other partitions, and otherwise all ranks
+    become one. A run that `pads_apart`, over so many shards, pads a few steps first unless the
+    shards are many.
     """
 
-    keeps_even = True
-    """Whether all lanes are equally far until one ends."""
+    looks_beyond = 0
+    """How many samples beyond a step that step may rely on."""
 
     def __init__(self, lanes: int, layout: Layout, rank: int, pads_apart: int = 0) -> None:
         self.lanes, self.layout, self.rank = lanes, layout, rank
@@ -109,31 +65,76 @@ class LaneDealer:
         few = 0 < pads_apart < layout.world_size * max(_SHARDS_A_RANK, _SHARDS_A_LANE * lanes)
         self._patient = few and not layout.drop_last
 
+    def start(self, is_wide: bool) -> Front:
+        return Front(self.lanes, is_wide=is_wide)
+
+    def stays_even(self, front: Front, lengths: LaneEnds, samples: int) -> bool:
+        """Whether `front` is even, and no lane is known to end within so many more samples."""
+        return front.uneven is None and front.total + samples <= lengths.first_gap
+
     def step(self, front: Front, lengths: LaneEnds) -> LaneStep | None:
         """The step from `front` on, or None if the epoch has no more."""
         size, ranks = self.layout.batch_size, self.layout.world_size
-        partitions, partition = self._partitions, self.rank % self._partitions
-        stop = front.total + size * ranks
-        if front.uneven is None and stop <= lengths.first_gap:
-            turns = range(front.total + (partition - front.total) % partitions, stop, partitions)
-            return LaneStep(Front(self.lanes, stop), self._even_block(turns), size)
-
-        full, counts = size * self._members, front.counts()
-        room = np.clip(lengths.limits - counts, 0, size * ranks)
-        left = room.reshape(-1, partitions).sum(0)
-        if self.apart and left[partition] < (full if self.layout.drop_last else 1):
-            return None
+        if self.stays_even(front, lengths, size * ranks):
+            return LaneStep(
+                front.at(front.total + size * ranks), self.even_turns(front.total), size
+            )
+        if self.apart:
+            return self._step_apart(front, lengths)
+        partitions, full, counts = self._partitions, size * self._members, front.counts()
+        room = np.minimum(lengths.limits - counts, size * ranks)
+        left = by_partition(room, partitions)
         if self._shares_tail and left.min() < full and not self._pads(counts):
-            # A partition has run short, so all ranks become one partition.
-            partitions, full, left = 1, size * ranks, left.sum(keepdims=True)
-            if left[0] < full and self.layout.drop_last:
+            most = min(int(left.sum()), size * ranks)
+            if most < (size * ranks if self.layout.drop_last else 1):
                 return None
-        if not (most := min(int(left.max()), full)):
+            if front.is_wide:
+                wants = Front(ranks, most).counts()
+                gains, own = self._lent(wants, counts, room, range(self.lanes))
+                return LaneStep(front.after(gains, self.layout), sorted(own), -(-most // ranks))
+            partitions, full = 1, most
+        elif not (most := min(int(left.max()), full)):
             return None
-        gains, members = _lowest(counts, room, partitions, full), ranks // partitions
-        member, partition = divmod(self.rank, partitions)
-        own = _block(counts, gains, range(partition, self.lanes, partitions), member, members)
-        return LaneStep(Front.of(counts + gains), own, -(-most // members))
+        gains, (member, first) = (
+            lowest(counts, room, partitions, full),
+            divmod(self.rank, partitions),
+        )
+        among, members = range(first, self.lanes, partitions), ranks // partitions
+        own = self._block(
+            counts[first::partitions], gains[first::partitions], among, member, members
+        )
+        return LaneStep(front.after(gains, self.layout), own, -(-most // members))
+
+    def _step_apart(self, front: Front, lengths: LaneEnds) -> LaneStep | None:
+        among, size = self.partition_lanes, self.layout.batch_size
+        full, counts = size * self._members, front.counts(among)
+        room = np.minimum(lengths.limits[among.start :: among.step] - counts, full)
+        if (most := min(int(room.sum()), full)) < (full if self.layout.drop_last else 1):
+            return None
+        gains = lowest(counts, room, 1, most)
+        own = self._block(counts, gains, among, self.rank // self._partitions, self._members)
+        after = front.at(front.total + most + full * (self._partitions - 1))
+        return LaneStep(after._replace(uneven=(counts + gains).tobytes(), among=among), own, size)
+
+    def _block(
+        self, counts: Indices, gains: Indices, among: range, member: int, members: int
+    ) -> list[int]:
+        """The turns of one of the `members` that divide the gains of some lanes evenly."""
+        each, more = divmod(int(gains.sum()), members)
+        places = range(*(n * each + min(n, more) for n in (member, member + 1)))
+        return sorted(turns_in(counts, gains, among, places, self.lanes))
+
+    def _lent(
+        self, wants: Indices, counts: Indices, room: Indices, lanes: range
+    ) -> tuple[Indices, list[int]]:
+        """The gains of some `lanes` from which each rank `wants` so many, and this rank's turns."""
+        partitions, own = self._partitions, list[int]()
+        given, portions = lend(wants, by_partition(room, partitions), self.rank)
+        gains = lowest(counts, room, partitions, given)
+        for first, places in portions:
+            part = slice(first, None, partitions)
+            own += turns_in(counts[part], gains[part], lanes[part], places, self.lanes)
+        return gains, own
 
     def _pads(self, counts: Indices) -> bool:
         """Whether a partition that has run short is still to pad its batches."""
@@ -148,8 +149,13 @@ class LaneDealer:
             step = self.step(front, lengths)
             return None if step is None else step.after
         counts = front.counts()
-        gains = _lowest(counts, np.clip(lengths.limits - counts, 0, most), 1, most)
-        return Front.of(counts + gains) if gains.any() else None
+        gains = lowest(counts, np.minimum(lengths.limits - counts, most), 1, most)
+        if not gains.any():
+            return None
+        if (among := front.among) is None:
+            return front.after(gains, self.layout)
+        own = (counts + gains)[among.start :: among.step]
+        return front._replace(total=front.total + int(gains.sum()), uneven=own.tobytes())
 
     def relies_on(self, front: Front, lengths: LaneEnds) -> Front:
         """How far the lanes must reach for the step to `front` to stand."""
@@ -169,6 +175,10 @@ class LaneDealer:
             and each * (n + 1) + min(more, n + 1) > start
         )
 
+    @cached_property
+    def reported_lanes(self) -> tuple[int, ...]:
+        return tuple(lane for lane in self.own_lanes if self.reporter(lane) == self.rank)
+
     def reporter(self, lane: int) -> int:
         """The one rank that tells the others how long `lane` is. It is among its own."""
         n, partition = divmod(lane, self._partitions)
@@ -179,8 +189,10 @@ class LaneDealer:
         place, partition = divmod(lane, self._partitions)
         return (place + partition - self.rank % self._partitions + source) % workers
 
-    def _even_block(self, turns: range) -> Sequence[int]:
-        """`_block` for a range of a partition's turns, in a time that does not grow with it."""
+    def even_turns(self, start: int) -> Sequence[int]:
+        """`_block` for a step from an even front, in a time that does not grow with the ranks."""
+        stop = start + self.layout.batch_size * self.layout.world_size
+        turns = range(start + (self.rank - start) % self._partitions, stop, self._partitions)
         if self._members == 1:
             return turns
         count, first = len(self.partition_lanes), turns.start % self.lanes // self._partitions
@@ -199,37 +211,3 @@ class LaneDealer:
                 : size - len(own)
             ]
         return sorted(own)
-
-
-def _lowest(counts: Indices, room: Indices, partitions: int, most: int) -> Indices:
-    """How many of its partition's `most` lowest turns each lane has, if it has `room` for more.
-
-    The lanes fill up to one level, as with water, and the first of them get what is left over.
-    """
-    counts, room = counts.reshape(-1, partitions), room.reshape(-1, partitions)
-
-    def below(level: Indices) -> Indices:
-        gains: Indices = np.minimum(np.maximum(level - counts, 0), room)
-        return gains
-
-    going = room > 0
-    top = (counts * going).max(0)
-    level = np.where(going, counts, top).min(0) + most // np.maximum(going.sum(0), 1)
-    top += most // np.maximum((room >= most).sum(0), 1) + 1  # The level need be no higher.
-    for bit in reversed(range(int(((top - level) * going.any(0)).max()).bit_length())):
-        level += (below(level + 2**bit).sum(0) <= most) * 2**bit
-    gains = below(level)
-    more = below(level + 1) - gains
-    gains += more * (more.cumsum(0) <= most - gains.sum(0))
-    return gains.ravel()
-
-
-def _block(counts: Indices, gains: Indices, among: range, member: int, members: int) -> list[int]:
-    """With the turns laid out lane after lane, a rank shares few lanes with its neighbours."""
-    stops = gains[among.start :: among.step].cumsum()
-    each, more = divmod(int(stops[-1]), members)
-    places = np.arange(each + (member < more)) + member * each + min(member, more)
-    numbers = stops.searchsorted(places, "right")
-    lanes = among.start + numbers * among.step
-    indices = counts[lanes] + gains[lanes] + places - stops[numbers]
-    return sorted((indices * len(counts) + lanes).tolist())

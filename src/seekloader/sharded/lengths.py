@@ -5,8 +5,9 @@ same steps, and end together. There are three ways to know, each dearer than the
 
 1. Every half window there is a *milestone*, with a counter in the store. Each rank adds itself once
    its lanes reach that far, so that one request tells of all lanes, however many ranks there are.
-2. Each rank also posts the lengths of its lanes. These are read once a lane has ended, or if a
-   counter is long in filling.
+   Once lanes have ended, a wide run goes on so, with `Targets`.
+2. Each rank also posts the lengths of its lanes. These are read where no counter tells, or if one
+   is long in filling.
 3. What a rank is not told, it finds out by reading the lane itself.
 
 The timers here only choose among these ways to the same answer.
@@ -14,18 +15,21 @@ The timers here only choose among these ways to the same answer.
 
 import json
 import time
-import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from seekloader.errors import MAX_COUNT
+from seekloader.orders.keys import Indices
 from seekloader.ranks.store import SharedKeys
+from seekloader.sharded.columns import Columns
+from seekloader.sharded.front import Front, LaneEnds
 from seekloader.sharded.lane_state import LaneState
-from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds
-from seekloader.sharded.pass_store import LOOK, PassStore, other_samples
+from seekloader.sharded.lanes import LaneDealer
+from seekloader.sharded.milestones import ENDS_BEFORE, Milestones, Targets
+from seekloader.sharded.pass_store import LOOK, PassStore, other_samples, read_all
 
 Doing = Literal["reading", "training", "gone"]
 
@@ -36,73 +40,11 @@ One that is reading will have news when it is done. One that has gone back to it
 waiting there for this rank. One that is silent may never come, if this pass is a look at the data:
 to stand in for it is cheap at an epoch's start, but elsewhere may replay a lane.
 """
-_ENDS_BEFORE = 2**32  # what a rank adds to a counter if one of its lanes does not reach so far
+_SOON_COUNTED = 2**17  # turns of a mixture, for which no rank is worth waiting
 
 
-class _Milestones:
-    """The counters. Milestone 0 is the `opening`, and milestone n is at n times `stride` turns."""
-
-    def __init__(self, rank: int, start: int, opening: int, stride: int) -> None:
-        self._rank, self._opening, self._stride = rank, opening, stride
-        self._next = start // stride + 1  # the first that this rank has yet to add itself to
-        self._wanted = 0
-        self._claim, self._token = "", uuid.uuid4().hex[:8]
-        self._at_opening: bool | None = None  # whether it has said that its lanes reach it
-
-    def turn_after(self, turn: int) -> int:
-        """That of the first milestone that `turn` is not beyond."""
-        return self._opening if turn <= self._opening else turn + -turn % self._stride
-
-    def want(self, turn: int) -> None:
-        self._wanted = max(self._wanted, self.turn_after(turn))
-
-    def count(self, keys: SharedKeys, turn: int) -> int:
-        return keys.count(self._key(self.turn_after(turn)))
-
-    def has_news(self, reached: int, end: int, is_look: bool) -> bool:
-        """This rank's lanes that go on have the turns below `reached`. One lacks turn `end`."""
-        if self._at_opening is None and (reached >= self._opening or end < self._opening):
-            return True
-        return not is_look and self._last(reached, end) >= self._next
-
-    def add(self, keys: SharedKeys, reached: int, end: int, is_look: bool) -> None:
-        if self._at_opening is None and end < self._opening:
-            self._at_opening = False
-            keys.add(self._key(self._opening), _ENDS_BEFORE)
-        elif self._at_opening is None and reached >= self._opening:
-            self._at_opening = True
-            keys.attend(self._key(self._opening))
-        while not is_look and (last := self._last(reached, end)) >= self._next:
-            # Processes that share a data rank, and a pass that is planned anew, must count once.
-            own = f"{last} {self._token}"
-            key = f"{self._stride}/rank {self._rank}"
-            self._claim, before = (
-                keys.store.compare_set(key, self._claim, own).decode(),
-                self._claim,
-            )
-            if self._claim == own:
-                for turn in range(self._next * self._stride, last * self._stride + 1, self._stride):
-                    if turn > self._opening:
-                        keys.add(self._key(turn), 1 if turn <= end else _ENDS_BEFORE)
-            elif self._claim == before:  # The store lacks the key: it is that of a new start.
-                self._claim = ""
-                continue
-            self._next = max(self._next, int(self._claim.split()[0]) + 1)
-
-    def withdraw(self, keys: SharedKeys) -> None:
-        """The pass was a look, and the next with its keys may be over another stream."""
-        if self._at_opening:
-            self._at_opening = False
-            keys.attend(self._key(self._opening), here=False)
-
-    def _last(self, reached: int, end: int) -> int:
-        """The last milestone to answer for now. Lanes may be known to go on for very long."""
-        wanted = self._wanted // self._stride + 1
-        is_up_to_end = reached // self._stride >= end // self._stride
-        return wanted if is_up_to_end else min(reached // self._stride, wanted)
-
-    def _key(self, turn: int) -> str:
-        return f"{self._stride}/{'opening ' * (turn == self._opening)}{turn}"
+def pause(waited: float) -> None:
+    time.sleep(min(1e-4 + waited / 20, 0.05))
 
 
 class LaneLengths:
@@ -111,19 +53,27 @@ class LaneLengths:
     Args:
         store: None if the ranks cannot talk.
         held: The samples in one window of every lane.
+        depth: The steps that are planned ahead. None if the others may not be at this place.
     """
 
     def __init__(
-        self, dealer: LaneDealer, state: LaneState, store: PassStore | None, held: int
+        self,
+        dealer: LaneDealer,
+        state: LaneState,
+        store: PassStore | None,
+        held: int,
+        depth: int | None,
     ) -> None:
         front = state.front
-        self._dealer, self._store, self._start = dealer, store, front
+        self._dealer, self._store, self._start, self._state = dealer, store, front, state
         self.ended = LaneEnds(front.lanes)
-        self._known = front.counts().copy()  # the samples that each lane is known to have
-        self._sure = 0  # No lane ends below this turn.
+        # The samples that each lane is known to have, or MAX_COUNT if it is among those.
+        self._known = np.zeros(front.lanes, np.int64)
+        self._sure = front.total  # No lane of an even front ends below this turn.
         self._planned = front  # the furthest that the lanes have been said to reach
+        self._lags = True  # whether `_known` may be behind that
         partition = dealer.partition_lanes
-        self._reported = [lane for lane in dealer.own_lanes if dealer.reporter(lane) == dealer.rank]
+        self._reported = dealer.reported_lanes
         own = partition if len(partition) == 1 else self._reported
         self.followed = set(dealer.counted_lanes if store is None else own)
         """The lanes that this rank reads whether or not it is dealt samples of them."""
@@ -137,56 +87,79 @@ class LaneLengths:
         self._said: dict[int, int] = {}
         self._said_to_end: set[int] = set()
 
-        self._milestones = _Milestones(
-            dealer.rank, front.total, self._opening, max(held // 2, step)
-        )
-        self._may_count = dealer.keeps_even and not dealer.apart
-        self._counts = store is not None and self._may_count and front.uneven is None
+        stride = max(held // 2, step)
+        self._milestones = Milestones(dealer.rank, front.total, self._opening, stride)
+        self._may_count = store is not None and depth is not None and not dealer.apart
+        self._counts = self._may_count and front.is_even
+        self._targets: Targets | None = None
+        if self._may_count and front.is_wide:
+            self._targets = Targets(dealer, stride, state.arrangement.windows[0], depth or 0)
+        self._awaits_targets = True
+        self._gaps = -1, MAX_COUNT, MAX_COUNT  # a horizon, and `_first_gaps` as of that
         self._counted = 0  # the turn of the latest milestone that all ranks have reached
         self._reads_posts = not self._counts
 
         self._has_news = True
+        self._last_even = 0, list[int]()  # a total and the counts at that, for `_learn_columns`
         self._posted: tuple[Doing, bool] = "training", True
         self._doing: dict[int, str | None] = {}
         self._given_up: set[int] = set()
         # So a resume hands its first batch over before it has replayed the lanes of later ones.
+        followed = front.counts() if store is None else {n: front.taken(n) for n in self.followed}
         for lane in self.followed:
             anchor = state.anchor(0, lane)
-            self.learn(lane, anchor.first + anchor.seen, ended=False)
+            self.learn(lane, max(anchor.first + anchor.seen, int(followed[lane])), ended=False)
 
     def learn(self, lane: int, known: int, ended: bool) -> None:
         if lane in self.ended or lane not in self._dealer.counted_lanes:
             return
         if ended:
-            # `seek` goes on in a shard that has shrunk.
-            length = max(known, self._start.taken(lane))
-            if length < self._planned.taken(lane):
-                raise other_samples(lane)
-            self.ended.add(lane, length)
-            self._known[lane], self._sure = length, 0
+            if known < (planned := self._planned.taken(lane)):
+                known = self._start.taken(lane)  # `seek` goes on in a shard that has shrunk.
+                if known < planned:
+                    raise other_samples(lane)
+            self.ended.add(lane, known)
+            self._known[lane], self._sure = MAX_COUNT, 0
         elif known > self._count(lane):
             self._known[lane] = known
         else:
             return
         self._has_news |= lane in self.followed
 
+    def prepare(self, front: Front, samples: int) -> None:
+        """Before so many are dealt from `front`, which takes all lanes' counts if one ends."""
+        may_lack = self._lags and front.columns is not None and self.ended
+        if may_lack and not self._dealer.stays_even(front, self.ended, samples):
+            self._catch_up()
+
     def reach(self, front: Front) -> bool:
         """Whether all lanes are known to reach `front`. If so, a step will rely on that."""
         self._milestones.want(front.total)
-        is_even = front.uneven is None
-        if not (is_even and front.total <= max(self._counted, self._sure)) and (
-            (is_even and not self._reads_posts) or self._unsure(front)
+        if not (front.is_even and front.total <= max(self._counted, self._sure)) and (
+            (front.is_even and not self._reads_posts) or self._unsure(front).size
         ):
             return False
         self._planned = front
         return True
 
+    def note_step(self, before: Front, after: Front) -> None:
+        """All ranks plan this step."""
+        if self._targets is not None and not before.is_even and before.total > self._opening:
+            self._targets.note_step(before, after)
+
     def rounded(self, lane: int, count: int) -> int:
         """How far to read a lane so that the others learn that it has `count` samples."""
-        if not self._counts:
+        if not self._counts or self._start.columns is not None:
             return count
-        turn = self._milestones.turn_after(count * self._dealer.lanes)
-        return Front(self._dealer.lanes, turn).taken(lane)
+        return self._start.at(self._milestones.turn_after(count * self._dealer.lanes)).taken(lane)
+
+    def due(self, front: Front, steps: int) -> dict[int, int]:
+        """Likewise for lanes that keep no one pace, if so many `steps` may follow `front`."""
+        if self._counts and front.is_even and front.columns is not None:
+            layout = self._dealer.layout
+            turn = front.total + steps * layout.batch_size * layout.world_size
+            return self._short_of(front.at(self._milestones.turn_after(turn)))
+        return self._lacking(self._targets.due()) if self._targets is not None else {}
 
     def must_read(self, reach: Mapping[int, int]) -> bool:
         """Whether to `reach` so far in some lanes will bring news of one that this rank reports."""
@@ -195,82 +168,132 @@ class LaneLengths:
 
     def to_read(self, front: Front, waited: float) -> dict[int, int]:
         """The lanes to read now, and how far. If there are none, it pauses for a moment."""
-        if self._reads_posts:
-            lanes = self._stand_in_for(self._unsure(front), waited)
-        else:
-            front = Front(front.lanes, self._milestones.turn_after(front.total))
-            lanes = self._short(self._reported, front)
-        if not lanes:
-            time.sleep(min(1e-4 + waited / 20, 0.05))
-        return {lane: front.taken(lane) for lane in lanes}
+        if not self._reads_posts:
+            found = self._short_of(front.at(self._milestones.turn_after(front.total)))
+        elif not (found := self.due(front, 0) if self._targets and not self._counts else {}):
+            lanes = self._stand_in_for(self._to_ask_about(front), waited)
+            found = {lane: front.taken(lane) for lane in lanes}
+        if not found:
+            pause(waited)
+        return found
 
     # Telling.
 
     def post(self, state: LaneState, doing: Doing = "training") -> None:
         """Tell what is known of the lanes that this rank reports, if there is any news."""
+        self._state, front = state, state.front
         if self._store is None or not self._reported:
             return
-        is_look, lanes = state.front.total <= self._look, self._dealer.lanes
-        going_on = (lane for lane in self._reported if lane not in self.ended)
-        ending = (lane for lane in self._reported if lane in self.ended)
-        reached = min((self._count(lane) * lanes + lane for lane in going_on), default=MAX_COUNT)
-        end = min((self.ended[lane] * lanes + lane for lane in ending), default=MAX_COUNT)
-        counts = state.front.uneven is None and self._may_count
-        adds = counts and self._milestones.has_news(reached, end, is_look)
+        is_look, targets = front.total <= self._look, self._targets
+        gaps = self._first_gaps(front) if front.is_even and self._may_count else None
+        adds = gaps is not None and self._milestones.has_news(*gaps, is_look)
+        meets = targets is not None and targets.has_news(self._known)
         before, self._posted = self._posted, (doing, is_look)
-        if not (adds or self._has_news or self._posted != before):
+        if not (adds or meets or self._has_news or self._posted != before):
             return
         rows = [
             [lane, self._count(lane), lane in self.ended]
             for lane in (() if is_look and doing == "gone" else self._reported)
         ]
-        self._has_news = False
+        if front.columns is not None and front.is_even:
+            self._last_even = front.total, [*map(front.taken, self._reported)]
+        post, self._has_news = json.dumps([doing, is_look, rows, *self._last_even]), False
         with suppress(RuntimeError):  # The process that served the store may have ended.
             if (keys := self._store.keys()) is not None:
-                keys.store.set(str(self._dealer.rank), json.dumps([doing, is_look, rows]))
-                if adds:
-                    self._milestones.add(keys, reached, end, is_look)
+                keys.store.set(str(self._dealer.rank), post)
+                if adds and gaps is not None:
+                    self._milestones.add(keys, *gaps, is_look)
+                if meets and targets is not None:
+                    targets.add(keys, self._known, self.ended)
                 if is_look and doing == "gone":
                     self._milestones.withdraw(keys)
                 if change := (doing == "reading") - (before[0] == "reading"):
                     keys.add("reading", change)
 
+    def _first_gaps(self, front: Front) -> tuple[int, int]:
+        """The first turn that the reported lanes may lack: of those that go on, and that end."""
+        if self._has_news or self._gaps[0] != self._milestones.horizon:
+            horizon, gaps = self._milestones.horizon, [MAX_COUNT, MAX_COUNT]
+            for lane in self._reported:
+                ends, turn = lane in self.ended, front.turn_of(lane, self._count(lane), horizon)
+                gaps[ends] = min(gaps[ends], turn)
+            self._gaps = horizon, gaps[False], gaps[True]
+        return self._gaps[1:]
+
     # Asking.
 
     def enquire(self, front: Front, waited: float) -> None:
         """Ask the store whether the lanes reach `front`, for which this rank has `waited`."""
-        self._counts &= front.uneven is None
+        self._counts &= front.is_even
         if self._counts:
             self._ask_counter(front.total, waited)
+        elif self._targets is not None:
+            self._ask_targets(self._targets, waited)
         self._reads_posts |= not self._counts
         if self._reads_posts:
-            self._read_posts(self._unsure(front))
+            self._read_posts(self._to_ask_about(front))
+
+    def _keys(self) -> SharedKeys | None:
+        return None if self._store is None else self._store.keys()
 
     def _ask_counter(self, turn: int, waited: float) -> None:
-        assert self._store is not None
-        patience = 0 if self._given_up else PATIENCE["training" if self._counted else self._silent]
         try:
-            keys = self._store.keys()
-            count = _ENDS_BEFORE if keys is None else self._milestones.count(keys, turn)
+            keys = self._keys()
+            count = ENDS_BEFORE if keys is None else self._milestones.count(keys, turn)
             if count == self._dealer.reporters:
                 self._counted, self._reads_posts = self._milestones.turn_after(turn), False
-            elif count >= _ENDS_BEFORE:  # In the opening, that may have been a look's word.
+                self._lags = True
+            elif count >= ENDS_BEFORE:  # In the opening, that may have been a look's word.
                 self._counts, self._reads_posts = turn <= self._opening, True
-            elif keys is not None and waited >= patience and not self._reads_posts:
-                self._reads_posts = waited >= PATIENCE["reading"] or not keys.count("reading")
+            elif keys is not None and not self._reads_posts:
+                self._reads_posts = self._is_overdue(keys, waited, self._counted > 0)
         except RuntimeError:
             self._counts = False
+
+    def _ask_targets(self, targets: Targets, waited: float) -> None:
+        try:
+            keys = self._keys()
+            met = None if keys is None else targets.met(keys)
+            if met is None and self._awaits_targets:
+                self._awaits_targets = keys is not None and not self._is_overdue(keys, waited, True)
+        except RuntimeError:
+            met = self._targets = None
+        if met is not None:
+            for lane, length in met.ends:
+                self.learn(lane, length, ended=True)
+            np.maximum(self._known, met.counts, out=self._known)
+            self._awaits_targets = True
+
+    def _is_overdue(self, keys: SharedKeys, waited: float, have_met: bool) -> bool:
+        """Whether to wait no longer for a counter."""
+        patience = 0 if self._given_up else PATIENCE["training" if have_met else self._silent]
+        return waited >= patience and (waited >= PATIENCE["reading"] or not keys.count("reading"))
+
+    def _to_ask_about(self, front: Front) -> list[int]:
+        """The unsure lanes, but for those of which a target is soon to tell."""
+        lanes = self._unsure(front)
+        if self._targets is not None and self._awaits_targets and not front.is_even:
+            lanes = self._targets.uncovered(lanes, front)
+        listed: list[int] = lanes.tolist()
+        return listed
+
+    def _posts_of(self, ranks: list[int]) -> list[Any]:
+        keys = self._keys() if ranks else None
+        posts = [None] * len(ranks) if keys is None else read_all(keys, [*map(str, ranks)])
+        parsed: list[Any] = json.loads(f"[{','.join(post or 'null' for post in posts)}]")
+        return parsed
 
     def _read_posts(self, lanes: Iterable[int]) -> None:
         ranks = sorted({self._dealer.reporter(lane) for lane in lanes if lane not in self.followed})
         try:
-            keys = self._store.keys() if self._store is not None and ranks else None
-            posts = [None] * len(ranks) if keys is None else _read_all(keys, [*map(str, ranks)])
+            posts = self._posts_of(ranks)
         except RuntimeError:
             self._doing |= dict.fromkeys(ranks, "gone")
             return
+        if ranks and self._planned.columns is not None:
+            self._planned.counts()  # For `learn`. It is far quicker for all lanes at once.
         for rank, post in zip(ranks, posts, strict=True):
-            doing, is_look, rows = (None, True, ()) if post is None else json.loads(post)
+            doing, is_look, rows, *_ = post or (None, True, ())
             if self._doing.get(rank) is None and doing is not None:
                 self._given_up.discard(rank)
             self._doing[rank] = doing
@@ -282,6 +305,27 @@ class LaneLengths:
                 self._said[lane] = count
                 if ends and count < self._opening:
                     self._said_to_end.add(lane)
+
+    def _catch_up(self) -> None:
+        """Enter what the lanes are known to have from the steps that have been planned."""
+        front, self._lags = self._planned, False
+        if front.columns is not None and front.is_even and front.total > _SOON_COUNTED:
+            with suppress(RuntimeError):  # The process that served the store has ended.
+                self._learn_columns(front.columns)
+        np.maximum(self._known, front.counts(), out=self._known)
+
+    def _learn_columns(self, columns: Columns) -> None:
+        """To count in the other ranks' columns would take a time that grows with the run."""
+        self.post(self._state)
+        ranks = sorted({*map(self._dealer.reporter, range(columns.count))} - {self._dealer.rank})
+        if not ranks or (keys := self._keys()) is None:
+            return
+        names, since = [*map(str, ranks)], time.monotonic()
+        patience = 0 if self._given_up else PATIENCE[self._silent]
+        while not keys.store.check(names) and (waited := time.monotonic() - since) < patience:
+            pause(waited)
+        for _, _, rows, total, taken in filter(None, self._posts_of(ranks)):
+            columns.learn(total, {row[0]: count for row, count in zip(rows, taken, strict=False)})
 
     def _stand_in_for(self, lanes: list[int], waited: float) -> list[int]:
         """Those of the unsure `lanes` that this rank is to read itself."""
@@ -303,27 +347,25 @@ class LaneLengths:
 
     def _count(self, lane: int) -> int:
         """How many samples it is known to have."""
-        return int(self._known[lane])
+        return self.ended[lane] if lane in self.ended else int(self._known[lane])
 
-    def _short(self, lanes: Iterable[int], front: Front) -> list[int]:
-        return [n for n in lanes if n not in self.ended and self._count(n) < front.taken(n)]
+    def _lacking(self, counts: Mapping[int, int]) -> dict[int, int]:
+        return {lane: count for lane, count in counts.items() if self._known[lane] < count}
 
-    def _unsure(self, front: Front) -> list[int]:
+    def _short_of(self, front: Front) -> dict[int, int]:
+        return self._lacking({lane: front.taken(lane) for lane in self._reported})
+
+    def _unsure(self, front: Front) -> Indices:
         """The lanes that may not reach `front`. It goes through all of them."""
+        if self._lags:
+            self._catch_up()
         among = self._dealer.counted_lanes
-        counted = slice(among.start, None, among.step)
-        known = np.where(self.ended.limits[counted] < MAX_COUNT, MAX_COUNT, self._known[counted])
-        least = int(known.argmin())
-        self._sure = int(known[least]) * front.lanes + among[least]
-        lanes = [among[n] for n in np.flatnonzero(known < front.counts(among)).tolist()]
-        # A step of uneven lanes may rely on one sample beyond it.
-        if front.total <= self._opening + (not self._dealer.keeps_even):
-            return [lane for lane in lanes if self._said.get(lane, 0) < front.taken(lane)]
+        known = self._known[among.start :: among.step]
+        if front.is_even and front.columns is None:
+            least = int(known.argmin())
+            self._sure = int(known[least]) * front.lanes + among[least]
+        lanes: Indices = among.start + np.flatnonzero(known < front.counts(among)) * among.step
+        if front.total <= self._opening + self._dealer.looks_beyond:
+            is_unsure = [self._said.get(lane, 0) < front.taken(lane) for lane in lanes.tolist()]
+            lanes = lanes[np.array(is_unsure, bool)]
         return lanes
-
-
-def _read_all(keys: SharedKeys, names: list[str]) -> list[str | None]:
-    """In two requests, unless some are missing."""
-    if keys.store.check(names):
-        return [value.decode() for value in keys.store.multi_get(names)]
-    return [keys.read(name) for name in names]

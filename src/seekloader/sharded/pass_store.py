@@ -35,6 +35,13 @@ def check_same_start(digest: int, other: int) -> None:
         )
 
 
+def read_all(keys: SharedKeys, names: list[str]) -> list[str | None]:
+    """In two requests, unless some are missing."""
+    if keys.store.check(names):
+        return [value.decode() for value in keys.store.multi_get(names)]
+    return [keys.read(name) for name in names]
+
+
 class _Passes:
     """One process's passes of one name."""
 

@@ -12,12 +12,14 @@ from torch.utils.data import default_collate, default_convert
 
 from seekloader.orders.dealing import Layout, Step
 from seekloader.seeding.rng import Borrowed, Seeder
+from seekloader.sharded import routes
 from seekloader.sharded.cursor import LaneCursor, LanesAndWeights
 from seekloader.sharded.faults import CrashSearch, Fault
 from seekloader.sharded.lane_state import LaneState
 from seekloader.sharded.lanes import LaneDealer
 from seekloader.sharded.lengths import LaneLengths
 from seekloader.sharded.mixture import LaneMixture, WeightSchedule
+from seekloader.sharded.pass_store import PassStore
 from seekloader.sharded.planner import StepPlanner, StepSamples
 from seekloader.sharded.reader import LaneSettings, RequestQueue, transforms_of
 from seekloader.sharded.stream import ShardedStream
@@ -102,14 +104,32 @@ class ShardedPass(Pass):
         )
         seeds = (seed, 0 if options.persistent_workers else epoch, dealer.rank)
         queue = RequestQueue(run.executor, self._reader_options, cursor.reader, seeds, settings)
-        store, lengths = cursor.store_for(dealer, lanes), None
-        if not cursor.stream.endless:
-            shards, window = len(cursor.stream._sources[0].shards), lanes.arrangement.windows[0]
-            lengths = LaneLengths(dealer, lanes, store, window * min(shards, dealer.lanes))
-        planner = StepPlanner(
-            *(lanes, dealer, queue, lengths, store),
-            *(self._mixture_from, partial(self._spend, lanes), seed, run.settings.checks),
-        )
+        store, ended = cursor.store_for(dealer, lanes), dict[int, int]()
+
+        def planner_from(
+            state: LaneState, dealer: LaneDealer, store: PassStore | None, depth: int | None
+        ) -> StepPlanner:
+            lengths = None
+            if not cursor.stream.endless:
+                shards, window = len(cursor.stream._sources[0].shards), state.arrangement.windows[0]
+                held = window * min(shards, dealer.lanes)
+                lengths = LaneLengths(dealer, state, store, held, depth)
+                for lane, length in ended.items():
+                    lengths.learn(lane, length, ended=True)
+            return StepPlanner(
+                *(state, dealer, queue, lengths, store),
+                *(self._mixture_from, partial(self._spend, state), seed, run.settings.checks),
+            )
+
+        if (route := lanes.front.route) is not None:
+            lanes = routes.exchanged(lanes, dealer, told := None if dealer.apart else store)
+            if lanes.front.partial is not None:
+                dealer_for = partial(cursor.stream._dealer, lanes.arrangement, rank=0)
+                together = cursor.dealer(lanes, dealer.layout._replace(tail="pad"))
+                start = lanes._replace(front=lanes.front.at(route.since))
+                planner = planner_from(start, together, told, None)
+                lanes, ended = routes.retraced(lanes, planner, dealer_for), planner.ended
+        planner = planner_from(lanes, dealer, store, queue.depth)
         self._planner = weakref.ref(planner)
         seeder = options.seeder(seed, lanes.origin, f"collate {dealer.rank}")
         return self._offers(

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from seekloader.orders.keys import Indices
 from seekloader.sharded.faults import Fault
+from seekloader.sharded.front import Front, LaneEnds
 from seekloader.sharded.lane_state import LaneState
-from seekloader.sharded.lanes import Front, LaneDealer, LaneEnds, LaneStep
+from seekloader.sharded.lanes import LaneDealer, LaneStep
 from seekloader.sharded.lengths import LaneLengths
 from seekloader.sharded.mixture import LaneMixture
 from seekloader.sharded.pass_store import PassStore, check_same_start
@@ -68,7 +69,7 @@ class StepPlanner:
         """Whether `read` has been seen to draw from the global generators."""
         self._store, self._spend = store, spend
         self._dealer, self._requests, self._lengths = dealer, requests, lengths
-        self._ended = LaneEnds(dealer.lanes) if lengths is None else lengths.ended
+        self.ended = LaneEnds(dealer.lanes) if lengths is None else lengths.ended
         self._mixture_from, self._mixture, self._seed = mixture, mixture(state), seed
         self._digests: dict[int, int] | None = {} if checks else None
         # Whether other ranks may read this rank's lanes, and not just parts of its shards.
@@ -77,11 +78,17 @@ class StepPlanner:
         self._sent: deque[_Sent] = deque()
         self._next: LaneStep | None = None  # the step after those sent, if it is known
 
-    def pass_over(self, position: int) -> bool:
-        """Go on to `position` with nothing transformed, and say whether the epoch has it."""
+    def pass_over(self, position: int, dealer: LaneDealer | None = None) -> bool:
+        """Go on to `position` with nothing transformed, and say whether the epoch has it.
+
+        `dealer` has the layout to do it in, if that is not this rank's.
+        """
+        dealer = dealer or self._dealer
+        step = dealer.layout.batch_size * dealer.layout.world_size
         while (left := position - self.state.position) > 0:
             assert self._lengths is not None  # An endless stream gets there by arithmetic.
-            front = self._dealer.passed(self.state.front, self._ended, left)
+            self._lengths.prepare(self.state.front, min(left, step))
+            front = dealer.passed(self.state.front, self.ended, left)
             if front is None:
                 return False
             if self._is_sure(front, wait=True):
@@ -99,6 +106,11 @@ class StepPlanner:
             if not self._sent:
                 return
             yield self._receive(self._sent.popleft())
+
+    def rest(self) -> None:
+        """Another planner goes on from here."""
+        if self._lengths is not None:
+            self._lengths.post(self.state)
 
     def close(self) -> None:
         if self._lengths is not None:
@@ -119,22 +131,28 @@ class StepPlanner:
             sent.append(self._send(before, step, last=self._next is None))
 
     def _step_from(self, front: Front) -> LaneStep | None:
+        if (lengths := self._lengths) is None:
+            return self._dealer.step(front, self.ended)
+        layout = self._dealer.layout
         while True:
-            step = self._dealer.step(front, self._ended)
-            if step is None or self._is_sure(step.after, wait=not self._sent):
+            lengths.prepare(front, layout.batch_size * layout.world_size)
+            if (step := self._dealer.step(front, self.ended)) is None:
+                return None
+            if self._is_sure(step.after, wait=not self._sent):
+                lengths.note_step(front, step.after)
                 return step
 
     def _is_sure(self, front: Front, wait: bool) -> bool:
         """Whether the lanes reach `front`. If not, one has been found to end: plan again."""
-        if (lengths := self._lengths) is None:
-            return True
+        lengths = self._lengths
+        assert lengths is not None
         if lengths.reach(front := self._dealer.relies_on(front, lengths.ended)):
             return True
         ended, since = len(lengths.ended), time.monotonic()
         while True:
             lengths.post(self.state)
             lengths.enquire(front, time.monotonic() - since)
-            if len(lengths.ended) > ended:
+            if len(lengths.ended) > ended and (front.is_even or lengths.ended.lack(front)):
                 return False
             if lengths.reach(front):
                 return True
@@ -157,8 +175,9 @@ class StepPlanner:
         for source, lane, index in turns:
             wanted[source, lane].append(index)
         followed = () if self._lengths is None else self._lengths.followed
+        due = self._lengths.due(step.after, self._requests.depth + 1) if self._lengths else {}
         for lane in followed:
-            if after.taken(0, lane) > before.taken(0, lane):
+            if lane in due or after.taken(0, lane) > before.taken(0, lane):
                 wanted.setdefault((0, lane), [])
         if self._requests.is_concurrent and not self._begun:  # Threads open them all meanwhile.
             shares = self._mixture.shares_at(before.front.total) if self._mixture else (1,)
@@ -171,7 +190,7 @@ class StepPlanner:
             if self._lengths is not None and lane in followed:
                 # Far enough for the reply to let the steps in flight by then be planned.
                 ahead = (stop - before.taken(source, lane)) * (self._requests.depth + 1)
-                reach = self._lengths.rounded(lane, stop + ahead)
+                reach = max(self._lengths.rounded(lane, stop + ahead), due.get(lane, 0))
             asks.append(self._ask(source, lane, stop, indices, reach))
         return _Sent(step, after, last, turns, self._submit(asks))
 
@@ -186,6 +205,7 @@ class StepPlanner:
                 self.state = self.state._replace(
                     anchors={**self.state.anchors, (source, lane): anchor}
                 )
+        floor = max(floor, anchor.first)  # It is behind while a route is retraced.
         return LaneRequest(source, lane, anchor, floor, stop, indices, reach)
 
     def _submit(self, asks: list[LaneRequest]) -> list[LaneRequest]:

@@ -3,7 +3,7 @@
 `extra` holds what all ranks know, and each entry of `ranks` holds the anchors of the lanes that one
 rank reads. With tail="exact", ranks may stand *apart*, so each saves its own place. A partition
 then goes on from that of its rank which is furthest behind, and leaves out the turns that the
-others have had since.
+others have had since. A wide run's front is in the entries too: see `routes.py`.
 """
 
 from collections import defaultdict
@@ -14,10 +14,11 @@ from zlib import crc32
 import numpy as np
 
 from seekloader.errors import START_OVER, StateError
-from seekloader.orders.keys import Indices
+from seekloader.sharded import saved_fronts
 from seekloader.sharded.arrangement import MAX_LANES, Arrangement
+from seekloader.sharded.front import Front
 from seekloader.sharded.lane_state import Anchors, JoinedLanes, LaneState, PastStep
-from seekloader.sharded.lanes import Front, LaneDealer
+from seekloader.sharded.lanes import LaneDealer
 from seekloader.sharded.mixture import SourceCounts
 from seekloader.sharded.shards import Traits, check_order
 from seekloader.sharded.slots import ShardOrder
@@ -60,9 +61,11 @@ def identity_of(stream: ShardedStream, arrangement: Arrangement) -> Identity:
 
 
 def shared_part(lanes: LaneState, apart: bool, weights: Any, stream: ShardedStream) -> Saved:
-    front, counts = lanes.front, lanes.counts
+    # Spent lanes end where the front says, so a route cannot be retraced without it.
+    front, counts = lanes.front._replace(route=None) if lanes.spent else lanes.front, lanes.counts
     optional = {
-        "uneven": not apart and front.uneven and _in_runs(front.counts()),
+        "uneven": not apart and saved_fronts.shared_part(front),
+        "wide": front.is_wide,
         "apart": apart,
         "offset": lanes.offset,
         "offsets": lanes.offsets,
@@ -88,16 +91,24 @@ def own_part(lanes: LaneState, place: Place, dealer: LaneDealer, consumed: list[
         own["counted"] = crc32(str(consumed or counts.table.tolist()).encode())
         if not counts.is_whole:
             own["counts"] = [[lane, *counts.of(lane).tolist()] for lane in counts.lanes]
-    given = sorted(turn for turn in lanes.given if _is_ahead(turn, lanes.front, dealer))
+    if taken := saved_fronts.own_part(lanes.front, dealer, stands_apart(lanes, dealer)):
+        own["front"] = taken
+    given = sorted(turn for turn in lanes.given if _is_ahead(turn, lanes, dealer))
     return own | {"given": given} if given else own
+
+
+def stands_apart(lanes: LaneState, dealer: LaneDealer) -> bool:
+    """A partial front has just been loaded, from ranks that did not."""
+    return (dealer.apart or dealer.drifts) and lanes.front.partial is None
 
 
 def own_place(
     lanes: LaneState, place: Place, dealer: LaneDealer, latest: LaneState | None
 ) -> Saved:
     """For ranks that stand apart. `latest` is from the last step, which may have ended an epoch."""
-    taken = [[lane, lanes.front.taken(lane)] for lane in dealer.partition_lanes]
-    part: Saved = {"place": [*place.point, lanes.front.total], "taken": taken}
+    part: Saved = {"place": [*place.point, lanes.front.total]}
+    if lanes.front.columns is None or not lanes.front.is_even:
+        part["taken"] = [[lane, lanes.front.taken(lane)] for lane in dealer.partition_lanes]
     part["batch_size"] = dealer.layout.batch_size
     if any(lanes.appends):  # They end with the epoch.
         part["growth"] = lanes.appends
@@ -110,17 +121,9 @@ def own_place(
     return part
 
 
-def _in_runs(counts: Indices) -> list[Any]:
-    """A run of equal ones is a count and a length, so equal shards take no room on many lanes."""
-    starts = np.flatnonzero(np.diff(counts, prepend=-1))
-    runs = np.stack([counts[starts], np.diff(starts, append=len(counts))], axis=1)
-    listed: list[Any] = (runs if 4 * len(runs) < len(counts) else counts).tolist()
-    return listed
-
-
-def _is_ahead(turn: int, front: Front, dealer: LaneDealer) -> bool:
+def _is_ahead(turn: int, lanes: LaneState, dealer: LaneDealer) -> bool:
     index, lane = divmod(turn, dealer.lanes)
-    return lane in dealer.counted_lanes and index >= front.taken(lane)
+    return lane in dealer.counted_lanes and not (lanes.knows(lane) and index < lanes.taken(0, lane))
 
 
 def _listed(lanes: LaneState, anchors: Anchors, dealer: LaneDealer) -> list[list[int]]:
@@ -183,22 +186,21 @@ def read_lanes(state: State, dealer: LaneDealer, checks: bool) -> tuple[Place, L
     """The place to go on from, and the lanes there. The state's identity has been checked."""
     if state.extra.get("apart"):
         return _read_apart(state, dealer, checks)
-    lanes = _with_own_parts(_read_shared_part(state), state.ranks)
+    lanes = _with_own_parts(_read_shared_part(state, dealer), state.ranks)
     spent = read_ints("spent", state.extra.get("spent", ()), 0, dealer.lanes - 1)
     return state.place, lanes.with_spent(spent)
 
 
-def _read_shared_part(state: State) -> LaneState:
+def _read_shared_part(state: State, dealer: LaneDealer) -> LaneState:
     extra, place, params = state.extra, state.place, state.identity.params
-    lanes = (arrangement := arrangement_of(state)).lanes
+    arrangement = arrangement_of(state)
     turn, origin = read_int("turn", extra["turn"]), read_int("origin", extra["origin"])
     offset = read_int("offset", extra.get("offset", 0), 0, turn)
     is_there = turn - offset == place.position if params["endless"] else turn <= place.position
     expect(is_there, "its lanes are not at its position")
-    front = Front(lanes, turn)
-    if "uneven" in extra:
-        front = Front.of(_read_runs(extra["uneven"], lanes))
-        expect(front.total == turn, "its lanes do not add up")
+    even = dealer.start(read_as("wide", extra.get("wide", False), bool)).at(turn)
+    entries = [entry for entry in state.ranks if entry["origin"] == origin]
+    front = saved_fronts.read(even, extra.get("uneven"), entries)
     sources = len(params["shards"])
     appends = tuple(
         tuple(
@@ -215,13 +217,6 @@ def _read_shared_part(state: State) -> LaneState:
         offsets=tuple((epoch, at) for epoch, at in offsets),
         reached=read_int("reached", extra.get("reached", 0)),
     )
-
-
-def _read_runs(saved: list[Any], lanes: int) -> Indices:
-    pairs = (run if isinstance(run, list | tuple) else (run, 1) for run in saved)
-    counts, lengths = zip(*(read_ints("uneven", pair, length=2) for pair in pairs), strict=True)
-    expect(sum(lengths) == lanes, "its counts are those of other lanes")
-    return np.repeat(counts, lengths)
 
 
 def _read_counts(state: State, front: Front, sources: int) -> SourceCounts:
@@ -269,22 +264,24 @@ def _read_apart(state: State, dealer: LaneDealer, checks: bool) -> tuple[Place, 
     if place.point != (epoch, position, step):
         place = Place(epoch, position, step)
     extra = state.extra | {"turn": turn, "origin": epoch, "growth": first.get("growth", [()])}
-    lanes = _read_shared_part(state._replace(place=place, extra=extra))
+    lanes = _read_shared_part(state._replace(place=place, extra=extra), dealer)
 
     is_own = _is_own(state.ranks, dealer)
     unknown = set(dealer.counted_lanes if turn or (checks and not is_own) else ())
-    counts, ended = lanes.front.counts().tolist(), []
+    counts, ended = dict[int, int](), list[int]()
     for partition in _partitions(state):
         behind = min(partition, key=_place)
-        taken = [read_ints("taken", pair) for pair in behind["taken"]]
-        for lane, count in taken:
-            if _place(behind)[0] == epoch:
-                counts[lane] = count
-            else:
-                ended.append(lane)
-        is_whole = len(partition) * dealer.lanes == behind["world_size"] * len(taken)
+        is_even = "taken" not in behind and lanes.front.columns is not None
+        pairs = () if is_even else (read_ints("taken", pair) for pair in behind["taken"])
+        taken = {pair[0]: pair[1] for pair in pairs}
+        among = range(dealer.lanes) if is_even else taken
+        if _place(behind)[0] == epoch:
+            counts |= taken
+        else:
+            ended += among
+        is_whole = len(partition) * dealer.lanes == behind["world_size"] * len(among)
         if is_whole or _is_own(partition, dealer):
-            unknown -= {lane for lane, _ in taken}
+            unknown -= {*among}
     if unknown:
         raise StateError(
             'This state was saved with tail="exact" and holds the places of only some ranks, which '
@@ -292,7 +289,12 @@ def _read_apart(state: State, dealer: LaneDealer, checks: bool) -> tuple[Place, 
             + ("" if turn else f" {_BETWEEN_EPOCHS}")
         )
 
-    front, leads = Front.of(counts), [entry["lead"] for entry in state.ranks if "lead" in entry]
+    if counts:
+        is_all = len(counts) == dealer.lanes
+        table = np.zeros(dealer.lanes, np.int64) if is_all else lanes.front.counts().copy()
+        table[[*counts]] = [*counts.values()]
+    front = lanes.front.with_counts(table) if counts else lanes.front
+    leads = [entry["lead"] for entry in state.ranks if "lead" in entry]
     ahead = [lead | {"given": [t for _, *turns in lead["steps"] for t in turns]} for lead in leads]
     lanes = _with_own_parts(lanes._replace(front=front), [*state.ranks, *ahead]).with_spent(ended)
     if leads and leads[0]["origin"] == epoch and is_own:
@@ -363,7 +365,7 @@ def replay_notice(
 
     `joined` has the latest places that it knows of them: the state's own, or earlier ones.
     """
-    if joined.is_whole and joined.lanes.front == lanes.front:
+    if joined.is_whole and joined.lanes.front.is_at(lanes.front):
         return None
     if (own := state.of_rank(dealer.rank)) is not None and state.place.history:
         then, now = state.place.history[-1].layout, dealer.layout
@@ -371,7 +373,8 @@ def replay_notice(
         if is_same and own["world_size"] == now.world_size:
             return None  # It has the place of every lane that it has read so far.
     saved = {(source, lane) for entry in state.ranks for source, lane, *_ in entry["anchors"]}
-    begun = (key for key in lanes.arrangement.within(dealer.own_lanes) if lanes.taken(*key))
+    keys = lanes.arrangement.within(dealer.own_lanes)
+    begun = (key for key in keys if not lanes.knows(key[1]) or lanes.taken(*key))
     if not (lacking := set(begun) - saved):
         return None
     lack = f"This rank is to read {len(lacking)} lane(s) whose places only other ranks knew."
@@ -415,10 +418,11 @@ def grown(state: State, lanes: LaneState, stream: ShardedStream, checks: bool) -
                 "appended=True needs to know which shard every lane is in, and this state is "
                 f"one rank's, or was saved just after a seek or skip. {_GATHER}"
             )
-        if used:  # The new shards join in with the first lap that no lane has begun.
+        # The new shards join in with the first lap that no lane has begun.
+        if used or lanes.front.partial is not None:
             before = appends[number]
             order = ShardOrder(size, count, False, stream.endless, 0, before, arrangement.has_parts)
-            slot = max(anchor.slot - (0 if anchor.seen else count) for anchor in anchors)
+            slot = max((at.slot - (0 if at.seen else count) for at in anchors), default=0)
             if not before or slot >= before[-1][0]:
                 appends[number] = (*before, (order.lap(max(slot, 0)).stop, size))
     return lanes._replace(appends=tuple(appends))

@@ -241,11 +241,11 @@ class ShardedSource(Source):
             weights = mixture.saved(lanes.offset, lanes.front.total)
             if lanes.counts is not None and not lanes.counts.is_whole:
                 consumed = mixture.consumed(self.run.binding.seed, lanes.front.total)
-        dealer = cursor.dealer(lanes)
+        dealer, cursor.saved_front = cursor.dealer(lanes), lanes.front
         own = saving.own_part(lanes, place, dealer, consumed) | cursor.faults.saved(place.epoch)
         if cursor.may_have_breaks(lanes):
             own["breaks"] = True
-        if apart := dealer.apart or dealer.drifts:
+        if apart := saving.stands_apart(lanes, dealer):
             own |= saving.own_place(lanes, place, dealer, cursor.or_blank(entry.readers).lanes)
         extra = saving.shared_part(lanes, apart, weights, self.stream)
         extra |= {"consumed": consumed} if consumed else {}
@@ -312,6 +312,10 @@ class ShardedSource(Source):
         stream, ranks, settings = self.stream, self.run.topology, self.run.settings
         dealer = stream._dealer(saving.arrangement_of(saved), self._cursor.layout(), ranks.rank)
         place, lanes = saving.read_lanes(saved, dealer, settings.checks)
+        front, latest = lanes.front, self._cursor.saved_front
+        if front.partial is not None and latest is not None and latest.uneven is not None:
+            front = front.completed(dict(enumerate(latest.counts().tolist())))
+            lanes = lanes._replace(front=front).with_anchors(lanes.anchors.items())
         mixture = None
         if isinstance(stream, MixedStream):
             mixture = LaneMixture.restored(saved.extra.get("weights"), len(lanes.appends))
