@@ -304,6 +304,9 @@ class MixtureOrder(NativeOrder):
         return sum(change.turn <= turn for change in self.changes) - 1
 
     def _interleave(self, number: int) -> Interleaving:
+        return Interleaving(self.changes[number].shares, self._to_pay(number))
+
+    def _to_pay(self, number: int) -> list[float]:
         # Debts of up to one sample are left standing, so that the new shares hold from the change
         # on. Greater ones are paid, or frequent changes would add up their rounding errors.
         _, _, shares, _, owed = self.changes[number]
@@ -313,7 +316,7 @@ class MixtureOrder(NativeOrder):
             d + paused * share if share else 0.0 for d, share in zip(owed, shares, strict=True)
         ]
         paid = 1 - 1 / max(1.0, *map(abs, debts))
-        return Interleaving(shares, [debt * paid for debt in debts])
+        return [debt * paid for debt in debts]
 
     def _follow(self, last: Change, seed: int, turn: int, step: int, shares: Shares) -> Change:
         counts = self.counts_at(seed, turn)

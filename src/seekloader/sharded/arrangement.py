@@ -19,8 +19,7 @@ class Arrangement(NamedTuple):
     widths: tuple[int, ...]
     """How many lanes each source has for each of `lanes`, which takes from them in turn.
 
-    It lets each source of a mixture have as many lanes as it would have alone. Chance decides which
-    of `lanes` gives a source's next sample, so the fewer they are, the later one of them repeats.
+    It lets each source of a mixture have as many lanes as it would have alone.
     """
     windows: tuple[int, ...]
     """For each lane of each source."""
@@ -30,6 +29,8 @@ class Arrangement(NamedTuple):
     """If not, lanes never share a shard, and sequences are read like any iterable."""
     pads_apart: bool = False
     """See `LaneDealer`."""
+    is_evened: bool = False
+    """Whether it is a mixture whose sources come to its lanes alike, and not by chance."""
     groups: tuple[int, ...] = ()
     """In a mixture that ends, the lanes of each group. See `interleaving.py`."""
 

@@ -79,10 +79,11 @@ class LaneCursor:
             lanes = lanes.taken_over(own, stream.endless, mixture, seed, self.joined)
         return lanes.toward(place, stream.endless, mixture, seed)
 
-    def settled(self, weights: WeightSchedule, turn: int, step: int) -> WeightSchedule:
-        """A mixture's weights if its next batch begins at `turn`."""
-        assert isinstance(self.stream, MixedStream)
-        return weights.settled(self.stream._calls, self.run.binding.seed, turn, step)
+    def settled(self, weights: WeightSchedule, lanes: LaneState, step: int) -> WeightSchedule:
+        """A mixture's weights if its next batch begins at `lanes`."""
+        assert isinstance(self.stream, MixedStream) and lanes.counts is not None
+        calls, seed = self.stream._calls, self.run.binding.seed
+        return weights.settled(calls, seed, lanes.counts, lanes.front.total, step)
 
     def answer(self, weights: WeightSchedule) -> None:
         """The calls of `set_weights` that `weights` has taken in no longer wait for a load."""

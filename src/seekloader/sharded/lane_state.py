@@ -67,7 +67,7 @@ class LaneState(NamedTuple):
     @classmethod
     def blank(cls, arrangement: Arrangement, front: Front, epoch: int, mixed: bool) -> "LaneState":
         lanes, sources = arrangement.lanes, len(arrangement.widths)
-        counts = SourceCounts.zeros(lanes, range(lanes), sources) if mixed else None
+        counts = SourceCounts.zeros(arrangement, range(lanes)) if mixed else None
         return cls(arrangement, epoch, front, epoch, 0, ((),) * sources, counts, {})
 
     @property
@@ -151,7 +151,7 @@ class LaneState(NamedTuple):
                 "cannot work out their places: the weights have changed too often for all to be on "
                 "record. Load a state from loader.gather_state()."
             )
-        zeros = SourceCounts.zeros(self.front.lanes, lanes, len(self.appends))
+        zeros = SourceCounts.zeros(self.arrangement, lanes)
         return mixture.moved(seed, zeros, 0, self.front.total)
 
     def at_start(self) -> "LaneState":

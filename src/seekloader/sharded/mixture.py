@@ -2,7 +2,7 @@
 
 The sources are interleaved over the turns of all lanes together, so the shares are exact in the
 global order. A turn takes the next sample of its source in its lane. Any turn's source can be
-looked up, so a rank need count only in its own lanes.
+looked up, so a rank need count only in its own lanes. `evening.py` keeps those counts alike.
 """
 
 from bisect import bisect_left
@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seekloader.errors import MAX_COUNT, StateError
+from seekloader.orders.interleave import Interleaving
 from seekloader.orders.keys import Indices
 from seekloader.orders.mixture import Change, MixtureOrder, Shares, same_shares
 from seekloader.orders.order import ResultCache
+from seekloader.sharded.arrangement import Arrangement
+from seekloader.sharded.evening import EvenInterleaving
 from seekloader.validate import read_as, read_int
 
-_CHUNK = 4096
+_CHUNK, _CHUNK_ROUNDS = 4096, 256  # the most that are looked up ahead
 _SAVED_CHANGES = 8
 _FIRST_WEIGHTS = (
     "set_weights() has just given the weights that the saved run began with, and that run has "
@@ -31,14 +34,16 @@ class SourceCounts(NamedTuple):
     """The samples that some of `all_lanes` lanes have taken from each source."""
 
     all_lanes: int
+    is_evened: bool
     lanes: Sequence[int]
     """Rising."""
     table: Indices
     """By source, and by place in `lanes`."""
 
     @classmethod
-    def zeros(cls, all_lanes: int, lanes: Sequence[int], sources: int) -> "SourceCounts":
-        return cls(all_lanes, lanes, np.zeros((sources, len(lanes)), np.int64))
+    def zeros(cls, arrangement: Arrangement, lanes: Sequence[int]) -> "SourceCounts":
+        table = np.zeros((len(arrangement.widths), len(lanes)), np.int64)
+        return cls(arrangement.lanes, arrangement.is_evened, lanes, table)
 
     @property
     def is_whole(self) -> bool:
@@ -53,7 +58,17 @@ class SourceCounts(NamedTuple):
 
     def only(self, lanes: Sequence[int]) -> "SourceCounts":
         places = [bisect_left(self.lanes, lane) for lane in lanes]
-        return SourceCounts(self.all_lanes, tuple(lanes), self.table[:, places])
+        return self._replace(lanes=tuple(lanes), table=self.table[:, places])
+
+
+class _EvenOrder(MixtureOrder):
+    def __init__(self, order: MixtureOrder, lanes: int) -> None:
+        super().__init__(order.sizes, order.length, order.built, order.changes)
+        self._lanes = lanes
+
+    def _interleave(self, number: int) -> Interleaving:
+        change = self.changes[number]
+        return EvenInterleaving(change.shares, self._to_pay(number), self._lanes, change.turn)
 
 
 class LaneMixture:
@@ -61,6 +76,7 @@ class LaneMixture:
 
     def __init__(self, built: Shares, changes: Sequence[Change] = (), known_from: int = 0) -> None:
         self._order = MixtureOrder([1] * len(built), MAX_COUNT // 2, built, changes)
+        self._even_orders: ResultCache[MixtureOrder] = ResultCache()
         self._chunks: ResultCache[Indices] = ResultCache()
         self.built = built
         """The shares that the stream was built with."""
@@ -70,9 +86,11 @@ class LaneMixture:
     def shares_at(self, turn: int) -> Shares:
         return self._order.shares_at(turn)
 
-    def changed(self, seed: int, turn: int, step: int, shares: Shares) -> "LaneMixture":
+    def changed(
+        self, seed: int, counts: SourceCounts, turn: int, step: int, shares: Shares
+    ) -> "LaneMixture":
         """The mixture with `shares` from `turn` on. This very one if that changes nothing."""
-        order, differing = self._order.changed(seed, turn, step, shares)
+        order, differing = self._order_for(counts).changed(seed, turn, step, shares)
         if not differing:
             return self
         # The oldest change that is kept cannot be replaced, since that takes the one before it.
@@ -82,9 +100,9 @@ class LaneMixture:
     def drops(self, wish: Shares, built: Shares, turn: int) -> bool:
         return self._order.drops(wish, built, turn)
 
-    def consumed(self, seed: int, turn: int) -> list[int]:
+    def consumed(self, seed: int, counts: SourceCounts, turn: int) -> list[int]:
         """The samples of each source before `turn`, in all lanes."""
-        return list(self._order.counts_at(seed, turn))
+        return list(self._order_for(counts).counts_at(seed, turn))
 
     def has_past_of(self, other: "LaneMixture", turn: int) -> bool:
         """Whether both have mixed alike up to `turn`, and this one knows how it went on."""
@@ -106,11 +124,19 @@ class LaneMixture:
             turn // counts.all_lanes * width + bisect_left(lanes, turn % counts.all_lanes)
             for turn in (start, stop)
         )
-        look_up, key = partial(self._chunk, counts), hash((counts.all_lanes, lanes))
-        numbers = range(first // _CHUNK, max(first, last - 1) // _CHUNK + 1)
-        chunks = [self._chunks.get(look_up, seed, key, number) for number in numbers]
+        size = min(_CHUNK, _CHUNK_ROUNDS * width)
+        if last - first >= size:
+            turns, sources, places = self._look_up(seed, counts, first, last)
+            return turns, sources, places
+
+        def chunk(_seed: int, _key: int, number: int) -> Indices:
+            return self._look_up(seed, counts, number * size, (number + 1) * size)
+
+        key = hash((counts.all_lanes, counts.is_evened, lanes))
+        numbers = range(first // size, max(first, last - 1) // size + 1)
+        chunks = [self._chunks.get(chunk, seed, key, number) for number in numbers]
         found = chunks[0] if len(chunks) == 1 else np.concatenate(chunks, axis=1)
-        turns, sources, places = found[:, first % _CHUNK :][:, : last - first]
+        turns, sources, places = found[:, first % size :][:, : last - first]
         return turns, sources, places
 
     def moved(self, seed: int, counts: SourceCounts, start: int, stop: int) -> SourceCounts:
@@ -157,11 +183,17 @@ class LaneMixture:
         ]
         return LaneMixture(built, changes, self.known_from)
 
-    def _chunk(self, counts: SourceCounts, seed: int, _key: int, number: int) -> Indices:
-        rounds, places = np.divmod(np.arange(_CHUNK) + number * _CHUNK, len(counts.lanes))
+    def _order_for(self, counts: SourceCounts) -> MixtureOrder:
+        if not counts.is_evened:
+            return self._order
+        return self._even_orders.get(partial(_EvenOrder, self._order), counts.all_lanes)
+
+    def _look_up(self, seed: int, counts: SourceCounts, first: int, last: int) -> Indices:
+        """`first` and `last` count the turns of the lanes of `counts` alone."""
+        rounds, places = np.divmod(np.arange(first, last), len(counts.lanes))
         turns = rounds * counts.all_lanes + np.array(counts.lanes)[places]
-        sources = np.empty(_CHUNK, np.int64)
-        for source, own, _ in self._order.sources_of(seed, turns):
+        sources = np.empty_like(turns)
+        for source, own, _ in self._order_for(counts).sources_of(seed, turns):
             sources[own] = source
         return np.stack([turns, sources, places])
 
@@ -187,14 +219,17 @@ class WeightSchedule(NamedTuple):
     """The turn that the latest of them is tied to."""
     due: Shares | None = None
 
-    def settled(self, calls: WeightCalls, seed: int, turn: int, step: int) -> "WeightSchedule":
+    def settled(
+        self, calls: WeightCalls, seed: int, counts: SourceCounts, turn: int, step: int
+    ) -> "WeightSchedule":
         """The schedule if the next batch begins at `turn`. This very one if nothing is due."""
         if calls.made != self.calls:
-            mixture = self.mixture.changed(seed, turn, step, calls.latest)
+            mixture = self.mixture.changed(seed, counts, turn, step, calls.latest)
             return WeightSchedule(mixture, calls.made, turn)
         if self.due is None:
             return self
-        return self._replace(mixture=self.mixture.changed(seed, turn, step, self.due), due=None)
+        mixture = self.mixture.changed(seed, counts, turn, step, self.due)
+        return self._replace(mixture=mixture, due=None)
 
     def restored(
         self, before: LaneMixture, calls: WeightCalls, answered: int, turn: int, has_run: bool

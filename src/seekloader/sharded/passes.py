@@ -204,7 +204,7 @@ class ShardedPass(Pass):
             return None
         ledger, entry = self._run.ledger, self._run.ledger.entry
         step = entry.progress.cursor.step
-        weights = self._cursor.settled(self._weights, lanes.front.total, step)
+        weights = self._cursor.settled(self._weights, lanes, step)
         if weights is not self._weights:
             self._weights = weights
             ledger.note(entry.readers._replace(weights=weights))

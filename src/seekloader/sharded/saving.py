@@ -53,6 +53,8 @@ def identity_of(stream: ShardedStream, arrangement: Arrangement) -> Identity:
         params["parts"] = True
     if arrangement.windows != arrangement.passed:
         params["lane_window"] = list(arrangement.windows)
+    if arrangement.is_evened:
+        params["evened"] = True
     if arrangement.groups:
         params["groups"] = {"lanes": list(arrangement.groups)}
     if max(arrangement.widths) > 1:
@@ -177,6 +179,7 @@ def arrangement_of(state: State) -> Arrangement:
         tuple(read_ints("window", params["window"], 1, length=sources)),
         has_parts=read_as("parts", params.get("parts", False), bool),
         pads_apart=bool(state.extra.get("pads_apart")),
+        is_evened=read_as("evened", params.get("evened", False), bool),
         groups=groups,
     )
 
@@ -232,7 +235,7 @@ def _read_counts(state: State, front: Front, sources: int) -> SourceCounts:
     table, each = np.array(rows, np.int64), [front.taken(lane) for lane in lanes]
     is_sound = len(rows) == sources and lanes[-1] < front.lanes
     expect(is_sound and table.sum(axis=0).tolist() == each, "its counts do not add up")
-    return SourceCounts(front.lanes, lanes, table)
+    return SourceCounts(front.lanes, arrangement_of(state).is_evened, lanes, table)
 
 
 def _with_own_parts(lanes: LaneState, entries: Sequence[Saved]) -> LaneState:

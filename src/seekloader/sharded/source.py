@@ -11,7 +11,7 @@ from seekloader.ranks.binding import Binding
 from seekloader.sharded import saving
 from seekloader.sharded.cursor import LaneCursor, LanesAndWeights
 from seekloader.sharded.faults import FaultLog
-from seekloader.sharded.lane_state import JoinedLanes
+from seekloader.sharded.lane_state import JoinedLanes, LaneState
 from seekloader.sharded.mixture import LaneMixture
 from seekloader.sharded.passes import ShardedPass
 from seekloader.sharded.shards import ranking
@@ -188,7 +188,7 @@ class ShardedSource(Source):
         before, weights = cursor.readers_at(origin)
         lanes = cursor.lanes_at(origin)
         if weights is not None:  # Weights that have been set hold for what is skipped.
-            weights = cursor.settled(weights, lanes.front.total, origin.step)
+            weights = cursor.settled(weights, lanes, origin.step)
         lanes = cursor.lanes_at(place, LanesAndWeights(lanes, weights))
         if weights is not None:
             cursor.answer(weights)
@@ -240,7 +240,7 @@ class ShardedSource(Source):
                 raise RuntimeError(_LOST_WEIGHTS)
             weights = mixture.saved(lanes.offset, lanes.front.total)
             if lanes.counts is not None and not lanes.counts.is_whole:
-                consumed = mixture.consumed(self.run.binding.seed, lanes.front.total)
+                consumed = mixture.consumed(self.run.binding.seed, lanes.counts, lanes.front.total)
         dealer, cursor.saved_front = cursor.dealer(lanes), lanes.front
         own = saving.own_part(lanes, place, dealer, consumed) | cursor.faults.saved(place.epoch)
         if cursor.may_have_breaks(lanes):
@@ -326,22 +326,23 @@ class ShardedSource(Source):
     # The members of a mixture.
 
     def shares(self) -> Shares:
-        mixture, turn = self._next_mixture(self.run.ledger.progress.place_to_move_from)
-        return mixture.shares_at(turn)
+        mixture, lanes = self._next_mixture(self.run.ledger.progress.place_to_move_from)
+        return mixture.shares_at(lanes.front.total)
 
     def consumed(self) -> list[int]:
         return self._consumed(self.run.ledger.progress.place_to_move_from)
 
     def _consumed(self, place: Place) -> list[int]:
-        mixture, turn = self._next_mixture(place)
-        return mixture.consumed(self.run.binding.seed, turn)
+        mixture, lanes = self._next_mixture(place)
+        assert lanes.counts is not None
+        return mixture.consumed(self.run.binding.seed, lanes.counts, lanes.front.total)
 
-    def _next_mixture(self, place: Place) -> tuple[LaneMixture, int]:
-        """The mixture if the next batch came from `place`, and that batch's first turn."""
+    def _next_mixture(self, place: Place) -> tuple[LaneMixture, LaneState]:
+        """The mixture if the next batch came from `place`, and the lanes there."""
         readers = self._cursor.readers_at(place)
         assert readers.weights is not None
-        turn = self._cursor.lanes_at(place, readers).front.total
-        return self._cursor.settled(readers.weights, turn, place.step).mixture, turn
+        lanes = self._cursor.lanes_at(place, readers)
+        return self._cursor.settled(readers.weights, lanes, place.step).mixture, lanes
 
     def _claim_stream(self, if_free: bool = False) -> None:
         """A mixture's `weights` and `consumed` are those of the loader last built or loaded."""

@@ -12,6 +12,7 @@ from importlib import import_module
 from itertools import count, islice
 from typing import Any, Protocol
 
+import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from seekloader.errors import whole_number
@@ -186,7 +187,8 @@ class ShardedStream(IterableDataset[Any]):
         lanes = ranks if is_mixed and not self.lanes else each[0]
         pairs = zip(self._sources, each, strict=True)
         windows, passed = zip(*(self._windows(one, n, readers) for one, n in pairs), strict=True)
-        return Arrangement(lanes, tuple(own // lanes for own in each), windows, passed)
+        widths = tuple(own // lanes for own in each)
+        return Arrangement(lanes, widths, windows, passed, is_evened=is_mixed and lanes > 1)
 
     def _windows(self, source: ShardList, lanes: int, readers: int) -> tuple[int, int]:
         """Its entries of `Arrangement.windows` and `Arrangement.passed`."""
@@ -325,9 +327,9 @@ class MixedStream(ShardedStream):
     def __iter__(self) -> Iterator[Any]:
         mixture, seed = LaneMixture(self._calls.built), DrawnSeed().own()
         sources = [self._samples(source, seed) for source in range(len(self._sources))]
-        one_lane = SourceCounts.zeros(1, range(1), len(sources))
+        one_lane = SourceCounts(1, False, range(1), np.zeros((len(sources), 1), np.int64))
         for turn in count():
-            mixture = mixture.changed(seed, turn, turn, self._calls.latest)
+            mixture = mixture.changed(seed, one_lane, turn, turn, self._calls.latest)
             _, (source,), _ = mixture.sources(seed, one_lane, turn, turn + 1)
             yield next(sources[source])
 
