@@ -104,6 +104,8 @@ NO_PACKS = {
     "padded left": example([0, 0, 0, 1], [-100, -100, -100, 8], attention_mask=[0, 0, 1, 1]),
     "other labels": example([0, 1, 0, 1], [6, 7, 8, 9]),
     "numbered pieces": example([0, 1, 0, 1], [-100, 6, -100, 8], attention_mask=[1, 1, 2, 2]),
+    "a pair of texts": {"input_ids": [5, 6, 7, 8], "position_ids": [0, 1, 0, 1]},
+    "a padded pair": example([0, 1, 0, 1], [-100, 6, -100, -100], attention_mask=[1, 1, 1, 0]),
     "a grid": example([[0, 0, 1, 1], [0, 1, 0, 1]]),
     "jumps": example([0, 2, 0, 1], [-100, 6, -100, 8]),
     "no positions": {"input_ids": [5, 6], "labels": [-100, 6]},
@@ -155,7 +157,7 @@ def test_a_rebuilt_pack_keeps_its_boundaries_in_any_loader(name, loader):
 
 
 @pytest.mark.parametrize("convert", [torch.Tensor.tolist, torch.Tensor.numpy, torch.clone])
-@pytest.mark.parametrize("name", ["dict", "sorted", "added", "ones", "padding", "no labels"])
+@pytest.mark.parametrize("name", ["dict", "sorted", "added", "ones"])
 def test_our_loader_knows_a_stored_pack_by_its_form(name, convert):
     packs = pack([range(1, 9), [1, 2, 3], [4, 5, 6]], 8)  # The first has only one piece.
     rows = [REBUILT[name](row) for row in packs]

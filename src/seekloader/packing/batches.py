@@ -125,18 +125,16 @@ def as_pack(sample: Any) -> Any:
 
 
 def is_pack(sample: Any) -> bool:
-    """Whether it has a pack's three keys, in a pack's form, as also after a stay in a table."""
-    return isinstance(sample, Mapping) and sample.get("labels") is not None and _has_form(sample)
+    """Whether it has a pack's three keys, in a pack's form, as also after a stay in a table.
 
-
-def _has_form(sample: Mapping[str, Any]) -> bool:
-    """Positions that count up from 0 in each piece, where labels, if any, begin with -100."""
+    Positions count up from 0 in each piece, where labels begin with -100.
+    """
+    if not isinstance(sample, Mapping) or any(sample.get(key) is None for key in PACK_KEYS):
+        return False
     try:
-        ids, positions = _as_tokens(sample["input_ids"]), _as_tokens(sample["position_ids"])
-        labels = torch.full_like(ids, NO_LOSS) if "labels" not in sample else sample["labels"]
-        mask = ids.new_ones(1) if sample.get("attention_mask") is None else sample["attention_mask"]
-        labels, mask = _as_tokens(labels), _as_tokens(mask)
-    except (KeyError, TypeError, ValueError, RuntimeError):
+        ids, positions, labels = (_as_tokens(sample[key]) for key in PACK_KEYS)
+        mask = _as_tokens([1] if sample.get("attention_mask") is None else sample["attention_mask"])
+    except (TypeError, ValueError, RuntimeError):
         return False
     if not (ids.dim() == 1 and len(ids) and ids.shape == positions.shape == labels.shape):
         return False
@@ -164,7 +162,8 @@ def holds_pack(samples: Sequence[Any]) -> bool:
     """For a batch that begins with a plain dict with `input_ids`, which torch would collate.
 
     A row that has been stored shows only by its form. Our loader gives torch's very batches for
-    single examples, so a row of one piece must also have a pack's keys in their order.
+    single examples, so a row of one piece must also have a pack's keys in their order. One with
+    padding or with no labels may be someone else's pair of texts, for an encoder.
     """
     if Pack in map(type, samples) or (_PACKED and any(map(is_from_pack, samples))):
         return True
@@ -173,7 +172,9 @@ def holds_pack(samples: Sequence[Any]) -> bool:
     if in_order and "attention_mask" not in first and is_pack(first):
         return True
     rows = (row for row in samples if isinstance(row, dict) and "position_ids" in row)
-    return any(_starts_over(row["position_ids"]) and _has_form(row) for row in rows)
+    alike = [row for row in rows if _starts_over(row["position_ids"]) and is_pack(row)]
+    masks = (row["attention_mask"] for row in samples if row.get("attention_mask") is not None)
+    return bool(alike) and all(_as_tokens(mask).all() for mask in masks)
 
 
 def refuse_lost_positions(samples: Sequence[Any]) -> None:
