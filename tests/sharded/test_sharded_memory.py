@@ -103,6 +103,17 @@ def test_the_memory_of_a_shard_is_free_before_the_next_is_read(kind, written):
     assert held == [0] * 10 and 1 <= sum(written) / (10 * 149 * 256 * 8) < 1.2
 
 
+def test_so_is_it_outside_the_loader():
+    arrays = []
+
+    def read(shard):
+        arrays.append(weakref.ref(array := np.full((150, 4), shard)))
+        return [Row(shard, row) for row in array] if shard % 2 else array
+
+    samples = iter(ShardedStream(range(10), read))
+    assert len(list(islice(samples, 20))) == 20 and [array() for array in arrays] == [None] * 10
+
+
 def test_so_is_one_that_read_keeps_until_it_has_the_next():
     arrays, kept = [], [None]
 

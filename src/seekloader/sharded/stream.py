@@ -39,6 +39,7 @@ from seekloader.sharded.lanes import LaneDealer
 from seekloader.sharded.mixture import LaneMixture, SourceCounts, WeightCalls
 from seekloader.sharded.shards import ShardList, is_sequence, row_of
 from seekloader.sharded.slots import Appends, ShardOrder, ShardVisit
+from seekloader.sharded.spill import HELD, HeldPart
 
 _MAX_SHARDS, _MAX_UNCOUNTED_SHARDS = 2**24, 2**20
 
@@ -240,7 +241,7 @@ class ShardedStream(IterableDataset[Any]):
                 if (visit.shard + slot // size) % workers != worker:
                     continue
                 empty.add(visit.shard)
-                for sample in _shuffled(shards, visit, window):
+                for sample in _shuffled(shards, visit, window, spills=lanes > 1):
                     empty.clear()
                     yield sample if shards.transform is None else shards.transform(sample)
                 if self.endless and len(empty) == size:
@@ -343,9 +344,16 @@ class MixedStream(ShardedStream):
         return as_shares(values)
 
 
-def _shuffled(source: ShardList, visit: ShardVisit, size: int) -> Iterator[Any]:
+def _shuffled(source: ShardList, visit: ShardVisit, size: int, spills: bool) -> Iterator[Any]:
     """A shard's samples, in the order that a lane with windows of this size gives them."""
     samples, start = source.open(source.shards[visit.shard]), 0
+    if type(samples) in HELD:
+        held = HeldPart(samples, visit, range(len(samples)), size)
+        del samples
+        if spills:
+            held.spill(lambda: None)
+        yield from held
+        return
     if is_sequence(samples):
         for start in range(0, total := len(samples), size):
             rows = visit.rows(range(start, min(start + size, total)), total)
