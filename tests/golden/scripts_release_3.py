@@ -1,4 +1,4 @@
-"""Scripts whose states have what release 0.3 added for tables and streams. Change none."""
+"""Scripts whose states have what release 0.3 added. Change none."""
 
 from functools import partial
 
@@ -6,8 +6,11 @@ import torch.distributed as dist
 from torch.utils import data
 
 from seekloader import (
+    BalancedPackSampler,
     DataLoader,
     MixtureSampler,
+    PackedDataset,
+    ShardedStream,
     TokenBudgetBatchSampler,
     Topology,
     WeightedRandomSampler,
@@ -24,12 +27,16 @@ from tests.golden.scripts import (
     OWN,
     Named,
     Script,
+    after,
+    hugging_face,
     lines,
     loader_of,
     own,
+    reweighted,
     some_steps,
     unsplit,
 )
+from tests.support.shards import Rows, count_up, stream_of
 
 split = partial(loader_of, shard=True)
 SHUFFLED = split(partial(Marked, 21), shuffle=True)
@@ -187,4 +194,79 @@ COMMITS = {
     ),
 }
 
-SCRIPTS = {"release_3_live": LIVE, "release_3_commits": COMMITS}
+SIZES = [17, 0, 30, 9, 52, 14, 1, 25, 12, 19, 8, 5]
+MANY = [1 + 7 * shard % 11 for shard in range(40)]
+
+
+def sharded(*stream, batch_size=6, loader=(), **options):
+    return loader_of(partial(stream_of, *stream, **options), batch_size, **dict(loader))
+
+
+def as_list(shard):
+    return list(count_up(shard))
+
+
+def mixed(lanes=None):
+    small = stream_of([40, 40], first=50, lanes=lanes)
+    return ShardedStream.mix([stream_of([30] * 40, lanes=lanes), small], [3, 1])
+
+
+def token_ids(packs):
+    return [int(pack["input_ids"][0]) for pack in packs]
+
+
+def balanced():
+    packs = PackedDataset([[n] * (1 + 7 * n % 16) for n in range(1, 90)], 16)
+    sampler = BalancedPackSampler(packs, group=12, ranks=2)
+    return DataLoader(packs, 3, sampler=sampler, collate_fn=token_ids, shard=True)
+
+
+PRETRAINING = {
+    "default lanes": Script(sharded(SIZES), after(4), EVERY, holds="parts"),
+    "divided window": Script(sharded(SIZES, window=40), after(4), EVERY, holds="lane_window"),
+    "shared shard": Script(sharded([90], lanes=4, window=8), after(3), EVERY),
+    "sequences": Script(sharded(SIZES, Rows), after(4), EVERY),
+    "lists, workers": Script(sharded(SIZES, as_list, loader={"num_workers": 2}), after(4), REST),
+    "endless": Script(sharded([20] * 3, endless=True), after(9), EVERY, some_steps),
+    "mixture": Script(loader_of(partial(mixed), 6), after(20), EVERY, some_steps, holds="evened"),
+    "mixture, many lanes, new weights": Script(
+        loader_of(partial(mixed, 36), 6),
+        reweighted(lambda loader: loader.dataset),
+        EVERY,
+        some_steps,
+        holds="evened",
+    ),
+    "many lanes": Script(sharded(MANY, lanes=40), after(2), EVERY, holds="wide"),
+    "many lanes, in the tail": Script(sharded(MANY, lanes=40), after(14), EVERY, holds="legs"),
+    "many lanes, exact": Script(
+        sharded(MANY, lanes=40, loader={"tail": "exact"}), after(14), JOINED, holds="apart"
+    ),
+    "balanced packs": Script(balanced, after(3), ANY),
+}
+
+
+def interleaved(stop, **options):
+    def chain(stream):
+        from datasets import interleave_datasets
+
+        other = stream.map(lambda row: {"id": row["id"] + 100})
+        both = interleave_datasets([stream, other], [0.7, 0.3], 0, stopping_strategy=stop)
+        return ShardedStream(both.shuffle(seed=1), **options)
+
+    return hugging_face(chain, shards=6)
+
+
+PIPELINES = {
+    "by lanes": Script(hugging_face(cases.shuffled_stream, shard=True), after(3), EVERY),
+    "first_exhausted": Script(interleaved("first_exhausted"), after(3), EVERY, holds="groups"),
+    "all_exhausted": Script(interleaved("all_exhausted"), after(12), EVERY, holds="groups"),
+    "many lanes": Script(interleaved("all_exhausted", lanes=18), after(12), EVERY, holds="wide"),
+    "endless": Script(interleaved("first_exhausted", endless=True), after(9), EVERY, some_steps),
+}
+
+SCRIPTS = {
+    "release_3_live": LIVE,
+    "release_3_commits": COMMITS,
+    "release_3_pretraining": PRETRAINING,
+    "release_3_hugging_face": PIPELINES,
+}

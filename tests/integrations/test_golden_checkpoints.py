@@ -4,7 +4,15 @@ import re
 
 import pytest
 
-from tests.golden import cases, checkpoints, jobs, runs, scripts, scripts_format_3
+from tests.golden import (
+    cases,
+    checkpoints,
+    jobs,
+    runs,
+    scripts,
+    scripts_format_3,
+    scripts_release_3,
+)
 from tests.support.ranks import run_apart
 
 
@@ -80,3 +88,12 @@ def test_released_scripts_over_hugging_face_streams(file, ranks):
         assert [of_epoch(r, 0) for r in found[key]] == [of_epoch(r, 0) for r in wanted], key
         assert rows_in(found[key], 1) == rows_in(wanted, 1), key
         assert sum(int(line.split()[2]) for r in found[key] for line in of_epoch(r, 1)) < ranks
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_released_pipelines_that_go_by_lanes(ranks):
+    import datasets  # noqa: F401
+
+    golden = runs.read("release_3_hugging_face")
+    scripts.assert_released(scripts_release_3.PIPELINES, golden, ranks)
