@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import random
 from contextlib import ExitStack
 
@@ -79,6 +80,19 @@ def after_other_rows(it):
     yield from starts_over(it)
 
 
+def rewinds(it):
+    it.file.rewind()  # It does not call the file's own `seek`.
+    it.passes = getattr(it, "passes", 0) + 1
+    return (int(row) + 100 * it.passes for row in it.file)
+
+
+def keeps_a_log(it):
+    it.passes = getattr(it, "passes", 0) + 1
+    for row in range(100 * it.passes, 100 * it.passes + 18):
+        print(row, file=it.file)
+        yield row
+
+
 def from_its_offset(it):
     it.file.seek(it.offset)
     while line := it.file.readline():
@@ -99,6 +113,8 @@ def test_one_that_loses_nothing_gives_torchs_rows(opened):
         lambda: Holds(starts_over, file=opened()),
         lambda: Holds(starts_over, file=opened("rb", gzip.open)),
         lambda: Holds(starts_over, file=(file := opened()), reader=csv.reader(file)),
+        lambda: Holds(rewinds, file=opened("rb", gzip.open)),
+        lambda: Holds(keeps_a_log, file=io.StringIO()),
         lambda: Holds(after_other_rows, file=opened()),
         lambda: Holds(from_its_offset, file=opened(), offset=0),
         lambda: with_a_generator(opened()),

@@ -1,7 +1,8 @@
 """Noticing that a stream with no state reads on in a file, past rows that were read ahead.
 
 Those rows cannot be put back: a text file that is iterated does not even tell its position. Most
-streams that hold a file start over in it, and lose nothing. They show it by a call of `seek`.
+streams that hold a file start over in it, and lose nothing. They show it by a call of `seek`, or
+by standing no further on than before. One that they write to, such as a log, holds no rows.
 """
 
 import gc
@@ -9,12 +10,14 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import Any
 
 from seekloader.objects.walk import attributes_of, objects_in
 from seekloader.streams.attributes import RewindableIterator, values_of
 
 _DEEPEST = 4  # as from a generator to a DictReader, its reader and its file
+_CLEARING_CALLS = {"seek", "write", "writelines"}
 
 
 def files_of(dataset: Any) -> list[Any]:
@@ -31,21 +34,23 @@ def read_on(files: list[Any], read: Callable[[], bool]) -> list[Any]:
     It says whether it has come to the stream's end. A file that was at its own has not moved then.
     """
     before = {file: position for file in files if (position := _position(file, settle=True))}
-    watched = [file for file in before if "seek" not in vars(file)]
+    watched = [file for file in before if _CLEARING_CALLS.isdisjoint(vars(file))]
+    calls = list(product(watched, _CLEARING_CALLS))
 
-    def seek(file: Any, *args: Any, **kwargs: Any) -> Any:
+    def clear(file: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         before.pop(file, None)
-        return type(file).seek(file, *args, **kwargs)
+        return getattr(type(file), name)(file, *args, **kwargs)
 
     try:
-        for file in watched:
-            file.seek = partial(seek, file)
+        for file, name in calls:
+            setattr(file, name, partial(clear, file, name))
         has_ended = read()
     finally:
-        for file in watched:
-            vars(file).pop("seek", None)
-    unsought = (file for file in watched if file in before and not file.closed)
-    return [file for file in unsought if has_ended or _position(file) != before[file]]
+        for file, name in calls:
+            vars(file).pop(name, None)
+    now = {file: _position(file) for file in watched if file in before and not file.closed}
+    moved = 0 if has_ended else 1  # at least
+    return [file for file, at in now.items() if at is None or at - before[file] >= moved]
 
 
 def _iterators_in(holder: Any) -> Iterator[tuple[int, Any]]:
