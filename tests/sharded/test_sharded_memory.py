@@ -1,15 +1,19 @@
 """Lists and arrays wait in temporary files, so that ten lanes do not hold ten shards."""
 
+import gc
+import io
 import os
 import pickle
+import sys
 import tempfile
 import threading
 import tracemalloc
 import weakref
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, defaultdict, namedtuple
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -62,17 +66,16 @@ def rows_of(read, shards=3, **options):
 @pytest.mark.parametrize("size", [200, 1500])
 @pytest.mark.parametrize(("batch_size", "options"), [(1, {}), (32, {}), (32, {"concurrency": 1})])
 def test_a_process_holds_little_more_than_one_list(size, batch_size, options):
-    alive, most = weakref.WeakValueDictionary(), []
-
     class Counted:
-        def __new__(cls):
-            sample = super().__new__(cls)
-            alive[id(sample)] = sample
-            most.append(len(alive))
-            return sample
+        pass
 
-    stream = ShardedStream(range(20), lambda _: [Counted() for _ in range(size)])
-    loader = loader_of(stream, batch_size, collate_fn=len, **options)
+    def count(samples):
+        most.append(sys.getrefcount(Counted) - none)  # Each instance refers to its class.
+        return samples
+
+    most, none = [], sys.getrefcount(Counted)
+    stream = ShardedStream(range(20), lambda _: count([Counted() for _ in range(size)]))
+    loader = loader_of(stream, batch_size, collate_fn=lambda rows: len(count(rows)), **options)
     assert sum(islice(loader, 80)) == 80 * batch_size
     assert size <= max(most) <= 1.5 * size
 
@@ -87,6 +90,8 @@ HOLDERS = {
     "packs": lambda array: [Pack(input_ids=row) for row in torch.from_numpy(array)],
     "objects": lambda array: [Row(0, Row(1, Pair(row, ""))) for row in array],
     "array of objects": lambda array: np.array([Row(0, row) for row in array]),
+    "table of objects": lambda array: np.array([("", row) for row in array], object),
+    "big-endian": lambda array: array.view(">i8"),
 }
 
 
@@ -267,6 +272,150 @@ def test_what_a_pickle_would_not_give_back_stays_in_memory():
     assert len(rows := numbers(partial(Closes, other=closed))) == len(rows) == 120 and not closed
 
 
+class Scaled(Pair):
+    def __new__(cls, number):
+        return super().__new__(cls, number / 2, "")
+
+    def __getnewargs__(self):
+        return (self.number,)
+
+
+class Prefixed(str):
+    def __new__(cls, number):
+        return super().__new__(cls, f"<s>{number}")
+
+
+class Collects(OrderedDict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, [*self.get(key, ()), value])
+
+
+class Blanks(Row):
+    def __getstate__(self):
+        return {**vars(self), "other": None}
+
+
+class Slotted:
+    __slots__ = ("__private", "number", "unset")
+
+    def __init__(self, number):
+        self.number, self.__private = number, [number]
+
+    def __reduce__(self):
+        return Slotted, (0,)
+
+    def __repr__(self):
+        return f"{self.number} {self.__private} {hasattr(self, 'unset')}"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(Scaled, Prefixed, Slotted),
+        lambda n: Collects(b=n, a=n),
+        lambda n: Blanks(n, None if n % 7 else "seldom"),
+        lambda n: {*range(n, n + 900, 8)} - {*range(n, n + 700)},
+        lambda n: SimpleNamespace(counts=defaultdict(int, a=n)),
+    ],
+)
+def test_a_class_has_no_say_in_how_its_samples_come_back(make, written):
+    def read(shard):
+        return [[make(40 * shard + n)] for n in range(40)]
+
+    expected = rows_of(lambda shard: Indexed(read(shard)))
+    assert repr(rows_of(read)) == repr(expected) and written
+
+
+def test_a_sample_is_not_finalized_before_its_turn():
+    def make(number):
+        weakref.finalize(row := Row(number), gone.append, number)
+        return {"row": row}
+
+    gone = []
+    assert len(rows := rows_of(lambda _: [*map(make, range(40))])) == len(rows) == 120 and not gone
+
+
+@pytest.mark.parametrize("kind", ["RGB", "I;16", "1", "palette", "opened"])
+def test_images_come_back_as_they_were(kind, written):
+    images = pytest.importorskip("PIL.Image")
+
+    def make(number):
+        image = images.fromarray(np.random.RandomState(number).randint(0, 256, (64, 64, 4), "u1"))
+        if kind == "opened":
+            image.convert("RGB").save(file := io.BytesIO(), "JPEG")
+            (image := images.open(file)).load()
+            return image
+        return image.quantize(8) if kind == "palette" else image.convert("L").convert(kind)
+
+    def seen(read):
+        return [(type(one), one.format, one.convert("RGBA").tobytes()) for one in rows_of(read)]
+
+    assert seen(lambda _: [*map(make, range(20))]) == seen(
+        lambda _: Indexed([*map(make, range(20))])
+    )
+    assert kind == "palette" or sum(written) > 60 * len(make(0).tobytes())
+
+
+def test_what_a_tokenizer_returns_goes_to_the_file(written):
+    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "?": 1}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+
+    def read(shard):
+        return [tokenizer("a b " * (100 + n)) for n in range(20)]
+
+    def seen(read):
+        return [(one.data, one.n_sequences, one.word_ids()) for one in rows_of(read)]
+
+    assert seen(read) == seen(lambda shard: Indexed(read(shard))) and sum(written) > 60 * 4000
+
+
+@pytest.mark.parametrize("wrap", [list, lambda rows: rows])
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_channels_stay_last(wrap, convert, written):
+    def read(shard):
+        return wrap(convert(np.arange(20 * 60).reshape(20, 4, 5, 3).transpose(0, 3, 1, 2)))
+
+    def seen(read):
+        return [(row.tolist(), np.asarray(row).strides) for row in rows_of(read)]
+
+    assert seen(read) == seen(lambda shard: Indexed(read(shard))) and written
+
+
+def test_a_shard_may_be_a_sparse_tensor():
+    assert len(rows_of(lambda _: torch.eye(3).to_sparse())) == 9
+
+
+def test_an_error_from_a_signal_handler_is_not_swallowed(monkeypatch):
+    class Preempted(Exception):
+        pass
+
+    def pwrite(*_):
+        raise Preempted
+
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    with pytest.raises(Preempted):
+        rows_of(lambda _: [[n] for n in range(50)])
+
+
+def test_the_files_together_leave_half_of_the_disk_free(monkeypatch):
+    def disk(_):
+        free = 10**6 - sum(sizes)
+        return SimpleNamespace(f_bavail=free, f_frsize=1, f_blocks=10**6, f_bfree=free)
+
+    def pwrite(handle, data, offset, write=os.pwrite):
+        sizes.append(len(data))
+        return write(handle, data, offset)
+
+    gc.collect()
+    sizes = []
+    for name, function in (("statvfs", disk), ("fstatvfs", disk), ("pwrite", pwrite)):
+        monkeypatch.setattr(os, name, function)
+    stream = ShardedStream(range(10), lambda _: [os.urandom(1000) for _ in range(200)])
+    assert len(next(iter(loader_of(stream, 20)))) == 20 and 400_000 < sum(sizes) <= 500_000
+
+
 @pytest.mark.parametrize("make", [list, np.array])
 @pytest.mark.parametrize("fault", ["full", "missing", "descriptors"])
 def test_without_room_on_disk_the_shards_are_held(make, fault, monkeypatch, tmp_path, caplog):
@@ -333,9 +482,9 @@ def test_a_resume_writes_only_what_is_left(written):
 
 def test_the_files_have_no_names_and_are_closed_with_the_pass(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    before = set(spill._File._open)
+    before = set(spill._File._sizes)
     next(batches := iter(loader := loader_of(stream_of([200] * 10, listed), 20)))
-    handles = [file._handle for file in spill._File._open if file not in before]
+    handles = set(spill._File._sizes) - before
     assert len(handles) == 10 and not list(tmp_path.iterdir())
     assert pickle.loads(pickle.dumps(loader)).position == 20
     list(batches)

@@ -5,12 +5,11 @@ A process has ten lanes or more, and cannot hold a whole shard for each.
 
 import logging
 import os
-import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any, ClassVar, NamedTuple
+from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -33,30 +32,37 @@ _BLOCK = 8192  # rows
 _LAYERS = 4  # pickles of one chunk
 _TRIED = 64  # samples that free nothing, after which the rest are taken to be like them
 _MOST_BYTES = 2**30  # that one call writes or reads
+# Not any `Exception`: one of the script's own comes from its signal handler, and must reach it.
+_FAILURES = (OSError, RuntimeError, ValueError, TypeError, AttributeError)
 
 
 class _File:
     """It has no name, so none is left after a kill, and no position, which a fork would share."""
 
-    _open: ClassVar["weakref.WeakSet[_File]"] = weakref.WeakSet()
+    _sizes: ClassVar[dict[int, int]] = {}  # of all that are open, by their handles
 
     def __init__(self) -> None:
         # Descriptors and room are left for the job's own files.
-        if len(self._open) >= os.sysconf("SC_OPEN_MAX") // 4:
+        if len(self._sizes) >= os.sysconf("SC_OPEN_MAX") // 4:
             raise OSError("Too many files are open")
-        self._size, self._room = 0, shutil.disk_usage(tempfile.gettempdir()).free // 2
         file = tempfile.TemporaryFile(buffering=0, prefix="seekloader-")  # noqa: SIM115
         self._handle = file.fileno()
-        weakref.finalize(self, file.close).atexit = False  # A handler at exit may still read.
-        self._open.add(self)
+        self._sizes[self._handle] = 0
+        weakref.finalize(self, self._close, file).atexit = False  # A handler at exit may read.
+
+    @classmethod
+    def _close(cls, file: IO[bytes]) -> None:
+        del cls._sizes[file.fileno()]
+        file.close()
 
     def append(self, data: bytes | memoryview) -> range:
-        place = range(self._size, self._size + len(data))
-        fits = place.stop <= self._room and len(data) <= _MOST_BYTES
-        if not fits or os.pwrite(self._handle, data, place.start) < len(data):
+        """As much stays free as all of this process's files take."""
+        disk, start = os.fstatvfs(self._handle), self._sizes[self._handle]
+        room = (disk.f_bavail * disk.f_frsize - sum(self._sizes.copy().values())) // 2
+        if len(data) > min(room, _MOST_BYTES) or os.pwrite(self._handle, data, start) < len(data):
             raise OSError(f"There is too little room in {tempfile.gettempdir()}")
-        self._size = place.stop
-        return place
+        self._sizes[self._handle] += len(data)
+        return range(start, start + len(data))
 
     def read(self, place: range) -> bytes:
         return os.pread(self._handle, len(place), place.start)
@@ -85,8 +91,12 @@ class HeldPart:
         self._file: _File | None = None
         self._array = [samples]  # `is_kept_elsewhere` needs a holder.
         self._no_rows: Any = None  # of an array that is in the file, for its type and shape
+        self._axes: list[
+            int
+        ] = []  # its axes in the order of their memory, as a row's copy has them
         if type(samples) in ARRAYS:
-            self._may_spill = self._size > window or samples.nbytes > _SMALL
+            is_dense = getattr(samples, "layout", torch.strided) is torch.strided
+            self._may_spill = is_dense and (self._size > window or samples.nbytes > _SMALL)
         else:
             first = bytes_in(samples[0]) if 0 < self._size <= window else 0
             self._may_spill = self._size > window or self._size * first > _SMALL
@@ -136,8 +146,9 @@ class HeldPart:
                 self._write_samples(SamplePickler(), go_on)
             else:
                 self._write_array(SamplePickler(), go_on)
-        except Exception as error:
-            _warn(f"{type(error).__name__}: {error}")
+        except _FAILURES as error:
+            # Without the file's name, which would make each warning a new one.
+            _warn(f"{type(error).__name__}: {getattr(error, 'strerror', None) or error}")
 
     def _rows(self, length: int) -> Iterator[tuple[int, list[int]]]:
         """Each chunk that is yet to be given, with its rows. To find many at once is quicker."""
@@ -159,7 +170,9 @@ class HeldPart:
             return
         enough = min(_CHUNK_BYTES * self._size // max(array.nbytes, 1), _BLOCK)
         length = min(self._size // _CHUNKS + 1, max(self._window, enough))
-        file, chunks = _File(), {}
+        strides = array.stride() if isinstance(array, Tensor) else array.strides
+        self._axes = [0, *sorted(range(1, array.ndim), key=lambda axis: -abs(strides[axis]))]
+        array, file, chunks = _permuted(array, self._axes), _File(), {}
         for number, rows in self._rows(length):
             chunks[number] = _Chunk([], (file.append(_bytes_of(array[rows])),))
             go_on()
@@ -177,7 +190,7 @@ class HeldPart:
         shape = min(self._length, len(self._places) - number * self._length), *like.shape[1:]
         rows = like.new_empty(shape) if isinstance(like, Tensor) else np.empty(shape, like.dtype)
         self._file.read_into(_bytes_of(rows), written[0])
-        return rows
+        return _permuted(rows, np.argsort(self._axes).tolist())
 
     def _write_samples(self, pickler: SamplePickler, go_on: Callable[[], object]) -> None:
         for tried, number in enumerate(list(self._chunks)):
@@ -195,7 +208,7 @@ class HeldPart:
             if not pickler.would_free(chunk.left):
                 return False
             data, left = pickler.dump(chunk.left)
-        except Exception:  # One sample is unlike the others of its class.
+        except _FAILURES[1:]:  # such as a sample that is nested too deep
             return False
         self._file = self._file or _File()
         self._chunks[number] = _Chunk(left, (*chunk.written, self._file.append(data)))
@@ -225,6 +238,10 @@ class Spills:
     def _spill_latest(self, go_on: Callable[[], object]) -> None:
         if self.are_needed and self._latest and (part := self._latest()) is not None:
             part.spill(go_on)
+
+
+def _permuted(array: Any, axes: list[int]) -> Any:
+    return array.permute(axes) if isinstance(array, Tensor) else array.transpose(axes)
 
 
 def _bytes_of(rows: Any) -> memoryview:

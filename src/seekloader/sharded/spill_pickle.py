@@ -1,11 +1,10 @@
 """Pickling what would be freed with some samples, and leaving the rest of them where it is.
 
 A plain pickle would copy a tokenizer that every sample refers to, the whole tensor behind each
-row, and a mapped file. Those stay in memory, and so does whatever a pickle would not give back as
-it was. The samples that are loaded refer to the same objects again.
+row, and a mapped file. Those stay in memory, and so does whatever cannot be made again just as it
+was. The samples that are loaded refer to the same objects again.
 """
 
-import array
 import gc
 import io
 import mmap
@@ -17,7 +16,6 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import compress
 from sys import getrefcount
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,15 +23,16 @@ import torch
 from torch import Tensor
 
 from seekloader.packing.batches import Pack, is_from_pack
+from seekloader.sharded.spill_objects import Maker, maker_of
 
 ARRAYS = (np.ndarray, np.memmap, Tensor)
 
 _NUMPY_NUMBERS = (np.dtype(code).type for code in "?bBhHiIlLefd")
 _NUMBERS = frozenset({int, float, bool, complex, type(None), *_NUMPY_NUMBERS})
 _TEXTS = frozenset({str, bytes})
-_CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
-_BUILT_IN = _NUMBERS | _TEXTS | _CONTAINERS | {bytearray}
-_VALUES = (dict, list, tuple, np.generic, array.array)  # though they may have no attributes
+_BUILT_IN = _NUMBERS | _TEXTS | {list, tuple, dict, bytearray}  # A set would change its order.
+_SELF_CONTAINED = frozenset({"array.array", "_io.BytesIO", "tokenizers.Encoding"})
+"""Types that are written in C, and whose pickles hold all of them. Others may hide a view."""
 _SHORT = 64  # characters of a text that is copied even if it is shared
 _MOST_COPIES = 4  # of memory that views overlap in, as sliding windows do
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -80,7 +79,7 @@ class SamplePickler:
     """For the samples of one shard."""
 
     def __init__(self) -> None:
-        self._survives: dict[type, bool] = {}
+        self.makers: dict[type, Maker | None] = {}
         self._copied: dict[int, int] = Counter()  # bytes, by the address of their array's memory
 
     def would_free(self, values: list[Any]) -> bool:
@@ -89,19 +88,15 @@ class SamplePickler:
         return any(map(self.can_copy, compress(items, [count <= _ONE for count in counts])))
 
     def dump(self, value: Any) -> Pickled:
-        """Raises unless it can be loaded again."""
         (pickler := _Pickler(file := io.BytesIO(), self, value)).dump(value)
-        found = Pickled(file.getvalue(), pickler.left)
-        if pickler.runs_code:
-            load(*found)
-        return found
+        return Pickled(file.getvalue(), pickler.left)
 
     def can_copy(self, value: Any, is_copied: bool = False) -> bool:
         """Whether a copy is as good, and takes about as much room as it frees."""
         if (kind := type(value)) in _BUILT_IN:
             return True
-        if isinstance(value, np.ndarray | Tensor):
-            if kind not in ARRAYS or (memory := self._memory(value)) is None:
+        if _is_numeric(value):
+            if (memory := self._memory(value)) is None:
                 return False
             address, size = memory
             if (copied := self._copied[address] + value.nbytes) > _MOST_COPIES * size:
@@ -109,22 +104,16 @@ class SamplePickler:
             if is_copied:
                 self._copied[address] = copied
             return True
-        if kind not in self._survives:
-            self._survives[kind] = True  # for the trial
-            self._survives[kind] = self._try(value)
-        return self._survives[kind]
-
-    def _try(self, value: Any) -> bool:
-        """Whether it comes back with attributes of the same names and types."""
-        kind = type(value)
-        try:
-            # An object that is written in C may hide a view, as a slice of an Arrow table does.
-            is_open = hasattr(value, "__dict__") or hasattr(kind, "__slots__")
-            if not (is_open or isinstance(value, _VALUES)) or callable(value) or _cleans_up(kind):
-                return False
-            return _outline(value) == _outline(load(*self.dump(value)))
-        except Exception:
+        if weakref.getweakrefcount(value):  # A finalizer, a table or a child would lose it.
             return False
+        if kind not in self.makers:
+            self.makers[kind] = maker_of(kind)
+        if (maker := self.makers[kind]) is not None:
+            return maker.takes(value)
+        if issubclass(kind, np.generic) and kind.__module__ == "numpy":
+            return not value.dtype.hasobject
+        is_known = f"{kind.__module__}.{kind.__name__}" in _SELF_CONTAINED
+        return is_known and not getattr(value, "__dict__", None)
 
     def _memory(self, value: Any) -> tuple[int, int] | None:
         """The address and size of all that an array keeps alive. None unless it is plain memory."""
@@ -135,8 +124,6 @@ class SamplePickler:
             storage = value.untyped_storage()
             address, size, is_own = storage.data_ptr(), storage.nbytes(), storage.resizable()
         else:
-            if value.dtype.hasobject or not value.dtype.isnative:
-                return None
             base = value
             while (base := getattr(base, "base", None)) is not None:
                 value = base if isinstance(base, np.ndarray) else value
@@ -161,15 +148,8 @@ class SamplePickler:
             return []
 
 
-def _cleans_up(kind: Any) -> bool:
-    """Whether to let one go may take something from its copy, such as a file that it names."""
-    expects_copies = hasattr(kind, "__setstate__") or kind.__reduce__ is not object.__reduce__
-    has_finalizer = isinstance(getattr(kind, "__del__", None), FunctionType)
-    return (has_finalizer and not expects_copies) or issubclass(kind, weakref.finalize)
-
-
-def _outline(value: Any) -> tuple[type, dict[str, type]]:
-    return type(value), {name: type(one) for name, one in getattr(value, "__dict__", {}).items()}
+def _is_numeric(value: Any) -> bool:
+    return (kind := type(value)) in ARRAYS and (kind is Tensor or not value.dtype.hasobject)
 
 
 class _Pickler(pickle.Pickler):
@@ -179,11 +159,9 @@ class _Pickler(pickle.Pickler):
         self._shared: set[int] = set()
         self._places: dict[int, int] = {}  # in `left`
         self.left: list[Any] = []
-        self.runs_code = False
-        """Whether to load it calls code that is not ours or NumPy's."""
 
-    def persistent_id(self, value: Any) -> int | bytes | None:
-        """A place in `left`, or a pickle of its own."""
+    def persistent_id(self, value: Any) -> int | bytes | tuple[Any, ...] | None:
+        """A place in `left`, a pickle of its own, or a `Maker` with the parts."""
         if (kind := type(value)) in _NUMBERS or (kind in _TEXTS and len(value) < _SHORT):
             return None
         if (key := id(value)) in self._places:
@@ -195,14 +173,22 @@ class _Pickler(pickle.Pickler):
             self._places[key] = len(self.left)
             self.left.append(value)
             return self._places[key]
-        if kind in ARRAYS:
+        if kind in _BUILT_IN:
+            if kind is list and len(value) > 8 and _NUMBERS.issuperset(map(type, value)):
+                return pickle.dumps(value, 5)  # It saves a call of this method for each token.
+            self._note_shared(value, _ONE)
+            return None
+        if _is_numeric(value):
             return _pickled_array(value)
-        if kind is list and len(value) > 8 and _NUMBERS.issuperset(map(type, value)):
-            return pickle.dumps(value, 5)  # It saves a call of this method for each token.
-        self.runs_code |= kind not in _BUILT_IN
-        items, counts = _references(value)
-        self._shared.update(compress(map(id, items), [count > _ONE for count in counts]))
-        return None
+        if (maker := self._shard.makers[kind]) is None:
+            return pickle.dumps(value, 5)
+        self._note_shared(parts := maker.parts(value), _ONE + 1)
+        self._shared.add(id(maker))
+        return maker, *parts
+
+    def _note_shared(self, holder: Any, own: int) -> None:
+        items, counts = _references(holder)
+        self._shared.update(compress(map(id, items), [count > own for count in counts]))
 
 
 class _Unpickler(pickle.Unpickler):
@@ -210,26 +196,29 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._left = left
 
-    def persistent_load(self, key: int | bytes) -> Any:
+    def persistent_load(self, key: int | bytes | tuple[Any, ...]) -> Any:
         if isinstance(key, int):
             return self._left[key]
+        if isinstance(key, tuple):
+            return key[0].make(*key[1:])
         found = pickle.loads(key)
-        return found if type(found) is list else _array(*found)
+        return _array(*found) if type(found) is tuple else found
 
 
 def _pickled_array(value: Any) -> bytes:
-    """Only its own elements: torch would write all of its storage."""
+    """Only its own elements, in the order of their memory: torch would write all of its storage."""
     kind, is_packed = type(value).__name__, False
     if isinstance(value, Tensor):
         kind, is_packed = str(value.dtype)[len("torch.") :], is_from_pack({"input_ids": value})
         value = value.view(_INTEGERS.get(value.itemsize, value.dtype)).numpy()  # as for bfloat16
     dtype = value.dtype.str if value.dtype.isbuiltin == 1 else value.dtype
-    layout = value.shape, dtype, value.tobytes()
+    dense = value if value.flags.forc else value.copy("K")
+    layout = value.shape, dtype, dense.ravel("K").tobytes(), 0, dense.strides
     return pickle.dumps((kind, layout, value.flags.writeable, is_packed), 5)
 
 
 def _array(kind: str, layout: tuple[Any, ...], is_writable: bool, is_packed: bool) -> Any:
-    found = np.ndarray(*layout).copy()
+    found = np.ndarray(*layout).copy("K")
     if kind in ("ndarray", "memmap"):
         found.flags.writeable = is_writable
         return found if kind == "ndarray" else found.view(np.memmap)
