@@ -7,7 +7,8 @@ from functools import partial
 
 import pytest
 
-from seekloader import DataWarning, StateError
+from seekloader import DataLoader, DataWarning, StateError
+from tests.support.ranks import run_ranks
 from tests.support.shards import (
     Logged,
     count_up,
@@ -135,3 +136,18 @@ def test_one_ranks_state_does_not_speak_for_those_that_share_its_lanes():
     for layout in ((2, 0, 2), (3, 1, 2), (2, 0, 1)):
         with pytest.raises(StateError, match=r"only some ranks.*gather_state"):
             loader_of(make(), *layout, tail="exact").load_state_dict(state)
+
+
+@pytest.mark.parametrize("saved_with", ["exact", "pad"])
+def test_no_rank_waits_for_one_that_resumes_with_nothing_left(saved_with):
+    make = partial(stream_of, [4, 40], lanes=2, shuffle=False)
+    first = simulate(make, 2, 2, 4, tail=saved_with)
+
+    def run(rank):
+        loader = DataLoader(make(), 2, collate_fn=list, tail="exact")
+        loader.load_state_dict(first.states)
+        return flat(loader), flat(loader)
+
+    rest, second = zip(*run_ranks(2, run, timeout=30), strict=True)
+    assert not rest[0]
+    assert sorted(flat(first.steps) + rest[1]) == sorted(flat(second)) == samples_of([4, 40])

@@ -170,7 +170,7 @@ class _Stepper:
         progress = self._ledger.progress
         self._number, self._has_ended = progress.passes, not progress.open
         if self._ranks is not None and not self._has_ended:
-            self._ranks.begin(self._run)
+            self._ranks.begin(self._source)
             self._check = self._ranks
         return self._pass
 

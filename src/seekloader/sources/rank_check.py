@@ -35,8 +35,8 @@ class RankCheck:
         """A pass is about to begin, which may be the loader's first use."""
         self._agreement.begin(run.binding)
 
-    def begin(self, run: Run) -> None:
-        progress = run.ledger.progress
+    def begin(self, source: Source) -> None:
+        run, progress = source.run, source.run.ledger.progress
         # After an error, one rank may begin again where it was while the others run on.
         if self._interrupted_at == progress.cursor.point and self._agreement.is_signed:
             return
@@ -44,7 +44,9 @@ class RankCheck:
             self._agreement.withdraw()  # To leave that pass has moved this rank's epoch.
         self._follows_whole_pass = self._has_ended
         self._compares = run.compares_ranks
-        self._may_be_alone = run.tail == "exact" and progress.cursor.position > 0
+        # Ranks with lanes left cannot tell that this one has none, and wait for it to sign.
+        is_midway = run.tail == "exact" and progress.cursor.position > 0
+        self._may_be_alone = is_midway and source.describe().resume != "shards"
         if self._is_confirmed:
             self._checked_at, self._is_confirmed = progress.cursor.step, False
         self._steps, self._has_ended, self.is_done, self._interrupted_at = 0, False, False, None
