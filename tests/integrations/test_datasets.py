@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from itertools import islice
+from itertools import islice, product
 
 import datasets
 import pyarrow as pa
@@ -115,6 +115,18 @@ def test_workers_give_torchs_batches_and_resume(files):
         assert [step[0] for step in seen if step[1] == 1] == theirs
         assert sorted(rows_of(seen, 0)) == ROWS
     assert rows_of(seen, 0) != rows_of(seen, 1)
+
+
+@apart
+def test_a_shuffle_resumes_in_a_worker_or_out_of_one(files):
+    """`datasets` gives it another order in a worker, even in the only one."""
+    for counts, shard in product([(0, 2), (1, 0)], [None, True]):
+        stream = load(files).shuffle(seed=1, buffer_size=8).skip(5)
+        first, second = (DataLoader(stream, 4, num_workers=n, shard=shard) for n in counts)
+        batches = iter(first)
+        next(batches), next(batches)
+        second.load_state_dict(first.state_dict())
+        assert [b["id"].tolist() for b in second] == [b["id"].tolist() for b in batches]
 
 
 @apart

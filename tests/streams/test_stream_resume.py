@@ -110,6 +110,46 @@ def test_a_transform_is_seeded_like_the_stream(stream, workers):
     assert len({row[1] for step in seen for row in step[0]}) == 28
 
 
+class ShuffledByWorker(data.IterableDataset):
+    def __iter__(self):
+        info = data.get_worker_info()
+        rows = range(30) if info is None else range(info.id, 30, info.num_workers)
+        return iter(random.Random((info and info.seed) or 0).sample(rows, len(rows)))
+
+
+@pytest.mark.parametrize("checks", [True, False])
+@pytest.mark.parametrize("workers", [(0, 1, 0), (0, 2, 1), (1, 0, 0), (1, 0, 2)])
+def test_an_epoch_sees_the_workers_that_began_it_even_if_there_were_none(workers, checks):
+    def make(count):
+        return DataLoader(ShuffledByWorker(), 4, num_workers=count, seed=0, checks=checks)
+
+    seen, state = [], None
+    for count in workers:
+        loader = make(count)
+        if state is not None:
+            loader.load_state_dict(state)
+        batches = iter(loader)
+        seen += take(batches, 2)
+        state = through_json(loader.state_dict())
+    assert seen + take(batches) == take(make(workers[0]))
+
+    unbroken = make(workers[-1])
+    unbroken.set_epoch(1)
+    assert take(loader) == take(unbroken)
+
+
+@pytest.mark.parametrize("stream", [streams.CountsPasses, streams.Continues, streams.Restarts])
+@pytest.mark.parametrize("workers", [(0, 1), (1, 0)])
+def test_what_a_stream_keeps_passes_between_one_persistent_worker_and_none(stream, workers):
+    first, second = (
+        DataLoader(stream(14), 3, num_workers=n, persistent_workers=n > 0, seed=0) for n in workers
+    )
+    take(first)
+    take(batches := iter(first), 2)
+    second.load_state_dict(through_json(first.state_dict()))
+    assert [take(second) for _ in range(3)] == [take(batches), take(first), take(first)]
+
+
 def test_a_transform_sees_each_row_as_it_is_read_and_cannot_end_the_stream():
     class Reuses(data.IterableDataset):
         def __iter__(self):

@@ -38,12 +38,15 @@ class StreamOpener:
     log: ReplayLog
     _context: ReadContext
 
-    def __init__(self, traits: StreamTraits, options: Options, in_worker: bool) -> None:
+    def __init__(
+        self, traits: StreamTraits, options: Options, in_worker: bool, stays: bool
+    ) -> None:
+        """The dataset `stays` if the next pass is to find it as this one leaves it."""
         self.options, self.traits, self.in_worker = options, traits, in_worker
         self.chunks: ChunkIterator | None = None
         self.peek_undo: PeekUndo | None = None
         """While the latest pass can be undone."""
-        self._carries = traits.carries and (options.persistent_workers or not in_worker)
+        self._carries = traits.carries and stays
         self._fresh: bytes | None = None  # the dataset's own state before it was ever read
         self._holds: Carryover | None = Carryover()  # None in mid-pass
         self._passes = 0

@@ -7,6 +7,7 @@ from torch.utils.data import get_worker_info
 
 from seekloader.objects.values import copy_of
 from seekloader.orders.dealing import Layout
+from seekloader.ranks.store import unreachable
 from seekloader.sources.fingerprints import Fingerprint
 from seekloader.streams.attributes import holds_iterator, values_of
 from seekloader.streams.chunks import FULL_PRINTS, Chunk, ChunkIterator, ChunkSpec, make
@@ -15,6 +16,7 @@ from seekloader.streams.recutting import Recutter
 from seekloader.streams.resuming import Warnings
 from seekloader.streams.state import ReaderState, RowCursor, SkippedError
 from seekloader.workers.reader import ReadContext, Reader, Reply
+from seekloader.workers.worker import without_worker_info
 
 
 class ReaderTask(NamedTuple):
@@ -28,6 +30,8 @@ class ReaderTask(NamedTuple):
     unwanted: int
     """The batches up to this number are passed over. Only the last of them is sent."""
     state: ReaderState
+    hides_worker: bool
+    """Whether a worker finishes an epoch that was begun with none."""
 
 
 class BatchReport(NamedTuple):
@@ -90,6 +94,9 @@ class StreamReader(Reader):
         self._task, self._replies = state, None
 
     def read(self, work: int, context: ReadContext) -> Reply:
+        if self._task is not None and self._task.hides_worker and get_worker_info():
+            with without_worker_info(), unreachable():  # The store is still the parent's.
+                return self.read(work, context)
         if self._replies is None:
             assert self._task is not None
             self.opener.attach(context)
@@ -103,7 +110,8 @@ class StreamReader(Reader):
             return state
         if update.saved is None and state.state.saved is not None and not update.has_ended:
             update = update._replace(saved=state.state.saved)  # It is sent only once.
-        return make(ReaderTask, (state.spec, state.layout, state.start, state.unwanted, update))
+        spec, layout, start, unwanted, _, hides_worker = state
+        return make(ReaderTask, (spec, layout, start, unwanted, update, hides_worker))
 
     def close(self) -> None:
         opener, self._replies, self._running = self.opener, None, None

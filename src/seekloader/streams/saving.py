@@ -63,6 +63,8 @@ def as_state(saved: SavedStream, sharing: Sharing, name: str, notices: Notices) 
     record: dict[str, Any] = {"shape": saved.stream.shape, "marks": marks}
     if saved.stream.changes:
         record["changes"] = saved.stream.changes
+    if place.position and len(readers) == 1 and saved.stream.in_workers is not None:
+        record["in_workers"] = saved.stream.in_workers
     if saved.unread is not None:
         record["unread"] = saved.unread
     if not sharing.per_rank:
@@ -288,7 +290,8 @@ def _read_stream(record: Any, place: Place) -> StreamState:
     is_ordered = all(one < other for one, other in pairwise(positions))
     expect(is_ordered and all(c.rows for c in changes), "its batch sizes are out of order")
     expect(changes or not any(each.cursor for each in readers), "it lacks its batch size")
-    stream = StreamState(place.epoch, StreamShape(count, rows, streams, splitter), readers, changes)
+    shape, in_workers = StreamShape(count, rows, streams, splitter), record.get("in_workers")
+    stream = StreamState(place.epoch, shape, readers, changes, in_workers)
     expect(
         stream.position <= place.position,
         f"position {place.position} is before its record of the stream",

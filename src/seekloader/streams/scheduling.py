@@ -40,9 +40,10 @@ class StreamReaders:
         self.agreements.end_pass()
         self._run.executor.end()
 
-    def reader(self, options: Options, in_workers: bool) -> StreamReader:
+    def reader(self, options: Options, in_workers: bool, count: int) -> StreamReader:
         """One for workers to copy, or the one that knows what this process's dataset has done."""
-        own, new = self.own, StreamReader(StreamOpener(self.traits, options, in_workers))
+        stays = options.persistent_workers or not (options.num_workers or count > 1)
+        own, new = self.own, StreamReader(StreamOpener(self.traits, options, in_workers, stays))
         if not in_workers:
             self.own = own or new
             self.own.opener.options = options

@@ -227,6 +227,8 @@ class StreamState(NamedTuple):
     readers: tuple[ReaderState, ...]
     changes: tuple[SizeChange, ...] = ()
     """In a resized epoch, from the last that the readers have reached. None is after the cursor."""
+    in_workers: bool | None = None
+    """Whether the epoch was begun in workers, if that is known. A stream can tell."""
 
     @classmethod
     def blank(cls, epoch: int, shape: StreamShape) -> "StreamState":
@@ -269,7 +271,7 @@ class StreamState(NamedTuple):
         if not position:
             carryovers = (reader.carryover.sized(self.shape.rows) for reader in self.readers)
             readers = tuple(map(ReaderState, carryovers))
-            return StreamState(self.epoch, self.shape._replace(rows=rows), readers)
+            return self._replace(shape=self.shape._replace(rows=rows), readers=readers, changes=())
         earlier = tuple(change for change in self.changes if change.position < position)
         if rows == self.shape.rows and not (earlier or any(r.cursor for r in self.readers)):
             return self._replace(changes=())  # The change is taken back before it has had a say.
@@ -293,7 +295,7 @@ class StreamState(NamedTuple):
     def rewound(self) -> "StreamState":
         """The start of this pass."""
         readers = tuple(ReaderState(each.carryover) for each in self.readers)
-        return StreamState(self.epoch, self.shape, readers)
+        return self._replace(readers=readers, changes=())
 
     def unchecked(self) -> "StreamState":
         """The same place, for readers that are to count their way there and compare nothing."""

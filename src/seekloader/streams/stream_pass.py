@@ -60,7 +60,11 @@ class StreamPass(Pass):
         entry, before, turns = self._ledger.entry, self._stream, self._turns
         size = self._run.rank_batch_size(self._run.settings.batch_size or 1)
         place, self._sharing = entry.progress.cursor, self._sharing.with_batch_size(size)
-        self._stream = stream = self._readers.stream_at(entry, place, self._sharing)
+        stream = self._readers.stream_at(entry, place, self._sharing)
+        if stream.in_workers is None or not place.position:
+            in_workers = self._options.num_workers > 0 or len(stream.readers) > 1
+            stream = stream._replace(in_workers=in_workers)
+        self._stream = stream
         (self._ledger.note if entry.before_peek else self._ledger.start_readers)(stream)
         self._padding = None
         # After a new batch size or a skip, the readers go on. Others would have to be resumed.
@@ -161,12 +165,13 @@ class StreamPass(Pass):
         # However the readers end, each has had its share of the steps before the cursor, or all.
         steps = stream.changes[0].step if stream.changes else self._step_in_epoch()
         shares = [0 if stream.position else (steps - n + count - 1) // count for n in range(count)]
+        in_workers = bool(options.num_workers or stream.in_workers)
+        hides = in_workers and not stream.in_workers
         tasks = [
-            ReaderTask(spec._replace(reader=n), layout, self._task_start, shares[n], state)
+            ReaderTask(spec._replace(reader=n), layout, self._task_start, shares[n], state, hides)
             for n, state in enumerate(stream.readers)
         ]
-        in_workers = options.num_workers > 0 or count > 1
-        reader = self._readers.reader(options, in_workers)
+        reader = self._readers.reader(options, in_workers, count)
         if in_workers and is_first:  # This copy first. If workers share its epoch, none may race.
             announce(options, spec.seed, spec.epoch, spec.shifts)
         turns.close()
@@ -176,7 +181,7 @@ class StreamPass(Pass):
         turns.recut_at = change and change.rows
         seeds = (spec.seed, 0 if options.persistent_workers else spec.epoch, spec.draws)
         plan = turns.plan(run.executor.load, in_workers)
-        turns.results = run.executor.run(options, reader, plan, seeds, tasks)
+        turns.results = run.executor.run(options, reader, plan, seeds, tasks, in_workers)
 
     def _reach_cursor(self, turns: RoundRobin) -> int:
         """Pass over the batches before the cursor, each at its own size, and say how far."""
@@ -224,7 +229,8 @@ class StreamPass(Pass):
                 holder, positions, padding = result.holder, report.positions, report.padding
                 if pads and not (more or last):
                     self._filler = copy_of(holder[0]), positions
-            stream = make(StreamState, (epoch, chunk_shape, tuple(states), self._stream.changes))
+            _, _, _, changes, in_workers = self._stream
+            stream = make(StreamState, (epoch, chunk_shape, tuple(states), changes, in_workers))
             if streams > 1:
                 start, position = position, position + shape.stride
                 positions = self._as_if_dealt(len(positions))
@@ -241,8 +247,7 @@ class StreamPass(Pass):
             start = position
 
     def _state(self, turns: RoundRobin) -> StreamState:
-        epoch, shape, _, changes = self._stream
-        return StreamState(epoch, shape, tuple(turns.states), changes)
+        return self._stream._replace(readers=tuple(turns.states))
 
     def _step_in_epoch(self) -> int:
         return self._stream.step_at(self._ledger.progress.cursor.position)

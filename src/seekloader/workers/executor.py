@@ -53,6 +53,7 @@ class Executor:
         plan: Plan,
         seeds: tuple[int, ...],
         states: Sequence[Any] | None = None,
+        in_workers: bool = False,
         deepen: bool = False,
         shallow: bool = False,
     ) -> Iterator[Result]:
@@ -62,7 +63,8 @@ class Executor:
             reader: New workers get a copy of it. Those that are running keep theirs.
             seeds: What the seeds of new workers are derived from.
             states: Each reader's state to start from, if the work depends on it. There are then as
-                many workers as states, except that one state needs none.
+                many workers as states, if any.
+            in_workers: Whether to have workers even if `num_workers` is 0.
             deepen: Whether the plan may be read further ahead than torch would: for `concurrency`,
                 and while the loop waits for a slow batch.
             shallow: Whether to keep one piece of work fewer under way, as the plan reads one ahead.
@@ -72,7 +74,7 @@ class Executor:
         options.timings.reads_ahead = deepen or isinstance(options.dataset, IterableDataset)
         # Twice the rows in flight, so that a batch's last read does not leave the others idle.
         rows_ahead = 2 * (options.concurrency or 0) * deepen
-        if count <= 1 and not options.num_workers:
+        if count <= 1 and not (options.num_workers or in_workers):
             context = _InlineContext(options.dataset, partial(self._read_pool, options))
             if rows_ahead:
                 plan = context.read_ahead(plan, reader, rows_ahead)

@@ -189,6 +189,16 @@ def _act_as_torchs_worker(dataset: Any, identity: WorkerIdentity) -> None:
     np.empty(_HEAP_HINT, np.uint8)
 
 
+@contextmanager
+def without_worker_info() -> Iterator[None]:
+    """Meanwhile, `get_worker_info()` says what it says in the main process."""
+    info, torch_worker._worker_info = torch_worker._worker_info, None
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = info
+
+
 def _follow_parent(pid: int) -> None:
     """End with the main process, even if the dataset is blocked."""
     parent = multiprocessing.parent_process()
