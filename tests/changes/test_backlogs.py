@@ -12,6 +12,7 @@ from torch.utils import data
 
 import seekloader
 from seekloader import DataLoader, StateError, Topology
+from seekloader.orders.backlog import Backlog
 from seekloader.state import backlogs
 from seekloader.state.format import decode
 from tests.samplers.natives import NATIVES, loader_around
@@ -231,3 +232,19 @@ def resume_from_own_states(rank):
 
 def test_ranks_that_have_committed_differently_cannot_go_on_from_their_own_states():
     assert run_ranks(2, resume_from_own_states, timeout=60) == [True, True]
+
+
+def test_one_rank_saves_a_backlog_that_takes_more_room_than_its_list(monkeypatch):
+    """Rows that lie far apart do."""
+    monkeypatch.setattr(Backlog, "cost", 10**6)
+    state, trained = None, []
+    for places, steps in ([0], 20), ([1], 3), (None, None):
+        loader = build("random", 200, batch_size=4)
+        if state is not None:
+            loader.load_state_dict(state)
+        for batch in islice(batches := iter(loader), steps):
+            loader.commit(loader.last_batch.step, places)
+            trained += batch if places is None else [batch[place] for place in places]
+        state = through_json(loader.state_dict())
+        del batches
+    assert sorted(trained) == list(range(200))

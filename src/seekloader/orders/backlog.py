@@ -226,8 +226,8 @@ class Backlog:
         return listed + sum(len(bitmap.text) for bitmap in bitmaps if bitmap) // _ROW_BYTES
 
     def is_bulky(self, ranks: int) -> bool:
-        """Whether it takes more room than a list of one rank's share would."""
-        return self.cost > self.size // ranks + _FEW_ROWS
+        """Whether it takes more room than a list of one rank's share would. One alone has none."""
+        return ranks > 1 and self.cost > self.size // ranks + _FEW_ROWS
 
     def take(self, places: range) -> list[Any]:
         rows: list[Any] = []
