@@ -91,9 +91,7 @@ class HeldPart:
         self._file: _File | None = None
         self._array = [samples]  # `is_kept_elsewhere` needs a holder.
         self._no_rows: Any = None  # of an array that is in the file, for its type and shape
-        self._axes: list[
-            int
-        ] = []  # its axes in the order of their memory, as a row's copy has them
+        self._axes: list[int] = []  # in the order of their memory, as a row's copy has them
         if type(samples) in ARRAYS:
             is_dense = getattr(samples, "layout", torch.strided) is torch.strided
             self._may_spill = is_dense and (self._size > window or samples.nbytes > _SMALL)
