@@ -80,15 +80,17 @@ def test_packs_in_a_table(form):
     assert_as_singly(make_model(), DataLoader(stored.with_format(form), 2))
 
 
+# The RoBERTa of transformers 5.3 makes its mask without the positions.
+@pytest.mark.parametrize("name", ["llama", pytest.param("roberta", marks=pytest.mark.newest)])
 @pytest.mark.parametrize("attention", ATTENTIONS)
-def test_positions_may_count_from_another_number(attention):
+def test_positions_may_count_from_another_number(name, attention):
     texts = [document["input_ids"] for document in documents()]
     rows = [
         {**row, "position_ids": row["position_ids"] + 2} for row in PackedDataset(texts, LENGTH)
     ]
     wanted = [alone(ids, [1] * len(ids)) for ids in texts]
     with flash_on_the_cpu():
-        assert_as_singly(make_model("roberta", attention), data.DataLoader(rows, 2), wanted)
+        assert_as_singly(make_model(name, attention), data.DataLoader(rows, 2), wanted)
 
 
 @Scenarios(1)

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -255,6 +256,19 @@ def test_a_model_that_ignores_the_boundaries_is_refused(name, tmp_path):
                 call()
         assert trainer.state.global_step == 0
         trainer.accelerator.state._reset_state(True)
+
+
+@alone
+def test_a_model_is_refused_in_just_the_versions_in_which_it_leaks(tmp_path):
+    """RoBERTa does in transformers 5.3."""
+    model, positions = make_model("roberta"), torch.tensor([[0, 1, 0, 1]])
+    one, other = (
+        model(torch.tensor([[first, 5, 6, 7]]), position_ids=positions, use_cache=False).logits
+        for first in (3, 4)
+    )
+    is_sound = torch.equal(one[:, 2:], other[:, 2:])
+    with nullcontext() if is_sound else pytest.raises(ValueError, match="leaks between"):
+        assert make(tmp_path, model).train().global_step == 1
 
 
 @alone
