@@ -4,11 +4,13 @@
 the step takes. Lane `n` and rank `n` are in partition `n % partitions`.
 """
 
+from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from seekloader.errors import MAX_COUNT
 from seekloader.orders.keys import Indices
 
 
@@ -32,23 +34,35 @@ def lowest(counts: Indices, room: Indices, partitions: int, most: Indices | int)
     if len(counts) == partitions:
         return np.minimum(room, most)
     counts, room = counts.reshape(-1, partitions), room.reshape(-1, partitions)
-
-    def below(level: Indices, among: Indices | slice = slice(None)) -> Indices:
-        gains: Indices = level - counts[:, among]
-        return np.minimum(np.maximum(gains, 0, out=gains), room[:, among], out=gains)
-
     going, most = room > 0, np.broadcast_to(most, partitions)
-    top = (counts * going).max(0)
-    level = np.where(going, counts, top).min(0) + most // np.maximum(going.sum(0), 1)
-    top += most // np.maximum((room >= most).sum(0), 1) + 1  # The level need be no higher.
-    spans = (top - level) * going.any(0)
-    for bit in reversed(range(int(spans.max()).bit_length())):
-        among = np.flatnonzero(spans >> bit) if bit > 1 else slice(None)  # Few are so far off.
-        level[among] += (below(level[among] + 2**bit, among).sum(0) <= most[among]) * 2**bit
-    gains = below(level)
-    more = below(level + 1) - gains
-    gains += more * (more.cumsum(0) <= most - gains.sum(0))
+    level = np.where(going, counts, MAX_COUNT).min(0) + most // np.maximum(going.sum(0), 1)
+    gains, more = _below(level, counts, room), _below(level + 1, counts, room)
+    # That is the level wherever the lanes are abreast, and none of them ends.
+    if (off := np.flatnonzero(more.sum(0) < most)).size:
+        few = counts[:, off], room[:, off]
+        level = _level(*few, most[off], level[off])
+        gains[:, off], more[:, off] = _below(level, *few), _below(level + 1, *few)
+    more -= gains
+    gains += more * (_running_sums(more) <= most - gains.sum(0))
     return gains.ravel()
+
+
+def _below(level: Indices, counts: Indices, room: Indices) -> Indices:
+    gains: Indices = level - counts
+    return np.minimum(np.maximum(gains, 0, out=gains), room, out=gains)
+
+
+def _level(counts: Indices, room: Indices, most: Indices, least: Indices) -> Indices:
+    """The highest, from `least` on, below which there are no more than `most` samples."""
+    top = (counts * (room > 0)).max(0) + most // np.maximum((room >= most).sum(0), 1) + 1
+    for bit in reversed(range(int(np.maximum(top - least, 0).max()).bit_length())):
+        least = least + (_below(least + 2**bit, counts, room).sum(0) <= most) * 2**bit
+    return least
+
+
+def _running_sums(rows: Indices) -> Indices:
+    """NumPy goes column by column, which is slow for a few long rows."""
+    return rows.cumsum(0) if len(rows) > rows.shape[1] // 64 else np.array([*accumulate(rows)])
 
 
 def turns_in(counts: Indices, gains: Indices, among: range, places: range, lanes: int) -> list[int]:
@@ -73,7 +87,7 @@ def lend(wants: Indices, left: Indices, rank: int) -> tuple[Indices, list[Portio
     ranks = np.arange(len(wants))  # those that still want some
     homes = ranks if len(wants) == partitions else ranks % partitions
     while True:
-        hosts = _nearest(left > given, homes)
+        hosts = _nearest((left > given).tobytes())[homes]
         asked = np.bincount(hosts, wants, partitions).astype(np.int64)
         place = int(ranks.searchsorted(rank))
         if place < len(ranks) and ranks[place] == rank:
@@ -97,17 +111,18 @@ def lend(wants: Indices, left: Indices, rank: int) -> tuple[Indices, list[Portio
         given = np.minimum(given, left)
 
 
-def _nearest(has_any: NDArray[np.bool_], homes: Indices) -> Indices:
-    """For each home, the partition that `has_any` and shares most low bits with it.
+@lru_cache(maxsize=16)  # A step begins with those that the last has left.
+def _nearest(has_any: bytes) -> Indices:
+    """For each partition, the one that `has_any` and shares most low bits with it.
 
     Neighbours often run out together, and this spreads their ranks over all that are left.
     """
     bit = 1 << (len(has_any) - 1).bit_length()
     hosts = np.full(bit, -1)
-    found = np.flatnonzero(has_any)
+    found = np.flatnonzero(np.frombuffer(has_any, np.bool_))
     hosts[found] = found
     lacking = np.flatnonzero(hosts < 0)
     while lacking.size and (bit := bit >> 1):
         hosts[lacking] = found = hosts[lacking ^ bit]
         lacking = lacking[found < 0]
-    return hosts[homes]
+    return hosts
