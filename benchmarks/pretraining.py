@@ -26,7 +26,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import report
 from contenders import endless
-from harness import apart
+from harness import apart, medians
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils import data
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -45,6 +45,7 @@ class Setting(NamedTuple):
     row_groups: int = 4  # An epoch is then one of Zephon's chunks, so it reads no more than others.
     steps: tuple = (100, 650, 1000, 10_000)  # At 650 the lanes are near their shards' ends.
     compared_at: int = 1000
+    rounds: int = 3
 
     @property
     def files(self):
@@ -253,16 +254,20 @@ def once(measurement, *arguments):
 
 def measure(setting, names):
     once(write_corpus, setting)
-    rates, resumes, sizes = {BARE: once(bare, setting)}, {}, {}
-    for name in names:
-        print(f"{name} ...", flush=True)
-        rates[name], state = once(run, name, setting)
+    rates, saved, resumes, sizes = {name: [] for name in (BARE, *names)}, {}, {}, {}
+    for _ in range(setting.rounds):
+        rates[BARE].append(once(bare, setting))
+        for name in names:
+            print(f"{name} ...", flush=True)
+            rate, saved[name] = once(run, name, setting)
+            rates[name].append(rate)
+    for name, state in saved.items():
         sizes[name], states = len(state), {setting.compared_at: state}
         if name == OURS:
             states |= once(other_states, setting)
         for step, state in states.items():
             resumes[name, step] = once(resume, name, setting, state)
-    return rates, resumes, sizes, once(shards_in_a_batch, setting)
+    return medians(rates), resumes, sizes, once(shards_in_a_batch, setting)
 
 
 def tables(setting, rates, resumes, sizes, mixed, token_resume):
@@ -309,7 +314,7 @@ def main():
     names = [name for name in CONTENDERS if args.all or "chunks" not in name]
     with tempfile.TemporaryDirectory() as folder:
         if args.tiny:
-            setting = Setting(Path(folder), byte_tokenizer(), 16, 10, 1, (1, 2, 30), 2)
+            setting = Setting(Path(folder), byte_tokenizer(), 16, 10, 1, (1, 2, 30), 2, 1)
         else:
             gpt2 = AutoTokenizer.from_pretrained("openai-community/gpt2", model_max_length=10**6)
             setting = Setting(Path(folder), gpt2)

@@ -1,5 +1,6 @@
 """What a forked worker inherits: open files, and locks that nobody will release."""
 
+import gc
 import json
 import logging
 import tempfile
@@ -90,3 +91,16 @@ def test_a_long_wait_logs_the_rows_and_the_workers_stack(monkeypatch, caplog, co
     assert "indices [4, 5]" in message
     assert 'multiprocessing_context="spawn"' in message
     assert "in use_the_library" in message
+
+
+def test_a_workers_collector_leaves_the_parents_objects_alone():
+    """To go through them would copy their pages, and finalize the parent's garbage again."""
+    inherited = []
+
+    class Collects(Rows):
+        def __getitem__(self, index):
+            own = []
+            return [any(one is wanted for one in gc.get_objects()) for wanted in (inherited, own)]
+
+    loader = DataLoader(Collects(1), None, num_workers=1, multiprocessing_context="fork")
+    assert list(loader) == [[False, True]]

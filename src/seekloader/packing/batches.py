@@ -212,6 +212,8 @@ def _check(packs: Sequence[Any]) -> None:
 
 
 def _as_tokens(values: Any) -> Tensor:
+    if type(values) is Tensor and values.dtype is torch.int64:
+        return values
     # A table may have narrowed them, and a default device has no say in what a loader gives.
     tokens = values if isinstance(values, Tensor) else torch.tensor(values, device="cpu")
     return tokens if tokens.is_floating_point() else tokens.long()

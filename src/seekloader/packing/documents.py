@@ -76,7 +76,7 @@ def read_document(document: Any, number: int) -> Document:
 def _tokens(values: Any, number: int) -> Tokens:
     try:
         if isinstance(values, list):  # Tokenizers give lists, and NumPy takes twice as long.
-            return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+            return np.frombuffer(struct.Struct(f"{len(values)}q").pack(*values), np.int64)
         tokens = np.asarray(memoryview(values) if isinstance(values, bytes) else values)
         if tokens.ndim == 1 and (tokens.dtype.kind in "iu" or not tokens.size):
             return tokens

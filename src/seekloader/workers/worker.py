@@ -1,6 +1,7 @@
 """A worker process: what it does, and how the main process starts, asks and ends it."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -64,6 +65,8 @@ def _run_worker(
     offsets: dict[int, open_files.Offset],
 ) -> None:
     """The whole life of a worker."""
+    # A collection would go through all that a fork has inherited, and so copy the parent's heap.
+    gc.freeze()
     open_files.reopen(offsets)
     _act_as_torchs_worker(options.dataset, identity)
     if _SHOW_STACKS is not None:  # It answers even if the thread that hangs holds the GIL.
