@@ -184,10 +184,38 @@ def test_a_pack_without_its_positions_is_refused(loader):
     assert list(next(iter(loader([{"input_ids": ids.clone()}])))) == ["input_ids"]
 
 
-@pytest.mark.parametrize("name", ["sorted", "padding", "no labels", "new labels"])
+@pytest.mark.parametrize(
+    "name", ["sorted", "ordered", "user", "padding", "no labels", "new labels"]
+)
 def test_packs_that_are_rebuilt_in_workers_keep_their_boundaries(name):
     loader = DataLoader(sharded(transform=REBUILT[name]), 3, num_workers=1)
     assert_has_boundaries(rebuilt_batch(lambda *_: loader, []))
+
+
+WRAPPED = {
+    "ordered": (OrderedDict, lambda batch: batch),
+    "user": (UserDict, lambda batch: batch),
+    "tuple": (lambda row: (7, row), lambda batch: batch[1]),
+    "inner": (lambda row: {"text": UserDict(row)}, lambda batch: batch["text"]),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_a_pack_keeps_its_boundaries_in_other_containers(name):
+    wrap, unwrap = WRAPPED[name]
+    stored = [wrap({key: part.numpy() for key, part in row.items()}) for row in pack(DOCUMENTS, 8)]
+    stream = sharded(transform=lambda row: wrap({**row, "labels": row["input_ids"].clone()}))
+    for loader in (DataLoader(stored, 3), DataLoader(stream, 3, num_workers=1)):
+        for batch in map(unwrap, loader):
+            assert_has_boundaries(batch)
+            assert (batch["labels"][batch["position_ids"] == 0] == -100).all()
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_other_samples_in_those_containers_are_collated_as_in_torch(name):
+    for row in NO_PACKS.values():
+        rows = [WRAPPED[name][0]({key: torch.tensor(part) for key, part in row.items()})] * 2
+        assert repr(next(iter(DataLoader(rows, 2)))) == repr(data.default_collate(rows))
 
 
 def test_packs_that_lose_their_positions_in_workers_are_refused():

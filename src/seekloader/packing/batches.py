@@ -124,6 +124,19 @@ def as_pack(sample: Any) -> Any:
     return Pack(sample) if type(sample) is dict and is_from_pack(sample) else sample
 
 
+def copies_in(value: Any, depth: int = 4) -> list[Pack]:
+    """A `Pack` for each other mapping in it that is known only by its tensors.
+
+    Pickled beside it, they make those tensors known where they arrive.
+    """
+    if not (_PACKED and depth and isinstance(value, Mapping | tuple | list)):
+        return []
+    if is_from_pack(value):
+        return [] if isinstance(value, Pack) else [Pack(value)]
+    parts = value.values() if isinstance(value, Mapping) else value
+    return [copy for part in parts if type(part) is not int for copy in copies_in(part, depth - 1)]
+
+
 def is_pack(sample: Any) -> bool:
     """Whether it has a pack's three keys, in a pack's form, as also after a stay in a table.
 
@@ -159,7 +172,7 @@ def _starts_over(positions: Any) -> bool:
 
 
 def holds_pack(samples: Sequence[Any]) -> bool:
-    """For a batch that begins with a plain dict with `input_ids`, which torch would collate.
+    """For a batch that begins with a mapping with `input_ids`, which torch would collate.
 
     A row that has been stored shows only by its form. Our loader gives torch's very batches for
     single examples, so a row of one piece must also have a pack's keys in their order. One with
@@ -171,7 +184,7 @@ def holds_pack(samples: Sequence[Any]) -> bool:
     in_order = tuple(key for key in first if key in PACK_KEYS) == PACK_KEYS
     if in_order and "attention_mask" not in first and is_pack(first):
         return True
-    rows = (row for row in samples if isinstance(row, dict) and "position_ids" in row)
+    rows = (row for row in samples if isinstance(row, Mapping) and "position_ids" in row)
     alike = [row for row in rows if _starts_over(row["position_ids"]) and is_pack(row)]
     masks = (row["attention_mask"] for row in samples if row.get("attention_mask") is not None)
     return bool(alike) and all(_as_tokens(mask).all() for mask in masks)

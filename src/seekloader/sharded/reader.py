@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from seekloader.packing.batches import Pack, as_pack
+from seekloader.packing.batches import Pack, as_pack, copies_in
 from seekloader.sharded.arrangement import Arrangement
 from seekloader.sharded.faults import Crashes, CrashTrace, Fault
 from seekloader.sharded.lane import Lane
@@ -154,7 +154,7 @@ class LaneReader(Reader):
             lane.slow_window, lane.digests = 0, {}
         if (trace := self._sources[0].trace) is not None:
             trace.leave()
-        sent = samples if get_worker_info() is None else _stacked(list(map(as_pack, samples)))
+        sent = samples if get_worker_info() is None else _for_sending(samples)
         return Reply(sent, True, replies)
 
     def _read_side_by_side(
@@ -359,6 +359,19 @@ class _Columns(NamedTuple):
     columns: list[Any]
 
 
+class _WithPacks(NamedTuple):
+    samples: list[Any]
+    packs: list[Pack]
+    """They share their tensors with the samples, which stacking would undo."""
+
+
+def _for_sending(samples: list[Any]) -> Any:
+    """The main process collates them, and must know what was made from packs."""
+    samples = list(map(as_pack, samples))
+    packs = copies_in(samples)
+    return _WithPacks(samples, packs) if packs else _stacked(samples)
+
+
 def _stacked(samples: list[Any]) -> Any:
     """With the small tensors that they have alike in one: to send one costs more than a copy."""
     first = samples[0] if len(samples) > 1 else None
@@ -378,6 +391,8 @@ def _stacked(samples: list[Any]) -> Any:
 
 
 def _unstacked(stacked: Any) -> list[Any]:
+    if type(stacked) is _WithPacks:
+        return stacked.samples
     if type(stacked) is not _Columns:
         return list(stacked)
     rows = zip(*map(_unstacked, stacked.columns), strict=True)

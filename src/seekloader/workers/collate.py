@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -64,6 +64,12 @@ def _collate(rows: Any) -> Any:
         return {key: _collate([row[key] for row in rows]) for key in first}
     function = default_collate_fn_map.get(kind)
     if function is None:
+        if _are_packs(rows):
+            return collate_packs(rows)
+        if kind is tuple and any(isinstance(part, Mapping) for part in first):
+            alike = all(type(row) is tuple and len(row) == len(first) for row in rows)
+            if alike and any(map(_are_packs, columns := list(zip(*rows, strict=True)))):
+                return list(map(_collate, columns))
         return default_collate(rows)
     if function is collate_tensor_fn and first.layout is torch.strided and not first.is_nested:
         return torch.stack(rows) if len(rows) * first.nbytes < _HUGE else _stack_huge(rows)
@@ -75,6 +81,10 @@ def _collate(rows: Any) -> Any:
         except struct.error:
             pass
     return function(rows, collate_fn_map=default_collate_fn_map)
+
+
+def _are_packs(rows: Any) -> bool:
+    return isinstance(rows[0], Mapping) and "input_ids" in rows[0] and holds_pack(rows)
 
 
 def _tensor_of(integers: list[int]) -> Tensor:
