@@ -150,6 +150,37 @@ def test_what_a_stream_keeps_passes_between_one_persistent_worker_and_none(strea
     assert [take(second) for _ in range(3)] == [take(batches), take(first), take(first)]
 
 
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_resume_that_takes_several_trials_leaves_no_state_to_the_next_epoch(is_used):
+    class StartsOver(data.IterableDataset):
+        done = 0
+
+        def __iter__(self):
+            info = data.get_worker_info()
+            rows = range(14) if info is None else range(info.id, 14, info.num_workers)
+            while self.done < len(rows):
+                self.done += 1
+                yield rows[self.done - 1]
+            self.done = 0
+
+        def state_dict(self):
+            return {"done": self.done}
+
+        def load_state_dict(self, state):
+            self.done = state["done"]
+
+    options = {"transform": lambda row: row + random.random() / 2, "seed": 0}
+    first, second = (DataLoader(StartsOver(), 3, **options) for _ in range(2))
+    take(batches := iter(first), 1)
+    if is_used:
+        take(_ := iter(second), 2)
+    second.load_state_dict(first.state_dict())
+    assert len(list(second)) == len(list(batches)) == 4
+    third = DataLoader(StartsOver(), 3, num_workers=2, **options)
+    third.load_state_dict(second.state_dict())
+    assert sorted(int(row) for batch in third for row in batch) == list(range(14))
+
+
 def test_a_transform_sees_each_row_as_it_is_read_and_cannot_end_the_stream():
     class Reuses(data.IterableDataset):
         def __iter__(self):

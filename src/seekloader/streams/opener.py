@@ -93,15 +93,19 @@ class StreamOpener:
 
         def trial() -> ChunkIterator:
             end_trial()
-            return self._new(spec)
+            chunks = self._new(spec)
+            before.append(self._state_before)
+            return chunks
 
+        # Only the first trial can find the dataset as its pass began: each loads a state.
+        before = [] if self._holds is not None and self._holds.saved is None else [self._fresh]
         self.close()
         if (chunks := by_state(trial, self.traits, state, warnings)) is None:
             end_trial()
             chunks, state = by_replay(begin, state, self.log, warnings)
         else:
-            if state.carryover.saved is not None:
-                self._state_before = None  # The state that this pass began in is not at hand.
+            # If this pass began in a state that an earlier one left, that is not at hand.
+            self._state_before = before[0] if state.carryover.saved is None else None
             if chunks.front() != state.opening:
                 self._resumed_with = _Front.of(chunks)
         self._passes = state.carryover.passes + 1
