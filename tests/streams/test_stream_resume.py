@@ -138,6 +138,21 @@ def test_an_epoch_sees_the_workers_that_began_it_even_if_there_were_none(workers
     assert take(loader) == take(unbroken)
 
 
+@pytest.mark.parametrize("workers", [(1, 0), (2, 0), (2, 2), (2, -2), (-2, 2), (-1, 1)])
+def test_an_epoch_keeps_its_workers_seeds_whether_or_not_they_persist(workers):
+    def make(count):  # Below 0, they do not persist.
+        options = {"num_workers": abs(count), "persistent_workers": count > 0}
+        return DataLoader(ShuffledByWorker(), 4, seed=0, **options)
+
+    first, second, unbroken = map(make, (*workers, workers[1]))
+    take(first)
+    take(batches := iter(first), 2)
+    second.load_state_dict(through_json(first.state_dict()))
+    assert take(second) == take(batches)
+    unbroken.set_epoch(2)
+    assert take(second) == take(unbroken)
+
+
 @pytest.mark.parametrize("stream", [streams.CountsPasses, streams.Continues, streams.Restarts])
 @pytest.mark.parametrize("workers", [(0, 1), (1, 0)])
 def test_what_a_stream_keeps_passes_between_one_persistent_worker_and_none(stream, workers):

@@ -65,6 +65,9 @@ def as_state(saved: SavedStream, sharing: Sharing, name: str, notices: Notices) 
         record["changes"] = saved.stream.changes
     if place.position and len(readers) == 1 and saved.stream.in_workers is not None:
         record["in_workers"] = saved.stream.in_workers
+    seed_epoch = None if saved.stream.in_workers is False else saved.stream.seed_epoch
+    if place.position and place.epoch and seed_epoch is not None:
+        record["seed_epoch"] = seed_epoch
     if saved.unread is not None:
         record["unread"] = saved.unread
     if not sharing.per_rank:
@@ -291,7 +294,8 @@ def _read_stream(record: Any, place: Place) -> StreamState:
     expect(is_ordered and all(c.rows for c in changes), "its batch sizes are out of order")
     expect(changes or not any(each.cursor for each in readers), "it lacks its batch size")
     shape, in_workers = StreamShape(count, rows, streams, splitter), record.get("in_workers")
-    stream = StreamState(place.epoch, shape, readers, changes, in_workers)
+    seed_epoch = _count(record["seed_epoch"]) if "seed_epoch" in record else None
+    stream = StreamState(place.epoch, shape, readers, changes, in_workers, seed_epoch)
     expect(
         stream.position <= place.position,
         f"position {place.position} is before its record of the stream",

@@ -27,6 +27,8 @@ class StreamReaders:
         self.own: StreamReader | None = None
         """The reader of this process's copy of the dataset."""
         self.persists = run.settings.persistent_workers
+        self.seed_epoch: int | None = None
+        """That of the latest pass's workers."""
         self.has_drawn = False
         """Whether the latest pass began by drawing from the global generators."""
         self.integers: dict[str, int] | None = None

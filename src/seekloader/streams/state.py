@@ -229,6 +229,8 @@ class StreamState(NamedTuple):
     """In a resized epoch, from the last that the readers have reached. None is after the cursor."""
     in_workers: bool | None = None
     """Whether the epoch was begun in workers, if that is known. A stream can tell."""
+    seed_epoch: int | None = None
+    """The epoch that those workers' seeds are of, if that is known: 0 for persistent ones."""
 
     @classmethod
     def blank(cls, epoch: int, shape: StreamShape) -> "StreamState":

@@ -64,6 +64,9 @@ class StreamPass(Pass):
         if stream.in_workers is None or not place.position:
             in_workers = self._options.num_workers > 0 or len(stream.readers) > 1
             stream = stream._replace(in_workers=in_workers)
+        if stream.seed_epoch is None or not place.position:
+            persist = self._options.persistent_workers
+            stream = stream._replace(seed_epoch=0 if persist else place.epoch)
         self._stream = stream
         (self._ledger.note if entry.before_peek else self._ledger.start_readers)(stream)
         self._padding = None
@@ -179,7 +182,11 @@ class StreamPass(Pass):
             turns.drops_rows = False
             run.executor.stop()
         turns.recut_at = change and change.rows
-        seeds = (spec.seed, 0 if options.persistent_workers else spec.epoch, spec.draws)
+        assert stream.seed_epoch is not None
+        if self._readers.seed_epoch not in (None, stream.seed_epoch):
+            run.executor.stop()  # Persistent workers would keep their seeds.
+        self._readers.seed_epoch = stream.seed_epoch
+        seeds = (spec.seed, stream.seed_epoch, spec.draws)
         plan = turns.plan(run.executor.load, in_workers)
         turns.results = run.executor.run(options, reader, plan, seeds, tasks, in_workers)
 
@@ -229,8 +236,7 @@ class StreamPass(Pass):
                 holder, positions, padding = result.holder, report.positions, report.padding
                 if pads and not (more or last):
                     self._filler = copy_of(holder[0]), positions
-            _, _, _, changes, in_workers = self._stream
-            stream = make(StreamState, (epoch, chunk_shape, tuple(states), changes, in_workers))
+            stream = make(StreamState, (epoch, chunk_shape, tuple(states), *self._stream[3:]))
             if streams > 1:
                 start, position = position, position + shape.stride
                 positions = self._as_if_dealt(len(positions))
