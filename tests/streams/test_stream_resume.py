@@ -7,6 +7,7 @@ import random
 import signal
 import time
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -194,6 +195,39 @@ def test_a_resume_that_takes_several_trials_leaves_no_state_to_the_next_epoch(is
     third = DataLoader(StartsOver(), 3, num_workers=2, **options)
     third.load_state_dict(second.state_dict())
     assert sorted(int(row) for batch in third for row in batch) == list(range(14))
+
+
+class Files(data.IterableDataset):
+    files = tuple(range(8))
+
+    def __iter__(self):
+        return (100 * file + row for file in self.files for row in range(30))
+
+
+def take_files(count, worker):
+    info = data.get_worker_info()
+    info.dataset.files = info.dataset.files[worker :: count or info.num_workers]
+
+
+@pytest.mark.parametrize("workers", [(0, 2), (2, 4), (4, 2), (2, 0), (2, 2)])
+@pytest.mark.parametrize("asks", [True, False])
+def test_worker_init_fn_cannot_split_a_resumed_epoch_by_the_new_count(workers, asks):
+    first, second = (
+        DataLoader(
+            Files(), 2, num_workers=n, worker_init_fn=partial(take_files, 0 if asks else max(n, 1))
+        )
+        for n in workers
+    )
+    take(batches := iter(first), 4)
+    second.load_state_dict(through_json(first.state_dict()))
+    if asks or workers[0] == workers[1]:
+        assert take(second) == take(batches)
+        assert sorted(flat(take(second))) == list(Files())
+    else:
+        seen = []  # A worker whose slice is the whole list cannot tell, but its neighbour does.
+        with pytest.raises(StateError, match=f"`files`.*resume with num_workers={workers[0]}"):
+            seen.extend(batch.tolist() for batch in second)
+        assert seen == take(batches, int(not workers[1]))
 
 
 def test_a_transform_sees_each_row_as_it_is_read_and_cannot_end_the_stream():

@@ -1,6 +1,6 @@
 """A stream's reader: it answers each request with its next batch, and its state after that."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
@@ -15,8 +15,9 @@ from seekloader.streams.opener import StreamOpener
 from seekloader.streams.recutting import Recutter
 from seekloader.streams.resuming import Warnings
 from seekloader.streams.state import ReaderState, RowCursor, SkippedError
+from seekloader.streams.worker_init import cut_by_own_count, other_count
 from seekloader.workers.reader import ReadContext, Reader, Reply
-from seekloader.workers.worker import without_worker_info
+from seekloader.workers.worker import worker_info_as
 
 
 class ReaderTask(NamedTuple):
@@ -84,9 +85,13 @@ class StreamReader(Reader):
         self._replies: Iterator[Reply] | None = None
         self._running: _Running | None = None
         self._paused: _Paused | None = None
+        self._cut: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), **dict.fromkeys(("_task", "_replies", "_running", "_paused"))}
+
+    def init_worker(self, init: Callable[[], object]) -> None:
+        self._cut = cut_by_own_count(init)
 
     def start(self, state: ReaderTask) -> None:
         if self._task is None or self._task.start != state.start:
@@ -95,7 +100,7 @@ class StreamReader(Reader):
 
     def read(self, work: int, context: ReadContext) -> Reply:
         if self._task is not None and self._task.hides_worker and get_worker_info():
-            with without_worker_info(), unreachable():  # The store is still the parent's.
+            with worker_info_as(None), unreachable():  # The store is still the parent's.
                 return self.read(work, context)
         if self._replies is None:
             assert self._task is not None
@@ -128,6 +133,10 @@ class StreamReader(Reader):
         return state if found is None else state._replace(full_print=found)
 
     def _reply_to(self, task: ReaderTask) -> Iterator[Reply]:
+        if self._cut is not None and task.spec.compares:
+            workers = info.num_workers if (info := get_worker_info()) else 0
+            if workers != self.opener.options.num_workers:
+                raise other_count(self._cut, workers)
         if task.state.has_ended:
             return iter(())
         if task.spec.layout is not None:

@@ -1,7 +1,7 @@
 """What a source gives an executor to run, and what it gets back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from seekloader.workers.concurrency import ReadPool
@@ -63,6 +63,10 @@ class Reader(ABC):
 
     draws = True
     """Whether it may use the global generators at all."""
+
+    def init_worker(self, init: Callable[[], object]) -> None:
+        """Call the user's `worker_init_fn`."""
+        init()
 
     def start(self, state: Any) -> None:  # noqa: B027
         """Go on from `state`: as a plan begins, or in place of a worker that has died."""

@@ -14,6 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
@@ -96,7 +97,7 @@ class _WorkerContext:
         self.heartbeat()
         try:
             if self._options.worker_init_fn is not None:
-                self._options.worker_init_fn(worker)
+                reader.init_worker(partial(self._options.worker_init_fn, worker))
         except Exception as error:
             failure = _error_message(explain(error, "in worker_init_fn"))
         timings.take()  # Those are the main process's.
@@ -193,9 +194,9 @@ def _act_as_torchs_worker(dataset: Any, identity: WorkerIdentity) -> None:
 
 
 @contextmanager
-def without_worker_info() -> Iterator[None]:
-    """Meanwhile, `get_worker_info()` says what it says in the main process."""
-    info, torch_worker._worker_info = torch_worker._worker_info, None
+def worker_info_as(shown: Any) -> Iterator[None]:
+    """Meanwhile, `get_worker_info()` returns that."""
+    info, torch_worker._worker_info = torch_worker._worker_info, shown
     try:
         yield
     finally:
