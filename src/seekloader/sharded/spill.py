@@ -33,7 +33,7 @@ _LAYERS = 4  # pickles of one chunk
 _TRIED = 64  # samples that free nothing, after which the rest are taken to be like them
 _MOST_BYTES = 2**30  # that one call writes or reads
 # Not any `Exception`: one of the script's own comes from its signal handler, and must reach it.
-_FAILURES = (OSError, RuntimeError, ValueError, TypeError, AttributeError)
+_COPY_ERRORS = (RuntimeError, ValueError, TypeError, AttributeError)
 
 
 class _File:
@@ -144,7 +144,7 @@ class HeldPart:
                 self._write_samples(SamplePickler(), go_on)
             else:
                 self._write_array(SamplePickler(), go_on)
-        except _FAILURES as error:
+        except (OSError, *_COPY_ERRORS) as error:
             # Without the file's name, which would make each warning a new one.
             _warn(f"{type(error).__name__}: {getattr(error, 'strerror', None) or error}")
 
@@ -206,7 +206,7 @@ class HeldPart:
             if not pickler.would_free(chunk.left):
                 return False
             data, left = pickler.dump(chunk.left)
-        except _FAILURES[1:]:  # such as a sample that is nested too deep
+        except _COPY_ERRORS:  # such as a sample that is nested too deep
             return False
         self._file = self._file or _File()
         self._chunks[number] = _Chunk(left, (*chunk.written, self._file.append(data)))

@@ -18,7 +18,6 @@ from seekloader.workers.worker import worker_info_as
 
 class _WatchedInfo:
     def __init__(self, info: Any) -> None:
-        self.id, self.seed, self.dataset = info.id, info.seed, info.dataset
         self._info, self.was_counted = info, False
 
     @property
@@ -33,7 +32,7 @@ class _WatchedInfo:
 def cut_by_own_count(init: Callable[[], object]) -> str | None:
     """Call it, and name an attribute that it has shortened without asking how many workers run."""
     info = _WatchedInfo(get_worker_info())
-    parts = list(datasets_in(info.dataset))
+    parts = datasets_in(info.dataset)
     before = _lengths(parts)
     with worker_info_as(info):
         init()

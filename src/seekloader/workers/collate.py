@@ -59,7 +59,7 @@ def _collate(rows: Any) -> Any:
     first = rows[0]
     if (kind := type(first)) is dict:
         # Torch's knows packs by their type, which a transform or a saved state may have lost.
-        if "input_ids" in first and holds_pack(rows):
+        if _are_packs(rows):
             return collate_packs(rows)
         return {key: _collate([row[key] for row in rows]) for key in first}
     function = default_collate_fn_map.get(kind)
